@@ -1,0 +1,66 @@
+"""How records look in Jupyter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from html import escape
+from typing import TypeVar
+
+_MAX_ROWS = 100
+_MAX_CELL_CHARACTERS = 600
+_CELL_STYLE = "text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:break-word"
+
+
+class Displayed(ABC):
+    """A record that shows as a table row."""
+
+    @abstractmethod
+    def _cells(self) -> Mapping[str, object]:
+        """Return the row's values by heading. A column that holds only None is left out."""
+
+    def _repr_html_(self) -> str:
+        return _table([self])
+
+
+Record = TypeVar("Record", bound=Displayed)
+
+
+class Listing(list[Record]):
+    """A list of records that shows as one table."""
+
+    def _repr_html_(self) -> str | None:
+        return _table(self) if self else None
+
+
+def _table(records: Sequence[Displayed]) -> str:
+    rows = [record._cells() for record in records[:_MAX_ROWS]]
+    headings = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    head = "".join(_cell("th", name) for name in headings)
+    body = "".join(
+        f"<tr>{''.join(_cell('td', row[name]) for name in headings)}</tr>" for row in rows
+    )
+    rest = f"<p>and {len(records) - len(rows):,} more</p>" if len(records) > len(rows) else ""
+    # The classes keep MathJax from typesetting the text between two dollar signs.
+    return (
+        '<table class="tex2jax_ignore mathjax_ignore">'
+        f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{rest}"
+    )
+
+
+def _cell(tag: str, value: object) -> str:
+    text = cell_text(value)
+    if len(text) > _MAX_CELL_CHARACTERS:
+        text = text[:_MAX_CELL_CHARACTERS] + "…"
+    return f'<{tag} style="{_CELL_STYLE}">{escape(text)}</{tag}>'
+
+
+def cell_text(value: object) -> str:
+    """Return a value as a person reads it in a table."""
+    match value:
+        case None:
+            return ""
+        case datetime():
+            return f"{value:%Y-%m-%d %H:%M}"
+        case float():
+            return f"{value:.2f}"
+    return str(value).encode(errors="backslashreplace").decode()

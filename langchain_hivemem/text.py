@@ -1,0 +1,28 @@
+"""Text to bytes and back."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Decoded:
+    text: str
+    encoding: str
+
+
+def decode(data: bytes, charset: str | None = None) -> Decoded | None:
+    """Read bytes from outside, such as a user's file. Return None if they are not text."""
+    from charset_normalizer import from_bytes
+
+    # Left to choose among all encodings, it reads a small German table as Big5.
+    encodings = [charset] if charset else ["utf_8", "utf_16", "cp1252"]
+    match = from_bytes(data, cp_isolation=encodings).best()
+    return None if match is None else Decoded(str(match), match.encoding)
+
+
+def to_stored(text: str) -> bytes:
+    """Encode any Python string for a BLOB column. TEXT cannot hold NUL or a lone surrogate."""
+    return text.encode("utf-8", "surrogatepass")
+
+
+def from_stored(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
