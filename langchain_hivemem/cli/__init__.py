@@ -1,0 +1,28 @@
+"""The `hivemem` command. Each module adds its commands, and imports its part inside them."""
+
+import logging
+import warnings
+
+import typer
+
+from langchain_hivemem.cli import config, output
+from langchain_hivemem.errors import ArgumentError, HiveMemError
+
+app = typer.Typer(
+    help="Memory for LangChain and LangGraph agents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(config.commands, name="config")
+
+
+def main() -> None:
+    logging.basicConfig(format="warning: %(message)s")
+    warnings.showwarning = lambda message, *_, **__: output.remark(f"warning: {message}")
+    try:
+        app(prog_name="hivemem")
+    except (HiveMemError, OSError) as error:
+        output.remark(f"error: {error}")
+        raise SystemExit(2 if isinstance(error, ArgumentError) else 1) from None
