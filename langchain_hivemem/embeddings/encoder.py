@@ -1,0 +1,132 @@
+"""Running a sentence-transformers model: its tokenizer, its network, pooling and dense layers."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, Truncation
+
+from langchain_hivemem.errors import HiveMemError
+
+Array = NDArray[np.float32]
+Step = Callable[[Array], Array]
+
+_MAX_TOKENS = 512
+_BATCH_TOKENS = 512
+_MAX_THREADS = 8
+_POOLINGS: dict[str, Step] = {
+    "cls": lambda tokens: tokens[:, 0],
+    "max": lambda tokens: tokens.max(axis=1),
+    "mean": lambda tokens: tokens.mean(axis=1),
+    "lasttoken": lambda tokens: tokens[:, -1],
+}
+_ACTIVATIONS: dict[str, Step] = {"Tanh": np.tanh, "Identity": lambda vectors: vectors}
+
+
+class Encoder:
+    def __init__(self, folder: Path, onnx: Path) -> None:
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._truncation = Truncation(_max_tokens(folder))
+        self._prompts = _config(folder / "config_sentence_transformers.json").get("prompts", {})
+        self._steps = list(_steps(folder)) or [_POOLINGS["mean"]]
+        options = onnxruntime.SessionOptions()
+        # With no threads of its own, a session survives a fork. `encode` spreads the work.
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 3
+        self._session = onnxruntime.InferenceSession(onnx, options, ["CPUExecutionProvider"])
+        self._inputs = [entry.name for entry in self._session.get_inputs()]
+        self._output = self._session.get_outputs()[0].name
+
+    def encode(self, texts: list[str], role: Literal["query", "document"]) -> list[list[float]]:
+        tokens = [self._tokenize(self._prompts.get(role, "") + text) for text in texts]
+        batches = list(_batches(tokens))
+        inputs = [[tokens[position] for position in batch] for batch in batches]
+        if len(batches) == 1:
+            results = [self._run(inputs[0])]
+        else:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+                results = list(threads.map(self._run, inputs))
+        order = np.argsort([position for batch in batches for position in batch])
+        vectors: list[list[float]] = np.concatenate(results)[order].tolist()
+        return vectors
+
+    def _tokenize(self, text: str) -> list[int]:
+        start = text[: self._truncation.max_length * 32].encode(errors="replace").decode()
+        return self._tokenizer.encode(start, padding=None, truncation=self._truncation).ids
+
+    def _run(self, batch: list[list[int]]) -> Array:
+        ids = np.array(batch, dtype=np.int64)
+        known = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "token_type_ids": np.zeros_like(ids),
+        }
+        [vectors] = self._session.run([self._output], {name: known[name] for name in self._inputs})
+        # An export with two dimensions has its pooling and dense layers built in.
+        for step in self._steps if vectors.ndim == 3 else ():
+            vectors = step(vectors)
+        return _normalized(vectors)
+
+
+def _batches(tokens: list[list[int]]) -> Iterator[list[int]]:
+    """Group the positions of texts of equal length, so that none is padded."""
+    by_length = sorted(range(len(tokens)), key=lambda position: len(tokens[position]))
+    for length, group in groupby(by_length, key=lambda position: len(tokens[position])):
+        positions, size = list(group), max(1, _BATCH_TOKENS // max(length, 1))
+        yield from (positions[start : start + size] for start in range(0, len(positions), size))
+
+
+def _config(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _max_tokens(folder: Path) -> int:
+    trained = _config(folder / "sentence_bert_config.json").get("max_seq_length")
+    possible = _config(folder / "tokenizer_config.json").get("model_max_length")
+    return int(min(trained or possible or _MAX_TOKENS, _MAX_TOKENS))
+
+
+def _steps(folder: Path) -> Iterator[Step]:
+    for module in _config(folder / "modules.json"):
+        kind, path = module["type"].rpartition(".")[2], folder / module["path"]
+        if kind == "Pooling":
+            yield _pooling(path)
+        elif kind == "Dense":
+            yield _dense(path)
+        elif kind == "Normalize":
+            yield _normalized
+        elif kind != "Transformer":
+            raise HiveMemError(f"{folder} has a {kind} module, which LocalEmbeddings cannot run")
+
+
+def _pooling(folder: Path) -> Step:
+    config = _config(folder / "config.json")
+    # The mode is given by name, or by a flag such as "pooling_mode_cls_token".
+    flags = [key for key, value in config.items() if key.startswith("pooling_mode_") and value]
+    mode = config.get("pooling_mode") or "+".join(flag.split("_")[2] for flag in flags)
+    if mode not in _POOLINGS:
+        raise HiveMemError(f"{folder} asks for {mode!r} pooling, which LocalEmbeddings cannot run")
+    return _POOLINGS[mode]
+
+
+def _dense(folder: Path) -> Step:
+    from safetensors.numpy import load_file
+
+    weights = load_file(folder / "model.safetensors")
+    name = _config(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
+    if name not in _ACTIVATIONS:
+        raise HiveMemError(f"{folder} asks for {name}, which LocalEmbeddings cannot run")
+    matrix, bias = weights["linear.weight"].T, weights.get("linear.bias", 0)
+    return lambda vectors: _ACTIVATIONS[name](vectors @ matrix + bias)
+
+
+def _normalized(vectors: Array) -> Array:
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return np.asarray(vectors / np.maximum(lengths, 1e-12), dtype=np.float32)

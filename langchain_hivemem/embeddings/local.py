@@ -1,0 +1,68 @@
+"""Embeddings that are computed on this machine."""
+
+import os
+import threading
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from langchain_core.embeddings import Embeddings
+
+from langchain_hivemem.errors import ArgumentError, HiveMemError
+
+if TYPE_CHECKING:
+    from langchain_hivemem.embeddings.encoder import Encoder
+
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+
+
+class LocalEmbeddings(Embeddings):
+    """A sentence-transformers model on ONNX Runtime: no server, no API key and no PyTorch.
+
+        LocalEmbeddings().embed_query("Which cache do we use?")
+
+    `model` is a name on the Hugging Face Hub, downloaded on first use, or a folder. `file` is
+    the ONNX file in it; by default a quantized one if there is one.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, file: str | None = None
+    ) -> None:
+        if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
+            raise ArgumentError(f"model must be a name on the Hub or a folder, not {model!r}")
+        folder = Path(model).expanduser()
+        self._model = str(folder.resolve()) if folder.is_dir() else os.fspath(model)
+        self._file = file
+
+    def __repr__(self) -> str:
+        file = f", file={self._file!r}" if self._file else ""
+        return f"LocalEmbeddings({self._model!r}{file})"
+
+    def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        """Return a unit vector for each text. What is past the model's length is left out."""
+        return self._encoder().encode(texts, "document") if texts else []
+
+    def embed_query(self, text: str) -> list[float]:
+        """Return the unit vector of a search query."""
+        return self._encoder().encode([text], "query")[0]
+
+    def _encoder(self) -> "Encoder":
+        with _loading.setdefault(os.getpid(), threading.Lock()):
+            return _load(self._model, self._file)
+
+
+# One lock per process, because a fork copies a lock as held.
+_loading: dict[int, threading.Lock] = {}
+
+
+@lru_cache(maxsize=2)
+def _load(model: str, file: str | None) -> "Encoder":
+    from langchain_hivemem.embeddings.encoder import Encoder
+    from langchain_hivemem.embeddings.model_files import locate
+
+    try:
+        return Encoder(*locate(model, file))
+    except HiveMemError:
+        raise
+    except Exception as error:  # ONNX Runtime and tokenizers raise plain exceptions.
+        raise HiveMemError(f"cannot load the embedding model {model}: {error}") from error
