@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, Step] = {"Tanh": np.tanh, "Identity": lambda vectors: ve
 
 class Encoder:
     def __init__(self, folder: Path, onnx: Path) -> None:
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
         self._truncation = Truncation(_max_tokens(folder))
         self._prompts = _config(folder / "config_sentence_transformers.json").get("prompts", {})
         self._steps = list(_steps(folder)) or [_POOLINGS["mean"]]
