@@ -1,0 +1,1 @@
+"""Task memory: tool outputs kept off the prompt, and the tools that work with them."""

@@ -1,0 +1,158 @@
+"""One named memory's artifacts in the database.
+
+An artifact is written in one transaction, so a crash leaves all of it or none.
+"""
+
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import zstandard
+
+from langchain_hivemem.clock import Clock, SweepTimer
+from langchain_hivemem.database import Database
+from langchain_hivemem.errors import ArgumentError, StorageError
+from langchain_hivemem.handles import MEMORY_NAME
+from langchain_hivemem.task_memory import deletion, queries
+from langchain_hivemem.task_memory.artifact import Entry
+from langchain_hivemem.task_memory.content import Content
+from langchain_hivemem.task_memory.queries import Form, Selection
+from langchain_hivemem.task_memory.runs import Run
+from langchain_hivemem.text import from_stored, to_stored
+
+_CHUNK = 65_536  # Part of the storage format.
+_TOUCH_AFTER = 1_000_000
+# Models put a handle in quotes or brackets, end it with a period, and leave out its start.
+_REFERENCE = re.compile(
+    rf"""[\s"'`<(\[“‘\\]*(?:(?:hive://)?(?P<name>{MEMORY_NAME.pattern})/|hive://)?"""
+    r"""(?P<namespace>[0-9a-f]{32})[\s"'`>)\]”’\\.,/]*""",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+class UnknownHandle(ArgumentError):
+    """A handle is malformed, or opens nothing for whoever gave it."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str | None
+    namespace: str
+
+
+def parse_handle(handle: object) -> Reference | None:
+    found = _REFERENCE.fullmatch(handle) if isinstance(handle, str) and len(handle) < 200 else None
+    return Reference(found["name"], found["namespace"].lower()) if found else None
+
+
+class Archive:
+    def __init__(self, database: Database, name: str, clock: Clock, retention: int | None) -> None:
+        self.database, self.name, self.clock = database, name, clock
+        self._retention = retention
+        self._sweeps = SweepTimer(clock)
+
+    def add(self, content: Content, run: Run, *, sealed: bool) -> Entry:
+        self._sweep()
+        now = self.clock.now()
+        entry = Entry(
+            namespace=secrets.token_hex(16),
+            memory=self.name,
+            user_id=run.user_id,
+            thread_id=run.thread_id,
+            tool=run.tool,
+            sealed=int(sealed),
+            media_type=content.media_type,
+            size=content.size,
+            characters=None if content.text is None else len(content.text),
+            has_original=int(content.original is not None),
+            created_at=now,
+            used_at=now,
+            retention=self._retention,
+            expires_at=None if self._retention is None else now + self._retention,
+        )
+        chunks = list(_packed(content))
+        with self.database.write() as tx:
+            queries.insert(tx, entry, chunks)
+        return entry
+
+    def namespace(self, handle: object) -> str:
+        """Return the namespace in a handle of this memory."""
+        reference = parse_handle(handle)
+        if reference is None:
+            raise UnknownHandle(
+                f"{str(handle)[:80]!r} is not a handle; copy one exactly as it was given: "
+                f"hive://{self.name}/ and 32 hex digits"
+            )
+        if reference.name and reference.name.lower() != self.name.lower():
+            raise UnknownHandle(
+                f"that handle belongs to the memory {reference.name}, and this one is {self.name}"
+            )
+        return reference.namespace
+
+    def open(self, handle: object, run: Run | None) -> Entry:
+        """Find an artifact for a run, or for the operator if `run` is None, and mark it used."""
+        namespace = self.namespace(handle)
+        found = self.entries(Selection(self.name, namespace))
+        # Another user's handle gets the same answer as one that never existed.
+        if not found or (run and found[0].user_id not in (None, run.user_id)):
+            raise UnknownHandle(
+                f"there is no artifact hive://{self.name}/{namespace}; check that the handle is "
+                "copied exactly, or call the tool that made it again"
+            )
+        now = self.clock.now()
+        if now - found[0].used_at >= _TOUCH_AFTER:
+            # Reading must go on when the disk is full.
+            with suppress(StorageError), self.database.write() as tx:
+                queries.touch(tx, namespace, now)
+        return found[0]
+
+    def entries(self, selection: Selection) -> list[Entry]:
+        self._sweep()
+        with self.database.read() as tx:
+            return queries.entries(tx, selection, self.clock.now())
+
+    def text(self, entry: Entry, start: int = 0, stop: int | None = None) -> str:
+        """Return a slice of an artifact's text, loading only the chunks that hold it."""
+        if entry.characters is None:
+            raise entry.not_text()
+        stop = entry.characters if stop is None else min(stop, entry.characters)
+        text = "".join(map(from_stored, self._chunks(entry, "text", start, stop)))
+        return text[start % _CHUNK : start % _CHUNK + stop - start]
+
+    def content(self, entry: Entry) -> Content:
+        text = None if entry.characters is None else self.text(entry)
+        original = None
+        if entry.has_original:
+            original = b"".join(self._chunks(entry, "original", 0, entry.size))
+        return Content(entry.media_type, entry.size, text, original)
+
+    def _chunks(self, entry: Entry, form: Form, start: int, stop: int) -> Iterator[bytes]:
+        numbers = range(start // _CHUNK, -(-stop // _CHUNK))
+        with self.database.read() as tx:
+            chunks = queries.chunks(tx, entry.namespace, form, numbers)
+        if len(chunks) != len(numbers):
+            raise UnknownHandle(f"{entry.handle} has been deleted")
+        try:
+            yield from map(zstandard.ZstdDecompressor().decompress, chunks)
+        except zstandard.ZstdError:
+            raise StorageError(
+                f"{entry.handle} is damaged in {self.database.name}; restore it from a backup"
+            ) from None
+
+    def _sweep(self) -> None:
+        if self._sweeps.due():
+            expired = Selection(expired_at=self.clock.now())
+            with suppress(StorageError):  # They are hidden already, and can go the next time.
+                if deletion.count(self.database, expired):
+                    deletion.delete(self.database, expired)
+
+
+def _packed(content: Content) -> Iterator[tuple[Form, int, bytes]]:
+    compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+    text, original = content.text or "", content.original or b""
+    for number, start in enumerate(range(0, len(text), _CHUNK)):
+        yield "text", number, compress(to_stored(text[start : start + _CHUNK]))
+    for number, start in enumerate(range(0, len(original), _CHUNK)):
+        yield "original", number, compress(original[start : start + _CHUNK])

@@ -1,0 +1,88 @@
+"""An artifact's record, and the artifact as its owner sees it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from langchain_hivemem.display import Displayed
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.task_memory.content import Content
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of the table `artifacts`. The fields are its columns."""
+
+    namespace: str
+    memory: str
+    user_id: str | None
+    thread_id: str | None
+    tool: str | None
+    sealed: int
+    media_type: str
+    size: int
+    characters: int | None
+    has_original: int
+    created_at: int
+    used_at: int
+    retention: int | None
+    expires_at: int | None
+
+    @property
+    def handle(self) -> str:
+        return f"hive://{self.memory}/{self.namespace}"
+
+    def not_text(self) -> ArgumentError:
+        return ArgumentError(
+            f"{self.handle} holds {self.media_type}, which is not text; "
+            "save it, or pass it to a tool that takes bytes"
+        )
+
+
+@dataclass(frozen=True)
+class Artifact(Displayed):
+    """Something that a `TaskMemory` holds. `size` is in bytes.
+
+    ```python
+    artifact = memory.load(handle)
+    print(artifact.media_type, artifact.size, artifact.text[:100])
+    ```
+    """
+
+    handle: str
+    media_type: str
+    size: int
+    _entry: Entry = field(repr=False, compare=False)
+    _created_at: datetime = field(repr=False, compare=False)
+    _start: str | None = field(repr=False, compare=False)
+    _content: Callable[[], Content] = field(repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        """The content as text. An image or other binary content has none, which is an error."""
+        if self._entry.characters is None:
+            raise ArgumentError(f"{self.handle} holds {self.media_type}, not text; use .data")
+        return self._content().text or ""
+
+    @property
+    def data(self) -> bytes:
+        """The bytes exactly as they were given. Text is in UTF-8."""
+        return self._content().data
+
+    def _cells(self) -> Mapping[str, object]:
+        return {
+            "handle": self.handle,
+            "type": self.media_type,
+            "size": size_text(self.size),
+            "tool": self._entry.tool,
+            "thread": self._entry.thread_id,
+            "user": self._entry.user_id,
+            "created": self._created_at,
+            "content": "(sealed)" if self._entry.sealed else self._start,
+        }
+
+
+def size_text(size: int) -> str:
+    if size < 1000:
+        return f"{size} bytes"
+    return f"{size / 1000:.1f} kB" if size < 999_950 else f"{size / 1_000_000:.1f} MB"

@@ -1,0 +1,159 @@
+"""One call of a wrapped tool: its arguments expanded, and its output or its error diverted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, ToolException
+from langgraph.prebuilt import ToolRuntime
+from pydantic import ValidationError
+
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.task_memory.accepts import Wants, expand
+from langchain_hivemem.task_memory.archive import Archive
+from langchain_hivemem.task_memory.content import TooLarge
+from langchain_hivemem.task_memory.outputs import Diverter
+from langchain_hivemem.task_memory.runs import Level, run_of, tightest
+from langchain_hivemem.task_memory.sealing import is_control_flow, quiet_config, sealed_error
+
+ToolInput = str | dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a memory does with the tools that it covers."""
+
+    archive: Archive
+    off_prompt: Level
+    threshold: int
+    require_user: bool
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    policy: Policy
+    tool: BaseTool
+    """The tool as it was given. It does the work, so any state of its own stays in one place."""
+    off_prompt: Level | None
+    accepts: Mapping[str, Wants]
+
+
+class Call:
+    """The steps before and after a tool's own code, which are the same for sync and async."""
+
+    def __init__(self, wrapping: Wrapping, call_id: str | None, config: RunnableConfig) -> None:
+        self._wrapping, self._policy, self._call_id = wrapping, wrapping.policy, call_id
+        self._run = run_of(config, wrapping.tool.name, require_user=self._policy.require_user)
+        own = self._policy.off_prompt if wrapping.off_prompt is None else wrapping.off_prompt
+        self._level = tightest(own, self._run.off_prompt)
+        self._given_sealed = False
+        self.config = config
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+
+    @property
+    def quiet(self) -> bool:
+        """Whether the tool holds sealed content, so that nothing around it may watch."""
+        return self._level is True or self._given_sealed
+
+    @property
+    def _sealed(self) -> bool:
+        released = self._wrapping.off_prompt is False and self._level is False
+        return self.quiet and not released
+
+    def prepare(self, tool_input: ToolInput) -> Any:
+        """Work out the tool's arguments. Return None, or the output of a call that is refused."""
+        try:
+            tool_input = self._expanded(tool_input)
+        except ArgumentError as error:
+            return self._refusal(str(error))
+        try:
+            self.args, self.kwargs = self._wrapping.tool._to_args_and_kwargs(
+                tool_input, self._call_id
+            )
+        except Exception as error:
+            if not self._given_sealed:
+                raise
+            return self._refusal(_misfit(error, self._wrapping.accepts))
+        if self.quiet:
+            self.config = quiet_config(self.config)
+            for name, value in self.kwargs.items():
+                if isinstance(value, ToolRuntime):
+                    self.kwargs[name] = replace(value, config=self.config)
+        return None
+
+    def passes(self, result: Any) -> bool:
+        """Say whether a result is sure to go to the model as it is, at a glance."""
+        short = isinstance(result, str) and len(result) * 4 <= self._policy.threshold
+        return (short or self._level is False) and not self._sealed
+
+    def output(self, result: Any) -> Any:
+        """Return what the run gets for the tool's result."""
+        if self.passes(result):
+            return result
+        diverter = self._diverter()
+        try:
+            if self._has_attachment and isinstance(result, tuple) and len(result) == 2:
+                return diverter.result(result[0]), diverter.attachment(result[1])
+            return diverter.result(result)
+        except TooLarge as error:
+            return self._refusal(str(error))
+
+    def failure(self, error: Exception) -> Exception:
+        """Return what the run gets for the tool's error."""
+        if self.quiet and not is_control_flow(error):
+            return sealed_error(error, self._policy.archive, self._run)
+        if type(error) is ToolException and not self.passes(text := str(error)):
+            # A handled error's text goes to the model, and can be a whole page.
+            diverted = self._diverter().result(text)
+            return error if diverted is text else ToolException(diverted)
+        return error
+
+    def _diverter(self) -> Diverter:
+        archive, threshold = self._policy.archive, self._policy.threshold
+        return Diverter(
+            archive, self._run, threshold, self._sealed, self._given_sealed, self._call_id
+        )
+
+    @property
+    def _has_attachment(self) -> bool:
+        return self._wrapping.tool.response_format == "content_and_artifact"
+
+    def _expanded(self, tool_input: ToolInput) -> ToolInput:
+        accepts = self._wrapping.accepts
+        if not accepts:
+            return tool_input
+        if isinstance(tool_input, str) or list(tool_input) == ["__arg1"]:
+            [value] = [tool_input] if isinstance(tool_input, str) else tool_input.values()
+            tool_input = {next(iter(self._wrapping.tool.args)): value}
+        expanded = dict(tool_input)
+        for name in accepts.keys() & tool_input.keys():
+            expanded[name], sealed = expand(
+                tool_input[name], accepts[name], self._policy.archive, self._run
+            )
+            self._given_sealed |= sealed
+        return expanded
+
+    def _refusal(self, message: str) -> Any:
+        """Return an error for the model as a result, so that the run goes on."""
+        text = f"Error: {message}"
+        refusal: str | ToolMessage = text
+        if self._call_id is not None:
+            refusal = ToolMessage(
+                text, tool_call_id=self._call_id, name=self._run.tool, status="error"
+            )
+        return (refusal, None) if self._has_attachment else refusal
+
+
+def _misfit(error: Exception, accepts: Mapping[str, Wants]) -> str:
+    """Say which arguments are wrong, without the values that a validation error quotes."""
+    problems = error.errors() if isinstance(error, ValidationError) else []
+    reasons = (
+        f"{problem['loc'][0]}: "
+        + ("the sealed content does not fit" if problem["loc"][0] in accepts else problem["type"])
+        for problem in problems
+        if problem["loc"]
+    )
+    return f"the arguments are not valid ({'; '.join(dict.fromkeys(reasons)) or 'no details'})"

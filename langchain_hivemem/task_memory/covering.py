@@ -1,0 +1,38 @@
+"""Putting a tool under a memory, whether it is plain, wrapped already or the memory's own."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from langchain_core.tools import BaseTool
+from langchain_core.tools import tool as as_tool
+
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.task_memory.accepts import wants_of
+from langchain_hivemem.task_memory.calls import Policy, Wrapping
+from langchain_hivemem.task_memory.runs import Level, level
+from langchain_hivemem.task_memory.tools import MemoryTool, with_level
+from langchain_hivemem.task_memory.wrapping import wrap, wrapping_of
+
+
+def cover(
+    tool: BaseTool | Callable[..., Any],
+    policy: Policy,
+    off_prompt: Level | None,
+    accepts: Iterable[str] | str,
+) -> BaseTool:
+    """Return `tool` with these settings on top of any that it has."""
+    if off_prompt is not None:
+        off_prompt = level(off_prompt, default=policy.off_prompt)
+    if not isinstance(tool, BaseTool):
+        if not callable(tool) or isinstance(tool, type):
+            raise ArgumentError(f"wrap takes one tool or function, not a {type(tool).__name__}")
+        tool = as_tool(tool)
+    if isinstance(tool, MemoryTool):
+        return tool if off_prompt is None else with_level(tool, off_prompt)
+    if (earlier := wrapping_of(tool)) is None:
+        return wrap(tool, Wrapping(policy, tool, off_prompt, wants_of(tool, accepts)))
+    if off_prompt is None and earlier.policy is not policy and earlier.policy.off_prompt is True:
+        off_prompt = True if earlier.off_prompt is None else None  # Moving it must not unseal it.
+    wants = {**earlier.accepts, **wants_of(earlier.tool, accepts)}
+    own = earlier.off_prompt if off_prompt is None else off_prompt
+    return wrap(tool, Wrapping(policy, earlier.tool, own, wants))

@@ -1,0 +1,234 @@
+"""`TaskMemory`, the part's public face."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from langchain_core.embeddings import Embeddings
+from langchain_core.runnables import Runnable, ensure_config
+from langchain_core.tools import BaseTool
+
+from langchain_hivemem.arguments import duration, identifier, whole_number
+from langchain_hivemem.clock import Clock
+from langchain_hivemem.database import Closeable, Database, Location
+from langchain_hivemem.display import Listing
+from langchain_hivemem.task_memory import content, deletion, options
+from langchain_hivemem.task_memory.actions import Actions
+from langchain_hivemem.task_memory.archive import Archive
+from langchain_hivemem.task_memory.artifact import Artifact, Entry
+from langchain_hivemem.task_memory.calls import Policy
+from langchain_hivemem.task_memory.covering import cover
+from langchain_hivemem.task_memory.passages import Finder, Passage
+from langchain_hivemem.task_memory.queries import Selection
+from langchain_hivemem.task_memory.runs import Level, level, run_of, tightest
+from langchain_hivemem.task_memory.tables.query import run_query
+from langchain_hivemem.task_memory.tools import Toolbox
+
+if TYPE_CHECKING:
+    from langchain.agents.middleware import AgentMiddleware
+
+_MIN_ANSWER_TOKENS = 500
+_SHOWN_CHARACTERS = 120
+_SHOWN_ARTIFACTS = 100
+
+
+class TaskMemory(Closeable):
+    """Keeps large or private tool outputs off the prompt, behind handles that the model can use.
+
+    ```python
+    memory = TaskMemory()
+    agent = create_agent(model, tools=[fetch_page], middleware=[memory.middleware()])
+    ```
+
+    Args:
+        location: A folder, a `postgresql://` URL or `":memory:"`. Default: the setting.
+        name: The name in this memory's handles.
+        off_prompt: `"auto"` diverts bytes, and text past `threshold`. `True` diverts and seals
+            every output. `False` diverts none.
+        threshold: The most tokens of text that go to the model as they are.
+        llm: A chat model or its name, for `memory_query`, `memory_summarize` and `memory_extract`.
+        embeddings: For searching by meaning. Default: what the settings choose. `False`: none.
+        save_dir: The folder in which `memory_save` may write.
+        allowlist: The names of the memory tools to offer. Default: all that can work.
+        require_user: Refuse a run whose config has no `user_id`.
+        retention: Delete what this object stores once it has been idle for this long.
+        clock: A callable that returns an aware `datetime`.
+    """
+
+    def __init__(
+        self,
+        location: Location | None = None,
+        *,
+        name: str = "TaskMemory",
+        off_prompt: Level = "auto",
+        threshold: int = 2000,
+        llm: Runnable[Any, Any] | str | None = None,
+        embeddings: Embeddings | bool | None = None,
+        save_dir: str | os.PathLike[str] | None = None,
+        allowlist: Iterable[str] | None = None,
+        require_user: bool = False,
+        retention: timedelta | None = None,
+        clock: Callable[[], datetime] | None = None,
+    ) -> None:
+        # Every argument is checked before the location is opened, which may create it.
+        name, off_prompt = options.memory_name(name), level(off_prompt, default="auto")
+        threshold = whole_number(threshold, "threshold")
+        kept_for = None if retention is None else duration(retention, "retention")
+        model, folder, time = options.model(llm), options.folder(save_dir), Clock(clock)
+        names = options.tool_names(allowlist, llm=model, save_dir=folder)
+        self._finder = Finder(options.embeddings(embeddings))
+        self._archive = Archive(Database(location), name, time, kept_for)
+        self._policy = Policy(self._archive, off_prompt, threshold, bool(require_user))
+        answer_tokens = max(threshold, _MIN_ANSWER_TOKENS)
+        actions = Actions(self._archive, self._finder, answer_tokens, model, folder)
+        self._toolbox = Toolbox(self._policy, actions, names)
+
+    def wrap(
+        self,
+        tool: BaseTool | Callable[..., Any],
+        *,
+        off_prompt: Level | None = None,
+        accepts: Iterable[str] = (),
+    ) -> BaseTool:
+        """Return a copy of a tool whose output is diverted here.
+
+        The arguments named in `accepts` may be given a handle, and then receive its content.
+
+        ```python
+        ToolNode([memory.wrap(fetch, off_prompt=True), memory.wrap(send, accepts=["body"])])
+        ```
+        """
+        return cover(tool, self._policy, off_prompt, accepts)
+
+    def tools(self, *, off_prompt: Level | None = None) -> list[BaseTool]:
+        """Return the tools with which a model works on handles.
+
+        With `off_prompt=False`, the model sees what they make from sealed content.
+
+        ```python
+        ToolNode([memory.wrap(fetch), *memory.tools()])
+        ```
+        """
+        toolbox = replace(self._toolbox, off_prompt=level(off_prompt, default="auto"))
+        return [toolbox.tool(name) for name in toolbox.names]
+
+    def middleware(
+        self,
+        *,
+        off_prompt: Mapping[str, Level] | None = None,
+        accepts: Mapping[str, Iterable[str]] | None = None,
+    ) -> "AgentMiddleware[Any, Any, Any]":
+        """Return middleware that wraps all of an agent's tools, and adds `tools()`.
+
+        ```python
+        memory.middleware(off_prompt={"read_payroll": True}, accepts={"send_email": ["body"]})
+        ```
+        """
+        from langchain_hivemem.task_memory.middleware import TaskMemoryMiddleware
+
+        return TaskMemoryMiddleware(self._policy, self.tools(), off_prompt, accepts)
+
+    def put(
+        self,
+        data: object,
+        *,
+        media_type: str | None = None,
+        off_prompt: Level | None = None,
+        user_id: str | None = None,
+    ) -> str:
+        """Store text, bytes, the file at a `Path` or a JSON value, and return its handle.
+
+        It belongs to `user_id`. Inside a run, the default is the run's user.
+
+        ```python
+        handle = memory.put(Path("sales.csv"))
+        ```
+        """
+        run = run_of(ensure_config(), None, require_user=False)
+        if user_id is not None:
+            run = replace(run, user_id=identifier(user_id, "user_id"))
+        own = level(off_prompt, default=self._policy.off_prompt)
+        sealed = tightest(own, run.off_prompt) is True
+        return self._archive.add(content.from_argument(data, media_type), run, sealed=sealed).handle
+
+    def load(self, handle: str) -> Artifact:
+        """Return an artifact with its content, even a sealed one: `memory.load(handle).text`."""
+        entry = self._archive.open(handle, None)
+        loaded = self._archive.content(entry)
+        return self._artifact(entry, lambda: loaded, shown=True)
+
+    def search(self, handle: str, query: str, *, limit: int = 5) -> list[Passage]:
+        """Return the best passages, by words and meaning. Each has `text`, `offset` and `score`.
+
+        ```python
+        best = memory.search(handle, "refund policy")[0]
+        ```
+        """
+        limit, entry = whole_number(limit, "limit", minimum=1), self._archive.open(handle, None)
+        found = self._finder.find(entry.namespace, self._archive.text(entry), query, limit)
+        return Listing(found.passages)
+
+    def sql(self, handle: str, query: str) -> list[dict[str, Any]]:
+        """Run one SELECT over a CSV, TSV, JSON or JSON Lines artifact, as the table `data`.
+
+        It warns of anything in the table that was left out, or left as text for being ambiguous.
+
+        ```python
+        memory.sql(handle, "SELECT region, sum(amount) AS total FROM data GROUP BY region")
+        ```
+        """
+        answer = run_query(self._archive.text(self._archive.open(handle, None)), query)
+        if answer.notes:
+            warnings.warn(" ".join(answer.notes), stacklevel=2)
+        return [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]
+
+    def artifacts(self, *, thread_id: str | None = None) -> list[Artifact]:
+        """List this memory's artifacts, newest first. Content loads when it is asked for."""
+        thread = None if thread_id is None else identifier(thread_id, "thread_id")
+        entries = self._archive.entries(Selection(self._archive.name, thread_id=thread))
+        return Listing(
+            self._artifact(
+                entry, cache(partial(self._archive.content, entry)), shown=row < _SHOWN_ARTIFACTS
+            )
+            for row, entry in enumerate(entries)
+        )
+
+    def delete(self, handle: str) -> bool:
+        """Delete an artifact, and say whether there was one."""
+        return bool(self._delete(Selection(self._archive.name, self._archive.namespace(handle))))
+
+    def delete_thread(self, thread_id: str) -> int:
+        """Delete the artifacts that were made in a thread, and return how many."""
+        thread = identifier(thread_id, "thread_id")
+        return self._delete(Selection(self._archive.name, thread_id=thread))
+
+    def delete_user(self, user_id: str) -> int:
+        """Erase a user's artifacts, in every memory at the location, and return how many."""
+        return self._delete(deletion.of_user(user_id))
+
+    def expire(self, older_than: timedelta) -> int:
+        """Delete the artifacts that nothing has opened for this long, and return how many."""
+        return self._delete(deletion.idle_for(older_than, self._archive.clock, self._archive.name))
+
+    def close(self) -> None:
+        """Let go of the location. What is stored stays."""
+        self._finder.forget()
+        self._archive.database.close()
+
+    def _delete(self, selection: Selection) -> int:
+        self._finder.forget()
+        return deletion.delete(self._archive.database, selection)
+
+    def _artifact(
+        self, entry: Entry, load: Callable[[], content.Content], *, shown: bool
+    ) -> Artifact:
+        start = None
+        if shown and entry.characters and not entry.sealed:
+            start = self._archive.text(entry, 0, _SHOWN_CHARACTERS)
+            start += "…" * (entry.characters > _SHOWN_CHARACTERS)
+        created_at = self._archive.clock.moment(entry.created_at)
+        return Artifact(entry.handle, entry.media_type, entry.size, entry, created_at, start, load)

@@ -1,0 +1,76 @@
+"""Checks of `TaskMemory`'s arguments."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from langchain_core.embeddings import Embeddings
+from langchain_core.runnables import Runnable
+
+from langchain_hivemem.embeddings import configured
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.handles import MEMORY_NAME
+from langchain_hivemem.task_memory.catalogue import CATALOGUE
+from langchain_hivemem.task_memory.digests import Model
+
+
+def memory_name(name: object) -> str:
+    if not isinstance(name, str) or not MEMORY_NAME.fullmatch(name):
+        raise ArgumentError(
+            f"name is {name!r}; it goes in handles, so use 1 to 64 ASCII letters, digits, "
+            "periods, dashes or underscores"
+        )
+    return name
+
+
+def model(llm: object) -> Model | None:
+    if isinstance(llm, str):
+        from langchain.chat_models import init_chat_model
+
+        return init_chat_model(llm)
+    if llm is not None and not isinstance(llm, Runnable):
+        raise ArgumentError(
+            f'llm must be a chat model or a name such as "openai:gpt-4o-mini", '
+            f"not a {type(llm).__name__}"
+        )
+    return llm
+
+
+def embeddings(given: object) -> Embeddings | None:
+    if given is None:
+        return configured()
+    if given is False:
+        return None
+    if not isinstance(given, Embeddings):
+        raise ArgumentError(
+            "embeddings must be a LangChain Embeddings, None for the settings' choice, or False "
+            f"for keyword search alone, not a {type(given).__name__}"
+        )
+    return given
+
+
+def folder(save_dir: object) -> Path | None:
+    if save_dir is None:
+        return None
+    if not isinstance(save_dir, str | os.PathLike) or not str(save_dir).strip():
+        raise ArgumentError(f"save_dir must be a folder's path, not {save_dir!r}")
+    path = Path(save_dir).expanduser().absolute()
+    if path.is_file():
+        raise ArgumentError(f"save_dir is the file {path}; it must be a folder")
+    return path
+
+
+def tool_names(allowlist: Iterable[str] | None, **needs: object) -> list[str]:
+    """Return the tools that are allowed, and whose need is met."""
+    if isinstance(allowlist, str):
+        allowlist = [allowlist]
+    allowed = list(CATALOGUE if allowlist is None else allowlist)
+    if unknown := [name for name in allowed if name not in CATALOGUE]:
+        raise ArgumentError(
+            f"allowlist names {unknown[0]!r}; the memory tools are {', '.join(CATALOGUE)}"
+        )
+    return [
+        name
+        for name, spec in CATALOGUE.items()
+        if name in allowed and (spec.needs is None or needs[spec.needs] is not None)
+    ]

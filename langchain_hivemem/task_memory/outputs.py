@@ -1,0 +1,111 @@
+"""Replacing what a tool returned, in whichever shape, with stand-ins for it."""
+
+from dataclasses import dataclass, replace
+from operator import is_
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.messages.tool import ToolOutputMixin
+from langgraph.types import Command
+
+from langchain_hivemem import pictures
+from langchain_hivemem.task_memory import blocks, previews
+from langchain_hivemem.task_memory.archive import Archive
+from langchain_hivemem.task_memory.budgets import fits
+from langchain_hivemem.task_memory.content import BINARY, Content, as_text, from_bytes, from_text
+from langchain_hivemem.task_memory.runs import Run
+from langchain_hivemem.task_memory.updates import map_tool_messages
+
+
+@dataclass(frozen=True)
+class Diverter:
+    """Diverts the output of one call."""
+
+    archive: Archive
+    run: Run
+    threshold: int
+    sealed: bool
+    derived: bool = False
+    """Whether the output was made from sealed content."""
+    call_id: str | None = None
+
+    def result(self, result: Any) -> Any:
+        if isinstance(result, ToolMessage):
+            return self._message(result)
+        if isinstance(result, Command):
+            return replace(result, update=map_tool_messages(result.update, self._update))
+        if isinstance(result, list) and any(isinstance(item, ToolOutputMixin) for item in result):
+            return [self.result(item) for item in result]
+        return self._content(result)
+
+    def attachment(self, artifact: Any) -> Any:
+        """Return what goes in `ToolMessage.artifact`, which no model sees but checkpoints keep."""
+        if not self.sealed or artifact is None:
+            return artifact
+        if isinstance(artifact, BINARY):
+            return self._handle_for(bytes(artifact))
+        content = from_text(as_text(artifact, self._handle_for))
+        return self.archive.add(content, self.run, sealed=True).handle
+
+    def keep(self, content: Content) -> str:
+        """Store content, and return what stands in for it."""
+        entry = self.archive.add(content, self.run, sealed=self.sealed)
+        if self.sealed:
+            return previews.sealed_stand_in(entry, derived=self.derived)
+        return previews.stand_in(entry, content)
+
+    def _message(self, message: ToolMessage) -> ToolMessage:
+        update = {"content": self._content(message.content)}
+        if self.sealed:
+            update["artifact"] = self.attachment(message.artifact)
+            update |= {"additional_kwargs": {}, "response_metadata": {}}
+        return message.model_copy(update=update)
+
+    def _update(self, update: Any) -> Any:
+        """Divert this call's message in a command's update, which may hold earlier ones too."""
+        if isinstance(update, ToolMessage):
+            return self._message(update) if self.call_id in (None, update.tool_call_id) else update
+        if self.call_id not in (None, update.get("tool_call_id")):
+            return update
+        diverted = update | {"content": self._content(update["content"])}
+        if "artifact" in update:
+            diverted["artifact"] = self.attachment(update["artifact"])
+        return diverted
+
+    def _content(self, content: Any) -> Any:
+        items = [content] if isinstance(content, dict) and blocks.is_media(content) else content
+        if not blocks.is_content(items):
+            return self._value(content)
+        rest = [item for item in items if not blocks.is_media(item)]
+        media = [item for item in items if blocks.is_media(item)]
+        joined = blocks.joined(rest)
+        text = self._value(joined) if rest else joined
+        kept = [self._medium(item) for item in media]
+        if text is joined and all(map(is_, kept, media)):
+            return items
+        return blocks.as_content([*(rest if text is joined else [text]), *kept])
+
+    def _medium(self, item: Any) -> Any:
+        if isinstance(item, BINARY):
+            return self._value(item)
+        if pictures.is_image(item) and not self.sealed:
+            return item
+        data, media_type = blocks.payload(item)
+        return self.keep(from_bytes(data, media_type)) if data else self._value(item)
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, BINARY):
+            return self.keep(from_bytes(bytes(value)))
+        handles: list[str] = []
+
+        def keep_bytes(data: bytes) -> str:
+            handles.append(self._handle_for(data))
+            return handles[-1]
+
+        text = as_text(value, keep_bytes)
+        if self.sealed or not fits(text, self.threshold):
+            return self.keep(from_text(text))
+        return text if handles else value
+
+    def _handle_for(self, data: bytes) -> str:
+        return self.archive.add(from_bytes(data), self.run, sealed=self.sealed).handle

@@ -1,0 +1,59 @@
+"""The short message that stands in for an artifact in the prompt."""
+
+import re
+from contextlib import suppress
+
+from langchain_hivemem.task_memory.artifact import Entry, size_text
+from langchain_hivemem.task_memory.budgets import head
+from langchain_hivemem.task_memory.content import TABLES, Content
+from langchain_hivemem.task_memory.tables.columns import quoted
+from langchain_hivemem.task_memory.tables.grid import TableError, printable
+from langchain_hivemem.task_memory.tables.table import Table, read_table
+from langchain_hivemem.tokens import count_tokens
+
+# Below the promised 250, which must hold when tokens are estimated too.
+_TOKENS = 200
+_START_TOKENS = 60
+_KINDS = TABLES | {"text/plain": "text", "text/html": "HTML"}
+_ENCODINGS = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}
+_NEEDLESS_QUOTES = re.compile(r'"([A-Za-z_]\w*)"')
+
+
+def sealed_stand_in(entry: Entry, *, derived: bool) -> str:
+    """Name a sealed artifact. The size of one made from sealed content would tell of that."""
+    facts = "" if derived else f" ({_kind(entry)}, {size_text(entry.size)})"
+    return f"Sealed as {entry.handle}{facts}. Pass this handle to a tool."
+
+
+def stand_in(entry: Entry, content: Content) -> str:
+    facts = [_kind(entry), size_text(entry.size)]
+    if content.encoding:
+        facts.append(f"read as {_ENCODINGS.get(content.encoding, content.encoding)}")
+    message = f"Stored as {entry.handle} ({', '.join(facts)})."
+    if content.text is None:
+        return message
+    if entry.media_type in TABLES:
+        with suppress(TableError):  # A query will say what is wrong with it.
+            message += _table_preview(read_table(content.text), _TOKENS - count_tokens(message))
+    room = min(_START_TOKENS, _TOKENS - count_tokens(message))
+    if room < 15:
+        return message
+    return f"{message}\nIt starts:\n{printable(head(content.text, room))}…"
+
+
+def _kind(entry: Entry) -> str:
+    return _KINDS.get(entry.media_type, entry.media_type[:30])
+
+
+def _table_preview(table: Table, tokens: int) -> str:
+    notes = " ".join(table.notes())
+    if len(shown := head(notes, tokens // 3)) < len(notes):
+        notes = shown + "…"
+    opening = f"\nTable data, {table.row_count:,} rows: "
+    columns = ", ".join(f"{quoted(name)} {column.type}" for name, column in table.columns.items())
+    columns = _NEEDLESS_QUOTES.sub(r"\1", columns).replace("(38,4)", "")
+    listed = head(columns, tokens - count_tokens(opening + notes) - 15)
+    if len(listed) < len(columns):
+        listed = listed.rpartition(", ")[0]
+        listed += f"… ({len(table.columns)} columns; DESCRIBE data lists them)"
+    return f"{opening}{listed}. {printable(notes)}".rstrip()

@@ -1,0 +1,119 @@
+"""The table in CSV or TSV text, without what people put around and between its rows.
+
+DuckDB's own sniffer is not used, because it misreads in silence: it takes `Title,,` for the
+header, a header of years for data, and a ragged row for a new layout.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+
+from langchain_hivemem.task_memory.tables.dialects import Row, dialect_of
+from langchain_hivemem.task_memory.tables.grid import (
+    Batch,
+    Grid,
+    TableError,
+    batched,
+    distinct_names,
+    excerpt,
+)
+from langchain_hivemem.task_memory.tables.headers import figures, find_header, labels, usual_width
+
+_RULE = re.compile(r":?-{3,}:?")
+_TOTAL = re.compile(
+    r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt(?:summe)?|totaal|totale|итого|合计|合計|总计):?",
+    re.IGNORECASE,
+)
+_QUALIFIED_TOTAL = re.compile(r"(?:grand |sub-?)?total\b.{1,30}|.{1,30} total", re.IGNORECASE)
+
+
+def separator_if_tabular(text: str) -> str | None:
+    """Return the separator of text that is plainly a table, as prose and code are not."""
+    dialect = dialect_of(text)
+    sample = dialect.sample(text)
+    if not any(len(cells) > 1 for _, cells in sample):
+        return None
+    header = find_header(sample)
+    width = len(header.names)
+    body = [cells for _, cells in sample[header.rows_before_data :] if cells]
+    named = all(len(name) <= 80 and len(name.split()) <= 8 for name in header.names)
+    regular = sum(1 < len(cells) <= width for cells in body) >= 0.9 * len(body)
+    sentences = all(name.endswith((".", "!", "?")) for name in header.names[-1:])
+    tabular = body and named and regular and usual_width(body) * 2 > width and not sentences
+    return dialect.separator if tabular else None
+
+
+def read_delimited(text: str) -> Grid:
+    dialect = dialect_of(text)
+    sample = dialect.sample(text)
+    if not any(cells for _, cells in sample):
+        dialect.check(text)
+        raise TableError("it is empty, so it holds no table")
+    header = find_header(sample)
+    names = distinct_names(header.names)
+    notes = {"header": " ".join(header.notes)} if header.notes else {}
+
+    def batches() -> Iterator[tuple[int, Batch]]:
+        if any(header.names):
+            yield 0, {name: () for name, own in zip(names, header.names, strict=True) if own}
+        rows = islice(dialect.rows(text), header.rows_before_data, None)
+        for batch in batched(_data_rows(rows, header.names, notes)):
+            columns = zip(names, zip_longest(*batch, fillvalue=""), strict=False)
+            yield len(batch), {name: cells for name, cells in columns if any(cells)}
+
+    return Grid(batches, names, dialect.separator, notes)
+
+
+def _data_rows(
+    rows: Iterator[Row], header: list[str], notes: dict[str, str]
+) -> Iterator[list[str]]:
+    """Leave out empty rows, repeats of the header, and the totals and remarks at the end."""
+    width = len(header)
+    held: list[Row] = []  # Rows that are data only if more data follows them.
+    last: Row | None = None
+    after_gap = False
+    for row in rows:
+        line, cells = row
+        if len(cells) > width:
+            raise TableError(
+                f"line {line:,} has {len(cells)} cells but the header has {width}; name every "
+                "column, and put quotes around a value that holds the separator"
+            )
+        if not cells:
+            after_gap = True
+        elif (cells == header and width > 1) or ("---" in cells[-1] and _is_rule(cells)):
+            continue
+        elif _is_total(cells) or (len(cells) == 1 < width and _is_remark(cells, after_gap, held)):
+            held.append(row)
+        else:
+            if held:
+                notes.setdefault("doubt", _doubt(held[0]))
+                yield from (kept for _, kept in held)
+            held, after_gap, last = [], False, row
+            yield cells
+    if held:
+        notes["below"] = f"{_quoted(held[0])} starts totals or remarks, which are left out."
+    elif last and (len(last[1]) == 1 < width or any(map(_QUALIFIED_TOTAL.fullmatch, last[1][:2]))):
+        notes.setdefault("doubt", _doubt(last))
+
+
+def _is_rule(cells: list[str]) -> bool:
+    return all(_RULE.fullmatch(cell) for cell in cells if cell)
+
+
+def _is_total(cells: list[str]) -> bool:
+    if not _TOTAL.fullmatch(cells[0] or next(filter(None, cells))):
+        return False
+    return len(labels(cells)) == 1 and bool(figures(cells))
+
+
+def _is_remark(cells: list[str], after_gap: bool, held: list[Row]) -> bool:
+    return (after_gap or bool(held) or cells[0].startswith("#")) and not figures(cells)
+
+
+def _doubt(row: Row) -> str:
+    return f"{_quoted(row)} is counted as a row, but may be a total or a remark."
+
+
+def _quoted(row: Row) -> str:
+    return f"Line {row[0]:,} ({excerpt(next(filter(None, row[1])))})"

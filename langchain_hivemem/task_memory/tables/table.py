@@ -1,0 +1,84 @@
+"""Text as a typed table. A preview and a query both read it here, so they always agree."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_hivemem.task_memory.tables.columns import Column, Survey
+from langchain_hivemem.task_memory.tables.delimited import read_delimited
+from langchain_hivemem.task_memory.tables.grid import (
+    MAX_COLUMNS,
+    Grid,
+    TableError,
+    distinct_names,
+    unwrapped,
+)
+from langchain_hivemem.task_memory.tables.readings import POINT, Reading
+from langchain_hivemem.task_memory.tables.records import read_records, starts_as_json
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: dict[str, Column]
+    row_count: int
+    _keys: list[str]
+    _grid: Grid
+
+    def notes(self, query: str = "SELECT *") -> list[str]:
+        """Return what a reader should know of the table, and of the columns that `query` uses."""
+        everything = re.search(r"(?<!\()\*\s*(?:,|from\b|exclude\b|$)", query, re.IGNORECASE)
+        return [
+            *self._grid.notes.values(),
+            *(
+                f"{name} {column.note}."
+                for name, column in self.columns.items()
+                if column.note
+                and (everything or re.search(rf"(?<!\w){re.escape(name)}(?!\w)", query, re.I))
+            ),
+        ]
+
+    def batches(self) -> Iterator[list[Sequence[Any]]]:
+        """Give the converted cells of each column, for some rows at a time."""
+        for size, batch in self._grid.batches():
+            if self._grid.separator:  # In CSV, there is no other way to write NULL.
+                batch = {key: [cell or None for cell in cells] for key, cells in batch.items()}
+            yield [
+                column.convert(batch.get(key) or [None] * size)
+                for key, column in zip(self._keys, self.columns.values(), strict=True)
+            ]
+
+
+def read_table(text: str) -> Table:
+    """Read CSV, TSV, JSON or JSON Lines. Raise `TableError` rather than misread it."""
+    text = unwrapped(text)
+    grid = read_records(text) if starts_as_json(text) else read_delimited(text)
+    surveys: dict[str, Survey] = defaultdict(Survey)
+    row_count = 0
+    for size, batch in grid.batches():
+        row_count += size
+        for key, cells in batch.items():
+            surveys[key].see(cells)
+        if len(surveys) > MAX_COLUMNS:
+            raise TableError(f"it has more than {MAX_COLUMNS:,} columns, which is the limit")
+    if not surveys:
+        raise TableError("it is empty, so it holds no table")
+    surveys = {key: surveys[key] for key in grid.order or surveys if key in surveys}
+    proven = {survey.decimal_mark() for survey in surveys.values()} - {None}
+    columns = [
+        survey.decide(_decimal_mark(grid, survey, proven), from_json=not grid.separator)
+        for survey in surveys.values()
+    ]
+    names = distinct_names(list(surveys))
+    return Table(dict(zip(names, columns, strict=True)), row_count, list(surveys), grid)
+
+
+def _decimal_mark(grid: Grid, survey: Survey, proven: set[Reading | None]) -> Reading | None:
+    """Return how to read a column such as `1.234`, `5.678`, which cannot tell by itself."""
+    if not grid.separator:
+        return POINT
+    if proven:
+        return next(iter(proven)) if len(proven) == 1 else None
+    # Semicolons are what spreadsheets write where a point groups thousands.
+    return POINT if grid.separator != ";" and "," not in (survey.disputed or "") else None

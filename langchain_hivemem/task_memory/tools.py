@@ -1,0 +1,116 @@
+"""The model's tools: who may open what, and what of the result the model may see."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, ToolException
+from pydantic import PrivateAttr
+
+from langchain_hivemem.errors import ArgumentError, HiveMemError
+from langchain_hivemem.task_memory.actions import Actions, Product
+from langchain_hivemem.task_memory.artifact import Entry
+from langchain_hivemem.task_memory.budgets import fits
+from langchain_hivemem.task_memory.calls import Policy
+from langchain_hivemem.task_memory.catalogue import CATALOGUE
+from langchain_hivemem.task_memory.content import from_text
+from langchain_hivemem.task_memory.outputs import Diverter
+from langchain_hivemem.task_memory.runs import Level, Run, run_of, tightest
+from langchain_hivemem.task_memory.sealing import (
+    is_control_flow,
+    quiet_config,
+    quiet_context,
+    sealed_error,
+)
+from langchain_hivemem.task_memory.tables.grid import TableError, printable
+
+
+class Refusal(ToolException, HiveMemError):
+    """An error that the model is shown, and can act on."""
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    policy: Policy
+    actions: Actions
+    names: Sequence[str]
+    off_prompt: Level = "auto"
+
+    def tool(self, name: str) -> "MemoryTool":
+        spec = CATALOGUE[name]
+        tool = MemoryTool(
+            name=name,
+            description=spec.description,
+            args_schema=spec.arguments,
+            handle_tool_error=True,
+        )
+        tool._toolbox = self
+        return tool
+
+    def use(self, name: str, config: RunnableConfig, handle: str, arguments: dict[str, Any]) -> Any:
+        run = run_of(config, name, require_user=self.policy.require_user)
+        level = tightest(self.off_prompt, run.off_prompt)
+        as_handle = bool(arguments.pop("as_handle", False))
+        entry: Entry | None = None
+        try:
+            entry = self.policy.archive.open(handle, run)
+            quiet = bool(entry.sealed) or level is True
+            if quiet and name == "memory_read":
+                return self._alternatives(entry)
+            context = quiet_context(quiet_config(config)).run if quiet else _directly
+            made = context(CATALOGUE[name].action, self.actions, entry, **arguments)
+            if not isinstance(made, Product):
+                return made
+            return self._shown(made, run, sealed=quiet and level is not False, as_handle=as_handle)
+        except Exception as error:
+            holds_sealed = entry is not None and (bool(entry.sealed) or level is True)
+            failure = self._failure(error, run, holds_sealed, released=level is False)
+        raise failure
+
+    def _shown(self, made: Product, run: Run, *, sealed: bool, as_handle: bool) -> str:
+        tokens = self.actions.answer_tokens
+        text = printable(made.text)
+        if sealed or as_handle or not fits(text + made.remark, tokens):
+            stored = made.for_storage() if made.for_storage else made.text
+            diverter = Diverter(self.policy.archive, run, tokens, sealed, derived=True)
+            text = diverter.keep(from_text(stored, made.media_type))
+        return f"{text.rstrip()}\n{printable(made.remark)}" if made.remark and not sealed else text
+
+    def _failure(self, error: Exception, run: Run, sealed: bool, *, released: bool) -> Exception:
+        if isinstance(error, TableError) and sealed and not released:
+            return Refusal(f"Error: {error.discreet}")
+        if isinstance(error, ArgumentError):
+            return Refusal(printable(f"Error: {error}"))
+        if sealed and not is_control_flow(error):
+            return sealed_error(error, self.policy.archive, run)
+        return error
+
+    def _alternatives(self, entry: Entry) -> str:
+        usable = [
+            name
+            for name in self.names
+            if name == "memory_save" or (name != "memory_read" and entry.characters is not None)
+        ]
+        others = "".join(f"{name}, " for name in usable) + "or " * bool(usable)
+        return (
+            "That artifact is sealed, so it cannot be read. "
+            f"Pass its handle to {others}a tool that takes one."
+        )
+
+
+def _directly(action: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return action(*args, **kwargs)
+
+
+class MemoryTool(BaseTool):
+    """One of a memory's own tools. It bounds its own answer, which is never diverted again."""
+
+    _toolbox: Toolbox = PrivateAttr()
+
+    def _run(self, handle: str, config: RunnableConfig, **arguments: Any) -> Any:
+        return self._toolbox.use(self.name, config, handle, arguments)
+
+
+def with_level(tool: MemoryTool, off_prompt: Level) -> MemoryTool:
+    return replace(tool._toolbox, off_prompt=off_prompt).tool(tool.name)
