@@ -47,6 +47,7 @@ def groups_backward(newest_first: Iterable[Numbered], *, closed: bool = False) -
             followers = []
         else:
             yield Group([message], [position])
+            followers = []
         closed = True
 
 

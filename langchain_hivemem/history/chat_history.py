@@ -1,0 +1,144 @@
+"""`HiveChatMessageHistory`.
+
+langchain-core 2.0 is to remove its base class, so no other module imports this one.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from types import EllipsisType
+from typing import Any
+from uuid import UUID
+
+from langchain_core.chat_history import BaseChatMessageHistory
+from langchain_core.messages import BaseMessage, MessageLikeRepresentation
+
+from langchain_hivemem.arguments import identifier, whole_number
+from langchain_hivemem.clock import Clock
+from langchain_hivemem.database import Closeable, Location
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.history.conversation import as_messages
+from langchain_hivemem.history.images import without_images
+from langchain_hivemem.history.options import Options
+from langchain_hivemem.history.stored import StoredSession
+from langchain_hivemem.history.unstored import UnstoredSession
+from langchain_hivemem.history.window import MessageWindow
+
+DEFAULT_CAPACITY = 5
+
+
+class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
+    """A chat history whose `messages` are a window that providers accept.
+
+    Args:
+        session_id: With one, every message is stored, and only `messages` is trimmed. With none,
+            the history lives in this object and lets go of what falls out of the window.
+        location: A folder, a `postgresql://` URL or ":memory:". Default: the `location` setting.
+        capacity: The most messages in the window, or None for no limit. It is 5 unless
+            `max_tokens`, `lookback_days` or `window` is given.
+        preserve: Messages that begin every window. They are not stored.
+        keep_images: False stores a placeholder for every image.
+        max_tokens: The most tokens in the window.
+        lookback_days: Show only the turns of today and of this many days before it.
+        window: A `MessageWindow`, for the options that only it has.
+        clock: A function that returns the time as an aware datetime.
+
+    Example:
+        history = HiveChatMessageHistory("ann", max_tokens=4000)
+        history.add_user_message("Hello")
+        history.add_message(model.invoke(history.messages))
+    """
+
+    def __init__(
+        self,
+        session_id: str | int | UUID | None = None,
+        location: Location | None = None,
+        *,
+        capacity: int | EllipsisType | None = ...,
+        preserve: Sequence[MessageLikeRepresentation] = (),
+        keep_images: bool = True,
+        max_tokens: int | None = None,
+        lookback_days: int | None = None,
+        window: MessageWindow | None = None,
+        clock: Callable[[], datetime] | None = None,
+    ) -> None:
+        if capacity is ...:
+            has_limit = any(limit is not None for limit in (max_tokens, lookback_days, window))
+            capacity = None if has_limit else DEFAULT_CAPACITY
+        own = MessageWindow(
+            capacity=capacity,
+            max_tokens=max_tokens,
+            preserve=preserve,
+            keep_images=keep_images,
+            start_on=None,
+        )
+        options = own._options if window is None else _merged(window, own._options)
+        self._keep_images = options.keep_images
+        self._days = None if lookback_days is None else whole_number(lookback_days, "lookback_days")
+        self._clock = Clock(clock)
+        self._session = _open(session_id, location, options)
+
+    @property
+    def messages(self) -> list[BaseMessage]:  # type: ignore[override]
+        """The preserved messages, then the window."""
+        return self._session.window(self._since())
+
+    def add_messages(self, messages: Sequence[MessageLikeRepresentation]) -> None:
+        """Add messages: all of them or, after an error, none.
+
+        Example:
+            history.add_messages([HumanMessage("Hello"), AIMessage("Hello, Ann.")])
+        """
+        added = as_messages(messages)
+        if not self._keep_images:
+            added = [without_images(message) for message in added]
+        if added:
+            self._session.add(added, self._clock.now(), self._since())
+
+    def update(self, messages: Sequence[MessageLikeRepresentation]) -> None:
+        """The same as `add_messages`."""
+        self.add_messages(messages)
+
+    def transcript(self) -> list[BaseMessage]:
+        """Return all that is stored, oldest first and untrimmed."""
+        return self._session.transcript()
+
+    def prune_images(self) -> None:
+        """Replace the stored images with placeholders, for good."""
+        self._session.prune_images()
+
+    def clear(self) -> None:
+        """Delete what is stored. The preserved messages stay."""
+        self._session.clear()
+
+    def close(self) -> None:
+        """Let go of the location. What is stored stays."""
+        self._session.close()
+
+    def _since(self) -> int | None:
+        return None if self._days is None else self._clock.period_start(self._days)
+
+
+def _open(
+    session_id: object, location: Location | None, options: Options
+) -> StoredSession | UnstoredSession:
+    if session_id is not None:
+        return StoredSession(identifier(session_id, "session_id"), location, options)
+    if location is not None:
+        raise ArgumentError("a history with no session_id stores nothing at location; give it one")
+    return UnstoredSession(options)
+
+
+def _merged(window: object, own: Options) -> Options:
+    """Return a window's options, with those that the history was given itself."""
+    if not isinstance(window, MessageWindow):
+        raise ArgumentError(f"window must be a MessageWindow, not a {type(window).__name__}")
+    options = window._options
+    given: dict[str, Any] = {
+        name: value
+        for name in ("capacity", "max_tokens", "preserve")
+        if (value := getattr(own, name))
+    }
+    if twice := [name for name in given if getattr(options, name)]:
+        raise ArgumentError(f"{twice[0]} is given to both the history and its window; give it once")
+    return replace(options, keep_images=options.keep_images and own.keep_images, **given)

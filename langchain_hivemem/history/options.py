@@ -1,0 +1,64 @@
+"""A window's options, checked."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from langchain_core.messages import BaseMessage
+
+from langchain_hivemem.arguments import whole_number
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.history.counting import CallableMeter, Meter, ModelMeter, TokenCounter
+from langchain_hivemem.history.images import moved_after_results
+from langchain_hivemem.reasoning import without_bound_reasoning
+from langchain_hivemem.repair import groups_backward
+
+_MINIMUMS = {"capacity": 1, "max_tokens": 1, "max_images": 0, "max_image_side": 1}
+
+
+@dataclass(frozen=True)
+class Options:
+    capacity: int | None = None
+    max_tokens: int | None = None
+    preserve: tuple[BaseMessage, ...] = ()
+    keep_images: bool = True
+    max_images: int | None = None
+    max_image_side: int | None = None
+    start_on: Literal["human"] | None = "human"
+    step: int = 1
+    token_counter: str | TokenCounter | None = None
+
+    def __post_init__(self) -> None:
+        for name, minimum in _MINIMUMS.items():
+            if (value := getattr(self, name)) is not None:
+                whole_number(value, name, minimum=minimum)
+        whole_number(self.step, "step", minimum=1)
+        if not isinstance(self.keep_images, bool):
+            raise ArgumentError(
+                f"keep_images must be True or False, not {self.keep_images!r}; "
+                "for a number, use max_images"
+            )
+        if self.start_on not in ("human", None):
+            raise ArgumentError(f'start_on must be "human" or None, not {self.start_on!r}')
+        if not (isinstance(self.token_counter, str | None) or callable(self.token_counter)):
+            raise ArgumentError(
+                'token_counter must be a model\'s name, such as "gpt-4o", or a function from '
+                f"messages to a count, not a {type(self.token_counter).__name__}"
+            )
+        if self.capacity is not None and len(self.preserve) > self.capacity:
+            raise ArgumentError(
+                f"preserve holds {len(self.preserve)} messages but capacity is {self.capacity}; "
+                "raise capacity or preserve fewer"
+            )
+
+    @cached_property
+    def preserved(self) -> list[BaseMessage]:
+        """The messages of `preserve`, in a form that providers accept before any others."""
+        numbered = list(enumerate(without_bound_reasoning(self.preserve)))
+        groups = list(groups_backward(reversed(numbered), closed=True))
+        return [m for group in reversed(groups) for m in moved_after_results(group.messages)]
+
+    def meter(self) -> Meter:
+        if callable(self.token_counter):
+            return CallableMeter(self.token_counter)
+        return ModelMeter(self.token_counter)

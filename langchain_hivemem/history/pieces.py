@@ -1,0 +1,99 @@
+"""Turns as the pieces that a window keeps or drops, each in the form that the model will see."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+
+from langchain_core.messages import BaseMessage, HumanMessage, add_notification_metadata
+
+from langchain_hivemem.history import images
+from langchain_hivemem.history.conversation import Conversation, Turn, is_system
+from langchain_hivemem.history.counting import NO_LIMIT
+from langchain_hivemem.history.options import Options
+from langchain_hivemem.repair import Group
+from langchain_hivemem.turns import starts_turn
+
+
+@dataclass(frozen=True)
+class Piece:
+    group: Group
+    position: int
+    can_lead: bool
+    """Whether a window that was cut may begin here."""
+    prune: int
+    """How many of its images are too old to keep."""
+    max_side: int
+    instructions: tuple[Group, ...] = ()
+    """The turn's system messages, which come along with its newest piece."""
+
+    @cached_property
+    def messages(self) -> list[BaseMessage]:
+        # Not until it is asked for, because no image of a dropped piece needs decoding.
+        messages = self.group.messages
+        if any(map(images.count_images, messages)):
+            return images.moved_after_results(images.limited(messages, self.prune, self.max_side))
+        return messages
+
+
+def turns_of(conversation: Conversation, options: Options) -> Iterator[tuple[Turn, list[Piece]]]:
+    """Yield each turn with its pieces. Both come from the newest back."""
+    most_images = NO_LIMIT if options.max_images is None else options.max_images
+    images_left = most_images if options.keep_images else 0
+    max_side = options.max_image_side or images.LARGEST_SIDE
+    for turn in conversation.turns_backward():
+        pieces: list[Piece] = []
+        groups = _opened(_dated(turn.groups), options)
+        # A replayed turn is kept whole, because its date is on its first message.
+        may_split = options.start_on is None and not any(is_replayed(g.messages[0]) for g in groups)
+        for group in reversed(groups):
+            # Gemini refuses a call that comes before any human message.
+            may_split = may_split and not group.is_exchange
+            can_lead = may_split or (group is groups[0] and starts_turn(group.messages[0]))
+            count = sum(map(images.count_images, group.messages))
+            prune, images_left = max(0, count - images_left), max(0, images_left - count)
+            position = group.positions[0] if group.positions else conversation.start
+            instructions = () if pieces else tuple(turn.instructions)
+            pieces.append(Piece(group, position, can_lead, prune, max_side, instructions))
+        yield turn, pieces
+
+
+def is_replayed(message: BaseMessage) -> bool:
+    return "replayed_from" in message.response_metadata
+
+
+def opening() -> BaseMessage:
+    """Return a human message for a window that needs one to begin with."""
+    message = HumanMessage("[The conversation continues.]")
+    return add_notification_metadata(message, source="hivemem_opening")
+
+
+def _opened(groups: list[Group], options: Options) -> list[Group]:
+    """Put a human message before tool calls that have none before them, as Gemini requires."""
+    if not any(group.is_exchange for group in groups) or starts_turn(groups[0].messages[0]):
+        return groups
+    examples = [message for message in options.preserved if not is_system(message)]
+    if examples and starts_turn(examples[-1]):
+        return groups
+    return [Group([opening()], []), *groups]
+
+
+def _dated(groups: list[Group]) -> list[Group]:
+    """Write the date of a replayed turn into its first message: a model is sent no metadata."""
+    if not groups or not (label := _date_label(first := groups[0].messages[0])):
+        return groups
+    content = first.content
+    if isinstance(content, str):
+        content = content if content.startswith(label) else f"{label}\n{content}"
+    elif (block := {"type": "text", "text": label}) not in content[:1]:
+        content = [block, *content]
+    dated = first.model_copy(update={"content": content})
+    return [replace(groups[0], messages=[dated, *groups[0].messages[1:]]), *groups[1:]]
+
+
+def _date_label(message: BaseMessage) -> str | None:
+    try:
+        at = datetime.fromisoformat(message.response_metadata["replayed_from"]["at"])
+    except (KeyError, TypeError, ValueError):
+        return None
+    return f"[Earlier conversation, {at:%A %Y-%m-%d}]"

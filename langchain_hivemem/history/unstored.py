@@ -1,0 +1,74 @@
+"""A chat history's messages in the object alone, which lets go of what leaves the window."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from langchain_core.messages import BaseMessage
+
+from langchain_hivemem.history.conversation import Conversation
+from langchain_hivemem.history.fitting import fit
+from langchain_hivemem.history.images import without_images
+from langchain_hivemem.history.options import Options
+from langchain_hivemem.history.selection import BudgetError
+
+
+@dataclass(frozen=True)
+class _Held:
+    messages: tuple[BaseMessage, ...] = ()
+    times: tuple[int, ...] = ()
+    leading: int | None = None
+    """Set once messages are let go: a system message that is then first was not always first."""
+
+    def conversation(self, since: int | None) -> Conversation:
+        if self.leading is None:
+            conversation = Conversation.whole(self.messages)
+        else:
+            conversation = Conversation(self.messages, self.leading, self.leading, is_cut=True)
+        if since is None:
+            return conversation
+        recent = (position for position, time in enumerate(self.times) if time >= since)
+        return conversation.from_turn_of(next(recent, len(self.times)))
+
+    def within_window(self, options: Options, since: int | None) -> "_Held":
+        conversation = self.conversation(since)
+        kept = sorted(fit(conversation, options).positions)
+        if len(kept) == len(self.messages):
+            return self
+        messages = tuple(self.messages[position] for position in kept)
+        return _Held(messages, tuple(self.times[at] for at in kept), conversation.leading)
+
+
+class UnstoredSession:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._held = _Held()
+        self._lock = threading.Lock()
+
+    def add(self, messages: Sequence[BaseMessage], now: int, since: int | None) -> None:
+        with self._lock:
+            held = self._held
+            times = held.times + (now,) * len(messages)
+            held = replace(held, messages=(*held.messages, *messages), times=times)
+            with suppress(BudgetError):  # Reading reports it. Adding must not lose the message.
+                held = held.within_window(self._options, since)
+            self._held = held
+
+    def window(self, since: int | None) -> list[BaseMessage]:
+        return fit(self._held.conversation(since), self._options).messages
+
+    def transcript(self) -> list[BaseMessage]:
+        return list(self._held.messages)
+
+    def prune_images(self) -> None:
+        with self._lock:
+            pruned = tuple(map(without_images, self._held.messages))
+            self._held = replace(self._held, messages=pruned)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._held = _Held()
+
+    def close(self) -> None:
+        """There is nothing to release."""

@@ -1,0 +1,102 @@
+"""`MessageWindow`."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, Literal
+
+from langchain_core.messages import BaseMessage, MessageLikeRepresentation
+from langchain_core.prompt_values import PromptValue
+from langchain_core.runnables import Runnable, RunnableConfig
+
+from langchain_hivemem.history.conversation import Conversation, Converted, as_messages
+from langchain_hivemem.history.counting import TokenCounter
+from langchain_hivemem.history.fitting import fit, past_preserved
+from langchain_hivemem.history.options import Options
+from langchain_hivemem.history.pieces import opening
+
+if TYPE_CHECKING:
+    from langchain.agents.middleware import AgentMiddleware
+
+WindowInput = PromptValue | str | Sequence[MessageLikeRepresentation]
+
+
+class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
+    """Trims a conversation to a request that providers accept, and that keeps the question.
+
+    A tool call and its results stay or go together. To fit `max_tokens`, old tool results shrink
+    to stubs first, then the oldest turns go, and then the newest results are shortened.
+
+    Args:
+        capacity: The most messages, preserved ones included. The newest human message and the
+            newest tool exchange after it stay even past this.
+        max_tokens: The most tokens. It is an error if what must stay does not fit.
+        preserve: Messages that begin every window.
+        keep_images: False leaves a placeholder for every image.
+        max_images: Keep only this many of the newest images.
+        max_image_side: Scale inline images down to this many pixels.
+        start_on: With "human", a window that was cut begins with a human message. With None, it
+            may begin with a plain AI message too.
+        step: Drop old messages this many at a time, so that providers' prompt caches hit.
+        token_counter: A model's name, or a function from a list of messages to a count.
+
+    Example:
+        chain = prompt | MessageWindow(max_tokens=8000) | model
+    """
+
+    def __init__(
+        self,
+        *,
+        capacity: int | None = None,
+        max_tokens: int | None = None,
+        preserve: Sequence[MessageLikeRepresentation] = (),
+        keep_images: bool = True,
+        max_images: int | None = None,
+        max_image_side: int | None = None,
+        start_on: Literal["human"] | None = "human",
+        step: int = 1,
+        token_counter: str | TokenCounter | None = None,
+    ) -> None:
+        self._options = Options(
+            capacity=capacity,
+            max_tokens=max_tokens,
+            preserve=tuple(as_messages(preserve, "preserve")),
+            keep_images=keep_images,
+            max_images=max_images,
+            max_image_side=max_image_side,
+            start_on=start_on,
+            step=step,
+            token_counter=token_counter,
+        )
+
+    def invoke(
+        self, input: WindowInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> list[BaseMessage]:
+        """Return the window on a list of messages or a prompt value. The input is untouched.
+
+        Example:
+            model.invoke(MessageWindow(capacity=20).invoke(messages))
+        """
+        return self._call_with_config(self._trim, input, config)
+
+    def middleware(self) -> "AgentMiddleware[Any, Any, Any]":
+        """Return middleware that trims what the model sees. The graph's state stays whole.
+
+        `max_tokens` covers the system prompt and the tool schemas too, so list it last.
+
+        Example:
+            create_agent(model, tools, middleware=[MessageWindow(max_tokens=8000).middleware()])
+        """
+        from langchain_hivemem.history.middleware import MessageWindowMiddleware
+
+        return MessageWindowMiddleware(self._options)
+
+    def __repr__(self) -> str:
+        values = ((option, getattr(self._options, option.name)) for option in fields(Options))
+        given = (f"{option.name}={value!r}" for option, value in values if value != option.default)
+        return f"MessageWindow({', '.join(given)})"
+
+    def _trim(self, messages: WindowInput) -> list[BaseMessage]:
+        conversation = past_preserved(Conversation.whole(Converted(messages)), self._options)
+        window = fit(conversation, self._options).messages
+        # Repair leaves nothing of a list that holds only results, and no provider takes nothing.
+        return window if window or not len(conversation.messages) else [opening()]
