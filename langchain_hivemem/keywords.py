@@ -12,10 +12,10 @@ from functools import lru_cache
 
 import Stemmer
 
-K1 = 1.2
+K1 = 0.9
 """How soon repeats of a term stop adding to a score."""
-B = 0.75
-"""How much a text's length counts against it."""
+B = 0.4
+"""How much a text's length counts against it. Both are the usual values for short passages."""
 
 _MAX_TERM_CHARACTERS = 64
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: no space marks where a word or its stem ends.

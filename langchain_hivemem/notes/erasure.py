@@ -1,0 +1,52 @@
+"""Erasing a user's notes, and every trace of them."""
+
+from langchain_hivemem.arguments import identifier
+from langchain_hivemem.clock import Clock
+from langchain_hivemem.database import Database, Location
+from langchain_hivemem.errors import StorageError
+from langchain_hivemem.notes import namespaces
+from langchain_hivemem.notes.catalog import Catalog
+from langchain_hivemem.notes.queries import items, vectors, writes
+from langchain_hivemem.notes.queries.counters import LOCK
+
+
+def count_user_notes(location: Location | None, user_id: str) -> int:
+    """Return how many notes `delete_user` would delete."""
+    home = namespaces.of_notes(identifier(user_id, "user_id"))
+    database = Database(location)
+    try:
+        with database.read() as tx:
+            return items.scope_of(tx, [home], Clock().now()).items
+    finally:
+        database.close()
+
+
+def erase(catalog: Catalog, user_id: str) -> int:
+    """Delete a user's notes in all projects, and return how many there were.
+
+    Chroma keeps a deleted vector in its files, so each index is deleted whole. That is done even
+    if no note is left, because the user may have forgotten some, or an erasure was cut short.
+    """
+    from langchain_hivemem.notes.semantic_search import index_for
+
+    database = catalog.database
+    with database.write(LOCK) as tx:
+        ids = items.ids_in(tx, items.scope_of(tx, [namespaces.of_notes(user_id)], 0))
+        writes.delete(tx, ids)
+        vectors.restart_log(tx)
+        models = vectors.models(tx)
+    database.scrub(rewrite=True)
+    # An embedded index may be left from before the server was set up.
+    for chroma in [None] if catalog.chroma is None else [None, catalog.chroma]:
+        index = index_for(database, chroma)
+        try:
+            for model in models:
+                index.drop(model)
+        except StorageError as error:
+            raise StorageError(
+                f"the user's notes are deleted, but their vectors may not be: {error}; "
+                "erase the user again once that is mended"
+            ) from None
+        finally:
+            index.close()
+    return len(ids)

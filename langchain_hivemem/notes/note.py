@@ -1,0 +1,163 @@
+"""A note: its fields, what makes them valid, and its form as an item of the store."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, datetime, time
+from typing import Any, Literal
+
+from langchain_hivemem.clock import Clock
+from langchain_hivemem.display import Displayed
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.notes import namespaces
+from langchain_hivemem.notes.entries import Entry, Stored
+
+NoteType = Literal["decision", "error", "learning", "pattern"]
+FoundBy = Literal["relevance", "recency", "both"]
+
+MAX_CHARACTERS = 100_000
+FIELDS_BY_TYPE = {
+    "decision": ("reason", "alternatives"),
+    "error": ("solution", "prevention"),
+    "learning": ("category",),
+    "pattern": ("category",),
+}
+TYPED_FIELDS = ("reason", "alternatives", "solution", "prevention", "category")
+CONTENT = ("text", "type", *TYPED_FIELDS)
+_IN_VALUE = (*CONTENT, "author", "session", "supersedes", "superseded_by")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Note(Displayed):
+    """Something worth remembering, with who noted it and when.
+
+    A decision has a `reason` and `alternatives`, an error a `solution` and a `prevention`, and a
+    learning or a pattern a `category`. Only a search sets `score` and `found_by`.
+    """
+
+    id: str
+    text: str
+    type: NoteType = "learning"
+    reason: str | None = None
+    alternatives: tuple[str, ...] = ()
+    solution: str | None = None
+    prevention: str | None = None
+    category: str | None = None
+    project: str
+    session: str | None = None
+    author: str | None = None
+    user_id: str | None = None
+    created_at: datetime
+    supersedes: str | None = None
+    superseded_by: str | None = None
+    score: float | None = None
+    found_by: FoundBy | None = None
+
+    def _cells(self) -> Mapping[str, object]:
+        return {
+            "id": self.id,
+            "date": self.created_at,
+            "type": self.type,
+            "note": "\n".join([self.text, *details(self)]),
+            "author": self.author,
+            "project": self.project,
+            "user": self.user_id,
+            "score": self.score,
+            "found by": self.found_by,
+        }
+
+
+def details(note: Note) -> list[str]:
+    """Return a line for each field beyond the text, such as "Reason: it is faster"."""
+    labelled = [
+        ("Reason", note.reason),
+        *(("Rejected", alternative) for alternative in note.alternatives),
+        ("Solution", note.solution),
+        ("Prevention", note.prevention),
+        ("Category", note.category),
+        ("Superseded by", note.superseded_by),
+    ]
+    return [f"{label}: {value}" for label, value in labelled if value]
+
+
+def checked_content(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the text, the type and the type's own fields, tidied, or say what is wrong."""
+    kind = checked_type("learning" if given.get("type") is None else given["type"])
+    content = {name: _text(given.get(name), name) for name in CONTENT if name != "alternatives"}
+    alternatives = _alternatives(given.get("alternatives"))
+    if not content["text"]:
+        raise ArgumentError("the note's text is empty; say what to remember")
+    size = sum(len(text or "") for text in (*content.values(), *alternatives))
+    if (size := size - len(content["type"] or "")) > MAX_CHARACTERS:
+        raise ArgumentError(
+            f"the note is {size:,} characters long; the limit is {MAX_CHARACTERS:,}, "
+            "so split it into several notes"
+        )
+    fields = {**content, "type": kind, "alternatives": alternatives}
+    for name in TYPED_FIELDS:
+        if fields[name] and name not in FIELDS_BY_TYPE[kind]:
+            owners = " or ".join(each for each, own in FIELDS_BY_TYPE.items() if name in own)
+            raise ArgumentError(
+                f"a note of type {kind} has no {name}; it takes "
+                f"{' and '.join(FIELDS_BY_TYPE[kind])}, and {name} belongs to type {owners}"
+            )
+    return fields
+
+
+def checked_type(kind: object) -> str:
+    if not isinstance(kind, str) or kind not in FIELDS_BY_TYPE:
+        raise ArgumentError(f"type is {kind!r}; use one of {', '.join(FIELDS_BY_TYPE)}")
+    return kind
+
+
+def checked_time(value: object, clock: Clock) -> datetime:
+    """Return `created_at` as it will read back. None is now."""
+    if value is None:
+        return clock.moment(clock.now())
+    with suppress(ValueError, OverflowError):
+        moment = datetime.fromisoformat(value.strip()) if isinstance(value, str) else value
+        if isinstance(moment, date):
+            moment = moment if isinstance(moment, datetime) else datetime.combine(moment, time.min)
+            return clock.moment(clock.stamp(moment))
+    raise ArgumentError(f"created_at is {value!r}; write a time such as 2026-01-31T09:30:00Z")
+
+
+def to_entry(note: Note, clock: Clock, ttl: int | None) -> Entry:
+    fields = {name: getattr(note, name) for name in _IN_VALUE}
+    value = {name: field for name, field in fields.items() if field}
+    parts = [note.text, note.reason, *note.alternatives, note.solution, note.prevention]
+    # One text, so that a note is near a query as a whole. A superseded one is not searched.
+    texts = [] if note.superseded_by else ["\n".join(filter(None, [*parts, note.category]))]
+    namespace = namespaces.of_notes(note.user_id, note.project)
+    namespaces.check(namespace, writing=True)
+    return Entry(namespace, note.id, value, texts, ttl, clock.stamp(note.created_at))
+
+
+def is_note(item: Stored) -> bool:
+    """Say whether an item can be read as a note. Other code may write to the same namespaces."""
+    return isinstance(item.value.get("text"), str) and namespaces.owner(item.namespace) is not None
+
+
+def from_item(item: Stored, clock: Clock) -> Note:
+    user_id, project = namespaces.owner(item.namespace) or (None, "")
+    fields = {name: text for name in _IN_VALUE if isinstance(text := item.value.get(name), str)}
+    listed = item.value.get("alternatives")
+    alternatives = tuple(map(str, listed)) if isinstance(listed, list) else ()
+    known: dict[str, Any] = {**fields, "alternatives": alternatives}
+    created_at = clock.moment(item.created_at)
+    return Note(id=item.key, project=project, user_id=user_id, created_at=created_at, **known)
+
+
+def _text(value: object, name: str) -> str | None:
+    if not isinstance(value, str | None):
+        raise ArgumentError(f"{name} must be text, not {type(value).__name__}")
+    return (value or "").strip() or None
+
+
+def _alternatives(value: object) -> tuple[str, ...]:
+    listed = [value] if isinstance(value, str | None) else value
+    if not isinstance(listed, Sequence):
+        raise ArgumentError(
+            f'alternatives must be a list such as ["option: why not"], not {type(value).__name__}'
+        )
+    return tuple(text for each in listed if (text := _text(each, "each of alternatives")))

@@ -1,0 +1,1 @@
+"""The store's SQL. Each function runs inside its caller's transaction."""
