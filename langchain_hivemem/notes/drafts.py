@@ -24,6 +24,11 @@ class Origin:
     session: str
 
 
+def arguments(*values: object) -> dict[str, object]:
+    """Name `remember`'s arguments, given in its order."""
+    return dict(zip(ARGUMENTS, values, strict=False))
+
+
 def draft(record: object, allowed: Collection[str], origin: Origin, clock: Clock) -> Note:
     """Return a checked note. Its id is empty unless the record has one."""
     if not isinstance(record, Mapping):

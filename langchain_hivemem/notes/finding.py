@@ -17,9 +17,7 @@ def search(catalog: Catalog, selection: Selection, query: str, mode: Mode, limit
     ranked = catalog.rank(selection, query, mode, max(limit, ranking.RECENCY_POOL))
     items = {key: item for key, item in catalog.load(ranked.scores).items() if is_current(item)}
     scores = {item_id: score for item_id, score in ranked.scores.items() if item_id in items}
-    if mode == "hybrid":
-        scores = ranking.with_neighbours(scores, items)
-    chosen = ranking.choose(scores, items, ranked.matches, limit)
+    chosen = ranking.choose(scores, items, ranked.matches, limit, neighbours=mode == "hybrid")
     return [(items[item_id], scores[item_id], found_by) for item_id, found_by in chosen.items()]
 
 

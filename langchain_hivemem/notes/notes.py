@@ -93,8 +93,10 @@ class Notes(Closeable):
         and `prevention`, and a learning or a pattern `category`. `supersedes` is the id of an
         older note, which then leaves `search` and `context`.
         """
-        given = (text, type, reason, alternatives, solution, prevention, category, supersedes)
-        return self._remember(dict(zip(drafts.ARGUMENTS, (*given, created_at), strict=True))).note
+        record = drafts.arguments(
+            text, type, reason, alternatives, solution, prevention, category, supersedes, created_at
+        )
+        return self._remember(record).note
 
     def remember_many(self, records: Iterable[Mapping[str, Any]]) -> int:
         """Save dicts of `remember`'s arguments, all or none. Return how many notes are new."""

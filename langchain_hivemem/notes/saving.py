@@ -26,6 +26,12 @@ class Saved:
         return f"Already remembered as {self.note.id}; nothing was added."
 
 
+class Refusal(ArgumentError):
+    """One of the drafts conflicts with what is stored."""
+
+    position = 0
+
+
 def save(catalog: Catalog, drafts: Sequence[Note], ttl: int | None) -> list[Saved]:
     """Save all of `drafts`, or none."""
     homes = [namespaces.of_notes(draft.user_id, draft.project) for draft in drafts]
@@ -35,7 +41,13 @@ def save(catalog: Catalog, drafts: Sequence[Note], ttl: int | None) -> list[Save
     clock = catalog.clock
     with catalog.changing() as changes:
         books = {home: _Book(_related(changes.tx, home, by_home[home], clock)) for home in by_home}
-        saved = [books[home].add(draft) for home, draft in zip(homes, drafts, strict=True)]
+        saved: list[Saved] = []
+        try:
+            for home, draft in zip(homes, drafts, strict=True):
+                saved.append(books[home].add(draft))
+        except Refusal as refusal:
+            refusal.position = len(saved)
+            raise
         for home, book in books.items():
             for note in book.changed.values():
                 changes.entries[home, note.id] = to_entry(note, clock, ttl)
@@ -62,6 +74,11 @@ class _Book:
     def add(self, draft: Note) -> Saved:
         same = None if draft.superseded_by else self._current.get(_content(draft))
         existing = self._by_id.get(draft.id, same)
+        if existing and _content(existing) != _content(draft):
+            raise Refusal(
+                f"the id {draft.id} belongs to a note that says something else; "
+                'to replace that note, rename "id" to "supersedes"'
+            )
         note = existing or replace(draft, id=draft.id or secrets.token_hex(8))
         if draft.supersedes and draft.supersedes != note.id:
             # An export is a record of the past, in which the older note may have been forgotten.
@@ -78,12 +95,12 @@ class _Book:
             self._put(replace(older, superseded_by=newer.id))
         elif strict and not older:
             whose = "shared note" if newer.user_id is None else "note of this user's own"
-            raise ArgumentError(
+            raise Refusal(
                 f"supersedes is {older_id!r}, but the project {newer.project} has no {whose} "
                 "with that id; search for the id, or leave supersedes out"
             )
         elif strict and older and older.superseded_by != newer.id:
-            raise ArgumentError(
+            raise Refusal(
                 f"the note {older_id} is already superseded by {older.superseded_by}; "
                 "supersede that one instead"
             )

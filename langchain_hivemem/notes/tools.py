@@ -8,6 +8,7 @@ from langchain_core.tools import BaseTool, StructuredTool, ToolException
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes import recall
+from langchain_hivemem.notes.drafts import arguments
 from langchain_hivemem.notes.note import NoteType
 
 if TYPE_CHECKING:
@@ -29,16 +30,8 @@ def note_tools(for_run: "Callable[[], Notes]") -> list[BaseTool]:
         supersedes: Annotated[str | None, "The id of a note that this one replaces."] = None,
     ) -> str:
         """Save a note that will be useful in later conversations."""
-        record = {
-            "text": text,
-            "type": type,
-            "reason": reason,
-            "alternatives": alternatives,
-            "solution": solution,
-            "prevention": prevention,
-            "category": category,
-            "supersedes": supersedes and supersedes.strip("[] "),
-        }
+        older = supersedes and supersedes.strip("[] ")  # The model reads ids in brackets.
+        record = arguments(text, type, reason, alternatives, solution, prevention, category, older)
         notes = for_run()
         with _correctable():
             return notes._remember(record).confirmation()

@@ -133,7 +133,7 @@ class _Folder(Session):
 
     def load(self) -> None:
         """Open what is on disk, unless it is open already or cannot be trusted."""
-        self.position = None
+        self.position, self.damaged = None, self.path.exists()
         try:
             state = json.loads(self._state_file.read_bytes())
             current = (state["data"], state["position"])
@@ -146,7 +146,7 @@ class _Folder(Session):
                 return
             self._connect(state)
             self.collection = self._client.get_collection(collection_name(self._model), None)
-        self.position = Position(*state["position"])
+        self.position, self.damaged = Position(*state["position"]), False
 
     def note_files(self) -> None:
         """Record the vector files again after the first query, at which Chroma may write them."""

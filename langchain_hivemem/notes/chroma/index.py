@@ -50,6 +50,7 @@ class Session(ABC):
     collection: "Collection"
     position: Position | None
     """The last change that the collection holds, or None if it must be emptied first."""
+    damaged = False
 
     @abstractmethod
     def empty(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from langchain_hivemem.database import Row, Transaction
+from langchain_hivemem.errors import StorageError
 from langchain_hivemem.notes.entries import Stored, decode
 from langchain_hivemem.notes.namespaces import Namespace, from_path, to_path
 from langchain_hivemem.notes.queries import postings
@@ -93,7 +94,11 @@ def _under(prefix: Namespace, nested: bool) -> Sql:
 
 
 def _stored(rows: list[Row]) -> list[Stored]:
-    return [
-        Stored(item_id, _namespace(path), from_stored(key), decode(value), *times)
-        for item_id, path, key, value, *times in rows
-    ]
+    stored = []
+    for item_id, path, key, value, *times in rows:
+        namespace, key = _namespace(path), from_stored(key)
+        try:
+            stored.append(Stored(item_id, namespace, key, decode(value), *times))
+        except ValueError:
+            raise StorageError(f"the item {key!r} in {namespace} is damaged; delete it") from None
+    return stored

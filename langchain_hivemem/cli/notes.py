@@ -1,0 +1,168 @@
+"""`hivemem remember`, `search`, `context`, `history`, `stats` and `forget`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from langchain_hivemem.cli import output, progress
+from langchain_hivemem.display import cell_text
+from langchain_hivemem.errors import HiveMemError
+
+if TYPE_CHECKING:
+    from langchain_hivemem.notes.note import Note
+    from langchain_hivemem.notes.notes import Notes
+
+commands = typer.Typer()
+
+Kind = Literal["decision", "error", "learning", "pattern"]
+ProjectOption = Annotated[
+    str | None, typer.Option("--project", help="Default: the setting, else this repository.")
+]
+UserOption = Annotated[
+    str | None, typer.Option("--user", help="Act as this user id, with their private notes.")
+]
+SinceOption = Annotated[str | None, typer.Option(help="A span such as 30d, or a date.")]
+LimitOption = Annotated[int, typer.Option(min=1, help="The most notes to list.")]
+
+
+@contextmanager
+def opened(project: str | None, user: str | None) -> "Iterator[Notes]":
+    from langchain_hivemem.notes.notes import Notes
+
+    with Notes(project=project, user_id=user) as notes, progress.bar() as report:
+        notes._catalog.progress = report
+        yield notes
+
+
+@commands.command()
+def remember(
+    text: Annotated[str, typer.Argument(help="What to remember.")],
+    kind: Annotated[Kind, typer.Option("--type")] = "learning",
+    reason: Annotated[str | None, typer.Option(help="Why, for a decision.")] = None,
+    alternative: Annotated[
+        list[str] | None, typer.Option(help='"option: why not", for a decision. Repeatable.')
+    ] = None,
+    solution: Annotated[str | None, typer.Option(help="What mended an error.")] = None,
+    prevention: Annotated[str | None, typer.Option(help="How to avoid an error.")] = None,
+    category: Annotated[str | None, typer.Option(help="For a learning or a pattern.")] = None,
+    supersedes: Annotated[str | None, typer.Option(help="The id of a note it replaces.")] = None,
+    project: ProjectOption = None,
+    user: UserOption = None,
+) -> None:
+    """Save a note."""
+    from langchain_hivemem.notes.drafts import arguments
+
+    record = arguments(text, kind, reason, alternative, solution, prevention, category, supersedes)
+    with opened(project, user) as notes:
+        saved = notes._remember(record)
+    output.say(saved.confirmation())
+
+
+@commands.command()
+def search(
+    query: Annotated[str, typer.Argument(help="What to look for.")],
+    semantic: Annotated[bool, typer.Option("--semantic", help="By meaning alone.")] = False,
+    keyword: Annotated[bool, typer.Option("--keyword", help="By words alone.")] = False,
+    kind: Annotated[Kind | None, typer.Option("--type")] = None,
+    author: Annotated[str | None, typer.Option(help="Only this author's notes.")] = None,
+    all_projects: Annotated[bool, typer.Option("--all-projects", help="In every project.")] = False,
+    since: SinceOption = None,
+    limit: LimitOption = 10,
+    project: ProjectOption = None,
+    user: UserOption = None,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Find the most relevant and the most recent notes."""
+    if semantic and keyword:
+        raise typer.BadParameter("give --semantic or --keyword, or neither to use both")
+    with opened(project, user) as notes:
+        found = notes.search(
+            query,
+            mode="semantic" if semantic else "keyword" if keyword else "hybrid",
+            type=kind,
+            author=author,
+            since=since,
+            all_projects=all_projects,
+            limit=limit,
+        )
+    where = "any project" if all_projects else notes._project
+    _show(found, all_projects, as_json, f"No note in {where} matches.")
+
+
+@commands.command()
+def context(
+    query: Annotated[str | None, typer.Argument(help="Put notes about this first.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to print.")] = 1000,
+    project: ProjectOption = None,
+    user: UserOption = None,
+) -> None:
+    """Print the most useful notes, as a model would be given them."""
+    with opened(project, user) as notes:
+        text = notes.context(query, max_tokens=max_tokens)
+    if text:
+        output.say(text)
+    else:
+        output.remark(
+            f"No note in {notes._project} fits in {max_tokens:,} tokens, or there is none."
+        )
+
+
+@commands.command()
+def history(
+    since: SinceOption = None,
+    limit: LimitOption = 50,
+    project: ProjectOption = None,
+    user: UserOption = None,
+    as_json: output.JsonOption = False,
+) -> None:
+    """List notes, newest first, superseded ones too."""
+    with opened(project, user) as notes:
+        found = notes.history(since=since, limit=limit)
+    _show(found, False, as_json, f"No notes in {notes._project}{' that recent' if since else ''}.")
+
+
+@commands.command()
+def stats(
+    project: ProjectOption = None, user: UserOption = None, as_json: output.JsonOption = False
+) -> None:
+    """Count a project's notes by type and author."""
+    with opened(project, user) as notes:
+        counted = notes.stats()
+    if as_json:
+        output.show_listing([counted], vars, as_json=True, empty="")
+        return
+    for name, value in counted._cells().items():
+        if value is not None:
+            output.say(f"{name + ':':12}{cell_text(value)}")
+
+
+@commands.command()
+def forget(
+    note_id: Annotated[str, typer.Argument(metavar="ID", help="As search or history shows it.")],
+    project: ProjectOption = None,
+    user: UserOption = None,
+) -> None:
+    """Delete a note for good."""
+    with opened(project, user) as notes:
+        if not notes.forget(note_id):
+            raise HiveMemError(f"there is no note {note_id}; hivemem history lists the ids")
+    output.say(f"Forgot {note_id}.")
+
+
+def _show(found: "list[Note]", with_project: bool, as_json: bool, empty: str) -> None:
+    """In a terminal each note is a paragraph, because a table leaves its text too little room."""
+    if as_json or not found or not sys.stdout.isatty():
+        output.show_listing(found, lambda note: note._cells(), as_json=as_json, empty=empty)
+        return
+    from langchain_hivemem.notes.note import details
+
+    for note in found:
+        facts = [note.id, note.type, f"{note.created_at:%Y-%m-%d}", note.author]
+        facts += [note.project if with_project else None, note.user_id and "private"]
+        facts.append(None if note.score is None else f"{note.score:.2f} ({note.found_by})")
+        output.say("  ".join(" ".join(fact.split()) for fact in facts if fact))
+        body = "\n".join([note.text, *details(note)])
+        output.say("".join(f"    {line}\n" for line in body.split("\n")))

@@ -1,0 +1,74 @@
+"""Notes as JSON Lines, for `hivemem export` and `hivemem import`."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, fields
+from typing import Any
+
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.notes import drafts, finding, namespaces
+from langchain_hivemem.notes.catalog import Selection
+from langchain_hivemem.notes.note import Note, from_item
+from langchain_hivemem.notes.notes import Notes
+from langchain_hivemem.notes.saving import Refusal, Saved
+from langchain_hivemem.text import decode
+
+_OF_A_SEARCH = ("score", "found_by")
+_FIELDS = [field.name for field in fields(Note)]
+_LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` also splits at signs that JSON's text may hold.
+
+
+def export(notes: Notes, *, everything: bool) -> list[str]:
+    """Return a line for each note, oldest first: the project's, or all projects' and users'."""
+    selection = Selection(namespaces.of_all_notes()) if everything else notes._selection()
+    newest = finding.newest(notes._catalog, selection, sys.maxsize)
+    return [_line(from_item(item, notes._clock)) for item in newest][::-1]
+
+
+def load(notes: Notes, data: bytes, overrides: dict[str, str]) -> list[Saved]:
+    """Save every note in a file, or none. `overrides` replace the fields that the file gives."""
+    origin, checked, numbers = notes._origin(), [], []
+    for number, line in _lines(data):
+        try:
+            record = _record(line)
+            record = {**record, **overrides} if isinstance(record, dict) else record
+            checked.append(drafts.draft(record, _FIELDS, origin, notes._clock))
+            numbers.append(number)
+        except ArgumentError as error:
+            raise _at_line(number, error) from None
+    try:
+        return notes._save(checked)
+    except Refusal as error:
+        raise _at_line(numbers[error.position], error) from None
+
+
+def _line(note: Note) -> str:
+    record = {name: value for name, value in asdict(note).items() if name not in _OF_A_SEARCH}
+    return json.dumps({**record, "created_at": note.created_at.isoformat()})
+
+
+def _lines(data: bytes) -> Iterator[tuple[int, str]]:
+    if (decoded := decode(data)) is None:
+        raise ArgumentError("the file is not text; save it as JSON Lines, in UTF-8")
+    for number, line in enumerate(_LINE_END.split(decoded.text), start=1):
+        # Files that were joined have a byte order mark at each seam.
+        if line := line.lstrip("\ufeff").strip():
+            yield number, line
+
+
+def _record(line: str) -> Any:
+    try:
+        return json.loads(line, strict=False)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "too deep or too long")
+        column = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise ArgumentError(
+            f"this is not valid JSON ({reason}{column}); each line must be one whole note, "
+            'such as {"text": "..."}'
+        ) from None
+
+
+def _at_line(number: int, error: ArgumentError) -> ArgumentError:
+    return ArgumentError(f"line {number}: {error}. Nothing was imported.")
