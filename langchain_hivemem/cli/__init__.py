@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from langchain_hivemem.cli import config, output
+from langchain_hivemem.cli import config, doctor, note_files, notes, output
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 
 app = typer.Typer(
@@ -15,6 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(notes.commands)
+app.add_typer(note_files.commands)
+app.add_typer(doctor.commands)
 app.add_typer(config.commands, name="config")
 
 
