@@ -1,13 +1,17 @@
 """Checks of the kinds of argument that several parts take."""
 
 import re
+from collections.abc import Callable
 from datetime import timedelta
+from typing import TypeVar
 from uuid import UUID
 
 from langchain_hivemem.errors import ArgumentError
 
 # Ids are indexed, and an entry of a PostgreSQL index holds about 2,700 bytes.
 MAX_ID_BYTES = 1000
+
+Checked = TypeVar("Checked")
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -42,3 +46,15 @@ def duration(value: object, name: str) -> int:
         )
     # The cap keeps a time plus a duration within a database's 64-bit integer.
     return min(value, timedelta(days=365_000)) // timedelta(microseconds=1)
+
+
+def lifetime(value: object, name: str) -> int:
+    """As `duration`, for how long something is kept. Zero would delete it as it is written."""
+    if not (microseconds := duration(value, name)):
+        raise ArgumentError(f"{name} must be longer than zero; pass None to keep things for good")
+    return microseconds
+
+
+def optional(check: Callable[[object, str], Checked], value: object, name: str) -> Checked | None:
+    """Return None for None, and what `check` makes of anything else."""
+    return None if value is None else check(value, name)

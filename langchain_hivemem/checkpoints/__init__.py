@@ -1,0 +1,1 @@
+"""Checkpoints: a LangGraph checkpointer that replays the last days into a new thread."""

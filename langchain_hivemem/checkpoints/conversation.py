@@ -1,0 +1,101 @@
+"""Reading the conversation in a checkpoint, whichever kind of channel holds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+
+from langchain_hivemem.checkpoints import lookback
+from langchain_hivemem.checkpoints.lookback import Entry
+from langchain_hivemem.checkpoints.storage import deltas, sequences, transcripts, values
+from langchain_hivemem.checkpoints.storage.thread import Saved, Thread
+from langchain_hivemem.clock import Clock
+from langchain_hivemem.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Conversation:
+    thread: Thread
+    saved: Saved
+    key: str
+    clock: Clock
+
+    def current(self) -> list[Entry]:
+        """Return the messages of the checkpoint's state."""
+        if self.key in self.saved.channels:
+            return self._entries(self._numbers(self.saved.channels[self.key]))
+        if self.key not in self.thread.header(self.saved)[0]["channel_versions"]:
+            return []
+        return self._rebuilt()
+
+    def aged_out_numbers(self) -> list[int]:
+        return sequences.unpack(self.saved.aged_out or [0], self.thread.items)
+
+    def own(self, *, since: int | None = None) -> list[Entry]:
+        """Return the messages that began in the thread, with those that have aged out.
+
+        With `since`, the aged-out ones are not read if all are older than that.
+        """
+        current, numbers = self.current(), self.aged_out_numbers()
+        if since is not None and all(self.thread.items.times[n] < since for n in numbers):
+            numbers = []
+        present = {entry.identity for entry in current}
+        earlier = {e.identity: e for e in self._entries(numbers) if e.identity not in present}
+        own = [entry for entry in current if not lookback.is_replayed(entry.message)]
+        head = len(lookback.instructions(own))
+        aged = [entry for entry in earlier.values() if not lookback.is_replayed(entry.message)]
+        return own[:head] + aged + own[head:]
+
+    def _rebuilt(self) -> list[Entry]:
+        """Fold a delta channel's writes as the reducers for messages do."""
+        history = deltas.histories(self.thread, self.saved, [self.key])[self.key]
+        updates = [history.snapshot] if history.snapshot is not None else []
+        folded: dict[object, Entry] = {}
+        for update in updates + [write.value for write in history.writes]:
+            if values.has_tag(update, values.OVERWRITE, values.MAPPING):
+                folded.clear()
+            for entry in self._entries(self._numbers(update)):
+                if not isinstance(entry.message, RemoveMessage):
+                    folded[entry.message.id or object()] = entry
+                elif entry.message.id == REMOVE_ALL_MESSAGES:
+                    folded.clear()
+                else:
+                    folded.pop(entry.message.id, None)
+        return list(folded.values())
+
+    def _numbers(self, reference: values.Reference) -> list[int]:
+        if not values.has_tag(reference, values.TRANSCRIPT):
+            return values.listed_messages(reference, self.thread.items)
+        _, transcript_id, head = reference
+        transcript = transcripts.read(self.thread, self.saved.namespace, transcript_id)
+        if transcript is None:
+            raise LookupError(f"transcript {transcript_id} is missing")
+        return transcript.numbers[:head]
+
+    def _entries(self, numbers: Sequence[int]) -> list[Entry]:
+        items = self.thread.items
+        return [
+            Entry(
+                message,
+                number,
+                lookback.time_of(message, items.times[number], self.clock),
+                items.identity(number),
+            )
+            for number, message in zip(
+                numbers, map(self._message, items.load(numbers)), strict=True
+            )
+        ]
+
+    def _message(self, value: Any) -> BaseMessage:
+        if isinstance(value, BaseMessage):
+            return value
+        try:
+            return convert_to_messages([value])[0]
+        except (ValueError, NotImplementedError, TypeError):
+            raise ArgumentError(
+                f"{self.key!r} in thread {self.thread.row.thread_id!r} holds a "
+                f"{type(value).__name__} that is no message; set messages_key to the state's "
+                "list of messages"
+            ) from None

@@ -1,0 +1,124 @@
+"""The rules of lookback: which turns a thread still shows, and which a new one is given."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from hashlib import blake2b
+from itertools import accumulate, islice, takewhile
+
+from langchain_core.messages import BaseMessage, ChatMessage, SystemMessage
+
+from langchain_hivemem.clock import Clock
+from langchain_hivemem.reasoning import without_bound_reasoning
+from langchain_hivemem.repair import repair
+from langchain_hivemem.turns import split_turns
+
+_REPLAYED_ID = "replayed-"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A message of a thread's conversation."""
+
+    message: BaseMessage
+    number: int
+    time: int
+    identity: bytes
+
+
+@dataclass(frozen=True)
+class Source:
+    """An earlier thread, and the messages that began in it."""
+
+    thread_id: str
+    entries: list[Entry]
+
+
+def is_replayed(message: BaseMessage) -> bool:
+    # An edit can drop the metadata, but it has to keep the id.
+    return "replayed_from" in message.response_metadata or str(message.id).startswith(_REPLAYED_ID)
+
+
+def time_of(message: BaseMessage, stored_at: int, clock: Clock) -> int:
+    """Return when a message was first said, which for a replayed one was in another thread."""
+    match message.response_metadata.get("replayed_from"):
+        case {"at": str(at)}:
+            return clock.stamp(datetime.fromisoformat(at))
+    return stored_at
+
+
+def instructions(entries: Iterable[Entry]) -> list[Entry]:
+    """Return a thread's leading system messages. They follow the turns that it was given."""
+    own = (entry for entry in entries if not is_replayed(entry.message))
+    return list(takewhile(lambda entry: _is_system(entry.message), own))
+
+
+def aged_out(entries: Sequence[Entry], start: int) -> list[Entry]:
+    """Return the messages of the turns that ended before `start`, but for the instructions."""
+    staying = {id(entry) for entry in instructions(entries)}
+    return [
+        entry
+        for turn in _turns([entry for entry in entries if id(entry) not in staying])
+        if _end_of(turn) < start
+        for entry in turn
+    ]
+
+
+def replay(sources: Sequence[Source], start: int, clock: Clock) -> list[BaseMessage]:
+    """Return copies of the turns that ended since `start`, oldest first.
+
+    `sources` come with the one that was used last first. Its version wins where a turn is in two
+    threads, which is so after `copy_thread`.
+    """
+    found: dict[bytes, tuple[tuple[int, int, int], str, list[Entry]]] = {}
+    for rank, source in enumerate(sources):
+        turns = _turns([entry for entry in source.entries if _is_replayable(entry.message)])
+        # The running maximum keeps a thread's turns in their order, whatever its clock did.
+        ends = accumulate(map(_end_of, turns), max)
+        for place, (turn, end) in enumerate(zip(turns, ends, strict=True)):
+            if _end_of(turn) >= start:
+                found.setdefault(turn[0].identity, ((end, -rank, place), source.thread_id, turn))
+    return [
+        message
+        for _, thread_id, turn in sorted(found.values(), key=lambda dated: dated[0])
+        for message in _copies(turn, thread_id, clock)
+    ]
+
+
+def _copies(turn: list[Entry], thread_id: str, clock: Clock) -> Iterable[BaseMessage]:
+    times = {id(entry.message): entry.time for entry in turn}
+    repaired = repair([entry.message for entry in turn], closed=True)
+    # In a new thread something else comes before each message, which Claude's thinking rejects.
+    copies = without_bound_reasoning(repaired)
+    for place, (original, message) in enumerate(zip(repaired, copies, strict=True)):
+        at = clock.moment(times.get(id(original), _end_of(turn))).isoformat()
+        # A new id, or a run that reuses one would overwrite the copy. It is the same on each read.
+        digest = blake2b(turn[0].identity + place.to_bytes(4), digest_size=12).hexdigest()
+        origin = {"replayed_from": {"thread_id": thread_id, "at": at}}
+        yield message.model_copy(
+            update={
+                "id": _REPLAYED_ID + digest,
+                "response_metadata": message.response_metadata | origin,
+            }
+        )
+
+
+def _turns(entries: Sequence[Entry]) -> list[list[Entry]]:
+    rest = iter(entries)
+    turns = split_turns(entry.message for entry in entries)
+    return [list(islice(rest, len(turn))) for turn in turns]
+
+
+def _end_of(turn: list[Entry]) -> int:
+    # A system message at the end of a turn came with the next run, and says nothing of this one.
+    return next((e for e in reversed(turn) if not _is_system(e.message)), turn[-1]).time
+
+
+def _is_system(message: BaseMessage) -> bool:
+    if isinstance(message, ChatMessage):
+        return message.role in ("system", "developer")
+    return isinstance(message, SystemMessage)
+
+
+def _is_replayable(message: BaseMessage) -> bool:
+    return not _is_system(message) and message.additional_kwargs.get("lc_source") != "summarization"

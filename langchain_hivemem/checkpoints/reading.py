@@ -1,0 +1,143 @@
+"""Reading checkpoints."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, PendingWrite
+
+from langchain_hivemem.checkpoints import seeds, trimming
+from langchain_hivemem.checkpoints.conversation import Conversation
+from langchain_hivemem.checkpoints.runs import NO_USER, Options, Run
+from langchain_hivemem.checkpoints.storage import deltas, queries
+from langchain_hivemem.checkpoints.storage.storage import Storage
+from langchain_hivemem.checkpoints.storage.thread import Saved, Thread, Write
+from langchain_hivemem.users import user_of
+
+_CHECKPOINTS_PER_TRANSACTION = 20
+
+
+def get(storage: Storage, run: Run) -> CheckpointTuple | None:
+    days = run.options.lookback_days
+    with storage.existing(run.thread_id) as thread:
+        if thread:
+            run.check(thread)
+            saved = thread.checkpoint(run.namespace, run.checkpoint_id)
+            if saved and not saved.hidden:
+                view = _whole(thread, saved, run)
+                if days is not None and run.checkpoint_id is None:
+                    key, clock = run.options.messages_key, storage.clock
+                    conversation = Conversation(thread, saved, key, clock)
+                    trimming.trim(view, conversation, clock.period_start(days))
+                return view
+            if thread.row.started:
+                return None
+    if days is None or run.namespace or (run.checkpoint_id and not seeds.names_seed(run)):
+        return None
+    seed = seeds.build(storage, run)
+    return seed if seed.checkpoint["channel_values"][run.options.messages_key] else None
+
+
+def find(
+    storage: Storage,
+    options: Options,
+    config: RunnableConfig | None,
+    *,
+    metadata: Mapping[str, Any],
+    before: str | None,
+    limit: int | None,
+) -> Iterator[CheckpointTuple]:
+    """Return checkpoints as they were saved, newest first. They are read as the caller goes."""
+    configurable = (config or {}).get("configurable") or {}
+    selection = _threads_open_to(storage, options, config)
+    with storage.database.read() as tx:
+        keys = queries.checkpoint_keys(
+            tx,
+            selection,
+            namespace=configurable.get("checkpoint_ns"),
+            checkpoint_id=configurable.get("checkpoint_id") or None,
+            before=before,
+            limit=None if metadata else limit,
+        )
+    return islice(_matching(storage, options, keys, metadata, selection.user_id), limit)
+
+
+def delta_histories(
+    storage: Storage, run: Run, channels: Sequence[str]
+) -> dict[str, DeltaChannelHistory]:
+    found = {channel: DeltaChannelHistory(writes=[]) for channel in channels}
+    with storage.existing(run.thread_id) as thread:
+        if thread is None:
+            return found
+        run.check(thread)
+        saved = thread.checkpoint(run.namespace, run.checkpoint_id)
+        for channel, history in deltas.histories(thread, saved, channels).items() if saved else ():
+            found[channel]["writes"] = _loaded(thread, history.writes)
+            if history.snapshot is not None:
+                found[channel]["seed"] = thread.load(history.snapshot)
+    return found
+
+
+def _threads_open_to(
+    storage: Storage, options: Options, config: RunnableConfig | None
+) -> queries.Selection:
+    selection = queries.Selection(live_at=storage.clock.now())
+    if config is None:  # No run asks this, so it is the operator.
+        return selection
+    if (config.get("configurable") or {}).get("thread_id") is None:
+        user_id = user_of(config, required=options.require_user) or NO_USER
+    else:
+        run = Run.of(config, options)
+        with storage.existing(run.thread_id) as thread:
+            if thread:
+                run.check(thread)
+        selection, user_id = replace(selection, thread_id=run.thread_id), run.user_id
+    return replace(selection, user_id=user_id) if options.guards_threads else selection
+
+
+def _matching(
+    storage: Storage,
+    options: Options,
+    keys: list[tuple[str, str, str]],
+    metadata: Mapping[str, Any],
+    user_id: str | None,
+) -> Iterator[CheckpointTuple]:
+    for start in range(0, len(keys), _CHECKPOINTS_PER_TRANSACTION):
+        page = keys[start : start + _CHECKPOINTS_PER_TRANSACTION]
+        for thread_id, group in groupby(page, key=itemgetter(0)):
+            with storage.existing(thread_id) as thread:
+                if thread is None or user_id not in (None, thread.row.user_id):
+                    continue
+                owner = Run(options, thread_id, "", None, thread.row.user_id, None)
+                found = [
+                    _whole(thread, saved, replace(owner, namespace=namespace))
+                    for _, namespace, checkpoint_id in group
+                    if (saved := thread.checkpoint(namespace, checkpoint_id))
+                    if _has_metadata(thread, saved, metadata)
+                ]
+            yield from found
+
+
+def _has_metadata(thread: Thread, saved: Saved, wanted: Mapping[str, Any]) -> bool:
+    # Compared here and not in SQL, because metadata is encrypted along with the rest.
+    metadata: Mapping[str, Any] = thread.header(saved)[1] if wanted else {}
+    return all(metadata.get(key) == value for key, value in wanted.items())
+
+
+def _whole(thread: Thread, saved: Saved, run: Run) -> CheckpointTuple:
+    checkpoint, metadata = thread.header(saved)
+    checkpoint["channel_values"] = {name: thread.load(ref) for name, ref in saved.channels.items()}
+    return CheckpointTuple(
+        run.config(saved.id),
+        checkpoint,
+        metadata,
+        run.config(saved.parent_id) if saved.parent_id else None,
+        _loaded(thread, thread.writes(saved.namespace, [saved.id])[saved.id]),
+    )
+
+
+def _loaded(thread: Thread, writes: list[Write]) -> list[PendingWrite]:
+    return [(write.task_id, write.channel, thread.load(write.value)) for write in writes]

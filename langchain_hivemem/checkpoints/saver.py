@@ -1,0 +1,262 @@
+"""`HiveSaver`."""
+
+import builtins
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    get_checkpoint_id,
+    get_checkpoint_metadata,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langchain_hivemem.arguments import duration, identifier, lifetime, optional, whole_number
+from langchain_hivemem.checkpoints import reading, writing
+from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
+from langchain_hivemem.checkpoints.conversation import Conversation
+from langchain_hivemem.checkpoints.listing import ThreadSummary
+from langchain_hivemem.checkpoints.runs import Options, Run
+from langchain_hivemem.checkpoints.storage import deletion, pruning, queries
+from langchain_hivemem.checkpoints.storage.cache import Cache
+from langchain_hivemem.checkpoints.storage.codec import Codec
+from langchain_hivemem.checkpoints.storage.queries import Selection
+from langchain_hivemem.checkpoints.storage.storage import Storage
+from langchain_hivemem.clock import Clock, Since, SweepTimer
+from langchain_hivemem.database import Closeable, Database, Location
+from langchain_hivemem.display import Listing
+from langchain_hivemem.errors import ArgumentError
+
+_NO_KEY = (
+    "HiveSaver has lookback_days but no history_key, so a new thread starts empty; pass "
+    'history_key to HiveSaver, or in config["configurable"], to name the threads that it follows'
+)
+
+
+class HiveSaver(ThreadedSaver, Closeable):
+    """A LangGraph checkpointer that stores each message once, and can replay the last days.
+
+    >>> saver = HiveSaver(lookback_days=7, history_key="news-agent")
+    >>> agent = create_agent("openai:gpt-4o-mini", checkpointer=saver)
+
+    Args:
+        location: A folder, a `postgresql://` URL or `":memory:"`. Default: the setting.
+        lookback_days: Show each run the turns of today and of this many days before it, from its
+            own thread and, if it is new, from earlier ones. Default: an exact checkpointer.
+        history_key: Names the threads that follow on from each other. A run's
+            `config["configurable"]["history_key"]` wins over it.
+        messages_key: The key of the state that holds the conversation.
+        require_user: Refuse a run that has no `user_id`.
+        retention: Delete a thread that this saver wrote once it has been idle for this long.
+        serde: A LangGraph serializer, such as `EncryptedSerializer`.
+        cache_mb: The most memory that the saver keeps between calls.
+        clock: Returns the time, as an aware `datetime`. Its zone says where a day begins.
+    """
+
+    def __init__(
+        self,
+        location: Location | None = None,
+        *,
+        lookback_days: int | None = None,
+        history_key: str | None = None,
+        messages_key: str = "messages",
+        require_user: bool = False,
+        retention: timedelta | None = None,
+        serde: SerializerProtocol | None = None,
+        cache_mb: int = 64,
+        clock: Callable[[], datetime] | None = None,
+    ) -> None:
+        super().__init__(serde=serde)
+        self._options = Options(
+            optional(whole_number, lookback_days, "lookback_days"),
+            optional(identifier, history_key, "history_key"),
+            identifier(messages_key, "messages_key"),
+            require_user,
+            optional(lifetime, retention, "retention"),
+        )
+        self._clock = Clock(clock)
+        # The copies that `with_allowlist` makes share all of these.
+        self._cache = Cache(whole_number(cache_mb, "cache_mb") * 1_000_000)
+        self._sweeps = SweepTimer(self._clock)
+        self._unsaid = {_NO_KEY} if lookback_days is not None else set()
+        self._database = Database(location)
+        self._sweep()
+
+    def close(self) -> None:
+        """Let go of the location. Everything is saved already."""
+        self._database.close()
+
+    def threads(
+        self,
+        *,
+        history_key: str | None = None,
+        user_id: str | None = None,
+        since: Since | None = None,
+        limit: int | None = None,
+    ) -> builtins.list[ThreadSummary]:
+        """List threads, the one that was used last first.
+
+        >>> [thread.thread_id for thread in saver.threads(since="7d")]
+        """
+        selection = Selection(
+            history_key=optional(identifier, history_key, "history_key"),
+            user_id=optional(identifier, user_id, "user_id"),
+            used_since=None if since is None else self._clock.since(since),
+            live_at=self._clock.now(),
+        )
+        limit, moment = optional(whole_number, limit, "limit"), self._clock.moment
+        with self._database.read() as tx:
+            rows = queries.threads(tx, selection, started=True, limit=limit)
+        return Listing(
+            ThreadSummary(
+                *(row.thread_id, row.history_key, row.user_id or None),
+                *(moment(row.created_at), moment(row.updated_at)),
+            )
+            for row in rows
+        )
+
+    def messages(self, thread_id: str) -> builtins.list[BaseMessage]:
+        """Return the messages that began in a thread, with those that have aged out of it."""
+        with self._storage.existing(identifier(thread_id, "thread_id")) as thread:
+            if thread is None or (saved := thread.checkpoint("")) is None:
+                return []
+            conversation = Conversation(thread, saved, self._options.messages_key, self._clock)
+            return [entry.message for entry in conversation.own()]
+
+    def expire(self, older_than: timedelta) -> int:
+        """Delete the threads that have been idle for `older_than`, and return how many."""
+        idle_since = self._clock.now() - duration(older_than, "older_than")
+        return self._delete(Selection(unused_since=idle_since))
+
+    def delete_history(self, history_key: str) -> int:
+        """Delete every thread of a history key, and return how many."""
+        return self._delete(Selection(history_key=identifier(history_key, "history_key")))
+
+    def delete_user(self, user_id: str) -> int:
+        """Delete every thread of a user, leaving no trace in the files, and return how many."""
+        return self._delete(Selection(user_id=identifier(user_id, "user_id")), rewrite=True)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        run = Run.of(config, self._options)
+        found = reading.get(self._storage, run)
+        is_new_thread = found is None and not run.namespace and not run.checkpoint_id
+        if is_new_thread and run.history_key is None and self._unsaid:
+            self._unsaid.clear()
+            warnings.warn(_NO_KEY, stacklevel=2)
+        return found
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        return reading.find(
+            self._storage,
+            self._options,
+            config,
+            metadata=filter or {},
+            before=get_checkpoint_id(before) if before else None,
+            limit=optional(whole_number, limit, "limit"),
+        )
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        run = Run.of(config, self._options)
+        metadata = get_checkpoint_metadata(config, metadata)
+        writing.put(self._storage, run, checkpoint, metadata, new_versions)
+        self._sweep()
+        return run.config(checkpoint["id"])
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        if writes:
+            run = Run.of(config, self._options)
+            writing.put_writes(self._storage, run, writes, task_id, task_path)
+
+    def delete_thread(self, thread_id: str) -> None:
+        self._delete(Selection(thread_id=identifier(thread_id, "thread_id")))
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        unwanted = set(_identifiers(run_ids, "run_ids"))
+        with self._database.read() as tx:
+            thread_ids = queries.threads_of_runs(tx, unwanted)
+        self._keep(thread_ids, lambda all_: [s for s in all_ if s.run_id not in unwanted])
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        self._storage.copy(*_identifiers([source_thread_id, target_thread_id], "thread_id"))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        listed = _identifiers(thread_ids, "thread_ids")
+        if strategy == "keep_latest":
+            self._keep(listed, pruning.latest_of_each_namespace)
+        elif strategy == "delete":
+            for thread_id in listed:
+                self.delete_thread(thread_id)
+        else:
+            raise ArgumentError(f'strategy is {strategy!r}; use "keep_latest" or "delete"')
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return reading.delta_histories(self._storage, Run.of(config, self._options), channels)
+
+    def get_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
+        from langchain_hivemem.checkpoints.storage import transcript_channel
+
+        run = Run.of(config, self._options)
+        with self._storage.existing(run.thread_id) as thread:
+            if thread:
+                run.check(thread)
+            return transcript_channel.read(thread, run.namespace, ref)
+
+    def get_next_version(self, current: Any, channel: None = None) -> Any:
+        # A counter is enough. Savers that file values by version need a random part, or forks
+        # collide; here a checkpoint takes an unchanged value only from its own parent.
+        if isinstance(current, str):  # The thread was moved here from LangGraph's own savers.
+            return f"{int(current.partition('.')[0]) + 1:032}"
+        return (current or 0) + 1
+
+    @property
+    def _storage(self) -> Storage:
+        return Storage(self._database, self._clock, self._cache, Codec(self.serde))
+
+    def _delete(self, selection: Selection, *, rewrite: bool = False) -> int:
+        return deletion.delete(self._database, selection, self._clock.now(), rewrite=rewrite)
+
+    def _keep(self, thread_ids: Collection[str], choose: pruning.Choice) -> None:
+        for thread_id in thread_ids:
+            with self._storage.existing(thread_id, write=True) as thread:
+                if thread:
+                    pruning.keep(thread, choose)
+        self._database.scrub()
+
+    def _sweep(self) -> None:
+        if self._sweeps.due():
+            self._delete(Selection(expired_at=self._clock.now()))
+
+
+def _identifiers(values: Sequence[str], name: str) -> list[str]:
+    if isinstance(values, str):
+        raise ArgumentError(f"{name} must be a list, such as [{values!r}]")
+    return [identifier(value, name) for value in values]

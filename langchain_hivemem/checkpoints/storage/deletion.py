@@ -1,0 +1,69 @@
+"""Deleting whole threads, for good."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from langchain_hivemem.checkpoints.storage import queries
+from langchain_hivemem.checkpoints.storage.queries import Selection, ThreadRow
+from langchain_hivemem.database import Database, Transaction
+
+_THREADS_PER_TRANSACTION = 50  # PostgreSQL budgets 64 locks for each connection.
+_MARK_LIFETIME = 7 * 86_400_000_000  # Longer than any run goes without a write.
+
+
+def lock_name(thread_id: str) -> str:
+    return f"thread {thread_id}"
+
+
+def select(database: Database, selection: Selection) -> list[ThreadRow]:
+    with database.read() as tx:
+        return queries.threads(tx, selection)
+
+
+def delete(database: Database, selection: Selection, now: int, *, rewrite: bool = False) -> int:
+    """Delete threads, and return how many. No serializer or key is needed."""
+    rows, deleted = select(database, selection), 0
+    for start in range(0, len(rows), _THREADS_PER_TRANSACTION):
+        batch = rows[start : start + _THREADS_PER_TRANSACTION]
+        with database.write("deleting threads") as tx:
+            for thread_id in sorted(row.thread_id for row in batch):
+                tx.lock(lock_name(thread_id))
+            batch = queries.still_selected(tx, selection, (row.id for row in batch))
+            queries.drop_old_marks(tx, now - _MARK_LIFETIME)
+            delete_rows(tx, batch, now)
+        deleted += len(batch)
+    if deleted or rewrite:
+        database.scrub(rewrite=rewrite)
+    return deleted
+
+
+def delete_rows(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
+    """Delete threads whose locks the transaction holds, and mark them as deleted."""
+    ids = [row.id for row in rows]
+    last = queries.last_checkpoint_ids(tx, ids)
+    queries.mark_deleted(tx, [(_digest(row), last.get(row.id, ""), now) for row in rows])
+    queries.delete_threads(tx, ids)
+
+
+def turn_away_checkpoint(tx: Transaction, row: ThreadRow, checkpoint_id: str, now: int) -> bool:
+    """Say whether a checkpoint with no stored parent goes on from a deleted thread."""
+    last = queries.last_deleted_checkpoint(tx, _digest(row))
+    if last is None:
+        return False
+    queries.mark_deleted(tx, [(_digest(row), max(last, checkpoint_id), now)])
+    if not row.started:  # Writes and subgraphs of that run can arrive before its checkpoint.
+        queries.delete_threads(tx, [row.id])
+    return True
+
+
+def turn_away_writes(tx: Transaction, row: ThreadRow, checkpoint_id: str) -> bool:
+    """Say whether writes belong to a deleted thread. A new run's checkpoint has a later id."""
+    if row.started or checkpoint_id > (queries.last_deleted_checkpoint(tx, _digest(row)) or ""):
+        return False
+    queries.delete_threads(tx, [row.id])
+    return True
+
+
+def _digest(row: ThreadRow) -> bytes:
+    # A thread's id can be personal, such as an email address, so a mark does not hold it.
+    return blake2b(row.thread_id.encode(), digest_size=16).digest()

@@ -1,0 +1,132 @@
+"""A thread's messages and larger values, each stored once and known by its number."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any
+
+import ormsgpack
+
+from langchain_hivemem.checkpoints.storage import plain_messages
+from langchain_hivemem.checkpoints.storage.blocks import Blocks
+from langchain_hivemem.checkpoints.storage.cache import ThreadCache
+from langchain_hivemem.checkpoints.storage.codec import Codec, Typed
+from langchain_hivemem.text import to_stored
+
+# The encodings that are the saver's own, beside those of `serde`.
+_PLAIN_MESSAGE = "hivemem-message"
+NUMBERS = "hivemem-numbers"
+
+
+@dataclass(frozen=True)
+class Serialized:
+    typed: Typed
+    message_id: str | None = None
+
+
+Piece = bytes | Serialized
+"""A value, fixed as it is now and ready to store. Bytes are a plain message."""
+
+
+def pieces_of(values: Sequence[object], codec: Codec) -> Sequence[Piece]:
+    return plain_messages.pack_all(values) or [
+        plain_messages.pack(value) or Serialized(codec.dumps(value), id_of(value))
+        for value in values
+    ]
+
+
+def id_of(message: object) -> str | None:
+    found = message.get("id") if isinstance(message, dict) else getattr(message, "id", None)
+    return found if isinstance(found, str) else None
+
+
+class Items:
+    def __init__(self, blocks: Blocks, cache: ThreadCache, codec: Codec, now: int) -> None:
+        self._blocks, self._cache, self._codec, self._now = blocks, cache, codec, now
+
+    @property
+    def times(self) -> Sequence[int]:
+        """When each item entered the thread, by number. An edited message keeps its time."""
+        return self._blocks.labels.times
+
+    def identity(self, number: int) -> bytes:
+        """Return what a message shares with its edits, and with itself in a copy of the thread."""
+        return self._blocks.labels.names[number] or self._blocks.labels.digests[number]
+
+    def numbers(self, pieces: Sequence[Piece]) -> list[int]:
+        """Return the number of each piece, storing those that are new."""
+        digest_of: Mapping[Any, bytes] = self._cache.digests
+        number_of: Mapping[Any, int] = self._blocks.labels.number_by_digest
+        return [number_of.get(digest_of.get(piece)) or self.number(piece) for piece in pieces]
+
+    def distinct_numbers(self, pieces: Sequence[Piece], taken: Collection[int]) -> list[int]:
+        """As `numbers`, but no number comes twice, or is in `taken`.
+
+        Messages that have no id can be equal, and yet each has a time of its own.
+        """
+        repeats: Counter[Piece] = Counter()
+        numbers = []
+        for piece in pieces:
+            while (number := self.number(piece, repeats[piece])) in taken:
+                repeats[piece] += 1
+            repeats[piece] += 1
+            numbers.append(number)
+        return numbers
+
+    def number(self, piece: Piece, repeat: int = 0) -> int:
+        known = self._blocks.labels.number_by_digest
+        if isinstance(piece, Serialized):
+            digest = self._digest(to_stored(piece.typed[0]) + b"\0" + piece.typed[1], repeat)
+            return known.get(digest) or self._add(piece, digest)
+        digest = self._digest(piece, repeat)
+        if digest not in known:
+            stored = self._stored_form(piece)
+            if stored.typed[0] == _PLAIN_MESSAGE and stored.typed[1] is not piece:
+                digest = self._digest(stored.typed[1], repeat)
+            if digest not in known:
+                self._add(stored, digest)
+        if not repeat:
+            self._cache.keep_digest(piece, digest)
+        return known[digest]
+
+    def load(self, numbers: Sequence[int]) -> list[Any]:
+        """Return new objects, which the caller may change."""
+        digests, cached = self._blocks.labels.digests, self._cache.payloads
+        payloads: list[Any] = [cached.get(digests[number]) for number in numbers]
+        if missing := [place for place, payload in enumerate(payloads) if payload is None]:
+            found = self._blocks.read([numbers[place] for place in missing])
+            for place, payload in zip(missing, found, strict=True):
+                payloads[place] = payload
+                self._cache.keep_payload(digests[numbers[place]], payload)
+        unpack, decode = plain_messages.unpack, self._decode
+        return [
+            unpack(data) if encoding == _PLAIN_MESSAGE else decode(encoding, data)
+            for encoding, data in payloads
+        ]
+
+    def _decode(self, encoding: str, data: bytes) -> Any:
+        if encoding == NUMBERS:
+            return ormsgpack.unpackb(data)
+        return self._codec.loads((encoding, data))
+
+    def _stored_form(self, packed: bytes) -> Serialized:
+        """Take a plain message through `serde`, so that what is stored is what it would give."""
+        message = plain_messages.unpack(packed)
+        typed = self._codec.dumps(message)
+        if self._codec.is_stock and (loaded := plain_messages.pack(self._codec.loads(typed))):
+            typed = (_PLAIN_MESSAGE, packed if loaded == packed else loaded)
+        return Serialized(typed, message.id)
+
+    def _add(self, piece: Serialized, digest: bytes) -> int:
+        name, time = b"", self._now
+        if piece.message_id:
+            name = self._digest(to_stored(piece.message_id), 0)[:8]
+            time = self._blocks.labels.time_by_name.get(name, time)
+        self._cache.keep_payload(digest, piece.typed)
+        return self._blocks.add(piece.typed, digest, name, time)
+
+    def _digest(self, data: bytes, repeat: int) -> bytes:
+        # Keyed, or the digests of an encrypted thread would confirm a guess at its content.
+        salt = repeat.to_bytes(8)
+        return blake2b(data, digest_size=12, key=self._cache.secret, salt=salt).digest()

@@ -1,0 +1,290 @@
+"""All the SQL of checkpoints."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
+
+from langchain_hivemem.database import Row, Transaction
+
+_THREAD = """
+    SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
+           secret, revision
+    FROM threads
+"""
+_CHECKPOINT = "SELECT namespace, checkpoint_id, parent_id, run_id, hidden, body FROM checkpoints"
+_LIVE = "(retention IS NULL OR updated_at + retention > ?)"
+# The tables that hold a thread's content, with their columns after `thread`.
+_CONTENT = {
+    "checkpoints": "namespace, checkpoint_id, parent_id, run_id, hidden, body",
+    "checkpoint_writes": "namespace, checkpoint_id, task_id, body",
+    "checkpoint_blocks": "first_item, labels, body",
+    "checkpoint_transcripts": "namespace, transcript_id, body",
+}
+
+
+@dataclass(frozen=True)
+class ThreadRow:
+    id: int
+    thread_id: str
+    history_key: str | None
+    user_id: str
+    created_at: int
+    updated_at: int
+    retention: int | None
+    started: int
+    secret: bytes
+    revision: int
+
+    def has_expired(self, now: int) -> bool:
+        return self.retention is not None and self.updated_at + self.retention <= now
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The threads that meet every condition that is not None."""
+
+    thread_id: str | None = None
+    history_key: str | None = None
+    user_id: str | None = None
+    used_since: int | None = None
+    unused_since: int | None = None
+    expired_at: int | None = None
+    live_at: int | None = None
+
+    def where(self) -> tuple[str, list[object]]:
+        return _all_of(
+            {
+                "thread_id = ?": self.thread_id,
+                "history_key = ?": self.history_key,
+                "user_id = ?": self.user_id,
+                "updated_at >= ?": self.used_since,
+                "updated_at <= ?": self.unused_since,
+                "retention IS NOT NULL AND updated_at + retention <= ?": self.expired_at,
+                _LIVE: self.live_at,
+            }
+        )
+
+
+def _all_of(conditions: dict[str, object]) -> tuple[str, list[object]]:
+    given = {sql: value for sql, value in conditions.items() if value is not None}
+    return " AND ".join(given) or "TRUE", list(given.values())
+
+
+def _limit(limit: int | None) -> str:
+    return "" if limit is None else f"LIMIT {limit:d}"
+
+
+def thread(tx: Transaction, thread_id: str) -> ThreadRow | None:
+    row = tx.one(f"{_THREAD} WHERE thread_id = ?", thread_id)
+    return ThreadRow(*row) if row else None
+
+
+def threads(
+    tx: Transaction, selection: Selection, *, started: bool = False, limit: int | None = None
+) -> list[ThreadRow]:
+    """Return threads, the one that was used last first."""
+    where, parameters = selection.where()
+    sql = f"{_THREAD} WHERE {where} AND started >= ? ORDER BY updated_at DESC, id DESC"
+    return [ThreadRow(*row) for row in tx.all(f"{sql} {_limit(limit)}", *parameters, int(started))]
+
+
+def still_selected(tx: Transaction, selection: Selection, ids: Iterable[int]) -> list[ThreadRow]:
+    where, parameters = selection.where()
+    rows = tx.all_in(f"{_THREAD} WHERE {where} AND id IN (...)", *parameters, values=ids)
+    return [ThreadRow(*row) for row in rows]
+
+
+def insert_thread(tx: Transaction, row: ThreadRow) -> int:
+    """Store a thread under a new id, and return the id."""
+    return int(
+        tx.value(
+            """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at,
+                                    retention, started, secret, revision)
+               VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING id""",
+            *astuple(row)[1:],
+        )
+    )
+
+
+def update_thread(tx: Transaction, row: ThreadRow) -> None:
+    tx.run(
+        "UPDATE threads SET updated_at = ?, retention = ?, started = ?, revision = ? WHERE id = ?",
+        *(row.updated_at, row.retention, row.started, row.revision, row.id),
+    )
+
+
+def copy_content(tx: Transaction, source: int, target: int) -> None:
+    for table, columns in _CONTENT.items():
+        copies = f"SELECT ?, {columns} FROM {table} WHERE thread = ?"
+        tx.run(f"INSERT INTO {table} (thread, {columns}) {copies}", target, source)
+
+
+def delete_threads(tx: Transaction, ids: Sequence[int]) -> None:
+    for table in _CONTENT:
+        tx.run_in(f"DELETE FROM {table} WHERE thread IN (...)", values=ids)
+    tx.run_in("DELETE FROM threads WHERE id IN (...)", values=ids)
+
+
+def last_checkpoint_ids(tx: Transaction, ids: Sequence[int]) -> dict[int, str]:
+    sql = "SELECT thread, max(checkpoint_id) FROM checkpoints WHERE thread IN (...) GROUP BY thread"
+    return dict(tx.all_in(sql, values=ids))
+
+
+def last_deleted_checkpoint(tx: Transaction, digest: bytes) -> str | None:
+    sql = "SELECT last_checkpoint_id FROM deleted_threads WHERE thread_digest = ?"
+    found: str | None = tx.value(sql, digest)
+    return found
+
+
+def mark_deleted(tx: Transaction, marks: Sequence[tuple[bytes, str, int]]) -> None:
+    tx.run_many(
+        """INSERT INTO deleted_threads VALUES (?, ?, ?) ON CONFLICT (thread_digest) DO UPDATE
+           SET last_checkpoint_id = excluded.last_checkpoint_id,
+               deleted_at = excluded.deleted_at""",
+        marks,
+    )
+
+
+def drop_old_marks(tx: Transaction, before: int) -> None:
+    tx.run("DELETE FROM deleted_threads WHERE deleted_at < ?", before)
+
+
+def checkpoint(tx: Transaction, thread: int, namespace: str, id_: str | None) -> Row | None:
+    """Return the checkpoint of that id, hidden or not, or else the latest."""
+    sql = f"{_CHECKPOINT} WHERE thread = ? AND namespace = ?"
+    if id_ is not None:
+        return tx.one(f"{sql} AND checkpoint_id = ?", thread, namespace, id_)
+    return tx.one(f"{sql} AND hidden = 0 ORDER BY checkpoint_id DESC LIMIT 1", thread, namespace)
+
+
+def checkpoints_up_to(tx: Transaction, thread: int, namespace: str, id_: str, n: int) -> list[Row]:
+    return tx.all(
+        f"""{_CHECKPOINT} WHERE thread = ? AND namespace = ? AND checkpoint_id <= ?
+            ORDER BY checkpoint_id DESC {_limit(n)}""",
+        *(thread, namespace, id_),
+    )
+
+
+def all_checkpoints(tx: Transaction, thread: int) -> list[Row]:
+    return tx.all(f"{_CHECKPOINT} WHERE thread = ? ORDER BY checkpoint_id", thread)
+
+
+def checkpoint_keys(
+    tx: Transaction,
+    selection: Selection,
+    *,
+    namespace: str | None,
+    checkpoint_id: str | None,
+    before: str | None,
+    limit: int | None,
+) -> list[tuple[str, str, str]]:
+    """Return the thread id, namespace and id of checkpoints, newest first."""
+    of_thread, thread_parameters = selection.where()
+    where, parameters = _all_of(
+        {
+            "namespace = ?": namespace,
+            "checkpoint_id = ?": checkpoint_id,
+            "checkpoint_id < ?": before,
+        }
+    )
+    return tx.all(
+        f"""SELECT thread_id, namespace, checkpoint_id FROM threads JOIN checkpoints ON thread = id
+            WHERE {of_thread} AND {where} AND hidden = 0
+            ORDER BY checkpoint_id DESC {_limit(limit)}""",
+        *thread_parameters,
+        *parameters,
+    )
+
+
+def threads_of_runs(tx: Transaction, run_ids: Iterable[str]) -> set[str]:
+    sql = "SELECT thread_id FROM threads JOIN checkpoints ON thread = id WHERE run_id IN (...)"
+    return {thread_id for (thread_id,) in tx.all_in(sql, values=run_ids)}
+
+
+def save_checkpoint(tx: Transaction, thread: int, *row: object) -> None:
+    tx.run(
+        """INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?)
+           ON CONFLICT (thread, namespace, checkpoint_id) DO UPDATE
+           SET parent_id = excluded.parent_id, run_id = excluded.run_id, hidden = excluded.hidden,
+               body = excluded.body""",
+        thread,
+        *row,
+    )
+
+
+def delete_checkpoints(tx: Transaction, thread: int, keys: Iterable[tuple[str, str]]) -> None:
+    """Delete checkpoints, by namespace and id, with their writes."""
+    rows = [(thread, *key) for key in keys]
+    for table in ("checkpoints", "checkpoint_writes"):
+        sql = f"DELETE FROM {table} WHERE thread = ? AND namespace = ? AND checkpoint_id = ?"
+        tx.run_many(sql, rows)
+
+
+def writes(tx: Transaction, thread: int, namespace: str, ids: Iterable[str]) -> list[Row]:
+    return tx.all_in(
+        """SELECT checkpoint_id, task_id, body FROM checkpoint_writes
+           WHERE thread = ? AND namespace = ? AND checkpoint_id IN (...)""",
+        *(thread, namespace),
+        values=ids,
+    )
+
+
+def all_write_bodies(tx: Transaction, thread: int) -> list[bytes]:
+    rows = tx.all("SELECT body FROM checkpoint_writes WHERE thread = ?", thread)
+    return [body for (body,) in rows]
+
+
+def insert_writes(tx: Transaction, *row: object, replace: bool) -> bool:
+    """Store the writes of a task. Return False if it has some already, and `replace` is off."""
+    sql = """INSERT INTO checkpoint_writes VALUES (?, ?, ?, ?, ?)
+             ON CONFLICT (thread, namespace, checkpoint_id, task_id) DO"""
+    return bool(
+        tx.run(f"{sql} {'UPDATE SET body = excluded.body' if replace else 'NOTHING'}", *row)
+    )
+
+
+def block_labels(tx: Transaction, thread: int) -> list[Row]:
+    sql = "SELECT first_item, labels FROM checkpoint_blocks WHERE thread = ? ORDER BY first_item"
+    return tx.all(sql, thread)
+
+
+def block_bodies(tx: Transaction, thread: int, starts: Iterable[int]) -> list[Row]:
+    sql = "SELECT first_item, body FROM checkpoint_blocks WHERE thread = ? AND first_item IN (...)"
+    return tx.all_in(sql, thread, values=starts)
+
+
+def small_blocks_after(tx: Transaction, thread: int, number: int, size: int) -> list[Row]:
+    return tx.all(
+        """SELECT first_item, body FROM checkpoint_blocks
+           WHERE thread = ? AND first_item > ? AND length(body) <= ? ORDER BY first_item""",
+        *(thread, number, size),
+    )
+
+
+def insert_block(tx: Transaction, thread: int, start: int, labels: bytes, body: bytes) -> None:
+    tx.run("INSERT INTO checkpoint_blocks VALUES (?, ?, ?, ?)", thread, start, labels, body)
+
+
+def delete_blocks(tx: Transaction, thread: int, start: int, stop: int) -> None:
+    sql = "DELETE FROM checkpoint_blocks WHERE thread = ? AND first_item >= ? AND first_item < ?"
+    tx.run(sql, thread, start, stop)
+
+
+def transcript(tx: Transaction, thread: int, namespace: str, id_: str) -> bytes | None:
+    body: bytes | None = tx.value(
+        """SELECT body FROM checkpoint_transcripts
+           WHERE thread = ? AND namespace = ? AND transcript_id = ?""",
+        *(thread, namespace, id_),
+    )
+    return body
+
+
+def save_transcript(tx: Transaction, thread: int, namespace: str, id_: str, body: bytes) -> None:
+    tx.run(
+        """INSERT INTO checkpoint_transcripts VALUES (?, ?, ?, ?)
+           ON CONFLICT (thread, namespace, transcript_id) DO UPDATE SET body = excluded.body""",
+        *(thread, namespace, id_, body),
+    )
+
+
+def delete_transcripts(tx: Transaction, thread: int) -> None:
+    tx.run("DELETE FROM checkpoint_transcripts WHERE thread = ?", thread)

@@ -1,0 +1,164 @@
+"""One thread's checkpoints and writes, within a transaction."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, writes_sort_key
+
+from langchain_hivemem.checkpoints.storage import queries, values
+from langchain_hivemem.checkpoints.storage.blocks import Blocks
+from langchain_hivemem.checkpoints.storage.cache import Cache, ThreadCache
+from langchain_hivemem.checkpoints.storage.codec import Codec, Typed
+from langchain_hivemem.checkpoints.storage.items import Items
+from langchain_hivemem.checkpoints.storage.sequences import Packed
+from langchain_hivemem.checkpoints.storage.values import Reference
+from langchain_hivemem.database import Row, Transaction
+
+_ANCESTORS_PER_QUERY = 100
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint as it is stored."""
+
+    namespace: str
+    id: str
+    parent_id: str | None
+    run_id: str | None
+    hidden: bool
+    header: Typed
+    """The checkpoint without its id and values, and its metadata."""
+    channels: dict[str, Reference]
+    aged_out: Packed | None
+    """The messages that lookback has taken out of this line of checkpoints."""
+
+
+@dataclass(frozen=True)
+class Write:
+    task_path: str
+    task_id: str
+    index: int
+    channel: str
+    value: Reference
+
+
+def header_of(checkpoint: Checkpoint, metadata: CheckpointMetadata, codec: Codec) -> Typed:
+    rest = {key: value for key, value in checkpoint.items() if key not in ("id", "channel_values")}
+    return codec.dumps([rest, metadata])
+
+
+class Thread:
+    def __init__(
+        self, tx: Transaction, row: queries.ThreadRow, cache: Cache, codec: Codec, now: int
+    ) -> None:
+        self.tx, self.row, self.codec, self.now = tx, row, codec, now
+        self._caches = cache
+        self._stored_row = row
+
+    @cached_property
+    def items(self) -> Items:
+        return Items(self.blocks, self._cache, self.codec, self.now)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks(self.tx, self.row, self._cache, self.codec)
+
+    @cached_property
+    def _cache(self) -> ThreadCache:
+        return self._caches.get((self.row.id, self.row.secret)) or ThreadCache(
+            bytes.fromhex(self.codec.loads(self.codec.unseal(self.row.secret))), self._caches.limit
+        )
+
+    def finish(self) -> None:
+        """Write what is left to write. Call it last in the transaction."""
+        if "blocks" in self.__dict__:
+            if (revision := self.blocks.save()) is not None:
+                self.row = replace(self.row, revision=revision)
+            self._caches.put((self.row.id, self.row.secret), self._cache)
+        if self.row != self._stored_row:
+            queries.update_thread(self.tx, self.row)
+
+    def checkpoint(self, namespace: str, checkpoint_id: str | None = None) -> Saved | None:
+        """Return the checkpoint of that id, or else the latest."""
+        row = queries.checkpoint(self.tx, self.row.id, namespace, checkpoint_id)
+        return self._saved(row) if row else None
+
+    def all_checkpoints(self) -> list[Saved]:
+        """Return the checkpoints of every namespace, oldest first."""
+        return [self._saved(row) for row in queries.all_checkpoints(self.tx, self.row.id)]
+
+    def ancestors(self, saved: Saved) -> Iterator[Saved]:
+        """Yield a checkpoint's parent, then the parent's, and so on."""
+        nearby: dict[str, Row] = {}
+        seen = {saved.id}
+        while (parent_id := saved.parent_id) and parent_id not in seen:
+            if parent_id not in nearby:
+                rows = queries.checkpoints_up_to(
+                    self.tx, self.row.id, saved.namespace, parent_id, _ANCESTORS_PER_QUERY
+                )
+                nearby = {row[1]: row for row in rows}
+            if parent_id not in nearby:
+                return
+            seen.add(parent_id)
+            yield (saved := self._saved(nearby[parent_id]))
+
+    def header(self, saved: Saved) -> tuple[Checkpoint, CheckpointMetadata]:
+        """Return a checkpoint with no values yet, and its metadata."""
+        checkpoint, metadata = self.codec.loads(saved.header)
+        checkpoint.update(id=saved.id, channel_values={})
+        return checkpoint, metadata
+
+    def load(self, reference: Reference) -> Any:
+        if values.has_tag(reference, values.TRANSCRIPT):
+            from langchain_hivemem.checkpoints.storage.transcript_channel import pointer
+
+            return pointer(reference)
+        return values.load(reference, self.items, self.codec)
+
+    def save_checkpoint(self, saved: Saved) -> None:
+        body = self.codec.seal([saved.header, saved.channels, saved.aged_out])
+        queries.save_checkpoint(
+            self.tx,
+            self.row.id,
+            *(saved.namespace, saved.id, saved.parent_id, saved.run_id, int(saved.hidden), body),
+        )
+        if not saved.namespace and not self.row.started:
+            self.row = replace(self.row, started=1)
+
+    def writes(self, namespace: str, checkpoint_ids: Collection[str]) -> dict[str, list[Write]]:
+        """Return the writes of each checkpoint, in the order in which LangGraph applies them."""
+        found: dict[str, list[Write]] = defaultdict(list)
+        for id_, task_id, body in queries.writes(self.tx, self.row.id, namespace, checkpoint_ids):
+            found[id_] += [Write(path, task_id, *rest) for path, *rest in self.codec.unseal(body)]
+        for writes in found.values():
+            writes.sort(key=lambda w: writes_sort_key(w.task_path, w.task_id, w.index))
+        return found
+
+    def written_values(self) -> Iterator[Reference]:
+        for body in queries.all_write_bodies(self.tx, self.row.id):
+            yield from (value for *_, value in self.codec.unseal(body))
+
+    def save_writes(self, namespace: str, checkpoint_id: str, writes: list[Write]) -> None:
+        """Store one task's writes. A negative index overwrites; any other is written once."""
+        task_id = writes[0].task_id
+
+        def insert(latest: list[Write], *, replace: bool) -> bool:
+            body = self.codec.seal([(w.task_path, w.index, w.channel, w.value) for w in latest])
+            key = (self.row.id, namespace, checkpoint_id, task_id)
+            return queries.insert_writes(self.tx, *key, body, replace=replace)
+
+        new = {write.index: write for write in writes}
+        if not insert(list(new.values()), replace=False):
+            for old in self.writes(namespace, [checkpoint_id])[checkpoint_id]:
+                if old.task_id == task_id and (old.index >= 0 or old.index not in new):
+                    new[old.index] = old
+            insert(list(new.values()), replace=True)
+
+    def _saved(self, row: Row) -> Saved:
+        namespace, checkpoint_id, parent_id, run_id, hidden, body = row
+        return Saved(
+            namespace, checkpoint_id, parent_id, run_id, bool(hidden), *self.codec.unseal(body)
+        )

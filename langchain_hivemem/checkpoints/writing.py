@@ -1,0 +1,160 @@
+"""Saving checkpoints and the writes of their tasks."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointMetadata
+
+from langchain_hivemem.checkpoints import lookback, seeds, trimming
+from langchain_hivemem.checkpoints.conversation import Conversation
+from langchain_hivemem.checkpoints.runs import Run
+from langchain_hivemem.checkpoints.storage import deletion, sequences, values
+from langchain_hivemem.checkpoints.storage.items import id_of, pieces_of
+from langchain_hivemem.checkpoints.storage.storage import Storage
+from langchain_hivemem.checkpoints.storage.thread import Saved, Thread, Write, header_of
+
+logger = logging.getLogger(__name__)
+
+
+def put(
+    storage: Storage,
+    run: Run,
+    checkpoint: Checkpoint,
+    metadata: CheckpointMetadata,
+    changed: Collection[str],
+) -> None:
+    draft = _Draft(storage, run, checkpoint, metadata, changed)
+    with _saving(storage, run) as thread:
+        parent = thread.checkpoint(run.namespace, run.checkpoint_id) if run.checkpoint_id else None
+        is_orphan = run.checkpoint_id is not None and parent is None
+        if is_orphan and deletion.turn_away_checkpoint(
+            thread.tx, thread.row, checkpoint["id"], thread.now
+        ):
+            logger.warning("Thread %r was deleted, so this run is not saved", run.thread_id)
+        else:
+            draft.save(thread, run.checkpoint_id, parent)
+
+
+def put_writes(
+    storage: Storage, run: Run, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+) -> None:
+    key, checkpoint_id = run.options.messages_key, run.checkpoint_id or ""
+    drafts = [
+        (
+            WRITES_IDX_MAP.get(name, n),
+            name,
+            values.draft(value, storage.codec, conversation=name == key),
+        )
+        for n, (name, value) in enumerate(writes)
+    ]
+    with _saving(storage, run) as thread:
+        if not deletion.turn_away_writes(thread.tx, thread.row, checkpoint_id):
+            stored = [Write(task_path, task_id, n, name, d(thread.items)) for n, name, d in drafts]
+            thread.save_writes(run.namespace, checkpoint_id, stored)
+
+
+@contextmanager
+def _saving(storage: Storage, run: Run) -> Iterator[Thread]:
+    """Open the run's thread, and store its seed if this is the first write that names it."""
+    seed = None
+    if seeds.names_seed(run):
+        made = seeds.build(storage, run)
+        seed = _Draft(storage, run, made.checkpoint, made.metadata, changed=())
+    with storage.saving(
+        run.thread_id,
+        history_key=run.history_key,
+        user_id=run.user_id,
+        retention=run.options.retention,
+    ) as thread:
+        run.check(thread)
+        if seed and not thread.checkpoint("", run.checkpoint_id):
+            seed.save(thread, None, None)
+        yield thread
+
+
+class _Draft:
+    """A checkpoint on its way in. What is known to have changed is serialized at once."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        run: Run,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        changed: Collection[str],
+    ) -> None:
+        self._storage, self._run, self._key = storage, run, run.options.messages_key
+        self._checkpoint, self._changed = checkpoint, changed
+        self._header = header_of(checkpoint, metadata, storage.codec)
+        self._run_id = str(run_id) if (run_id := metadata.get("run_id")) else None
+        self._values = dict(checkpoint["channel_values"])
+        self._transcripts = {
+            name: self._values.pop(name)
+            for name, value in checkpoint["channel_values"].items()
+            if type(value).__name__ in ("_TranscriptWrite", "_TranscriptRef")
+        }
+        self._drafts = {name: self._draft(name) for name in changed if name in self._values}
+
+    def save(self, thread: Thread, parent_id: str | None, parent: Saved | None) -> None:
+        namespace, checkpoint_id = self._run.namespace, self._checkpoint["id"]
+        channels, aged_out = self._inherited(thread, parent) if parent else ({}, None)
+        for name, value in self._values.items():
+            if name == self._key and name not in channels and _lacks_ids(value):
+                channels[name] = self._without_ids(thread, value, aged_out)
+            elif name not in channels:
+                channels[name] = (self._drafts.get(name) or self._draft(name))(thread.items)
+        if self._transcripts:
+            from langchain_hivemem.checkpoints.storage import transcript_channel
+
+            channels |= transcript_channel.store(
+                thread, namespace, checkpoint_id, parent, self._transcripts, self._changed
+            )
+        thread.save_checkpoint(
+            Saved(
+                *(namespace, checkpoint_id, parent_id, self._run_id),
+                hidden=False,
+                header=self._header,
+                channels=channels,
+                aged_out=aged_out,
+            )
+        )
+
+    def _inherited(
+        self, thread: Thread, parent: Saved
+    ) -> tuple[dict[str, values.Reference], sequences.Packed | None]:
+        """Return the parent's channels that have not changed, and the aged-out messages."""
+        before, _ = thread.header(parent)
+        versions = self._checkpoint["channel_versions"]
+        channels = {
+            name: reference
+            for name, reference in parent.channels.items()
+            if name in versions and name not in self._changed
+            if versions[name] == before["channel_versions"].get(name)
+        }
+        start = trimming.trimmed_at(self._checkpoint, before)
+        # The run saw a view of the messages: a trimmed one, or a seed that was made earlier.
+        if self._key in self._values and (start is not None or seeds.names_seed(self._run)):
+            channels.pop(self._key, None)
+        if start is None:
+            return channels, parent.aged_out
+        earlier = Conversation(thread, parent, self._key, self._storage.clock)
+        newly = [entry.number for entry in lookback.aged_out(earlier.current(), start)]
+        return channels, sequences.pack(earlier.aged_out_numbers() + newly, thread.items)
+
+    def _draft(self, name: str) -> values.Draft:
+        return values.draft(self._values[name], self._storage.codec, conversation=name == self._key)
+
+    def _without_ids(
+        self, thread: Thread, messages: list[Any], aged_out: sequences.Packed | None
+    ) -> values.Reference:
+        items = thread.items
+        taken = set(sequences.unpack(aged_out or [0], items))
+        numbers = items.distinct_numbers(pieces_of(messages, thread.codec), taken)
+        return [values.MESSAGES, sequences.pack(numbers, items)]
+
+
+def _lacks_ids(messages: object) -> bool:
+    """`add_messages` gives every message an id. Other reducers, such as `operator.add`, do not."""
+    return type(messages) is list and not all(map(id_of, messages))
