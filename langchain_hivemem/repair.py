@@ -94,7 +94,9 @@ def _exchange(
     if missing and closed:
         names = dict(calls)
         answers += [
-            ToolMessage(NO_RESULT, tool_call_id=call_id, name=names[call_id], status="error")
+            ToolMessage(
+                NO_RESULT, tool_call_id=call_id, name=names[call_id], status="error", id=None
+            )
             for call_id in missing
         ]
         # Gemini is sent no ids, and pairs results with calls by their order.

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.history import thinking
 from langchain_hivemem.history.conversation import Conversation, is_system
-from langchain_hivemem.history.counting import CallableMeter
+from langchain_hivemem.history.counting import NO_LIMIT, CallableMeter
 from langchain_hivemem.history.options import Options
 from langchain_hivemem.history.pieces import is_replayed
 from langchain_hivemem.history.selection import Budget, Selection, head_of, select
@@ -17,42 +17,26 @@ from langchain_hivemem.reasoning import without_bound_reasoning
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Fitted:
-    messages: list[BaseMessage]
-    positions: set[int]
-    """The places in the conversation that they come from."""
-
-
 def fit(
     conversation: Conversation, options: Options, preamble: Sequence[BaseMessage] | None = None
-) -> Fitted:
+) -> Selection:
     """Return the window on a conversation.
 
     `preamble` is what the model gets before the window, if that is known.
     """
     given = list(preamble or ())
     budget = _budget(options, given)
-    while True:
-        selection = select(conversation, options, budget, given)
-        head = head_of(conversation, options, selection.instructions, given)
-        body = [message for kept in selection.kept for message in kept.messages]
-        plain = without_bound_reasoning(body)
-        # A user's counter can make more of a whole request than of its messages one by one.
-        may_exceed = isinstance(budget.meter, CallableMeter)
-        if not may_exceed or (excess := _excess([*given, *head, *plain], budget)) <= 0:
-            break
-        budget = replace(budget, tokens=budget.tokens - excess)
-    if plain != body:
+    selection = _select_within(conversation, options, budget, given)
+    head, body = selection.head, selection.body
+    if any(map(thinking.has_thinking, body)):
         has_same_head = head == head_of(conversation, options, (), given)
         intact = thinking.unchanged(body, conversation) if has_same_head else 0
         before = None if preamble is None else given + head
         body = thinking.with_valid_thinking(body, intact, before)
         if _excess([*given, *head, *body], budget) > 0:
-            body = plain
-    positions = _positions(conversation, selection)
-    _warn_of_lost_replay(conversation, options, positions)
-    return Fitted(head + body, positions)
+            body = without_bound_reasoning(body)
+    _warn_of_lost_replay(conversation, options, selection.positions)
+    return replace(selection, body=body)
 
 
 def past_preserved(conversation: Conversation, options: Options) -> Conversation:
@@ -74,13 +58,29 @@ def _budget(options: Options, given: Sequence[BaseMessage]) -> Budget:
     return Budget(meter, options.max_tokens - meter.total(given), options.max_tokens)
 
 
+def _select_within(
+    conversation: Conversation, options: Options, budget: Budget, given: list[BaseMessage]
+) -> Selection:
+    """Select, and again with less room while a user's counter finds the whole request too large.
+
+    One that rounds down makes more of a whole request than of its messages one by one.
+    """
+    while True:
+        selection = select(conversation, options, budget, given)
+        if not isinstance(budget.meter, CallableMeter):
+            return selection
+        window = selection.head + without_bound_reasoning(selection.body)
+        if (excess := _excess(given + window, budget)) <= 0:
+            return selection
+        fewer = len(window) * budget.stated // (budget.stated + excess)
+        if len(options.preserve) < fewer < (options.capacity or NO_LIMIT):
+            options = replace(options, capacity=fewer)
+        else:
+            budget = replace(budget, tokens=budget.tokens - excess)
+
+
 def _excess(request: Sequence[BaseMessage], budget: Budget) -> int:
     return budget.meter.total(request) - budget.stated if budget.meter else 0
-
-
-def _positions(conversation: Conversation, selection: Selection) -> set[int]:
-    groups = [*selection.instructions, *(kept.piece.group for kept in selection.kept)]
-    return {*range(conversation.leading), *(at for group in groups for at in group.positions)}
 
 
 def _warn_of_lost_replay(conversation: Conversation, options: Options, kept: set[int]) -> None:

@@ -108,7 +108,7 @@ def moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:
                 message = message.model_copy(update={"content": content})
         messages.append(message)
     if shown:
-        messages.append(add_notification_metadata(HumanMessage(shown), source=TOOL_IMAGES))
+        messages.append(add_notification_metadata(HumanMessage(shown, id=None), source=TOOL_IMAGES))
     return messages
 
 

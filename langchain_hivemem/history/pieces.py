@@ -64,7 +64,7 @@ def is_replayed(message: BaseMessage) -> bool:
 
 def opening() -> BaseMessage:
     """Return a human message for a window that needs one to begin with."""
-    message = HumanMessage("[The conversation continues.]")
+    message = HumanMessage("[The conversation continues.]", id=None)
     return add_notification_metadata(message, source="hivemem_opening")
 
 

@@ -34,10 +34,15 @@ class Kept:
 
 @dataclass(frozen=True)
 class Selection:
-    kept: list[Kept]
-    """Oldest first."""
-    instructions: list[Group]
-    """The system messages of the turns that were kept, oldest first."""
+    head: list[BaseMessage]
+    """The system messages and the preserved ones."""
+    body: list[BaseMessage]
+    positions: set[int]
+    """The places in the conversation that they come from."""
+
+    @property
+    def messages(self) -> list[BaseMessage]:
+        return self.head + self.body
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ def select(
     room = budget.tokens - budget.cost(head)
     left = room - budget.cost(messages, room)
     if left < 0:
-        return Selection(_squeezed(essential, room, budget), instructions)
+        return _selection(conversation, head, instructions, _squeezed(essential, room, budget))
     places = (options.capacity or NO_LIMIT) - len(head) - len(messages)
     rest = [piece for piece in pieces if not any(piece is other for other in essential)]
     older = chain.from_iterable(pieces for _, pieces in turns)
@@ -82,7 +87,8 @@ def select(
     taken = _restored(taken, spare, budget, options.step, conversation.start)
     kept = [*(Kept(piece, piece.messages) for piece in essential), *taken]
     earlier = [group for each in taken[len(rest) :][::-1] for group in each.piece.instructions]
-    return Selection(sorted(kept, key=_order), earlier + instructions)
+    head = head_of(conversation, options, earlier + instructions, given)
+    return _selection(conversation, head, earlier + instructions, kept)
 
 
 def head_of(
@@ -115,9 +121,14 @@ def _unseen(systems: Iterable[BaseMessage], seen: set[str]) -> list[BaseMessage]
     return new
 
 
-def _order(kept: Kept) -> int:
-    """An opening message that was made up has no position, and comes first."""
-    return kept.piece.position if kept.piece.group.positions else -1
+def _selection(
+    conversation: Conversation, head: list[BaseMessage], instructions: list[Group], kept: list[Kept]
+) -> Selection:
+    # An opening message that was made up has no position, and so comes first.
+    ordered = sorted(kept, key=lambda each: each.piece.group.positions)
+    groups = [*instructions, *(each.piece.group for each in kept)]
+    positions = {*range(conversation.leading), *(at for group in groups for at in group.positions)}
+    return Selection(head, [message for each in ordered for message in each.messages], positions)
 
 
 def _essential(newest_first: list[Piece]) -> list[Piece]:

@@ -1,0 +1,84 @@
+"""Messages and images for the tests of history."""
+
+import base64
+import io
+import random
+from functools import cache
+
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from PIL import Image
+
+HANDLE = "hive://TaskMemory/" + "0123456789abcdef" * 2
+
+
+def words(count):
+    return " ".join(["word"] * count)
+
+
+def calling(*ids, content="", **args):
+    return AIMessage(content, tool_calls=[{"name": "look", "args": args, "id": id} for id in ids])
+
+
+def exchange(call_id, result="found"):
+    return [calling(call_id), ToolMessage(result, tool_call_id=call_id)]
+
+
+def chat(turns):
+    pairs = ((HumanMessage(f"q{n}"), AIMessage(f"a{n}")) for n in range(turns))
+    return [message for pair in pairs for message in pair]
+
+
+def texts(messages):
+    return [message.text for message in messages]
+
+
+def thinking(text="a", **fields):
+    blocks = [
+        {"type": "thinking", "thinking": "Let me see.", "signature": "c2ln"},
+        {"type": "text", "text": text},
+    ]
+    return AIMessage(blocks, response_metadata={"model_provider": "anthropic"}, **fields)
+
+
+def replayed(messages, day):
+    origin = {"replayed_from": {"thread_id": "old", "at": f"2026-03-{day:02}T09:00:00+01:00"}}
+    return [message.model_copy(update={"response_metadata": origin}) for message in messages]
+
+
+@cache
+def picture(width=64, height=48, kind="PNG", noise=False):
+    size = (width, height)
+    pixels = random.Random(0).randbytes(width * height * 3) if noise else None
+    image = Image.frombytes("RGB", size, pixels) if noise else Image.new("RGB", size, "teal")
+    out = io.BytesIO()
+    image.save(out, kind)
+    return out.getvalue()
+
+
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
+def image(data=None):
+    return spellings(picture() if data is None else data)["standard"]
+
+
+def spellings(data):
+    text = encoded(data)
+    url = f"data:image/png;base64,{text}"
+    source = {"type": "base64", "media_type": "image/png", "data": text}
+    png = {"mime_type": "image/png"}
+    return {
+        "openai": {"type": "image_url", "image_url": {"url": url, "detail": "high"}},
+        "openai short": {"type": "image_url", "image_url": url},
+        "responses": {"type": "input_image", "image_url": url},
+        "standard": {"type": "image", "base64": text, **png},
+        "standard data url": {"type": "image", "url": url},
+        "standard 0.3": {"type": "image", "source_type": "base64", "data": text, **png},
+        "file": {"type": "file", "base64": text, **png},
+        "anthropic": {"type": "image", "source": source},
+        "gemini": {"type": "media", "data": data, **png},
+        "mcp": {"type": "image", "data": text, "mimeType": "image/png"},
+        "bedrock": {"image": {"format": "png", "source": {"bytes": data}}},
+        "wrapped": {"type": "non_standard", "value": {"type": "image", "source": source}},
+    }

@@ -1,0 +1,147 @@
+from copy import deepcopy
+
+import pytest
+from hypothesis import given, settings
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+
+from langchain_hivemem import HiveChatMessageHistory, MessageWindow
+from langchain_hivemem.history.counting import count_message_tokens
+from langchain_hivemem.history.images import count_images
+from langchain_hivemem.turns import starts_turn
+from tests.history.conversations import conversations, options
+from tests.support.openai_server import OpenAIServer
+
+
+def call_ids(message):
+    calls = message.tool_calls + message.invalid_tool_calls if message.type == "ai" else []
+    return sorted(call["id"] for call in calls)
+
+
+def assert_ordered(window):
+    body = [message for message in window if not isinstance(message, SystemMessage)]
+    assert window[len(window) - len(body) :] == body
+    waiting, has_human = [], False
+    for message in body:
+        if isinstance(message, ToolMessage):
+            waiting.remove(message.tool_call_id)
+            assert count_images(message) == 0
+        else:
+            assert not waiting
+            waiting = call_ids(message)
+            has_human = has_human or isinstance(message, HumanMessage)
+            assert has_human or not waiting
+    assert not waiting
+
+
+def question(messages):
+    return next(message for message in reversed(messages) if starts_turn(message))
+
+
+def newest_calls(messages):
+    turn = messages[messages.index(question(messages)) :]
+    return next((call_ids(message) for message in reversed(turn) if call_ids(message)), [])
+
+
+@settings(max_examples=300)
+@given(conversations(), options)
+def test_a_window_keeps_its_promises(messages, options):
+    before = deepcopy(messages)
+    window = MessageWindow(**options)
+
+    once = window.invoke(messages)
+
+    assert messages == before
+    assert_ordered(once)
+    assert question(once).id == question(messages).id
+    assert newest_calls(once) == newest_calls(messages)
+    assert all(message.content in [m.content for m in once] for message in options["preserve"])
+    if options["max_tokens"]:
+        assert count_message_tokens(once) <= options["max_tokens"]
+    if options["max_images"] is not None or not options["keep_images"]:
+        assert sum(map(count_images, once)) <= (options["keep_images"] and options["max_images"])
+    assert window.invoke(once) == once
+
+
+@settings(max_examples=100)
+@given(conversations(), options)
+def test_only_what_must_stay_goes_past_capacity(messages, options):
+    capacity = options["capacity"] or 5
+    window = MessageWindow(**options | {"capacity": capacity, "preserve": []}).invoke(messages)
+    body = [message for message in window if not isinstance(message, SystemMessage)]
+
+    if len(window) > capacity:
+        assert body[0].id == question(messages).id
+        assert sum(isinstance(message, AIMessage) for message in body) <= 2
+        assert sum(bool(call_ids(message)) for message in body) <= 1
+    if options["start_on"] == "human" and not starts_turn(body[0]):
+        assert "question 0" in [message.id for message in body]
+
+
+@settings(max_examples=60)
+@given(conversations(), options)
+def test_a_history_that_lets_go_still_gives_a_whole_window(messages, options):
+    history = HiveChatMessageHistory(window=MessageWindow(**options))
+    for message in messages:
+        history.add_message(message)
+
+    assert_ordered(history.messages)
+    assert question(history.messages).id == question(messages).id
+
+
+@settings(max_examples=40)
+@given(conversations(), options)
+def test_a_stored_history_gives_the_same_window_as_a_list(messages, options):
+    window = MessageWindow(**options | {"keep_images": True})
+    with HiveChatMessageHistory("s", ":memory:", window=window) as history:
+        history.add_messages(messages)
+
+        assert history.messages == window.invoke(messages)
+
+
+@pytest.fixture(scope="module")
+def openai():
+    from langchain_openai import ChatOpenAI
+
+    with OpenAIServer() as server:
+        yield server, ChatOpenAI(model="gpt-4o-mini", base_url=server.url, api_key="none")
+
+
+@settings(max_examples=100)
+@given(conversations(), options)
+def test_openai_accepts_every_window(openai, messages, options):
+    server, model = openai
+
+    assert (MessageWindow(**options) | model).invoke(messages).text == "OK."
+    assert server.refusals == []
+
+
+@settings(max_examples=60)
+@given(conversations(), options)
+def test_claude_is_sent_every_result_first_in_the_message_after_its_call(messages, options):
+    from langchain_anthropic.chat_models import _format_messages
+
+    _, sent = _format_messages(MessageWindow(**options).invoke(messages), model="claude")
+
+    waiting = []
+    for message in sent:
+        blocks = message["content"] if isinstance(message["content"], list) else []
+        results = [block for block in blocks if block["type"] == "tool_result"]
+        assert sorted(block["tool_use_id"] for block in results) == waiting
+        assert blocks[: len(results)] == results
+        waiting = sorted(block["id"] for block in blocks if block["type"] == "tool_use")
+    assert waiting == []
+
+
+@settings(max_examples=60)
+@given(conversations(), options)
+def test_gemini_is_sent_every_call_after_a_user_turn_and_before_its_results(messages, options):
+    from langchain_google_genai.chat_models import _parse_chat_history
+
+    # Its LangChain model downloads an image that is given by URL.
+    window = MessageWindow(**options | {"keep_images": False}).invoke(messages)
+    _, sent = _parse_chat_history(window, model="gemini-3-pro")
+
+    calls = [sum(bool(part.function_call) for part in each.parts) for each in sent]
+    results = [sum(bool(part.function_response) for part in each.parts) for each in sent]
+    assert [0, *calls] == [*results, 0]
+    assert not any(calls[: [each.role for each in sent].index("user")])

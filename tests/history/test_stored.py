@@ -1,0 +1,121 @@
+import random
+from contextlib import ExitStack
+
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+
+from langchain_hivemem import HiveChatMessageHistory, HiveMemError, MessageWindow
+from langchain_hivemem.database import Database
+from tests.history.samples import chat, image, picture, texts
+from tests.support.files import files_holding
+from tests.support.processes import output_of, start_python
+
+WRITER = """
+    import sys
+    from langchain_hivemem import HiveChatMessageHistory
+
+    for line in sys.stdin:
+        history = HiveChatMessageHistory("shared", line.strip())
+        for number in range(30):
+            text = f"{sys.argv[1]} {number}"
+            history.add_messages([("human", text), ("ai", text)])
+"""
+
+
+def test_a_session_is_stored_whole_and_apart_from_others(location):
+    with HiveChatMessageHistory("ann", location, capacity=2) as history:
+        history.add_messages(chat(50))
+    for other in ("Ann", "ann ", "a%", "' OR 1=1 --", 7):
+        with HiveChatMessageHistory(other, location) as history:
+            assert history.messages == []
+            history.add_user_message("mine")
+            history.clear()
+
+    with HiveChatMessageHistory("ann", location, capacity=70) as history:
+        assert history.transcript() == chat(50)
+        assert history.messages == chat(50)[-70:]
+
+
+def test_processes_that_share_a_session_lose_nothing(folder, postgres_url):
+    with ExitStack() as running:
+        writers = [running.enter_context(start_python(WRITER, name)) for name in "abc"]
+        for writer in writers:
+            print(folder, postgres_url, sep="\n", file=writer.stdin, flush=True)
+        for writer in writers:
+            output_of(writer)
+
+    for location in (folder, postgres_url):
+        stored = texts(HiveChatMessageHistory("shared", location).transcript())
+        assert stored[::2] == stored[1::2]
+        for name in "abc":
+            own = [text for text in stored[::2] if text.startswith(name)]
+            assert own == [f"{name} {number}" for number in range(30)]
+
+
+def test_a_session_that_is_cleared_during_a_read_is_not_mixed_with_the_next(location):
+    other = HiveChatMessageHistory("s", location)
+    other.add_messages(chat(100))
+
+    def count_and_clear(messages):
+        if texts(messages) == ["q99"]:
+            other.clear()
+            other.add_messages(["new"] * 200)
+        return len(messages)
+
+    window = MessageWindow(max_tokens=500, token_counter=count_and_clear)
+    assert HiveChatMessageHistory("s", location, window=window).messages == []
+
+
+def test_clear_leaves_no_trace_in_the_files(folder):
+    chance = random.Random(1)
+    histories = [HiveChatMessageHistory(f"<name {n}>", folder) for n in range(20)]
+    for _ in range(1000):
+        n = chance.randrange(20)
+        histories[n].add_user_message(f"<secret {n}> " * chance.choice([1, 3, 10, 40, 100]))
+    assert files_holding(folder, "<secret 0>")
+
+    for n, history in enumerate(histories):
+        history.clear()
+        assert files_holding(folder, f" {n}>") == []
+
+
+def test_pruned_images_leave_no_trace_in_the_files(folder):
+    block = image(picture(200, 200, noise=True))
+    pieces = [block["base64"][at : at + 40] for at in (0, 50_000, 150_000)]
+    history = HiveChatMessageHistory("s", folder)
+    history.add_messages([*chat(40), HumanMessage([block]), *chat(1)])
+    assert all(files_holding(folder, piece) for piece in pieces)
+
+    history.prune_images()
+
+    assert not any(files_holding(folder, piece) for piece in pieces)
+    assert len(history.transcript()) == 83
+
+
+def test_a_message_that_cannot_be_stored_adds_none_of_its_batch(location):
+    history = HiveChatMessageHistory("s", location)
+
+    with pytest.raises(HiveMemError, match="it holds a object"):
+        history.add_messages(["q", AIMessage("a", additional_kwargs={"x": object()})])
+    assert history.transcript() == []
+
+
+def test_a_damaged_message_is_named_and_only_read_when_it_is_needed(location):
+    history = HiveChatMessageHistory("ann", location)
+    history.add_messages(chat(20))
+    with Database(location).write() as tx:
+        tx.run("UPDATE history_messages SET message = ? WHERE position = 20", b"\xff{")
+
+    assert history.messages == chat(20)[-5:]
+    with pytest.raises(HiveMemError, match="message 20 of the session 'ann'"):
+        history.transcript()
+    history.clear()
+    assert history.transcript() == []
+
+
+def test_a_closed_history_says_so(location):
+    with HiveChatMessageHistory("s", location) as history:
+        pass
+
+    with pytest.raises(HiveMemError, match="is closed"):
+        history.add_user_message("q")
