@@ -27,7 +27,7 @@ _SLICE = 20_000
 # Each match is about one token. A flat four characters to a token would count about half of
 # the tokens in JSON, and fewer in Chinese.
 _PIECE = re.compile(
-    r" ?(?:[A-Z]?[a-z]{1,8}|[A-Z]{1,3})"
+    r" ?(?:[A-Z]?[a-z\u00df-\u017f]{1,8}|[A-Z]{1,3})"
     r"|[_.'][a-z]{1,6}"
     r"|[0-9]{1,3}"
     r"| ?[!-/:-@\[-`{-~]{1,3}\n{0,2}"

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache
 from math import ceil
 from numbers import Real
 from typing import TypeGuard
@@ -31,6 +31,8 @@ _ENCRYPTED_KEYS = ("signature", "encrypted_content")
 _UNSENT_KEYS = ("id", "index", "extras", "cache_control", *_ENCRYPTED_KEYS)
 _CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "custom_tool_call", "invalid_tool_call")
 
+as_json = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encode
+
 
 def count_message_tokens(messages: Iterable[BaseMessage], model: str | None = None) -> int:
     """Count a request's messages as a window with `token_counter=model` does."""
@@ -40,11 +42,9 @@ def count_message_tokens(messages: Iterable[BaseMessage], model: str | None = No
 class ModelMeter:
     """Counts with a model's vocabulary and its provider's formula for images."""
 
-    per_request = _PER_REQUEST
-
     def __init__(self, model: str | None) -> None:
         self._model = model
-        self._count = text_counter(model)
+        self._count = cache(text_counter(model))  # Stubs and tool names repeat.
 
     def total(self, messages: Sequence[BaseMessage]) -> int:
         return _PER_REQUEST + sum(self.cost(message) for message in messages)
@@ -63,7 +63,7 @@ class ModelMeter:
 
     def _text(self, text: str, limit: int) -> int:
         # The start of a huge text is enough to show that it will not fit.
-        sample = 8 * max(limit, 0) + 32
+        sample = 7 * max(limit, 0) + 16
         while sample < len(text):
             # The two spare tokens are for the word that the sample cuts through.
             if (tokens := self._count(text[:sample])) > limit + 2:
@@ -77,10 +77,7 @@ class CallableMeter:
 
     def __init__(self, counter: TokenCounter) -> None:
         self._counter = counter
-
-    @cached_property
-    def per_request(self) -> int:
-        return self.total([])
+        self._per_request = self.total([])
 
     def total(self, messages: Sequence[BaseMessage]) -> int:
         tokens: object = self._counter(list(messages))
@@ -89,7 +86,7 @@ class CallableMeter:
         return ceil(float(tokens))
 
     def cost(self, message: BaseMessage, limit: int = NO_LIMIT) -> int:
-        return self.total([message]) - self.per_request
+        return self.total([message]) - self._per_request
 
 
 Meter = ModelMeter | CallableMeter
@@ -105,10 +102,6 @@ def is_attachment(block: object) -> TypeGuard[Block]:
         case {"type": "audio" | "input_audio" | "video"}:
             return True
     return False
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
 def _parts(message: BaseMessage) -> Iterator[str | int | Block]:

@@ -10,6 +10,7 @@ import logging
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -108,13 +109,11 @@ def _restored(document: dict[str, Any]) -> Any:
 def _record(name: str, values: dict[str, Any]) -> Any:
     """Rebuild a pydantic model or a dataclass that this process has already defined."""
     module, _, path = name.partition(":")
-    try:
+    with suppress(Exception):  # The class may be gone, and its validators may raise anything.
         kind: Any = reduce(
             lambda owner, part: vars(owner)[part], path.split("."), sys.modules[module]
         )
         if issubclass(kind, BaseModel) or is_dataclass(kind):
             return TypeAdapter(kind).validate_python(values, by_name=True)
-    except (KeyError, TypeError, ValueError):
-        pass
     logger.warning("a stored %s comes back as a dict: its class is not imported, or differs", name)
     return values

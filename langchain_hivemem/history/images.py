@@ -77,7 +77,7 @@ def was_pruned(message: BaseMessage) -> bool:
     return isinstance(message.content, list) and _PRUNED in repr(message.content)
 
 
-def limited(messages: Sequence[BaseMessage], prune: int, max_side: int) -> list[BaseMessage]:
+def prepared(messages: Sequence[BaseMessage], prune: int, max_side: int) -> list[BaseMessage]:
     """Prune the first `prune` images, and make the others fit to send."""
     to_prune = iter(range(prune, 0, -1))
 
@@ -91,7 +91,7 @@ def limited(messages: Sequence[BaseMessage], prune: int, max_side: int) -> list[
             ),
         )
 
-    return [limit(message) for message in messages]
+    return moved_after_results([limit(message) for message in messages])
 
 
 def moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:

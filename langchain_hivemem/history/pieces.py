@@ -1,9 +1,9 @@
 """Turns as the pieces that a window keeps or drops, each in the form that the model will see."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import partial
 
 from langchain_core.messages import BaseMessage, HumanMessage, add_notification_metadata
 
@@ -15,25 +15,23 @@ from langchain_hivemem.repair import Group
 from langchain_hivemem.turns import starts_turn
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class Piece:
     group: Group
     position: int
     can_lead: bool
     """Whether a window that was cut may begin here."""
-    prune: int
-    """How many of its images are too old to keep."""
-    max_side: int
-    instructions: tuple[Group, ...] = ()
+    instructions: list[Group]
     """The turn's system messages, which come along with its newest piece."""
+    prepare: Callable[[], list[BaseMessage]] | None
+    """What its images need. It is put off, because those of a dropped piece need nothing."""
+    _prepared: list[BaseMessage] | None = None
 
-    @cached_property
+    @property
     def messages(self) -> list[BaseMessage]:
-        # Not until it is asked for, because no image of a dropped piece needs decoding.
-        messages = self.group.messages
-        if any(map(images.count_images, messages)):
-            return images.moved_after_results(images.limited(messages, self.prune, self.max_side))
-        return messages
+        if self._prepared is None:
+            self._prepared = self.prepare() if self.prepare else self.group.messages
+        return self._prepared
 
 
 def turns_of(conversation: Conversation, options: Options) -> Iterator[tuple[Turn, list[Piece]]]:
@@ -43,7 +41,7 @@ def turns_of(conversation: Conversation, options: Options) -> Iterator[tuple[Tur
     max_side = options.max_image_side or images.LARGEST_SIDE
     for turn in conversation.turns_backward():
         pieces: list[Piece] = []
-        groups = _opened(_dated(turn.groups), options)
+        groups = _dated(_opened(turn.groups, options))
         # A replayed turn is kept whole, because its date is on its first message.
         may_split = options.start_on is None and not any(is_replayed(g.messages[0]) for g in groups)
         for group in reversed(groups):
@@ -53,8 +51,9 @@ def turns_of(conversation: Conversation, options: Options) -> Iterator[tuple[Tur
             count = sum(map(images.count_images, group.messages))
             prune, images_left = max(0, count - images_left), max(0, images_left - count)
             position = group.positions[0] if group.positions else conversation.start
-            instructions = () if pieces else tuple(turn.instructions)
-            pieces.append(Piece(group, position, can_lead, prune, max_side, instructions))
+            instructions = [] if pieces else turn.instructions
+            prepare = partial(images.prepared, group.messages, prune, max_side) if count else None
+            pieces.append(Piece(group, position, can_lead, instructions, prepare))
         yield turn, pieces
 
 
@@ -69,17 +68,22 @@ def opening() -> BaseMessage:
 
 
 def _opened(groups: list[Group], options: Options) -> list[Group]:
-    """Put a human message before tool calls that have none before them, as Gemini requires."""
-    if not any(group.is_exchange for group in groups) or starts_turn(groups[0].messages[0]):
+    """Give a turn with no human message one, for its date or because Gemini needs it for a call."""
+    if not groups or starts_turn(first := groups[0].messages[0]):
         return groups
     examples = [message for message in options.preserved if not is_system(message)]
     if examples and starts_turn(examples[-1]):
         return groups
-    return [Group([opening()], []), *groups]
+    message = opening()
+    if is_replayed(first):
+        message.response_metadata["replayed_from"] = first.response_metadata["replayed_from"]
+    elif not any(group.is_exchange for group in groups):
+        return groups
+    return [Group([message], []), *groups]
 
 
 def _dated(groups: list[Group]) -> list[Group]:
-    """Write the date of a replayed turn into its first message: a model is sent no metadata."""
+    """Write the date of a replayed turn into its human message: a model is sent no metadata."""
     if not groups or not (label := _date_label(first := groups[0].messages[0])):
         return groups
     content = first.content
@@ -96,4 +100,4 @@ def _date_label(message: BaseMessage) -> str | None:
         at = datetime.fromisoformat(message.response_metadata["replayed_from"]["at"])
     except (KeyError, TypeError, ValueError):
         return None
-    return f"[Earlier conversation, {at:%A %Y-%m-%d}]"
+    return f"[Earlier conversation, {at:%A %Y-%m-%d}]" if starts_turn(message) else None

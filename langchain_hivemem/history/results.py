@@ -30,12 +30,17 @@ def shortened(
     for uncut in (messages, [_without_media(message) for message in messages]):
         if fits(uncut):
             return list(uncut)
-        if fits(cut_to(uncut, 0)):
-            return cut_to(uncut, _longest_fitting(uncut, fits))
+        if fits(_cut_to(uncut, 0)):
+            return _cut_to(uncut, _longest_fitting(uncut, fits))
     return None
 
 
-def cut_to(messages: Sequence[BaseMessage], characters: int) -> list[BaseMessage]:
+def shortest(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+    """Return `messages` with their results as short as `shortened` can make them."""
+    return _cut_to([_without_media(message) for message in messages], 0)
+
+
+def _cut_to(messages: Sequence[BaseMessage], characters: int) -> list[BaseMessage]:
     return [_rewritten(message, partial(_cut_text, keep=characters)) for message in messages]
 
 
@@ -44,11 +49,11 @@ def _longest_fitting(
 ) -> int:
     # Doubling from below never counts much more text than the budget holds.
     low, high = 0, 256
-    while fits(cut_to(messages, high)):
+    while fits(_cut_to(messages, high)):
         low, high = high, high * 2
     while high - low > 1 + low // 100:
         middle = (low + high) // 2
-        low, high = (middle, high) if fits(cut_to(messages, middle)) else (low, middle)
+        low, high = (middle, high) if fits(_cut_to(messages, middle)) else (low, middle)
     return low
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import is_
 
 from langchain_core.messages import BaseMessage
 
@@ -54,10 +55,11 @@ class Budget:
     stated: int = NO_LIMIT
     """The user's `max_tokens`, of which `tokens` is the part that is left for messages."""
 
-    def cost(self, messages: Iterable[BaseMessage], limit: int = NO_LIMIT) -> int:
+    def cost(self, messages: Sequence[BaseMessage], limit: int = NO_LIMIT) -> int:
         """Count without bound reasoning, which a window gives up before anything else."""
-        meter = self.meter
-        return sum(meter.cost(unbound(message), limit) for message in messages) if meter else 0
+        if self.meter is None or not messages:
+            return 0
+        return sum([self.meter.cost(unbound(message), limit) for message in messages])
 
 
 def select(
@@ -78,7 +80,7 @@ def select(
     if left < 0:
         return _selection(conversation, head, instructions, _squeezed(essential, room, budget))
     places = (options.capacity or NO_LIMIT) - len(head) - len(messages)
-    rest = [piece for piece in pieces if not any(piece is other for other in essential)]
+    rest = [piece for piece in pieces if piece not in essential]
     older = chain.from_iterable(pieces for _, pieces in turns)
     taken, is_whole = _take(chain(rest, older), places, left, budget, [*head, *given])
     if not is_whole:
@@ -153,7 +155,7 @@ def _squeezed(essential: list[Piece], room: int, budget: Budget) -> list[Kept]:
         if shorter is not None:
             supply = iter(shorter)
             return [Kept(piece, [next(supply) for _ in piece.messages]) for piece in pieces]
-    fixed, newest = budget.stated - room, budget.cost(results.cut_to(messages, 0))
+    fixed, newest = budget.stated - room, budget.cost(results.shortest(messages))
     raise BudgetError(
         f"max_tokens is {budget.stated:,}, but what must stay takes {fixed + newest:,} tokens: "
         f"{newest:,} for the newest human message and tool call, and {fixed:,} for system "
@@ -230,7 +232,7 @@ def _restored(taken: list[Kept], spare: int, budget: Budget, step: int, start: i
     """Put whole results back in place of stubs, from the newest, while they fit."""
     whole = len(taken)
     for at, each in enumerate(taken):
-        if each.messages != each.piece.messages:
+        if not all(map(is_, each.messages, each.piece.messages)):
             spare += each.tokens - budget.cost(each.piece.messages, spare + each.tokens)
             if spare < 0:
                 whole = _on_step(taken[:at], step, start)

@@ -33,7 +33,10 @@ class _Held:
 
     def within_window(self, options: Options, since: int | None) -> "_Held":
         conversation = self.conversation(since)
-        kept = sorted(fit(conversation, options).positions)
+        if options.capacity or options.max_tokens:
+            kept = sorted(fit(conversation, options).positions)
+        else:  # Fitting a window with no limit would read every message on every addition.
+            kept = [*range(conversation.leading), *range(conversation.start, len(self.messages))]
         if len(kept) == len(self.messages):
             return self
         messages = tuple(self.messages[position] for position in kept)

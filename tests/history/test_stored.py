@@ -1,4 +1,5 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -64,6 +65,27 @@ def test_a_session_that_is_cleared_during_a_read_is_not_mixed_with_the_next(loca
 
     window = MessageWindow(max_tokens=500, token_counter=count_and_clear)
     assert HiveChatMessageHistory("s", location, window=window).messages == []
+
+
+def test_readers_see_whole_turns_while_others_add_prune_and_clear(location):
+    def work(number):
+        history = HiveChatMessageHistory("s", location, capacity=None)
+        history.add_messages([HumanMessage([f"{number}", image()]), AIMessage(f"{number}")] * 20)
+        if number % 4 == 0:
+            (history.clear if number % 8 else history.prune_images)()
+        return [message.text.partition("[")[0] for message in history.messages]
+
+    with ThreadPoolExecutor(4) as pool:
+        for seen in pool.map(work, range(16)):
+            assert len(seen) % 40 == 0
+            assert seen[::2] == seen[1::2]
+
+
+def test_a_history_works_behind_a_pooler(pgbouncer, postgres_url):
+    with HiveChatMessageHistory("s", pgbouncer.pooled(postgres_url), capacity=None) as history:
+        history.add_messages(chat(50))
+
+        assert history.messages == chat(50)
 
 
 def test_clear_leaves_no_trace_in_the_files(folder):

@@ -129,6 +129,13 @@ def test_each_replayed_turn_shows_its_date():
     ]
 
 
+def test_a_replayed_turn_with_no_human_message_shows_its_date_too():
+    window = MessageWindow().invoke([*replayed([AIMessage("report")], day=1), "now"])
+
+    assert window[0].text.startswith("[Earlier conversation, Sunday 2026-03-01]")
+    assert texts(window[1:]) == ["report", "now"]
+
+
 def test_dropping_replayed_turns_logs_a_warning(caplog):
     messages = [*replayed(chat(2), day=1), HumanMessage("now")]
 
