@@ -69,8 +69,7 @@ def dialect_of(text: str) -> Dialect:
     first, *rest = start.strip().splitlines()[:_SAMPLE_ROWS] or [""]
     if set(first).isdisjoint(_SEPARATORS) and all(map(_ONE_NUMBER.fullmatch, rest)):
         return Dialect(";" if "," in start else ",")  # One column, with commas in its numbers.
-    splits = {separator: _rows_split(separator, start) for separator in _SEPARATORS}
-    separator = max(splits, key=splits.__getitem__) if any(splits.values()) else ","
+    separator = _separator(start)
     if separator == "\t" and '"' in text:
         try:
             Dialect(separator).check(text)
@@ -79,8 +78,21 @@ def dialect_of(text: str) -> Dialect:
     return Dialect(separator)
 
 
-def _rows_split(separator: str, text: str) -> float:
-    """Count the rows that a separator splits. Those that split unevenly count for less."""
-    rows = Dialect(separator, quoted=separator != "\t").sample(text)
-    widths = [len(cells) for _, cells in rows if len(cells) > 1]
-    return len(widths) + max(map(widths.count, widths), default=0) / (_SAMPLE_ROWS + 1)
+def _separator(text: str) -> str:
+    """Of the separators that split most rows, return the one that gives the best table."""
+    rows = {
+        mark: [cells for _, cells in Dialect(mark, quoted=mark != "\t").sample(text) if cells]
+        for mark in _SEPARATORS
+        if mark in text
+    }
+    split = {mark: sum(len(cells) > 1 for cells in rows[mark]) for mark in rows}
+    likely = [mark for mark in rows if split[mark] * 2 > max(split.values())]
+    return min(likely, key=lambda mark: _flaws(rows[mark]), default=",")
+
+
+def _flaws(rows: list[list[str]]) -> tuple[bool, float]:
+    """Say whether rows are ragged, and what share of their cells still holds a separator."""
+    cells = [cell for row in rows for cell in row]
+    unsplit = [cell for cell in cells if not set(cell).isdisjoint(_SEPARATORS)]
+    share = sum(not _ONE_NUMBER.fullmatch(cell) for cell in unsplit) / len(cells)
+    return not all(1 < len(row) <= len(rows[0]) for row in rows), share

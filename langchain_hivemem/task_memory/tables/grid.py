@@ -1,6 +1,7 @@
 """A table's rows before their types are known."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -59,7 +60,7 @@ def distinct_names(names: list[str]) -> list[str]:
     """Name the unnamed, and number the repeats. SQL does not tell names apart by case."""
     taken: dict[str, str] = {}
     for position, written in enumerate(names, 1):
-        name = base = " ".join(printable(written).replace("\0", " ").split()) or f"column{position}"
+        name = base = " ".join(as_typed(written).replace("\0", " ").split()) or f"column{position}"
         repeat = 1
         while name.lower() in taken:
             repeat += 1
@@ -71,6 +72,13 @@ def distinct_names(names: list[str]) -> list[str]:
 def printable(text: str) -> str:
     """Return text with `?` for half of a surrogate pair, which DuckDB refuses."""
     return text.encode(errors="replace").decode()
+
+
+def as_typed(text: str) -> str:
+    """Return text as a keyboard writes it, so that cells and queries that look alike are equal."""
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFC", printable(text)).replace("\xa0", " ")
 
 
 def excerpt(text: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from langchain_hivemem.task_memory.tables.columns import Column, Survey
+from langchain_hivemem.task_memory.tables.columns import Column
 from langchain_hivemem.task_memory.tables.delimited import read_delimited
 from langchain_hivemem.task_memory.tables.grid import (
     MAX_COLUMNS,
@@ -17,6 +17,9 @@ from langchain_hivemem.task_memory.tables.grid import (
 )
 from langchain_hivemem.task_memory.tables.readings import POINT, Reading
 from langchain_hivemem.task_memory.tables.records import read_records, starts_as_json
+from langchain_hivemem.task_memory.tables.survey import Survey
+
+_STAR = re.compile(r"(?<!\()\*\s*(?:,|from\b|exclude\b|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Table:
 
     def notes(self, query: str = "SELECT *") -> list[str]:
         """Return what a reader should know of the table, and of the columns that `query` uses."""
-        everything = re.search(r"(?<!\()\*\s*(?:,|from\b|exclude\b|$)", query, re.IGNORECASE)
+        everything = _STAR.search(query) or "select" not in query.lower()
         return [
             *self._grid.notes.values(),
             *(
@@ -67,8 +70,8 @@ def read_table(text: str) -> Table:
     surveys = {key: surveys[key] for key in grid.order or surveys if key in surveys}
     proven = {survey.decimal_mark() for survey in surveys.values()} - {None}
     columns = [
-        survey.decide(_decimal_mark(grid, survey, proven), from_json=not grid.separator)
-        for survey in surveys.values()
+        survey.decide(key, _decimal_mark(grid, survey, proven), from_json=not grid.separator)
+        for key, survey in surveys.items()
     ]
     names = distinct_names(list(surveys))
     return Table(dict(zip(names, columns, strict=True)), row_count, list(surveys), grid)

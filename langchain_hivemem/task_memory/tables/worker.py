@@ -15,7 +15,12 @@ import duckdb
 import psutil  # type: ignore[import-untyped]
 
 from langchain_hivemem.task_memory.tables.columns import quoted
-from langchain_hivemem.task_memory.tables.grid import TableError, distinct_names, printable
+from langchain_hivemem.task_memory.tables.grid import (
+    TableError,
+    as_typed,
+    distinct_names,
+    printable,
+)
 from langchain_hivemem.task_memory.tables.query import (
     OUT_OF_MEMORY,
     OUT_OF_TIME,
@@ -65,7 +70,7 @@ def main() -> None:
     watchdog.start()
     reply: Answer | TableError
     try:
-        reply = _answer(text, printable(query), limits, watchdog)
+        reply = _answer(text, as_typed(query), limits, watchdog)
     except TableError as error:
         reply = error
     except (MemoryError, duckdb.OutOfMemoryException):

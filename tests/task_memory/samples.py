@@ -1,0 +1,54 @@
+"""Content, tools and calls that the tests of task memory share."""
+
+import base64
+import io
+
+from langchain_core.tools import tool
+from PIL import Image
+
+from langchain_hivemem.handles import HANDLE
+
+LONG = "".join(f"Line {n} tells of the harbour and its boats.\n" for n in range(2000))
+MARKER = "zq7-planted-marker"
+NOWHERE = "hive://TaskMemory/" + "0" * 32
+
+
+def png(size=(40, 30)):
+    out = io.BytesIO()
+    Image.new("RGB", size, "teal").save(out, "PNG")
+    return out.getvalue()
+
+
+def image_block(data):
+    return {"type": "image", "base64": base64.b64encode(data).decode(), "mime_type": "image/png"}
+
+
+def returning(value, **options):
+    @tool(**options)
+    def fetch():
+        """Fetch it."""
+        return value
+
+    return fetch
+
+
+def request(tool, args):
+    return {"type": "tool_call", "name": tool.name, "args": args, "id": "call-1"}
+
+
+def run(tool, configurable=None, /, **args):
+    """Call a tool as an agent does, and return its message."""
+    return tool.invoke(request(tool, args), {"configurable": configurable or {}})
+
+
+def use(memory, name, configurable=None, /, *, off_prompt=None, **args):
+    [found] = [tool for tool in memory.tools(off_prompt=off_prompt) if tool.name == name]
+    return run(found, configurable, **args)
+
+
+def handles_in(message):
+    return [found[0] for found in HANDLE.finditer(str(getattr(message, "content", message)))]
+
+
+def handle_in(message):
+    return handles_in(message)[0]

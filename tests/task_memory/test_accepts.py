@@ -1,0 +1,142 @@
+import base64
+from typing import Annotated, Any
+
+import pytest
+from langchain_core.tools import StructuredTool, Tool, tool
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import BaseModel
+
+from tests.task_memory.samples import NOWHERE, handle_in, png, run
+
+
+class Order(BaseModel):
+    id: int
+
+
+def taking(annotation):
+    """Return a tool whose argument `body` has this annotation, and a list of what it received."""
+    received = []
+
+    @tool
+    def send(body: annotation, subject: str = "") -> str:
+        """Send it."""
+        received.extend([body, subject])
+        return "sent"
+
+    return send, received
+
+
+@pytest.mark.parametrize(
+    ("annotation", "data", "expected"),
+    [
+        (str, "héllo", "héllo"),
+        (str, {"id": 1}, '{"id": 1}'),
+        (bytes, png(), png()),
+        (bytes, "héllo", "héllo".encode()),
+        (Annotated[bytes | None, "The picture"], png(), png()),
+        (dict, {"id": 1}, {"id": 1}),
+        (list[Order], '{"id": 1}\n{"id": 2}\n', [Order(id=1), Order(id=2)]),
+        (Order, '\ufeff{"id": 1}', Order(id=1)),
+        (str | bytes, png(), png()),
+        (Any, "text", "text"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_tool_receives_the_content_as_its_annotation_asks(memory, annotation, data, expected):
+    send, received = taking(annotation)
+    handle = memory.put(data)
+
+    run(memory.wrap(send, accepts=["body"]), body=handle, subject=handle)
+
+    assert received == [expected, handle]
+
+
+def test_the_argument_is_advertised_as_a_string(memory):
+    send, _ = taking(Annotated[list[Order], "The orders."])
+
+    schema = convert_to_openai_tool(memory.wrap(send, accepts=["body"]))["function"]["parameters"]
+
+    assert schema["properties"]["body"]["type"] == "string"
+    assert schema["properties"]["body"]["description"].startswith("The orders. Takes a hive://")
+    assert schema["required"] == ["body"]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "given", "expected"),
+    [
+        (str, "plain words", "plain words"),
+        (str, "d41d8cd98f00b204e9800998ecf8427e", "d41d8cd98f00b204e9800998ecf8427e"),
+        (str, f"{NOWHERE} has the data", f"{NOWHERE} has the data"),
+        (dict, '{"id": 1}', {"id": 1}),
+        (dict, {"id": 1}, {"id": 1}),
+    ],
+)
+def test_a_value_that_is_no_handle_arrives_as_it_is(memory, annotation, given, expected):
+    send, received = taking(annotation)
+    run(memory.wrap(send, accepts=["body"]), body=given)
+    assert received[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("annotation", "handle", "cause"),
+    [
+        (str, lambda _: NOWHERE, "no artifact"),
+        (str, lambda _: NOWHERE[:-5], "not a handle"),
+        (str, lambda memory: memory.put(png()), "does not hold text"),
+        (dict, lambda memory: memory.put("prose"), "does not hold JSON"),
+    ],
+)
+def test_a_handle_that_will_not_do_is_an_error_and_the_tool_does_not_run(
+    memory, annotation, handle, cause
+):
+    send, received = taking(annotation)
+
+    message = run(memory.wrap(send, accepts=["body"]), body=handle(memory))
+
+    assert (message.status, received) == ("error", [])
+    assert cause in message.content
+
+
+async def test_a_json_schema_tool_receives_text_json_or_base64(memory):
+    received = {}
+
+    async def upload(**arguments):
+        received.update(arguments)
+        return "done"
+
+    properties = {
+        "note": {"type": "string"},
+        "rows": {"anyOf": [{"type": "array"}, {"type": "null"}]},
+        "file": {"type": "string", "contentEncoding": "base64"},
+    }
+    schema = {"type": "object", "properties": properties}
+    original = StructuredTool(name="upload", args_schema=schema, coroutine=upload)
+    handles = dict(zip(properties, map(memory.put, ("hi", [1], png())), strict=True))
+
+    await memory.wrap(original, accepts=properties).ainvoke(handles)
+
+    assert received == {"note": "hi", "rows": [1], "file": base64.b64encode(png()).decode()}
+
+
+def test_a_single_input_tool_takes_a_handle(memory):
+    shout = memory.wrap(Tool("shout", str.upper, "Shout."), accepts=["tool_input"])
+
+    assert shout.invoke(memory.put("hi")) == "HI"
+    assert shout.invoke({"__arg1": memory.put("hi")}) == "HI"
+
+
+def test_what_a_tool_makes_from_sealed_content_is_sealed_unless_it_is_released(memory):
+    send, _ = taking(str)
+    handle = memory.put("secret", off_prompt=True)
+    released = memory.wrap(send, accepts=["body"], off_prompt=False)
+
+    sealed = run(memory.wrap(send, accepts=["body"]), body=handle)
+
+    assert sealed.content == f"Sealed as {handle_in(sealed)}. Pass this handle to a tool."
+    assert run(released, body=handle).content == "sent"
+    assert run(released, {"off_prompt": "auto"}, body=handle).content.startswith("Sealed")
+
+
+def test_an_unknown_argument_is_named_at_once(memory):
+    with pytest.raises(ValueError, match=r"'text'.*body, subject"):
+        memory.wrap(taking(str)[0], accepts=["text"])

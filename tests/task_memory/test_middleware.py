@@ -1,0 +1,102 @@
+import json
+
+import pytest
+from langchain.agents import create_agent
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+
+from tests.support.models import ScriptedModel, call
+from tests.support.openai_server import OpenAIServer
+from tests.task_memory.samples import LONG, NOWHERE, handle_in, image_block, png, returning
+
+
+def results(memory, tools, script, **settings):
+    model = ScriptedModel(script=[*script, "Done."])
+    agent = create_agent(model, tools, middleware=[memory.middleware(**settings)])
+    return agent.invoke({"messages": ["Go."]})["messages"][2::2]
+
+
+def test_a_slice_near_the_threshold_is_not_diverted_again(stored):
+    script = [call("fetch"), lambda prompt: call("memory_read", handle=handle_in(prompt[-1]))]
+
+    _, read = results(stored, [returning(LONG)], script)
+
+    assert read.content.startswith(LONG[:5000])
+    assert len(stored.artifacts()) == 1
+
+
+def test_the_run_goes_on_after_a_wrong_handle_or_an_unknown_tool(memory):
+    script = [call("memory_read", handle=NOWHERE), call("missing"), call("memory_read")]
+    assert [message.status for message in results(memory, [], script)] == ["error"] * 3
+
+
+@pytest.mark.parametrize(
+    ("output", "off_prompt"),
+    [(png(), "auto"), ([image_block(png())], True)],
+    ids=["bytes", "block"],
+)
+def test_an_image_reaches_another_tool_byte_for_byte(stored, output, off_prompt):
+    received = []
+
+    @tool
+    def publish(image: bytes) -> str:
+        """Publish."""
+        received.append(image)
+        return "published"
+
+    script = [call("fetch"), lambda prompt: call("publish", image=handle_in(prompt[-1]))]
+    settings = {"off_prompt": {"fetch": off_prompt}, "accepts": {"publish": ["image"]}}
+
+    results(stored, [returning(output), publish], script, **settings)
+
+    assert received == [png()]
+
+
+def test_a_tool_that_is_wrapped_already_keeps_its_settings(memory):
+    [message] = results(memory, [memory.wrap(returning("x"), off_prompt=True)], [call("fetch")])
+
+    assert message.content.startswith("Sealed")
+    assert len(memory.artifacts()) == 1
+
+
+def test_one_memory_tool_can_be_released(memory):
+    handle = memory.put("pay\n10\n20\n", off_prompt=True)
+    script = [
+        call("memory_sql", handle=handle, query="SELECT sum(pay) AS total FROM data"),
+        call("memory_search", handle=handle, query="pay"),
+    ]
+
+    total, found = results(memory, [], script, off_prompt={"memory_sql": False})
+
+    assert total.content == "total\n30\n"
+    assert found.content.startswith("Sealed")
+
+
+def test_released_tools_that_the_agent_is_given_stay_released(memory):
+    script = [call("memory_search", handle=memory.put("pay day", off_prompt=True), query="pay")]
+    assert "pay day" in results(memory, memory.tools(off_prompt=False), script)[0].content
+
+
+def test_a_misspelt_tool_name_is_warned_of(memory):
+    with pytest.warns(UserWarning, match="fecth"):
+        results(memory, [returning("x")], [call("fetch")], off_prompt={"fecth": True})
+
+
+async def test_openai_is_offered_the_memory_tools_and_a_string_for_a_handle(memory):
+    @tool
+    def plot(points: list[float]) -> str:
+        """Plot."""
+        return f"{len(points)} points"
+
+    arguments = json.dumps({"points": memory.put([1.5, 2.5])})
+    plotting = {"id": "1", "type": "function", "function": {"name": "plot", "arguments": arguments}}
+    replies = iter([{"role": "assistant", "content": None, "tool_calls": [plotting]}, "Done."])
+    with OpenAIServer(lambda _: next(replies)) as server:
+        model = ChatOpenAI(model="gpt-4o-mini", base_url=server.url, api_key="none")
+        middleware = memory.middleware(accepts={"plot": ["points"]})
+        await create_agent(model, [plot], middleware=[middleware]).ainvoke({"messages": ["Go."]})
+
+    offered = {tool["function"]["name"]: tool["function"] for tool in server.requests[0]["tools"]}
+    assert list(offered) == ["memory_read", "memory_search", "memory_sql", "plot"]
+    assert offered["plot"]["parameters"]["properties"]["points"]["type"] == "string"
+    assert server.requests[1]["messages"][-1]["content"] == "2 points"

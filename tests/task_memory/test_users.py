@@ -1,0 +1,79 @@
+import pytest
+from langchain_core.tools import tool
+
+from langchain_hivemem import HiveMemError, TaskMemory
+from tests.support.models import ScriptedModel
+from tests.task_memory.samples import LONG, MARKER, NOWHERE, handle_in, returning, run, use
+
+ANN, BOB = {"user_id": "ann"}, {"user_id": "bob"}
+ARGUMENTS = {
+    "memory_read": {},
+    "memory_search": {"query": "harbour"},
+    "memory_sql": {"query": "SELECT * FROM data"},
+    "memory_query": {"question": "What?"},
+    "memory_summarize": {},
+    "memory_extract": {"format": "csv", "fields": ["name"]},
+    "memory_save": {"path": "out.txt"},
+}
+
+
+@tool
+def echo(text: str) -> str:
+    """Say it again."""
+    return text[:100]
+
+
+@pytest.mark.parametrize("other", [BOB, {}], ids=["another user", "no user"])
+def test_no_route_opens_another_users_handle(location, tmp_path, other):
+    llm = ScriptedModel(script=[])
+    with TaskMemory(location, llm=llm, save_dir=tmp_path / "out", embeddings=False) as memory:
+        handle = handle_in(run(memory.wrap(returning(MARKER + LONG)), ANN))
+        unknown = use(memory, "memory_read", other, handle=NOWHERE).content
+
+        answers = [
+            use(memory, name, other, handle=handle, user_id="ann", **arguments)
+            for name, arguments in ARGUMENTS.items()
+        ]
+        answers.append(run(memory.wrap(echo, accepts=["text"]), other, text=handle))
+
+        assert {answer.content for answer in answers} == {unknown.replace(NOWHERE, handle)}
+        assert MARKER in use(memory, "memory_read", ANN, handle=handle).content
+        assert MARKER in memory.load(handle).text
+
+
+def test_a_handle_made_with_no_user_opens_for_all_but_what_is_made_from_it_does_not(stored):
+    shared = stored.put("n\n1\n2\n")
+
+    made = use(stored, "memory_sql", ANN, handle=shared, query="FROM data", as_handle=True)
+
+    assert use(stored, "memory_read", BOB, handle=shared).status == "success"
+    assert use(stored, "memory_read", BOB, handle=handle_in(made)).status == "error"
+
+
+def test_put_inside_a_run_belongs_to_the_runs_user(memory):
+    @tool
+    def export() -> str:
+        """Export."""
+        return memory.put("hers")
+
+    handle = run(export, ANN).content
+
+    assert use(memory, "memory_read", ANN, handle=handle).status == "success"
+    assert use(memory, "memory_read", BOB, handle=handle).status == "error"
+
+
+def test_require_user_refuses_a_run_with_none_before_the_tool_runs():
+    memory, calls = TaskMemory(":memory:", require_user=True), []
+
+    @tool
+    def charge() -> str:
+        """Charge."""
+        calls.append(1)
+        return "done"
+
+    with pytest.raises(HiveMemError, match="user_id"):
+        run(memory.wrap(charge))
+    with pytest.raises(HiveMemError, match="user_id"):
+        use(memory, "memory_read", handle=memory.put("shared"))
+    assert calls == []
+    assert run(memory.wrap(charge), ANN).content == "done"
