@@ -52,7 +52,9 @@ def groups_backward(newest_first: Iterable[Numbered], *, closed: bool = False) -
 
 
 def _makes_calls(message: AIMessage) -> bool:
-    return bool(_calls(message)) or "function_call" in message.additional_kwargs
+    return (
+        bool(message.tool_calls or _calls(message)) or "function_call" in message.additional_kwargs
+    )
 
 
 def _calls(message: AIMessage) -> list[tuple[str, str | None]]:

@@ -54,7 +54,7 @@ class ModelMeter:
         tokens = _PER_MESSAGE
         for part in _parts(message):
             if isinstance(part, str):
-                tokens += self._text(part, limit)
+                tokens += self._text(part, limit - tokens)
             elif isinstance(part, int):
                 tokens += part
             else:
