@@ -46,12 +46,13 @@ class Database:
         On SQLite it runs alone. On PostgreSQL it runs beside other writes, except those that
         name the same `lock`, and each statement sees what they have committed.
         """
-        return self._open_pool().transaction(write=True, lock=lock)
+        return self._open_pool().write(lock)
 
     def scrub(self, *, rewrite: bool = False) -> None:
         """After a deletion, remove its traces from SQLite's files.
 
-        `rewrite` copies the whole database, which leaves none at all. It is for erasing a user.
+        Only copying the whole database leaves none at all. A small one is always copied, and a
+        large one if `rewrite` says that the wait is worth it, as it is for erasing a user.
         """
         with self._open_pool().connection(write=True) as connection:
             self._pool.backend.scrub(connection, rewrite=rewrite)

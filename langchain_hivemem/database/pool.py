@@ -4,9 +4,10 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from weakref import WeakSet
+from weakref import WeakSet, proxy
 
 from langchain_hivemem.database.backend import Backend, Connection
+from langchain_hivemem.database.group_commit import GroupCommit
 from langchain_hivemem.database.transaction import Transaction
 from langchain_hivemem.errors import StorageError
 
@@ -23,6 +24,15 @@ class Pool:
     def __del__(self) -> None:
         for connection in self._idle:
             connection.close()
+
+    @contextmanager
+    def write(self, lock: str | None) -> Iterator[Transaction]:
+        shared = self.backend.single_writer and not self.backend.in_memory
+        try:
+            with self._group.write() if shared else self.transaction(write=True, lock=lock) as tx:
+                yield tx
+        except self.backend.driver_error as error:
+            raise StorageError(self.backend.explain(error)) from None
 
     @contextmanager
     def transaction(self, *, write: bool, lock: str | None = None) -> Iterator[Transaction]:
@@ -105,6 +115,8 @@ class Pool:
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
+        pool = proxy(self)  # A cycle would keep the connections open until a garbage collection.
+        self._group = GroupCommit(lambda: pool.transaction(write=True))
         self._lent = 0
         self._writing = self._paused = False
 

@@ -5,6 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from langchain_hivemem.database.backend import Backend, Connection
@@ -15,6 +16,8 @@ logger = logging.getLogger(__name__)
 FILE_NAME = "hivemem.db"
 _APPLICATION_ID = int.from_bytes(b"Hive")
 _BUSY_SECONDS = 60.0
+_SIZE = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+_QUICK_REWRITE_BYTES = 16_000_000
 _ADVICE = {
     sqlite3.SQLITE_NOTADB: "move that file away, or choose another location",
     sqlite3.SQLITE_CORRUPT: "restore it from a backup",
@@ -82,6 +85,9 @@ class SQLite(Backend):
         # free part of a page when it moved. Only a rewrite reaches those.
         if rewrite:
             connection.execute("VACUUM")
+        elif connection.execute(_SIZE).fetchall()[0][0] <= _QUICK_REWRITE_BYTES:
+            with suppress(sqlite3.OperationalError):  # The disk may be full.
+                connection.execute("VACUUM")
         if not _retry(lambda: _empty_wal(connection)):
             logger.warning("%s is busy; deleted text stays in its -wal file for now", self.name)
 

@@ -1,4 +1,6 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -88,3 +90,39 @@ def test_a_pooler_in_transaction_mode_can_sit_in_between(pgbouncer, postgres_url
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(increment, [database] * 50))
     assert total(database) == 50
+
+
+def test_of_writes_that_share_a_commit_only_the_failing_ones_are_undone(folder):
+    database = with_counter(folder)
+
+    def write(number):
+        with suppress(KeyError), database.write() as tx:
+            tx.run("INSERT INTO counter VALUES (?)", number)
+            time.sleep(0.001)  # Others queue up meanwhile.
+            if number % 3 == 0:
+                raise KeyError
+        with database.read() as tx:
+            return tx.value("SELECT count(*) FROM counter WHERE n = ?", number)
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(write, range(1, 91))) == [1, 1, 0] * 30
+
+
+def test_when_a_shared_transaction_is_lost_every_write_in_it_fails(folder):
+    database = with_counter(folder)
+
+    def write(number):
+        try:
+            with database.write() as tx:
+                tx.run("INSERT INTO counter VALUES (?)", number)
+                time.sleep(0.001)
+                if number % 5 == 0:  # Undoes the whole transaction, as a full disk can.
+                    tx.run("INSERT OR ROLLBACK INTO counter (rowid) VALUES (1)")
+        except HiveMemError:
+            return None
+        return number
+
+    with ThreadPoolExecutor(8) as threads:
+        acknowledged = set(threads.map(write, range(1, 91))) - {None}
+    with database.read() as tx:
+        assert {n for (n,) in tx.all("SELECT n FROM counter WHERE n > 0")} == acknowledged
