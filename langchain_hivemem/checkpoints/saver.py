@@ -138,7 +138,8 @@ class HiveSaver(ThreadedSaver, Closeable):
 
     def delete_history(self, history_key: str) -> int:
         """Delete every thread of a history key, and return how many."""
-        return self._delete(Selection(history_key=identifier(history_key, "history_key")))
+        key = identifier(history_key, "history_key")
+        return self._delete(Selection(history_key=key), rewrite=True)
 
     def delete_user(self, user_id: str) -> int:
         """Delete every thread of a user, leaving no trace in the files, and return how many."""

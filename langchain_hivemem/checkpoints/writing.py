@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointMetadata
@@ -11,11 +12,13 @@ from langchain_hivemem.checkpoints import lookback, seeds, trimming
 from langchain_hivemem.checkpoints.conversation import Conversation
 from langchain_hivemem.checkpoints.runs import Run
 from langchain_hivemem.checkpoints.storage import deletion, sequences, values
-from langchain_hivemem.checkpoints.storage.items import id_of, pieces_of
+from langchain_hivemem.checkpoints.storage.items import pieces_of
 from langchain_hivemem.checkpoints.storage.storage import Storage
 from langchain_hivemem.checkpoints.storage.thread import Saved, Thread, Write, header_of
 
 logger = logging.getLogger(__name__)
+
+_SAME_USE = 100_000  # Writes this many microseconds after a checkpoint spare the index an update.
 
 
 def put(
@@ -35,6 +38,7 @@ def put(
             logger.warning("Thread %r was deleted, so this run is not saved", run.thread_id)
         else:
             draft.save(thread, run.checkpoint_id, parent)
+            thread.mark_used(run.options.retention)
 
 
 def put_writes(
@@ -53,6 +57,8 @@ def put_writes(
         if not deletion.turn_away_writes(thread.tx, thread.row, checkpoint_id):
             stored = [Write(task_path, task_id, n, name, d(thread.items)) for n, name, d in drafts]
             thread.save_writes(run.namespace, checkpoint_id, stored)
+            if thread.now - thread.row.updated_at > _SAME_USE:
+                thread.mark_used(run.options.retention)
 
 
 @contextmanager
@@ -157,4 +163,4 @@ class _Draft:
 
 def _lacks_ids(messages: object) -> bool:
     """`add_messages` gives every message an id. Other reducers, such as `operator.add`, do not."""
-    return type(messages) is list and not all(map(id_of, messages))
+    return type(messages) is list and not all(map(getattr, messages, repeat("id"), repeat(None)))

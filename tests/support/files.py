@@ -1,9 +1,15 @@
 """Looking at what a location left on disk."""
 
+import re
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+
+import zstandard
+
+from langchain_hivemem.checkpoints.storage import compression
 
 
 def contents(folder):
@@ -17,4 +23,18 @@ def contents(folder):
 
 
 def files_holding(folder, text):
-    return [name for name, data in contents(folder).items() if text.encode() in data]
+    """Return the files in which `text` stands, as it is or in a small compressed row."""
+    return [
+        name
+        for name, data in contents(folder).items()
+        if any(text.encode() in found for found in (data, *decompressed(data)))
+    ]
+
+
+def decompressed(data):
+    decompressor = zstandard.ZstdDecompressor(compression.DICTIONARY)
+    for frame in re.finditer(re.escape(compression.MAGIC), data):
+        with suppress(zstandard.ZstdError):
+            yield decompressor.decompressobj().decompress(
+                data[frame.start() : frame.start() + 4096]
+            )

@@ -10,7 +10,7 @@ MAGIC = zstandard.FRAME_HEADER
 
 # Part of the format: stored rows refer to these bytes, so they never change. Most rows are a few
 # hundred bytes of LangGraph's own field names, too short to compress without a dictionary.
-_DICTIONARY = zstandard.ZstdCompressionDict(
+DICTIONARY = zstandard.ZstdCompressionDict(
     b"".join(
         map(
             ormsgpack.packb,
@@ -50,7 +50,7 @@ def compress(record: object, level: int = 3) -> bytes:
     try:
         compressor = _compressors[level].pop()
     except IndexError:
-        compressor = zstandard.ZstdCompressor(level, _DICTIONARY, write_checksum=True)
+        compressor = zstandard.ZstdCompressor(level, DICTIONARY, write_checksum=True)
     data = compressor.compress(ormsgpack.packb(record))
     _compressors[level].append(compressor)
     return data
@@ -60,7 +60,7 @@ def decompress(data: bytes) -> Any:
     try:
         decompressor = _decompressors.pop()
     except IndexError:
-        decompressor = zstandard.ZstdDecompressor(_DICTIONARY)
+        decompressor = zstandard.ZstdDecompressor(DICTIONARY)
     record = ormsgpack.unpackb(decompressor.decompress(data))
     _decompressors.append(decompressor)
     return record

@@ -32,7 +32,7 @@ def delete(database: Database, selection: Selection, now: int, *, rewrite: bool 
             queries.drop_old_marks(tx, now - _MARK_LIFETIME)
             delete_rows(tx, batch, now)
         deleted += len(batch)
-    if deleted or rewrite:
+    if deleted:
         database.scrub(rewrite=rewrite)
     return deleted
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import ormsgpack
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from pydantic import BaseModel
 
 _CLASSES: dict[str, type[BaseMessage]] = {
     "human": HumanMessage,
@@ -26,7 +27,17 @@ _ONLY_PLAIN = (
     | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
-_set = object.__setattr__
+# What pydantic's own constructor ends by doing. The values were validated when they were stored.
+_new, _unpackb = object.__new__, ormsgpack.unpackb
+_set_fields, _set_extra, _set_names, _set_private = (
+    vars(BaseModel)[slot].__set__
+    for slot in (
+        "__dict__",
+        "__pydantic_extra__",
+        "__pydantic_fields_set__",
+        "__pydantic_private__",
+    )
+)
 
 
 def pack_all(messages: Iterable[Any]) -> list[bytes] | None:
@@ -38,7 +49,7 @@ def pack_all(messages: Iterable[Any]) -> list[bytes] | None:
     packb, kinds = ormsgpack.packb, _KINDS
     try:
         return [
-            packb((kinds[type(m)], m.__dict__, m.__pydantic_extra__), option=_ONLY_PLAIN)
+            packb((kinds[type(m)], m.__dict__, m.__pydantic_extra__), None, _ONLY_PLAIN)
             for m in messages
         ]
     except (KeyError, ormsgpack.MsgpackEncodeError):
@@ -52,15 +63,13 @@ def pack(message: object) -> bytes | None:
 
 def unpack(packed: bytes) -> BaseMessage:
     """Return a new message that shares nothing with any other."""
-    kind, fields, extra = ormsgpack.unpackb(packed)
-    names = set(fields)
-    if names != _FIELDS[kind]:  # Another version of langchain-core wrote it.
+    kind, fields, extra = _unpackb(packed)
+    names = _FIELDS[kind]
+    if fields.keys() != names:  # Another version of langchain-core wrote it.
         return _CLASSES[kind](**fields | (extra or {}))
-    if extra:
-        names.update(extra)
-    message = object.__new__(_CLASSES[kind])
-    _set(message, "__dict__", fields)
-    _set(message, "__pydantic_extra__", extra)
-    _set(message, "__pydantic_fields_set__", names)
-    _set(message, "__pydantic_private__", None)
+    message = _new(_CLASSES[kind])
+    _set_fields(message, fields)
+    _set_extra(message, extra)
+    _set_names(message, names.union(extra) if extra else names.copy())
+    _set_private(message, None)
     return message

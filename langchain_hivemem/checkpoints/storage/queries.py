@@ -105,11 +105,9 @@ def insert_thread(tx: Transaction, row: ThreadRow) -> int:
     )
 
 
-def update_thread(tx: Transaction, row: ThreadRow) -> None:
-    tx.run(
-        "UPDATE threads SET updated_at = ?, retention = ?, started = ?, revision = ? WHERE id = ?",
-        *(row.updated_at, row.retention, row.started, row.revision, row.id),
-    )
+def update_thread(tx: Transaction, thread: int, columns: dict[str, int]) -> None:
+    assignments = ", ".join(f"{column} = ?" for column in columns)
+    tx.run(f"UPDATE threads SET {assignments} WHERE id = ?", *columns.values(), thread)
 
 
 def copy_content(tx: Transaction, source: int, target: int) -> None:

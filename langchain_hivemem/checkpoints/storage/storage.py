@@ -51,9 +51,7 @@ class Storage:
                     0, thread_id, history_key, user_id, now, now, retention, 0, secret, 0
                 )
                 row = replace(row, id=queries.insert_thread(tx, row))
-            thread = Thread(tx, row, self.cache, self.codec, now)
-            thread.row = replace(row, updated_at=now, retention=retention or row.retention)
-            yield thread
+            yield (thread := Thread(tx, row, self.cache, self.codec, now))
             thread.finish()
 
     def copy(self, source_id: str, target_id: str) -> None:

@@ -56,7 +56,7 @@ class Thread:
     ) -> None:
         self.tx, self.row, self.codec, self.now = tx, row, codec, now
         self._caches = cache
-        self._stored_row = row
+        self._updates: dict[str, int] = {}
 
     @cached_property
     def items(self) -> Items:
@@ -76,10 +76,16 @@ class Thread:
         """Write what is left to write. Call it last in the transaction."""
         if "blocks" in self.__dict__:
             if (revision := self.blocks.save()) is not None:
-                self.row = replace(self.row, revision=revision)
+                self._updates["revision"] = revision
             self._caches.put((self.row.id, self.row.secret), self._cache)
-        if self.row != self._stored_row:
-            queries.update_thread(self.tx, self.row)
+        if self._updates:
+            queries.update_thread(self.tx, self.row.id, self._updates)
+
+    def mark_used(self, retention: int | None) -> None:
+        """Start the thread's idle time again. With no `retention`, it keeps the one it has."""
+        self._updates["updated_at"] = self.now
+        if retention is not None and retention != self.row.retention:
+            self._updates["retention"] = retention
 
     def checkpoint(self, namespace: str, checkpoint_id: str | None = None) -> Saved | None:
         """Return the checkpoint of that id, or else the latest."""
@@ -126,7 +132,7 @@ class Thread:
             *(saved.namespace, saved.id, saved.parent_id, saved.run_id, int(saved.hidden), body),
         )
         if not saved.namespace and not self.row.started:
-            self.row = replace(self.row, started=1)
+            self.row, self._updates["started"] = replace(self.row, started=1), 1
 
     def writes(self, namespace: str, checkpoint_ids: Collection[str]) -> dict[str, list[Write]]:
         """Return the writes of each checkpoint, in the order in which LangGraph applies them."""

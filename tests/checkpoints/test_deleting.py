@@ -1,0 +1,152 @@
+from datetime import timedelta
+
+import pytest
+from langchain_core.messages import AIMessage, RemoveMessage
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, interrupt
+
+from langchain_hivemem import HiveMemError, HiveSaver
+from langchain_hivemem.database import Database
+from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with
+from tests.checkpoints.test_storage import noise, stored_bytes
+from tests.support.files import files_holding
+
+
+def ids(saver, **filters):
+    return [thread.thread_id for thread in saver.threads(**filters)]
+
+
+def test_pruning_leaves_one_checkpoint_whose_state_is_whole(location, channel):
+    saver = HiveSaver(location)
+    graph = chat_graph(saver, channel)
+    for turn in "123456":
+        say(graph, turn, "a")
+    before, size = say(graph, "ask", "a"), stored_bytes(location)
+    saver.prune(["a"])
+    assert len(list(saver.list(on("a")))) == 1
+    assert stored_bytes(location) < size / 2
+    chat_graph(HiveSaver(location), channel).invoke(Command(resume="yes"), on("a"))
+    assert shown(graph, "a") == [*before, "yes", "re yes"]
+
+
+@pytest.mark.parametrize("channel", ["add_messages", "transcript"])
+def test_pruning_erases_a_message_that_was_removed(folder, channel):
+    saver, text = HiveSaver(folder), noise(16)
+    graph = chat_graph(saver, channel)
+    say(graph, text, "a")
+    say(graph, "2", "a")
+    first_turn = graph.get_state(on("a")).values["messages"][:2]
+    graph.update_state(on("a"), {"messages": [RemoveMessage(m.id) for m in first_turn]})
+    assert files_holding(folder, text)
+    saver.prune(["a"])
+    assert not files_holding(folder, text)
+    graph.update_state(on("a"), {"messages": first_turn})
+    assert shown(chat_graph(HiveSaver(folder), channel), "a") == ["2", "re 2", text, f"re {text}"]
+
+
+def test_deleting_runs_keeps_the_others_whole(location, channel):
+    saver = HiveSaver(location)
+    graph = chat_graph(saver, channel)
+    for run in "123":
+        say(graph, run, on("a") | {"metadata": {"run_id": run}})
+    saver.delete_for_runs(["1", "3"])
+    assert {saved.metadata["run_id"] for saved in saver.list(on("a"))} == {"2"}
+    assert say(graph, "4", "a") == ["1", "re 1", "2", "re 2", "4", "re 4"]
+
+
+def test_a_copy_goes_on_by_itself(location, channel):
+    saver = HiveSaver(location)
+    graph = chat_graph(saver, channel)
+    say(graph, "1", "a")
+    saver.copy_thread("a", "b")
+    say(graph, "2", "a")
+    with pytest.raises(HiveMemError, match="'b' exists already"):
+        saver.copy_thread("a", "b")
+    saver.delete_thread("a")
+    assert say(graph, "3", "b") == ["1", "re 1", "3", "re 3"]
+
+
+def test_a_deleted_threads_text_leaves_the_files_and_its_space_is_used_again(folder):
+    saver, text = HiveSaver(folder), noise(16)
+    graph, sizes = chat_graph(saver), []
+    for round_ in range(3):
+        say(graph, text, text)
+        say(graph, noise(300_000, round_), text)
+        assert files_holding(folder, text)
+        saver.delete_thread(text)
+        assert not files_holding(folder, text)
+        sizes.append((folder / "hivemem.db").stat().st_size)
+    assert sizes[2] < sizes[0] + 50_000
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize("ending", ["answer", "interrupt"])
+def test_a_thread_deleted_under_a_run_does_not_come_back(location, channel, durability, ending):
+    saver = HiveSaver(location)
+    say(chat_graph(saver, channel), "1", "a")
+
+    def delete(_):
+        HiveSaver(location).delete_thread("a")
+        return {"messages": [AIMessage("deleted")]}
+
+    builder = StateGraph(state_with(channel)).add_edge(START, "delete")
+    builder.add_sequence(
+        [
+            delete,
+            ("subgraph", chat_graph(None, channel)),
+            ("last", lambda _: interrupt("wait") if ending == "interrupt" else {"extra": 1}),
+        ]
+    )
+    say(builder.compile(checkpointer=saver), "2", "a", durability=durability)
+    with Database(location).read() as tx:
+        assert (tx.value("SELECT count(*) FROM threads"), stored_bytes(location)) == (0, 0)
+    assert say(chat_graph(saver, channel), "3", "a") == ["3", "re 3"]
+    assert shown(chat_graph(HiveSaver(location), channel), "a") == ["3", "re 3"]
+
+
+def test_delete_thread_leaves_the_replayed_copies_and_delete_history_reaches_them(location):
+    saver = HiveSaver(location, lookback_days=1, history_key="news")
+    graph = chat_graph(saver)
+    say(graph, "1", "a")
+    say(graph, "2", "b")
+    say(graph, "3", on("c", history_key="sport"))
+    saver.delete_thread("a")
+    assert (shown(graph, "b")[0], shown(graph, "new")[0]) == ("1", "2")
+    assert saver.delete_history("news") == 1
+    assert ids(saver) == ["c"]
+
+
+def test_threads_are_listed_newest_first_and_expire_by_idle_time(location, clock):
+    saver, began = HiveSaver(location, clock=clock), clock()
+    for config in [on("a", history_key="k"), on("b", user_id="u"), on("c"), on("a")]:
+        say(chat_graph(saver), "1", config)
+        clock.advance(days=1)
+    first = saver.threads()[0]
+    assert (first.history_key, first.user_id, first.created_at) == ("k", None, began)
+    assert first.updated_at == began + timedelta(days=3)
+    assert ids(saver) == ["a", "c", "b"]
+    assert ids(saver, since="2d") == ids(saver, limit=2) == ["a", "c"]
+    assert (ids(saver, history_key="k"), ids(saver, user_id="u")) == (["a"], ["b"])
+    assert saver.expire(timedelta(hours=36)) == 2
+    assert ids(saver) == ["a"]
+
+
+def test_retention_deletes_only_what_was_stamped_and_only_once_it_is_idle(location, clock):
+    keeping = HiveSaver(location, clock=clock)
+    passing = chat_graph(HiveSaver(location, clock=clock, retention=timedelta(days=2)))
+    say(chat_graph(keeping), "1", "kept")
+    size = stored_bytes(location)
+    for _ in range(3):
+        state = say(passing, "1", "stamped")
+        clock.advance(days=1)
+    assert len(state) == 6
+    clock.advance(days=1)
+    assert (ids(keeping), shown(passing, "stamped")) == (["kept"], [])
+    HiveSaver(location, clock=clock)
+    assert stored_bytes(location) == size
+    assert say(passing, "2", "stamped") == shown(passing, "stamped") == ["2", "re 2"]
+
+
+def test_one_id_where_a_list_belongs_is_refused(folder):
+    with pytest.raises(ValueError, match=r"must be a list, such as \['abc'\]"):
+        HiveSaver(folder).prune("abc", strategy="delete")

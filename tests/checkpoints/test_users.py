@@ -1,0 +1,84 @@
+import pytest
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command
+
+from langchain_hivemem import HiveMemError, HiveSaver
+from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with, texts
+from tests.checkpoints.test_storage import stored_bytes
+
+GUARDS = [{"lookback_days": 1, "history_key": "k"}, {"require_user": True}]
+
+
+def test_only_the_users_own_threads_are_replayed(location):
+    graph = chat_graph(HiveSaver(location, lookback_days=1, history_key="k"))
+    for user in ["u1", "u2", None]:
+        say(graph, str(user), on(f"of {user}", user_id=user))
+    for user in ["u1", "u2", None]:
+        assert shown(graph, on("new", user_id=user)) == [str(user), f"re {user}"]
+
+
+@pytest.mark.parametrize("options", GUARDS, ids=str)
+@pytest.mark.parametrize("stranger", ["u2", None])
+def test_anothers_thread_is_refused_and_nothing_is_written(location, options, stranger):
+    saver = HiveSaver(location, **options)
+    graph = chat_graph(saver)
+    say(graph, "private", on("a", user_id="u1"))
+    latest, size = saver.get_tuple(on("a", user_id="u1")), stored_bytes(location)
+    config = on("a", user_id=stranger)
+    exact = on("a", user_id=stranger, checkpoint_id=latest.checkpoint["id"])
+    for attempt in [
+        lambda: say(graph, "mine now", config),
+        lambda: graph.get_state(exact),
+        lambda: list(graph.get_state_history(config)),
+        lambda: graph.update_state(config, {"extra": 1}),
+        lambda: saver.put(exact, latest.checkpoint, {}, {}),
+        lambda: saver.put_writes(exact, [("extra", 1)], "task"),
+        lambda: saver.get_delta_channel_history(config=exact, channels=["messages"]),
+    ]:
+        with pytest.raises(HiveMemError, match="user_id") as caught:
+            attempt()
+        assert "u1" not in str(caught.value)
+    assert stored_bytes(location) == size
+
+
+def test_a_thread_with_no_user_does_not_open_to_one(location):
+    graph = chat_graph(HiveSaver(location, lookback_days=1, history_key="k"))
+    say(graph, "1", "a")
+    with pytest.raises(HiveMemError, match="does not belong to user 'u1'"):
+        shown(graph, on("a", user_id="u1"))
+
+
+def test_listing_across_threads_shows_a_run_only_its_own(location):
+    saver = HiveSaver(location, require_user=True)
+    for user in ["u1", "u2"]:
+        say(chat_graph(saver), "1", on(f"of {user}", user_id=user))
+
+    def threads(config):
+        return {saved.config["configurable"]["thread_id"] for saved in saver.list(config)}
+
+    assert threads({"configurable": {"user_id": "u1"}}) == {"of u1"}
+    assert threads(None) == {"of u1", "of u2"}
+
+
+@pytest.mark.parametrize("options", GUARDS, ids=str)
+@pytest.mark.parametrize("own_memory", [None, True])
+def test_returned_configs_work_for_their_user_in_subgraphs_too(location, options, own_memory):
+    builder = StateGraph(state_with("add_messages"))
+    builder.add_node("agent", chat_graph(own_memory, "delta")).add_edge(START, "agent")
+    graph = builder.compile(checkpointer=HiveSaver(location, **options))
+    say(graph, "ask", on("a", user_id="u1"))
+    state = graph.get_state(on("a", user_id="u1"), subgraphs=True)
+    inner = state.tasks[0].state
+    assert texts(inner.values["messages"]) == shown(graph, inner.config) == ["ask", "call ask"]
+    with pytest.raises(HiveMemError, match="user_id"):
+        graph.get_state(on("a", checkpoint_ns=inner.config["configurable"]["checkpoint_ns"]))
+    assert shown(graph, state.parent_config) == []
+    assert texts(graph.invoke(Command(resume="yes"), state.config)["messages"])[-1] == "re yes"
+
+
+def test_delete_user_counts_and_deletes_only_their_threads(location):
+    saver = HiveSaver(location)
+    for thread, user in [("a", 7), ("b", "7"), ("c", 77)]:
+        say(chat_graph(saver), "1", on(thread, user_id=user))
+    assert saver.delete_user("7") == 2
+    assert [thread.user_id for thread in saver.threads()] == ["77"]
