@@ -57,7 +57,7 @@ def remember(
 
     record = arguments(text, kind, reason, alternative, solution, prevention, category, supersedes)
     with opened(project, user) as notes:
-        saved = notes._remember(record)
+        [saved] = notes._save([record])
     output.say(saved.confirmation())
 
 

@@ -57,6 +57,8 @@ _loading: dict[int, threading.Lock] = {}
 
 @lru_cache(maxsize=2)
 def _load(model: str, file: str | None) -> "Encoder":
+    # ONNX Runtime would send usage reports to its maker, from threads that hang a fork at exit.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     from langchain_hivemem.embeddings.encoder import Encoder
     from langchain_hivemem.embeddings.model_files import locate
 

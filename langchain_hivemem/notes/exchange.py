@@ -5,10 +5,9 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, fields
-from typing import Any
 
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes import drafts, finding, namespaces
+from langchain_hivemem.notes import finding, namespaces
 from langchain_hivemem.notes.catalog import Selection
 from langchain_hivemem.notes.note import Note, from_item
 from langchain_hivemem.notes.notes import Notes
@@ -29,19 +28,12 @@ def export(notes: Notes, *, everything: bool) -> list[str]:
 
 def load(notes: Notes, data: bytes, overrides: dict[str, str]) -> list[Saved]:
     """Save every note in a file, or none. `overrides` replace the fields that the file gives."""
-    origin, checked, numbers = notes._origin(), [], []
-    for number, line in _lines(data):
-        try:
-            record = _record(line)
-            record = {**record, **overrides} if isinstance(record, dict) else record
-            checked.append(drafts.draft(record, _FIELDS, origin, notes._clock))
-            numbers.append(number)
-        except ArgumentError as error:
-            raise _at_line(number, error) from None
+    lines = dict(_lines(data))
     try:
-        return notes._save(checked)
+        return notes._save((_record(line, overrides) for line in lines.values()), _FIELDS)
     except Refusal as error:
-        raise _at_line(numbers[error.position], error) from None
+        number = list(lines)[error.position]
+        raise ArgumentError(f"line {number}: {error}. Nothing was imported.") from None
 
 
 def _line(note: Note) -> str:
@@ -58,9 +50,9 @@ def _lines(data: bytes) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _record(line: str) -> Any:
+def _record(line: str, overrides: dict[str, str]) -> object:
     try:
-        return json.loads(line, strict=False)
+        record = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", "too deep or too long")
         column = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
@@ -68,7 +60,4 @@ def _record(line: str) -> Any:
             f"this is not valid JSON ({reason}{column}); each line must be one whole note, "
             'such as {"text": "..."}'
         ) from None
-
-
-def _at_line(number: int, error: ArgumentError) -> ArgumentError:
-    return ArgumentError(f"line {number}: {error}. Nothing was imported.")
+    return {**record, **overrides} if isinstance(record, dict) else record

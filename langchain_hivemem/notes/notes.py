@@ -22,7 +22,7 @@ from langchain_hivemem.notes import attribution, drafts, erasure, finding, names
 from langchain_hivemem.notes.catalog import Mode, Selection
 from langchain_hivemem.notes.entries import Stored
 from langchain_hivemem.notes.note import Note, NoteType, checked_type, from_item, is_note
-from langchain_hivemem.notes.saving import Saved, save
+from langchain_hivemem.notes.saving import Refusal, Saved, each, save
 from langchain_hivemem.notes.store import HiveStore
 from langchain_hivemem.users import user_of
 
@@ -96,17 +96,14 @@ class Notes(Closeable):
         record = drafts.arguments(
             text, type, reason, alternatives, solution, prevention, category, supersedes, created_at
         )
-        return self._remember(record).note
+        return self._save([record])[0].note
 
     def remember_many(self, records: Iterable[Mapping[str, Any]]) -> int:
         """Save dicts of `remember`'s arguments, all or none. Return how many notes are new."""
-        origin, checked = self._origin(), []
-        for position, record in enumerate(records):
-            try:
-                checked.append(drafts.draft(record, drafts.ARGUMENTS, origin, self._clock))
-            except ArgumentError as error:
-                raise ArgumentError(f"records[{position}]: {error}; nothing was saved") from None
-        return sum(saved.is_new for saved in self._save(checked))
+        try:
+            return sum(saved.is_new for saved in self._save(records))
+        except Refusal as error:
+            raise ArgumentError(f"records[{error.position}]: {error}. Nothing was saved.") from None
 
     def search(
         self,
@@ -137,7 +134,7 @@ class Notes(Closeable):
             )
         wanted = {"type": type and checked_type(type), "author": _optional(author, "author")}
         selection = self._selection(all_projects, since)
-        selection = replace(selection, filter={name: each for name, each in wanted.items() if each})
+        selection = replace(selection, filter={name: one for name, one in wanted.items() if one})
         hits = finding.search(self._catalog, selection, query, mode, whole_number(limit, "limit"))
         notes = self._as_notes([item for item, _, _ in hits])
         return Listing(
@@ -221,14 +218,12 @@ class Notes(Closeable):
         thread_id = ((_run() or {}).get("configurable") or {}).get("thread_id")
         return "" if thread_id is None else str(thread_id)
 
-    def _origin(self) -> drafts.Origin:
+    def _save(
+        self, records: Iterable[object], allowed: Sequence[str] = drafts.ARGUMENTS
+    ) -> list[Saved]:
         session = self._session or self._thread_id() or attribution.session()
-        return drafts.Origin(self._project, self._user(), self._author, session)
-
-    def _remember(self, record: Mapping[str, Any]) -> Saved:
-        return self._save([drafts.draft(record, drafts.ARGUMENTS, self._origin(), self._clock)])[0]
-
-    def _save(self, checked: Sequence[Note]) -> list[Saved]:
+        origin = drafts.Origin(self._project, self._user(), self._author, session)
+        checked = each(lambda record: drafts.draft(record, allowed, origin, self._clock), records)
         return save(self._catalog, checked, self._store._default_ttl)
 
     def _selection(self, all_projects: bool = False, since: Since | None = None) -> Selection:

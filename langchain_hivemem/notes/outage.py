@@ -1,8 +1,8 @@
 """Going on without something that has failed."""
 
 import logging
-import time
 from collections.abc import Callable
+from time import monotonic
 from typing import TypeVar
 
 logger = logging.getLogger(__name__)
@@ -23,14 +23,14 @@ class Outage:
 
     def attempt(self, action: Callable[[], T]) -> T | None:
         """Return what `action` returns, or None if it fails or is paused."""
-        start = time.monotonic()
+        start = monotonic()
         if start < self._paused_until:
             return None
         try:
             result = action()
         except Exception as error:
-            if (spent := time.monotonic() - start) > _SLOW_SECONDS:
-                self._paused_until = time.monotonic() + min(20 * spent, _MAX_PAUSE_SECONDS)
+            if (spent := monotonic() - start) > _SLOW_SECONDS:
+                self._paused_until = monotonic() + min(20 * spent, _MAX_PAUSE_SECONDS)
             if not self._warned:
                 self._warned = True
                 logger.warning("%s. %s", str(error).rstrip(".") or repr(error), self._consequence)

@@ -2,8 +2,9 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from langchain_hivemem.clock import Clock
 from langchain_hivemem.database import Transaction
@@ -13,6 +14,9 @@ from langchain_hivemem.notes.catalog import Catalog
 from langchain_hivemem.notes.namespaces import Namespace
 from langchain_hivemem.notes.note import CONTENT, Note, from_item, is_note, to_entry
 from langchain_hivemem.notes.queries import items, postings
+
+Given = TypeVar("Given")
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -27,31 +31,41 @@ class Saved:
 
 
 class Refusal(ArgumentError):
-    """One of the drafts conflicts with what is stored."""
+    """One of several notes cannot be saved."""
 
     position = 0
 
 
+def each(step: Callable[[Given], Made], values: Iterable[Given]) -> list[Made]:
+    """Apply `step` to every value. A `Refusal` says which one was wrong."""
+    made: list[Made] = []
+    try:
+        for value in values:
+            made.append(step(value))
+    except ArgumentError as error:
+        refusal = Refusal(str(error))
+        refusal.position = len(made)
+        raise refusal from None
+    return made
+
+
 def save(catalog: Catalog, drafts: Sequence[Note], ttl: int | None) -> list[Saved]:
     """Save all of `drafts`, or none."""
-    homes = [namespaces.of_notes(draft.user_id, draft.project) for draft in drafts]
     by_home: defaultdict[Namespace, list[Note]] = defaultdict(list)
-    for home, draft in zip(homes, drafts, strict=True):
-        by_home[home].append(draft)
+    for draft in drafts:
+        by_home[_home(draft)].append(draft)
     clock = catalog.clock
     with catalog.changing() as changes:
         books = {home: _Book(_related(changes.tx, home, by_home[home], clock)) for home in by_home}
-        saved: list[Saved] = []
-        try:
-            for home, draft in zip(homes, drafts, strict=True):
-                saved.append(books[home].add(draft))
-        except Refusal as refusal:
-            refusal.position = len(saved)
-            raise
+        saved = each(lambda draft: books[_home(draft)].add(draft), drafts)
         for home, book in books.items():
             for note in book.changed.values():
                 changes.entries[home, note.id] = to_entry(note, clock, ttl)
     return saved
+
+
+def _home(note: Note) -> Namespace:
+    return namespaces.of_notes(note.user_id, note.project)
 
 
 def _related(tx: Transaction, home: Namespace, drafts: list[Note], clock: Clock) -> list[Note]:
@@ -75,7 +89,7 @@ class _Book:
         same = None if draft.superseded_by else self._current.get(_content(draft))
         existing = self._by_id.get(draft.id, same)
         if existing and _content(existing) != _content(draft):
-            raise Refusal(
+            raise ArgumentError(
                 f"the id {draft.id} belongs to a note that says something else; "
                 'to replace that note, rename "id" to "supersedes"'
             )
@@ -95,12 +109,12 @@ class _Book:
             self._put(replace(older, superseded_by=newer.id))
         elif strict and not older:
             whose = "shared note" if newer.user_id is None else "note of this user's own"
-            raise Refusal(
+            raise ArgumentError(
                 f"supersedes is {older_id!r}, but the project {newer.project} has no {whose} "
                 "with that id; search for the id, or leave supersedes out"
             )
         elif strict and older and older.superseded_by != newer.id:
-            raise Refusal(
+            raise ArgumentError(
                 f"the note {older_id} is already superseded by {older.superseded_by}; "
                 "supersede that one instead"
             )

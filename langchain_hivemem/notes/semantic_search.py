@@ -1,22 +1,29 @@
 """Finding items by meaning: Chroma proposes vectors, and SQL says which of them count."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 
 from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem.database import Database
-from langchain_hivemem.notes.chroma.index import BATCH, Busy, Faulty, Index
+from langchain_hivemem.notes.chroma.index import BATCH, Busy, Faulty, Index, Session
 from langchain_hivemem.notes.embedder import Embedder, Vectors, from_bytes
 from langchain_hivemem.notes.outage import Outage
 from langchain_hivemem.notes.progress import Progress
 from langchain_hivemem.notes.queries import vectors
 from langchain_hivemem.notes.queries.scope import Scope
-from langchain_hivemem.notes.queries.vectors import Model
+from langchain_hivemem.notes.queries.vectors import Model, Position
 
 Cosines = dict[int, float]
 
-_WIDENING = 10
+_MAX_OVERFETCH = 10
+# To find a few given ids, Chroma walks its whole graph. In a large index it is far quicker to read
+# those few vectors: from a file, or from a server if they are about as many as the results.
+_LARGE_INDEX = 10_000
+_FEW_VECTORS = {"sqlite": 2000, "postgres": 200}
 
 
 def index_for(database: Database, chroma: object) -> Index:
@@ -59,66 +66,87 @@ class SemanticSearch:
             return None
         model, vector = embedded
         self._backlog_outage.attempt(lambda: self.embedder.catch_up(model, progress))
-        ask = partial(self._from_index, model, vector, scope, depth, progress)
-        found = self._index_outage.attempt(lambda: self._with_repairs(model, ask))
-        if found is None:
-            with self._database.read() as tx:
-                items = vectors.in_scope(tx, model, scope)
-            found = _best(items, partial(self._exact, vector), depth)
-        return found
+        search = _Search(self._database, model, vector, scope, depth)
+        found = self._index_outage.attempt(lambda: self._with_repairs(search, progress))
+        return search.without_index() if found is None else found
 
-    def _with_repairs(self, model: Model, ask: Callable[[], Cosines]) -> Cosines | None:
-        try:
-            for rebuild in (False, True):  # A first fault may be a race with another machine.
-                try:
+    def _with_repairs(self, search: "_Search", progress: Progress) -> Cosines | None:
+        def ask() -> Cosines:
+            with self.index.open(search.model) as session:
+                position = session.follow(self._database, search.model, progress)
+                return search.among_all(session) or search.among_own(session, position)
+
+        with suppress(Busy):
+            for _ in range(2):  # A first fault may be a race with another machine.
+                with suppress(Faulty):
                     return ask()
-                except Faulty:
-                    if rebuild:
-                        self.index.drop(model)
+            self.index.drop(search.model)
             return ask()
-        except Busy:
-            return None
+        return None
 
-    def _from_index(
-        self, model: Model, vector: Vectors, scope: Scope, depth: int, progress: Progress
-    ) -> Cosines:
-        with self.index.open(model) as session:
-            position = session.follow(self._database, model, progress)
-            # The nearest of all vectors will do, if enough of them are in the scope.
-            for limit in (depth, depth * _WIDENING) if scope.item_ids is None else ():
-                cosines = session.nearest(vector, limit)
-                with self._database.read() as tx:
-                    found = _by_item(cosines, vectors.items_of(tx, scope, cosines))
-                if len(found) >= depth:
-                    return _top(found, depth)
-                if len(cosines) < limit or len(found) * _WIDENING < depth:
-                    break
-            with self._database.read() as tx:
-                items = vectors.in_scope(tx, model, scope)
-            indexed = {each: item_id for each, item_id in items.items() if each <= position.id}
-            limit = depth * max(1, -(-len(indexed) // max(len(set(indexed.values())), 1)))
-            return _best(indexed, lambda ids: session.nearest(vector, limit, ids), depth)
 
-    def _exact(self, vector: Vectors, vector_ids: list[int]) -> Cosines:
-        with self._database.read() as tx:
+@dataclass(frozen=True)
+class _Search:
+    database: Database
+    model: Model
+    vector: Vectors
+    scope: Scope
+    depth: int
+
+    def among_all(self, session: Session) -> Cosines | None:
+        """Take the nearest of all vectors, if enough of them are in the scope."""
+        limit = self.depth + self.depth // 10
+        while self.scope.item_ids is None and limit <= self.depth * _MAX_OVERFETCH:
+            cosines = session.nearest(self.vector, limit)
+            with self.database.read() as tx:
+                found = self._best(cosines, vectors.items_of(tx, self.scope, cosines))
+            if len(found) == self.depth:
+                return found
+            if len(cosines) < limit or not found:
+                break
+            limit = 3 * limit * self.depth // (2 * len(found)) + 1
+        return None
+
+    def among_own(self, session: Session, position: Position) -> Cosines:
+        """Give the index the ids of the scope's vectors, as far as it has them."""
+        items = {each: item for each, item in self._in_scope().items() if each <= position.id}
+        if position.id > _LARGE_INDEX and len(items) <= _FEW_VECTORS[self.database.dialect]:
+            return self._in_batches(items, self._exact)
+        limit = self.depth * max(Counter(items.values()).values(), default=1)
+
+        def score(ids: list[int]) -> Cosines:
+            cosines = session.nearest(self.vector, limit, ids)
+            # Among many near-duplicates, some vectors have no path to them in Chroma's graph.
+            return cosines if len(cosines) == min(limit, len(ids)) else self._exact(ids)
+
+        return self._in_batches(items, score)
+
+    def without_index(self) -> Cosines:
+        return self._in_batches(self._in_scope(), self._exact)
+
+    def _in_scope(self) -> dict[int, int]:
+        with self.database.read() as tx:
+            return vectors.in_scope(tx, self.model, self.scope)
+
+    def _exact(self, vector_ids: list[int]) -> Cosines:
+        with self.database.read() as tx:
             stored = vectors.load(tx, vector_ids)
-        cosines = (from_bytes(list(stored.values())) @ vector).tolist() if stored else []
+        cosines = (from_bytes(list(stored.values())) @ self.vector).tolist() if stored else []
         return dict(zip(stored, cosines, strict=True))
 
+    def _in_batches(
+        self, items: Mapping[int, int], score: Callable[[list[int]], Cosines]
+    ) -> Cosines:
+        ids, cosines = list(items), {}
+        for start in range(0, len(ids), BATCH):
+            cosines.update(score(ids[start : start + BATCH]))
+        return self._best(cosines, items)
 
-def _best(items: Mapping[int, int], score: Callable[[list[int]], Cosines], depth: int) -> Cosines:
-    """Score the vectors in `items`, a batch at a time, and return the nearest items."""
-    ids, cosines = list(items), {}
-    for start in range(0, len(ids), BATCH):
-        cosines.update(score(ids[start : start + BATCH]))
-    return _top(_by_item(cosines, items), depth)
-
-
-def _by_item(cosines: Cosines, items: Mapping[int, int]) -> Cosines:
-    """An item is as near as its nearest vector."""
-    ascending = sorted(cosines.items(), key=lambda pair: pair[1])
-    return {items[vector_id]: cosine for vector_id, cosine in ascending if vector_id in items}
-
-
-def _top(cosines: Cosines, depth: int) -> Cosines:
-    return dict(sorted(cosines.items(), key=lambda pair: (pair[1], pair[0]), reverse=True)[:depth])
+    def _best(self, cosines: Cosines, items: Mapping[int, int]) -> Cosines:
+        """Return the nearest items, each as near as its nearest vector."""
+        hits = [(cosine, items[each]) for each, cosine in cosines.items() if each in items]
+        best: Cosines = {}
+        for cosine, item_id in sorted(hits, reverse=True):
+            if len(best) < self.depth:
+                best.setdefault(item_id, cosine)
+        return best

@@ -34,7 +34,7 @@ def note_tools(for_run: "Callable[[], Notes]") -> list[BaseTool]:
         record = arguments(text, type, reason, alternatives, solution, prevention, category, older)
         notes = for_run()
         with _correctable():
-            return notes._remember(record).confirmation()
+            return notes._save([record])[0].confirmation()
 
     def search_notes(
         query: str,

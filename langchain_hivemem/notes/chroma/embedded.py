@@ -5,6 +5,7 @@ it unreadable. So every use holds a file lock and reads a state file. The client
 another process has written. The state file is gone during a write, so a crash leads to a rebuild.
 """
 
+import ctypes
 import json
 import os
 import secrets
@@ -108,7 +109,7 @@ class _Folder(Session):
         self.threads = threading.Lock()
         self._model = model
         self._state_file = path / "state.json"
-        self._client: Any = None
+        self.client: Any = None
         self._state: dict[str, Any] = {}
         self._just_opened = False
 
@@ -139,13 +140,13 @@ class _Folder(Session):
             current = (state["data"], state["position"])
         except (OSError, ValueError, KeyError, TypeError):
             return
-        if not self._client or current != (self._state["data"], self._state["position"]):
+        if not self.client or current != (self._state["data"], self._state["position"]):
             self.disconnect()
             # Chroma does not check its vector files, and can crash the process on a damaged one.
             if state.get("files") != self._files():
                 return
             self._connect(state)
-            self.collection = self._client.get_collection(collection_name(self._model), None)
+            self.collection = self.client.get_collection(collection_name(self._model), None)
         self.position, self.damaged = Position(*state["position"]), False
 
     def note_files(self) -> None:
@@ -159,7 +160,7 @@ class _Folder(Session):
         self.path.mkdir()
         # A new folder each time: Chroma keeps a client that failed to open, by its path.
         self._connect({"data": secrets.token_hex(8)})
-        self.collection = self._client.create_collection(**collection_options(self._model))
+        self.collection = self.client.create_collection(**collection_options(self._model))
         self._save(Position())
 
     @contextmanager
@@ -175,8 +176,8 @@ class _Folder(Session):
         self.path.unlink(missing_ok=True)
 
     def disconnect(self) -> None:
-        if self._client and _Folder.started_in == os.getpid():
-            client, self._client = self._client, None
+        if self.client and _Folder.started_in == os.getpid():
+            client, self.client = self.client, None
             client.close()
 
     def _connect(self, state: dict[str, Any]) -> None:
@@ -184,7 +185,7 @@ class _Folder(Session):
 
         _Folder.started_in = os.getpid()
         options = chromadb.config.Settings(anonymized_telemetry=False)
-        self._client = chromadb.PersistentClient(self.path / state["data"], options)
+        self.client = chromadb.PersistentClient(self.path / state["data"], options)
         self._state, self._just_opened = state, True
 
     def _save(self, position: Position) -> None:
@@ -206,6 +207,9 @@ _recent: deque[_Folder] = deque(maxlen=4)
 def _after_fork() -> None:
     for folder in _folders.values():
         folder.threads = threading.Lock()
+        if folder.client:
+            # Freeing a client, as Python does at exit, waits for threads that a fork lacks.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(folder.client))
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,0 +1,74 @@
+"""Recall@10 of `Notes.search`. `python -m benchmarks.notes DATA` includes it.
+
+DATA is JSON: `[{"notes": [text, ...], "questions": [{"question": text, "evidence": [index]}]}]`.
+Each conversation's notes are saved, oldest first, in a project of their own. Recall@10 is the
+share of a question's evidence among the ten results, averaged over the questions. The last row
+saves the notes in a random order, in which a note's neighbours have nothing to do with it.
+"""
+
+import json
+import random
+import statistics
+from functools import cache
+
+from langchain_core.embeddings import Embeddings
+
+from benchmarks.measure import new_folder, report, verdict
+from langchain_hivemem import HiveStore, LocalEmbeddings, Notes
+from tests.support.servers import Postgres
+
+
+class Remembered(Embeddings):
+    """The default model, run once for each text however many stores ask."""
+
+    def __init__(self):
+        self.local, self.documents = LocalEmbeddings(), {}
+        self.query = cache(self.local.embed_query)
+
+    def embed_documents(self, texts):
+        new = [text for text in texts if text not in self.documents]
+        self.documents.update(zip(new, self.local.embed_documents(new), strict=True))
+        return [self.documents[text] for text in texts]
+
+    def embed_query(self, text):
+        return self.query(text)
+
+
+def recall(location, embeddings, conversations, modes, shuffled=False):
+    shares = {mode: [] for mode in modes}
+    with HiveStore(location, index={"embed": embeddings}) as store:
+        for number, conversation in enumerate(conversations):
+            notes = Notes(store, project=f"conversation {number}")
+            texts = [text.strip() for text in conversation["notes"]]
+            order = random.Random(0).sample(texts, len(texts)) if shuffled else texts
+            notes.remember_many({"text": text} for text in order)
+            for question in conversation["questions"]:
+                evidence = [texts[index] for index in set(question["evidence"])]
+                for mode in modes:
+                    found = {note.text for note in notes.search(question["question"], mode=mode)}
+                    shares[mode].append(statistics.mean(text in found for text in evidence))
+    return {mode: statistics.mean(shares[mode]) for mode in modes}
+
+
+def run(path):
+    conversations, embeddings = json.loads(path.read_bytes()), Remembered()
+    sqlite = recall(new_folder(), embeddings, conversations, ["hybrid", "keyword", "semantic"])
+    with Postgres() as server:
+        postgres = recall(server.create_database(), embeddings, conversations, list(sqlite))
+    shuffled = recall(new_folder(), embeddings, conversations, ["hybrid"], shuffled=True)
+
+    def row(name, mode, *targets):
+        return [name, f"{sqlite[mode]:.3f}", f"{postgres[mode]:.3f}", *targets]
+
+    lower = min(sqlite["hybrid"], postgres["hybrid"])
+    targets = [f"{target}: {verdict(lower >= target)}" for target in (0.65, 0.72)]
+    report(
+        f"Recall@10, {sum(len(each['questions']) for each in conversations)} questions",
+        ["Search", "SQLite", "PostgreSQL", "Must", "Aim"],
+        [
+            row("The defaults", "hybrid", *targets),
+            row("Keyword alone", "keyword", "", ""),
+            row("Semantic alone", "semantic", "", ""),
+            ["The defaults, notes saved in random order", f"{shuffled['hybrid']:.3f}", "", "", ""],
+        ],
+    )

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from langchain_hivemem import HiveStore, Notes
+from tests.support.embeddings import dead_endpoint
+from tests.support.processes import hivemem
+
+
+@pytest.fixture(autouse=True)
+def shop(monkeypatch, folder):
+    monkeypatch.setenv("HIVEMEM_PROJECT", "shop")
+    monkeypatch.setenv("HIVEMEM_LOCATION", str(folder))
+
+
+def problems(*options):
+    done = hivemem("doctor", "--json", *options)
+    found = {each["check"]: each["detail"] for each in json.loads(done.stdout) if not each["ok"]}
+    assert done.returncode == bool(found)
+    return found
+
+
+def test_missing_vectors_are_found_and_made(location, monkeypatch):
+    monkeypatch.setenv("HIVEMEM_LOCATION", str(location))
+    assert problems() == {}
+    with HiveStore(index=False) as store:
+        Notes(store).remember("tea")
+    assert problems() == {"vectors": "1 still to be made; hivemem doctor --fix makes them"}
+    assert problems("--fix") == {}
+    rows = [line.split("\t") for line in hivemem("doctor").stdout.splitlines()]
+    assert [row[:2] for row in rows] == [
+        [n, "ok"] for n in ("database", "model", "vectors", "index")
+    ]
+    assert rows[-1][-1].endswith("is up to date")
+
+
+@pytest.mark.parametrize("name", ["state.json", "chroma.sqlite3", "header.bin"])
+def test_a_damaged_index_is_found_and_rebuilt(folder, name):
+    hivemem("remember", "tea")
+    hivemem("search", "tea")
+    [file] = folder.rglob(name)
+    file.write_bytes(b"damaged" * 1000)
+    assert "--fix rebuilds it" in problems()["index"]
+    assert problems("--fix") == problems() == {}
+
+
+def test_a_model_that_cannot_load_is_a_problem_and_none_is_not(tmp_path, monkeypatch):
+    monkeypatch.setenv("HIVEMEM_EMBEDDING_MODEL", str(tmp_path))
+    assert "has no ONNX file" in problems("--fix")["model"]
+    monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
+    assert problems() == {}
+
+
+def test_a_damaged_database_is_a_problem_and_is_left_as_it_is(folder):
+    hivemem("remember", "tea")
+    file = folder / "hivemem.db"
+    damaged = file.read_bytes()[:-8192] + b"\xff" * 8192
+    file.write_bytes(damaged)
+    assert "restore it from a backup" in problems("--fix")["database"]
+    assert file.read_bytes() == damaged
+
+
+@pytest.mark.parametrize(
+    ("setting", "scheme", "check"),
+    [("CHROMA", "http", "index"), ("LOCATION", "postgresql", "database")],
+)
+def test_a_server_that_is_down_is_named_without_its_password(monkeypatch, setting, scheme, check):
+    with dead_endpoint() as url:
+        monkeypatch.setenv(f"HIVEMEM_{setting}", url.replace("http://", f"{scheme}://ada:s3cret@"))
+        detail = problems()[check]
+    assert "ada:***@127.0.0.1" in detail
+    assert "s3cret" not in detail

@@ -1,0 +1,97 @@
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import hivemem, run_python
+
+
+@pytest.fixture(autouse=True)
+def shop(monkeypatch):
+    monkeypatch.setenv("HIVEMEM_PROJECT", "shop")
+
+
+def remember(*arguments):
+    return re.search(r"[0-9a-f]{16}", hivemem("remember", *arguments).stdout)[0]
+
+
+def listed(*arguments):
+    return json.loads(hivemem(*arguments, "--json").stdout)
+
+
+def test_a_decision_is_remembered_once_and_found_by_meaning(location, monkeypatch):
+    monkeypatch.setenv("HIVEMEM_LOCATION", str(location))
+    decision = ["Keep puppies indoors", "--type", "decision", "--reason", "It is cold"]
+    decision += ["--alternative", "yard: wet", "--alternative", "shed: dark"]
+    note_id = remember(*decision)
+    remember("The invoice is late")
+    assert hivemem("remember", *decision).stdout.startswith(f"Already remembered as {note_id}")
+    best = listed("search", "dog", "--semantic")[0]
+    assert (best["id"], best["alternatives"]) == (note_id, ["yard: wet", "shed: dark"])
+    assert listed("search", "dog", "--keyword") == []
+    assert [note["id"] for note in listed("search", "late", "--type", "decision")] == [note_id]
+
+
+def test_history_context_stats_and_forget_follow_a_note_through_its_life():
+    old = remember("Cache in Redis")
+    new = remember("Cache in Valkey", "--supersedes", old)
+    assert [note["superseded_by"] for note in listed("history", "--since", "1d")] == [None, new]
+    assert re.findall(r"Cache in \w+", hivemem("context", "cache").stdout) == ["Cache in Valkey"]
+    assert listed("stats")[0]["by_type"] == {"learning": 1}
+    assert "superseded: 1" in hivemem("stats").stdout
+    assert hivemem("forget", new).stdout == f"Forgot {new}.\n"
+    again = hivemem("forget", new)
+    assert (again.returncode, f"there is no note {new}" in again.stderr) == (1, True)
+
+
+def test_projects_and_users_are_chosen_by_option():
+    remember("blog tea", "--project", "blog")
+    remember("private tea", "--user", "ada")
+    nothing = hivemem("search", "tea", "--keyword")
+    assert (nothing.stdout, nothing.stderr) == ("", "No note in shop matches.\n")
+    assert len(listed("search", "tea", "--keyword", "--all-projects")) == 1
+    assert len(listed("search", "tea", "--keyword", "--all-projects", "--user", "ada")) == 2
+
+
+def test_a_pipe_gets_a_line_per_note_and_a_terminal_a_paragraph_without_escapes():
+    remember("tea\n\x1b[2Jsecond line", "--category", "drinks")
+    [line] = hivemem("history").stdout.splitlines()
+    assert line.split("\t")[3] == r"tea \x1b[2Jsecond line Category: drinks"
+    reader, terminal = pty.openpty()
+    program = Path(sys.executable).with_name("hivemem")
+    subprocess.run([program, "search", "tea", "--keyword"], stdout=terminal, check=True)
+    shown = os.read(reader, 4096).decode().splitlines()
+    os.close(reader)
+    os.close(terminal)
+    assert shown[1:4] == ["    tea", r"    \x1b[2Jsecond line", "    Category: drinks"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["remember", ""], "text is empty"),
+        (["remember", "x", "--solution", "y"], "solution belongs to type error"),
+        (["remember", "x", "--type", "idea"], "decision"),
+        (["search", "x", "--since", "last spring"], "since is 'last spring'; write a span"),
+        (["search", "x", "--semantic", "--keyword"], "--semantic or --keyword"),
+    ],
+)
+def test_wrong_usage_names_its_cause(arguments, message):
+    done = hivemem(*arguments)
+    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_quick_commands_do_not_load_what_they_do_not_use():
+    code = """
+        import sys
+        from tests.support.processes import hivemem
+        for command in (["search", "tea", "--keyword"], ["remember", "tea"]):
+            assert hivemem(*command).returncode == 0
+            print([name for name in ("numpy", "chromadb", "langchain") if name in sys.modules])
+    """
+    assert run_python(code) == "[]\n['numpy']\n"

@@ -1,0 +1,127 @@
+import random
+from datetime import timedelta
+
+import pytest
+
+from langchain_hivemem import HiveStore, Notes
+from tests.notes.conftest import texts
+
+
+def test_signs_in_a_query_are_searched_as_text(notes):
+    cases = {
+        "C++": "We write C++ here",
+        "foo-bar": "The foo-bar flag",
+        '"unclosed': "An unclosed quote",
+        "NOT": "Columns are NOT NULL",
+        "a:b": "Map a:b pairs",
+        "*": "Never select * from it",
+        "缓存": "我们用Redis缓存会话",
+        "'; DROP TABLE store_items; --": "Never drop tables",
+    }
+    notes.remember_many({"text": text} for text in [*cases.values(), "We write C there"])
+    for query, text in cases.items():
+        assert texts(notes.search(query, mode="keyword")) == [text]
+    assert notes.search("\0 \ud800 ?%") == []
+
+
+def test_each_mode_finds_by_its_own_means(location):
+    with Notes(location, project="shop") as notes:
+        notes.remember("Puppies need long walks")
+        notes.remember("Deploy fails", type="error", solution="Set ZX81_MODE")
+        assert notes.search("dog", mode="keyword") == []
+        for mode in ("semantic", "hybrid"):
+            assert notes.search("dog", mode=mode)[0].text == "Puppies need long walks"
+        assert texts(notes.search("zx81", mode="keyword")) == ["Deploy fails"]
+
+
+def test_filters_narrow_every_mode(location, open_notes):
+    notes = open_notes(location)
+    notes.remember_many({"text": f"tea {n}"} for n in range(150))
+    notes.remember("old tea, far from the query", type="decision", created_at="2020-01-01")
+    Notes(notes.store, project="shop", author="Bo").remember("tea that Bo once wrote about")
+    for mode in ("hybrid", "keyword", "semantic"):
+        assert len(notes.search("tea", mode=mode, type="decision")) == 1
+        assert [note.author for note in notes.search("tea", mode=mode, author="Bo")] == ["Bo"]
+        assert notes.search("tea", mode=mode, type="decision", since="30d") == []
+        assert len(notes.search("tea", mode=mode, since="30d", limit=500)) == 151
+
+
+def remember_a_crowd(notes, clock, size):
+    notes.remember_many(
+        {"text": f"cache check {n}", "created_at": clock.now - timedelta(minutes=size - n)}
+        for n in range(size)
+    )
+    answer = "We chose Redis for the session cache"
+    notes.remember(answer, created_at=clock.now - timedelta(days=730))
+    found = notes.search("why did we choose Redis for the cache?")
+    assert found[0].text == answer
+    assert f"cache check {size - 1}" in texts(found)
+
+
+def test_an_old_answer_beats_50_000_newer_matches_and_the_newest_is_there_too(folder, clock):
+    with HiveStore(folder, index=False) as store:
+        remember_a_crowd(Notes(store, project="shop"), clock, 50_000)
+
+
+def test_it_does_so_too_when_common_words_are_read_only_in_part(
+    location, open_notes, clock, monkeypatch
+):
+    monkeypatch.setattr("langchain_hivemem.notes.keyword_search._POSTINGS_BUDGET", 100)
+    remember_a_crowd(open_notes(location), clock, 400)
+
+
+def test_the_newest_note_with_all_the_words_appears_whatever_its_rank(notes, clock):
+    notes.remember_many({"text": f"redis cache {n}"} for n in range(150))
+    clock.advance(days=1)
+    wordy = notes.remember("redis " + "and other things " * 40 + "cache")
+    clock.advance(days=1)
+    notes.remember_many({"text": f"cache only {n}"} for n in range(5))
+    for limit in (2, 10):
+        found = notes.search("redis cache", limit=limit)
+        assert len(found) == limit
+        assert {note.id: note.found_by for note in found}[wordy.id] == "recency"
+        assert [note.score for note in found] == sorted((n.score for n in found), reverse=True)
+    assert "cache only 4" in texts(found)
+    assert [note.found_by for note in notes.search("only 4", limit=1)] == ["both"]
+
+
+def test_a_weak_match_comes_along_with_its_neighbour_in_the_same_session(store):
+    def remember(session, *some):
+        Notes(store, project="shop", session=session).remember_many({"text": t} for t in some)
+
+    remember("unrelated", "the trip of another session was also very long")
+    remember("chat", "trip to Lisbon", "the trip there had the best custard tarts")
+    remember("later", *(f"trip {n}" for n in range(20)))
+    found = texts(Notes(store, project="shop").search("Lisbon trip"))
+    assert "the trip there had the best custard tarts" in found
+    assert "the trip of another session was also very long" not in found
+
+
+def test_both_databases_give_the_same_scores(folder, postgres_url):
+    chance = random.Random(0)
+    vocabulary = [f"w{n}" for n in range(40)]
+    some = [" ".join(chance.choices(vocabulary, k=chance.randint(2, 12))) for _ in range(200)]
+    results = []
+    for location in (folder, postgres_url):
+        with HiveStore(location, index=False) as store:
+            notes = Notes(store, project="shop")
+            notes.remember_many({"text": text} for text in some)
+            results.append([(n.text, n.score) for query in some[:9] for n in notes.search(query)])
+    assert len(results[0]) == 90
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"query": " "}, "say what to look for"),
+        ({"query": "x", "mode": "fuzzy"}, "use one of hybrid, keyword, semantic"),
+        ({"query": "x", "mode": "semantic"}, "semantic search needs embeddings"),
+        ({"query": "x", "type": "idea"}, "type is 'idea'"),
+        ({"query": "x", "since": "last spring"}, "such as 30d"),
+        ({"query": "x", "limit": "5"}, "limit must be a whole number"),
+    ],
+)
+def test_a_bad_search_is_refused_with_its_cause(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Notes(HiveStore(":memory:", index=False), project="shop").search(**arguments)

@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from langchain_core.runnables import RunnableLambda
+
+from langchain_hivemem import HiveMemError, Notes
+from langchain_hivemem.notes.erasure import count_user_notes
+from tests.notes.conftest import texts
+from tests.support.files import contents, files_holding
+
+
+def as_user(notes, user_id, project="shop"):
+    return Notes(notes.store, project=project, user_id=user_id)
+
+
+def test_a_user_sees_their_own_notes_and_the_shared_ones(location, open_notes):
+    shared = open_notes(location)
+    shared.remember("shared tea")
+    users = ["a@example.com", "a@example%2Ecom", "a@example", "shop"]
+    private = {user: as_user(shared, user).remember(f"tea of {user}") for user in users}
+    for user in users:
+        notes, expected = as_user(shared, user), {"shared tea", f"tea of {user}"}
+        for mode in ("hybrid", "keyword", "semantic"):
+            assert set(texts(notes.search("tea", mode=mode, all_projects=True))) == expected
+        assert set(texts(notes.history())) == expected
+        assert notes.context("tea").count("\n- ") == notes.stats().total == 2
+        assert [note.user_id for note in private.values() if notes.get(note.id)] == [user]
+    assert texts(shared.search("tea", all_projects=True)) == ["shared tea"]
+    assert len(shared.store.search(("notes",))) == 1
+
+
+def test_a_user_can_supersede_and_forget_only_their_own(notes):
+    ada, bo = as_user(notes, "ada"), as_user(notes, "bo")
+    shared, of_bo = notes.remember("shared"), bo.remember("private")
+    for other in (shared, of_bo):
+        with pytest.raises(HiveMemError, match="no note of this user's own"):
+            ada.remember("newer", supersedes=other.id)
+    with pytest.raises(HiveMemError, match="can forget only their own"):
+        ada.forget(shared.id)
+    assert not ada.forget(of_bo.id)
+    assert not notes.forget(of_bo.id)
+    assert ada.remember("private").id != of_bo.id
+    assert bo.history() == [of_bo, shared]
+    assert bo.forget(of_bo.id)
+
+
+def test_other_users_notes_do_not_sway_a_users_scores(notes):
+    ada = as_user(notes, "ada")
+    ada.remember_many([{"text": "tea"}, {"text": "merger"}])
+    before = ada.search("tea merger")
+    as_user(notes, "bo").remember_many({"text": f"merger {n}"} for n in range(20))
+    assert ada.search("tea merger") == before
+
+
+def test_a_note_saved_by_code_in_a_users_run_is_private(notes):
+    node = RunnableLambda(notes.remember)
+    note = node.invoke("tea", {"configurable": {"user_id": 7, "thread_id": "t1"}})
+    assert (note.user_id, note.session) == ("7", "t1")
+    assert notes.history() == []
+
+
+def test_delete_user_reaches_all_their_projects_and_nothing_else(location, open_notes):
+    shared = open_notes(location)
+    shared.remember("shared tea")
+    old = as_user(shared, "ada").remember("old tea")
+    as_user(shared, "ada").remember("new tea", supersedes=old.id)
+    as_user(shared, "ada", "blog").remember("more tea")
+    as_user(shared, "ada2").remember("kept tea")
+    as_user(shared, "ada").search("tea")
+    assert count_user_notes(location, "ada") == 3
+    assert (shared.delete_user("ada"), shared.delete_user("ada")) == (3, 0)
+    assert texts(as_user(shared, "ada").search("tea", all_projects=True)) == ["shared tea"]
+    assert len(as_user(shared, "ada2").search("anything", mode="semantic")) == 2
+
+
+def test_an_erased_users_text_id_and_vectors_are_in_no_file(folder, open_notes, words):
+    shared = open_notes(folder)
+    user = as_user(shared, "quentin@example")
+    for n in range(30):
+        shared.remember(f"shared note {n} " * 20)
+        last = user.remember(f"the xylophonist said {n} " * 20)
+    user.search("xylophonist")
+    vector = np.array(words.embed_query(last.text), "<f4")
+    vector = (vector / np.linalg.norm(vector[None], axis=1)).tobytes()
+
+    def files_with_the_vector():
+        return {name.split("/")[0] for name, data in contents(folder).items() if vector in data}
+
+    assert "chroma" in files_with_the_vector()
+    shared.delete_user("quentin@example")
+    assert files_with_the_vector() == set()
+    assert files_holding(folder, "xylophon") == files_holding(folder, "quentin") == []
+
+
+def test_another_machines_index_drops_an_erased_user_at_its_next_search(
+    postgres_url, open_notes, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path / "other"))
+    other = open_notes(postgres_url)
+    other.remember("shared tea")
+    as_user(other, "ada").remember("private tea")
+    other.search("tea")
+    [before] = tmp_path.glob("other/.hivemem/chroma/*/*/chroma.sqlite3")
+    monkeypatch.setenv("HOME", str(tmp_path / "own"))
+    open_notes(postgres_url).delete_user("ada")
+    assert texts(other.search("anything")) == ["shared tea"]
+    assert not before.exists()

@@ -1,0 +1,89 @@
+"""Stand-ins for paid embedding services, and for a network that is down."""
+
+import json
+import re
+import socket
+import threading
+import zlib
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from langchain_core.embeddings import Embeddings
+
+
+class WordEmbeddings(Embeddings):
+    """Texts are near when they share words. Each `salt` is another model of the same size."""
+
+    def __init__(self, size=64, salt=""):
+        self.size, self.salt = size, salt
+        self.down = False
+        self.documents = []
+
+    def embed_documents(self, texts):
+        vectors = [self.embed_query(text) for text in texts]
+        self.documents += texts
+        return vectors
+
+    def embed_query(self, text):
+        if self.down:
+            raise ConnectionError("the embedding service is down")
+        vector = [0.0] * self.size
+        for word in re.findall(r"\w+", text.lower()):
+            for round in range(3):
+                code = zlib.crc32(f"{round}{word}{self.salt}{word}".encode(errors="replace"))
+                vector[(code >> 8) % self.size] += 1 if code & 1 else -1
+        return vector
+
+
+class EmbeddingServer:
+    """OpenAI's and Gemini's embedding APIs on loopback. A wrong `key` is quoted back."""
+
+    def __init__(self, key):
+        self.key, self.requests = key, []
+
+    def __enter__(self):
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.stand_in = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        stand_in, embed = self.server.stand_in, WordEmbeddings().embed_query
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        stand_in.requests.append((self.path, body))
+        key = self.headers["x-goog-api-key"] or self.headers["Authorization"].split()[-1]
+        if key != stand_in.key:
+            return self._send(401, {"error": {"code": 401, "message": f"Incorrect key: {key}"}})
+        if self.path.endswith("/embeddings"):
+            data = [{"index": n, "embedding": embed(text)} for n, text in enumerate(body["input"])]
+            return self._send(200, {"object": "list", "data": data, "model": body["model"]})
+        texts = [request["content"]["parts"][0]["text"] for request in body["requests"]]
+        return self._send(200, {"embeddings": [{"values": embed(text)} for text in texts]})
+
+    def _send(self, status, body):
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def dead_endpoint(*, silent=False):
+    """Yield a loopback URL that refuses connections, or if `silent` never answers them."""
+    with socket.socket() as own:
+        own.bind(("127.0.0.1", 0))
+        if silent:
+            own.listen()
+        yield f"http://127.0.0.1:{own.getsockname()[1]}"
