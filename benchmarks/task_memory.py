@@ -8,10 +8,12 @@ default backend cannot compute, so its row gives the tokens of paging through ev
 which the model would still have to add them up. Tokens are o200k_base tokens of tool results.
 
 Wrapping. The median time of a tool that returns its argument, in turns with its wrapped copy.
+The copy can be quicker: it looks up once a signature that LangChain looks up for every call.
 
 Size. The time to divert 10 MB and 100 MB to SQLite, and the growth of the process's peak resident
-memory over what it used with the output already in hand. Each is a new process, run twice; the
-faster counts.
+memory over what it used with the output already in hand. Each is a new process.
+
+Answers. One slice, one first search with the default embedding model, and one sum, by size.
 """
 
 import json
@@ -23,10 +25,11 @@ import sys
 import threading
 import tracemalloc
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import psutil
-from langchain_core.tools import tool
+from langchain_core.tools import BaseTool, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from benchmarks.measure import in_turns, medians, new_folder, report, seconds, verdict
@@ -56,7 +59,7 @@ def sample(kind, size=1_000_000):
     rows = [
         {"id": n, "day": f"2026-01-{n % 28 + 1:02}", "amount": rng.randint(1, 99_999) / 100}
         | {"note": sentence(rng)}
-        for n in range(size // (111 if kind == "CSV" else 155))
+        for n in range(size // (111 if kind == "CSV" else 151))
     ]
     rows[len(rows) * 2 // 3]["note"] = fact
     total = float(sum(Decimal(str(row["amount"])) for row in rows))
@@ -166,6 +169,14 @@ def reach():
     report("Tokens in the tools' schemas, in every prompt", ["Tools", "Tokens"], schemas)
 
 
+class Echo(BaseTool):
+    name: str = "echo"
+    description: str = "Say it again."
+
+    def _run(self, text: str) -> str:
+        return text
+
+
 def wrapping():
     @tool
     def echo(text: str) -> str:
@@ -173,15 +184,14 @@ def wrapping():
         return text
 
     request = {"type": "tool_call", "name": "echo", "args": {"text": "hello"}, "id": "1"}
-    tools = {"plain": echo, "wrapped": TaskMemory(new_folder()).wrap(echo)}
-    times = medians(in_turns({n: lambda t=t: t.invoke(request) for n, t in tools.items()}, 5000))
-    added = times["wrapped"] / times["plain"] - 1
-    row = [
-        *(f"{time * 1e6:.0f} µs" for time in times.values()),
-        f"{added:.0%}",
-        verdict(added <= 0.25),
-    ]
-    report("A trivial tool's call", ["Plain", "Wrapped", "Added", "At most 25%"], [row])
+    memory, rows = TaskMemory(new_folder()), []
+    for kind, plain in (("Function", echo), ("BaseTool subclass", Echo())):
+        calls = {"plain": plain.invoke, "wrapped": memory.wrap(plain).invoke}
+        times = medians(in_turns({n: partial(c, request) for n, c in calls.items()}, 5000))
+        added = times["wrapped"] / times["plain"] - 1
+        cells = [f"{time * 1e6:.0f} µs" for time in times.values()]
+        rows.append([kind, *cells, f"{added:+.0%}", verdict(added <= 0.25)])
+    report("A trivial tool's call", ["Tool", "Plain", "Wrapped", "Added", "At most 25%"], rows)
 
 
 def divert(path):
@@ -216,7 +226,7 @@ def sizes():
         figures = []
         for megabytes in (10, 100):
             size = path.write_text(repeated(kind, megabytes))
-            figures.append(min(json.loads(subprocess.check_output(command)) for _ in range(2)))
+            figures.append(json.loads(subprocess.check_output(command)))
         (small, _), (large, growth) = figures
         ratio, multiple = large / small, growth / size
         times = [f"{small:.2f} s", f"{large:.2f} s", f"{ratio:.1f}", verdict(ratio <= 12)]

@@ -13,12 +13,13 @@ from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import Entry
 from langchain_hivemem.task_memory.budgets import MAX_CHARACTERS_PER_TOKEN, fits, head
 from langchain_hivemem.task_memory.content import CSV, JSON
-from langchain_hivemem.task_memory.passages import Finder
+from langchain_hivemem.task_memory.passages import Finder, Passage
 from langchain_hivemem.task_memory.tables.grid import printable
 from langchain_hivemem.task_memory.tables.query import run_query
 
 _MAX_IMAGE_SIDE = 1024
 _SHOWN_PASSAGES, _READ_PASSAGES = 3, 12
+_READ_WHOLE = 10_000
 _FOOTER_TOKENS = 60
 
 
@@ -82,10 +83,12 @@ class Actions:
 
     def query(self, entry: Entry, question: str) -> Product:
         text = self.archive.text(entry)
-        found = self.finder.find(entry.namespace, text, question, _READ_PASSAGES)
-        if not found.passages:
+        passages = [Passage(0, text, 1.0)]
+        if len(text) > _READ_WHOLE:
+            passages = self.finder.find(entry.namespace, text, question, _READ_PASSAGES).passages
+        if not passages:
             return Product("No passage has the question's words; try others.")
-        return Product(digests.answer(self._model(), question, found.passages))
+        return Product(digests.answer(self._model(), question, passages))
 
     def summarize(self, entry: Entry) -> Product:
         return Product(digests.summarize(self._model(), self.archive.text(entry)) or "It is empty.")

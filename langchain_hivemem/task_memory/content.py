@@ -5,7 +5,7 @@ import mimetypes
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from email.message import Message
 from pathlib import Path
 from typing import Any
@@ -89,10 +89,9 @@ def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     _check_size(len(data))
     declared, charset = _parse(media_type)
     kind = declared or _kind_of_bytes(data)
-    decoded = (
-        None if _NEVER_TEXT.match(kind or "") or (kind and not declared) else decode(data, charset)
-    )
-    if decoded is None:
+    binary = _NEVER_TEXT.match(declared) if declared else kind
+    decoded = None if binary else decode(data, charset)
+    if decoded is None or (not declared and _is_full_of_nuls(decoded.text)):
         return Content(kind or _UNKNOWN, len(data), original=data)
     original = None if to_stored(decoded.text) == data else data
     encoding = None if original is None or decoded.encoding == "utf_8" else decoded.encoding
@@ -123,16 +122,17 @@ def as_text(value: object, keep_bytes: Callable[[bytes], str]) -> str:
     def plain(item: Any) -> object:
         if isinstance(item, BINARY):
             return keep_bytes(bytes(item))
-        if isinstance(item, BaseModel) or hasattr(item, "__dataclass_fields__"):
-            names = getattr(item, "__dataclass_fields__", None) or dict(item)
-            return {name: getattr(item, name) for name in names}
+        if isinstance(item, BaseModel):
+            return item.model_dump(warnings=False)
+        if is_dataclass(item) and not isinstance(item, type):
+            return {field.name: getattr(item, field.name) for field in fields(item) if field.repr}
         if isinstance(item, set | frozenset):
             return list(item)
         return item.tolist() if hasattr(item, "tolist") else str(item)
 
     try:
         return json.dumps(value, ensure_ascii=False, default=plain)
-    except (TypeError, ValueError):  # It has keys that JSON cannot hold, or it holds itself.
+    except (TypeError, ValueError, RecursionError):  # Such as a tuple for a key, or a cycle.
         return str(value)
 
 
@@ -174,6 +174,12 @@ def _kind_of_bytes(data: bytes) -> str | None:
     kind: str | None = filetype.guess_mime(data[:8192])
     # Some signatures are two letters, with which a table can start too: "BMI,age".
     return kind if kind == "application/pdf" or _CONTROL.search(data[:1024]) else None
+
+
+def _is_full_of_nuls(text: str) -> bool:
+    """Say whether "text" is really binary data that happens to be valid in some encoding."""
+    start = text[:1000]
+    return start.count("\0") * 100 > len(start)
 
 
 def _kind_of_text(text: str) -> str:

@@ -53,8 +53,8 @@ class Found:
 class Finder:
     """Searches by words and by meaning.
 
-    A search embeds the best passages by words and a few more, and keeps their vectors in memory.
-    So no search waits for a huge artifact, and each one reaches further than the last.
+    A search embeds only a few passages, and keeps their vectors in memory. So none waits for a
+    huge artifact, and each search that words do not answer reaches further than the last.
     """
 
     def __init__(self, embeddings: Embeddings | None) -> None:
@@ -67,7 +67,8 @@ class Finder:
         if not isinstance(query, str) or not 0 < len(query.strip()) <= _MAX_QUERY_CHARACTERS:
             raise ArgumentError(f"query must be text of 1 to {_MAX_QUERY_CHARACTERS:,} characters")
         by_words = _keyword_scores(text, query)
-        by_meaning = self._semantic_scores(namespace, text, query, list(by_words))
+        wanted = _worth_embedding(text, query, list(by_words))
+        by_meaning = self._semantic_scores(namespace, text, query, wanted)
         best = dict(Counter(by_meaning).most_common(fusion.CANDIDATES))
         passages: dict[int, Passage] = {}
         for number, score in fusion.fuse(by_words, best).items():
@@ -82,13 +83,12 @@ class Finder:
             self._vectors.clear()
 
     def _semantic_scores(
-        self, namespace: str, text: str, query: str, by_words: Sequence[int]
+        self, namespace: str, text: str, query: str, wanted: Sequence[int]
     ) -> dict[int, float]:
         if self._embeddings is None or not text.strip():
             return {}
         with self._lock:
             known = {key[1]: vector for key, vector in self._vectors.items() if key[0] == namespace}
-        wanted = dict.fromkeys([*by_words[:_BEST_BY_WORDS], *range(_count(text))])
         new = [number for number in wanted if number not in known][:_EMBEDDED_PER_SEARCH]
         try:
             texts = [text[slice(*_span(text, number))] for number in new]
@@ -106,6 +106,16 @@ class Finder:
             while len(self._vectors) > _MAX_VECTORS:
                 self._vectors.popitem(last=False)
         return scores
+
+
+def _worth_embedding(text: str, query: str, by_words: list[int]) -> list[int]:
+    """Return passages in the order in which to embed them."""
+    best = by_words[:_BEST_BY_WORDS]
+    if best and _count(text) > _EMBEDDED_PER_SEARCH:
+        found = keywords.terms(text[slice(*_span(text, best[0]))])
+        if set(keywords.query_terms(query)) <= set(found):
+            return best  # The words have answered, so the search need not wait for more.
+    return list(dict.fromkeys([*best, *range(_count(text))]))
 
 
 def _unit(values: Sequence[float]) -> "NDArray[Any]":

@@ -34,7 +34,9 @@ def stand_in(entry: Entry, content: Content) -> str:
         return message
     if entry.media_type in TABLES:
         with suppress(TableError):  # A query will say what is wrong with it.
-            message += _table_preview(read_table(content.text), _TOKENS - count_tokens(message))
+            message += _table_preview(
+                read_table(content.text, frugal=True), _TOKENS - count_tokens(message)
+            )
     room = min(_START_TOKENS, _TOKENS - count_tokens(message))
     if room < 15:
         return message
@@ -49,7 +51,7 @@ def _table_preview(table: Table, tokens: int) -> str:
     notes = " ".join(table.notes())
     if len(shown := head(notes, tokens // 3)) < len(notes):
         notes = shown + "…"
-    opening = f"\nTable data, {table.row_count:,} rows: "
+    opening = f"\nTable data, {table.row_count:,} row{'s' * (table.row_count != 1)}: "
     columns = ", ".join(f"{quoted(name)} {column.type}" for name, column in table.columns.items())
     columns = _NEEDLESS_QUOTES.sub(r"\1", columns).replace("(38,4)", "")
     listed = head(columns, tokens - count_tokens(opening + notes) - 15)

@@ -59,6 +59,7 @@ def test_a_charset_in_the_media_type_decides_the_encoding(memory):
     [
         (png(), "image/png"),
         (b"%PDF-1.4\n1 0 obj\n", "application/pdf"),
+        (b"\x00\x01\x02", "application/octet-stream"),
         (b"BMI,age\n21,30\n25,41\n", "text/csv"),
         ("a\tb\n1\t2\n", "text/tab-separated-values"),
         ('{"a": 1}\n{"a": 2}\n', "application/jsonl"),
@@ -66,6 +67,7 @@ def test_a_charset_in_the_media_type_decides_the_encoding(memory):
         ({"day": date(2026, 1, 2)}, "application/json"),
         ("<!DOCTYPE html><p>Hi", "text/html"),
         ("Well, it rained.\nThen, it stopped.\nSo, we left.\n", "text/plain"),
+        ("2026-01-02 12:00:01,250 started\n2026-01-02 12:00:02,500 done\n", "text/plain"),
         ("[12:00:01] started\n[12:00:02] done\n", "text/plain"),
     ],
     ids=lambda value: value if isinstance(value, str) and "/" in value else "",

@@ -65,16 +65,19 @@ def test_the_default_model_finds_a_passage_by_meaning_alone(location):
         assert "surgeon" in memory.search(handle, "medical care")[0].text
 
 
-def test_a_huge_artifact_is_embedded_a_little_at_each_search():
+def test_a_large_artifact_is_embedded_a_little_at_a_time_and_only_if_words_fail():
     embeddings = Counting()
     memory = TaskMemory(":memory:", embeddings=embeddings)
     handle = memory.put(LONG + "A puppy barked at the lighthouse.")
 
-    first = use(memory, "memory_search", handle=handle, query="boats").content
+    memory.search(handle, "puppy barking")
+    assert embeddings.sent == 1
 
-    assert embeddings.sent == 64
-    assert "was searched by its words alone" in first
-    memory.search(handle, "boats")
+    answer = use(memory, "memory_search", handle=handle, query="large boats").content
+    assert embeddings.sent == 1 + 64
+    assert "was searched by its words alone" in answer
+
+    memory.search(handle, "ships")
     assert "puppy" in memory.search(handle, "dog")[0].text
     assert "words alone" not in use(memory, "memory_search", handle=handle, query="dog").content
 

@@ -60,6 +60,13 @@ def test_a_table_that_cannot_be_read_still_shows_its_start(memory):
     assert "rows" not in shown
 
 
+def test_a_large_object_that_is_no_table_shows_only_its_start(memory):
+    shown = stand_in(memory, {"text": "word " * 300_000})
+
+    assert '{"text": "word word' in shown
+    assert "Table" not in shown
+
+
 def test_a_sealed_stand_in_shows_only_the_kind_and_the_size(memory):
     shown = stand_in(memory, TABLE, off_prompt=True)
 

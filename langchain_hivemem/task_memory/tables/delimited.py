@@ -14,11 +14,13 @@ from langchain_hivemem.task_memory.tables.grid import (
     Grid,
     TableError,
     batched,
+    check_width,
     distinct_names,
     excerpt,
 )
 from langchain_hivemem.task_memory.tables.headers import figures, find_header, labels, usual_width
 
+_BATCH_CELLS = 40_000
 _RULE = re.compile(r":?-{3,}:?")
 _TOTAL = re.compile(
     r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt(?:summe)?|totaal|totale|итого|合计|合計|总计):?",
@@ -38,8 +40,11 @@ def separator_if_tabular(text: str) -> str | None:
     body = [cells for _, cells in sample[header.rows_before_data :] if cells]
     named = all(len(name) <= 80 and len(name.split()) <= 8 for name in header.names)
     regular = sum(1 < len(cells) <= width for cells in body) >= 0.9 * len(body)
+    # A log's lines split in two at the comma in their time: "12:00:01,250 started".
+    named = named and (any(header.names) or width > 2)
     sentences = all(name.endswith((".", "!", "?")) for name in header.names[-1:])
-    tabular = body and named and regular and usual_width(body) * 2 > width and not sentences
+    filled = width > 4 or usual_width(body) * 2 > width
+    tabular = body and named and regular and filled and not sentences
     return dialect.separator if tabular else None
 
 
@@ -50,6 +55,7 @@ def read_delimited(text: str) -> Grid:
         dialect.check(text)
         raise TableError("it is empty, so it holds no table")
     header = find_header(sample)
+    check_width(len(header.names))
     names = distinct_names(header.names)
     notes = {"header": " ".join(header.notes)} if header.notes else {}
 
@@ -57,11 +63,11 @@ def read_delimited(text: str) -> Grid:
         if any(header.names):
             yield 0, {name: () for name, own in zip(names, header.names, strict=True) if own}
         rows = islice(dialect.rows(text), header.rows_before_data, None)
-        for batch in batched(_data_rows(rows, header.names, notes)):
+        for batch in batched(_data_rows(rows, header.names, notes), _BATCH_CELLS // len(names)):
             columns = zip(names, zip_longest(*batch, fillvalue=""), strict=False)
             yield len(batch), {name: cells for name, cells in columns if any(cells)}
 
-    return Grid(batches, names, dialect.separator, notes)
+    return Grid(batches, names, dialect.separator, notes=notes)
 
 
 def _data_rows(

@@ -18,7 +18,7 @@ _SAMPLE_ROWS = 200
 # In order of preference: a comma is the one most often found inside a value.
 _SEPARATORS = "\t;|,"
 _PADDING = " \t\r\n\xa0\u202f\ufeff\0\x1a"
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
 _EXCEL_HINT = re.compile(r'\s*"?sep=([^\r\n"])"?(?=[\r\n])', re.IGNORECASE)
 _ONE_NUMBER = re.compile(r"-?[\d.]+(?:,\d+)?|")
 

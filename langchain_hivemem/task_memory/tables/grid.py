@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from langchain_hivemem.errors import ArgumentError
 
-MAX_COLUMNS = 2000
+_MAX_COLUMNS = 2000
 
 Item = TypeVar("Item")
 Batch = dict[str, Any]
@@ -39,13 +39,19 @@ class Grid:
     """The order of the columns, if it is not the one in which they first come."""
     separator: str | None = None
     """None for JSON."""
+    is_one_object: bool = False
     notes: dict[str, str] = field(default_factory=dict)
     """What was decided while reading, by topic. Complete once `batches` has run to its end."""
 
 
-def batched(items: Iterator[Item], size: int = 5000) -> Iterator[list[Item]]:
+def batched(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
     while batch := list(islice(items, size)):
         yield batch
+
+
+def check_width(columns: int) -> None:
+    if columns > _MAX_COLUMNS:
+        raise TableError(f"it has more than {_MAX_COLUMNS:,} columns, which is the limit")
 
 
 def unwrapped(text: str) -> str:

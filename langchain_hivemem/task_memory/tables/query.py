@@ -27,6 +27,7 @@ class Limits:
     query_seconds: float = 20
     megabytes: int = 2000
     rows: int = 1_000_000
+    result_megabytes: int = 200
 
 
 LIMITS = Limits()

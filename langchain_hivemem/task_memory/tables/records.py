@@ -3,14 +3,23 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any
 
-from langchain_hivemem.task_memory.tables.grid import Batch, Grid, Number, TableError, batched
+from langchain_hivemem.task_memory.tables.grid import (
+    Batch,
+    Grid,
+    Number,
+    TableError,
+    check_width,
+    excerpt,
+)
 
 _MAX_DEPTH = 3
+_BATCH_CHARACTERS = 300_000
+_ONE_ROW = "The whole object is one row; unnest(column) turns a list in it into rows."
 _DECODER = json.JSONDecoder(
     parse_float=Number, parse_int=Number, parse_constant=Number, strict=False
 )
@@ -80,33 +89,41 @@ def has_json_lines(text: str) -> bool:
 
 
 def read_records(text: str) -> Grid:
-    notes: dict[str, str] = {}
-    rows = _find_rows(text, notes)
+    start, rows, note = _find_rows(text)
 
     def batches() -> Iterator[tuple[int, Batch]]:
-        for batch in batched(rows(), 1000):
-            records = [row if isinstance(row, dict) else {"value": row} for row in batch]
-            keys = dict.fromkeys(key for record in records for key in record)
-            yield len(records), {key: [record.get(key) for record in records] for key in keys}
+        cursor = _Cursor(text, start)
+        records: list[dict[str, Any]] = []
+        full_at = start + _BATCH_CHARACTERS
+        for row in rows(cursor):
+            records.append(row if isinstance(row, dict) else {"value": row})
+            if cursor.position > full_at:
+                yield _by_column(records)
+                records, full_at = [], cursor.position + _BATCH_CHARACTERS
+        yield _by_column(records)
 
-    return Grid(batches, notes=notes)
+    return Grid(batches, is_one_object=note == _ONE_ROW, notes={"rows": note} if note else {})
 
 
-def _find_rows(text: str, notes: dict[str, str]) -> Callable[[], Iterator[Any]]:
+def _by_column(records: list[dict[str, Any]]) -> tuple[int, Batch]:
+    keys = dict.fromkeys(key for record in records for key in record)
+    check_width(len(keys))
+    return len(records), {key: [record.get(key) for record in records] for key in keys}
+
+
+def _find_rows(text: str) -> tuple[int, Callable[[_Cursor], Iterator[Any]], str | None]:
+    """Return where the rows start, how to go through them, and a note if that is not plain."""
     cursor = _Cursor(text)
     if cursor.peek() == "[":
-        return partial(_top_level_rows, text)
+        return 0, _top_level_rows, None
     lists = sorted(_lists(cursor, ()), key=lambda found: -found.length)
     if cursor.peek():
-        return partial(_top_level_rows, text)
+        return 0, _top_level_rows, None
     if lists and lists[0].length >= 5 * sum(other.length for other in lists[1:]):
-        notes["rows"] = f"The rows are the items of {lists[0].path}."
-        return lambda: _items(_Cursor(text, lists[0].start))
+        return lists[0].start, _items, f"The rows are the items of {excerpt(lists[0].path)}."
     if _is_keyed(text):
-        notes["rows"] = "The rows are the object's values, each with its key."
-        return partial(_keyed_rows, text)
-    notes["rows"] = "The whole object is one row; unnest(column) turns a list in it into rows."
-    return partial(_top_level_rows, text)
+        return 0, _keyed_rows, "The rows are the object's values, each with its key."
+    return 0, _top_level_rows, _ONE_ROW
 
 
 def _lists(cursor: _Cursor, path: tuple[str, ...]) -> Iterator[_List]:
@@ -125,9 +142,8 @@ def _items(cursor: _Cursor) -> Iterator[Any]:
     return (cursor.value() for _ in cursor.entries())
 
 
-def _top_level_rows(text: str) -> Iterator[Any]:
-    cursor = _Cursor(text)
-    if cursor.peek() == "[" and not has_json_lines(text):
+def _top_level_rows(cursor: _Cursor) -> Iterator[Any]:
+    if cursor.peek() == "[" and not has_json_lines(cursor.text):
         yield from _items(cursor)
     while cursor.peek():
         yield cursor.value()
@@ -136,14 +152,15 @@ def _top_level_rows(text: str) -> Iterator[Any]:
 
 def _is_keyed(text: str) -> bool:
     """Say whether an object maps ids to records, as `{"a1": {...}, "a2": {...}}` does."""
-    values = list(islice(_items(_Cursor(text)), 20))
+    values: list[Any] = []
+    with suppress(TableError):  # The sample may end inside a value.
+        values.extend(islice(_items(_Cursor(text[:_BATCH_CHARACTERS])), 20))
     if len(values) < 2 or not all(isinstance(value, dict) for value in values):
         return False
     return bool(set(values[0]).intersection(*values))
 
 
-def _keyed_rows(text: str) -> Iterator[Any]:
-    cursor = _Cursor(text)
+def _keyed_rows(cursor: _Cursor) -> Iterator[Any]:
     for key in cursor.entries():
         value = cursor.value()
         record = value if isinstance(value, dict) else {"value": value}

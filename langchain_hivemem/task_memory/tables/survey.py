@@ -57,7 +57,8 @@ class Survey:
     def see(self, cells: Sequence[Any]) -> None:
         self._kinds |= set(map(type, cells)) - {type(None)}
         if not self._kinds & {list, dict}:
-            self._see_texts(set(map(cell_text, set(cells) - {None})))
+            distinct = set(cells) - {None}
+            self._see_texts(set(map(cell_text, distinct)) if bool in self._kinds else distinct)
         elif self._kinds == {list} and self._depth < _MAX_DEPTH:
             self._item = self._item or Survey(self._depth + 1)
             self._item.see([item for cell in cells if cell for item in cell])

@@ -9,9 +9,9 @@ from typing import Any
 from langchain_hivemem.task_memory.tables.columns import Column
 from langchain_hivemem.task_memory.tables.delimited import read_delimited
 from langchain_hivemem.task_memory.tables.grid import (
-    MAX_COLUMNS,
     Grid,
     TableError,
+    check_width,
     distinct_names,
     unwrapped,
 )
@@ -53,18 +53,22 @@ class Table:
             ]
 
 
-def read_table(text: str) -> Table:
-    """Read CSV, TSV, JSON or JSON Lines. Raise `TableError` rather than misread it."""
+def read_table(text: str, *, frugal: bool = False) -> Table:
+    """Read CSV, TSV, JSON or JSON Lines. Raise `TableError` rather than misread it.
+
+    `frugal` refuses a large object that is one row, which takes many times its size to parse.
+    """
     text = unwrapped(text)
     grid = read_records(text) if starts_as_json(text) else read_delimited(text)
+    if frugal and grid.is_one_object and len(text) > 1_000_000:
+        raise TableError("it is one large object")
     surveys: dict[str, Survey] = defaultdict(Survey)
     row_count = 0
     for size, batch in grid.batches():
         row_count += size
         for key, cells in batch.items():
             surveys[key].see(cells)
-        if len(surveys) > MAX_COLUMNS:
-            raise TableError(f"it has more than {MAX_COLUMNS:,} columns, which is the limit")
+        check_width(len(surveys))
     if not surveys:
         raise TableError("it is empty, so it holds no table")
     surveys = {key: surveys[key] for key in grid.order or surveys if key in surveys}

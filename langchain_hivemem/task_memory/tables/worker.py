@@ -20,6 +20,7 @@ from langchain_hivemem.task_memory.tables.grid import (
     as_typed,
     distinct_names,
     printable,
+    unwrapped,
 )
 from langchain_hivemem.task_memory.tables.query import (
     OUT_OF_MEMORY,
@@ -68,18 +69,26 @@ def main() -> None:
     text, query, limits = pickle.load(sys.stdin.buffer)
     watchdog = _Watchdog(limits)
     watchdog.start()
-    reply: Answer | TableError
-    try:
-        reply = _answer(text, as_typed(query), limits, watchdog)
-    except TableError as error:
-        reply = error
-    except (MemoryError, duckdb.OutOfMemoryException):
-        reply = stopped(OUT_OF_MEMORY, limits)
-    except Exception as error:
-        reply = TableError(f"it cannot be read as a table: {_brief(error)}")
-    pickle.dump(reply, sys.stdout.buffer)
-    sys.stdout.buffer.flush()
+    # Nothing that DuckDB prints may pass for the reply, which is unpickled.
+    with os.fdopen(os.dup(1), "wb") as replies:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        replies.write(_reply(text, as_typed(unwrapped(query)), limits, watchdog))
     os._exit(0)
+
+
+def _reply(text: str, query: str, limits: Limits, watchdog: _Watchdog) -> bytes:
+    try:
+        reply = pickle.dumps(_answer(text, query, limits, watchdog))
+        if len(reply) <= limits.result_megabytes * 1_000_000:
+            return reply
+        failure = _refusal(f"the result is over {limits.result_megabytes} MB; select less")
+    except TableError as error:
+        failure = error
+    except (MemoryError, duckdb.OutOfMemoryException):
+        failure = stopped(OUT_OF_MEMORY, limits)
+    except Exception as error:
+        failure = TableError(f"the query failed: {_brief(error)}", discreet="the query failed")
+    return pickle.dumps(failure)
 
 
 def _answer(text: str, query: str, limits: Limits, watchdog: _Watchdog) -> Answer:
@@ -109,7 +118,9 @@ def _require_one_select(connection: duckdb.DuckDBPyConnection, query: str) -> No
     except duckdb.Error as error:
         raise _refusal(_brief(error)) from None
     if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
-        raise _refusal("only one SELECT statement is allowed, over the table data")
+        raise _refusal(
+            "only one SELECT statement is allowed, over the table data; a PIVOT needs IN (...)"
+        )
 
 
 def _load(connection: duckdb.DuckDBPyConnection, table: Table) -> None:

@@ -53,7 +53,7 @@ def test_one_line_of_json_can_be_sliced_searched_and_queried(memory):
 
     assert '"id": 7777' in found.text
     assert "faulty valve" in read.content
-    assert asked.content == "id\n7777\n[The rows are the items of items.]"
+    assert asked.content == "id\n7777\n[The rows are the items of 'items'.]"
 
 
 @pytest.mark.parametrize(
@@ -91,8 +91,9 @@ def test_a_query_reaches_no_file_and_changes_nothing(memory, tmp_path, statement
         ),
         ({"megabytes": 200}, "SELECT len(repeat('x', 900000000 + n)) FROM data", "200 MB"),
         ({"rows": 10}, "SELECT * FROM range(1000000000000)", "more than 10 rows"),
+        ({"result_megabytes": 1}, "SELECT repeat('x', 2000000)", "over 1 MB"),
     ],
-    ids=["time", "memory", "rows"],
+    ids=["time", "memory", "rows", "bytes"],
 )
 def test_a_query_past_a_limit_is_stopped_with_a_short_error(
     memory, monkeypatch, limits, statement, cause
@@ -104,6 +105,10 @@ def test_a_query_past_a_limit_is_stopped_with_a_short_error(
     assert message.status == "error"
     assert cause in message.content
     assert len(message.content) < 200
+
+
+def test_a_query_in_a_code_fence_runs(memory):
+    assert memory.sql(memory.put(SMALL), "```sql\nSELECT sum(n) AS n FROM data\n```") == [{"n": 3}]
 
 
 def test_an_error_names_what_is_wrong_with_the_column(memory):
