@@ -130,6 +130,7 @@ def hybrid(large, small, queries):
 def commands(folder):
     program, numbers = Path(sys.executable).with_name("hivemem"), itertools.count()
     environment = os.environ | {"HIVEMEM_LOCATION": str(folder), "HIVEMEM_PROJECT": "bench"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
 
     def run(*command):
         subprocess.run(command, env=environment, check=True, capture_output=True)
@@ -139,7 +140,7 @@ def commands(folder):
         "remember": lambda: run(program, "remember", f"Release {next(numbers)} went well"),
         "search": lambda: run(program, "search", "--keyword", "open the file"),
     }
-    return in_turns(actions, 7)
+    return {name: times[1:] for name, times in in_turns(actions, 8).items()}
 
 
 def report_targets(times, found, peak):

@@ -1,5 +1,6 @@
 """Writing and deleting items, with their postings and counts. Callers hold `counters.LOCK`."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -36,7 +37,7 @@ def put(tx: Transaction, entries: Sequence[Entry], now: int) -> range:
             items.append((item_id, space, to_stored(entry.key), *times, length, *content))
             postings += [(space, term, start, item_id, n, length) for term, n in terms.items()]
         tx.run_many("INSERT INTO store_items VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", items)
-        tx.run_many("INSERT INTO store_postings VALUES (?, ?, ?, ?, ?, ?)", sorted(postings))
+        _insert(tx, "store_postings", sorted(postings))
         _count(tx, [(item[1], item[7]) for item in items], postings, +1)
     return ids
 
@@ -101,10 +102,11 @@ def _namespace_id(tx: Transaction, namespace: Namespace) -> int:
 def _count(tx: Transaction, items: Sequence[Row], postings: Sequence[Row], sign: int) -> None:
     """Count items (namespace, length) and postings (namespace, term) in or out of the totals."""
     terms = Counter(posting[:2] for posting in postings)
-    tx.run_many(
-        "INSERT INTO store_terms VALUES (?, ?, ?) ON CONFLICT (namespace_id, term)"
-        " DO UPDATE SET items = store_terms.items + excluded.items",
+    _insert(
+        tx,
+        "store_terms",
         [(*term, sign * count) for term, count in terms.items()],
+        "ON CONFLICT (namespace_id, term) DO UPDATE SET items = store_terms.items + excluded.items",
     )
     lengths: defaultdict[int, list[int]] = defaultdict(list)
     for space, length, *_ in items:
@@ -117,6 +119,23 @@ def _count(tx: Transaction, items: Sequence[Row], postings: Sequence[Row], sign:
         unused = "DELETE FROM store_terms WHERE namespace_id = ? AND term = ? AND items = 0"
         tx.run_many(unused, list(terms))
         tx.run_in("DELETE FROM store_namespaces WHERE items = 0 AND id IN (...)", values=lengths)
+
+
+def _insert(tx: Transaction, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+    """Insert many small rows of text and whole numbers."""
+    if not rows:
+        return
+    if tx.dialect == "sqlite":
+        marks = ", ".join("?" * len(rows[0]))
+        tx.run_many(f"INSERT INTO {table} VALUES ({marks}) {on_conflict}", rows)
+        return
+    # As one parameter: a statement for each row takes a server several times as long.
+    columns = ", ".join(
+        f"CAST(cells ->> {position} AS {'TEXT' if isinstance(cell, str) else 'BIGINT'})"
+        for position, cell in enumerate(rows[0])
+    )
+    source = "jsonb_array_elements(CAST(? AS JSONB)) cells"
+    tx.run(f"INSERT INTO {table} SELECT {columns} FROM {source} {on_conflict}", json.dumps(rows))
 
 
 def _chunks(values: Iterable[T]) -> Iterator[list[T]]:

@@ -42,7 +42,8 @@ CREATE TABLE store_postings (
     item_id INTEGER NOT NULL,
     repeats INTEGER NOT NULL,
     length INTEGER NOT NULL,
-    PRIMARY KEY (namespace_id, term, created_at, item_id)
+    -- The last two are in the key so that PostgreSQL can score from the index alone.
+    PRIMARY KEY (namespace_id, term, created_at, item_id, repeats, length)
 ) WITHOUT ROWID;
 
 CREATE TABLE store_terms (
