@@ -19,7 +19,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.arguments import duration, identifier, lifetime, optional, whole_number
+from langchain_hivemem.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.checkpoints import reading, writing
 from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
 from langchain_hivemem.checkpoints.conversation import Conversation
@@ -133,8 +133,7 @@ class HiveSaver(ThreadedSaver, Closeable):
 
     def expire(self, older_than: timedelta) -> int:
         """Delete the threads that have been idle for `older_than`, and return how many."""
-        idle_since = self._clock.now() - duration(older_than, "older_than")
-        return self._delete(Selection(unused_since=idle_since))
+        return self._delete(deletion.idle_for(older_than, self._clock))
 
     def delete_history(self, history_key: str) -> int:
         """Delete every thread of a history key, and return how many."""
@@ -143,7 +142,7 @@ class HiveSaver(ThreadedSaver, Closeable):
 
     def delete_user(self, user_id: str) -> int:
         """Delete every thread of a user, leaving no trace in the files, and return how many."""
-        return self._delete(Selection(user_id=identifier(user_id, "user_id")), rewrite=True)
+        return self._delete(deletion.of_user(user_id), rewrite=True)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         run = Run.of(config, self._options)

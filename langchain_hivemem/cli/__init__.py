@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from langchain_hivemem.cli import config, doctor, note_files, notes, output
+from langchain_hivemem.cli import config, deleting, demo, doctor, note_files, notes, output, threads
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 
 app = typer.Typer(
@@ -15,8 +15,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(demo.commands)
 app.add_typer(notes.commands)
 app.add_typer(note_files.commands)
+app.add_typer(threads.commands)
+app.add_typer(deleting.commands)
 app.add_typer(doctor.commands)
 app.add_typer(config.commands, name="config")
 

@@ -15,6 +15,7 @@ from langchain_hivemem.display import cell_text
 Record = TypeVar("Record")
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON array.")]
+SinceOption = Annotated[str | None, typer.Option(help="A span such as 30d, or a date.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 # Control characters drive a terminal, and direction overrides reorder what it shows.
@@ -38,7 +39,7 @@ def show_listing(
     as_json: bool,
     empty: str,
 ) -> None:
-    """Print dataclass records: all their fields as JSON, or else the `cells` of each."""
+    """Print records: all their fields as JSON, or else the `cells` of each."""
     if as_json:
         typer.echo(json.dumps(list(records), default=_jsonable, indent=2))
     elif not records:
@@ -84,4 +85,6 @@ def _harmless(text: str) -> str:
 def _jsonable(value: Any) -> object:
     if is_dataclass(value) and not isinstance(value, type):
         return asdict(value)
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
     return value.isoformat() if isinstance(value, datetime) else str(value)

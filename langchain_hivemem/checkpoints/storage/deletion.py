@@ -1,10 +1,13 @@
 """Deleting whole threads, for good."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from hashlib import blake2b
 
+from langchain_hivemem.arguments import duration, identifier
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.queries import Selection, ThreadRow
+from langchain_hivemem.clock import Clock
 from langchain_hivemem.database import Database, Transaction
 
 _THREADS_PER_TRANSACTION = 50  # PostgreSQL budgets 64 locks for each connection.
@@ -15,14 +18,21 @@ def lock_name(thread_id: str) -> str:
     return f"thread {thread_id}"
 
 
-def select(database: Database, selection: Selection) -> list[ThreadRow]:
-    with database.read() as tx:
-        return queries.threads(tx, selection)
+def of_user(user_id: object) -> Selection:
+    return Selection(user_id=identifier(user_id, "user_id"))
+
+
+def idle_for(older_than: timedelta, clock: Clock) -> Selection:
+    return Selection(unused_since=clock.now() - duration(older_than, "older_than"))
+
+
+def count(database: Database, selection: Selection) -> int:
+    return len(_select(database, selection))
 
 
 def delete(database: Database, selection: Selection, now: int, *, rewrite: bool = False) -> int:
     """Delete threads, and return how many. No serializer or key is needed."""
-    rows, deleted = select(database, selection), 0
+    rows, deleted = _select(database, selection), 0
     for start in range(0, len(rows), _THREADS_PER_TRANSACTION):
         batch = rows[start : start + _THREADS_PER_TRANSACTION]
         with database.write("deleting threads") as tx:
@@ -32,7 +42,7 @@ def delete(database: Database, selection: Selection, now: int, *, rewrite: bool 
             queries.drop_old_marks(tx, now - _MARK_LIFETIME)
             delete_rows(tx, batch, now)
         deleted += len(batch)
-    if deleted:
+    if deleted or rewrite:  # An earlier deletion may have left traces.
         database.scrub(rewrite=rewrite)
     return deleted
 
@@ -62,6 +72,11 @@ def turn_away_writes(tx: Transaction, row: ThreadRow, checkpoint_id: str) -> boo
         return False
     queries.delete_threads(tx, [row.id])
     return True
+
+
+def _select(database: Database, selection: Selection) -> list[ThreadRow]:
+    with database.read() as tx:
+        return queries.threads(tx, selection)
 
 
 def _digest(row: ThreadRow) -> bytes:

@@ -1,0 +1,46 @@
+"""`hivemem threads`."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from langchain_hivemem.cli import output
+from langchain_hivemem.errors import HiveMemError
+
+if TYPE_CHECKING:
+    from langchain_core.messages import BaseMessage
+
+commands = typer.Typer()
+
+
+@commands.command()
+def threads(
+    thread_id: Annotated[str | None, typer.Argument(help="Show this thread's messages.")] = None,
+    history_key: Annotated[str | None, typer.Option(help="Only this key's threads.")] = None,
+    user: Annotated[str | None, typer.Option(help="Only this user id's threads.")] = None,
+    since: output.SinceOption = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="The most threads to list.")] = None,
+    as_json: output.JsonOption = False,
+) -> None:
+    """List the threads, newest first, or show the messages of one."""
+    from langchain_hivemem.checkpoints.saver import HiveSaver
+
+    with HiveSaver() as saver:
+        if thread_id is None:
+            found = saver.threads(history_key=history_key, user_id=user, since=since, limit=limit)
+            output.show_listing(found, asdict, as_json=as_json, empty="No threads.")
+            return
+        messages = saver.messages(thread_id)
+        if not messages and all(thread.thread_id != thread_id for thread in saver.threads()):
+            raise HiveMemError(f"there is no thread {thread_id!r}; hivemem threads lists them")
+    output.show_listing(messages, _cells, as_json=as_json, empty="The thread has no messages.")
+
+
+def _cells(message: "BaseMessage") -> dict[str, object]:
+    calls = [
+        f"{call['name']}({json.dumps(call['args'], ensure_ascii=False, default=str)})"
+        for call in getattr(message, "tool_calls", ())
+    ]
+    return {"type": message.type, "content": "\n".join(filter(None, [message.text, *calls]))}

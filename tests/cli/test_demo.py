@@ -1,0 +1,68 @@
+import re
+
+import pytest
+
+from langchain_hivemem.cli.demo import report
+from tests.support.openai_server import OpenAIServer, tool_call
+from tests.support.processes import hivemem
+from tests.support.servers import free_port
+
+TEXT = "".join(f"Bestellung {n}: Größe {n % 7}, geliefert nach München.\n" for n in range(150))
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "orders.log").write_text(TEXT)
+    return tmp_path / "orders.log"
+
+
+def table(done):
+    assert done.returncode == 0, done.stderr
+    return [line.split(maxsplit=6) for line in re.findall(r"^\d+ .*", done.stdout, re.MULTILINE)]
+
+
+def test_the_scripted_demo_shows_each_part_at_work_and_leaves_nothing(file, home, monkeypatch):
+    monkeypatch.setenv("HIVEMEM_CHROMA", f"http://127.0.0.1:{free_port()}")
+    done = hivemem("demo", file)
+    rows = table(done)
+    _, replayed, tokens, without, handles, pruned, notes = zip(*rows, strict=True)
+    assert "scripted" in done.stdout
+    assert replayed == ("none", "1", "1-2", "1-3", "1-4", "1-5", "1-6", "1-7", "2-8", "3-9")
+    assert int(tokens[-1].replace(",", "")) <= 8000 < int(without[-1].replace(",", ""))
+    assert len(set(handles)) == 10
+    assert "".join(pruned) == "0123456777"
+    assert [note.startswith("day ") for note in notes] == [False] + [True] * 9
+    assert not (home / ".hivemem").exists()
+
+
+def test_an_openai_model_can_drive_it_and_sees_the_screenshot(file, monkeypatch):
+    monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
+
+    def reply(body):
+        asks = "It is day" in str(body["messages"][-1])
+        return tool_call("fetch_report") if asks else "Nothing new."
+
+    with OpenAIServer(reply) as server:
+        rows = table(hivemem("demo", file, "--model", "gpt-4o-mini", "--base-url", server.url))
+    assert (rows[-1][1], server.refusals) == ("3-9", [])
+    assert server.requests[-1]["messages"][-1]["content"][-1]["type"] == "image_url"
+
+
+def test_a_model_that_cannot_be_reached_is_a_message(file):
+    with OpenAIServer() as server:
+        done = hivemem("demo", file, "--model", "m", "--base-url", server.url + "/wrong")
+    assert (done.returncode, "the model did not answer" in done.stderr) == (1, True)
+    assert "OPENAI_API_KEY" in hivemem("demo", file, "--model", "m").stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_reads_the_same_in_the_encodings_that_editors_use(file, encoding):
+    file.write_text(TEXT, encoding=encoding)
+    assert report.read(file) == TEXT
+
+
+@pytest.mark.parametrize("content", [b"", bytes(range(256)) * 20], ids=["empty", "binary"])
+def test_a_file_with_no_text_is_named(file, content):
+    file.write_bytes(content)
+    done = hivemem("demo", file)
+    assert (done.returncode, f"{file} holds no text" in done.stderr) == (2, True)
