@@ -38,6 +38,13 @@ def is_media(item: object) -> bool:
     return _declared_type(holder) is not None and pictures.inline_payload(holder) is not None
 
 
+def is_lone_block(value: object) -> bool:
+    """Say whether a value is one block that holds its data, which LangChain would turn to JSON."""
+    if not isinstance(value, dict) or not is_media(value):
+        return False
+    return pictures.inline_payload(_holder(value)) is not None
+
+
 def payload(block: dict[str, Any]) -> tuple[bytes | None, str | None]:
     """Return the bytes in a block, if it holds any, and the media type that it gives for them."""
     holder = _holder(block)

@@ -31,8 +31,9 @@ def cover(
         return tool if off_prompt is None else with_level(tool, off_prompt)
     if (earlier := wrapping_of(tool)) is None:
         return wrap(tool, Wrapping(policy, tool, off_prompt, wants_of(tool, accepts)))
-    if off_prompt is None and earlier.policy is not policy and earlier.policy.off_prompt is True:
-        off_prompt = True if earlier.off_prompt is None else None  # Moving it must not unseal it.
+    if off_prompt is None:
+        off_prompt = earlier.off_prompt
+    if off_prompt is None and earlier.policy.off_prompt is True:
+        off_prompt = True  # Moving a tool to another memory must not unseal it.
     wants = {**earlier.accepts, **wants_of(earlier.tool, accepts)}
-    own = earlier.off_prompt if off_prompt is None else off_prompt
-    return wrap(tool, Wrapping(policy, earlier.tool, own, wants))
+    return wrap(tool, Wrapping(policy, earlier.tool, off_prompt, wants))

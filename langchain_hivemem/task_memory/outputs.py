@@ -73,7 +73,7 @@ class Diverter:
         return diverted
 
     def _content(self, content: Any) -> Any:
-        items = [content] if isinstance(content, dict) and blocks.is_media(content) else content
+        items = [content] if blocks.is_lone_block(content) else content
         if not blocks.is_content(items):
             return self._value(content)
         rest = [item for item in items if not blocks.is_media(item)]

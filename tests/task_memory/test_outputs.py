@@ -28,6 +28,7 @@ def diverted(memory, value, **options):
         None,
         [],
         {"a": 1},
+        {"type": "image", "url": "https://example.com/a.png"},
         ["a", "b"],
         [Document("short")],
         [{"type": "text", "text": "A chart."}, image_block(png())],
@@ -84,6 +85,13 @@ def test_sealed_text_and_images_each_get_a_handle(memory, block):
 
     text, image = map(memory.load, handles_in(message))
     assert (text.text, image.data, image.media_type) == ("A chart.", png(), "image/png")
+
+
+def test_an_image_block_that_comes_alone_is_an_image_and_not_json(memory):
+    assert diverted(memory, image_block(png())).content == [image_block(png())]
+    assert (
+        memory.load(handle_in(diverted(memory, image_block(png()), off_prompt=True))).data == png()
+    )
 
 
 def test_a_file_block_is_bytes_and_so_is_diverted(memory):
