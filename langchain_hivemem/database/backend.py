@@ -57,6 +57,10 @@ class Backend(ABC):
     def explain(self, error: Exception) -> str:
         """Return a driver's error as a message that names the location."""
 
+    def send(self, connection: Connection, sql: str, parameters: Sequence[object]) -> None:
+        """Run a statement whose result nobody needs, now or just before the next one."""
+        connection.execute(sql, parameters)
+
     def was_replaced(self) -> bool:
         """Say whether open connections lead to a database that has since been deleted."""
         return False

@@ -22,6 +22,10 @@ class Transaction:
         """Run a statement, and return how many rows it changed."""
         return self.connection.execute(sql, parameters).rowcount
 
+    def send(self, sql: str, *parameters: object) -> None:
+        """As `run`, with no result. To a server, the last ones travel with the commit."""
+        self._backend.send(self.connection, sql, parameters)
+
     def run_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         """Run a statement once for each row of parameters."""
         if len(rows) == 1:

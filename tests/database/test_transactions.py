@@ -126,3 +126,16 @@ def test_when_a_shared_transaction_is_lost_every_write_in_it_fails(folder):
         acknowledged = set(threads.map(write, range(1, 91))) - {None}
     with database.read() as tx:
         assert {n for (n,) in tx.all("SELECT n FROM counter WHERE n > 0")} == acknowledged
+
+
+def test_sent_statements_keep_their_order_their_text_and_their_transaction(location):
+    database, text = with_counter(location), "'); DROP TABLE texts; -- \\ %s ? é"
+    with database.write() as tx:
+        tx.send("CREATE TABLE texts (text TEXT, data BYTEA)")
+        tx.send("INSERT INTO texts VALUES (?, ?)", text, b"\0'\\")
+        assert tx.all("SELECT * FROM texts") == [(text, b"\0'\\")]
+        tx.send("UPDATE counter SET n = ?", 1)
+    with suppress(KeyError), database.write() as tx:
+        tx.send("UPDATE counter SET n = ?", 2)
+        raise KeyError
+    assert total(database) == 1

@@ -15,7 +15,7 @@ _LIVE = "(retention IS NULL OR updated_at + retention > ?)"
 # The tables that hold a thread's content, with their columns after `thread`.
 _CONTENT = {
     "checkpoints": "namespace, checkpoint_id, parent_id, run_id, hidden, body",
-    "checkpoint_writes": "namespace, checkpoint_id, task_id, body",
+    "checkpoint_writes": "namespace, checkpoint_id, task_id, attempt, body",
     "checkpoint_blocks": "first_item, labels, body",
     "checkpoint_transcripts": "namespace, transcript_id, body",
 }
@@ -107,7 +107,7 @@ def insert_thread(tx: Transaction, row: ThreadRow) -> int:
 
 def update_thread(tx: Transaction, thread: int, columns: dict[str, int]) -> None:
     assignments = ", ".join(f"{column} = ?" for column in columns)
-    tx.run(f"UPDATE threads SET {assignments} WHERE id = ?", *columns.values(), thread)
+    tx.send(f"UPDATE threads SET {assignments} WHERE id = ?", *columns.values(), thread)
 
 
 def copy_content(tx: Transaction, source: int, target: int) -> None:
@@ -199,7 +199,7 @@ def threads_of_runs(tx: Transaction, run_ids: Iterable[str]) -> set[str]:
 
 
 def save_checkpoint(tx: Transaction, thread: int, *row: object) -> None:
-    tx.run(
+    tx.send(
         """INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?)
            ON CONFLICT (thread, namespace, checkpoint_id) DO UPDATE
            SET parent_id = excluded.parent_id, run_id = excluded.run_id, hidden = excluded.hidden,
@@ -220,7 +220,7 @@ def delete_checkpoints(tx: Transaction, thread: int, keys: Iterable[tuple[str, s
 def writes(tx: Transaction, thread: int, namespace: str, ids: Iterable[str]) -> list[Row]:
     return tx.all_in(
         """SELECT checkpoint_id, task_id, body FROM checkpoint_writes
-           WHERE thread = ? AND namespace = ? AND checkpoint_id IN (...)""",
+           WHERE thread = ? AND namespace = ? AND checkpoint_id IN (...) ORDER BY attempt""",
         *(thread, namespace),
         values=ids,
     )
@@ -231,12 +231,12 @@ def all_write_bodies(tx: Transaction, thread: int) -> list[bytes]:
     return [body for (body,) in rows]
 
 
-def insert_writes(tx: Transaction, *row: object, replace: bool) -> bool:
-    """Store the writes of a task. Return False if it has some already, and `replace` is off."""
-    sql = """INSERT INTO checkpoint_writes VALUES (?, ?, ?, ?, ?)
-             ON CONFLICT (thread, namespace, checkpoint_id, task_id) DO"""
-    return bool(
-        tx.run(f"{sql} {'UPDATE SET body = excluded.body' if replace else 'NOTHING'}", *row)
+def insert_writes(tx: Transaction, key: tuple[int, str, str, str], body: bytes) -> None:
+    """Store a call's writes, by thread, namespace, checkpoint and task, after any earlier ones."""
+    tx.send(
+        """INSERT INTO checkpoint_writes SELECT ?, ?, ?, ?, count(*), ? FROM checkpoint_writes
+           WHERE thread = ? AND namespace = ? AND checkpoint_id = ? AND task_id = ?""",
+        *(*key, body, *key),
     )
 
 
@@ -259,12 +259,12 @@ def small_blocks_after(tx: Transaction, thread: int, number: int, size: int) -> 
 
 
 def insert_block(tx: Transaction, thread: int, start: int, labels: bytes, body: bytes) -> None:
-    tx.run("INSERT INTO checkpoint_blocks VALUES (?, ?, ?, ?)", thread, start, labels, body)
+    tx.send("INSERT INTO checkpoint_blocks VALUES (?, ?, ?, ?)", thread, start, labels, body)
 
 
 def delete_blocks(tx: Transaction, thread: int, start: int, stop: int) -> None:
     sql = "DELETE FROM checkpoint_blocks WHERE thread = ? AND first_item >= ? AND first_item < ?"
-    tx.run(sql, thread, start, stop)
+    tx.send(sql, thread, start, stop)
 
 
 def transcript(tx: Transaction, thread: int, namespace: str, id_: str) -> bytes | None:
@@ -277,7 +277,7 @@ def transcript(tx: Transaction, thread: int, namespace: str, id_: str) -> bytes 
 
 
 def save_transcript(tx: Transaction, thread: int, namespace: str, id_: str, body: bytes) -> None:
-    tx.run(
+    tx.send(
         """INSERT INTO checkpoint_transcripts VALUES (?, ?, ?, ?)
            ON CONFLICT (thread, namespace, transcript_id) DO UPDATE SET body = excluded.body""",
         *(thread, namespace, id_, body),

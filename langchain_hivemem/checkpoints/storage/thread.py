@@ -44,6 +44,10 @@ class Write:
     channel: str
     value: Reference
 
+    @property
+    def order(self) -> tuple[str, str, int]:
+        return writes_sort_key(self.task_path, self.task_id, self.index)
+
 
 def header_of(checkpoint: Checkpoint, metadata: CheckpointMetadata, codec: Codec) -> Typed:
     rest = {key: value for key, value in checkpoint.items() if key not in ("id", "channel_values")}
@@ -136,11 +140,15 @@ class Thread:
 
     def writes(self, namespace: str, checkpoint_ids: Collection[str]) -> dict[str, list[Write]]:
         """Return the writes of each checkpoint, in the order in which LangGraph applies them."""
-        found: dict[str, list[Write]] = defaultdict(list)
+        latest: dict[tuple[str, str, int], Write] = {}
         for id_, task_id, body in queries.writes(self.tx, self.row.id, namespace, checkpoint_ids):
-            found[id_] += [Write(path, task_id, *rest) for path, *rest in self.codec.unseal(body)]
-        for writes in found.values():
-            writes.sort(key=lambda w: writes_sort_key(w.task_path, w.task_id, w.index))
+            for path, index, channel, value in self.codec.unseal(body):
+                # A negative index, as of an interrupt, overwrites. Any other is written once.
+                if index < 0 or (id_, task_id, index) not in latest:
+                    latest[id_, task_id, index] = Write(path, task_id, index, channel, value)
+        found: dict[str, list[Write]] = defaultdict(list)
+        for (id_, _, _), write in sorted(latest.items(), key=lambda pair: pair[1].order):
+            found[id_].append(write)
         return found
 
     def written_values(self) -> Iterator[Reference]:
@@ -148,20 +156,10 @@ class Thread:
             yield from (value for *_, value in self.codec.unseal(body))
 
     def save_writes(self, namespace: str, checkpoint_id: str, writes: list[Write]) -> None:
-        """Store one task's writes. A negative index overwrites; any other is written once."""
-        task_id = writes[0].task_id
-
-        def insert(latest: list[Write], *, replace: bool) -> bool:
-            body = self.codec.seal([(w.task_path, w.index, w.channel, w.value) for w in latest])
-            key = (self.row.id, namespace, checkpoint_id, task_id)
-            return queries.insert_writes(self.tx, *key, body, replace=replace)
-
-        new = {write.index: write for write in writes}
-        if not insert(list(new.values()), replace=False):
-            for old in self.writes(namespace, [checkpoint_id])[checkpoint_id]:
-                if old.task_id == task_id and (old.index >= 0 or old.index not in new):
-                    new[old.index] = old
-            insert(list(new.values()), replace=True)
+        """Store writes of one task."""
+        body = self.codec.seal([(w.task_path, w.index, w.channel, w.value) for w in writes])
+        key = (self.row.id, namespace, checkpoint_id, writes[0].task_id)
+        queries.insert_writes(self.tx, key, body)
 
     def _saved(self, row: Row) -> Saved:
         namespace, checkpoint_id, parent_id, run_id, hidden, body = row

@@ -35,8 +35,9 @@ CREATE TABLE checkpoint_writes (
     namespace TEXT NOT NULL,
     checkpoint_id TEXT NOT NULL,
     task_id TEXT NOT NULL,
+    attempt INTEGER NOT NULL,       -- From 0. A task that is resumed or retried writes again.
     body BLOB NOT NULL,
-    PRIMARY KEY (thread, namespace, checkpoint_id, task_id)
+    PRIMARY KEY (thread, namespace, checkpoint_id, task_id, attempt)
 ) WITHOUT ROWID;
 
 -- A thread's messages and larger values, numbered from 1. A block holds consecutive ones.
