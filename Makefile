@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+RESOLUTION ?= highest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-lowest bench notebooks
 
 demo: $(VENV)/.package
 	$(BIN)/hivemem demo
@@ -16,6 +17,18 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
+test-lowest:
+	$(MAKE) test VENV=.venv-lowest RESOLUTION=lowest-direct
+
+# LOCOMO names the data for the recall table, as docs/benchmarks.md describes it.
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.history
+	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.notes $(LOCOMO)
+	$(BIN)/python -m benchmarks.task_memory
+	$(BIN)/python -m benchmarks.teams
+	$(BIN)/python -m benchmarks.stress
+
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
@@ -27,6 +40,6 @@ $(VENV)/.package: pyproject.toml | $(BIN)/uv
 # llama-index-core is never imported. Its wheel holds tiktoken's vocabularies, so tests and
 # benchmarks count real tokens without a download.
 $(VENV)/.dev: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --editable ".[postgres,gemini]" --group dev
+	$(INSTALL) --resolution $(RESOLUTION) --editable ".[postgres,gemini]" --group dev
 	$(INSTALL) --no-deps "llama-index-core>=0.14,<0.15"
 	touch $@

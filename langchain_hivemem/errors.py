@@ -4,7 +4,8 @@
 class HiveMemError(Exception):
     """The base of every error that this package raises on purpose.
 
-    One that a bad argument caused is also a `ValueError`.
+    One that a bad argument caused is also a `ValueError`, and one that refuses a user is also a
+    `PermissionError`.
     """
 
 
@@ -16,5 +17,5 @@ class StorageError(HiveMemError):
     """A location cannot be opened, read or written."""
 
 
-class AccessError(HiveMemError):
+class AccessError(HiveMemError, PermissionError):
     """A run asked for what is not its user's, or has no user where one is required."""
