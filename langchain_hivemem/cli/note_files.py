@@ -60,12 +60,11 @@ def import_(
     with opened(project, user) as notes:
         saved = exchange.load(notes, data, overrides)
     new = [each.note for each in saved if each.is_new]
-    projects = sorted({note.project for note in new})
-    where = projects[0] if len(projects) == 1 else output.count(len(projects), "project")
+    # Each by name, so that a mistyped project shows.
+    projects = ", ".join(sorted({repr(note.project) for note in new}))
+    where = f" into {projects}" if new else ""
     known = f"; {len(saved) - len(new):,} already there" if len(saved) > len(new) else ""
-    output.say(
-        f"Imported {output.count(len(new), 'note')}{f' into {where}' if new else ''}{known}."
-    )
+    output.say(f"Imported {output.count(len(new), 'note')}{where}{known}.")
 
 
 def _read(file: Path) -> bytes:

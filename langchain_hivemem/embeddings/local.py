@@ -4,7 +4,7 @@ import os
 import threading
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from langchain_core.embeddings import Embeddings
 
@@ -40,15 +40,21 @@ class LocalEmbeddings(Embeddings):
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
         """Return a unit vector for each text. What is past the model's length is left out."""
-        return self._encoder().encode(texts, "document") if texts else []
+        return self._encode(texts, "document") if texts else []
 
     def embed_query(self, text: str) -> list[float]:
         """Return the unit vector of a search query."""
-        return self._encoder().encode([text], "query")[0]
+        return self._encode([text], "query")[0]
 
-    def _encoder(self) -> "Encoder":
-        with _loading.setdefault(os.getpid(), threading.Lock()):
-            return _load(self._model, self._file)
+    def _encode(self, texts: list[str], role: Literal["query", "document"]) -> list[list[float]]:
+        try:
+            with _loading.setdefault(os.getpid(), threading.Lock()):
+                encoder = _load(self._model, self._file)
+            return encoder.encode(texts, role)
+        except HiveMemError:
+            raise
+        except Exception as error:  # ONNX Runtime and tokenizers raise plain exceptions.
+            raise HiveMemError(f"cannot run the embedding model {self._model}: {error}") from error
 
 
 # One lock per process, because a fork copies a lock as held.
@@ -62,9 +68,4 @@ def _load(model: str, file: str | None) -> "Encoder":
     from langchain_hivemem.embeddings.encoder import Encoder
     from langchain_hivemem.embeddings.model_files import locate
 
-    try:
-        return Encoder(*locate(model, file))
-    except HiveMemError:
-        raise
-    except Exception as error:  # ONNX Runtime and tokenizers raise plain exceptions.
-        raise HiveMemError(f"cannot load the embedding model {model}: {error}") from error
+    return Encoder(*locate(model, file))

@@ -43,7 +43,7 @@ def _onnx_file(model: str, file: str | None, exists: Callable[[str], bool]) -> s
             return name
     raise HiveMemError(
         f"the embedding model {model} has no {file or 'ONNX file'}; "
-        "choose a model that has one, or name the file with file="
+        "choose a model that has one, or give LocalEmbeddings the file's name"
     )
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import subprocess
+import unicodedata
 from pathlib import Path
 
 _GIT_SECONDS = 5
@@ -73,4 +74,5 @@ def _git(folder: Path, *arguments: str) -> str:
 
 
 def _storable(name: str) -> str:
-    return name.encode(errors="replace").decode()
+    # macOS and Linux may spell one accented folder name in two ways.
+    return unicodedata.normalize("NFC", name.encode(errors="replace").decode())

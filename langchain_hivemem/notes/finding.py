@@ -14,7 +14,7 @@ Hit = tuple[Stored, float, FoundBy]
 
 
 def search(catalog: Catalog, selection: Selection, query: str, mode: Mode, limit: int) -> list[Hit]:
-    ranked = catalog.rank(selection, query, mode, max(limit, ranking.RECENCY_POOL))
+    ranked = catalog.rank(selection, query, mode, limit)
     items = {key: item for key, item in catalog.load(ranked.scores).items() if is_current(item)}
     scores = {item_id: score for item_id, score in ranked.scores.items() if item_id in items}
     chosen = ranking.choose(scores, items, ranked.matches, limit, neighbours=mode == "hybrid")

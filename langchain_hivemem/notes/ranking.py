@@ -6,8 +6,7 @@ from langchain_hivemem.notes.entries import Stored
 from langchain_hivemem.notes.keyword_search import Matches
 from langchain_hivemem.notes.note import FoundBy
 
-RECENCY_POOL = 30
-"""A recent note must be among this many of the most relevant, or else the newest match of all."""
+_RECENCY_POOL = 30  # A recent note is among this many of the best, or is the newest match of all.
 _RECENCY_SHARE = 5  # One result in this many. Half of them cost much recall and gained nothing.
 _ON_OWN_MERIT = 4
 _NEIGHBOURS = (-2, -1, 1, 2)
@@ -40,7 +39,9 @@ def choose(
 def _recent(
     ranked: list[int], items: Mapping[int, Stored], matches: Matches, limit: int
 ) -> list[int]:
-    pool = [*ranked[: max(RECENCY_POOL, limit)], *(one for one in ranked if one == matches.newest)]
+    if matches.newest is None:  # Every note is near a query to some degree, which makes no match.
+        return []
+    pool = [*ranked[: max(_RECENCY_POOL, limit)], *(one for one in ranked if one == matches.newest)]
     newest = _best_first(dict.fromkeys(pool, 0.0), items)[: limit // _RECENCY_SHARE]
     return [*(one for one in ranked if one == matches.newest_complete), *newest]
 

@@ -23,10 +23,12 @@ def block(notes: Iterable[Note], max_tokens: int) -> str:
 
     A very long note is cut short, so that it does not crowd out the others.
     """
-    room = max_tokens - count_tokens(f"{_OPENING}\n{_CLOSING}")
+    room = max_tokens
     longest = max(_LONG_LINE_TOKENS, max_tokens // 3)
     lines: list[str] = []
     for note in notes:
+        if not lines:  # Counted only now, so that an empty project loads no vocabulary.
+            room -= count_tokens(f"{_OPENING}\n{_CLOSING}")
         line = _shortened(_line(note), longest if lines else min(longest, room - 1))
         room -= count_tokens(line) + 1
         if room < 0 or not line:

@@ -34,7 +34,7 @@ def test_an_export_imports_with_every_field_and_is_safe_to_repeat(location, tmp_
     hivemem("export", file, "--all")
 
     monkeypatch.setenv("HIVEMEM_LOCATION", str(location))
-    assert hivemem("import", file).stdout == "Imported 3 notes into 2 projects.\n"
+    assert hivemem("import", file).stdout == "Imported 3 notes into 'next.js', 'shop'.\n"
     assert hivemem("import", file).stdout == "Imported 0 notes; 3 already there.\n"
     assert hivemem("export", "--all").stdout == file.read_text()
     with Notes() as notes:

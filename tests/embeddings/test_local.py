@@ -77,7 +77,7 @@ def test_a_folder_that_is_no_model_is_named(tmp_path):
     with pytest.raises(HiveMemError, match="missing does not exist"):
         LocalEmbeddings(tmp_path / "missing").embed_query("tea")
     (tmp_path / "model.onnx").write_text("not a model")
-    with pytest.raises(HiveMemError, match=f"cannot load the embedding model {tmp_path}"):
+    with pytest.raises(HiveMemError, match=f"cannot run the embedding model {tmp_path}"):
         LocalEmbeddings(tmp_path).embed_query("tea")
 
 

@@ -46,6 +46,15 @@ def test_filters_narrow_every_mode(location, open_notes):
         assert len(notes.search("tea", mode=mode, since="30d", limit=500)) == 151
 
 
+def test_a_few_notes_among_many_are_all_found(location, open_notes, monkeypatch):
+    notes = open_notes(location)
+    Notes(notes.store, project="other").remember_many({"text": f"tea {n}"} for n in range(400))
+    notes.remember_many([{"text": "black coffee"}, {"text": "warm milk"}])
+    for large in (10_000, 100):
+        monkeypatch.setattr("langchain_hivemem.notes.semantic_search._LARGE_INDEX", large)
+        assert texts(notes.search("tea milk", mode="semantic")) == ["warm milk", "black coffee"]
+
+
 def remember_a_crowd(notes, clock, size):
     notes.remember_many(
         {"text": f"cache check {n}", "created_at": clock.now - timedelta(minutes=size - n)}
@@ -83,6 +92,14 @@ def test_the_newest_note_with_all_the_words_appears_whatever_its_rank(notes, clo
         assert [note.score for note in found] == sorted((n.score for n in found), reverse=True)
     assert "cache only 4" in texts(found)
     assert [note.found_by for note in notes.search("only 4", limit=1)] == ["both"]
+
+
+def test_semantic_mode_gives_no_place_to_a_note_for_being_new(open_notes):
+    notes = open_notes(":memory:")
+    notes.remember_many({"text": f"green tea {n}"} for n in range(10))
+    notes.remember("a new note that mentions tea among many other things")
+    assert {note.text[:9] for note in notes.search("green tea", mode="semantic")} == {"green tea"}
+    assert notes.search("green tea")[-1].found_by == "recency"
 
 
 def test_a_weak_match_comes_along_with_its_neighbour_in_the_same_session(store):

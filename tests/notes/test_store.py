@@ -194,6 +194,26 @@ def test_threads_write_and_search_at_once(location, words, caplog):
     assert caplog.messages == []
 
 
+def test_it_works_behind_a_pooler_in_transaction_mode(pgbouncer, postgres_url, words, caplog):
+    with HiveStore(pgbouncer.pooled(postgres_url), index={"embed": words}) as store:
+        for n in range(8):
+            store.put(("a",), "k", {"text": f"tea {n}"})
+            assert [item.value for item in store.search(("a",), query="tea")] == [
+                {"text": f"tea {n}"}
+            ]
+    assert caplog.messages == []
+
+
+def test_a_damaged_item_is_named_and_can_be_deleted(store):
+    store.put(("a",), "k", {"text": "tea"})
+    with store._catalog.database.write() as tx:
+        tx.run("UPDATE store_items SET value = ?", b"\xff{")
+    with pytest.raises(HiveMemError, match="the item 'k' in \\('a',\\) is damaged"):
+        store.get(("a",), "k")
+    store.delete(("a",), "k")
+    assert store.search(("a",), query="tea") == []
+
+
 def test_stores_in_memory_are_private_and_search_by_meaning():
     with HiveStore(":memory:") as one, HiveStore(":memory:") as other:
         one.put(("a",), "k", {"text": "Puppies need walks"})
