@@ -1,5 +1,7 @@
 """The `hivemem` command. Each module adds its commands, and imports its part inside them."""
 
+import atexit
+import gc
 import logging
 import warnings
 
@@ -22,6 +24,14 @@ app.add_typer(threads.commands)
 app.add_typer(deleting.commands)
 app.add_typer(doctor.commands)
 app.add_typer(config.commands, name="config")
+
+
+def run() -> None:
+    """Run the command as a process of its own."""
+    # Most of a command's time is imports. Collecting among them, and again at exit, frees little.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    main()
 
 
 def main() -> None:

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from langchain_hivemem.arguments import identifier
 from langchain_hivemem.cli import output
 from langchain_hivemem.clock import Clock, parse_span
 from langchain_hivemem.database import Database
@@ -50,15 +49,14 @@ def erase(
     """Delete a user's threads, artifacts and notes, with their vectors."""
     from langchain_hivemem import HiveSaver, Notes, TaskMemory
     from langchain_hivemem.checkpoints.storage import deletion as threads
-    from langchain_hivemem.notes.erasure import count_user_notes
+    from langchain_hivemem.notes import erasure
     from langchain_hivemem.task_memory import deletion as artifacts
 
-    identifier(user_id, "USER_ID")
     with closing(Database(None)) as database:
         found = (
             threads.count(database, threads.of_user(user_id)),
             artifacts.count(database, artifacts.of_user(user_id)),
-            count_user_notes(None, user_id),
+            erasure.count(database, user_id),
         )
     # Finding nothing is no reason to stop: an earlier deletion may have left traces.
     output.confirm(f"Erase {_listed(*found)} of {user_id!r} from {database.name}?", yes=yes)

@@ -24,7 +24,6 @@ ProjectOption = Annotated[
 UserOption = Annotated[
     str | None, typer.Option("--user", help="Act as this user id, with their private notes.")
 ]
-SinceOption = Annotated[str | None, typer.Option(help="A span such as 30d, or a date.")]
 LimitOption = Annotated[int, typer.Option(min=1, help="The most notes to list.")]
 
 
@@ -69,7 +68,7 @@ def search(
     kind: Annotated[Kind | None, typer.Option("--type")] = None,
     author: Annotated[str | None, typer.Option(help="Only this author's notes.")] = None,
     all_projects: Annotated[bool, typer.Option("--all-projects", help="In every project.")] = False,
-    since: SinceOption = None,
+    since: output.SinceOption = None,
     limit: LimitOption = 10,
     project: ProjectOption = None,
     user: UserOption = None,
@@ -112,7 +111,7 @@ def context(
 
 @commands.command()
 def history(
-    since: SinceOption = None,
+    since: output.SinceOption = None,
     limit: LimitOption = 50,
     project: ProjectOption = None,
     user: UserOption = None,

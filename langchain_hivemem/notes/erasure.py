@@ -1,8 +1,6 @@
 """Erasing a user's notes, and every trace of them."""
 
-from langchain_hivemem.arguments import identifier
-from langchain_hivemem.clock import Clock
-from langchain_hivemem.database import Database, Location
+from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.notes import namespaces
 from langchain_hivemem.notes.catalog import Catalog
@@ -10,15 +8,10 @@ from langchain_hivemem.notes.queries import items, vectors, writes
 from langchain_hivemem.notes.queries.counters import LOCK
 
 
-def count_user_notes(location: Location | None, user_id: str) -> int:
-    """Return how many notes `delete_user` would delete."""
-    home = namespaces.of_notes(identifier(user_id, "user_id"))
-    database = Database(location)
-    try:
-        with database.read() as tx:
-            return items.scope_of(tx, [home], Clock().now()).items
-    finally:
-        database.close()
+def count(database: Database, user_id: str) -> int:
+    """Return how many notes `erase` would delete."""
+    with database.read() as tx:
+        return items.scope_of(tx, [namespaces.of_notes(user_id)], 0).items
 
 
 def erase(catalog: Catalog, user_id: str) -> int:

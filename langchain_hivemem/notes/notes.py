@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from langchain_core.runnables.config import var_child_runnable_config
 
 from langchain_hivemem import settings
-from langchain_hivemem.arguments import identifier, whole_number
+from langchain_hivemem.arguments import identifier, optional, whole_number
 from langchain_hivemem.clock import Clock, Since
 from langchain_hivemem.database import Closeable, Location
 from langchain_hivemem.display import Listing
@@ -58,9 +58,9 @@ class Notes(Closeable):
         if project is None:
             project = settings.get("project") or attribution.project(self._folder)
         self._project = identifier(project, "project")
-        self._given_author = _optional(author, "author")
-        self._session = _optional(session, "session")
-        self._user_id = _optional(user_id, "user_id")
+        self._given_author = optional(identifier, author, "author")
+        self._session = optional(identifier, session, "session")
+        self._user_id = optional(identifier, user_id, "user_id")
         self._require_user = require_user
         self._owns_store = not isinstance(store, HiveStore)
         self._store = store if isinstance(store, HiveStore) else HiveStore(store, clock=clock)
@@ -132,7 +132,10 @@ class Notes(Closeable):
                 "semantic search needs embeddings, which index=False or the setting "
                 "embedding.provider has turned off; search by keyword, or turn them on"
             )
-        wanted = {"type": type and checked_type(type), "author": _optional(author, "author")}
+        wanted = {
+            "type": type and checked_type(type),
+            "author": optional(identifier, author, "author"),
+        }
         selection = self._selection(all_projects, since)
         selection = replace(selection, filter={name: one for name, one in wanted.items() if one})
         hits = finding.search(self._catalog, selection, query, mode, whole_number(limit, "limit"))
@@ -247,7 +250,3 @@ class Notes(Closeable):
 def _run() -> Mapping[str, Any] | None:
     """Return the config of the run that this code is called in, if any."""
     return var_child_runnable_config.get()
-
-
-def _optional(value: object, name: str) -> str | None:
-    return None if value is None else identifier(value, name)

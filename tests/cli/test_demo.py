@@ -21,7 +21,9 @@ def table(done):
     return [line.split(maxsplit=6) for line in re.findall(r"^\d+ .*", done.stdout, re.MULTILINE)]
 
 
-def test_the_scripted_demo_shows_each_part_at_work_and_leaves_nothing(file, home, monkeypatch):
+def test_the_scripted_demo_shows_each_part_at_work_and_leaves_nothing(
+    file, home, monkeypatch, caplog
+):
     monkeypatch.setenv("HIVEMEM_CHROMA", f"http://127.0.0.1:{free_port()}")
     done = hivemem("demo", file)
     rows = table(done)
@@ -33,6 +35,7 @@ def test_the_scripted_demo_shows_each_part_at_work_and_leaves_nothing(file, home
     assert "".join(pruned) == "0123456777"
     assert [note.startswith("day ") for note in notes] == [False] + [True] * 9
     assert not (home / ".hivemem").exists()
+    assert "Chroma" not in caplog.text
 
 
 def test_an_openai_model_can_drive_it_and_sees_the_screenshot(file, monkeypatch):

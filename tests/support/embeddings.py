@@ -3,12 +3,13 @@
 import json
 import re
 import socket
-import threading
 import zlib
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 from langchain_core.embeddings import Embeddings
+
+from tests.support.loopback import LoopbackServer
 
 
 class WordEmbeddings(Embeddings):
@@ -35,22 +36,12 @@ class WordEmbeddings(Embeddings):
         return vector
 
 
-class EmbeddingServer:
+class EmbeddingServer(LoopbackServer):
     """OpenAI's and Gemini's embedding APIs on loopback. A wrong `key` is quoted back."""
 
     def __init__(self, key):
+        super().__init__(_Handler)
         self.key, self.requests = key, []
-
-    def __enter__(self):
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.stand_in = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):

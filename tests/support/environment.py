@@ -14,6 +14,7 @@ def isolate(home):
     os.environ.pop("XDG_CONFIG_HOME", None)
     os.environ["HOME"] = os.environ["USERPROFILE"] = str(home)
     os.environ["ANONYMIZED_TELEMETRY"] = "False"
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["HIVEMEM_TOKENIZER"] = "estimate"
     os.environ["TIKTOKEN_CACHE_DIR"] = str(
         distribution("llama-index-core").locate_file("llama_index/core/_static/tiktoken_cache")

@@ -3,11 +3,12 @@
 import base64
 import io
 import json
-import threading
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 from PIL import Image
+
+from tests.support.loopback import LoopbackServer
 
 PARTS = {
     "system": {"text"},
@@ -25,27 +26,17 @@ def tool_call(tool, /, **args):
     return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
-class OpenAIServer:
+class OpenAIServer(LoopbackServer):
     """`reply(request_body)` returns text or an assistant message as a dict.
 
     `requests` holds every request's body, and `refusals` the reason for each one refused.
     """
 
     def __init__(self, reply=None):
+        super().__init__(Handler, "/v1")
         self.reply = reply or (lambda body: "OK.")
         self.requests = []
         self.refusals = []
-
-    def __enter__(self):
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self._server.stand_in = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
 
 
 class Handler(BaseHTTPRequestHandler):

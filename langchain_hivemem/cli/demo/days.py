@@ -77,6 +77,7 @@ def _with_memory(
         Notes(folder, project="demo", author="agent", clock=lambda: now) as notes,
         TaskMemory(folder, clock=lambda: now) as memory,
     ):
+        notes._catalog.chroma = None  # The setting may name a team's server. Leave nothing there.
         window = MessageWindow(max_tokens=8000, max_images=1)
         agent = create_agent(
             model,

@@ -176,7 +176,7 @@ class _Folder(Session):
         self.path.unlink(missing_ok=True)
 
     def disconnect(self) -> None:
-        if self.client and _Folder.started_in == os.getpid():
+        if self.client and self.started_in == os.getpid():
             client, self.client = self.client, None
             client.close()
 
