@@ -3,6 +3,7 @@
 langchain-core 2.0 is to remove its base class, so no other module imports this one.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -16,6 +17,7 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_hivemem.arguments import identifier, whole_number
 from langchain_hivemem.clock import Clock
 from langchain_hivemem.database import Closeable, Location
+from langchain_hivemem.database.location import MEMORY
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.history.conversation import as_messages
 from langchain_hivemem.history.images import without_images
@@ -124,8 +126,11 @@ def _open(
 ) -> StoredSession | UnstoredSession:
     if session_id is not None:
         return StoredSession(identifier(session_id, "session_id"), location, options)
-    if location is not None:
-        raise ArgumentError("a history with no session_id stores nothing at location; give it one")
+    if location not in (None, MEMORY):
+        warnings.warn(
+            "a history with no session_id stores nothing at its location; give it a session_id",
+            stacklevel=3,
+        )
     return UnstoredSession(options)
 
 

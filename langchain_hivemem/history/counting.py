@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from math import ceil
 from numbers import Real
@@ -32,11 +32,6 @@ _UNSENT_KEYS = ("id", "index", "extras", "cache_control", *_ENCRYPTED_KEYS)
 _CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "custom_tool_call", "invalid_tool_call")
 
 as_json = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encode
-
-
-def count_message_tokens(messages: Iterable[BaseMessage], model: str | None = None) -> int:
-    """Count a request's messages as a window with `token_counter=model` does."""
-    return ModelMeter(model).total(list(messages))
 
 
 class ModelMeter:

@@ -7,14 +7,26 @@ from dataclasses import replace
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.history import thinking
-from langchain_hivemem.history.conversation import Conversation, is_system
+from langchain_hivemem.history.conversation import Conversation, Converted, is_system
 from langchain_hivemem.history.counting import NO_LIMIT, CallableMeter
 from langchain_hivemem.history.options import Options
-from langchain_hivemem.history.pieces import is_replayed
+from langchain_hivemem.history.pieces import is_replayed, opening
 from langchain_hivemem.history.selection import Budget, Selection, head_of, select
 from langchain_hivemem.reasoning import without_bound_reasoning
 
 logger = logging.getLogger(__name__)
+
+
+def trim(
+    messages: object, options: Options, preamble: Sequence[BaseMessage] | None = None
+) -> list[BaseMessage]:
+    """Return the window on the messages of a request that is about to be sent."""
+    conversation = Conversation.whole(Converted(messages))
+    window = fit(_past_preserved(conversation, options), options, preamble).messages
+    # Repair leaves nothing of results that have no call, and providers need a message to answer.
+    if conversation.start < len(conversation.messages) and all(map(is_system, window)):
+        return [*window, opening()]
+    return window
 
 
 def fit(
@@ -39,10 +51,9 @@ def fit(
     return replace(selection, body=body)
 
 
-def past_preserved(conversation: Conversation, options: Options) -> Conversation:
+def _past_preserved(conversation: Conversation, options: Options) -> Conversation:
     """Skip the preserved messages in a conversation that has been through the window before."""
-    examples = [message for message in options.preserved if not is_system(message)]
-    start, messages = conversation.start, conversation.messages
+    start, messages, examples = conversation.start, conversation.messages, options.examples
     if len(messages) - start >= len(examples) and all(
         (example.type, example.content) == (messages[at].type, messages[at].content)
         for at, example in enumerate(examples, start)

@@ -62,9 +62,13 @@ def without_images(message: BaseMessage) -> BaseMessage:
     """Return `message` with no image in its content or its artifact. Itself, if it has none."""
     message = _rewritten(message, lambda block: _placeholder(message, block, _PRUNED))
     artifact = getattr(message, "artifact", None)
-    if not any(_images_in(artifact)):
+    # An artifact is any data, so a record that only names an image is not one.
+    if not any(map(pictures.inline_payload, _images_in(artifact))):
         return message
-    return message.model_copy(update={"artifact": _mapped(artifact, lambda _: _text(_PRUNED))})
+    pruned = _mapped(
+        artifact, lambda block: _text(_PRUNED) if pictures.inline_payload(block) else block
+    )
+    return message.model_copy(update={"artifact": pruned})
 
 
 def count_images(message: BaseMessage) -> int:
@@ -91,10 +95,10 @@ def prepared(messages: Sequence[BaseMessage], prune: int, max_side: int) -> list
             ),
         )
 
-    return moved_after_results([limit(message) for message in messages])
+    return _moved_after_results([limit(message) for message in messages])
 
 
-def moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:
+def _moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:
     """Move the tools' images to a human message: OpenAI takes none in a tool's message."""
     messages: list[BaseMessage] = []
     shown: list[str | Block] = []

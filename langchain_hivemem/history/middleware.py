@@ -11,9 +11,8 @@ from langchain_core.runnables.config import run_in_executor
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langchain_hivemem.history import thinking
-from langchain_hivemem.history.conversation import Conversation, Converted
 from langchain_hivemem.history.counting import as_json
-from langchain_hivemem.history.fitting import fit, past_preserved
+from langchain_hivemem.history.fitting import trim
 from langchain_hivemem.history.options import Options
 
 Request = ModelRequest[Any]
@@ -38,10 +37,7 @@ class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
     def _trim(self, request: Request) -> tuple[Request, list[BaseMessage]]:
         """Return the request to send, and all of its prompt as messages."""
         preamble = _preamble(request)
-        conversation = Conversation.whole(Converted(request.messages))
-        window: list[Any] = fit(
-            past_preserved(conversation, self._options), self._options, preamble
-        ).messages
+        window: list[Any] = trim(request.messages, self._options, preamble)
         return request.override(messages=window), preamble + window
 
 

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Literal
 
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.arguments import whole_number
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.history import images
+from langchain_hivemem.history.conversation import is_system
 from langchain_hivemem.history.counting import CallableMeter, Meter, ModelMeter, TokenCounter
-from langchain_hivemem.history.images import moved_after_results
 from langchain_hivemem.reasoning import without_bound_reasoning
 from langchain_hivemem.repair import groups_backward
 
@@ -56,7 +58,18 @@ class Options:
         """The messages of `preserve`, in a form that providers accept before any others."""
         numbered = list(enumerate(without_bound_reasoning(self.preserve)))
         groups = list(groups_backward(reversed(numbered), closed=True))
-        return [m for group in reversed(groups) for m in moved_after_results(group.messages)]
+        prepared = (images.prepared(group.messages, 0, self.side) for group in reversed(groups))
+        return list(chain.from_iterable(prepared))
+
+    @cached_property
+    def examples(self) -> list[BaseMessage]:
+        """The preserved messages that are not system messages."""
+        return [message for message in self.preserved if not is_system(message)]
+
+    @property
+    def side(self) -> int:
+        """The longest side that an inline image may have."""
+        return self.max_image_side or images.LARGEST_SIDE
 
     def meter(self) -> Meter:
         if callable(self.token_counter):

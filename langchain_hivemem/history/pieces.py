@@ -8,7 +8,7 @@ from functools import partial
 from langchain_core.messages import BaseMessage, HumanMessage, add_notification_metadata
 
 from langchain_hivemem.history import images
-from langchain_hivemem.history.conversation import Conversation, Turn, is_system
+from langchain_hivemem.history.conversation import Conversation, Turn
 from langchain_hivemem.history.counting import NO_LIMIT
 from langchain_hivemem.history.options import Options
 from langchain_hivemem.repair import Group
@@ -38,7 +38,6 @@ def turns_of(conversation: Conversation, options: Options) -> Iterator[tuple[Tur
     """Yield each turn with its pieces. Both come from the newest back."""
     most_images = NO_LIMIT if options.max_images is None else options.max_images
     images_left = most_images if options.keep_images else 0
-    max_side = options.max_image_side or images.LARGEST_SIDE
     for turn in conversation.turns_backward():
         pieces: list[Piece] = []
         groups = _dated(_opened(turn.groups, options))
@@ -52,7 +51,9 @@ def turns_of(conversation: Conversation, options: Options) -> Iterator[tuple[Tur
             prune, images_left = max(0, count - images_left), max(0, images_left - count)
             position = group.positions[0] if group.positions else conversation.start
             instructions = [] if pieces else turn.instructions
-            prepare = partial(images.prepared, group.messages, prune, max_side) if count else None
+            prepare = (
+                partial(images.prepared, group.messages, prune, options.side) if count else None
+            )
             pieces.append(Piece(group, position, can_lead, instructions, prepare))
         yield turn, pieces
 
@@ -71,8 +72,7 @@ def _opened(groups: list[Group], options: Options) -> list[Group]:
     """Give a turn with no human message one, for its date or because Gemini needs it for a call."""
     if not groups or starts_turn(first := groups[0].messages[0]):
         return groups
-    examples = [message for message in options.preserved if not is_system(message)]
-    if examples and starts_turn(examples[-1]):
+    if options.examples and starts_turn(options.examples[-1]):
         return groups
     message = opening()
     if is_replayed(first):

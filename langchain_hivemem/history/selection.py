@@ -105,8 +105,7 @@ def head_of(
         *(conversation.messages[position] for position in range(conversation.leading)),
         *(group.messages[0] for group in instructions),
     ]
-    examples = [message for message in options.preserved if not is_system(message)]
-    return _unseen(systems, _contents(given)) + examples
+    return _unseen(systems, _contents(given)) + options.examples
 
 
 def _contents(messages: Iterable[BaseMessage]) -> set[str]:

@@ -8,11 +8,10 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from langchain_hivemem.history.conversation import Conversation, Converted, as_messages
+from langchain_hivemem.history.conversation import as_messages
 from langchain_hivemem.history.counting import TokenCounter
-from langchain_hivemem.history.fitting import fit, past_preserved
+from langchain_hivemem.history.fitting import trim
 from langchain_hivemem.history.options import Options
-from langchain_hivemem.history.pieces import opening
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -27,8 +26,8 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
     to stubs first, then the oldest turns go, and then the newest results are shortened.
 
     Args:
-        capacity: The most messages, preserved ones included. The newest human message and the
-            newest tool exchange after it stay even past this.
+        capacity: The most messages, preserved ones included. The newest human message, the
+            newest tool exchange after it and the answer to that exchange stay even past this.
         max_tokens: The most tokens. It is an error if what must stay does not fit.
         preserve: Messages that begin every window.
         keep_images: False leaves a placeholder for every image.
@@ -76,7 +75,7 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         Example:
             model.invoke(MessageWindow(capacity=20).invoke(messages))
         """
-        return self._call_with_config(self._trim, input, config)
+        return self._call_with_config(lambda given: trim(given, self._options), input, config)
 
     def middleware(self) -> "AgentMiddleware[Any, Any, Any]":
         """Return middleware that trims what the model sees. The graph's state stays whole.
@@ -94,9 +93,3 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         values = ((option, getattr(self._options, option.name)) for option in fields(Options))
         given = (f"{option.name}={value!r}" for option, value in values if value != option.default)
         return f"MessageWindow({', '.join(given)})"
-
-    def _trim(self, messages: WindowInput) -> list[BaseMessage]:
-        conversation = past_preserved(Conversation.whole(Converted(messages)), self._options)
-        window = fit(conversation, self._options).messages
-        # Repair leaves nothing of a list that holds only results, and no provider takes nothing.
-        return window if window or not len(conversation.messages) else [opening()]

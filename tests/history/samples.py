@@ -8,7 +8,14 @@ from functools import cache
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from PIL import Image
 
+from langchain_hivemem.history.counting import ModelMeter
+
 HANDLE = "hive://TaskMemory/" + "0123456789abcdef" * 2
+
+
+def count_message_tokens(messages, model=None):
+    """Count a request's messages as a window with `token_counter=model` does."""
+    return ModelMeter(model).total(list(messages))
 
 
 def words(count):

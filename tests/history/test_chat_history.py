@@ -145,6 +145,29 @@ def test_with_no_session_a_history_lets_go_and_writes_no_file(home):
     assert list(home.iterdir()) == []
 
 
+def test_a_location_with_no_session_is_left_alone_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="no session_id stores nothing"):
+        history = HiveChatMessageHistory(location=tmp_path / "memory")
+    history.add_messages(chat(1))
+
+    assert history.messages == chat(1)
+    assert not (tmp_path / "memory").exists()
+
+
+def test_a_record_that_only_names_an_image_outlasts_pruning(new_history):
+    record = {"type": "image", "name": "logo.png"}
+    history = new_history(keep_images=False)
+
+    history.add_messages(
+        [calling("a"), ToolMessage("", tool_call_id="a", artifact=[record, image()])]
+    )
+
+    assert history.transcript()[-1].artifact == [
+        record,
+        {"type": "text", "text": "[Image removed.]"},
+    ]
+
+
 def test_a_later_system_message_is_let_go_with_its_turn():
     history = HiveChatMessageHistory(capacity=3)
     history.add_messages([*chat(1), SystemMessage("hint"), "q1", AIMessage("a1")])
@@ -170,7 +193,6 @@ def test_a_history_adds_its_own_options_to_a_windows():
         ({"lookback_days": -1}, "lookback_days .* not -1"),
         ({"window": 8}, "window must be a MessageWindow"),
         ({"window": MessageWindow(capacity=2), "capacity": 3}, "capacity is given to both"),
-        ({"location": "memory"}, "no session_id stores nothing"),
         ({"session_id": ""}, "session_id is empty"),
     ],
 )

@@ -1,9 +1,16 @@
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 
-from langchain_hivemem.history.counting import count_message_tokens
 from langchain_hivemem.history.image_tokens import image_tokens
-from tests.history.samples import calling, chat, image, picture, spellings, words
+from tests.history.samples import (
+    calling,
+    chat,
+    count_message_tokens,
+    image,
+    picture,
+    spellings,
+    words,
+)
 
 
 def test_plain_messages_count_as_openais_own_model_counts_them(real_tokenizer):

@@ -9,9 +9,8 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
 from langchain_hivemem import HiveMemError, MessageWindow
-from langchain_hivemem.history.counting import count_message_tokens
 from langchain_hivemem.tokens import count_tokens
-from tests.history.samples import calling, chat, exchange, image, texts, words
+from tests.history.samples import calling, chat, count_message_tokens, exchange, image, texts, words
 from tests.support.models import ScriptedModel
 from tests.support.openai_server import OpenAIServer, tool_call
 

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_hivemem import HiveChatMessageHistory, MessageWindow
-from langchain_hivemem.history.counting import count_message_tokens
 from langchain_hivemem.history.images import count_images
 from langchain_hivemem.turns import starts_turn
 from tests.history.conversations import conversations, options
+from tests.history.samples import count_message_tokens
 from tests.support.openai_server import OpenAIServer
 
 

@@ -6,9 +6,18 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_hivemem import HiveMemError, MessageWindow
-from langchain_hivemem.history.counting import count_message_tokens
 from langchain_hivemem.history.images import count_images
-from tests.history.samples import HANDLE, calling, chat, exchange, image, replayed, texts, words
+from tests.history.samples import (
+    HANDLE,
+    calling,
+    chat,
+    count_message_tokens,
+    exchange,
+    image,
+    replayed,
+    texts,
+    words,
+)
 
 STUB = "[Old tool result removed.]"
 

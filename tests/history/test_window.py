@@ -12,8 +12,9 @@ from langchain_core.messages import (
 from langchain_core.prompts import ChatPromptTemplate
 
 from langchain_hivemem import HiveMemError, MessageWindow
+from langchain_hivemem.history.images import size_of
 from langchain_hivemem.repair import NO_RESULT
-from tests.history.samples import calling, chat, exchange, replayed, texts
+from tests.history.samples import calling, chat, exchange, image, replayed, texts
 from tests.support.models import ScriptedModel
 from tests.support.processes import run_python
 
@@ -84,6 +85,22 @@ def test_a_window_is_empty_only_when_its_input_is():
     assert MessageWindow(capacity=1).invoke([]) == []
     assert MessageWindow(capacity=1).invoke([AIMessage("a"), AIMessage("b")]) == [AIMessage("b")]
     assert MessageWindow().invoke([ToolMessage("r", tool_call_id="a")])[0].type == "human"
+
+
+def test_instructions_are_not_left_alone_by_results_that_have_no_call():
+    window = MessageWindow().invoke([SystemMessage("s"), ToolMessage("r", tool_call_id="a")])
+
+    assert [message.type for message in window] == ["system", "human"]
+    assert texts(MessageWindow().invoke([SystemMessage("s")])) == ["s"]
+
+
+def test_preserved_images_are_made_fit_to_send_like_any_other():
+    example = HumanMessage([image(), image(b"damaged")])
+
+    [kept] = MessageWindow(preserve=[example], max_image_side=32).invoke([])
+
+    assert size_of(kept.content[0]) == (32, 24)
+    assert "damaged" in kept.content[1]["text"]
 
 
 def test_leading_system_messages_always_stay():
