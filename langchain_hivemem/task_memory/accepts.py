@@ -25,10 +25,10 @@ _ANYTHING: Wants = frozenset({"text", "bytes"})
 _JSON_TYPES: dict[str, Form] = {"string": "text", "object": "json", "array": "json"}
 
 
-def wants_of(tool: BaseTool, names: Iterable[str] | str) -> dict[str, Wants]:
+def wants_of(tool: BaseTool, names: Iterable[str]) -> dict[str, Wants]:
     """Return the forms of content that each named argument of a tool can take."""
     wants: dict[str, Wants] = {}
-    for name in [names] if isinstance(names, str) else names:
+    for name in names:
         schema = tool.tool_call_schema
         known = schema.get("properties", {}) if isinstance(schema, dict) else _annotations(tool)
         if name not in known:

@@ -73,7 +73,7 @@ class Actions:
     def sql(self, entry: Entry, query: str) -> Product:
         answer = run_query(self.archive.text(entry), query)
         rows = [answer.columns, *answer.rows]
-        notes = answer.notes if answer.rows else ["No rows.", *answer.notes]
+        notes = answer.doubts if answer.rows else ["No rows.", *answer.doubts]
         return Product(
             exports.as_csv(rows, for_spreadsheets=False),
             CSV,

@@ -1,13 +1,11 @@
 """Telling content blocks from other lists, and taking them apart."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_hivemem import pictures
-from langchain_hivemem.task_memory.content import BINARY
+from langchain_hivemem.task_memory.content import BINARY, MEDIA_TYPE
 
-_MEDIA_TYPE = re.compile(r"(?:data:)?([\w.+-]{1,40}/[\w.+-]{1,80})", re.ASCII)
 _FILE_TYPES = ("file", "document", "audio", "video")
 # A record can look like a block, as {"type": "image", "name": "a.png"} does, but has other keys.
 _EXTRA_KEYS = {"type", "id", "index", "annotations", "extras", "cache_control", "citations"}
@@ -86,6 +84,7 @@ def _holder(block: dict[str, Any]) -> Mapping[str, Any]:
 
 def _declared_type(block: Mapping[str, Any]) -> str | None:
     for key in ("mime_type", "mimeType", "media_type", "url"):
-        if isinstance(block.get(key), str) and (found := _MEDIA_TYPE.match(block[key])):
-            return found[1]
+        value = block.get(key)
+        if isinstance(value, str) and (found := MEDIA_TYPE.match(value.removeprefix("data:"))):
+            return found[0]
     return None

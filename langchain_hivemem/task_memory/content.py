@@ -1,5 +1,6 @@
 """What an artifact holds, and what kind of thing that is."""
 
+import codecs
 import json
 import mimetypes
 import os
@@ -26,9 +27,9 @@ CSV, TSV = "text/csv", "text/tab-separated-values"
 JSON, JSON_LINES = "application/json", "application/jsonl"
 TABLES = {CSV: "CSV", TSV: "TSV", JSON: "JSON", JSON_LINES: "JSON Lines"}
 BINARY = (bytes, bytearray, memoryview)
+MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
 
 _UNKNOWN = "application/octet-stream"
-_MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
 _NEVER_TEXT = re.compile(r"(?:image|audio|video|font)/(?!svg)|application/(?:pdf|g?zip)")
 _HTML = re.compile(r"\s*<(?:!doctype html|html)", re.IGNORECASE)
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a]")
@@ -69,7 +70,7 @@ def from_argument(data: object, media_type: str | None) -> Content:
         return from_text(_frame_as_csv(data), media_type or CSV)
     try:
         text = json.dumps(data, ensure_ascii=False, default=_jsonable)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(
             f"data must be text, bytes, a Path or a JSON value; this {type(data).__name__} "
             f"is not: {error}"
@@ -161,11 +162,17 @@ def _parse(media_type: str | None) -> tuple[str | None, str | None]:
     if media_type is None:
         return None, None
     kind = media_type.partition(";")[0].strip().lower() if isinstance(media_type, str) else ""
-    if not _MEDIA_TYPE.fullmatch(kind):
+    if not MEDIA_TYPE.fullmatch(kind):
         raise ArgumentError(f'media_type is {media_type!r}; write one such as "text/csv"')
     header = Message()
     header["content-type"] = media_type
-    return None if kind == _UNKNOWN else kind, header.get_content_charset()
+    charset = header.get_content_charset()
+    try:
+        return None if kind == _UNKNOWN else kind, charset and codecs.lookup(charset).name
+    except LookupError:
+        raise ArgumentError(
+            f"media_type names the unknown charset {charset!r}; write one such as utf-8 or cp1252"
+        ) from None
 
 
 def _kind_of_bytes(data: bytes) -> str | None:

@@ -18,15 +18,13 @@ def cover(
     tool: BaseTool | Callable[..., Any],
     policy: Policy,
     off_prompt: Level | None,
-    accepts: Iterable[str] | str,
+    accepts: Iterable[str],
 ) -> BaseTool:
     """Return `tool` with these settings on top of any that it has."""
     if off_prompt is not None:
         off_prompt = level(off_prompt, default=policy.off_prompt)
     if not isinstance(tool, BaseTool):
-        if not callable(tool) or isinstance(tool, type):
-            raise ArgumentError(f"wrap takes one tool or function, not a {type(tool).__name__}")
-        tool = as_tool(tool)
+        tool = _from_function(tool)
     if isinstance(tool, MemoryTool):
         return tool if off_prompt is None else with_level(tool, off_prompt)
     if (earlier := wrapping_of(tool)) is None:
@@ -37,3 +35,14 @@ def cover(
         off_prompt = True  # Moving a tool to another memory must not unseal it.
     wants = {**earlier.accepts, **wants_of(earlier.tool, accepts)}
     return wrap(tool, Wrapping(policy, earlier.tool, off_prompt, wants))
+
+
+def _from_function(function: Callable[..., Any]) -> BaseTool:
+    if not callable(function) or isinstance(function, type):
+        raise ArgumentError(f"wrap takes one tool or function, not a {type(function).__name__}")
+    try:
+        return as_tool(function)
+    except ValueError as error:
+        raise ArgumentError(
+            f"cannot make a tool of that function; define it with @tool first ({error})"
+        ) from error

@@ -12,7 +12,7 @@ from langchain_core.embeddings import Embeddings
 from langchain_core.runnables import Runnable, ensure_config
 from langchain_core.tools import BaseTool
 
-from langchain_hivemem.arguments import duration, identifier, whole_number
+from langchain_hivemem.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.clock import Clock
 from langchain_hivemem.database import Closeable, Database, Location
 from langchain_hivemem.display import Listing
@@ -77,7 +77,7 @@ class TaskMemory(Closeable):
         # Every argument is checked before the location is opened, which may create it.
         name, off_prompt = options.memory_name(name), level(off_prompt, default="auto")
         threshold = whole_number(threshold, "threshold")
-        kept_for = None if retention is None else duration(retention, "retention")
+        kept_for = optional(lifetime, retention, "retention")
         model, folder, time = options.model(llm), options.folder(save_dir), Clock(clock)
         names = options.tool_names(allowlist, llm=model, save_dir=folder)
         self._finder = Finder(options.embeddings(embeddings))
@@ -102,7 +102,7 @@ class TaskMemory(Closeable):
         ToolNode([memory.wrap(fetch, off_prompt=True), memory.wrap(send, accepts=["body"])])
         ```
         """
-        return cover(tool, self._policy, off_prompt, accepts)
+        return cover(tool, self._policy, off_prompt, options.names(accepts, "accepts"))
 
     def tools(self, *, off_prompt: Level | None = None) -> list[BaseTool]:
         """Return the tools with which a model works on handles.
@@ -175,20 +175,20 @@ class TaskMemory(Closeable):
     def sql(self, handle: str, query: str) -> list[dict[str, Any]]:
         """Run one SELECT over a CSV, TSV, JSON or JSON Lines artifact, as the table `data`.
 
-        It warns of anything in the table that was left out, or left as text for being ambiguous.
+        It warns where the table can be read in another way, as when a row may be a total.
 
         ```python
         memory.sql(handle, "SELECT region, sum(amount) AS total FROM data GROUP BY region")
         ```
         """
         answer = run_query(self._archive.text(self._archive.open(handle, None)), query)
-        if answer.notes:
-            warnings.warn(" ".join(answer.notes), stacklevel=2)
+        if answer.doubts:
+            warnings.warn(" ".join(answer.doubts), stacklevel=2)
         return [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]
 
     def artifacts(self, *, thread_id: str | None = None) -> list[Artifact]:
         """List this memory's artifacts, newest first. Content loads when it is asked for."""
-        thread = None if thread_id is None else identifier(thread_id, "thread_id")
+        thread = optional(identifier, thread_id, "thread_id")
         entries = self._archive.entries(Selection(self._archive.name, thread_id=thread))
         return Listing(
             self._artifact(

@@ -5,13 +5,16 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
+from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.calls import Policy
 from langchain_hivemem.task_memory.covering import cover
+from langchain_hivemem.task_memory.options import names
 from langchain_hivemem.task_memory.runs import Level, level
 from langchain_hivemem.task_memory.wrapping import wrapping_of
+from langchain_hivemem.users import user_of
 
 
 class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -22,11 +25,14 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         policy: Policy,
         tools: Sequence[BaseTool],
         off_prompt: Mapping[str, Level] | None,
-        accepts: Mapping[str, Iterable[str] | str] | None,
+        accepts: Mapping[str, Iterable[str]] | None,
     ) -> None:
         self._policy = policy
         self._off_prompt = _by_tool(off_prompt, "off_prompt", "True")
-        self._accepts = _by_tool(accepts, "accepts", '["text"]')
+        self._accepts = {
+            tool: names(arguments, "accepts")
+            for tool, arguments in _by_tool(accepts, "accepts", '["text"]').items()
+        }
         for value in self._off_prompt.values():
             level(value, default="auto")
         self._copies: dict[str, tuple[BaseTool, BaseTool]] = {}
@@ -50,6 +56,7 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         return await handler(self._running(request))
 
     def _offering(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+        user_of(ensure_config(), required=self._policy.require_user)
         if not self._accepts:
             return request
         tools = [
@@ -68,12 +75,12 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
             return request
         return request.override(tool=self._covered(request.tool))
 
-    def _check_names(self, names: set[str]) -> None:
+    def _check_names(self, tools: set[str]) -> None:
         """Warn of a misspelt name, which would leave a tool unsealed."""
-        if unknown := sorted({*self._off_prompt, *self._accepts} - names):
+        if unknown := sorted({*self._off_prompt, *self._accepts} - tools):
             warnings.warn(
                 f"TaskMemory.middleware has settings for {', '.join(unknown)}, but the agent's "
-                f"tools are {', '.join(sorted(names))}; check the spelling",
+                f"tools are {', '.join(sorted(tools))}; check the spelling",
                 stacklevel=1,
             )
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from langchain_core.embeddings import Embeddings
 from langchain_core.runnables import Runnable
@@ -27,7 +28,14 @@ def model(llm: object) -> Model | None:
     if isinstance(llm, str):
         from langchain.chat_models import init_chat_model
 
-        return init_chat_model(llm)
+        try:
+            return init_chat_model(llm)
+        except Exception as error:  # Each provider has its own errors, as for a missing key.
+            reason = str(error).partition("\n")[0]
+            raise ArgumentError(
+                f'cannot use llm={llm!r}; pass a chat model, or a name like "openai:gpt-4o-mini" '
+                f"with its provider's package and key in place ({reason})"
+            ) from error
     if llm is not None and not isinstance(llm, Runnable):
         raise ArgumentError(
             f'llm must be a chat model or a name such as "openai:gpt-4o-mini", '
@@ -60,11 +68,20 @@ def folder(save_dir: object) -> Path | None:
     return path
 
 
+def names(given: Any, argument: str) -> list[str]:
+    """Return one name or several as a list. None stands for no name."""
+    if given is None:
+        return []
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    listed = list(given) if several else [given]
+    if not all(isinstance(name, str) for name in listed):
+        raise ArgumentError(f"{argument} must be a list of names, not {given!r}")
+    return listed
+
+
 def tool_names(allowlist: Iterable[str] | None, **needs: object) -> list[str]:
     """Return the tools that are allowed, and whose need is met."""
-    if isinstance(allowlist, str):
-        allowlist = [allowlist]
-    allowed = list(CATALOGUE if allowlist is None else allowlist)
+    allowed = list(CATALOGUE) if allowlist is None else names(allowlist, "allowlist")
     if unknown := [name for name in allowed if name not in CATALOGUE]:
         raise ArgumentError(
             f"allowlist names {unknown[0]!r}; the memory tools are {', '.join(CATALOGUE)}"

@@ -16,6 +16,9 @@ from langchain_hivemem.task_memory.content import BINARY, Content, as_text, from
 from langchain_hivemem.task_memory.runs import Run
 from langchain_hivemem.task_memory.updates import map_tool_messages
 
+# What a sealed message keeps if it is written as a dict. LangChain keeps any other key as metadata.
+_PLAIN_KEYS = ("role", "type", "id", "name", "tool_call_id", "status")
+
 
 @dataclass(frozen=True)
 class Diverter:
@@ -33,7 +36,7 @@ class Diverter:
         if isinstance(result, ToolMessage):
             return self._message(result)
         if isinstance(result, Command):
-            return replace(result, update=map_tool_messages(result.update, self._update))
+            return self._command(result)
         if isinstance(result, list) and any(isinstance(item, ToolOutputMixin) for item in result):
             return [self.result(item) for item in result]
         return self._content(result)
@@ -61,13 +64,21 @@ class Diverter:
             update |= {"additional_kwargs": {}, "response_metadata": {}}
         return message.model_copy(update=update)
 
+    def _command(self, command: Command[Any]) -> Command[Any]:
+        update = map_tool_messages(command.update, self._update)
+        if self.sealed and update is command.update and command.graph is None:
+            # No message has this call's id. LangGraph refuses that, and quotes the whole command.
+            update = map_tool_messages(update, replace(self, call_id=None)._update)
+        return replace(command, update=update)
+
     def _update(self, update: Any) -> Any:
         """Divert this call's message in a command's update, which may hold earlier ones too."""
         if isinstance(update, ToolMessage):
             return self._message(update) if self.call_id in (None, update.tool_call_id) else update
         if self.call_id not in (None, update.get("tool_call_id")):
             return update
-        diverted = update | {"content": self._content(update["content"])}
+        diverted = {key: update[key] for key in update if key in _PLAIN_KEYS or not self.sealed}
+        diverted["content"] = self._content(update["content"])
         if "artifact" in update:
             diverted["artifact"] = self.attachment(update["artifact"])
         return diverted

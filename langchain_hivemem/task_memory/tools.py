@@ -1,5 +1,6 @@
 """The model's tools: who may open what, and what of the result the model may see."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,30 +53,24 @@ class Toolbox:
         run = run_of(config, name, require_user=self.policy.require_user)
         level = tightest(self.off_prompt, run.off_prompt)
         as_handle = bool(arguments.pop("as_handle", False))
-        entry: Entry | None = None
+        quiet = False
         try:
             entry = self.policy.archive.open(handle, run)
             quiet = bool(entry.sealed) or level is True
             if quiet and name == "memory_read":
                 return self._alternatives(entry)
-            context = quiet_context(quiet_config(config)).run if quiet else _directly
-            made = context(CATALOGUE[name].action, self.actions, entry, **arguments)
+            call = quiet_context(quiet_config(config)).run if quiet else operator.call
+            made = call(CATALOGUE[name].action, self.actions, entry, **arguments)
             if not isinstance(made, Product):
                 return made
-            return self._shown(made, run, sealed=quiet and level is not False, as_handle=as_handle)
+            sealed = quiet and level is not False
+            diverter = Diverter(
+                self.policy.archive, run, self.actions.answer_tokens, sealed, bool(entry.sealed)
+            )
+            return _shown(made, diverter, as_handle=as_handle)
         except Exception as error:
-            holds_sealed = entry is not None and (bool(entry.sealed) or level is True)
-            failure = self._failure(error, run, holds_sealed, released=level is False)
+            failure = self._failure(error, run, quiet, released=level is False)
         raise failure
-
-    def _shown(self, made: Product, run: Run, *, sealed: bool, as_handle: bool) -> str:
-        tokens = self.actions.answer_tokens
-        text = printable(made.text)
-        if sealed or as_handle or not fits(text + made.remark, tokens):
-            stored = made.for_storage() if made.for_storage else made.text
-            diverter = Diverter(self.policy.archive, run, tokens, sealed, derived=True)
-            text = diverter.keep(from_text(stored, made.media_type))
-        return f"{text.rstrip()}\n{printable(made.remark)}" if made.remark and not sealed else text
 
     def _failure(self, error: Exception, run: Run, sealed: bool, *, released: bool) -> Exception:
         if isinstance(error, TableError) and sealed and not released:
@@ -99,8 +94,14 @@ class Toolbox:
         )
 
 
-def _directly(action: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return action(*args, **kwargs)
+def _shown(made: Product, diverter: Diverter, *, as_handle: bool) -> str:
+    text = printable(made.text)
+    if diverter.sealed or as_handle or not fits(text + made.remark, diverter.threshold):
+        stored = made.for_storage() if made.for_storage else made.text
+        text = diverter.keep(from_text(stored, made.media_type))
+    if diverter.sealed or not made.remark:
+        return text
+    return f"{text.rstrip()}\n{printable(made.remark)}"
 
 
 class MemoryTool(BaseTool):

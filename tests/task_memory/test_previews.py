@@ -72,3 +72,9 @@ def test_a_sealed_stand_in_shows_only_the_kind_and_the_size(memory):
 
     assert "(CSV, 69.0 kB)" in shown
     assert not any(word in shown for word in ("region", "north", "3,000"))
+
+
+def test_a_survey_whose_columns_are_questions_is_a_table(memory):
+    survey = "Age,How would you rate the service that you got from us today?\n" + "31,Good\n" * 5000
+
+    assert "5,000 rows" in run(memory.wrap(returning(survey))).content

@@ -121,6 +121,12 @@ def returns_a_command(runtime: ToolRuntime):
     return Command(update={"messages": [message]})
 
 
+def returns_a_message_as_a_dict(runtime: ToolRuntime):
+    """Update the state."""
+    message = {"role": "tool", "content": MARKER, "tool_call_id": runtime.tool_call_id}
+    return Command(update={"messages": [message | {"source": MARKER}]})
+
+
 class Unprintable:
     def __str__(self):
         raise RuntimeError(MARKER)
@@ -130,6 +136,10 @@ ROUTES = {
     "text": returning(MARKER),
     "artifact": returning(("ok", {"page": MARKER}), response_format="content_and_artifact"),
     "command": tool(returns_a_command),
+    "command with a dict": tool(returns_a_message_as_a_dict),
+    "command with a wrong id": returning(
+        Command(update={"messages": [ToolMessage(MARKER, tool_call_id="wrong")]})
+    ),
     "model": tool(calls_a_model),
     "graph": StructuredTool.from_function(calls_a_graph),
     "error": tool(raises),

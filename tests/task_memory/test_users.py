@@ -1,4 +1,5 @@
 import pytest
+from langchain.agents import create_agent
 from langchain_core.tools import tool
 
 from langchain_hivemem import HiveMemError, TaskMemory
@@ -77,3 +78,18 @@ def test_require_user_refuses_a_run_with_none_before_the_tool_runs():
         use(memory, "memory_read", handle=memory.put("shared"))
     assert calls == []
     assert run(memory.wrap(charge), ANN).content == "done"
+
+
+async def test_require_user_refuses_an_agents_run_before_its_model_is_called():
+    model = ScriptedModel(script=lambda messages: "Hello.")
+    agent = create_agent(model, middleware=[TaskMemory(":memory:", require_user=True).middleware()])
+
+    with pytest.raises(HiveMemError, match="user_id"):
+        agent.invoke({"messages": ["Hi"]})
+    with pytest.raises(HiveMemError, match="user_id"):
+        await agent.ainvoke({"messages": ["Hi"]})
+    assert model.prompts == []
+
+    agent.invoke({"messages": ["Hi"]}, {"configurable": ANN})
+    await agent.ainvoke({"messages": ["Hi"]}, {"configurable": ANN})
+    assert len(model.prompts) == 2

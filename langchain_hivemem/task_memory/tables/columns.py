@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from langchain_hivemem.task_memory.tables.grid import Number, as_typed
-from langchain_hivemem.task_memory.tables.readings import (
-    Reading,
-)
+from langchain_hivemem.task_memory.tables.readings import Reading
 
 
 @dataclass(frozen=True)
 class Column:
     type: str
     reading: Reading | None = None
-    note: str | None = None
+    doubt: str | None = None
+    """Why a query on it may not mean what it seems to."""
+    remark: str | None = None
+    """What was tidied away, with no effect on the values."""
     item: "Column | None" = None
     fields: "dict[str, tuple[str, Column]] | None" = None
     """A struct's fields by their key in the source, each with its name in SQL."""

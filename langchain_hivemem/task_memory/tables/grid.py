@@ -40,8 +40,10 @@ class Grid:
     separator: str | None = None
     """None for JSON."""
     is_one_object: bool = False
-    notes: dict[str, str] = field(default_factory=dict)
-    """What was decided while reading, by topic. Complete once `batches` has run to its end."""
+    layout: str | None = None
+    """Where the rows were found, if that is beyond doubt but not plain."""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """What could be read otherwise, by topic. Complete once `batches` has run to its end."""
 
 
 def batched(items: Iterator[Item], size: int) -> Iterator[list[Item]]:

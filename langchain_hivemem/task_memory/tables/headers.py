@@ -21,7 +21,9 @@ class Header:
     names: list[str]
     """As written. All are empty if the table has no header."""
     rows_before_data: int
-    notes: list[str]
+    doubts: list[str]
+    title: str | None = None
+    """A note of what is above the header, if that is surely no part of the table."""
 
 
 def figures(cells: list[str]) -> set[int]:
@@ -43,19 +45,25 @@ def find_header(sample: list[Row]) -> Header:
     rows = [cells for _, cells in sample]
     position = _position(rows)
     line, names = sample[position]
-    notes = []
-    if above := next((cell for cells in rows[:position] for cell in cells if cell), None):
-        notes.append(f"What is above line {line} ({excerpt(above)}) is not part of the table.")
+    above = [cells for cells in rows[:position] if cells]
     below = rows[position + 1 :]
     body = [cells for cells in below if cells]
+    doubts, title = [], None
+    if above:
+        first = excerpt(next(filter(None, above[0])))
+        note = f"What is above line {line} ({first}) is not part of the table."
+        if _is_title(above, names, body):
+            title = note
+        else:
+            doubts.append(note)
     if _is_data(names, body):
-        notes.append(f"Line {line} holds data and not names, so the columns are numbered.")
-        return Header([""] * max(map(len, [names, *body])), position, notes)
+        doubts.append(f"Line {line} holds data and not names, so the columns are numbered.")
+        return Header([""] * max(map(len, [names, *body])), position, doubts)
     if len(body) > 1 and _is_units(below[0], body[1:]):
         units = excerpt(" ".join(filter(None, below[0])))
-        notes.append(f"Line {line + 1} holds units ({units}) and is left out.")
-        return Header(names, position + 2, notes)
-    return Header(names, position + 1, notes)
+        doubts.append(f"Line {line + 1} holds units ({units}) and is left out.")
+        return Header(names, position + 2, doubts, title)
+    return Header(names, position + 1, doubts, title)
 
 
 def _position(rows: list[list[str]]) -> int:
@@ -89,6 +97,12 @@ def _is_preamble(above: list[list[str]], names: list[str], *, gap: bool) -> bool
         or (len(above) == 1 and len(set(above[0])) < len(above[0]) == len(set(names)))
         or (gap and len(names) <= 2)
     )
+
+
+def _is_title(above: list[list[str]], names: list[str], body: list[list[str]]) -> bool:
+    """Say whether rows are lone cells, above names that the figures below them prove."""
+    lone = all(sum(map(bool, cells)) == 1 for cells in above)
+    return lone and len(names) > 1 and not figures(names) and any(map(figures, body[:1]))
 
 
 def _is_data(first: list[str], body: list[list[str]]) -> bool:

@@ -37,7 +37,7 @@ LIMITS = Limits()
 class Answer:
     columns: list[str]
     rows: list[tuple[Any, ...]]
-    notes: list[str]
+    doubts: list[str]
 
 
 def run_query(text: str, query: str) -> Answer:

@@ -36,7 +36,6 @@ _TIME = (
 class Reading:
     """One way to read a whole column."""
 
-    name: str
     read: Callable[[str], str | None]
     """Returns a cell as SQL writes it, or None if it cannot be read this way."""
     type_of: Callable[[str], str]
@@ -45,7 +44,7 @@ class Reading:
     """Whether cells that differ only in their digits from 1 to 9 are read alike."""
 
 
-def _numbers(name: str, decimal: str, groups: str) -> Reading:
+def _numbers(decimal: str, groups: str) -> Reading:
     grouped = rf"[-+]?[1-9]\d{{0,2}}(?P<mark>[{groups}])(?:\d{{2,3}}(?P=mark))*\d{{3}}"
     point = re.escape(decimal)
     pattern = re.compile(
@@ -62,7 +61,7 @@ def _numbers(name: str, decimal: str, groups: str) -> Reading:
             return None
         return None if address.search(cell) else cell.translate(to_sql)
 
-    return Reading(name, read, _number_type, by_shape=True)
+    return Reading(read, _number_type, by_shape=True)
 
 
 def _undressed(cell: str) -> str:
@@ -84,9 +83,9 @@ def _number_type(number: str) -> str:
     return "DECIMAL" if len(fraction) <= 4 and len(whole) <= 18 else "DOUBLE"
 
 
-def _dates(name: str, pattern: str) -> Reading:
+def _dates(pattern: str) -> Reading:
     compiled = re.compile(pattern + _TIME, re.ASCII | re.IGNORECASE)
-    return Reading(name, partial(_read_date, compiled), _date_type)
+    return Reading(partial(_read_date, compiled), _date_type)
 
 
 def _read_date(pattern: re.Pattern[str], cell: str) -> str | None:
@@ -124,14 +123,14 @@ def _read_truth(cell: str) -> str | None:
 
 
 _YEAR, _DAY = r"(?P<year>\d{4})", r"(?P<day>\d\d?)"
-POINT = _numbers("with a decimal point", ".", ", '")
-COMMA = _numbers("with a decimal comma", ",", ". '")
-TRUTH = Reading("true or false", _read_truth, lambda _: "BOOLEAN")
+POINT = _numbers(".", ", '")
+COMMA = _numbers(",", ". '")
+TRUTH = Reading(_read_truth, lambda _: "BOOLEAN")
 # A year of two digits has no reading: its century would be a guess.
 DATES = (
-    _dates("year first", rf"{_YEAR}([-/.])(?P<month>\d\d?)\2{_DAY}"),
-    _dates("day first", rf"{_DAY}([-/.])(?P<month>\d\d?)\2{_YEAR}"),
-    _dates("month first", rf"(?P<month>\d\d?)([-/.]){_DAY}\2{_YEAR}"),
-    _dates("day and month name", rf"{_DAY}\.?[- ](?P<month>[a-z]{{3,9}})\.?[- ]{_YEAR}"),
-    _dates("month name and day", rf"(?P<month>[a-z]{{3,9}})\.? {_DAY},? {_YEAR}"),
+    _dates(rf"{_YEAR}([-/.])(?P<month>\d\d?)\2{_DAY}"),
+    _dates(rf"{_DAY}([-/.])(?P<month>\d\d?)\2{_YEAR}"),
+    _dates(rf"(?P<month>\d\d?)([-/.]){_DAY}\2{_YEAR}"),
+    _dates(rf"{_DAY}\.?[- ](?P<month>[a-z]{{3,9}})\.?[- ]{_YEAR}"),
+    _dates(rf"(?P<month>[a-z]{{3,9}})\.? {_DAY},? {_YEAR}"),
 )

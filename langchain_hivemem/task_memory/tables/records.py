@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -89,41 +90,40 @@ def has_json_lines(text: str) -> bool:
 
 
 def read_records(text: str) -> Grid:
-    start, rows, note = _find_rows(text)
+    cursor, whole = _Cursor(text), Grid(partial(_batches, text, 0, _top_level_rows))
+    if cursor.peek() == "[":
+        return whole
+    lists = sorted(_lists(cursor, ()), key=lambda found: -found.length)
+    if cursor.peek():
+        return whole
+    if lists and lists[0].length >= 5 * sum(other.length for other in lists[1:]):
+        items = partial(_batches, text, lists[0].start, _items)
+        note = f"The rows are the items of {excerpt(lists[0].path)}."
+        return Grid(items, doubts={"rows": note}) if lists[1:] else Grid(items, layout=note)
+    if _is_keyed(text):
+        keyed = partial(_batches, text, 0, _keyed_rows)
+        return Grid(keyed, layout="The rows are the object's values, each with its key.")
+    return replace(whole, is_one_object=True, doubts={"rows": _ONE_ROW} if "[" in text else {})
 
-    def batches() -> Iterator[tuple[int, Batch]]:
-        cursor = _Cursor(text, start)
-        records: list[dict[str, Any]] = []
-        full_at = start + _BATCH_CHARACTERS
-        for row in rows(cursor):
-            records.append(row if isinstance(row, dict) else {"value": row})
-            if cursor.position > full_at:
-                yield _by_column(records)
-                records, full_at = [], cursor.position + _BATCH_CHARACTERS
-        yield _by_column(records)
 
-    return Grid(batches, is_one_object=note == _ONE_ROW, notes={"rows": note} if note else {})
+def _batches(
+    text: str, start: int, rows: Callable[[_Cursor], Iterator[Any]]
+) -> Iterator[tuple[int, Batch]]:
+    cursor = _Cursor(text, start)
+    records: list[dict[str, Any]] = []
+    full_at = start + _BATCH_CHARACTERS
+    for row in rows(cursor):
+        records.append(row if isinstance(row, dict) else {"value": row})
+        if cursor.position > full_at:
+            yield _by_column(records)
+            records, full_at = [], cursor.position + _BATCH_CHARACTERS
+    yield _by_column(records)
 
 
 def _by_column(records: list[dict[str, Any]]) -> tuple[int, Batch]:
     keys = dict.fromkeys(key for record in records for key in record)
     check_width(len(keys))
     return len(records), {key: [record.get(key) for record in records] for key in keys}
-
-
-def _find_rows(text: str) -> tuple[int, Callable[[_Cursor], Iterator[Any]], str | None]:
-    """Return where the rows start, how to go through them, and a note if that is not plain."""
-    cursor = _Cursor(text)
-    if cursor.peek() == "[":
-        return 0, _top_level_rows, None
-    lists = sorted(_lists(cursor, ()), key=lambda found: -found.length)
-    if cursor.peek():
-        return 0, _top_level_rows, None
-    if lists and lists[0].length >= 5 * sum(other.length for other in lists[1:]):
-        return lists[0].start, _items, f"The rows are the items of {excerpt(lists[0].path)}."
-    if _is_keyed(text):
-        return 0, _keyed_rows, "The rows are the object's values, each with its key."
-    return 0, _top_level_rows, _ONE_ROW
 
 
 def _lists(cursor: _Cursor, path: tuple[str, ...]) -> Iterator[_List]:

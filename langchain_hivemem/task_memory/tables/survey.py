@@ -30,7 +30,9 @@ _SHAPE = str.maketrans("23456789", "11111111")
 _FIGURE = re.compile(r"\W{0,3}\d[\d., ]{0,30}(?:\W{0,2}| ?[^\W\d]{1,4})")
 _DATE_NAME = re.compile(r"(?<![a-z])(?:date|day|datum)(?![a-z])", re.IGNORECASE)
 _SERIAL = re.compile(r"[2-5]\d{4}")
-_CODE = re.compile(r"[0+][\d ]+")
+_ADDRESS = re.compile(r"(?:(?:25[0-5]|2[0-4]\d|1?\d?\d)(?:\.(?!\Z)|\Z)){4}")
+# Postal codes, phone numbers, versions and IP addresses.
+_CODE = re.compile(rf"[0+][\d ]+|\d+\.\d\d?\.\d{{1,3}}|{_ADDRESS.pattern}")
 _PADDED = re.compile(r" \S.{0,60}|.{0,60}\S ")
 _SHORT_DATE = re.compile(r"\d\d?([-/.])\w{1,3}\1\d\d(?: .*)?")
 
@@ -74,14 +76,14 @@ class Survey:
         if self._kinds & {list, dict}:
             return self._nested(name)
         column = self._scalar(decimal_mark, from_json=from_json)
-        if column.type == "VARCHAR" and self._padded and not column.note:
-            return replace(column, note=f"has spaces around values, as in {excerpt(self._padded)}")
+        if column.type == "VARCHAR" and self._padded and not column.doubt:
+            return replace(column, doubt=f"has spaces around values, as in {excerpt(self._padded)}")
         if (
             column.type == "BIGINT"
             and _DATE_NAME.search(name)
             and _SERIAL.fullmatch(self._example or "")
         ):
-            return replace(column, note="may count days from 1899-12-30, as spreadsheets do")
+            return replace(column, doubt="may count days from 1899-12-30, as spreadsheets do")
         return column
 
     def _scalar(self, decimal_mark: Reading | None, *, from_json: bool) -> Column:
@@ -126,6 +128,10 @@ class Survey:
         if not (cells := cells - missing):
             return
         earlier, self._example = self._example, self._example or min(cells)
+        if earlier is None and all(map(_ADDRESS.fullmatch, cells)):
+            # 192.168.100.200 would pass for a number with points between its thousands.
+            self._types, self._misfit = {}, self._example
+            return
         joined = "\n".join(cells)
         shapes = set(joined.translate(_SHAPE).split("\n"))
         by_shape = shapes if joined.count("\n") < len(cells) else cells
@@ -170,16 +176,17 @@ class Survey:
         widest = max(types, key=_NARROW_TO_WIDE.index)
         if {"DECIMAL", "HUGEINT"} <= types:
             widest = "DOUBLE"
-        remarks = [f"is read without its {unit}" for unit in self._units]
+        remarks = [f"is read without its {unit}" for unit in self._units - {"%"}]
         if self._missing:
             remarks.append(f"has NULL for {excerpt(self._missing)}")
+        doubt = "is read without its %, so 5% is 5" if "%" in self._units else None
         sql_type = "DECIMAL(38,4)" if widest == "DECIMAL" else widest
-        return Column(sql_type, reading, " and ".join(remarks) or None)
+        return Column(sql_type, reading, doubt, " and ".join(remarks) or None)
 
     def _nested(self, name: str) -> Column:
         if self._kinds == {list} and self._item:
             item = self._item.decide(name, POINT, from_json=True)
-            return Column(f"{item.type}[]", item=item, note=item.note)
+            return Column(f"{item.type}[]", item=item, doubt=item.doubt)
         if self._kinds != {dict} or not 0 < len(self._fields) <= _MAX_FIELDS:
             return Column("JSON")
         names = distinct_names(list(self._fields))
@@ -188,12 +195,12 @@ class Survey:
             for name, (key, survey) in zip(names, self._fields.items(), strict=True)
         }
         listed = ", ".join(f"{quoted(name)} {column.type}" for name, column in fields.values())
-        notes = (f"has a field {name} that {c.note}" for name, c in fields.values() if c.note)
-        return Column(f"STRUCT({listed})", fields=fields, note=next(notes, None))
+        doubts = (f"has a field {name} that {c.doubt}" for name, c in fields.values() if c.doubt)
+        return Column(f"STRUCT({listed})", fields=fields, doubt=next(doubts, None))
 
 
 def _as_text(reason: str | None) -> Column:
-    return Column("VARCHAR", note=reason and f"is text, because {reason}")
+    return Column("VARCHAR", doubt=reason and f"is text, because {reason}")
 
 
 def _is_disputed(cell: str) -> bool:

@@ -29,18 +29,17 @@ class Table:
     _keys: list[str]
     _grid: Grid
 
+    def doubts(self, query: str = "SELECT *") -> list[str]:
+        """Return what could make the answer to `query` wrong."""
+        used = self._used_by(query).items()
+        of_columns = (f"{name} {column.doubt}." for name, column in used if column.doubt)
+        return [*self._grid.doubts.values(), *of_columns]
+
     def notes(self, query: str = "SELECT *") -> list[str]:
-        """Return what a reader should know of the table, and of the columns that `query` uses."""
-        everything = _STAR.search(query) or "select" not in query.lower()
-        return [
-            *self._grid.notes.values(),
-            *(
-                f"{name} {column.note}."
-                for name, column in self.columns.items()
-                if column.note
-                and (everything or re.search(rf"(?<!\w){re.escape(name)}(?!\w)", query, re.I))
-            ),
-        ]
+        """Return the doubts, and then all else that helps to write `query`."""
+        used = self._used_by(query).items()
+        remarks = (f"{name} {column.remark}." for name, column in used if column.remark)
+        return [*self.doubts(query), *filter(None, [self._grid.layout]), *remarks]
 
     def batches(self) -> Iterator[list[Sequence[Any]]]:
         """Give the converted cells of each column, for some rows at a time."""
@@ -51,6 +50,15 @@ class Table:
                 column.convert(batch.get(key) or [None] * size)
                 for key, column in zip(self._keys, self.columns.values(), strict=True)
             ]
+
+    def _used_by(self, query: str) -> dict[str, Column]:
+        if _STAR.search(query) or "select" not in query.lower():
+            return self.columns
+        return {
+            name: column
+            for name, column in self.columns.items()
+            if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", query, re.IGNORECASE)
+        }
 
 
 def read_table(text: str, *, frugal: bool = False) -> Table:

@@ -109,7 +109,7 @@ def _answer(text: str, query: str, limits: Limits, watchdog: _Watchdog) -> Answe
     if len(rows) > limits.rows:
         raise _refusal(f"the result has more than {limits.rows:,} rows; aggregate, or add a LIMIT")
     names = distinct_names([column[0] for column in connection.description])
-    return Answer(names, [tuple(map(_plain, row)) for row in rows], table.notes(query))
+    return Answer(names, [tuple(map(_plain, row)) for row in rows], table.doubts(query))
 
 
 def _require_one_select(connection: duckdb.DuckDBPyConnection, query: str) -> None:

@@ -17,8 +17,7 @@ def test_a_german_spreadsheet_gives_an_exact_sum(stored):
     text = "Umsätze;;\n\nOrt;Betrag;Tag\n" + "Köln;0,10;31.01.2024\n" * 6000
     handle = stored.put(text.encode("cp1252"))
 
-    with pytest.warns(UserWarning, match="Umsätze"):
-        rows = stored.sql(handle, "SELECT Ort, Tag, sum(Betrag) AS total FROM data GROUP BY ALL")
+    rows = stored.sql(handle, "SELECT Ort, Tag, sum(Betrag) AS total FROM data GROUP BY ALL")
 
     assert rows == [{"Ort": "Köln", "Tag": date(2024, 1, 31), "total": 600}]
 
@@ -53,7 +52,7 @@ def test_one_line_of_json_can_be_sliced_searched_and_queried(memory):
 
     assert '"id": 7777' in found.text
     assert "faulty valve" in read.content
-    assert asked.content == "id\n7777\n[The rows are the items of 'items'.]"
+    assert asked.content == "id\n7777\n"
 
 
 @pytest.mark.parametrize(
@@ -130,7 +129,7 @@ def test_a_long_result_comes_as_a_table_of_its_own_whose_text_stays_text(memory)
     [
         (f"name\n{MARKER}\n", "SELECT name::INT FROM data"),
         (f"{MARKER}\n1\n", "SELECT zq7 FROM data"),
-        (f"{MARKER}\n\na,b\n1,2\n", "SELECT * FROM data"),
+        (f"{MARKER}\n\na,b\nx,y\n", "SELECT * FROM data"),
     ],
     ids=["a value in an error", "a column in an error", "a title in a note"],
 )
@@ -159,3 +158,13 @@ def test_the_sql_process_does_not_import_langchain():
         "import sys, langchain_hivemem.task_memory.tables.worker; print(*sys.modules)"
     ).split()
     assert not {"langchain_core", "langgraph", "pydantic", "numpy"} & set(modules)
+
+
+def test_a_doubt_comes_with_the_answer_and_a_plain_title_does_not(memory, recwarn):
+    query, table = "SELECT sum(n) AS total FROM data", "k,n\na,1\nb,2\n"
+
+    titled = use(memory, "memory_sql", handle=memory.put("Sales\n" + table), query=query)
+    assert titled.content == "total\n3\n"
+
+    assert memory.sql(memory.put(table + "Total,3\n"), query) == [{"total": 3}]
+    assert "'Total'" in str(recwarn.pop(UserWarning).message)

@@ -246,3 +246,59 @@ def test_whatever_a_csv_writer_writes_is_read_back(rows, separator):
     assert list(zip(*(cells for _, cells in columns.values()), strict=True)) == [
         (name, str(number), remark) for name, number, remark in rows
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(SAME_WITH_A_NOTE[form][0] for form in ("title", "currency", "json in a wrapper")),
+        CLEAN.replace(",7,", ",N/A,"),
+        "app,version,host\na,1.2.3,10.0.0.1\nb,1.4.0,10.0.0.2\n",
+        "a,b\n,1\n2,3\n,4\n",
+        '{"a": 1, "b": 2}',
+        '{"a1": {"n": 1}, "a2": {"n": 2}}',
+        "How did you hear of us?,What would you like to change?\nFrom a friend of mine,Nothing\n",
+        "review\nIt came late and was broken.\nI would buy this one again.\n",
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_harmless_table_raises_no_doubt(text):
+    assert read_table(text).doubts() == []
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (CLEAN + ",1221.25,\n", "Line 5"),
+        ("region,product,n\nnorth,a,1\nsouth,b,2\nTotal,all,3\n", "Line 4"),
+        (CLEAN + "Average,407.08,\n", "Average"),
+        ("name\nSmith, Ann\nRoy, Bob\n", "above line 2"),
+        ("k,share\na,5%\nb,0.3\n", "5% is 5"),
+        (json.dumps({"items": RECORDS, "tags": [{"a": 1}]}), "items"),
+        ('{"items": []}', "one row"),
+    ],
+    ids=lambda text: text[-12:],
+)
+def test_a_table_that_can_be_read_in_another_way_raises_a_doubt(text, named):
+    assert named in " ".join(read_table(text).doubts())
+
+
+def test_addresses_are_no_numbers_and_say_nothing_of_the_decimal_mark():
+    columns, _ = read("host,load\n192.168.100.200,1.250\n172.160.100.100,2.500\n")
+
+    assert columns["host"] == ("VARCHAR", ["192.168.100.200", "172.160.100.100"])
+    assert columns["load"] == ("DECIMAL(38,4)", ["1.250", "2.500"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The boats come in at dawn.\nThey leave again at dusk.\n",
+        "# Harbour\n\nThe boats come in at dawn, and leave.\nThe old ones stay at home.\n",
+        "<html>\n<body><p>Boats</p></body>\n</html>\n",
+    ],
+    ids=["prose", "markdown", "html"],
+)
+def test_text_that_is_no_table_is_refused_as_such(text):
+    with pytest.raises(TableError, match="holds no table; search it"):
+        read_table(text)
