@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from html import escape
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar, overload
 
 _MAX_ROWS = 100
 _MAX_CELL_CHARACTERS = 600
-_CELL_STYLE = "text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:break-word"
+_MAX_CELL_LINES = 12
+# A date or a size stays on one line. Longer text wraps, even a URL with no space in it.
+_MAX_UNWRAPPED_CHARACTERS = 20
+_UNWRAPPED = "white-space:pre"
+_WRAPPED = "white-space:pre-wrap;overflow-wrap:anywhere;min-width:12em"
 
 
 class Displayed(ABC):
@@ -26,7 +30,16 @@ Record = TypeVar("Record", bound=Displayed)
 
 
 class Listing(list[Record]):
-    """A list of records that shows as one table."""
+    """A list of records that shows as one table, as its slices do."""
+
+    @overload
+    def __getitem__(self, index: SupportsIndex, /) -> Record: ...
+    @overload
+    def __getitem__(self, index: slice, /) -> "Listing[Record]": ...
+    def __getitem__(self, index: SupportsIndex | slice, /) -> "Record | Listing[Record]":
+        if isinstance(index, slice):
+            return Listing(super().__getitem__(index))
+        return super().__getitem__(index)
 
     def _repr_html_(self) -> str | None:
         return _table(self) if self else None
@@ -49,9 +62,11 @@ def _table(records: Sequence[Displayed]) -> str:
 
 def _cell(tag: str, value: object) -> str:
     text = cell_text(value)
-    if len(text) > _MAX_CELL_CHARACTERS:
-        text = text[:_MAX_CELL_CHARACTERS] + "…"
-    return f'<{tag} style="{_CELL_STYLE}">{escape(text)}</{tag}>'
+    start = "\n".join(text[:_MAX_CELL_CHARACTERS].split("\n")[:_MAX_CELL_LINES])
+    if start != text:
+        text = start + "…"
+    wrapping = _WRAPPED if len(text) > _MAX_UNWRAPPED_CHARACTERS else _UNWRAPPED
+    return f'<{tag} style="text-align:left;vertical-align:top;{wrapping}">{escape(text)}</{tag}>'
 
 
 def cell_text(value: object) -> str:
