@@ -29,6 +29,9 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.teams
 	$(BIN)/python -m benchmarks.stress
 
+notebooks: $(VENV)/.dev
+	$(BIN)/python -m tests.test_notebooks
+
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check uv

@@ -19,7 +19,8 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 def identifier(value: object, name: str) -> str:
     """Return an id as the text that both databases store. Numbers and UUIDs count as their text."""
     if isinstance(value, bool) or not isinstance(value, str | int | UUID):
-        raise ArgumentError(f"{name} must be text, a whole number or a UUID, not {value!r}")
+        given = f"a {type(value).__name__}; pass its .id" if hasattr(value, "id") else repr(value)
+        raise ArgumentError(f"{name} must be text, a whole number or a UUID, not {given}")
     text = value if isinstance(value, str) else str(value)
     if not text:
         raise ArgumentError(f"{name} is empty; give it a value")
