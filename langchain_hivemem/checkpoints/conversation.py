@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
@@ -30,7 +31,8 @@ class Conversation:
             return []
         return self._rebuilt()
 
-    def aged_out_numbers(self) -> list[int]:
+    @cached_property
+    def aged_out(self) -> list[int]:
         return sequences.unpack(self.saved.aged_out or [0], self.thread.items)
 
     def own(self, *, since: int | None = None) -> list[Entry]:
@@ -38,14 +40,16 @@ class Conversation:
 
         With `since`, the aged-out ones are not read if all are older than that.
         """
-        current, numbers = self.current(), self.aged_out_numbers()
-        if since is not None and all(self.thread.items.times[n] < since for n in numbers):
+        current, labels = self.current(), self.thread.items.labels
+        present = {entry.number for entry in current}
+        numbers = [n for n in dict.fromkeys(self.aged_out) if n not in present]
+        if since is not None and all(labels.times[number] < since for number in numbers):
             numbers = []
-        present = {entry.identity for entry in current}
-        earlier = {e.identity: e for e in self._entries(numbers) if e.identity not in present}
         own = [entry for entry in current if not lookback.is_replayed(entry.message)]
         head = len(lookback.instructions(own))
-        aged = [entry for entry in earlier.values() if not lookback.is_replayed(entry.message)]
+        aged = [
+            entry for entry in self._entries(numbers) if not lookback.is_replayed(entry.message)
+        ]
         return own[:head] + aged + own[head:]
 
     def _rebuilt(self) -> list[Entry]:
@@ -75,18 +79,21 @@ class Conversation:
         return transcript.numbers[:head]
 
     def _entries(self, numbers: Sequence[int]) -> list[Entry]:
-        items = self.thread.items
-        return [
-            Entry(
-                message,
-                number,
-                lookback.time_of(message, items.times[number], self.clock),
-                items.identity(number),
-            )
-            for number, message in zip(
-                numbers, map(self._message, items.load(numbers)), strict=True
-            )
-        ]
+        return list(map(self._entry, numbers, self.thread.items.load(numbers)))
+
+    def _entry(self, number: int, value: Any) -> Entry:
+        message, labels = self._message(value), self.thread.items.labels
+        name = labels.names[number]
+        # An edit keeps the time of the original. An id that was used before it aged out is no edit.
+        is_reused = bool(name) and self._aged_by_name.get(name, number) < number
+        stored_at = (labels.times if is_reused else labels.first_times)[number]
+        identity = (name or labels.digests[number]) + stored_at.to_bytes(8, signed=True)
+        return Entry(message, number, lookback.time_of(message, stored_at, self.clock), identity)
+
+    @cached_property
+    def _aged_by_name(self) -> dict[bytes, int]:
+        names = self.thread.items.labels.names
+        return {names[number]: number for number in reversed(self.aged_out)}
 
     def _message(self, value: Any) -> BaseMessage:
         if isinstance(value, BaseMessage):

@@ -1,6 +1,7 @@
 """The rules of lookback: which turns a thread still shows, and which a new one is given."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from hashlib import blake2b
@@ -24,6 +25,7 @@ class Entry:
     number: int
     time: int
     identity: bytes
+    """The same in its edits, and in a copy of the thread."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,20 @@ def is_replayed(message: BaseMessage) -> bool:
     return "replayed_from" in message.response_metadata or str(message.id).startswith(_REPLAYED_ID)
 
 
+def source_of(message: object) -> str | None:
+    """Return the id of the thread that a message was replayed from, if it was."""
+    match getattr(message, "response_metadata", None):
+        case {"replayed_from": {"thread_id": str(thread_id)}}:
+            return thread_id
+    return None
+
+
 def time_of(message: BaseMessage, stored_at: int, clock: Clock) -> int:
     """Return when a message was first said, which for a replayed one was in another thread."""
     match message.response_metadata.get("replayed_from"):
         case {"at": str(at)}:
-            return clock.stamp(datetime.fromisoformat(at))
+            with suppress(ValueError):
+                return clock.stamp(datetime.fromisoformat(at))
     return stored_at
 
 

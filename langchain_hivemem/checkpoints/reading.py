@@ -11,7 +11,7 @@ from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, Pend
 
 from langchain_hivemem.checkpoints import seeds, trimming
 from langchain_hivemem.checkpoints.conversation import Conversation
-from langchain_hivemem.checkpoints.runs import NO_USER, Options, Run
+from langchain_hivemem.checkpoints.runs import NO_USER, Options, Run, checkpoint_id_in
 from langchain_hivemem.checkpoints.storage import deltas, queries
 from langchain_hivemem.checkpoints.storage.storage import Storage
 from langchain_hivemem.checkpoints.storage.thread import Saved, Thread, Write
@@ -31,7 +31,8 @@ def get(storage: Storage, run: Run) -> CheckpointTuple | None:
                 if days is not None and run.checkpoint_id is None:
                     key, clock = run.options.messages_key, storage.clock
                     conversation = Conversation(thread, saved, key, clock)
-                    trimming.trim(view, conversation, clock.period_start(days))
+                    start = clock.period_start(days)
+                    trimming.trim(view, conversation, start, is_new_call=run.is_new_call)
                 return view
             if thread.row.started:
                 return None
@@ -58,11 +59,12 @@ def find(
             tx,
             selection,
             namespace=configurable.get("checkpoint_ns"),
-            checkpoint_id=configurable.get("checkpoint_id") or None,
+            checkpoint_id=checkpoint_id_in(config),
             before=before,
             limit=None if metadata else limit,
         )
-    return islice(_matching(storage, options, keys, metadata, selection.user_id), limit)
+    stop = None if limit is None else min(limit, len(keys))
+    return islice(_matching(storage, options, keys, metadata, selection.user_id), stop)
 
 
 def delta_histories(

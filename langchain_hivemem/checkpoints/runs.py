@@ -28,6 +28,11 @@ class Options:
         return self.lookback_days is not None or self.require_user
 
 
+def checkpoint_id_in(config: RunnableConfig | None) -> str | None:
+    found = ((config or {}).get("configurable") or {}).get("checkpoint_id")
+    return identifier(found, "checkpoint_id") if found else None
+
+
 class _OpenedThreadId(str):
     """A thread id that vouches for its user, in the configs that LangGraph makes from ours.
 
@@ -46,6 +51,8 @@ class Run:
     checkpoint_id: str | None
     user_id: str
     history_key: str | None
+    is_new_call: bool = False
+    """A node is calling a subgraph with new input, which discards whatever it left unfinished."""
 
     @classmethod
     def of(cls, config: RunnableConfig, options: Options) -> "Run":
@@ -61,9 +68,10 @@ class Run:
             options,
             identifier(str(thread_id), "thread_id"),
             namespace,
-            configurable.get("checkpoint_id") or None,
+            checkpoint_id_in(config),
             user_of(config, required=options.require_user and not vouched) or vouched or NO_USER,
             options.history_key if key is None else identifier(key, "history_key"),
+            "__pregel_task_id" in configurable and not configurable.get("__pregel_resuming"),
         )
 
     def check(self, thread: Thread) -> None:

@@ -14,7 +14,6 @@ from langgraph.checkpoint.base import (
     CheckpointMetadata,
     CheckpointTuple,
     DeltaChannelHistory,
-    get_checkpoint_id,
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -24,7 +23,7 @@ from langchain_hivemem.checkpoints import reading, writing
 from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
 from langchain_hivemem.checkpoints.conversation import Conversation
 from langchain_hivemem.checkpoints.listing import ThreadSummary
-from langchain_hivemem.checkpoints.runs import Options, Run
+from langchain_hivemem.checkpoints.runs import Options, Run, checkpoint_id_in
 from langchain_hivemem.checkpoints.storage import deletion, pruning, queries
 from langchain_hivemem.checkpoints.storage.cache import Cache
 from langchain_hivemem.checkpoints.storage.codec import Codec
@@ -74,6 +73,10 @@ class HiveSaver(ThreadedSaver, Closeable):
         cache_mb: int = 64,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
+        if serde is not None and not hasattr(serde, "dumps_typed") and not hasattr(serde, "dumps"):
+            raise ArgumentError(
+                f"serde must be a serializer such as JsonPlusSerializer(), not {serde!r}"
+            )
         super().__init__(serde=serde)
         self._options = Options(
             optional(whole_number, lookback_days, "lookback_days"),
@@ -166,7 +169,7 @@ class HiveSaver(ThreadedSaver, Closeable):
             self._options,
             config,
             metadata=filter or {},
-            before=get_checkpoint_id(before) if before else None,
+            before=checkpoint_id_in(before),
             limit=optional(whole_number, limit, "limit"),
         )
 
@@ -211,8 +214,7 @@ class HiveSaver(ThreadedSaver, Closeable):
         if strategy == "keep_latest":
             self._keep(listed, pruning.latest_of_each_namespace)
         elif strategy == "delete":
-            for thread_id in listed:
-                self.delete_thread(thread_id)
+            self._delete(*(Selection(thread_id=thread_id) for thread_id in listed))
         else:
             raise ArgumentError(f'strategy is {strategy!r}; use "keep_latest" or "delete"')
 
@@ -241,8 +243,8 @@ class HiveSaver(ThreadedSaver, Closeable):
     def _storage(self) -> Storage:
         return Storage(self._database, self._clock, self._cache, Codec(self.serde))
 
-    def _delete(self, selection: Selection, *, rewrite: bool = False) -> int:
-        return deletion.delete(self._database, selection, self._clock.now(), rewrite=rewrite)
+    def _delete(self, *selections: Selection, rewrite: bool = False) -> int:
+        return deletion.delete(self._database, self._clock.now(), *selections, rewrite=rewrite)
 
     def _keep(self, thread_ids: Collection[str], choose: pruning.Choice) -> None:
         for thread_id in thread_ids:
@@ -253,7 +255,7 @@ class HiveSaver(ThreadedSaver, Closeable):
 
     def _sweep(self) -> None:
         if self._sweeps.due():
-            self._delete(Selection(expired_at=self._clock.now()))
+            deletion.sweep(self._database, self._clock.now())
 
 
 def _identifiers(values: Sequence[str], name: str) -> list[str]:

@@ -10,6 +10,7 @@ from hashlib import blake2b
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
+from langgraph.checkpoint.serde.types import _DeltaSnapshot
 
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import Conversation
@@ -17,6 +18,7 @@ from langchain_hivemem.checkpoints.runs import Run
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.storage import Storage
+from langchain_hivemem.errors import ArgumentError
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,35 @@ def names_seed(run: Run) -> bool:
     if run.options.lookback_days is None or run.namespace:
         return False
     return run.checkpoint_id == seed_id(run.thread_id)
+
+
+def not_yet_stored(storage: Storage, run: Run) -> CheckpointTuple | None:
+    """Return the seed that a write names, as it would be made now, unless it is stored already."""
+    if not names_seed(run):
+        return None
+    with storage.existing(run.thread_id) as thread:
+        if thread and thread.checkpoint("", run.checkpoint_id):
+            return None
+    return build(storage, run)
+
+
+def without_withdrawn(checkpoint: Checkpoint, seed: CheckpointTuple, key: str) -> Checkpoint:
+    """Leave out the copies from threads that have been deleted since the run was given them.
+
+    With `durability="exit"` a whole run passes before its first write, and erasing a user
+    meanwhile finds no thread to delete.
+    """
+    value = checkpoint["channel_values"].get(key)
+    messages = value.value if isinstance(value, _DeltaSnapshot) else value
+    if not isinstance(messages, list):
+        return checkpoint
+    sources = {None, *map(lookback.source_of, seed.checkpoint["channel_values"][key])}
+    kept = [message for message in messages if lookback.source_of(message) in sources]
+    values = {
+        **checkpoint["channel_values"],
+        key: kept if messages is value else _DeltaSnapshot(kept),
+    }
+    return {**checkpoint, "channel_values": values}
 
 
 def build(storage: Storage, run: Run) -> CheckpointTuple:
@@ -70,6 +101,6 @@ def _replayed(storage: Storage, run: Run) -> list[BaseMessage]:
                 if thread and thread.row.id == row.id and (saved := thread.checkpoint("")):
                     earlier = Conversation(thread, saved, run.options.messages_key, storage.clock)
                     sources.append(lookback.Source(row.thread_id, earlier.own(since=start)))
-        except UnreadableThread as error:
+        except (UnreadableThread, ArgumentError) as error:
             logger.warning("Left out of the replay: %s", error)
     return lookback.replay(sources, start, storage.clock)

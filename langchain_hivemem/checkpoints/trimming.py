@@ -19,11 +19,15 @@ _PENDING = ("__start__", "branch:to:")
 _POSITION = "_summarization_event"
 
 
-def trim(view: CheckpointTuple, conversation: Conversation, start: int) -> None:
+def trim(
+    view: CheckpointTuple, conversation: Conversation, start: int, *, is_new_call: bool
+) -> None:
     """Take the turns that ended before `start` out of `view`, a thread's latest checkpoint."""
     thread, saved, key = conversation.thread, conversation.saved, conversation.key
     # A namespace with a task's id in it lasts for one call of a subgraph.
-    if ":" in saved.namespace or _must_stay_whole(thread, saved):
+    if ":" in saved.namespace or _holds_position(thread, saved):
+        return
+    if not (is_new_call and saved.namespace) and _is_busy(thread, saved):
         return
     entries = conversation.current()
     old = {id(entry) for entry in lookback.aged_out(entries, start)}
@@ -46,24 +50,31 @@ def _mark(checkpoint: Checkpoint) -> dict[str, Any]:
     return checkpoint.get("versions_seen", {}).get(_MARK, {})
 
 
-def _must_stay_whole(thread: Thread, saved: Saved) -> bool:
-    """Say whether a run is under way or interrupted, or something points into the messages."""
-    for channel, reference in saved.channels.items():
-        if channel.startswith(_PENDING):
-            return True
-        if channel in (_POSITION, "__pregel_tasks") or channel.startswith("join:"):
-            value = thread.load(reference)
-            # A deferred join is a pair: the nodes that have arrived, and a flag.
-            if any(value) if isinstance(value, list | tuple) else value:
-                return True
-    return bool(thread.writes(saved.namespace, [saved.id]))
+def _holds_position(thread: Thread, saved: Saved) -> bool:
+    return _POSITION in saved.channels and bool(thread.load(saved.channels[_POSITION]))
+
+
+def _is_busy(thread: Thread, saved: Saved) -> bool:
+    """Say whether a run is under way, or was interrupted."""
+    return any(
+        channel.startswith(_PENDING)
+        or (channel == "__pregel_tasks" and thread.load(reference))
+        or (channel.startswith("join:") and _all_arrived(channel, thread.load(reference)))
+        for channel, reference in saved.channels.items()
+    ) or bool(thread.writes(saved.namespace, [saved.id]))
+
+
+def _all_arrived(join: str, value: Any) -> bool:
+    """A join is named `join:a+b:target`. It holds those who arrived, with a flag if deferred."""
+    arrived = value[0] if isinstance(value, list | tuple) else value
+    return len("+".join(arrived)) == len(join.split(":")[1])
 
 
 def _root_shows_old_turns(subgraph: Conversation, start: int) -> bool:
     """If so, its run would hand them to the subgraph again, after the newer ones."""
     thread = subgraph.thread
     root = thread.checkpoint("")
-    if root is None or not _must_stay_whole(thread, root):
+    if root is None or not (_is_busy(thread, root) or _holds_position(thread, root)):
         return False
     entries = Conversation(thread, root, subgraph.key, subgraph.clock).current()
     return bool(lookback.aged_out(entries, start))

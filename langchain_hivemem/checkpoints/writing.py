@@ -6,19 +6,25 @@ from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
-from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointMetadata
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
 
 from langchain_hivemem.checkpoints import lookback, seeds, trimming
 from langchain_hivemem.checkpoints.conversation import Conversation
 from langchain_hivemem.checkpoints.runs import Run
 from langchain_hivemem.checkpoints.storage import deletion, sequences, values
 from langchain_hivemem.checkpoints.storage.items import pieces_of
-from langchain_hivemem.checkpoints.storage.storage import Storage
+from langchain_hivemem.checkpoints.storage.storage import Origin, Storage
 from langchain_hivemem.checkpoints.storage.thread import Saved, Thread, Write, header_of
 
 logger = logging.getLogger(__name__)
 
-_SAME_USE = 100_000  # Writes this many microseconds after a checkpoint spare the index an update.
+# Marking a thread as used updates an index. A write this soon after the last mark skips that.
+_RECENT_MICROSECONDS = 100_000
 
 
 def put(
@@ -28,8 +34,10 @@ def put(
     metadata: CheckpointMetadata,
     changed: Collection[str],
 ) -> None:
+    if seed := seeds.not_yet_stored(storage, run):
+        checkpoint = seeds.without_withdrawn(checkpoint, seed, run.options.messages_key)
     draft = _Draft(storage, run, checkpoint, metadata, changed)
-    with _saving(storage, run) as thread:
+    with _saving(storage, run, seed) as thread:
         parent = thread.checkpoint(run.namespace, run.checkpoint_id) if run.checkpoint_id else None
         is_orphan = run.checkpoint_id is not None and parent is None
         if is_orphan and deletion.turn_away_checkpoint(
@@ -53,30 +61,24 @@ def put_writes(
         )
         for n, (name, value) in enumerate(writes)
     ]
-    with _saving(storage, run) as thread:
+    with _saving(storage, run, seeds.not_yet_stored(storage, run)) as thread:
         if not deletion.turn_away_writes(thread.tx, thread.row, checkpoint_id):
             stored = [Write(task_path, task_id, n, name, d(thread.items)) for n, name, d in drafts]
             thread.save_writes(run.namespace, checkpoint_id, stored)
-            if thread.now - thread.row.updated_at > _SAME_USE:
+            if thread.now - thread.row.updated_at > _RECENT_MICROSECONDS:
                 thread.mark_used(run.options.retention)
 
 
 @contextmanager
-def _saving(storage: Storage, run: Run) -> Iterator[Thread]:
-    """Open the run's thread, and store its seed if this is the first write that names it."""
-    seed = None
-    if seeds.names_seed(run):
-        made = seeds.build(storage, run)
-        seed = _Draft(storage, run, made.checkpoint, made.metadata, changed=())
-    with storage.saving(
-        run.thread_id,
-        history_key=run.history_key,
-        user_id=run.user_id,
-        retention=run.options.retention,
-    ) as thread:
+def _saving(storage: Storage, run: Run, seed: CheckpointTuple | None) -> Iterator[Thread]:
+    """Open the run's thread, and store the seed that the run began with."""
+    draft = seed and _Draft(storage, run, seed.checkpoint, seed.metadata, changed=())
+    origin = Origin(run.history_key, run.user_id, run.options.retention)
+    continues = (run.namespace, run.checkpoint_id) if run.checkpoint_id and not seed else None
+    with storage.saving(run.thread_id, origin, continues) as thread:
         run.check(thread)
-        if seed and not thread.checkpoint("", run.checkpoint_id):
-            seed.save(thread, None, None)
+        if draft and not thread.checkpoint("", run.checkpoint_id):
+            draft.save(thread, None, None)
         yield thread
 
 
@@ -147,7 +149,7 @@ class _Draft:
             return channels, parent.aged_out
         earlier = Conversation(thread, parent, self._key, self._storage.clock)
         newly = [entry.number for entry in lookback.aged_out(earlier.current(), start)]
-        return channels, sequences.pack(earlier.aged_out_numbers() + newly, thread.items)
+        return channels, sequences.pack(earlier.aged_out + newly, thread.items)
 
     def _draft(self, name: str) -> values.Draft:
         return values.draft(self._values[name], self._storage.codec, conversation=name == self._key)

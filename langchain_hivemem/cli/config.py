@@ -9,6 +9,7 @@ import typer
 from langchain_hivemem import settings
 from langchain_hivemem.cli import output
 from langchain_hivemem.database.location import resolve
+from langchain_hivemem.notes.chroma import address
 from langchain_hivemem.urls import redact
 
 commands = typer.Typer(help="Show or change the settings.", no_args_is_help=True)
@@ -29,6 +30,8 @@ def set_(
         value = typer.prompt(key, hide_input=True, err=True)
     if key == "location" and value and isinstance(folder := resolve(value), Path):
         value = str(folder)  # A relative folder would move with the working directory.
+    if key == "chroma" and value:
+        address.resolve(value)
     settings.save(key, value, secret=secret)
     current = _printable(settings.look_up(key))
     if current.source.startswith("$"):

@@ -35,7 +35,7 @@ def expire(
             return
         output.confirm(f"Delete {_listed(*found)} from {database.name}?", yes=yes)
         deleted = (
-            threads.delete(database, idle_threads, clock.now()),
+            threads.delete(database, clock.now(), idle_threads),
             artifacts.delete(database, idle_artifacts),
         )
     output.say(f"Deleted {_listed(*deleted)}.")

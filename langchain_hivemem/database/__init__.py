@@ -2,6 +2,6 @@
 
 from langchain_hivemem.database.database import Closeable, Database
 from langchain_hivemem.database.location import Location
-from langchain_hivemem.database.transaction import Row, Transaction
+from langchain_hivemem.database.transaction import Row, Transaction, all_of
 
-__all__ = ["Closeable", "Database", "Location", "Row", "Transaction"]
+__all__ = ["Closeable", "Database", "Location", "Row", "Transaction", "all_of"]

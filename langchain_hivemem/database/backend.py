@@ -28,6 +28,7 @@ class Backend(ABC):
     driver_error: type[Exception]
     max_connections = 10
     single_writer = False
+    has_server = False
     in_memory = False
 
     @abstractmethod

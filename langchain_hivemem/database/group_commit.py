@@ -28,25 +28,25 @@ class _Group:
 class GroupCommit:
     def __init__(self, begin: Callable[[], AbstractContextManager[Transaction]]) -> None:
         self._begin = begin
-        self._turn = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._ended = threading.Condition(self._lock)
         self._waiting: set[object] = set()
         self._group: _Group | None = None
 
     @contextmanager
     def write(self) -> Iterator[Transaction]:
-        self._waiting.add(ticket := object())
+        ticket = object()
         try:
-            self._turn.acquire()
+            self._waiting.add(ticket)
+            with self._lock:
+                self._waiting.discard(ticket)
+                group = self._group = self._group or self._open()
+                with self._undone_on_error(group):
+                    yield group.tx
+                group.writes += 1
+                self._await_commit(group)
         finally:
             self._waiting.discard(ticket)
-        try:
-            group = self._group = self._group or self._open()
-            with self._undone_on_error(group):
-                yield group.tx
-            group.writes += 1
-            self._await_commit(group)
-        finally:
-            self._turn.release()
 
     def _open(self) -> _Group:
         ending = ExitStack()
@@ -67,7 +67,7 @@ class GroupCommit:
     def _await_commit(self, group: _Group) -> None:
         try:
             while self._group is group and self._waiting and group.writes < _MAX_WRITES:
-                self._turn.wait(0.05)  # The limit matters only if a waiting thread gives up.
+                self._ended.wait(0.05)  # The limit matters only if a waiting thread gives up.
         finally:
             if self._group is group:
                 self._end(group, None)
@@ -77,7 +77,7 @@ class GroupCommit:
     def _end(self, group: _Group, error: BaseException | None) -> None:
         """Commit, or roll back because of `error`, and wake the writes that were part of it."""
         self._group, group.failure = None, error
-        self._turn.notify_all()  # They run once this thread lets go of the lock.
+        self._ended.notify_all()  # They run once this thread lets go of the lock.
         try:
             group.ending.__exit__(None if error is None else type(error), error, None)
         except BaseException as failure:

@@ -4,12 +4,21 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from weakref import WeakSet, proxy
 
 from langchain_hivemem.database.backend import Backend, Connection
 from langchain_hivemem.database.group_commit import GroupCommit
 from langchain_hivemem.database.transaction import Transaction
 from langchain_hivemem.errors import StorageError
+
+_PATIENCE_SECONDS = 120
+
+
+@dataclass(eq=False)
+class _Loan:
+    exclusive: bool
+    connection: Connection | None = None
 
 
 class Pool:
@@ -48,28 +57,28 @@ class Pool:
         self, *, write: bool, start: Callable[[Connection], None] = lambda _: None
     ) -> Iterator[Connection]:
         """Lend a connection on which `start` has just succeeded."""
-        # Writers queue here, where they are woken at once; SQLite's own wait sleeps and polls.
-        exclusive = write and self.backend.single_writer
-        connection = self._borrow(exclusive)
+        loan = _Loan(exclusive=write and self.backend.single_writer)
         try:
-            if connection is not None and not self._still_works(connection, start):
-                connection = None
-            if connection is None:
-                connection = self.backend.connect()
-                start(connection)
-            yield connection
+            self._borrow(loan)
+            if loan.connection is not None and not self._still_works(loan.connection, start):
+                loan.connection = None
+            if loan.connection is None:
+                loan.connection = self.backend.connect()
+                start(loan.connection)
+            yield loan.connection
+            self._give_back(loan)  # In the `try`, so that Ctrl-C in the middle of it is mended.
         except BaseException as error:
-            connection = connection and self._rolled_back(connection)
+            if loan in self._loans:
+                loan.connection = loan.connection and self._rolled_back(loan.connection)
+            self._give_back(loan)
             if isinstance(error, self.backend.driver_error):
                 # Not chained: a driver's own message can hold the password.
                 raise StorageError(self.backend.explain(error)) from None
             raise
-        finally:
-            self._give_back(connection, exclusive)
 
     def disconnect(self) -> None:
         """Close the connections that are not in use. The next call opens a new one."""
-        with self._changed:
+        with self._lock:
             idle, self._idle = self._idle, []
         for connection in idle:
             connection.close()
@@ -78,7 +87,7 @@ class Pool:
         try:
             start(connection)
         except self.backend.driver_error:
-            if self.backend.dialect == "sqlite":
+            if not self.backend.has_server:
                 raise
             connection.close()  # The server has restarted since this one was last used.
             return False
@@ -93,42 +102,46 @@ class Pool:
                 return None
         return connection
 
-    def _borrow(self, exclusive: bool) -> Connection | None:
-        with self._changed:
-            while (
-                self._paused
-                or self._lent >= self.backend.max_connections
-                or (exclusive and self._writing)
-            ):
-                self._changed.wait()
-            self._lent += 1
-            self._writing |= exclusive
-            return self._idle.pop() if self._idle else None
+    def _borrow(self, loan: _Loan) -> None:
+        def is_free() -> bool:
+            # Writers queue here, where they are woken at once; SQLite's own wait sleeps and polls.
+            taken = loan.exclusive and any(other.exclusive for other in self._loans)
+            return not (taken or self._paused) and len(self._loans) < self.backend.max_connections
 
-    def _give_back(self, connection: Connection | None, exclusive: bool) -> None:
-        with self._changed:
-            self._lent -= 1
-            self._writing &= not exclusive
+        with self._lock:
+            if not self._changed.wait_for(is_free, _PATIENCE_SECONDS):
+                raise StorageError(
+                    f"other calls in this process have held {self.backend.name} for "
+                    f"{_PATIENCE_SECONDS} seconds; try again"
+                )
+            self._loans.add(loan)
+            loan.connection = self._idle.pop() if self._idle else None
+
+    def _give_back(self, loan: _Loan) -> None:
+        with self._lock:
+            self._loans.discard(loan)
+            connection, loan.connection = loan.connection, None
             if connection is not None:
                 self._idle.append(connection)
             self._changed.notify_all()
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         pool = proxy(self)  # A cycle would keep the connections open until a garbage collection.
         self._group = GroupCommit(lambda: pool.transaction(write=True))
-        self._lent = 0
-        self._writing = self._paused = False
+        self._loans: set[_Loan] = set()
+        self._paused = False
 
     def _pause(self) -> None:
-        with self._changed:
+        with self._lock:
             self._paused = True
-            self._changed.wait_for(lambda: self._lent == 0)
+            self._changed.wait_for(lambda: not self._loans, _PATIENCE_SECONDS)
         if not self.backend.in_memory:
             self.disconnect()
 
     def _resume(self) -> None:
-        with self._changed:
+        with self._lock:
             self._paused = False
             self._changed.notify_all()
 

@@ -67,6 +67,7 @@ class _Connection:
 class Postgres(Backend):
     dialect = "postgres"
     driver_error = psycopg.Error
+    has_server = True
 
     def __init__(self, url: str) -> None:
         self._url = url

@@ -47,7 +47,7 @@ class SQLite(Backend):
         try:
             # Switching to WAL writes to the file, so it is left to files that are new.
             if self.stored_format(connection) == 0:
-                _retry(lambda: _switch_to_wal(connection))
+                _retry(lambda: _switch_to_wal(connection), _BUSY_SECONDS)
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA secure_delete = ON")
             connection.execute("PRAGMA journal_size_limit = 8388608")
@@ -88,7 +88,8 @@ class SQLite(Backend):
         elif connection.execute(_SIZE).fetchall()[0][0] <= _QUICK_REWRITE_BYTES:
             with suppress(sqlite3.OperationalError):  # The disk may be full.
                 connection.execute("VACUUM")
-        if not _retry(lambda: _empty_wal(connection)):
+        # Emptying the WAL waits for every reader, such as a backup, and writers wait meanwhile.
+        if not _retry(lambda: _empty_wal(connection), _BUSY_SECONDS if rewrite else 1):
             logger.warning("%s is busy; deleted text stays in its -wal file for now", self.name)
 
     def explain(self, error: Exception) -> str:
@@ -136,13 +137,17 @@ def _switch_to_wal(connection: Connection) -> bool:
 
 
 def _empty_wal(connection: Connection) -> bool:
-    [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    connection.execute("PRAGMA busy_timeout = 200")
+    try:
+        [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
     return not busy
 
 
-def _retry(attempt: Callable[[], bool]) -> bool:
+def _retry(attempt: Callable[[], bool], seconds: float) -> bool:
     """Wait for a step that reports a busy file at once, whatever the busy timeout is."""
-    deadline = time.monotonic() + _BUSY_SECONDS
+    deadline = time.monotonic() + seconds
     while not attempt():
         if time.monotonic() > deadline:
             return False

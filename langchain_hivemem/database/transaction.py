@@ -1,6 +1,6 @@
 """Running SQL that is written once for both databases."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from langchain_hivemem.database.backend import Backend, Connection
@@ -63,6 +63,12 @@ class Transaction:
     def lock(self, name: str) -> None:
         """Keep out every other write that asks for this name, until this one ends."""
         self._backend.lock(self.connection, name)
+
+
+def all_of(conditions: Mapping[str, object]) -> tuple[str, list[object]]:
+    """Join the conditions whose parameter is not None. Return the SQL and its parameters."""
+    given = {sql: value for sql, value in conditions.items() if value is not None}
+    return " AND ".join(given) or "TRUE", list(given.values())
 
 
 def _parts(sql: str, values: Iterable[object]) -> Iterable[tuple[str, list[object]]]:

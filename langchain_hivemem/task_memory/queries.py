@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from typing import Literal
 
-from langchain_hivemem.database import Transaction
+from langchain_hivemem.database import Transaction, all_of
 from langchain_hivemem.task_memory.artifact import Entry
 
 Form = Literal["text", "original"]
@@ -34,8 +34,7 @@ class Selection:
             "used_at <= ?": self.used_before,
             "expires_at <= ?": self.expired_at,
         }
-        given = {sql: value for sql, value in conditions.items() if value is not None}
-        return " AND ".join(given), list(given.values())
+        return all_of(conditions)
 
 
 def insert(tx: Transaction, entry: Entry, chunks: Sequence[tuple[Form, int, bytes]]) -> None:

@@ -142,6 +142,7 @@ def test_retention_deletes_only_what_was_stamped_and_only_once_it_is_idle(locati
     assert len(state) == 6
     clock.advance(days=1)
     assert (ids(keeping), shown(passing, "stamped")) == (["kept"], [])
+    clock.advance(hours=1)
     HiveSaver(location, clock=clock)
     assert stored_bytes(location) == size
     assert say(passing, "2", "stamped") == shown(passing, "stamped") == ["2", "re 2"]
@@ -150,3 +151,56 @@ def test_retention_deletes_only_what_was_stamped_and_only_once_it_is_idle(locati
 def test_one_id_where_a_list_belongs_is_refused(folder):
     with pytest.raises(ValueError, match=r"must be a list, such as \['abc'\]"):
         HiveSaver(folder).prune("abc", strategy="delete")
+
+
+def during_a_run(saver, channel, action):
+    def node(_):
+        action()
+        return {"messages": [AIMessage("done")]}
+
+    builder = StateGraph(state_with(channel)).add_node(node).add_edge(START, "node")
+    return builder.compile(checkpointer=saver)
+
+
+def test_a_run_that_outlasts_its_threads_retention_keeps_the_thread(location, channel, clock):
+    saver = HiveSaver(location, retention=timedelta(days=1), clock=clock)
+    say(chat_graph(saver, channel), "1", "a")
+    clock.advance(hours=23, minutes=59)
+
+    def take_long():
+        clock.advance(minutes=5)
+        HiveSaver(location, clock=clock)  # Opening one deletes what has expired.
+
+    say(during_a_run(saver, channel, take_long), "2", "a", durability="exit")
+    assert shown(chat_graph(saver, channel), "a") == ["1", "re 1", "2", "done"]
+
+
+def test_an_erased_users_replay_is_not_saved_by_a_run_that_held_it(folder, channel):
+    saver, text = HiveSaver(folder, lookback_days=1, history_key="k"), noise(16)
+    say(chat_graph(saver, channel), text, on("a", user_id="u"))
+    graph = during_a_run(saver, channel, lambda: saver.delete_user("u"))
+    assert say(graph, "2", on("b", user_id="u"), durability="exit")[0] == text
+    assert shown(graph, on("b", user_id="u")) == ["2", "done"]
+    assert not files_holding(folder, text)
+
+
+def test_the_mark_of_a_deleted_thread_goes_after_a_week(location, clock):
+    saver = HiveSaver(location, clock=clock)
+    say(chat_graph(saver), "1", "a")
+    saver.delete_thread("a")
+    marks = []
+    for _ in range(2):
+        clock.advance(days=4)
+        say(chat_graph(saver), "1", "b")
+        with Database(location).read() as tx:
+            marks.append(tx.value("SELECT count(*) FROM deleted_threads"))
+    assert marks == [1, 0]
+
+
+def test_a_deletion_does_not_wait_out_a_backup(folder, caplog):
+    saver = HiveSaver(folder)
+    say(chat_graph(saver), "1", "a")
+    with Database(folder).read() as backup:
+        assert backup.value("SELECT count(*) FROM threads") == 1
+        saver.delete_thread("a")
+    assert (saver.threads(), "stays in its -wal file" in caplog.text) == ([], True)

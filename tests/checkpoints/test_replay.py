@@ -203,3 +203,21 @@ def test_the_default_clock_knows_the_local_zones_changes(monkeypatch):
     time.tzset()
     moments = [datetime.fromtimestamp(0, UTC) + timedelta(microseconds=s) for s in starts]
     assert [f"{moment.astimezone(zone):%H:%M}" for moment in moments] == ["00:00"] * 3
+
+
+def test_a_write_with_an_earlier_clock_does_not_hide_its_thread(graph, clock):
+    say(graph, "1", "a")
+    clock.advance(days=-10)
+    say(graph, "2", "a")
+    clock.advance(days=10)
+    assert shown(graph, "b") == ["1", "re 1"]
+
+
+def test_a_thread_whose_messages_are_no_messages_is_left_out(graph, caplog):
+    builder = (
+        StateGraph(state_with("operator.add")).add_node("n", lambda _: {}).add_edge(START, "n")
+    )
+    builder.compile(graph.checkpointer).invoke({"messages": [{"text": "hi"}]}, on("odd"))
+    say(graph, "1", "a")
+    assert shown(graph, "b") == ["1", "re 1"]
+    assert "'odd' holds a dict that is no message" in caplog.text

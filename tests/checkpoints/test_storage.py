@@ -226,7 +226,13 @@ def test_a_damaged_row_names_its_thread_and_others_still_open(location, damage, 
 
 @pytest.mark.parametrize(
     "options",
-    [{"lookback_days": -1}, {"lookback_days": "7"}, {"history_key": ""}, {"retention": 30}],
+    [
+        {"lookback_days": -1},
+        {"lookback_days": "7"},
+        {"history_key": ""},
+        {"retention": 30},
+        {"serde": "json"},
+    ],
     ids=str,
 )
 def test_a_bad_argument_is_named_before_anything_is_created(folder, options):

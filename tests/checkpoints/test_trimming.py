@@ -2,7 +2,7 @@
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage
-from langgraph.graph import START, StateGraph
+from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command
 
 from langchain_hivemem import HiveSaver
@@ -124,3 +124,48 @@ def test_equal_messages_without_ids_each_have_their_own_day(location, clock, dur
     assert sizes == [2, 4, 4, 4, 4]
     assert texts(saver.messages("a")) == turns(*["hi"] * 5)
     assert shown(graph, "b") == turns("hi", "hi")
+
+
+def test_a_subgraph_that_once_failed_is_trimmed_at_its_next_call(location, clock):
+    def answer(state):
+        assert state["messages"][-1].text != "fail"
+        return {"messages": [AIMessage(f"re {state['messages'][-1].text}")]}
+
+    inner = StateGraph(state_with("add_messages")).add_node(answer).add_edge(START, "answer")
+    builder = StateGraph(state_with("add_messages"))
+    builder.add_node("agent", inner.compile(checkpointer=True))
+    builder.add_conditional_edges(
+        START, lambda s: END if s["messages"][-1].text == "skip" else "agent"
+    )
+    graph = builder.compile(HiveSaver(location, lookback_days=2, history_key="k", clock=clock))
+    with pytest.raises(AssertionError):
+        say(graph, "fail", "a")
+    say(graph, "skip", "a")
+    clock.advance(days=30)
+    assert say(graph, "new", "a") == turns("new")
+
+
+@pytest.mark.parametrize("defer", [False, True])
+@pytest.mark.parametrize(("branches", "expected"), [(["a"], []), (["a", "b"], ["1"])])
+def test_only_a_join_that_is_about_to_run_keeps_a_thread_whole(
+    folder, clock, defer, branches, expected
+):
+    builder = StateGraph(state_with("add_messages"))
+    for name in "abj":
+        builder.add_node(name, lambda _: {}, defer=defer and name == "j")
+    builder.add_conditional_edges(START, lambda _: branches).add_edge(["a", "b"], "j")
+    saver = HiveSaver(folder, lookback_days=2, history_key="k", clock=clock)
+    graph = builder.compile(saver, interrupt_before=["j"])
+    say(graph, "1", "t")
+    clock.advance(days=30)
+    assert shown(graph, "t") == expected
+
+
+def test_the_id_of_an_aged_out_message_can_be_used_again(chat):
+    for day in "123":
+        chat.clock.advance(days=5)
+        turn = [HumanMessage(day, id="question"), AIMessage(f"re {day}", id="answer")]
+        chat.graph.update_state(on("a"), {"messages": turn}, as_node="model")
+        assert chat.shown("a") == chat.shown("b") == turns(day)
+    assert texts(chat.saver().messages("a")) == turns(*"123")
+    assert shown(chat_graph(chat.saver(lookback_days=30), chat.channel), "b") == turns(*"123")

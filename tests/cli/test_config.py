@@ -74,7 +74,9 @@ def test_a_fault_in_the_file_is_named(config_file, content, message):
     assert message in error
 
 
-@pytest.mark.parametrize("args", [("colour", "red"), ("tokenizer", "fast"), ("project",)])
+@pytest.mark.parametrize(
+    "args", [("colour", "red"), ("tokenizer", "fast"), ("project",), ("chroma", "junk")]
+)
 def test_a_wrong_setting_is_wrong_usage_and_nothing_is_saved(config_file, args):
     assert hivemem("config", "set", *args).returncode == 2
     assert not config_file.exists()

@@ -41,7 +41,8 @@ class Blocks:
     def add(self, payload: Typed, digest: bytes, name: bytes, time: int) -> int:
         self._begin_change()
         number = len(self.labels.digests)
-        self.labels.extend([digest], [name], [time])
+        first_time = self.labels.time_by_name.get(name, time) if name else time
+        self.labels.extend([digest], [name], [time], [first_time])
         self._opened[number] = payload
         self._added.append(payload)
         return number
@@ -101,7 +102,9 @@ class Blocks:
     def _insert(self, start: int, payloads: list[Typed], level: int = 3) -> None:
         labels = self.labels
         entries = [
-            (labels.digests[n], labels.names[n], labels.times[n]) if payload else (b"", b"", 0)
+            (labels.digests[n], labels.names[n], labels.times[n], labels.first_times[n])
+            if payload
+            else (b"", b"", 0, 0)
             for n, payload in enumerate(payloads, start)
         ]
         columns = compression.compress(list(zip(*entries, strict=True)))

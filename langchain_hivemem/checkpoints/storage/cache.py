@@ -12,7 +12,7 @@ from langchain_hivemem.checkpoints.storage.codec import Typed
 
 # What Python's objects take, beside the bytes that they hold.
 _THREAD_BYTES = 2500
-_LABEL_BYTES = 330
+_LABEL_BYTES = 370
 _ENTRY_BYTES = 200
 
 
@@ -25,17 +25,22 @@ class Labels:
     names: list[bytes] = field(default_factory=lambda: [b""])
     """The digest of a message's id."""
     times: list[int] = field(default_factory=lambda: [0])
+    first_times: list[int] = field(default_factory=lambda: [0])
+    """The time of the first item of the same name."""
     block_starts: list[int] = field(default_factory=list)
     number_by_digest: dict[bytes, int] = field(default_factory=dict)
     time_by_name: dict[bytes, int] = field(default_factory=dict)
 
-    def extend(self, digests: list[bytes], names: list[bytes], times: list[int]) -> None:
+    def extend(
+        self, digests: list[bytes], names: list[bytes], times: list[int], first_times: list[int]
+    ) -> None:
         start = len(self.digests)
         self.digests += digests
         self.names += names
         self.times += times
+        self.first_times += first_times
         self.number_by_digest.update(zip(digests, range(start, len(self.digests)), strict=True))
-        self.time_by_name.update(zip(names, times, strict=True))
+        self.time_by_name.update(zip(names, first_times, strict=True))
 
 
 @dataclass

@@ -71,7 +71,7 @@ def decoding(thread_id: str) -> Iterator[None]:
     except Exception as error:
         raise UnreadableThread(
             f"thread {thread_id!r} cannot be read ({type(error).__name__}: {error}); open it with "
-            "the serde and key that wrote it or, if it is damaged, restore a backup or delete it"
+            "the serde and key that wrote it or, if this goes on, restore a backup or delete it"
         ) from error
 
 

@@ -10,6 +10,7 @@ from langchain_hivemem.checkpoints.storage.queries import Selection, ThreadRow
 from langchain_hivemem.clock import Clock
 from langchain_hivemem.database import Database, Transaction
 
+_LOCK = "deleting threads"
 _THREADS_PER_TRANSACTION = 50  # PostgreSQL budgets 64 locks for each connection.
 _MARK_LIFETIME = 7 * 86_400_000_000  # Longer than any run goes without a write.
 
@@ -30,21 +31,22 @@ def count(database: Database, selection: Selection) -> int:
     return len(_select(database, selection))
 
 
-def delete(database: Database, selection: Selection, now: int, *, rewrite: bool = False) -> int:
+def delete(database: Database, now: int, *selections: Selection, rewrite: bool = False) -> int:
     """Delete threads, and return how many. No serializer or key is needed."""
-    rows, deleted = _select(database, selection), 0
-    for start in range(0, len(rows), _THREADS_PER_TRANSACTION):
-        batch = rows[start : start + _THREADS_PER_TRANSACTION]
-        with database.write("deleting threads") as tx:
-            for thread_id in sorted(row.thread_id for row in batch):
-                tx.lock(lock_name(thread_id))
-            batch = queries.still_selected(tx, selection, (row.id for row in batch))
-            queries.drop_old_marks(tx, now - _MARK_LIFETIME)
-            delete_rows(tx, batch, now)
-        deleted += len(batch)
+    deleted = sum(_delete_selected(database, selection, now) for selection in selections)
     if deleted or rewrite:  # An earlier deletion may have left traces.
         database.scrub(rewrite=rewrite)
     return deleted
+
+
+def sweep(database: Database, now: int) -> None:
+    """Delete the threads whose retention has run out, and the marks that are no longer needed."""
+    with database.read() as tx:
+        has_old_marks = queries.has_old_marks(tx, now - _MARK_LIFETIME)
+    if has_old_marks:
+        with database.write(_LOCK) as tx:
+            queries.drop_old_marks(tx, now - _MARK_LIFETIME)
+    delete(database, now, Selection(expired_at=now))
 
 
 def delete_rows(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
@@ -72,6 +74,19 @@ def turn_away_writes(tx: Transaction, row: ThreadRow, checkpoint_id: str) -> boo
         return False
     queries.delete_threads(tx, [row.id])
     return True
+
+
+def _delete_selected(database: Database, selection: Selection, now: int) -> int:
+    rows, deleted = _select(database, selection), 0
+    for start in range(0, len(rows), _THREADS_PER_TRANSACTION):
+        batch = rows[start : start + _THREADS_PER_TRANSACTION]
+        with database.write(_LOCK) as tx:
+            for thread_id in sorted(row.thread_id for row in batch):
+                tx.lock(lock_name(thread_id))
+            batch = queries.still_selected(tx, selection, (row.id for row in batch))
+            delete_rows(tx, batch, now)
+        deleted += len(batch)
+    return deleted
 
 
 def _select(database: Database, selection: Selection) -> list[ThreadRow]:

@@ -10,7 +10,7 @@ import ormsgpack
 
 from langchain_hivemem.checkpoints.storage import plain_messages
 from langchain_hivemem.checkpoints.storage.blocks import Blocks
-from langchain_hivemem.checkpoints.storage.cache import ThreadCache
+from langchain_hivemem.checkpoints.storage.cache import Labels, ThreadCache
 from langchain_hivemem.checkpoints.storage.codec import Codec, Typed
 from langchain_hivemem.text import to_stored
 
@@ -46,18 +46,13 @@ class Items:
         self._blocks, self._cache, self._codec, self._now = blocks, cache, codec, now
 
     @property
-    def times(self) -> Sequence[int]:
-        """When each item entered the thread, by number. An edited message keeps its time."""
-        return self._blocks.labels.times
-
-    def identity(self, number: int) -> bytes:
-        """Return what a message shares with its edits, and with itself in a copy of the thread."""
-        return self._blocks.labels.names[number] or self._blocks.labels.digests[number]
+    def labels(self) -> Labels:
+        return self._blocks.labels
 
     def numbers(self, pieces: Sequence[Piece]) -> list[int]:
         """Return the number of each piece, storing those that are new."""
         digest_of: Mapping[Any, bytes] = self._cache.digests
-        number_of: Mapping[Any, int] = self._blocks.labels.number_by_digest
+        number_of: Mapping[Any, int] = self.labels.number_by_digest
         return [number_of.get(digest_of.get(piece)) or self.number(piece) for piece in pieces]
 
     def distinct_numbers(self, pieces: Sequence[Piece], taken: Collection[int]) -> list[int]:
@@ -75,7 +70,7 @@ class Items:
         return numbers
 
     def number(self, piece: Piece, repeat: int = 0) -> int:
-        known = self._blocks.labels.number_by_digest
+        known = self.labels.number_by_digest
         if isinstance(piece, Serialized):
             digest = self._digest(to_stored(piece.typed[0]) + b"\0" + piece.typed[1], repeat)
             return known.get(digest) or self._add(piece, digest)
@@ -92,7 +87,7 @@ class Items:
 
     def load(self, numbers: Sequence[int]) -> list[Any]:
         """Return new objects, which the caller may change."""
-        digests, cached = self._blocks.labels.digests, self._cache.payloads
+        digests, cached = self.labels.digests, self._cache.payloads
         payloads: list[Any] = [cached.get(digests[number]) for number in numbers]
         if missing := [place for place, payload in enumerate(payloads) if payload is None]:
             found = self._blocks.read([numbers[place] for place in missing])
@@ -119,12 +114,9 @@ class Items:
         return Serialized(typed, message.id)
 
     def _add(self, piece: Serialized, digest: bytes) -> int:
-        name, time = b"", self._now
-        if piece.message_id:
-            name = self._digest(to_stored(piece.message_id), 0)[:8]
-            time = self._blocks.labels.time_by_name.get(name, time)
+        name = self._digest(to_stored(piece.message_id), 0)[:8] if piece.message_id else b""
         self._cache.keep_payload(digest, piece.typed)
-        return self._blocks.add(piece.typed, digest, name, time)
+        return self._blocks.add(piece.typed, digest, name, self._now)
 
     def _digest(self, data: bytes, repeat: int) -> bytes:
         # Keyed, or the digests of an encrypted thread would confirm a guess at its content.

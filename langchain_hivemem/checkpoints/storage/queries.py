@@ -1,9 +1,10 @@
 """All the SQL of checkpoints."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 
-from langchain_hivemem.database import Row, Transaction
+from langchain_hivemem.database import Row, Transaction, all_of
 
 _THREAD = """
     SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
@@ -12,6 +13,9 @@ _THREAD = """
 """
 _CHECKPOINT = "SELECT namespace, checkpoint_id, parent_id, run_id, hidden, body FROM checkpoints"
 _LIVE = "(retention IS NULL OR updated_at + retention > ?)"
+# An expired thread is hidden at once. It is deleted a tenth of its retention later, or an hour,
+# so that a run which had already read it can still save.
+_GRACE = "CASE WHEN retention < 36000000000 THEN retention / 10 ELSE 3600000000 END"
 # The tables that hold a thread's content, with their columns after `thread`.
 _CONTENT = {
     "checkpoints": "namespace, checkpoint_id, parent_id, run_id, hidden, body",
@@ -51,7 +55,7 @@ class Selection:
     live_at: int | None = None
 
     def where(self) -> tuple[str, list[object]]:
-        return _all_of(
+        return all_of(
             {
                 "thread_id = ?": self.thread_id,
                 "history_key = ?": self.history_key,
@@ -59,18 +63,14 @@ class Selection:
                 "updated_at >= ?": self.used_since,
                 "updated_at <= ?": self.unused_since,
                 "retention IS NOT NULL AND updated_at + retention <= ?": self.expired_at,
+                f"updated_at + retention + {_GRACE} <= ?": self.expired_at,
                 _LIVE: self.live_at,
             }
         )
 
 
-def _all_of(conditions: dict[str, object]) -> tuple[str, list[object]]:
-    given = {sql: value for sql, value in conditions.items() if value is not None}
-    return " AND ".join(given) or "TRUE", list(given.values())
-
-
 def _limit(limit: int | None) -> str:
-    return "" if limit is None else f"LIMIT {limit:d}"
+    return "" if limit is None else f"LIMIT {min(limit, sys.maxsize):d}"
 
 
 def thread(tx: Transaction, thread_id: str) -> ThreadRow | None:
@@ -142,6 +142,10 @@ def mark_deleted(tx: Transaction, marks: Sequence[tuple[bytes, str, int]]) -> No
     )
 
 
+def has_old_marks(tx: Transaction, before: int) -> bool:
+    return bool(tx.one("SELECT 1 FROM deleted_threads WHERE deleted_at < ? LIMIT 1", before))
+
+
 def drop_old_marks(tx: Transaction, before: int) -> None:
     tx.run("DELETE FROM deleted_threads WHERE deleted_at < ?", before)
 
@@ -177,7 +181,7 @@ def checkpoint_keys(
 ) -> list[tuple[str, str, str]]:
     """Return the thread id, namespace and id of checkpoints, newest first."""
     of_thread, thread_parameters = selection.where()
-    where, parameters = _all_of(
+    where, parameters = all_of(
         {
             "namespace = ?": namespace,
             "checkpoint_id = ?": checkpoint_id,

@@ -16,6 +16,15 @@ from langchain_hivemem.errors import ArgumentError
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What a new thread begins with."""
+
+    history_key: str | None
+    user_id: str
+    retention: int | None
+
+
+@dataclass(frozen=True)
 class Storage:
     database: Database
     clock: Clock
@@ -39,16 +48,26 @@ class Storage:
 
     @contextmanager
     def saving(
-        self, thread_id: str, *, history_key: str | None, user_id: str, retention: int | None
+        self, thread_id: str, origin: Origin, continues: tuple[str, str] | None
     ) -> Iterator[Thread]:
-        """Open a thread for a run to write to. A new one begins with this key and user."""
+        """Open a thread for a run to write to, or create it.
+
+        `continues` is the namespace and id of the checkpoint that the run builds on. A thread that
+        has it is in use, even if its retention ran out during the run.
+        """
         now = self.clock.now()
         with decoding(thread_id), self.database.write(deletion.lock_name(thread_id)) as tx:
-            row = _live_row(tx, thread_id, now)
+            row = _live_row(tx, thread_id, now, continues)
             if row is None:
                 secret = self.codec.seal(self.codec.dumps(secrets.token_hex(16)))
                 row = ThreadRow(
-                    0, thread_id, history_key, user_id, now, now, retention, 0, secret, 0
+                    *(0, thread_id, origin.history_key, origin.user_id),
+                    created_at=now,
+                    updated_at=now,
+                    retention=origin.retention,
+                    started=0,
+                    secret=secret,
+                    revision=0,
                 )
                 row = replace(row, id=queries.insert_thread(tx, row))
             yield (thread := Thread(tx, row, self.cache, self.codec, now))
@@ -70,9 +89,15 @@ class Storage:
             queries.copy_content(tx, source.id, queries.insert_thread(tx, copy))
 
 
-def _live_row(tx: Transaction, thread_id: str, now: int) -> ThreadRow | None:
+def _live_row(
+    tx: Transaction, thread_id: str, now: int, continues: tuple[str, str] | None = None
+) -> ThreadRow | None:
     row = queries.thread(tx, thread_id)
-    if row and row.has_expired(now):
+    if (
+        row
+        and row.has_expired(now)
+        and not (continues and queries.checkpoint(tx, row.id, *continues))
+    ):
         deletion.delete_rows(tx, [row], now)
         return None
     return row

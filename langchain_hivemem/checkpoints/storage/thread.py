@@ -87,7 +87,7 @@ class Thread:
 
     def mark_used(self, retention: int | None) -> None:
         """Start the thread's idle time again. With no `retention`, it keeps the one it has."""
-        self._updates["updated_at"] = self.now
+        self._updates["updated_at"] = max(self.now, self.row.updated_at)
         if retention is not None and retention != self.row.retention:
             self._updates["retention"] = retention
 

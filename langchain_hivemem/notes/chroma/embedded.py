@@ -10,10 +10,11 @@ import json
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
@@ -113,8 +114,9 @@ class _Folder(Session):
         self._state: dict[str, Any] = {}
         self._just_opened = False
 
-    def __del__(self) -> None:
-        self.disconnect()
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # By then, Chroma's modules may be gone.
+            self.disconnect()
 
     @contextmanager
     def locked(self, wait: bool) -> Iterator[None]:
