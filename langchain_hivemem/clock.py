@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from time import time_ns
 
 from langchain_hivemem.arguments import duration
 from langchain_hivemem.errors import ArgumentError
@@ -29,7 +30,7 @@ class Clock:
         self._source = source
 
     def now(self) -> int:
-        return self.stamp(self._read())
+        return time_ns() // 1000 if self._source is None else self.stamp(self._read())
 
     def stamp(self, moment: datetime) -> int:
         """Return `moment` as a stored time. A naive one is taken to be in the clock's zone."""

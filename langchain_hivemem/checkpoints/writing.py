@@ -38,7 +38,7 @@ def put(
         checkpoint = seeds.without_withdrawn(checkpoint, seed, run.options.messages_key)
     draft = _Draft(storage, run, checkpoint, metadata, changed)
     with _saving(storage, run, seed) as thread:
-        parent = thread.checkpoint(run.namespace, run.checkpoint_id) if run.checkpoint_id else None
+        parent = thread.parent(run.namespace, run.checkpoint_id) if run.checkpoint_id else None
         is_orphan = run.checkpoint_id is not None and parent is None
         if is_orphan and deletion.turn_away_checkpoint(
             thread.tx, thread.row, checkpoint["id"], thread.now

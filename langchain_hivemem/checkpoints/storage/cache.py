@@ -7,11 +7,12 @@ another process, or a transaction that fails, can only cause a miss.
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import Any
 
 from langchain_hivemem.checkpoints.storage.codec import Typed
 
 # What Python's objects take, beside the bytes that they hold.
-_THREAD_BYTES = 2500
+_THREAD_BYTES = 8000
 _LABEL_BYTES = 370
 _ENTRY_BYTES = 200
 
@@ -30,6 +31,8 @@ class Labels:
     block_starts: list[int] = field(default_factory=list)
     number_by_digest: dict[bytes, int] = field(default_factory=dict)
     time_by_name: dict[bytes, int] = field(default_factory=dict)
+    last_saved: Any = None
+    """The checkpoint that this saver stored last. Pruning drops it, with these labels."""
 
     def extend(
         self, digests: list[bytes], names: list[bytes], times: list[int], first_times: list[int]

@@ -43,15 +43,15 @@ def id_of(message: object) -> str | None:
 
 class Items:
     def __init__(self, blocks: Blocks, cache: ThreadCache, codec: Codec, now: int) -> None:
-        self._blocks, self._cache, self._codec, self._now = blocks, cache, codec, now
+        self.blocks, self.cache, self._codec, self._now = blocks, cache, codec, now
 
     @property
     def labels(self) -> Labels:
-        return self._blocks.labels
+        return self.blocks.labels
 
     def numbers(self, pieces: Sequence[Piece]) -> list[int]:
         """Return the number of each piece, storing those that are new."""
-        digest_of: Mapping[Any, bytes] = self._cache.digests
+        digest_of: Mapping[Any, bytes] = self.cache.digests
         number_of: Mapping[Any, int] = self.labels.number_by_digest
         return [number_of.get(digest_of.get(piece)) or self.number(piece) for piece in pieces]
 
@@ -82,18 +82,18 @@ class Items:
             if digest not in known:
                 self._add(stored, digest)
         if not repeat:
-            self._cache.keep_digest(piece, digest)
+            self.cache.keep_digest(piece, digest)
         return known[digest]
 
     def load(self, numbers: Sequence[int]) -> list[Any]:
         """Return new objects, which the caller may change."""
-        digests, cached = self.labels.digests, self._cache.payloads
+        digests, cached = self.labels.digests, self.cache.payloads
         payloads: list[Any] = [cached.get(digests[number]) for number in numbers]
         if missing := [place for place, payload in enumerate(payloads) if payload is None]:
-            found = self._blocks.read([numbers[place] for place in missing])
+            found = self.blocks.read([numbers[place] for place in missing])
             for place, payload in zip(missing, found, strict=True):
                 payloads[place] = payload
-                self._cache.keep_payload(digests[numbers[place]], payload)
+                self.cache.keep_payload(digests[numbers[place]], payload)
         unpack, decode = plain_messages.unpack, self._decode
         return [
             unpack(data) if encoding == _PLAIN_MESSAGE else decode(encoding, data)
@@ -115,10 +115,10 @@ class Items:
 
     def _add(self, piece: Serialized, digest: bytes) -> int:
         name = self._digest(to_stored(piece.message_id), 0)[:8] if piece.message_id else b""
-        self._cache.keep_payload(digest, piece.typed)
-        return self._blocks.add(piece.typed, digest, name, self._now)
+        self.cache.keep_payload(digest, piece.typed)
+        return self.blocks.add(piece.typed, digest, name, self._now)
 
     def _digest(self, data: bytes, repeat: int) -> bytes:
         # Keyed, or the digests of an encrypted thread would confirm a guess at its content.
         salt = repeat.to_bytes(8)
-        return blake2b(data, digest_size=12, key=self._cache.secret, salt=salt).digest()
+        return blake2b(data, digest_size=12, key=self.cache.secret, salt=salt).digest()

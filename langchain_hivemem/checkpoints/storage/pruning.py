@@ -27,7 +27,7 @@ def keep(thread: Thread, choose: Choice) -> None:
             thread.save_checkpoint(hidden)
     gone = [_key(saved) for saved in everything if _key(saved) not in kept]
     queries.delete_checkpoints(thread.tx, thread.row.id, gone)
-    thread.blocks.keep_only(_items_used(thread, kept.values()))
+    thread.items.blocks.keep_only(_items_used(thread, kept.values()))
 
 
 def _key(saved: Saved) -> tuple[str, str]:

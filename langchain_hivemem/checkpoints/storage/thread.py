@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, writes_sort_key
@@ -18,6 +17,7 @@ from langchain_hivemem.checkpoints.storage.values import Reference
 from langchain_hivemem.database import Row, Transaction
 
 _ANCESTORS_PER_QUERY = 100
+_MAX_REMEMBERED_BYTES = 3000
 
 
 @dataclass(frozen=True)
@@ -61,27 +61,25 @@ class Thread:
         self.tx, self.row, self.codec, self.now = tx, row, codec, now
         self._caches = cache
         self._updates: dict[str, int] = {}
+        self._items: Items | None = None
 
-    @cached_property
+    @property
     def items(self) -> Items:
-        return Items(self.blocks, self._cache, self.codec, self.now)
-
-    @cached_property
-    def blocks(self) -> Blocks:
-        return Blocks(self.tx, self.row, self._cache, self.codec)
-
-    @cached_property
-    def _cache(self) -> ThreadCache:
-        return self._caches.get((self.row.id, self.row.secret)) or ThreadCache(
-            bytes.fromhex(self.codec.loads(self.codec.unseal(self.row.secret))), self._caches.limit
-        )
+        if self._items is None:
+            cache = self._caches.get((self.row.id, self.row.secret)) or ThreadCache(
+                bytes.fromhex(self.codec.loads(self.codec.unseal(self.row.secret))),
+                self._caches.limit,
+            )
+            blocks = Blocks(self.tx, self.row, cache, self.codec)
+            self._items = Items(blocks, cache, self.codec, self.now)
+        return self._items
 
     def finish(self) -> None:
         """Write what is left to write. Call it last in the transaction."""
-        if "blocks" in self.__dict__:
-            if (revision := self.blocks.save()) is not None:
+        if self._items is not None:
+            if (revision := self._items.blocks.save()) is not None:
                 self._updates["revision"] = revision
-            self._caches.put((self.row.id, self.row.secret), self._cache)
+            self._caches.put((self.row.id, self.row.secret), self._items.cache)
         if self._updates:
             queries.update_thread(self.tx, self.row.id, self._updates)
 
@@ -95,6 +93,13 @@ class Thread:
         """Return the checkpoint of that id, or else the latest."""
         row = queries.checkpoint(self.tx, self.row.id, namespace, checkpoint_id)
         return self._saved(row) if row else None
+
+    def parent(self, namespace: str, checkpoint_id: str) -> Saved | None:
+        """As `checkpoint`, for one to build on. That is usually the one that was just saved."""
+        last: Saved | None = self.items.labels.last_saved
+        if last and (last.namespace, last.id) == (namespace, checkpoint_id):
+            return last
+        return self.checkpoint(namespace, checkpoint_id)
 
     def all_checkpoints(self) -> list[Saved]:
         """Return the checkpoints of every namespace, oldest first."""
@@ -135,6 +140,8 @@ class Thread:
             self.row.id,
             *(saved.namespace, saved.id, saved.parent_id, saved.run_id, int(saved.hidden), body),
         )
+        is_small = len(body) + len(saved.header[1]) <= _MAX_REMEMBERED_BYTES
+        self.items.labels.last_saved = saved if is_small else None
         if not saved.namespace and not self.row.started:
             self.row, self._updates["started"] = replace(self.row, started=1), 1
 
