@@ -50,6 +50,8 @@ class SQLite(Backend):
                 _retry(lambda: _switch_to_wal(connection), _BUSY_SECONDS)
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA secure_delete = ON")
+            # A short WAL is soon written over, and that syncs faster than a file that grows.
+            connection.execute("PRAGMA wal_autocheckpoint = 150")
             connection.execute("PRAGMA journal_size_limit = 8388608")
         except BaseException:
             connection.close()

@@ -40,7 +40,10 @@ def stand_in(entry: Entry, content: Content) -> str:
     room = min(_START_TOKENS, _TOKENS - count_tokens(message))
     if room < 15:
         return message
-    return f"{message}\nIt starts:\n{printable(head(content.text, room))}…"
+    start = head(content.text, room)
+    if entry.media_type in TABLES and start.count("\n") > 1:  # Half a cell reads as another value.
+        start = start[: start.rindex("\n") + 1]
+    return f"{message}\nIt starts:\n{printable(start)}…"
 
 
 def _kind(entry: Entry) -> str:

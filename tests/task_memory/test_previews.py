@@ -42,6 +42,7 @@ def test_a_table_shows_its_columns_types_and_row_count(memory):
     shown = stand_in(memory, TABLE)
 
     assert "(CSV, 69.0 kB)" in shown
+    assert shown.endswith("north,12.50,2026-01-31\n…")
     assert "3,000 rows: region VARCHAR, amount DECIMAL, day DATE." in shown
 
 
@@ -71,6 +72,7 @@ def test_a_sealed_stand_in_shows_only_the_kind_and_the_size(memory):
     shown = stand_in(memory, TABLE, off_prompt=True)
 
     assert "(CSV, 69.0 kB)" in shown
+    assert shown.endswith("north,12.50,2026-01-31\n…")
     assert not any(word in shown for word in ("region", "north", "3,000"))
 
 

@@ -12,6 +12,7 @@ from langchain_hivemem.checkpoints.storage import plain_messages
 from langchain_hivemem.checkpoints.storage.blocks import Blocks
 from langchain_hivemem.checkpoints.storage.cache import Labels, ThreadCache
 from langchain_hivemem.checkpoints.storage.codec import Codec, Typed
+from langchain_hivemem.checkpoints.storage.plain_messages import id_of
 from langchain_hivemem.text import to_stored
 
 # The encodings that are the saver's own, beside those of `serde`.
@@ -34,11 +35,6 @@ def pieces_of(values: Sequence[object], codec: Codec) -> Sequence[Piece]:
         plain_messages.pack(value) or Serialized(codec.dumps(value), id_of(value))
         for value in values
     ]
-
-
-def id_of(message: object) -> str | None:
-    found = message.get("id") if isinstance(message, dict) else getattr(message, "id", None)
-    return found if isinstance(found, str) else None
 
 
 class Items:
@@ -106,12 +102,10 @@ class Items:
         return self._codec.loads((encoding, data))
 
     def _stored_form(self, packed: bytes) -> Serialized:
-        """Take a plain message through `serde`, so that what is stored is what it would give."""
-        message = plain_messages.unpack(packed)
-        typed = self._codec.dumps(message)
-        if self._codec.is_stock and (loaded := plain_messages.pack(self._codec.loads(typed))):
-            typed = (_PLAIN_MESSAGE, packed if loaded == packed else loaded)
-        return Serialized(typed, message.id)
+        loaded, message_id = plain_messages.validated(packed)
+        if loaded and self._codec.is_stock:
+            return Serialized((_PLAIN_MESSAGE, loaded), message_id)
+        return Serialized(self._codec.dumps(plain_messages.unpack(packed)), message_id)
 
     def _add(self, piece: Serialized, digest: bytes) -> int:
         name = self._digest(to_stored(piece.message_id), 0)[:8] if piece.message_id else b""

@@ -61,6 +61,24 @@ def pack(message: object) -> bytes | None:
     return packed[0] if packed else None
 
 
+def validated(packed: bytes) -> tuple[bytes | None, str | None]:
+    """Return a message as LangGraph's serializer would load it, if that is plain, and its id.
+
+    The serializer passes the fields to the class, which may change ones that were assigned.
+    """
+    kind, fields, extra = _unpackb(packed)
+    try:
+        loaded = pack(_CLASSES[kind](**fields | (extra or {})))
+    except Exception:  # The serializer has its own way with these.
+        loaded = None
+    return packed if loaded == packed else loaded, id_of(fields)
+
+
+def id_of(message: object) -> str | None:
+    found = message.get("id") if isinstance(message, dict) else getattr(message, "id", None)
+    return found if isinstance(found, str) else None
+
+
 def unpack(packed: bytes) -> BaseMessage:
     """Return a new message that shares nothing with any other."""
     kind, fields, extra = _unpackb(packed)

@@ -16,7 +16,8 @@ from langgraph.checkpoint.serde.types import (
 )
 
 from langchain_hivemem.checkpoints.storage import transcripts
-from langchain_hivemem.checkpoints.storage.items import id_of, pieces_of
+from langchain_hivemem.checkpoints.storage.items import pieces_of
+from langchain_hivemem.checkpoints.storage.plain_messages import id_of
 from langchain_hivemem.checkpoints.storage.thread import Saved, Thread
 from langchain_hivemem.checkpoints.storage.transcripts import Transcript
 from langchain_hivemem.checkpoints.storage.values import TRANSCRIPT, Reference, has_tag
