@@ -72,7 +72,6 @@ def test_a_sealed_stand_in_shows_only_the_kind_and_the_size(memory):
     shown = stand_in(memory, TABLE, off_prompt=True)
 
     assert "(CSV, 69.0 kB)" in shown
-    assert shown.endswith("north,12.50,2026-01-31\n…")
     assert not any(word in shown for word in ("region", "north", "3,000"))
 
 
