@@ -129,4 +129,4 @@ def _note(sent: list[BaseMessage], first_day: datetime) -> str:
     if not (note := _NOTE.search(sent[0].text)):
         return "none"
     day = (datetime.fromisoformat(note["date"]).date() - first_day.date()).days + 1
-    return f"day {day}: {note['text'][:14].rstrip()}…"
+    return f"day {day}: {note['text'][:11].rstrip()}…"
