@@ -1,6 +1,7 @@
 """Text to bytes and back."""
 
 from dataclasses import dataclass
+from math import inf
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,11 @@ def decode(data: bytes, charset: str | None = None) -> Decoded | None:
 
     # Left to choose among all encodings, it reads a small German table as Big5.
     encodings = [charset] if charset else ["utf_8", "utf_16", "cp1252"]
-    match = from_bytes(data, cp_isolation=encodings).best()
+    # Its `best()` goes by looks, and takes mixed scripts in valid UTF-8 for Windows-1252.
+    # Almost any bytes are valid in that one, so there alone looks tell text from binary data.
+    matches = from_bytes(data, cp_isolation=encodings, threshold=inf)
+    texts = (one for one in matches if charset or one.encoding != "cp1252" or one.chaos < 0.5)
+    match = min(texts, key=lambda one: one.encoding == "cp1252", default=None)
     return None if match is None else Decoded(str(match), match.encoding)
 
 
