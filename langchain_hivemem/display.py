@@ -47,7 +47,7 @@ class Listing(list[Record]):
 
 def _table(records: Sequence[Displayed]) -> str:
     rows = [record._cells() for record in records[:_MAX_ROWS]]
-    headings = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    headings = used_headings(rows)
     head = "".join(_cell("th", name) for name in headings)
     body = "".join(
         f"<tr>{''.join(_cell('td', row[name]) for name in headings)}</tr>" for row in rows
@@ -67,6 +67,11 @@ def _cell(tag: str, value: object) -> str:
         text = start + "…"
     wrapping = _WRAPPED if len(text) > _MAX_UNWRAPPED_CHARACTERS else _UNWRAPPED
     return f'<{tag} style="text-align:left;vertical-align:top;{wrapping}">{escape(text)}</{tag}>'
+
+
+def used_headings(rows: Sequence[Mapping[str, object]]) -> list[str]:
+    """Return the headings of the columns that hold more than None."""
+    return [name for name in rows[0] if any(row[name] is not None for row in rows)]
 
 
 def cell_text(value: object) -> str:

@@ -7,12 +7,12 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from langchain_hivemem import settings
+from langchain_hivemem.deadline import within
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
@@ -84,12 +84,9 @@ def _load(name: str) -> "Encoding | None":
 
 @cache
 def _load_once(name: str) -> "Encoding | None":
-    # tiktoken downloads with no timeout, so it gets a thread that can be left behind.
-    loaded: Future[Encoding] = Future()
     seconds = _LOAD_SECONDS if _cached_file(name).exists() else _DOWNLOAD_SECONDS
-    threading.Thread(target=_build, args=(name, loaded), daemon=True).start()
     try:
-        return loaded.result(seconds)
+        return within(seconds, partial(_build, name))  # tiktoken downloads with no timeout.
     except Exception as error:
         logger.warning(
             "cannot load tiktoken's %s vocabulary (%s), so token counts are estimates; "
@@ -100,15 +97,12 @@ def _load_once(name: str) -> "Encoding | None":
         return None
 
 
-def _build(name: str, loaded: "Future[Encoding]") -> None:
-    try:
-        from tiktoken import Encoding
-        from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS  # type: ignore[import-untyped]
+def _build(name: str) -> "Encoding":
+    from tiktoken import Encoding
+    from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS  # type: ignore[import-untyped]
 
-        # Not `get_encoding`: a stalled download would hold its lock against the whole process.
-        loaded.set_result(Encoding(**ENCODING_CONSTRUCTORS[name]()))
-    except Exception as error:
-        loaded.set_exception(error)
+    # Not `get_encoding`: a stalled download would hold its lock against the whole process.
+    return Encoding(**ENCODING_CONSTRUCTORS[name]())
 
 
 def _cached_file(name: str) -> Path:

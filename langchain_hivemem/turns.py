@@ -2,7 +2,13 @@
 
 from collections.abc import Iterable
 
-from langchain_core.messages import BaseMessage, ChatMessage, HumanMessage, ToolMessage
+from langchain_core.messages import (
+    BaseMessage,
+    ChatMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+)
 
 # The `lc_source` of the human message in which a window shows the images that tools returned.
 TOOL_IMAGES = "hivemem_tool_images"
@@ -23,6 +29,14 @@ def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
             turns.append([])
         turns[-1].append(message)
     return turns
+
+
+def is_system(message: BaseMessage) -> bool:
+    if message.type in ("human", "ai", "tool"):  # Far quicker than `isinstance` on these classes.
+        return False
+    if isinstance(message, ChatMessage):
+        return message.role in ("system", "developer")
+    return isinstance(message, SystemMessage)
 
 
 def carries_tool_images(message: BaseMessage) -> bool:

@@ -7,12 +7,12 @@ from datetime import datetime
 from hashlib import blake2b
 from itertools import accumulate, islice, takewhile
 
-from langchain_core.messages import BaseMessage, ChatMessage, SystemMessage
+from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.clock import Clock
 from langchain_hivemem.reasoning import without_bound_reasoning
 from langchain_hivemem.repair import repair
-from langchain_hivemem.turns import split_turns
+from langchain_hivemem.turns import is_system, split_turns
 
 _REPLAYED_ID = "replayed-"
 
@@ -61,7 +61,7 @@ def time_of(message: BaseMessage, stored_at: int, clock: Clock) -> int:
 def instructions(entries: Iterable[Entry]) -> list[Entry]:
     """Return a thread's leading system messages. They follow the turns that it was given."""
     own = (entry for entry in entries if not is_replayed(entry.message))
-    return list(takewhile(lambda entry: _is_system(entry.message), own))
+    return list(takewhile(lambda entry: is_system(entry.message), own))
 
 
 def aged_out(entries: Sequence[Entry], start: int) -> list[Entry]:
@@ -122,14 +122,8 @@ def _turns(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 def _end_of(turn: list[Entry]) -> int:
     # A system message at the end of a turn came with the next run, and says nothing of this one.
-    return next((e for e in reversed(turn) if not _is_system(e.message)), turn[-1]).time
-
-
-def _is_system(message: BaseMessage) -> bool:
-    if isinstance(message, ChatMessage):
-        return message.role in ("system", "developer")
-    return isinstance(message, SystemMessage)
+    return next((e for e in reversed(turn) if not is_system(e.message)), turn[-1]).time
 
 
 def _is_replayable(message: BaseMessage) -> bool:
-    return not _is_system(message) and message.additional_kwargs.get("lc_source") != "summarization"
+    return not is_system(message) and message.additional_kwargs.get("lc_source") != "summarization"

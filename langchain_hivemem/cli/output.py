@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from langchain_hivemem.display import cell_text
+from langchain_hivemem.display import cell_text, used_headings
 
 Record = TypeVar("Record")
 
@@ -58,7 +58,7 @@ def show_table(rows: Sequence[Mapping[str, object]]) -> None:
     from rich.text import Text
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    headings = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    headings = used_headings(rows)
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:

@@ -1,11 +1,10 @@
 """Finding a model's files: in a folder, in the Hub's cache, or by downloading them."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from fnmatch import fnmatch
 from pathlib import Path
 
+from langchain_hivemem.deadline import within
 from langchain_hivemem.errors import HiveMemError
 
 _ONNX_FILES = (
@@ -78,19 +77,10 @@ def _list_files(model: str) -> list[str]:
     """Ask the Hub once, briefly. Its client would retry for minutes when there is no network."""
     from huggingface_hub import model_info
 
-    answer: Future[list[str]] = Future()
-
-    def ask() -> None:
-        try:
-            files = model_info(model, timeout=_ANSWER_SECONDS).siblings or []
-            answer.set_result([file.rfilename for file in files])
-        except Exception as error:
-            answer.set_exception(error)
-
-    # On a thread, because no timeout covers the look-up of a host name.
-    threading.Thread(target=ask, daemon=True).start()
     try:
-        return answer.result(_ANSWER_SECONDS)
+        # No timeout of the client's covers the look-up of a host name.
+        info = within(_ANSWER_SECONDS, lambda: model_info(model, timeout=_ANSWER_SECONDS))
+        return [file.rfilename for file in info.siblings or []]
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or "no answer"
         raise HiveMemError(

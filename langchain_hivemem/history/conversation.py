@@ -6,16 +6,14 @@ from typing import Any, Protocol
 
 from langchain_core.messages import (
     BaseMessage,
-    ChatMessage,
     RemoveMessage,
-    SystemMessage,
     convert_to_messages,
 )
 from langchain_core.prompt_values import PromptValue
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.repair import Group, groups_backward
-from langchain_hivemem.turns import starts_turn
+from langchain_hivemem.turns import is_system, starts_turn
 
 
 class Messages(Protocol):
@@ -119,11 +117,3 @@ class Converted:
 def as_messages(given: object, name: str = "messages") -> list[BaseMessage]:
     converted = Converted(given, name)
     return [converted[position] for position in range(len(converted))]
-
-
-def is_system(message: BaseMessage) -> bool:
-    if message.type in ("human", "ai", "tool"):  # Far quicker than `isinstance` on these classes.
-        return False
-    if isinstance(message, ChatMessage):
-        return message.role in ("system", "developer")
-    return isinstance(message, SystemMessage)

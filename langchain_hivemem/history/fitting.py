@@ -7,12 +7,13 @@ from dataclasses import replace
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.history import thinking
-from langchain_hivemem.history.conversation import Conversation, Converted, is_system
+from langchain_hivemem.history.conversation import Conversation, Converted
 from langchain_hivemem.history.counting import NO_LIMIT, CallableMeter
 from langchain_hivemem.history.options import Options
 from langchain_hivemem.history.pieces import is_replayed, opening
 from langchain_hivemem.history.selection import Budget, Selection, head_of, select
 from langchain_hivemem.reasoning import without_bound_reasoning
+from langchain_hivemem.turns import is_system
 
 logger = logging.getLogger(__name__)
 

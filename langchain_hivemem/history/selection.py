@@ -9,13 +9,13 @@ from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.history import results
-from langchain_hivemem.history.conversation import Conversation, is_system
+from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.counting import NO_LIMIT, Meter
 from langchain_hivemem.history.options import Options
 from langchain_hivemem.history.pieces import Piece, turns_of
 from langchain_hivemem.reasoning import unbound
 from langchain_hivemem.repair import Group
-from langchain_hivemem.turns import starts_turn
+from langchain_hivemem.turns import is_system, starts_turn
 
 
 class BudgetError(ArgumentError):
