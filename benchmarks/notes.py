@@ -33,9 +33,9 @@ from langgraph.store.memory import InMemoryStore
 from benchmarks import notes_recall
 from benchmarks.measure import in_turns, medians, new_folder, percentile, report, verdict
 from langchain_hivemem import HiveStore, LocalEmbeddings, Notes
+from langchain_hivemem.conventions.text import json_from_stored
 from langchain_hivemem.database import Database
-from langchain_hivemem.notes.embedder import from_bytes
-from langchain_hivemem.notes.entries import decode
+from langchain_hivemem.search.embedder import from_bytes
 
 LARGE, SMALL, QUERIES, PEER_QUERIES = 50_000, 5_000, 200, 20
 PROSE = re.compile(r"^[ #]*((?:[A-Za-z][a-z]*[,.]? ){5,11}[a-z]+\.?)$", re.MULTILINE)
@@ -92,7 +92,7 @@ def stored_vectors(folder):
         rows = tx.all(
             "SELECT texts, vector FROM store_items i JOIN store_vectors ON item_id = i.id"
         )
-    return {decode(texts)[0]: from_bytes([vector])[0].tolist() for texts, vector in rows}
+    return {json_from_stored(texts)[0]: from_bytes([vector])[0].tolist() for texts, vector in rows}
 
 
 def semantic(folder, queries):

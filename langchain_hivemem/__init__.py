@@ -3,20 +3,22 @@
 The names exported here are the whole public API. Every submodule is internal.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from langchain_hivemem.conventions import display
 from langchain_hivemem.errors import HiveMemError
 
 if TYPE_CHECKING:
     from langchain_hivemem.checkpoints.saver import HiveSaver
-    from langchain_hivemem.embeddings.local import LocalEmbeddings
     from langchain_hivemem.history.chat_history import HiveChatMessageHistory
-    from langchain_hivemem.history.images import prune_images_from_messages
     from langchain_hivemem.history.window import MessageWindow
+    from langchain_hivemem.messages.images import prune_images_from_messages
     from langchain_hivemem.notes.note import Note
     from langchain_hivemem.notes.notes import Notes
-    from langchain_hivemem.notes.store import HiveStore
+    from langchain_hivemem.search.embeddings.local import LocalEmbeddings
+    from langchain_hivemem.store.store import HiveStore
     from langchain_hivemem.task_memory.artifact import Artifact
     from langchain_hivemem.task_memory.memory import TaskMemory
 
@@ -34,18 +36,21 @@ __all__ = [
     "prune_images_from_messages",
 ]
 
+# A listing that was pickled into a checkpoint names its class by this module.
+sys.modules[f"{__name__}.display"] = display
+
 # Each name loads on first use, so one part never pays for another's dependencies.
 _MODULES = {
     "Artifact": "task_memory.artifact",
     "HiveChatMessageHistory": "history.chat_history",
     "HiveSaver": "checkpoints.saver",
-    "HiveStore": "notes.store",
-    "LocalEmbeddings": "embeddings.local",
+    "HiveStore": "store.store",
+    "LocalEmbeddings": "search.embeddings.local",
     "MessageWindow": "history.window",
     "Note": "notes.note",
     "Notes": "notes.notes",
     "TaskMemory": "task_memory.memory",
-    "prune_images_from_messages": "history.images",
+    "prune_images_from_messages": "messages.images",
 }
 
 if not TYPE_CHECKING:  # A type checker would take this to mean that every name exists.

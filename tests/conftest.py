@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import environment, servers
 
+pytest_plugins = ["tests.support.notes", "tests.support.task_memory"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )

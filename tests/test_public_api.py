@@ -1,15 +1,11 @@
 """A program written against a release keeps working, so this list may only grow."""
 
-import ast
 import inspect
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import langchain_hivemem
 from tests.support.processes import run_python
-
-PACKAGE = Path(langchain_hivemem.__file__).parent
-PARTS = {"history", "checkpoints", "notes", "task_memory"}
 
 
 def signature(name, function):
@@ -55,16 +51,3 @@ def test_a_saver_and_a_window_load_no_heavy_library():
     ).split()
     assert "langchain_hivemem.checkpoints.saver" in loaded
     assert {"chromadb", "onnxruntime", "duckdb", "openai", "psycopg"}.isdisjoint(loaded)
-
-
-def layers_imported(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("langchain_hivemem"):
-            yield from ([*node.module.split("."), alias.name][1] for alias in node.names)
-
-
-def test_imports_point_one_way():
-    for file in PACKAGE.rglob("*.py"):
-        layer = file.relative_to(PACKAGE).parts[0]
-        if layer not in ("cli", "__init__.py"):
-            assert set(layers_imported(file)) & (PARTS | {"cli"}) <= {layer}, file

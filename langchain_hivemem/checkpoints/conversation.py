@@ -9,21 +9,22 @@ from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messa
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_hivemem.checkpoints import lookback
-from langchain_hivemem.checkpoints.lookback import Entry
-from langchain_hivemem.checkpoints.storage import deltas, sequences, transcripts, values
-from langchain_hivemem.checkpoints.storage.thread import Saved, Thread
-from langchain_hivemem.clock import Clock
+from langchain_hivemem.checkpoints.lookback import DatedMessage
+from langchain_hivemem.checkpoints.storage import deltas, transcripts, values
+from langchain_hivemem.checkpoints.storage.items import unpack_numbers
+from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
+from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.errors import ArgumentError
 
 
 @dataclass(frozen=True)
-class Conversation:
+class ThreadConversation:
     thread: Thread
-    saved: Saved
+    saved: StoredCheckpoint
     key: str
     clock: Clock
 
-    def current(self) -> list[Entry]:
+    def current(self) -> list[DatedMessage]:
         """Return the messages of the checkpoint's state."""
         if self.key in self.saved.channels:
             return self._entries(self._numbers(self.saved.channels[self.key]))
@@ -33,9 +34,9 @@ class Conversation:
 
     @cached_property
     def aged_out(self) -> list[int]:
-        return sequences.unpack(self.saved.aged_out or [0], self.thread.items)
+        return unpack_numbers(self.saved.aged_out or [0], self.thread.items)
 
-    def own(self, *, since: int | None = None) -> list[Entry]:
+    def own(self, *, since: int | None = None) -> list[DatedMessage]:
         """Return the messages that began in the thread, with those that have aged out.
 
         With `since`, the aged-out ones are not read if all are older than that.
@@ -52,11 +53,11 @@ class Conversation:
         ]
         return own[:head] + aged + own[head:]
 
-    def _rebuilt(self) -> list[Entry]:
+    def _rebuilt(self) -> list[DatedMessage]:
         """Fold a delta channel's writes as the reducers for messages do."""
         history = deltas.histories(self.thread, self.saved, [self.key])[self.key]
         updates = [history.snapshot] if history.snapshot is not None else []
-        folded: dict[object, Entry] = {}
+        folded: dict[object, DatedMessage] = {}
         for update in updates + [write.value for write in history.writes]:
             if values.has_tag(update, values.OVERWRITE, values.MAPPING):
                 folded.clear()
@@ -78,17 +79,19 @@ class Conversation:
             raise LookupError(f"transcript {transcript_id} is missing")
         return transcript.numbers[:head]
 
-    def _entries(self, numbers: Sequence[int]) -> list[Entry]:
+    def _entries(self, numbers: Sequence[int]) -> list[DatedMessage]:
         return list(map(self._entry, numbers, self.thread.items.load(numbers)))
 
-    def _entry(self, number: int, value: Any) -> Entry:
+    def _entry(self, number: int, value: Any) -> DatedMessage:
         message, labels = self._message(value), self.thread.items.labels
         name = labels.names[number]
         # An edit keeps the time of the original. An id that was used before it aged out is no edit.
         is_reused = bool(name) and self._aged_by_name.get(name, number) < number
         stored_at = (labels.times if is_reused else labels.first_times)[number]
         identity = (name or labels.digests[number]) + stored_at.to_bytes(8, signed=True)
-        return Entry(message, number, lookback.time_of(message, stored_at, self.clock), identity)
+        return DatedMessage(
+            message, number, lookback.time_of(message, stored_at, self.clock), identity
+        )
 
     @cached_property
     def _aged_by_name(self) -> dict[bytes, int]:

@@ -9,23 +9,23 @@ from itertools import accumulate, islice, takewhile
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.clock import Clock
-from langchain_hivemem.reasoning import without_bound_reasoning
-from langchain_hivemem.repair import repair
-from langchain_hivemem.turns import is_system, split_turns
+from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.messages.reasoning import without_bound_reasoning
+from langchain_hivemem.messages.repair import repair
+from langchain_hivemem.messages.turns import is_system, split_turns
 
 _REPLAYED_ID = "replayed-"
 
 
 @dataclass(frozen=True)
-class Entry:
+class DatedMessage:
     """A message of a thread's conversation."""
 
     message: BaseMessage
     number: int
     time: int
     identity: bytes
-    """The same in its edits, and in a copy of the thread."""
+    """Identifies the message across its edits, and across copies of its thread."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Source:
     """An earlier thread, and the messages that began in it."""
 
     thread_id: str
-    entries: list[Entry]
+    entries: list[DatedMessage]
 
 
 def is_replayed(message: BaseMessage) -> bool:
@@ -58,13 +58,13 @@ def time_of(message: BaseMessage, stored_at: int, clock: Clock) -> int:
     return stored_at
 
 
-def instructions(entries: Iterable[Entry]) -> list[Entry]:
+def instructions(entries: Iterable[DatedMessage]) -> list[DatedMessage]:
     """Return a thread's leading system messages. They follow the turns that it was given."""
     own = (entry for entry in entries if not is_replayed(entry.message))
     return list(takewhile(lambda entry: is_system(entry.message), own))
 
 
-def aged_out(entries: Sequence[Entry], start: int) -> list[Entry]:
+def aged_out(entries: Sequence[DatedMessage], start: int) -> list[DatedMessage]:
     """Return the messages of the turns that ended before `start`, but for the instructions."""
     staying = {id(entry) for entry in instructions(entries)}
     return [
@@ -81,7 +81,7 @@ def replay(sources: Sequence[Source], start: int, clock: Clock) -> list[BaseMess
     `sources` come with the one that was used last first. Its version wins where a turn is in two
     threads, which is so after `copy_thread`.
     """
-    found: dict[bytes, tuple[tuple[int, int, int], str, list[Entry]]] = {}
+    found: dict[bytes, tuple[tuple[int, int, int], str, list[DatedMessage]]] = {}
     for rank, source in enumerate(sources):
         turns = _turns([entry for entry in source.entries if _is_replayable(entry.message)])
         # The running maximum keeps a thread's turns in their order, whatever its clock did.
@@ -96,7 +96,7 @@ def replay(sources: Sequence[Source], start: int, clock: Clock) -> list[BaseMess
     ]
 
 
-def _copies(turn: list[Entry], thread_id: str, clock: Clock) -> Iterable[BaseMessage]:
+def _copies(turn: list[DatedMessage], thread_id: str, clock: Clock) -> Iterable[BaseMessage]:
     times = {id(entry.message): entry.time for entry in turn}
     repaired = repair([entry.message for entry in turn], closed=True)
     # In a new thread something else comes before each message, which Claude's thinking rejects.
@@ -114,13 +114,13 @@ def _copies(turn: list[Entry], thread_id: str, clock: Clock) -> Iterable[BaseMes
         )
 
 
-def _turns(entries: Sequence[Entry]) -> list[list[Entry]]:
+def _turns(entries: Sequence[DatedMessage]) -> list[list[DatedMessage]]:
     rest = iter(entries)
     turns = split_turns(entry.message for entry in entries)
     return [list(islice(rest, len(turn))) for turn in turns]
 
 
-def _end_of(turn: list[Entry]) -> int:
+def _end_of(turn: list[DatedMessage]) -> int:
     # A system message at the end of a turn came with the next run, and says nothing of this one.
     return next((e for e in reversed(turn) if not is_system(e.message)), turn[-1]).time
 

@@ -10,12 +10,11 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, PendingWrite
 
 from langchain_hivemem.checkpoints import seeds, trimming
-from langchain_hivemem.checkpoints.conversation import Conversation
-from langchain_hivemem.checkpoints.runs import NO_USER, Options, Run, checkpoint_id_in
+from langchain_hivemem.checkpoints.conversation import ThreadConversation
+from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_in
 from langchain_hivemem.checkpoints.storage import deltas, queries
-from langchain_hivemem.checkpoints.storage.storage import Storage
-from langchain_hivemem.checkpoints.storage.thread import Saved, Thread, Write
-from langchain_hivemem.users import user_of
+from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread, Write
+from langchain_hivemem.conventions.users import ANYONE, Anyone, user_of
 
 _CHECKPOINTS_PER_TRANSACTION = 20
 
@@ -30,7 +29,7 @@ def get(storage: Storage, run: Run) -> CheckpointTuple | None:
                 view = _whole(thread, saved, run)
                 if days is not None and run.checkpoint_id is None:
                     key, clock = run.options.messages_key, storage.clock
-                    conversation = Conversation(thread, saved, key, clock)
+                    conversation = ThreadConversation(thread, saved, key, clock)
                     start = clock.period_start(days)
                     trimming.trim(view, conversation, start, is_new_call=run.is_new_call)
                 return view
@@ -44,7 +43,7 @@ def get(storage: Storage, run: Run) -> CheckpointTuple | None:
 
 def find(
     storage: Storage,
-    options: Options,
+    options: SaverOptions,
     config: RunnableConfig | None,
     *,
     metadata: Mapping[str, Any],
@@ -84,13 +83,13 @@ def delta_histories(
 
 
 def _threads_open_to(
-    storage: Storage, options: Options, config: RunnableConfig | None
-) -> queries.Selection:
-    selection = queries.Selection(live_at=storage.clock.now())
+    storage: Storage, options: SaverOptions, config: RunnableConfig | None
+) -> queries.ThreadFilter:
+    selection = queries.ThreadFilter(live_at=storage.clock.now())
     if config is None:  # No run asks this, so it is the operator.
         return selection
     if (config.get("configurable") or {}).get("thread_id") is None:
-        user_id = user_of(config, required=options.require_user) or NO_USER
+        user_id = user_of(config, required=options.require_user)
     else:
         run = Run.of(config, options)
         with storage.existing(run.thread_id) as thread:
@@ -102,16 +101,16 @@ def _threads_open_to(
 
 def _matching(
     storage: Storage,
-    options: Options,
+    options: SaverOptions,
     keys: list[tuple[str, str, str]],
     metadata: Mapping[str, Any],
-    user_id: str | None,
+    user_id: str | Anyone | None,
 ) -> Iterator[CheckpointTuple]:
     for start in range(0, len(keys), _CHECKPOINTS_PER_TRANSACTION):
         page = keys[start : start + _CHECKPOINTS_PER_TRANSACTION]
         for thread_id, group in groupby(page, key=itemgetter(0)):
             with storage.existing(thread_id) as thread:
-                if thread is None or user_id not in (None, thread.row.user_id):
+                if thread is None or user_id not in (ANYONE, thread.row.user_id):
                     continue
                 owner = Run(options, thread_id, "", None, thread.row.user_id, None)
                 found = [
@@ -123,13 +122,13 @@ def _matching(
             yield from found
 
 
-def _has_metadata(thread: Thread, saved: Saved, wanted: Mapping[str, Any]) -> bool:
+def _has_metadata(thread: Thread, saved: StoredCheckpoint, wanted: Mapping[str, Any]) -> bool:
     # Compared here and not in SQL, because metadata is encrypted along with the rest.
     metadata: Mapping[str, Any] = thread.header(saved)[1] if wanted else {}
     return all(metadata.get(key) == value for key, value in wanted.items())
 
 
-def _whole(thread: Thread, saved: Saved, run: Run) -> CheckpointTuple:
+def _whole(thread: Thread, saved: StoredCheckpoint, run: Run) -> CheckpointTuple:
     checkpoint, metadata = thread.header(saved)
     checkpoint["channel_values"] = {name: thread.load(ref) for name, ref in saved.channels.items()}
     return CheckpointTuple(

@@ -1,20 +1,19 @@
-"""What a config says: which checkpoint it means, and whose run it is."""
+"""Reading a config: the checkpoint that it names, and the run's user."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from langchain_hivemem.arguments import identifier
 from langchain_hivemem.checkpoints.storage.thread import Thread
+from langchain_hivemem.compat.runs import is_new_subgraph_call
+from langchain_hivemem.conventions.arguments import identifier
+from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.errors import AccessError, ArgumentError
-from langchain_hivemem.users import user_of
-
-NO_USER = ""
 
 
 @dataclass(frozen=True)
-class Options:
+class SaverOptions:
     """What a saver was created with."""
 
     lookback_days: int | None
@@ -33,11 +32,11 @@ def checkpoint_id_in(config: RunnableConfig | None) -> str | None:
     return identifier(found, "checkpoint_id") if found else None
 
 
-class _OpenedThreadId(str):
-    """A thread id that vouches for its user, in the configs that LangGraph makes from ours.
+class _ThreadIdWithUser(str):
+    """A thread id that carries the user whose access to the thread was checked.
 
     `get_state(subgraphs=True)` reads each subgraph with a new config, into which it copies only
-    this object.
+    the thread id, and not `user_id`.
     """
 
     user_id: str
@@ -45,17 +44,17 @@ class _OpenedThreadId(str):
 
 @dataclass(frozen=True)
 class Run:
-    options: Options
+    options: SaverOptions
     thread_id: str
     namespace: str
     checkpoint_id: str | None
-    user_id: str
+    user_id: str | None
     history_key: str | None
     is_new_call: bool = False
     """A node is calling a subgraph with new input, which discards whatever it left unfinished."""
 
     @classmethod
-    def of(cls, config: RunnableConfig, options: Options) -> "Run":
+    def of(cls, config: RunnableConfig, options: SaverOptions) -> "Run":
         configurable = config.get("configurable") or {}
         thread_id, key = configurable.get("thread_id"), configurable.get("history_key")
         if thread_id is None:
@@ -63,15 +62,17 @@ class Run:
                 'the config has no thread_id; pass {"configurable": {"thread_id": ...}}'
             )
         namespace = configurable.get("checkpoint_ns") or ""
-        vouched = thread_id.user_id if namespace and type(thread_id) is _OpenedThreadId else None
+        inherited = (
+            thread_id.user_id if namespace and type(thread_id) is _ThreadIdWithUser else None
+        )
         return cls(
             options,
             identifier(str(thread_id), "thread_id"),
             namespace,
             checkpoint_id_in(config),
-            user_of(config, required=options.require_user and not vouched) or vouched or NO_USER,
+            user_of(config, required=options.require_user and not inherited) or inherited,
             options.history_key if key is None else identifier(key, "history_key"),
-            "__pregel_task_id" in configurable and not configurable.get("__pregel_resuming"),
+            is_new_subgraph_call(configurable),
         )
 
     def check(self, thread: Thread) -> None:
@@ -90,7 +91,7 @@ class Run:
             "checkpoint_id": checkpoint_id,
         }
         if self.options.guards_threads and self.user_id:
-            thread_id = _OpenedThreadId(self.thread_id)
+            thread_id = _ThreadIdWithUser(self.thread_id)
             thread_id.user_id = self.user_id
             configurable.update(thread_id=thread_id, user_id=self.user_id)
         return {"configurable": configurable}

@@ -18,20 +18,21 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.checkpoints import reading, writing
 from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
-from langchain_hivemem.checkpoints.conversation import Conversation
+from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.listing import ThreadSummary
-from langchain_hivemem.checkpoints.runs import Options, Run, checkpoint_id_in
-from langchain_hivemem.checkpoints.storage import deletion, pruning, queries
-from langchain_hivemem.checkpoints.storage.cache import Cache
+from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_in
+from langchain_hivemem.checkpoints.storage import deletion, pruning, queries, transcripts
+from langchain_hivemem.checkpoints.storage.blocks import Cache
 from langchain_hivemem.checkpoints.storage.codec import Codec
-from langchain_hivemem.checkpoints.storage.queries import Selection
-from langchain_hivemem.checkpoints.storage.storage import Storage
-from langchain_hivemem.clock import Clock, Since, SweepTimer
+from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
+from langchain_hivemem.checkpoints.storage.thread import Storage
+from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
+from langchain_hivemem.conventions.clock import Clock, Since, SweepTimer
+from langchain_hivemem.conventions.display import Listing
+from langchain_hivemem.conventions.users import user_filter
 from langchain_hivemem.database import Closeable, Database, Location
-from langchain_hivemem.display import Listing
 from langchain_hivemem.errors import ArgumentError
 
 _NO_KEY = (
@@ -78,7 +79,7 @@ class HiveSaver(ThreadedSaver, Closeable):
                 f"serde must be a serializer such as JsonPlusSerializer(), not {serde!r}"
             )
         super().__init__(serde=serde)
-        self._options = Options(
+        self._options = SaverOptions(
             optional(whole_number, lookback_days, "lookback_days"),
             optional(identifier, history_key, "history_key"),
             identifier(messages_key, "messages_key"),
@@ -89,7 +90,7 @@ class HiveSaver(ThreadedSaver, Closeable):
         # The copies that `with_allowlist` makes share all of these.
         self._cache = Cache(whole_number(cache_mb, "cache_mb") * 1_000_000)
         self._sweeps = SweepTimer(self._clock)
-        self._unsaid = {_NO_KEY} if lookback_days is not None else set()
+        self._pending_warnings = {_NO_KEY} if lookback_days is not None else set()
         self._database = Database(location)
         self._sweep()
 
@@ -109,9 +110,9 @@ class HiveSaver(ThreadedSaver, Closeable):
 
         >>> [thread.thread_id for thread in saver.threads(since="7d")]
         """
-        selection = Selection(
+        selection = ThreadFilter(
             history_key=optional(identifier, history_key, "history_key"),
-            user_id=optional(identifier, user_id, "user_id"),
+            user_id=user_filter(user_id),
             used_since=None if since is None else self._clock.since(since),
             live_at=self._clock.now(),
         )
@@ -120,7 +121,7 @@ class HiveSaver(ThreadedSaver, Closeable):
             rows = queries.threads(tx, selection, started=True, limit=limit)
         return Listing(
             ThreadSummary(
-                *(row.thread_id, row.history_key, row.user_id or None),
+                *(row.thread_id, row.history_key, row.user_id),
                 *(moment(row.created_at), moment(row.updated_at)),
             )
             for row in rows
@@ -131,7 +132,9 @@ class HiveSaver(ThreadedSaver, Closeable):
         with self._storage.existing(identifier(thread_id, "thread_id")) as thread:
             if thread is None or (saved := thread.checkpoint("")) is None:
                 return []
-            conversation = Conversation(thread, saved, self._options.messages_key, self._clock)
+            conversation = ThreadConversation(
+                thread, saved, self._options.messages_key, self._clock
+            )
             return [entry.message for entry in conversation.own()]
 
     def expire(self, older_than: timedelta) -> int:
@@ -141,7 +144,7 @@ class HiveSaver(ThreadedSaver, Closeable):
     def delete_history(self, history_key: str) -> int:
         """Delete every thread of a history key, and return how many."""
         key = identifier(history_key, "history_key")
-        return self._delete(Selection(history_key=key), rewrite=True)
+        return self._delete(ThreadFilter(history_key=key), rewrite=True)
 
     def delete_user(self, user_id: str) -> int:
         """Delete every thread of a user, leaving no trace in the files, and return how many."""
@@ -151,8 +154,8 @@ class HiveSaver(ThreadedSaver, Closeable):
         run = Run.of(config, self._options)
         found = reading.get(self._storage, run)
         is_new_thread = found is None and not run.namespace and not run.checkpoint_id
-        if is_new_thread and run.history_key is None and self._unsaid:
-            self._unsaid.clear()
+        if is_new_thread and run.history_key is None and self._pending_warnings:
+            self._pending_warnings.clear()
             warnings.warn(_NO_KEY, stacklevel=2)
         return found
 
@@ -198,7 +201,7 @@ class HiveSaver(ThreadedSaver, Closeable):
             writing.put_writes(self._storage, run, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
-        self._delete(Selection(thread_id=identifier(thread_id, "thread_id")))
+        self._delete(ThreadFilter(thread_id=identifier(thread_id, "thread_id")))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         unwanted = set(_identifiers(run_ids, "run_ids"))
@@ -214,7 +217,7 @@ class HiveSaver(ThreadedSaver, Closeable):
         if strategy == "keep_latest":
             self._keep(listed, pruning.latest_of_each_namespace)
         elif strategy == "delete":
-            self._delete(*(Selection(thread_id=thread_id) for thread_id in listed))
+            self._delete(*(ThreadFilter(thread_id=thread_id) for thread_id in listed))
         else:
             raise ArgumentError(f'strategy is {strategy!r}; use "keep_latest" or "delete"')
 
@@ -224,13 +227,11 @@ class HiveSaver(ThreadedSaver, Closeable):
         return reading.delta_histories(self._storage, Run.of(config, self._options), channels)
 
     def get_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
-        from langchain_hivemem.checkpoints.storage import transcript_channel
-
         run = Run.of(config, self._options)
         with self._storage.existing(run.thread_id) as thread:
             if thread:
                 run.check(thread)
-            return transcript_channel.read(thread, run.namespace, ref)
+            return transcripts.entries_of(thread, run.namespace, ref)
 
     def get_next_version(self, current: Any, channel: None = None) -> Any:
         # A counter is enough. Savers that file values by version need a random part, or forks
@@ -243,7 +244,7 @@ class HiveSaver(ThreadedSaver, Closeable):
     def _storage(self) -> Storage:
         return Storage(self._database, self._clock, self._cache, Codec(self.serde))
 
-    def _delete(self, *selections: Selection, rewrite: bool = False) -> int:
+    def _delete(self, *selections: ThreadFilter, rewrite: bool = False) -> int:
         return deletion.delete(self._database, self._clock.now(), *selections, rewrite=rewrite)
 
     def _keep(self, thread_ids: Collection[str], choose: pruning.Choice) -> None:

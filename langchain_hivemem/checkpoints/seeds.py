@@ -10,14 +10,14 @@ from hashlib import blake2b
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
-from langgraph.checkpoint.serde.types import _DeltaSnapshot
 
 from langchain_hivemem.checkpoints import lookback
-from langchain_hivemem.checkpoints.conversation import Conversation
+from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import Run
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
-from langchain_hivemem.checkpoints.storage.storage import Storage
+from langchain_hivemem.checkpoints.storage.thread import Storage
+from langchain_hivemem.compat.checkpoints import DeltaSnapshot
 from langchain_hivemem.errors import ArgumentError
 
 logger = logging.getLogger(__name__)
@@ -55,14 +55,14 @@ def without_withdrawn(checkpoint: Checkpoint, seed: CheckpointTuple, key: str) -
     meanwhile finds no thread to delete.
     """
     value = checkpoint["channel_values"].get(key)
-    messages = value.value if isinstance(value, _DeltaSnapshot) else value
+    messages = value.value if isinstance(value, DeltaSnapshot) else value
     if not isinstance(messages, list):
         return checkpoint
     sources = {None, *map(lookback.source_of, seed.checkpoint["channel_values"][key])}
     kept = [message for message in messages if lookback.source_of(message) in sources]
     values = {
         **checkpoint["channel_values"],
-        key: kept if messages is value else _DeltaSnapshot(kept),
+        key: kept if messages is value else DeltaSnapshot(kept),
     }
     return {**checkpoint, "channel_values": values}
 
@@ -90,7 +90,9 @@ def _replayed(storage: Storage, run: Run) -> list[BaseMessage]:
     if run.history_key is None or run.options.lookback_days is None:
         return []
     start = storage.clock.period_start(run.options.lookback_days)
-    recent = queries.Selection(history_key=run.history_key, user_id=run.user_id, used_since=start)
+    recent = queries.ThreadFilter(
+        history_key=run.history_key, user_id=run.user_id, used_since=start
+    )
     with storage.database.read() as tx:
         rows = queries.threads(tx, recent, started=True)
     sources = []
@@ -99,7 +101,9 @@ def _replayed(storage: Storage, run: Run) -> list[BaseMessage]:
             with storage.existing(row.thread_id) as thread:
                 # Since it was listed, it may have been deleted and begun again by another user.
                 if thread and thread.row.id == row.id and (saved := thread.checkpoint("")):
-                    earlier = Conversation(thread, saved, run.options.messages_key, storage.clock)
+                    earlier = ThreadConversation(
+                        thread, saved, run.options.messages_key, storage.clock
+                    )
                     sources.append(lookback.Source(row.thread_id, earlier.own(since=start)))
         except (UnreadableThread, ArgumentError) as error:
             logger.warning("Left out of the replay: %s", error)

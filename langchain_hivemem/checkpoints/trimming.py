@@ -9,18 +9,16 @@ from typing import Any
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 
 from langchain_hivemem.checkpoints import lookback
-from langchain_hivemem.checkpoints.conversation import Conversation
+from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.seeds import SNAPSHOT_NOW
-from langchain_hivemem.checkpoints.storage.thread import Saved, Thread
+from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
+from langchain_hivemem.compat.checkpoints import has_next_step, holds_message_position
 
 _MARK, _START, _COUNT = "__lookback__", "__start_of_period__", "__times_trimmed__"
-_PENDING = ("__start__", "branch:to:")
-# deepagents keeps a position in the list of messages there, which trimming would move.
-_POSITION = "_summarization_event"
 
 
 def trim(
-    view: CheckpointTuple, conversation: Conversation, start: int, *, is_new_call: bool
+    view: CheckpointTuple, conversation: ThreadConversation, start: int, *, is_new_call: bool
 ) -> None:
     """Take the turns that ended before `start` out of `view`, a thread's latest checkpoint."""
     thread, saved, key = conversation.thread, conversation.saved, conversation.key
@@ -50,31 +48,22 @@ def _mark(checkpoint: Checkpoint) -> dict[str, Any]:
     return checkpoint.get("versions_seen", {}).get(_MARK, {})
 
 
-def _holds_position(thread: Thread, saved: Saved) -> bool:
-    return _POSITION in saved.channels and bool(thread.load(saved.channels[_POSITION]))
+def _holds_position(thread: Thread, saved: StoredCheckpoint) -> bool:
+    """Say whether the state has an index into its messages, which trimming would move."""
+    return holds_message_position(saved.channels, lambda name: thread.load(saved.channels[name]))
 
 
-def _is_busy(thread: Thread, saved: Saved) -> bool:
+def _is_busy(thread: Thread, saved: StoredCheckpoint) -> bool:
     """Say whether a run is under way, or was interrupted."""
-    return any(
-        channel.startswith(_PENDING)
-        or (channel == "__pregel_tasks" and thread.load(reference))
-        or (channel.startswith("join:") and _all_arrived(channel, thread.load(reference)))
-        for channel, reference in saved.channels.items()
-    ) or bool(thread.writes(saved.namespace, [saved.id]))
+    is_due = has_next_step(saved.channels, lambda name: thread.load(saved.channels[name]))
+    return is_due or bool(thread.writes(saved.namespace, [saved.id]))
 
 
-def _all_arrived(join: str, value: Any) -> bool:
-    """A join is named `join:a+b:target`. It holds those who arrived, with a flag if deferred."""
-    arrived = value[0] if isinstance(value, list | tuple) else value
-    return len("+".join(arrived)) == len(join.split(":")[1])
-
-
-def _root_shows_old_turns(subgraph: Conversation, start: int) -> bool:
-    """If so, its run would hand them to the subgraph again, after the newer ones."""
+def _root_shows_old_turns(subgraph: ThreadConversation, start: int) -> bool:
+    """Say whether the root graph keeps old turns, which it would pass to the subgraph again."""
     thread = subgraph.thread
     root = thread.checkpoint("")
     if root is None or not (_is_busy(thread, root) or _holds_position(thread, root)):
         return False
-    entries = Conversation(thread, root, subgraph.key, subgraph.clock).current()
+    entries = ThreadConversation(thread, root, subgraph.key, subgraph.clock).current()
     return bool(lookback.aged_out(entries, start))

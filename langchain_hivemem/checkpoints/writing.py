@@ -14,12 +14,24 @@ from langgraph.checkpoint.base import (
 )
 
 from langchain_hivemem.checkpoints import lookback, seeds, trimming
-from langchain_hivemem.checkpoints.conversation import Conversation
+from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import Run
-from langchain_hivemem.checkpoints.storage import deletion, sequences, values
-from langchain_hivemem.checkpoints.storage.items import pieces_of
-from langchain_hivemem.checkpoints.storage.storage import Origin, Storage
-from langchain_hivemem.checkpoints.storage.thread import Saved, Thread, Write, header_of
+from langchain_hivemem.checkpoints.storage import deletion, transcripts, values
+from langchain_hivemem.checkpoints.storage.items import (
+    Packed,
+    pack_numbers,
+    pieces_of,
+    unpack_numbers,
+)
+from langchain_hivemem.checkpoints.storage.thread import (
+    Storage,
+    StoredCheckpoint,
+    Thread,
+    ThreadOrigin,
+    Write,
+    header_of,
+)
+from langchain_hivemem.compat.checkpoints import is_transcript
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +52,7 @@ def put(
     with _saving(storage, run, seed) as thread:
         parent = thread.parent(run.namespace, run.checkpoint_id) if run.checkpoint_id else None
         is_orphan = run.checkpoint_id is not None and parent is None
-        if is_orphan and deletion.turn_away_checkpoint(
+        if is_orphan and deletion.reject_checkpoint(
             thread.tx, thread.row, checkpoint["id"], thread.now
         ):
             logger.warning("Thread %r was deleted, so this run is not saved", run.thread_id)
@@ -62,7 +74,7 @@ def put_writes(
         for n, (name, value) in enumerate(writes)
     ]
     with _saving(storage, run, seeds.not_yet_stored(storage, run)) as thread:
-        if not deletion.turn_away_writes(thread.tx, thread.row, checkpoint_id):
+        if not deletion.reject_writes(thread.tx, thread.row, checkpoint_id):
             stored = [Write(task_path, task_id, n, name, d(thread.items)) for n, name, d in drafts]
             thread.save_writes(run.namespace, checkpoint_id, stored)
             if thread.now - thread.row.updated_at > _RECENT_MICROSECONDS:
@@ -73,7 +85,7 @@ def put_writes(
 def _saving(storage: Storage, run: Run, seed: CheckpointTuple | None) -> Iterator[Thread]:
     """Open the run's thread, and store the seed that the run began with."""
     draft = seed and _Draft(storage, run, seed.checkpoint, seed.metadata, changed=())
-    origin = Origin(run.history_key, run.user_id, run.options.retention)
+    origin = ThreadOrigin(run.history_key, run.user_id, run.options.retention)
     continues = (run.namespace, run.checkpoint_id) if run.checkpoint_id and not seed else None
     with storage.saving(run.thread_id, origin, continues) as thread:
         run.check(thread)
@@ -101,11 +113,11 @@ class _Draft:
         self._transcripts = {
             name: self._values.pop(name)
             for name, value in checkpoint["channel_values"].items()
-            if type(value).__name__ in ("_TranscriptWrite", "_TranscriptRef")
+            if is_transcript(value)
         }
         self._drafts = {name: self._draft(name) for name in changed if name in self._values}
 
-    def save(self, thread: Thread, parent_id: str | None, parent: Saved | None) -> None:
+    def save(self, thread: Thread, parent_id: str | None, parent: StoredCheckpoint | None) -> None:
         namespace, checkpoint_id = self._run.namespace, self._checkpoint["id"]
         channels, aged_out = self._inherited(thread, parent) if parent else ({}, None)
         for name, value in self._values.items():
@@ -114,13 +126,11 @@ class _Draft:
             elif name not in channels:
                 channels[name] = (self._drafts.get(name) or self._draft(name))(thread.items)
         if self._transcripts:
-            from langchain_hivemem.checkpoints.storage import transcript_channel
-
-            channels |= transcript_channel.store(
+            channels |= transcripts.store(
                 thread, namespace, checkpoint_id, parent, self._transcripts, self._changed
             )
         thread.save_checkpoint(
-            Saved(
+            StoredCheckpoint(
                 *(namespace, checkpoint_id, parent_id, self._run_id),
                 hidden=False,
                 header=self._header,
@@ -130,8 +140,8 @@ class _Draft:
         )
 
     def _inherited(
-        self, thread: Thread, parent: Saved
-    ) -> tuple[dict[str, values.Reference], sequences.Packed | None]:
+        self, thread: Thread, parent: StoredCheckpoint
+    ) -> tuple[dict[str, values.Reference], Packed | None]:
         """Return the parent's channels that have not changed, and the aged-out messages."""
         before, _ = thread.header(parent)
         versions = self._checkpoint["channel_versions"]
@@ -147,20 +157,20 @@ class _Draft:
             channels.pop(self._key, None)
         if start is None:
             return channels, parent.aged_out
-        earlier = Conversation(thread, parent, self._key, self._storage.clock)
+        earlier = ThreadConversation(thread, parent, self._key, self._storage.clock)
         newly = [entry.number for entry in lookback.aged_out(earlier.current(), start)]
-        return channels, sequences.pack(earlier.aged_out + newly, thread.items)
+        return channels, pack_numbers(earlier.aged_out + newly, thread.items)
 
     def _draft(self, name: str) -> values.Draft:
         return values.draft(self._values[name], self._storage.codec, conversation=name == self._key)
 
     def _without_ids(
-        self, thread: Thread, messages: list[Any], aged_out: sequences.Packed | None
+        self, thread: Thread, messages: list[Any], aged_out: Packed | None
     ) -> values.Reference:
         items = thread.items
-        taken = set(sequences.unpack(aged_out or [0], items))
+        taken = set(unpack_numbers(aged_out or [0], items))
         numbers = items.distinct_numbers(pieces_of(messages, thread.codec), taken)
-        return [values.MESSAGES, sequences.pack(numbers, items)]
+        return [values.MESSAGES, pack_numbers(numbers, items)]
 
 
 def _lacks_ids(messages: object) -> bool:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from langchain_hivemem.cli import output
-from langchain_hivemem.clock import Clock, parse_span
+from langchain_hivemem.conventions.clock import Clock, parse_span
 from langchain_hivemem.database import Database
 
 commands = typer.Typer()

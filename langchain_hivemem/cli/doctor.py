@@ -18,13 +18,13 @@ def doctor(
     as_json: output.JsonOption = False,
 ) -> None:
     """Check the database, the embedding model and the vector index."""
-    from langchain_hivemem.notes.health import Finding, examine
-    from langchain_hivemem.notes.store import HiveStore
+    from langchain_hivemem.store.health import Finding, examine
+    from langchain_hivemem.store.store import HiveStore, catalog_of
 
     try:
         with HiveStore() as store, progress.bar() as report:
-            store._catalog.progress = report
-            findings = list(examine(store._catalog, fix=fix))
+            catalog_of(store).progress = report
+            findings = list(examine(catalog_of(store), fix=fix))
     except StorageError as error:
         findings = [Finding("database", False, str(error))]
     output.show_listing(

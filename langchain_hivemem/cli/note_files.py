@@ -36,7 +36,7 @@ def export(
         typer.echo(text, nl=False)
     else:
         file.write_text(text, "utf-8")
-    which = "" if everything else f" of {notes._project} (--all exports every project and user)"
+    which = "" if everything else f" of {notes.project} (--all exports every project and user)"
     output.remark(f"Exported {output.count(len(lines), 'note')}{which}.")
 
 

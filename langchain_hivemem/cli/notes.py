@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from langchain_hivemem.cli import output, progress
-from langchain_hivemem.display import cell_text
+from langchain_hivemem.conventions.display import cell_text
 from langchain_hivemem.errors import HiveMemError
 
 if TYPE_CHECKING:
     from langchain_hivemem.notes.note import Note
-    from langchain_hivemem.notes.notes import Notes
+    from langchain_hivemem.notes.notebook import Notebook
 
 commands = typer.Typer()
 
@@ -28,12 +28,13 @@ LimitOption = Annotated[int, typer.Option(min=1, help="The most notes to list.")
 
 
 @contextmanager
-def opened(project: str | None, user: str | None) -> "Iterator[Notes]":
-    from langchain_hivemem.notes.notes import Notes
+def opened(project: str | None, user: str | None) -> "Iterator[Notebook]":
+    from langchain_hivemem.notes.notes import Notes, notebook_of
 
     with Notes(project=project, user_id=user) as notes, progress.bar() as report:
-        notes._catalog.progress = report
-        yield notes
+        notebook = notebook_of(notes)
+        notebook.catalog.progress = report
+        yield notebook
 
 
 @commands.command()
@@ -56,7 +57,7 @@ def remember(
 
     record = arguments(text, kind, reason, alternative, solution, prevention, category, supersedes)
     with opened(project, user) as notes:
-        [saved] = notes._save([record])
+        [saved] = notes.save([record])
     output.say(saved.confirmation())
 
 
@@ -87,7 +88,7 @@ def search(
             all_projects=all_projects,
             limit=limit,
         )
-    where = "any project" if all_projects else notes._project
+    where = "any project" if all_projects else notes.project
     _show(found, all_projects, as_json, f"No note in {where} matches.")
 
 
@@ -100,12 +101,12 @@ def context(
 ) -> None:
     """Print the most useful notes, as a model would be given them."""
     with opened(project, user) as notes:
-        text = notes.context(query, max_tokens=max_tokens)
+        text = notes.context(query, max_tokens)
     if text:
         output.say(text)
     else:
         output.remark(
-            f"No note in {notes._project} fits in {max_tokens:,} tokens, or there is none."
+            f"No note in {notes.project} fits in {max_tokens:,} tokens, or there is none."
         )
 
 
@@ -119,8 +120,8 @@ def history(
 ) -> None:
     """List notes, newest first, superseded ones too."""
     with opened(project, user) as notes:
-        found = notes.history(since=since, limit=limit)
-    _show(found, False, as_json, f"No notes in {notes._project}{' that recent' if since else ''}.")
+        found = notes.history(since, limit)
+    _show(found, False, as_json, f"No notes in {notes.project}{' that recent' if since else ''}.")
 
 
 @commands.command()

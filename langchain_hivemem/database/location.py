@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from langchain_hivemem import settings
+from langchain_hivemem.conventions.urls import redact
 from langchain_hivemem.database.backend import Backend
 from langchain_hivemem.database.sqlite import SQLite
 from langchain_hivemem.errors import ArgumentError, HiveMemError
-from langchain_hivemem.urls import redact
 
 Location = str | os.PathLike[str]
 

@@ -13,9 +13,9 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from langchain_hivemem.conventions.text import to_stored
+from langchain_hivemem.conventions.urls import redact, redact_message
 from langchain_hivemem.database.backend import Backend, Connection, Cursor
-from langchain_hivemem.text import to_stored
-from langchain_hivemem.urls import redact, redact_message
 
 _SCHEMA = "hivemem"
 _MAX_HELD_BYTES = 20_000

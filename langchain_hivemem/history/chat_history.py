@@ -14,17 +14,17 @@ from uuid import UUID
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 
-from langchain_hivemem.arguments import identifier, whole_number
-from langchain_hivemem.clock import Clock
+from langchain_hivemem.conventions.arguments import identifier, whole_number
+from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.database import Closeable, Location
 from langchain_hivemem.database.location import MEMORY
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.history.conversation import as_messages
-from langchain_hivemem.history.images import without_images
-from langchain_hivemem.history.options import Options
+from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.stored import StoredSession
 from langchain_hivemem.history.unstored import UnstoredSession
 from langchain_hivemem.history.window import MessageWindow
+from langchain_hivemem.messages.conversion import as_messages
+from langchain_hivemem.messages.images import without_images
 
 DEFAULT_CAPACITY = 5
 
@@ -122,7 +122,7 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
 
 
 def _open(
-    session_id: object, location: Location | None, options: Options
+    session_id: object, location: Location | None, options: WindowOptions
 ) -> StoredSession | UnstoredSession:
     if session_id is not None:
         return StoredSession(identifier(session_id, "session_id"), location, options)
@@ -134,7 +134,7 @@ def _open(
     return UnstoredSession(options)
 
 
-def _merged(window: object, own: Options) -> Options:
+def _merged(window: object, own: WindowOptions) -> WindowOptions:
     """Return a window's options, with those that the history was given itself."""
     if not isinstance(window, MessageWindow):
         raise ArgumentError(f"window must be a MessageWindow, not a {type(window).__name__}")

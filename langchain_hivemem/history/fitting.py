@@ -6,20 +6,21 @@ from dataclasses import replace
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.history import thinking
-from langchain_hivemem.history.conversation import Conversation, Converted
-from langchain_hivemem.history.counting import NO_LIMIT, CallableMeter
-from langchain_hivemem.history.options import Options
+from langchain_hivemem.history import fingerprints
+from langchain_hivemem.history.conversation import Conversation
+from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.pieces import is_replayed, opening
 from langchain_hivemem.history.selection import Budget, Selection, head_of, select
-from langchain_hivemem.reasoning import without_bound_reasoning
-from langchain_hivemem.turns import is_system
+from langchain_hivemem.messages.conversion import Converted
+from langchain_hivemem.messages.counting import NO_LIMIT, CallableMeter
+from langchain_hivemem.messages.reasoning import without_bound_reasoning
+from langchain_hivemem.messages.turns import is_system
 
 logger = logging.getLogger(__name__)
 
 
 def trim(
-    messages: object, options: Options, preamble: Sequence[BaseMessage] | None = None
+    messages: object, options: WindowOptions, preamble: Sequence[BaseMessage] | None = None
 ) -> list[BaseMessage]:
     """Return the window on the messages of a request that is about to be sent."""
     conversation = Conversation.whole(Converted(messages))
@@ -31,7 +32,9 @@ def trim(
 
 
 def fit(
-    conversation: Conversation, options: Options, preamble: Sequence[BaseMessage] | None = None
+    conversation: Conversation,
+    options: WindowOptions,
+    preamble: Sequence[BaseMessage] | None = None,
 ) -> Selection:
     """Return the window on a conversation.
 
@@ -41,18 +44,18 @@ def fit(
     budget = _budget(options, given)
     selection = _select_within(conversation, options, budget, given)
     head, body = selection.head, selection.body
-    if any(map(thinking.has_thinking, body)):
+    if any(map(fingerprints.has_thinking, body)):
         has_same_head = head == head_of(conversation, options, (), given)
-        intact = thinking.unchanged(body, conversation) if has_same_head else 0
+        intact = fingerprints.unchanged(body, conversation) if has_same_head else 0
         before = None if preamble is None else given + head
-        body = thinking.with_valid_thinking(body, intact, before)
+        body = fingerprints.with_valid_thinking(body, intact, before)
         if _excess([*given, *head, *body], budget) > 0:
             body = without_bound_reasoning(body)
     _warn_of_lost_replay(conversation, options, selection.positions)
     return replace(selection, body=body)
 
 
-def _past_preserved(conversation: Conversation, options: Options) -> Conversation:
+def _past_preserved(conversation: Conversation, options: WindowOptions) -> Conversation:
     """Skip the preserved messages in a conversation that has been through the window before."""
     start, messages, examples = conversation.start, conversation.messages, options.examples
     if len(messages) - start >= len(examples) and all(
@@ -63,7 +66,7 @@ def _past_preserved(conversation: Conversation, options: Options) -> Conversatio
     return conversation
 
 
-def _budget(options: Options, given: Sequence[BaseMessage]) -> Budget:
+def _budget(options: WindowOptions, given: Sequence[BaseMessage]) -> Budget:
     if options.max_tokens is None:
         return Budget()
     meter = options.meter()
@@ -71,7 +74,7 @@ def _budget(options: Options, given: Sequence[BaseMessage]) -> Budget:
 
 
 def _select_within(
-    conversation: Conversation, options: Options, budget: Budget, given: list[BaseMessage]
+    conversation: Conversation, options: WindowOptions, budget: Budget, given: list[BaseMessage]
 ) -> Selection:
     """Select, and again with less room while a user's counter finds the whole request too large.
 
@@ -95,7 +98,9 @@ def _excess(request: Sequence[BaseMessage], budget: Budget) -> int:
     return budget.meter.total(request) - budget.stated if budget.meter else 0
 
 
-def _warn_of_lost_replay(conversation: Conversation, options: Options, kept: set[int]) -> None:
+def _warn_of_lost_replay(
+    conversation: Conversation, options: WindowOptions, kept: set[int]
+) -> None:
     # Replayed turns come first, so if any was dropped, the first was.
     first, messages = conversation.start, conversation.messages
     if first < len(messages) and first not in kept and is_replayed(messages[first]):

@@ -10,17 +10,17 @@ from langchain_core.messages import BaseMessage, SystemMessage
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from langchain_hivemem.history import thinking
-from langchain_hivemem.history.counting import as_json
+from langchain_hivemem.history import fingerprints
 from langchain_hivemem.history.fitting import trim
-from langchain_hivemem.history.options import Options
+from langchain_hivemem.history.options import WindowOptions
+from langchain_hivemem.messages.counting import as_json
 
 Request = ModelRequest[Any]
 Response = ModelResponse[Any]
 
 
 class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: WindowOptions) -> None:
         self._options = options
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
@@ -55,7 +55,7 @@ def _preamble(request: Request) -> list[BaseMessage]:
 
 def _marked(response: Response, prompt: list[BaseMessage]) -> Response:
     result = [
-        thinking.marked(reply, prompt) if thinking.has_thinking(reply) else reply
+        fingerprints.marked(reply, prompt) if fingerprints.has_thinking(reply) else reply
         for reply in response.result
     ]
     return replace(response, result=result)

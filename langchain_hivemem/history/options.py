@@ -7,19 +7,19 @@ from typing import Literal
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.arguments import whole_number
+from langchain_hivemem.conventions.arguments import whole_number
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.history import images
-from langchain_hivemem.history.counting import CallableMeter, Meter, ModelMeter, TokenCounter
-from langchain_hivemem.reasoning import without_bound_reasoning
-from langchain_hivemem.repair import groups_backward
-from langchain_hivemem.turns import is_system
+from langchain_hivemem.messages import images
+from langchain_hivemem.messages.counting import CallableMeter, Meter, ModelMeter, TokenCounter
+from langchain_hivemem.messages.reasoning import without_bound_reasoning
+from langchain_hivemem.messages.repair import groups_backward
+from langchain_hivemem.messages.turns import is_system
 
 _MINIMUMS = {"capacity": 1, "max_tokens": 1, "max_images": 0, "max_image_side": 1}
 
 
 @dataclass(frozen=True)
-class Options:
+class WindowOptions:
     capacity: int | None = None
     max_tokens: int | None = None
     preserve: tuple[BaseMessage, ...] = ()

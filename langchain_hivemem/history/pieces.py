@@ -7,12 +7,12 @@ from functools import partial
 
 from langchain_core.messages import BaseMessage, HumanMessage, add_notification_metadata
 
-from langchain_hivemem.history import images
 from langchain_hivemem.history.conversation import Conversation, Turn
-from langchain_hivemem.history.counting import NO_LIMIT
-from langchain_hivemem.history.options import Options
-from langchain_hivemem.repair import Group
-from langchain_hivemem.turns import starts_turn
+from langchain_hivemem.history.options import WindowOptions
+from langchain_hivemem.messages import images
+from langchain_hivemem.messages.counting import NO_LIMIT
+from langchain_hivemem.messages.repair import Group
+from langchain_hivemem.messages.turns import starts_turn
 
 
 @dataclass(slots=True, eq=False)
@@ -34,7 +34,9 @@ class Piece:
         return self._prepared
 
 
-def turns_of(conversation: Conversation, options: Options) -> Iterator[tuple[Turn, list[Piece]]]:
+def turns_of(
+    conversation: Conversation, options: WindowOptions
+) -> Iterator[tuple[Turn, list[Piece]]]:
     """Yield each turn with its pieces. Both come from the newest back."""
     most_images = NO_LIMIT if options.max_images is None else options.max_images
     images_left = most_images if options.keep_images else 0
@@ -68,7 +70,7 @@ def opening() -> BaseMessage:
     return add_notification_metadata(message, source="hivemem_opening")
 
 
-def _opened(groups: list[Group], options: Options) -> list[Group]:
+def _opened(groups: list[Group], options: WindowOptions) -> list[Group]:
     """Give a turn with no human message one, for its date or because Gemini needs it for a call."""
     if not groups or starts_turn(first := groups[0].messages[0]):
         return groups

@@ -7,17 +7,17 @@ from langchain_hivemem.database import Row, Transaction
 
 
 @dataclass(frozen=True)
-class Session:
+class SessionRow:
     session_id: str
     key: int
     """Never used twice, so a reader cannot mix a cleared session with the one that follows it."""
     length: int
 
 
-def find(tx: Transaction, session_id: str) -> Session:
+def find(tx: Transaction, session_id: str) -> SessionRow:
     """Return a session. One that was never written to is empty, and has a key that no row has."""
     row = tx.one("SELECT id, length FROM history_sessions WHERE session_id = ?", session_id)
-    return Session(session_id, *(row or (0, 0)))
+    return SessionRow(session_id, *(row or (0, 0)))
 
 
 def append(tx: Transaction, session_id: str, messages: Sequence[bytes], now: int) -> None:
@@ -34,7 +34,7 @@ def append(tx: Transaction, session_id: str, messages: Sequence[bytes], now: int
     )
 
 
-def read(tx: Transaction, session: Session, start: int, stop: int) -> list[Row]:
+def read(tx: Transaction, session: SessionRow, start: int, stop: int) -> list[Row]:
     """Return the position and the stored form of each message from `start` up to `stop`."""
     return tx.all(
         "SELECT position, message FROM history_messages"
@@ -45,7 +45,7 @@ def read(tx: Transaction, session: Session, start: int, stop: int) -> list[Row]:
     )
 
 
-def first_since(tx: Transaction, session: Session, since: int) -> int:
+def first_since(tx: Transaction, session: SessionRow, since: int) -> int:
     """Return the position of the first message added since then, or the session's length."""
     row = tx.one(
         "SELECT position FROM history_messages WHERE session = ? AND added_at >= ?"
@@ -56,7 +56,7 @@ def first_since(tx: Transaction, session: Session, since: int) -> int:
     return row[0] if row else session.length
 
 
-def rewrite(tx: Transaction, session: Session, position: int, message: bytes) -> int:
+def rewrite(tx: Transaction, session: SessionRow, position: int, message: bytes) -> int:
     return tx.run(
         "UPDATE history_messages SET message = ? WHERE session = ? AND position = ?",
         message,
@@ -65,6 +65,6 @@ def rewrite(tx: Transaction, session: Session, position: int, message: bytes) ->
     )
 
 
-def delete(tx: Transaction, session: Session) -> int:
+def delete(tx: Transaction, session: SessionRow) -> int:
     tx.run("DELETE FROM history_messages WHERE session = ?", session.key)
     return tx.run("DELETE FROM history_sessions WHERE id = ?", session.key)

@@ -1,4 +1,4 @@
-"""What a window keeps, and in what order a token budget makes it give way."""
+"""Which messages a window keeps, and what it shrinks or drops first to fit a token budget."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,14 +8,14 @@ from operator import is_
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.history import results
+from langchain_hivemem.history import tool_results
 from langchain_hivemem.history.conversation import Conversation
-from langchain_hivemem.history.counting import NO_LIMIT, Meter
-from langchain_hivemem.history.options import Options
+from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.pieces import Piece, turns_of
-from langchain_hivemem.reasoning import unbound
-from langchain_hivemem.repair import Group
-from langchain_hivemem.turns import is_system, starts_turn
+from langchain_hivemem.messages.counting import NO_LIMIT, Meter
+from langchain_hivemem.messages.reasoning import unbound
+from langchain_hivemem.messages.repair import Group
+from langchain_hivemem.messages.turns import is_system, starts_turn
 
 
 class BudgetError(ArgumentError):
@@ -63,7 +63,7 @@ class Budget:
 
 
 def select(
-    conversation: Conversation, options: Options, budget: Budget, given: Sequence[BaseMessage]
+    conversation: Conversation, options: WindowOptions, budget: Budget, given: Sequence[BaseMessage]
 ) -> Selection:
     """Choose the pieces that fit beside the preserved and leading messages.
 
@@ -95,7 +95,7 @@ def select(
 
 def head_of(
     conversation: Conversation,
-    options: Options,
+    options: WindowOptions,
     instructions: Iterable[Group],
     given: Sequence[BaseMessage],
 ) -> list[BaseMessage]:
@@ -150,11 +150,11 @@ def _squeezed(essential: list[Piece], room: int, budget: Budget) -> list[Kept]:
     exchanges = [at for at, piece in enumerate(essential) if piece.group.is_exchange]
     for pieces in (essential, essential[: exchanges[0] + 1] if exchanges else essential):
         messages = [message for piece in pieces for message in piece.messages]
-        shorter = results.shortened(messages, lambda some: budget.cost(some, room) <= room)
+        shorter = tool_results.shortened(messages, lambda some: budget.cost(some, room) <= room)
         if shorter is not None:
             supply = iter(shorter)
             return [Kept(piece, [next(supply) for _ in piece.messages]) for piece in pieces]
-    fixed, newest = budget.stated - room, budget.cost(results.shortest(messages))
+    fixed, newest = budget.stated - room, budget.cost(tool_results.shortest(messages))
     raise BudgetError(
         f"max_tokens is {budget.stated:,}, but what must stay takes {fixed + newest:,} tokens: "
         f"{newest:,} for the newest human message and tool call, and {fixed:,} for system "
@@ -192,7 +192,7 @@ def _smallest(piece: Piece, budget: Budget, limit: int) -> tuple[list[BaseMessag
     call, *answers = piece.messages
     messages, total = [call], budget.cost([call], limit)
     for answer in answers:
-        stub = results.stub(answer)
+        stub = tool_results.stub(answer)
         stub_cost = budget.cost([stub])
         whole_cost = budget.cost([answer], stub_cost)
         messages.append(answer if whole_cost <= stub_cost else stub)

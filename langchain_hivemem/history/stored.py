@@ -10,15 +10,15 @@ from langchain_hivemem.history import queries
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.encoding import decode, encode
 from langchain_hivemem.history.fitting import fit
-from langchain_hivemem.history.images import without_images
-from langchain_hivemem.history.options import Options
-from langchain_hivemem.history.queries import Session
+from langchain_hivemem.history.options import WindowOptions
+from langchain_hivemem.history.queries import SessionRow
+from langchain_hivemem.messages.images import without_images
 
 _PAGE = 32
 
 
 class StoredSession:
-    def __init__(self, session_id: str, location: Location | None, options: Options) -> None:
+    def __init__(self, session_id: str, location: Location | None, options: WindowOptions) -> None:
         self._session_id = session_id
         self._lock = f"history:{session_id}"
         self._options = options
@@ -67,7 +67,7 @@ class StoredSession:
         # Sessions share pages, and a row that moved leaves a copy that only a rewrite reaches.
         self._database.scrub(rewrite=True)
 
-    def _each(self, tx: Transaction, session: Session) -> Iterator[tuple[int, BaseMessage]]:
+    def _each(self, tx: Transaction, session: SessionRow) -> Iterator[tuple[int, BaseMessage]]:
         for start in range(0, session.length, _PAGE):
             for position, data in queries.read(tx, session, start, start + _PAGE):
                 yield position, _decoded(data, position, session, self._database)
@@ -83,7 +83,7 @@ class _Pages:
     Every page has a transaction of its own, because a user's token counter runs between them.
     """
 
-    def __init__(self, database: Database, session: Session) -> None:
+    def __init__(self, database: Database, session: SessionRow) -> None:
         self._database = database
         self._session = session
         self._rows: dict[int, bytes] = {}
@@ -107,7 +107,7 @@ class _Pages:
             raise _Cleared
 
 
-def _decoded(data: bytes, position: int, session: Session, database: Database) -> BaseMessage:
+def _decoded(data: bytes, position: int, session: SessionRow, database: Database) -> BaseMessage:
     try:
         return decode(data)
     except (ValueError, TypeError, KeyError, ArithmeticError) as error:

@@ -1,4 +1,4 @@
-"""A chat history's messages in the object alone, which lets go of what leaves the window."""
+"""A chat history with no session id: kept in memory, and only as far as the window reaches."""
 
 import threading
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.fitting import fit
-from langchain_hivemem.history.images import without_images
-from langchain_hivemem.history.options import Options
+from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.selection import BudgetError
+from langchain_hivemem.messages.images import without_images
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class _Held:
         recent = (position for position, time in enumerate(self.times) if time >= since)
         return conversation.from_turn_of(next(recent, len(self.times)))
 
-    def within_window(self, options: Options, since: int | None) -> "_Held":
+    def within_window(self, options: WindowOptions, since: int | None) -> "_Held":
         conversation = self.conversation(since)
         if options.capacity or options.max_tokens:
             kept = sorted(fit(conversation, options).positions)
@@ -44,7 +44,7 @@ class _Held:
 
 
 class UnstoredSession:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: WindowOptions) -> None:
         self._options = options
         self._held = _Held()
         self._lock = threading.Lock()

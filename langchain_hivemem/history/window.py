@@ -8,10 +8,10 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from langchain_hivemem.history.conversation import as_messages
-from langchain_hivemem.history.counting import TokenCounter
 from langchain_hivemem.history.fitting import trim
-from langchain_hivemem.history.options import Options
+from langchain_hivemem.history.options import WindowOptions
+from langchain_hivemem.messages.conversion import as_messages
+from langchain_hivemem.messages.counting import TokenCounter
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -55,7 +55,7 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         step: int = 1,
         token_counter: str | TokenCounter | None = None,
     ) -> None:
-        self._options = Options(
+        self._options = WindowOptions(
             capacity=capacity,
             max_tokens=max_tokens,
             preserve=tuple(as_messages(preserve, "preserve")),
@@ -90,6 +90,6 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         return MessageWindowMiddleware(self._options)
 
     def __repr__(self) -> str:
-        values = ((option, getattr(self._options, option.name)) for option in fields(Options))
+        values = ((option, getattr(self._options, option.name)) for option in fields(WindowOptions))
         given = (f"{option.name}={value!r}" for option, value in values if value != option.default)
         return f"MessageWindow({', '.join(given)})"

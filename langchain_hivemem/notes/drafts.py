@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from langchain_hivemem.arguments import identifier
-from langchain_hivemem.clock import Clock
+from langchain_hivemem.conventions.arguments import identifier
+from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes.note import CONTENT, Note, checked_content, checked_time
 
@@ -15,7 +15,7 @@ IDENTIFIERS = ("id", "project", "session", "author", "user_id", "supersedes", "s
 
 
 @dataclass(frozen=True)
-class Origin:
+class NoteOrigin:
     """Where a note belongs and who writes it, unless it says so itself."""
 
     project: str
@@ -29,7 +29,7 @@ def arguments(*values: object) -> dict[str, object]:
     return dict(zip(ARGUMENTS, values, strict=False))
 
 
-def draft(record: object, allowed: Collection[str], origin: Origin, clock: Clock) -> Note:
+def draft(record: object, allowed: Collection[str], origin: NoteOrigin, clock: Clock) -> Note:
     """Return a checked note. Its id is empty unless the record has one."""
     if not isinstance(record, Mapping):
         raise ArgumentError(

@@ -2,16 +2,17 @@
 
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
-from langchain_hivemem.notes import namespaces
-from langchain_hivemem.notes.catalog import Catalog
-from langchain_hivemem.notes.queries import items, vectors, writes
-from langchain_hivemem.notes.queries.counters import LOCK
+from langchain_hivemem.notes.namespaces import of_notes
+from langchain_hivemem.search.queries import vectors
+from langchain_hivemem.search.queries.counters import LOCK
+from langchain_hivemem.store.catalog import Catalog
+from langchain_hivemem.store.queries import items, writes
 
 
 def count(database: Database, user_id: str) -> int:
     """Return how many notes `erase` would delete."""
     with database.read() as tx:
-        return items.scope_of(tx, [namespaces.of_notes(user_id)], 0).items
+        return items.scope_of(tx, [of_notes(user_id)], 0).items
 
 
 def erase(catalog: Catalog, user_id: str) -> int:
@@ -20,11 +21,11 @@ def erase(catalog: Catalog, user_id: str) -> int:
     Chroma keeps a deleted vector in its files, so each index is deleted whole. That is done even
     if no note is left, because the user may have forgotten some, or an erasure was cut short.
     """
-    from langchain_hivemem.notes.semantic_search import index_for
+    from langchain_hivemem.search.semantic_search import index_for
 
     database = catalog.database
     with database.write(LOCK) as tx:
-        ids = items.ids_in(tx, items.scope_of(tx, [namespaces.of_notes(user_id)], 0))
+        ids = items.ids_in(tx, items.scope_of(tx, [of_notes(user_id)], 0))
         writes.delete(tx, ids)
         vectors.restart_log(tx)
         models = vectors.models(tx)

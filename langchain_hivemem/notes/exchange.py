@@ -6,32 +6,33 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict, fields
 
+from langchain_hivemem.conventions.text import decode
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes import finding, namespaces
-from langchain_hivemem.notes.catalog import Selection
+from langchain_hivemem.notes import finding
+from langchain_hivemem.notes.namespaces import of_all_notes
 from langchain_hivemem.notes.note import Note, from_item
-from langchain_hivemem.notes.notes import Notes
-from langchain_hivemem.notes.saving import Refusal, Saved
-from langchain_hivemem.text import decode
+from langchain_hivemem.notes.notebook import Notebook
+from langchain_hivemem.notes.saving import NoteRefused, SavedNote
+from langchain_hivemem.store.catalog import ItemFilter
 
 _OF_A_SEARCH = ("score", "found_by")
 _FIELDS = [field.name for field in fields(Note)]
 _LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` also splits at signs that JSON's text may hold.
 
 
-def export(notes: Notes, *, everything: bool) -> list[str]:
+def export(notes: Notebook, *, everything: bool) -> list[str]:
     """Return a line for each note, oldest first: the project's, or all projects' and users'."""
-    selection = Selection(namespaces.of_all_notes()) if everything else notes._selection()
-    newest = finding.newest(notes._catalog, selection, sys.maxsize)
-    return [_line(from_item(item, notes._clock)) for item in newest][::-1]
+    selection = ItemFilter(of_all_notes()) if everything else notes.selection()
+    newest = finding.newest(notes.catalog, selection, sys.maxsize)
+    return [_line(from_item(item, notes.clock)) for item in newest][::-1]
 
 
-def load(notes: Notes, data: bytes, overrides: dict[str, str]) -> list[Saved]:
+def load(notes: Notebook, data: bytes, overrides: dict[str, str]) -> list[SavedNote]:
     """Save every note in a file, or none. `overrides` replace the fields that the file gives."""
     lines = dict(_lines(data))
     try:
-        return notes._save((_record(line, overrides) for line in lines.values()), _FIELDS)
-    except Refusal as error:
+        return notes.save((_record(line, overrides) for line in lines.values()), _FIELDS)
+    except NoteRefused as error:
         number = list(lines)[error.position]
         raise ArgumentError(f"line {number}: {error}. Nothing was imported.") from None
 

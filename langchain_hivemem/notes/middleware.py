@@ -5,17 +5,17 @@ import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.messages import SystemMessage
 
+from langchain_hivemem.compat.runs import current_config
+from langchain_hivemem.conventions.users import thread_of
+from langchain_hivemem.messages.reasoning import without_bound_reasoning
+from langchain_hivemem.messages.turns import starts_turn
+from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.tools import note_tools
-from langchain_hivemem.reasoning import without_bound_reasoning
-from langchain_hivemem.turns import starts_turn
-
-if TYPE_CHECKING:
-    from langchain_hivemem.notes.notes import Notes
 
 _MAX_TURNS = 1000
 
@@ -33,7 +33,7 @@ class NotesMiddleware(AgentMiddleware[Any, Any, Any]):
     That lets providers' caches hit, and keeps the turn's thinking blocks valid.
     """
 
-    def __init__(self, for_run: "Callable[[], Notes]", max_tokens: int) -> None:
+    def __init__(self, for_run: Callable[[], Notebook], max_tokens: int) -> None:
         self.tools = note_tools(for_run)
         self._for_run = for_run
         self._max_tokens = max_tokens
@@ -63,11 +63,16 @@ class NotesMiddleware(AgentMiddleware[Any, Any, Any]):
         notes, messages = self._for_run(), request.messages
         question = next(filter(starts_turn, reversed(messages)), None)
         query = question.text if question else ""
-        turn = (notes._user_id, notes._thread_id(), question.id if question else None, hash(query))
+        turn = (
+            notes.user_id,
+            thread_of(current_config()),
+            question.id if question else None,
+            hash(query),
+        )
         with self._lock:
             recalled = self._turns.get(turn)
         if recalled is None or question is None or question is messages[-1]:
-            recalled = _Recalled(notes.context(query, max_tokens=self._max_tokens), len(messages))
+            recalled = _Recalled(notes.context(query, self._max_tokens), len(messages))
         with self._lock:
             self._turns[turn] = recalled
             self._turns.move_to_end(turn)

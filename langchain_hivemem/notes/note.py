@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from datetime import date, datetime, time
 from typing import Any, Literal
 
-from langchain_hivemem.clock import Clock
-from langchain_hivemem.display import Displayed
+from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.conventions.display import Displayed
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes import namespaces
-from langchain_hivemem.notes.entries import Entry, Stored
+from langchain_hivemem.notes.namespaces import of_notes, owner
+from langchain_hivemem.store import namespaces
+from langchain_hivemem.store.entries import NewItem, StoredItem
 
 NoteType = Literal["decision", "error", "learning", "pattern"]
 FoundBy = Literal["relevance", "recency", "both"]
@@ -122,24 +123,24 @@ def checked_time(value: object, clock: Clock) -> datetime:
     raise ArgumentError(f"created_at is {value!r}; write a time such as 2026-01-31T09:30:00Z")
 
 
-def to_entry(note: Note, clock: Clock, ttl: int | None) -> Entry:
+def to_entry(note: Note, clock: Clock, ttl: int | None) -> NewItem:
     fields = {name: getattr(note, name) for name in _IN_VALUE}
     value = {name: field for name, field in fields.items() if field}
     parts = [note.text, note.reason, *note.alternatives, note.solution, note.prevention]
     # One text, so that a note is near a query as a whole. A superseded one is not searched.
     texts = [] if note.superseded_by else ["\n".join(filter(None, [*parts, note.category]))]
-    namespace = namespaces.of_notes(note.user_id, note.project)
+    namespace = of_notes(note.user_id, note.project)
     namespaces.check(namespace, writing=True)
-    return Entry(namespace, note.id, value, texts, ttl, clock.stamp(note.created_at))
+    return NewItem(namespace, note.id, value, texts, ttl, clock.stamp(note.created_at))
 
 
-def is_note(item: Stored) -> bool:
+def is_note(item: StoredItem) -> bool:
     """Say whether an item can be read as a note. Other code may write to the same namespaces."""
-    return isinstance(item.value.get("text"), str) and namespaces.owner(item.namespace) is not None
+    return isinstance(item.value.get("text"), str) and owner(item.namespace) is not None
 
 
-def from_item(item: Stored, clock: Clock) -> Note:
-    user_id, project = namespaces.owner(item.namespace) or (None, "")
+def from_item(item: StoredItem, clock: Clock) -> Note:
+    user_id, project = owner(item.namespace) or (None, "")
     fields = {name: text for name in _IN_VALUE if isinstance(text := item.value.get(name), str)}
     listed = item.value.get("alternatives")
     alternatives = tuple(map(str, listed)) if isinstance(listed, list) else ()

@@ -6,21 +6,23 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from langchain_hivemem.clock import Clock
+from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes import filters, namespaces
-from langchain_hivemem.notes.catalog import Catalog
-from langchain_hivemem.notes.namespaces import Namespace
+from langchain_hivemem.notes.namespaces import of_notes
 from langchain_hivemem.notes.note import CONTENT, Note, from_item, is_note, to_entry
-from langchain_hivemem.notes.queries import items, postings
+from langchain_hivemem.search.queries import postings
+from langchain_hivemem.store import filters
+from langchain_hivemem.store.catalog import Catalog
+from langchain_hivemem.store.namespaces import Namespace
+from langchain_hivemem.store.queries import items
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedNote:
     note: Note
     is_new: bool
 
@@ -30,7 +32,7 @@ class Saved:
         return f"Already remembered as {self.note.id}; nothing was added."
 
 
-class Refusal(ArgumentError):
+class NoteRefused(ArgumentError):
     """One of several notes cannot be saved."""
 
     position = 0
@@ -43,13 +45,13 @@ def each(step: Callable[[Given], Made], values: Iterable[Given]) -> list[Made]:
         for value in values:
             made.append(step(value))
     except ArgumentError as error:
-        refusal = Refusal(str(error))
+        refusal = NoteRefused(str(error))
         refusal.position = len(made)
         raise refusal from None
     return made
 
 
-def save(catalog: Catalog, drafts: Sequence[Note], ttl: int | None) -> list[Saved]:
+def save(catalog: Catalog, drafts: Sequence[Note], ttl: int | None) -> list[SavedNote]:
     """Save all of `drafts`, or none."""
     by_home: defaultdict[Namespace, list[Note]] = defaultdict(list)
     for draft in drafts:
@@ -65,7 +67,7 @@ def save(catalog: Catalog, drafts: Sequence[Note], ttl: int | None) -> list[Save
 
 
 def _home(note: Note) -> Namespace:
-    return namespaces.of_notes(note.user_id, note.project)
+    return of_notes(note.user_id, note.project)
 
 
 def _related(tx: Transaction, home: Namespace, drafts: list[Note], clock: Clock) -> list[Note]:
@@ -85,7 +87,7 @@ class _Book:
         self._current = {_content(note): note for note in notes if not note.superseded_by}
         self.changed: dict[str, Note] = {}
 
-    def add(self, draft: Note) -> Saved:
+    def add(self, draft: Note) -> SavedNote:
         same = None if draft.superseded_by else self._current.get(_content(draft))
         existing = self._by_id.get(draft.id, same)
         if existing and _content(existing) != _content(draft):
@@ -101,7 +103,7 @@ class _Book:
             self._put(note)
         elif draft.superseded_by and not existing.superseded_by:
             self._put(replace(existing, superseded_by=draft.superseded_by))
-        return Saved(note, is_new=not existing)
+        return SavedNote(note, is_new=not existing)
 
     def _supersede(self, older_id: str, newer: Note, *, strict: bool) -> None:
         older = self._by_id.get(older_id)

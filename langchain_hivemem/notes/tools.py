@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes import recall
+from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.drafts import arguments
 from langchain_hivemem.notes.note import NoteType
-
-if TYPE_CHECKING:
-    from langchain_hivemem.notes.notes import Notes
+from langchain_hivemem.notes.notebook import Notebook
 
 # Below the size at which task memory takes a result off the prompt.
 _ANSWER_TOKENS = 1800
 
 
-def note_tools(for_run: "Callable[[], Notes]") -> list[BaseTool]:
+def note_tools(for_run: Callable[[], Notebook]) -> list[BaseTool]:
     def remember_note(
         text: Annotated[str, "One fact, clear without this conversation."],
         type: NoteType = "learning",
@@ -34,7 +32,7 @@ def note_tools(for_run: "Callable[[], Notes]") -> list[BaseTool]:
         record = arguments(text, type, reason, alternatives, solution, prevention, category, older)
         notes = for_run()
         with _correctable():
-            return notes._save([record])[0].confirmation()
+            return notes.save([record])[0].confirmation()
 
     def search_notes(
         query: str,
@@ -45,7 +43,7 @@ def note_tools(for_run: "Callable[[], Notes]") -> list[BaseTool]:
         notes = for_run()
         with _correctable():
             found = notes.search(query, type=type, since=since or None)
-        return recall.block(found, _ANSWER_TOKENS) or "No note matches."
+        return prompt.block(found, _ANSWER_TOKENS) or "No note matches."
 
     return [
         StructuredTool.from_function(function, handle_tool_error=True)

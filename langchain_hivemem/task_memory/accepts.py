@@ -12,10 +12,10 @@ from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_function
 
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.tables.grid import unwrapped
 from langchain_hivemem.task_memory.archive import Archive, UnknownHandle, parse_handle
-from langchain_hivemem.task_memory.artifact import Entry
-from langchain_hivemem.task_memory.runs import Run
-from langchain_hivemem.task_memory.tables.grid import unwrapped
+from langchain_hivemem.task_memory.artifact import ArtifactRow
+from langchain_hivemem.task_memory.runs import ToolRun
 
 Form = Literal["text", "bytes", "base64", "json"]
 Wants = frozenset[Form]
@@ -56,7 +56,7 @@ def advertised_schema(tool: BaseTool, names: Iterable[str]) -> dict[str, Any]:
     }
 
 
-def expand(value: Any, wants: Wants, archive: Archive, run: Run) -> tuple[Any, bool]:
+def expand(value: Any, wants: Wants, archive: Archive, run: ToolRun) -> tuple[Any, bool]:
     """Return what an argument stands for, and whether that is sealed."""
     if not isinstance(value, str):
         return value, False
@@ -77,7 +77,7 @@ def expand(value: Any, wants: Wants, archive: Archive, run: Run) -> tuple[Any, b
     return value, False
 
 
-def _content(entry: Entry, wants: Wants, archive: Archive) -> Any:
+def _content(entry: ArtifactRow, wants: Wants, archive: Archive) -> Any:
     if entry.characters is not None and "json" in wants:
         with suppress(ValueError, RecursionError):
             return _parsed(unwrapped(archive.text(entry)), entry)
@@ -91,7 +91,7 @@ def _content(entry: Entry, wants: Wants, archive: Archive) -> Any:
     raise ArgumentError(f"{entry.handle} does not hold {needed}, which that argument needs")
 
 
-def _parsed(text: str, entry: Entry) -> Any:
+def _parsed(text: str, entry: ArtifactRow) -> Any:
     if entry.media_type.endswith(("jsonl", "ndjson")):
         return [json.loads(line) for line in text.split("\n") if line.strip()]
     return json.loads(text)

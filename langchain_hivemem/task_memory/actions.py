@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from langchain_hivemem import pictures
+from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.task_memory import digests, exports
+from langchain_hivemem.messages import image_blocks
+from langchain_hivemem.messages.llm import ChatModel
+from langchain_hivemem.messages.tokens import MAX_CHARACTERS_PER_TOKEN, fits, head
+from langchain_hivemem.search.passages import Finder
+from langchain_hivemem.tables.query import run_query
+from langchain_hivemem.task_memory import exports, summaries
 from langchain_hivemem.task_memory.archive import Archive
-from langchain_hivemem.task_memory.artifact import Entry
-from langchain_hivemem.task_memory.budgets import MAX_CHARACTERS_PER_TOKEN, fits, head
+from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.content import CSV, JSON
-from langchain_hivemem.task_memory.passages import Finder, Passage
-from langchain_hivemem.task_memory.tables.grid import printable
-from langchain_hivemem.task_memory.tables.query import run_query
+from langchain_hivemem.task_memory.passages import Passage, passages_of
 
 _MAX_IMAGE_SIDE = 1024
 _SHOWN_PASSAGES, _READ_PASSAGES = 3, 12
@@ -39,10 +41,10 @@ class Actions:
     archive: Archive
     finder: Finder
     answer_tokens: int
-    llm: digests.Model | None
+    llm: ChatModel | None
     save_dir: Path | None
 
-    def read(self, entry: Entry, offset: int | None, limit: int | None) -> Any:
+    def read(self, entry: ArtifactRow, offset: int | None, limit: int | None) -> Any:
         if entry.characters is None:
             return self._picture(entry)
         total, tokens = entry.characters, self.answer_tokens - _FOOTER_TOKENS
@@ -57,12 +59,15 @@ class Actions:
         rest = "this is the end" if stop == total else f"next offset: {stop}"
         return f"{printable(text)}\n[characters {start} to {stop} of {total}; {rest}]"
 
-    def search(self, entry: Entry, query: str) -> Product:
-        found = self.finder.find(entry.namespace, self.archive.text(entry), query, _SHOWN_PASSAGES)
-        if not found.passages:
+    def search(self, entry: ArtifactRow, query: str) -> Product:
+        text = self.archive.text(entry)
+        found = self.finder.find(entry.namespace, text, query, _SHOWN_PASSAGES)
+        if not found.spans:
             return Product("No passage has those words; try others.")
         room = self.answer_tokens - _FOOTER_TOKENS
-        shown = [f"[offset {passage.offset}]\n{passage.text}" for passage in found.passages]
+        shown = [
+            f"[offset {passage.offset}]\n{passage.text}" for passage in passages_of(text, found)
+        ]
         while len(shown) > 1 and not fits("".join(shown), room):
             shown.pop()
         remark = "memory_read from an offset shows more."
@@ -70,7 +75,7 @@ class Actions:
             remark += f" {found.unread:.0%} of the text was searched by its words alone."
         return Product(head("\n\n".join(shown), room), remark=f"[{remark}]")
 
-    def sql(self, entry: Entry, query: str) -> Product:
+    def sql(self, entry: ArtifactRow, query: str) -> Product:
         answer = run_query(self.archive.text(entry), query)
         rows = [answer.columns, *answer.rows]
         notes = answer.doubts if answer.rows else ["No rows.", *answer.doubts]
@@ -81,38 +86,42 @@ class Actions:
             for_storage=lambda: exports.as_csv(rows, for_spreadsheets=True),
         )
 
-    def query(self, entry: Entry, question: str) -> Product:
+    def query(self, entry: ArtifactRow, question: str) -> Product:
         text = self.archive.text(entry)
         passages = [Passage(0, text, 1.0)]
         if len(text) > _READ_WHOLE:
-            passages = self.finder.find(entry.namespace, text, question, _READ_PASSAGES).passages
+            passages = passages_of(
+                text, self.finder.find(entry.namespace, text, question, _READ_PASSAGES)
+            )
         if not passages:
             return Product("No passage has the question's words; try others.")
-        return Product(digests.answer(self._model(), question, passages))
+        return Product(summaries.answer(self._model(), question, passages))
 
-    def summarize(self, entry: Entry) -> Product:
-        return Product(digests.summarize(self._model(), self.archive.text(entry)) or "It is empty.")
+    def summarize(self, entry: ArtifactRow) -> Product:
+        return Product(
+            summaries.summarize(self._model(), self.archive.text(entry)) or "It is empty."
+        )
 
-    def extract(self, entry: Entry, format: str, fields: list[str]) -> Product:
+    def extract(self, entry: ArtifactRow, format: str, fields: list[str]) -> Product:
         names = list(dict.fromkeys(fields))
-        records = digests.extract(self._model(), self.archive.text(entry), names)
+        records = summaries.extract(self._model(), self.archive.text(entry), names)
         if format == "json":
             return Product(json.dumps(records, ensure_ascii=False), JSON)
         rows = [names, *(list(record.values()) for record in records)]
         return Product(exports.as_csv(rows, for_spreadsheets=True), CSV)
 
-    def save(self, entry: Entry, path: str) -> str:
+    def save(self, entry: ArtifactRow, path: str) -> str:
         assert self.save_dir is not None
         return f"Saved as {exports.save(self.save_dir, path, self.archive.content(entry).data)}."
 
-    def _model(self) -> digests.Model:
+    def _model(self) -> ChatModel:
         assert self.llm is not None
         return self.llm
 
-    def _picture(self, entry: Entry) -> list[dict[str, Any]]:
+    def _picture(self, entry: ArtifactRow) -> list[dict[str, Any]]:
         if not entry.media_type.startswith("image/"):
             raise entry.not_text()
-        picture = pictures.scale_down(self.archive.content(entry).data, _MAX_IMAGE_SIDE)
+        picture = image_blocks.scale_down(self.archive.content(entry).data, _MAX_IMAGE_SIDE)
         if picture is None:
             raise ArgumentError(f"{entry.handle} is damaged, or too large to show as an image")
         return [picture.block()]

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 
 import zstandard
 
-from langchain_hivemem.clock import Clock, SweepTimer
+from langchain_hivemem.conventions.clock import Clock, SweepTimer
+from langchain_hivemem.conventions.text import from_stored, to_stored
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import ArgumentError, StorageError
-from langchain_hivemem.handles import MEMORY_NAME
+from langchain_hivemem.messages.handles import MEMORY_NAME
 from langchain_hivemem.task_memory import deletion, queries
-from langchain_hivemem.task_memory.artifact import Entry
+from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.content import Content
-from langchain_hivemem.task_memory.queries import Form, Selection
-from langchain_hivemem.task_memory.runs import Run
-from langchain_hivemem.text import from_stored, to_stored
+from langchain_hivemem.task_memory.queries import ArtifactFilter, Form
+from langchain_hivemem.task_memory.runs import ToolRun
 
 _CHUNK = 65_536  # Part of the storage format.
 _TOUCH_AFTER = 1_000_000
@@ -37,14 +37,14 @@ class UnknownHandle(ArgumentError):
 
 
 @dataclass(frozen=True)
-class Reference:
+class ParsedHandle:
     name: str | None
     namespace: str
 
 
-def parse_handle(handle: object) -> Reference | None:
+def parse_handle(handle: object) -> ParsedHandle | None:
     found = _REFERENCE.fullmatch(handle) if isinstance(handle, str) and len(handle) < 200 else None
-    return Reference(found["name"], found["namespace"].lower()) if found else None
+    return ParsedHandle(found["name"], found["namespace"].lower()) if found else None
 
 
 class Archive:
@@ -53,10 +53,10 @@ class Archive:
         self._retention = retention
         self._sweeps = SweepTimer(clock)
 
-    def add(self, content: Content, run: Run, *, sealed: bool) -> Entry:
+    def add(self, content: Content, run: ToolRun, *, sealed: bool) -> ArtifactRow:
         self._sweep()
         now = self.clock.now()
-        entry = Entry(
+        entry = ArtifactRow(
             namespace=secrets.token_hex(16),
             memory=self.name,
             user_id=run.user_id,
@@ -91,10 +91,10 @@ class Archive:
             )
         return reference.namespace
 
-    def open(self, handle: object, run: Run | None) -> Entry:
+    def open(self, handle: object, run: ToolRun | None) -> ArtifactRow:
         """Find an artifact for a run, or for the operator if `run` is None, and mark it used."""
         namespace = self.namespace(handle)
-        found = self.entries(Selection(self.name, namespace))
+        found = self.entries(ArtifactFilter(self.name, namespace))
         # Another user's handle gets the same answer as one that never existed.
         if not found or (run and found[0].user_id not in (None, run.user_id)):
             raise UnknownHandle(
@@ -108,12 +108,12 @@ class Archive:
                 queries.touch(tx, namespace, now)
         return found[0]
 
-    def entries(self, selection: Selection) -> list[Entry]:
+    def entries(self, selection: ArtifactFilter) -> list[ArtifactRow]:
         self._sweep()
         with self.database.read() as tx:
             return queries.entries(tx, selection, self.clock.now())
 
-    def text(self, entry: Entry, start: int = 0, stop: int | None = None) -> str:
+    def text(self, entry: ArtifactRow, start: int = 0, stop: int | None = None) -> str:
         """Return a slice of an artifact's text, loading only the chunks that hold it."""
         if entry.characters is None:
             raise entry.not_text()
@@ -121,14 +121,14 @@ class Archive:
         text = "".join(map(from_stored, self._chunks(entry, "text", start, stop)))
         return text[start % _CHUNK : start % _CHUNK + stop - start]
 
-    def content(self, entry: Entry) -> Content:
+    def content(self, entry: ArtifactRow) -> Content:
         text = None if entry.characters is None else self.text(entry)
         original = None
         if entry.has_original:
             original = b"".join(self._chunks(entry, "original", 0, entry.size))
         return Content(entry.media_type, entry.size, text, original)
 
-    def _chunks(self, entry: Entry, form: Form, start: int, stop: int) -> Iterator[bytes]:
+    def _chunks(self, entry: ArtifactRow, form: Form, start: int, stop: int) -> Iterator[bytes]:
         numbers = range(start // _CHUNK, -(-stop // _CHUNK))
         with self.database.read() as tx:
             chunks = queries.chunks(tx, entry.namespace, form, numbers)
@@ -143,7 +143,7 @@ class Archive:
 
     def _sweep(self) -> None:
         if self._sweeps.due():
-            expired = Selection(expired_at=self.clock.now())
+            expired = ArtifactFilter(expired_at=self.clock.now())
             with suppress(StorageError):  # They are hidden already, and can go the next time.
                 if deletion.count(self.database, expired):
                     deletion.delete(self.database, expired)

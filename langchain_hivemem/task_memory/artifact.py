@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from langchain_hivemem.display import Displayed
+from langchain_hivemem.conventions.display import Displayed
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.content import Content
 
 
 @dataclass(frozen=True)
-class Entry:
+class ArtifactRow:
     """A row of the table `artifacts`. The fields are its columns."""
 
     namespace: str
@@ -52,7 +52,7 @@ class Artifact(Displayed):
     handle: str
     media_type: str
     size: int
-    _entry: Entry = field(repr=False, compare=False)
+    _entry: ArtifactRow = field(repr=False, compare=False)
     _created_at: datetime = field(repr=False, compare=False)
     _start: str | None = field(repr=False, compare=False)
     _content: Callable[[], Content] = field(repr=False, compare=False)

@@ -1,29 +1,38 @@
 """One call of a wrapped tool: its arguments expanded, and its output or its error diverted."""
 
-from collections.abc import Mapping
+import asyncio
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from langchain_core.callbacks import AsyncCallbackManagerForToolRun, CallbackManagerForToolRun
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, ToolException
 from langgraph.prebuilt import ToolRuntime
 from pydantic import ValidationError
 
+from langchain_hivemem.compat.runs import quiet_config, quiet_context
+from langchain_hivemem.compat.tools import (
+    Arguments,
+    ToolInput,
+    arun_own_code,
+    parse_input,
+    run_own_code,
+)
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.accepts import Wants, expand
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.content import TooLarge
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.runs import Level, run_of, tightest
-from langchain_hivemem.task_memory.sealing import is_control_flow, quiet_config, sealed_error
-
-ToolInput = str | dict[str, Any]
+from langchain_hivemem.task_memory.sealing import is_control_flow, sealed_error
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What a memory does with the tools that it covers."""
+    """What a memory does with the tools that it wraps."""
 
     archive: Archive
     off_prompt: Level
@@ -39,6 +48,41 @@ class Wrapping:
     off_prompt: Level | None
     accepts: Mapping[str, Wants]
 
+    def run(
+        self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
+    ) -> Any:
+        call = Call(self, call_id, config)
+        if (refusal := call.prepare(tool_input)) is not None:
+            return refusal
+        if call.quiet:
+            run_manager = CallbackManagerForToolRun.get_noop_manager()
+        run = quiet_context(call.config).run if call.quiet else operator.call
+        try:
+            return call.output(
+                run(run_own_code, self.tool, call.arguments, call.config, run_manager)
+            )
+        except Exception as error:
+            failure = call.failure(error)
+        raise failure
+
+    async def arun(
+        self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
+    ) -> Any:
+        call = Call(self, call_id, config)
+        uses_database = bool(self.accepts)
+        if (refusal := await _step(call.prepare, tool_input, uses_database)) is not None:
+            return refusal
+        if call.quiet:
+            run_manager = AsyncCallbackManagerForToolRun.get_noop_manager()
+        context = quiet_context(call.config) if call.quiet else None
+        try:
+            work = arun_own_code(self.tool, call.arguments, call.config, run_manager)
+            result = await (work if context is None else asyncio.create_task(work, context=context))
+            return await _step(call.output, result, not call.passes(result))
+        except Exception as error:
+            failure = await asyncio.to_thread(call.failure, error)
+        raise failure
+
 
 class Call:
     """The steps before and after a tool's own code, which are the same for sync and async."""
@@ -50,12 +94,11 @@ class Call:
         self._level = tightest(own, self._run.off_prompt)
         self._given_sealed = False
         self.config = config
-        self.args: tuple[Any, ...] = ()
-        self.kwargs: dict[str, Any] = {}
+        self.arguments: Arguments = ((), {})
 
     @property
     def quiet(self) -> bool:
-        """Whether the tool holds sealed content, so that nothing around it may watch."""
+        """Whether the tool holds sealed content, so that no callback or tracer may see its work."""
         return self._level is True or self._given_sealed
 
     @property
@@ -70,22 +113,21 @@ class Call:
         except ArgumentError as error:
             return self._refusal(str(error))
         try:
-            self.args, self.kwargs = self._wrapping.tool._to_args_and_kwargs(
-                tool_input, self._call_id
-            )
+            self.arguments = parse_input(self._wrapping.tool, tool_input, self._call_id)
         except Exception as error:
             if not self._given_sealed:
                 raise
             return self._refusal(_misfit(error, self._wrapping.accepts))
         if self.quiet:
             self.config = quiet_config(self.config)
-            for name, value in self.kwargs.items():
+            _, kwargs = self.arguments
+            for name, value in kwargs.items():
                 if isinstance(value, ToolRuntime):
-                    self.kwargs[name] = replace(value, config=self.config)
+                    kwargs[name] = replace(value, config=self.config)
         return None
 
     def passes(self, result: Any) -> bool:
-        """Say whether a result is sure to go to the model as it is, at a glance."""
+        """Say whether a result goes to the model unchanged, without counting its tokens."""
         short = isinstance(result, str) and len(result) * 4 <= self._policy.threshold
         return (short or self._level is False) and not self._sealed
 
@@ -145,6 +187,10 @@ class Call:
                 text, tool_call_id=self._call_id, name=self._run.tool, status="error"
             )
         return (refusal, None) if self._has_attachment else refusal
+
+
+async def _step(step: Callable[[Any], Any], value: Any, blocks: bool) -> Any:
+    return await asyncio.to_thread(step, value) if blocks else step(value)
 
 
 def _misfit(error: Exception, accepts: Mapping[str, Wants]) -> str:

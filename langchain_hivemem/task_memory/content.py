@@ -14,12 +14,12 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from langchain_hivemem.conventions.text import decode, to_stored
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.task_memory.tables.delimited import separator_if_tabular
-from langchain_hivemem.task_memory.tables.dialects import SAMPLE_CHARACTERS
-from langchain_hivemem.task_memory.tables.grid import unwrapped
-from langchain_hivemem.task_memory.tables.records import has_json_lines, starts_as_json
-from langchain_hivemem.text import decode, to_stored
+from langchain_hivemem.tables.delimited import separator_if_tabular
+from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS
+from langchain_hivemem.tables.grid import unwrapped
+from langchain_hivemem.tables.records import has_json_lines, starts_as_json
 
 MAX_BYTES = 250_000_000
 

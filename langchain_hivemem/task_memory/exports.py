@@ -1,4 +1,4 @@
-"""Content on its way out: rows as CSV, and files under `save_dir`."""
+"""Exporting content: rows as CSV, and files under `save_dir`."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""`TaskMemory`, the part's public face."""
+"""`TaskMemory`."""
 
 import os
 import warnings
@@ -12,21 +12,23 @@ from langchain_core.embeddings import Embeddings
 from langchain_core.runnables import Runnable, ensure_config
 from langchain_core.tools import BaseTool
 
-from langchain_hivemem.arguments import identifier, lifetime, optional, whole_number
-from langchain_hivemem.clock import Clock
+from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
+from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.conventions.display import Listing
 from langchain_hivemem.database import Closeable, Database, Location
-from langchain_hivemem.display import Listing
+from langchain_hivemem.messages.llm import chat_model
+from langchain_hivemem.search.passages import Finder
+from langchain_hivemem.tables.query import run_query
 from langchain_hivemem.task_memory import content, deletion, options
 from langchain_hivemem.task_memory.actions import Actions
 from langchain_hivemem.task_memory.archive import Archive
-from langchain_hivemem.task_memory.artifact import Artifact, Entry
+from langchain_hivemem.task_memory.artifact import Artifact, ArtifactRow
 from langchain_hivemem.task_memory.calls import Policy
-from langchain_hivemem.task_memory.covering import cover
-from langchain_hivemem.task_memory.passages import Finder, Passage
-from langchain_hivemem.task_memory.queries import Selection
+from langchain_hivemem.task_memory.passages import Passage, passages_of
+from langchain_hivemem.task_memory.queries import ArtifactFilter
 from langchain_hivemem.task_memory.runs import Level, level, run_of, tightest
-from langchain_hivemem.task_memory.tables.query import run_query
 from langchain_hivemem.task_memory.tools import Toolbox
+from langchain_hivemem.task_memory.wrapping import wrap_tool
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -78,7 +80,7 @@ class TaskMemory(Closeable):
         name, off_prompt = options.memory_name(name), level(off_prompt, default="auto")
         threshold = whole_number(threshold, "threshold")
         kept_for = optional(lifetime, retention, "retention")
-        model, folder, time = options.model(llm), options.folder(save_dir), Clock(clock)
+        model, folder, time = chat_model(llm), options.folder(save_dir), Clock(clock)
         names = options.tool_names(allowlist, llm=model, save_dir=folder)
         self._finder = Finder(options.embeddings(embeddings))
         self._archive = Archive(Database(location), name, time, kept_for)
@@ -102,7 +104,7 @@ class TaskMemory(Closeable):
         ToolNode([memory.wrap(fetch, off_prompt=True), memory.wrap(send, accepts=["body"])])
         ```
         """
-        return cover(tool, self._policy, off_prompt, options.names(accepts, "accepts"))
+        return wrap_tool(tool, self._policy, off_prompt, options.names(accepts, "accepts"))
 
     def tools(self, *, off_prompt: Level | None = None) -> list[BaseTool]:
         """Return the tools with which a model works on handles.
@@ -169,8 +171,8 @@ class TaskMemory(Closeable):
         ```
         """
         limit, entry = whole_number(limit, "limit", minimum=1), self._archive.open(handle, None)
-        found = self._finder.find(entry.namespace, self._archive.text(entry), query, limit)
-        return Listing(found.passages)
+        text = self._archive.text(entry)
+        return Listing(passages_of(text, self._finder.find(entry.namespace, text, query, limit)))
 
     def sql(self, handle: str, query: str) -> list[dict[str, Any]]:
         """Run one SELECT over a CSV, TSV, JSON or JSON Lines artifact, as the table `data`.
@@ -189,7 +191,7 @@ class TaskMemory(Closeable):
     def artifacts(self, *, thread_id: str | None = None) -> list[Artifact]:
         """List this memory's artifacts, newest first. Content loads when it is asked for."""
         thread = optional(identifier, thread_id, "thread_id")
-        entries = self._archive.entries(Selection(self._archive.name, thread_id=thread))
+        entries = self._archive.entries(ArtifactFilter(self._archive.name, thread_id=thread))
         return Listing(
             self._artifact(
                 entry, cache(partial(self._archive.content, entry)), shown=row < _SHOWN_ARTIFACTS
@@ -199,12 +201,14 @@ class TaskMemory(Closeable):
 
     def delete(self, handle: str) -> bool:
         """Delete an artifact, and say whether there was one."""
-        return bool(self._delete(Selection(self._archive.name, self._archive.namespace(handle))))
+        return bool(
+            self._delete(ArtifactFilter(self._archive.name, self._archive.namespace(handle)))
+        )
 
     def delete_thread(self, thread_id: str) -> int:
         """Delete the artifacts that were made in a thread, and return how many."""
         thread = identifier(thread_id, "thread_id")
-        return self._delete(Selection(self._archive.name, thread_id=thread))
+        return self._delete(ArtifactFilter(self._archive.name, thread_id=thread))
 
     def delete_user(self, user_id: str) -> int:
         """Erase a user's artifacts, in every memory at the location, and return how many."""
@@ -219,12 +223,12 @@ class TaskMemory(Closeable):
         self._finder.forget()
         self._archive.database.close()
 
-    def _delete(self, selection: Selection) -> int:
+    def _delete(self, selection: ArtifactFilter) -> int:
         self._finder.forget()
         return deletion.delete(self._archive.database, selection)
 
     def _artifact(
-        self, entry: Entry, load: Callable[[], content.Content], *, shown: bool
+        self, entry: ArtifactRow, load: Callable[[], content.Content], *, shown: bool
     ) -> Artifact:
         start = None
         if shown and entry.characters and not entry.sealed:

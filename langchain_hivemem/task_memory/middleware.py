@@ -1,4 +1,4 @@
-"""Covering every tool of an agent."""
+"""Wrapping every tool of an agent."""
 
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -8,13 +8,12 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallR
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
 
+from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.calls import Policy
-from langchain_hivemem.task_memory.covering import cover
 from langchain_hivemem.task_memory.options import names
 from langchain_hivemem.task_memory.runs import Level, level
-from langchain_hivemem.task_memory.wrapping import wrapping_of
-from langchain_hivemem.users import user_of
+from langchain_hivemem.task_memory.wrapping import wrap_tool, wrapping_of
 
 
 class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -60,7 +59,7 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         if not self._accepts:
             return request
         tools = [
-            self._covered(tool)
+            self._wrapped(tool)
             if isinstance(tool, BaseTool) and tool.name in self._accepts
             else tool
             for tool in request.tools
@@ -73,7 +72,7 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
             self._check_names({tool.name for tool in request.runtime.tools})
         if request.tool is None:
             return request
-        return request.override(tool=self._covered(request.tool))
+        return request.override(tool=self._wrapped(request.tool))
 
     def _check_names(self, tools: set[str]) -> None:
         """Warn of a misspelt name, which would leave a tool unsealed."""
@@ -84,13 +83,16 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
                 stacklevel=1,
             )
 
-    def _covered(self, tool: BaseTool) -> BaseTool:
+    def _wrapped(self, tool: BaseTool) -> BaseTool:
         off_prompt, accepts = self._off_prompt.get(tool.name), self._accepts.get(tool.name, ())
         if wrapping_of(tool) and off_prompt is None and not accepts:
             return tool
         known = self._copies.get(tool.name)
         if known is None or known[0] is not tool:
-            known = self._copies[tool.name] = tool, cover(tool, self._policy, off_prompt, accepts)
+            known = self._copies[tool.name] = (
+                tool,
+                wrap_tool(tool, self._policy, off_prompt, accepts),
+            )
         return known[1]
 
 

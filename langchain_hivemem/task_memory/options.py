@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from langchain_core.embeddings import Embeddings
-from langchain_core.runnables import Runnable
 
-from langchain_hivemem.embeddings import configured
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.handles import MEMORY_NAME
-from langchain_hivemem.task_memory.catalogue import CATALOGUE
-from langchain_hivemem.task_memory.digests import Model
+from langchain_hivemem.messages.handles import MEMORY_NAME
+from langchain_hivemem.search.embeddings import configured
+from langchain_hivemem.task_memory.tool_schemas import TOOLS
 
 
 def memory_name(name: object) -> str:
@@ -22,26 +20,6 @@ def memory_name(name: object) -> str:
             "periods, dashes or underscores"
         )
     return name
-
-
-def model(llm: object) -> Model | None:
-    if isinstance(llm, str):
-        from langchain.chat_models import init_chat_model
-
-        try:
-            return init_chat_model(llm)
-        except Exception as error:  # Each provider has its own errors, as for a missing key.
-            reason = str(error).partition("\n")[0]
-            raise ArgumentError(
-                f'cannot use llm={llm!r}; pass a chat model, or a name like "openai:gpt-4o-mini" '
-                f"with its provider's package and key in place ({reason})"
-            ) from error
-    if llm is not None and not isinstance(llm, Runnable):
-        raise ArgumentError(
-            f'llm must be a chat model or a name such as "openai:gpt-4o-mini", '
-            f"not a {type(llm).__name__}"
-        )
-    return llm
 
 
 def embeddings(given: object) -> Embeddings | None:
@@ -81,13 +59,13 @@ def names(given: Any, argument: str) -> list[str]:
 
 def tool_names(allowlist: Iterable[str] | None, **needs: object) -> list[str]:
     """Return the tools that are allowed, and whose need is met."""
-    allowed = list(CATALOGUE) if allowlist is None else names(allowlist, "allowlist")
-    if unknown := [name for name in allowed if name not in CATALOGUE]:
+    allowed = list(TOOLS) if allowlist is None else names(allowlist, "allowlist")
+    if unknown := [name for name in allowed if name not in TOOLS]:
         raise ArgumentError(
-            f"allowlist names {unknown[0]!r}; the memory tools are {', '.join(CATALOGUE)}"
+            f"allowlist names {unknown[0]!r}; the memory tools are {', '.join(TOOLS)}"
         )
     return [
         name
-        for name, spec in CATALOGUE.items()
+        for name, spec in TOOLS.items()
         if name in allowed and (spec.needs is None or needs[spec.needs] is not None)
     ]

@@ -1,23 +1,25 @@
 """Replacing what a tool returned, in whichever shape, with stand-ins for it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass, replace
 from operator import is_
 from typing import Any
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
 from langgraph.types import Command
+from pydantic import BaseModel
 
-from langchain_hivemem import pictures
-from langchain_hivemem.task_memory import blocks, previews
+from langchain_hivemem.messages import image_blocks
+from langchain_hivemem.messages.tokens import fits
+from langchain_hivemem.task_memory import content_blocks, previews
 from langchain_hivemem.task_memory.archive import Archive
-from langchain_hivemem.task_memory.budgets import fits
 from langchain_hivemem.task_memory.content import BINARY, Content, as_text, from_bytes, from_text
-from langchain_hivemem.task_memory.runs import Run
-from langchain_hivemem.task_memory.updates import map_tool_messages
+from langchain_hivemem.task_memory.runs import ToolRun
 
 # What a sealed message keeps if it is written as a dict. LangChain keeps any other key as metadata.
 _PLAIN_KEYS = ("role", "type", "id", "name", "tool_call_id", "status")
+_MAX_DEPTH = 4
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Diverter:
     """Diverts the output of one call."""
 
     archive: Archive
-    run: Run
+    run: ToolRun
     threshold: int
     sealed: bool
     derived: bool = False
@@ -84,24 +86,24 @@ class Diverter:
         return diverted
 
     def _content(self, content: Any) -> Any:
-        items = [content] if blocks.is_lone_block(content) else content
-        if not blocks.is_content(items):
+        items = [content] if content_blocks.is_lone_block(content) else content
+        if not content_blocks.is_content(items):
             return self._value(content)
-        rest = [item for item in items if not blocks.is_media(item)]
-        media = [item for item in items if blocks.is_media(item)]
-        joined = blocks.joined(rest)
+        rest = [item for item in items if not content_blocks.is_media(item)]
+        media = [item for item in items if content_blocks.is_media(item)]
+        joined = content_blocks.joined(rest)
         text = self._value(joined) if rest else joined
         kept = [self._medium(item) for item in media]
         if text is joined and all(map(is_, kept, media)):
             return items
-        return blocks.as_content([*(rest if text is joined else [text]), *kept])
+        return content_blocks.as_content([*(rest if text is joined else [text]), *kept])
 
     def _medium(self, item: Any) -> Any:
         if isinstance(item, BINARY):
             return self._value(item)
-        if pictures.is_image(item) and not self.sealed:
+        if image_blocks.is_image(item) and not self.sealed:
             return item
-        data, media_type = blocks.payload(item)
+        data, media_type = content_blocks.payload(item)
         return self.keep(from_bytes(data, media_type)) if data else self._value(item)
 
     def _value(self, value: Any) -> Any:
@@ -120,3 +122,35 @@ class Diverter:
 
     def _handle_for(self, data: bytes) -> str:
         return self.archive.add(from_bytes(data), self.run, sealed=self.sealed).handle
+
+
+def map_tool_messages(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    """Return `value` with `change` applied to each tool message, which may be written as a dict.
+
+    Whatever holds no changed message is returned as the same object.
+    """
+    match value:
+        case ToolMessage() | {"role": "tool", "content": _} | {"type": "tool", "content": _}:
+            return change(value)
+    parts = {} if depth == _MAX_DEPTH or isinstance(value, BaseMessage) else _parts(value)
+    mapped = {key: map_tool_messages(part, change, depth + 1) for key, part in parts.items()}
+    changed = {key: part for key, part in mapped.items() if part is not parts[key]}
+    if not changed:
+        return value
+    if isinstance(value, dict):
+        return mapped
+    if isinstance(value, list | tuple):
+        return type(value)(mapped.values())
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=changed)
+    return replace(value, **changed)
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if type(value) in (list, tuple):
+        return dict(enumerate(value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+    return dict(value) if isinstance(value, BaseModel) else {}

@@ -3,13 +3,13 @@
 import re
 from contextlib import suppress
 
-from langchain_hivemem.task_memory.artifact import Entry, size_text
-from langchain_hivemem.task_memory.budgets import head
+from langchain_hivemem.conventions.text import printable
+from langchain_hivemem.messages.tokens import count_tokens, head
+from langchain_hivemem.tables.columns import quoted
+from langchain_hivemem.tables.grid import TableError
+from langchain_hivemem.tables.table import Table, read_table
+from langchain_hivemem.task_memory.artifact import ArtifactRow, size_text
 from langchain_hivemem.task_memory.content import TABLES, Content
-from langchain_hivemem.task_memory.tables.columns import quoted
-from langchain_hivemem.task_memory.tables.grid import TableError, printable
-from langchain_hivemem.task_memory.tables.table import Table, read_table
-from langchain_hivemem.tokens import count_tokens
 
 # Below the promised 250, which must hold when tokens are estimated too.
 _TOKENS = 200
@@ -19,13 +19,13 @@ _ENCODINGS = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}
 _NEEDLESS_QUOTES = re.compile(r'"([A-Za-z_]\w*)"')
 
 
-def sealed_stand_in(entry: Entry, *, derived: bool) -> str:
+def sealed_stand_in(entry: ArtifactRow, *, derived: bool) -> str:
     """Name a sealed artifact. The size of one made from sealed content would tell of that."""
     facts = "" if derived else f" ({_kind(entry)}, {size_text(entry.size)})"
     return f"Sealed as {entry.handle}{facts}. Pass this handle to a tool."
 
 
-def stand_in(entry: Entry, content: Content) -> str:
+def stand_in(entry: ArtifactRow, content: Content) -> str:
     facts = [_kind(entry), size_text(entry.size)]
     if content.encoding:
         facts.append(f"read as {_ENCODINGS.get(content.encoding, content.encoding)}")
@@ -46,7 +46,7 @@ def stand_in(entry: Entry, content: Content) -> str:
     return f"{message}\nIt starts:\n{printable(start)}…"
 
 
-def _kind(entry: Entry) -> str:
+def _kind(entry: ArtifactRow) -> str:
     return _KINDS.get(entry.media_type, entry.media_type[:30])
 
 

@@ -4,23 +4,24 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from typing import Literal
 
+from langchain_hivemem.conventions.users import ANYONE, Anyone
 from langchain_hivemem.database import Transaction, all_of
-from langchain_hivemem.task_memory.artifact import Entry
+from langchain_hivemem.task_memory.artifact import ArtifactRow
 
 Form = Literal["text", "original"]
 
-_COLUMNS = ", ".join(column.name for column in fields(Entry))
-_MARKS = ", ".join("?" for _ in fields(Entry))
+_COLUMNS = ", ".join(column.name for column in fields(ArtifactRow))
+_MARKS = ", ".join("?" for _ in fields(ArtifactRow))
 _LIVE = "(expires_at IS NULL OR expires_at > ?)"
 
 
 @dataclass(frozen=True)
-class Selection:
-    """The artifacts that meet every condition that is not None."""
+class ArtifactFilter:
+    """The artifacts that meet every condition that is given."""
 
     memory: str | None = None
     namespace: str | None = None
-    user_id: str | None = None
+    user_id: str | Anyone = ANYONE
     thread_id: str | None = None
     used_before: int | None = None
     expired_at: int | None = None
@@ -29,7 +30,7 @@ class Selection:
         conditions = {
             "memory = ?": self.memory,
             "namespace = ?": self.namespace,
-            "user_id = ?": self.user_id,
+            "user_id = ?": None if self.user_id is ANYONE else self.user_id,
             "thread_id = ?": self.thread_id,
             "used_at <= ?": self.used_before,
             "expires_at <= ?": self.expired_at,
@@ -37,7 +38,7 @@ class Selection:
         return all_of(conditions)
 
 
-def insert(tx: Transaction, entry: Entry, chunks: Sequence[tuple[Form, int, bytes]]) -> None:
+def insert(tx: Transaction, entry: ArtifactRow, chunks: Sequence[tuple[Form, int, bytes]]) -> None:
     tx.run(f"INSERT INTO artifacts ({_COLUMNS}) VALUES ({_MARKS})", *astuple(entry))
     tx.run_many(
         "INSERT INTO artifact_chunks (namespace, form, number, data) VALUES (?, ?, ?, ?)",
@@ -45,7 +46,7 @@ def insert(tx: Transaction, entry: Entry, chunks: Sequence[tuple[Form, int, byte
     )
 
 
-def entries(tx: Transaction, selection: Selection, now: int) -> list[Entry]:
+def entries(tx: Transaction, selection: ArtifactFilter, now: int) -> list[ArtifactRow]:
     """Return the artifacts that have not expired, newest first."""
     where, values = selection.where()
     rows = tx.all(
@@ -54,7 +55,7 @@ def entries(tx: Transaction, selection: Selection, now: int) -> list[Entry]:
         *values,
         now,
     )
-    return [Entry(*row) for row in rows]
+    return [ArtifactRow(*row) for row in rows]
 
 
 def chunks(tx: Transaction, namespace: str, form: Form, numbers: range) -> list[bytes]:
@@ -78,12 +79,12 @@ def touch(tx: Transaction, namespace: str, now: int) -> None:
     )
 
 
-def count(tx: Transaction, selection: Selection) -> int:
+def count(tx: Transaction, selection: ArtifactFilter) -> int:
     where, values = selection.where()
     return int(tx.value(f"SELECT count(*) FROM artifacts WHERE {where}", *values))
 
 
-def delete(tx: Transaction, selection: Selection) -> int:
+def delete(tx: Transaction, selection: ArtifactFilter) -> int:
     where, values = selection.where()
     deleted = tx.all(f"DELETE FROM artifacts WHERE {where} RETURNING namespace", *values)
     tx.run_in(

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from langchain_hivemem.arguments import identifier
+from langchain_hivemem.conventions.arguments import identifier, optional
+from langchain_hivemem.conventions.users import thread_of, user_of
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.users import user_of
 
 Level = bool | Literal["auto"]
 
@@ -14,7 +14,7 @@ _LOOSE_TO_TIGHT = (False, "auto", True)
 
 
 @dataclass(frozen=True)
-class Run:
+class ToolRun:
     user_id: str | None = None
     thread_id: str | None = None
     off_prompt: Level = False
@@ -22,12 +22,11 @@ class Run:
     tool: str | None = None
 
 
-def run_of(config: Mapping[str, Any] | None, tool: str | None, *, require_user: bool) -> Run:
-    configurable = (config or {}).get("configurable") or {}
-    thread_id, off_prompt = configurable.get("thread_id"), configurable.get("off_prompt")
-    return Run(
+def run_of(config: Mapping[str, Any] | None, tool: str | None, *, require_user: bool) -> ToolRun:
+    off_prompt = ((config or {}).get("configurable") or {}).get("off_prompt")
+    return ToolRun(
         user_of(config, required=require_user),
-        None if thread_id in (None, "") else identifier(str(thread_id), "thread_id"),
+        optional(identifier, thread_of(config), "thread_id"),
         level(off_prompt, default=False),
         tool,
     )

@@ -1,62 +1,25 @@
-"""Running code that holds sealed content, so that the run around it sees none."""
+"""Sealing the errors of code that holds sealed content, because they can quote it."""
 
 import traceback
-from contextvars import Context, copy_context
 from functools import cache
 
-from langchain_core.runnables import RunnableConfig
-from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import ToolException
-from langchain_core.tracers.context import _configure_hooks, tracing_v2_callback_var
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
-from langsmith.run_helpers import tracing_context
 from pydantic_core import PydanticCustomError, ValidationError
 
 from langchain_hivemem.errors import HiveMemError, StorageError
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.content import from_text
-from langchain_hivemem.task_memory.runs import Run
+from langchain_hivemem.task_memory.runs import ToolRun
 
-# Of LangGraph's own keys, those that `interrupt`, the store and the stream writer need. Any other,
-# known or not, could carry an inner graph's state to the outer one's stream, cache or saver.
-_KEPT = {f"__pregel_{name}" for name in ("scratchpad", "send", "read", "runtime", "task_id")}
-# An inner graph obeys this, and does not fall back on its own saver with the outer thread's id.
-_NO_CHECKPOINTER = {"__pregel_checkpointer": None}
 _MAX_TRACEBACK = 1_000_000
-
-
-def quiet_config(config: RunnableConfig) -> RunnableConfig:
-    """Return a run's config without its callbacks, its stream and its checkpointer."""
-    configurable = config.get("configurable") or {}
-    kept = {
-        key: value
-        for key, value in configurable.items()
-        if key in _KEPT or not key.startswith("__pregel_")
-    }
-    if "__pregel_task_id" in kept:
-        kept |= _NO_CHECKPOINTER
-    quiet = config.copy()
-    quiet.pop("run_id", None)
-    quiet["callbacks"], quiet["configurable"] = None, kept
-    return quiet
-
-
-def quiet_context(config: RunnableConfig) -> Context:
-    """Return a context in which models and graphs inherit only `config`, and are not traced."""
-    with tracing_context(enabled=False, parent=False):
-        context = copy_context()
-    context.run(var_child_runnable_config.set, config)
-    context.run(tracing_v2_callback_var.set, None)
-    for hook, *_ in _configure_hooks:  # Callbacks that a `with` block has set, as `collect_runs`.
-        context.run(hook.set, None)
-    return context
 
 
 def is_control_flow(error: BaseException) -> bool:
     return isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
 
 
-def sealed_error(error: Exception, archive: Archive, run: Run) -> Exception:
+def sealed_error(error: Exception, archive: Archive, run: ToolRun) -> Exception:
     """Return an error to raise in place of one that may quote sealed content.
 
     Raise it outside the `except` block, or Python attaches the first as its context.

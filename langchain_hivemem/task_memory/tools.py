@@ -1,4 +1,4 @@
-"""The model's tools: who may open what, and what of the result the model may see."""
+"""The model's tools: checking access to a handle, and sealing or bounding each answer."""
 
 import operator
 from collections.abc import Sequence
@@ -9,25 +9,22 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, ToolException
 from pydantic import PrivateAttr
 
+from langchain_hivemem.compat.runs import quiet_config, quiet_context
+from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.errors import ArgumentError, HiveMemError
+from langchain_hivemem.messages.tokens import fits
+from langchain_hivemem.tables.grid import TableError
 from langchain_hivemem.task_memory.actions import Actions, Product
-from langchain_hivemem.task_memory.artifact import Entry
-from langchain_hivemem.task_memory.budgets import fits
+from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.calls import Policy
-from langchain_hivemem.task_memory.catalogue import CATALOGUE
 from langchain_hivemem.task_memory.content import from_text
 from langchain_hivemem.task_memory.outputs import Diverter
-from langchain_hivemem.task_memory.runs import Level, Run, run_of, tightest
-from langchain_hivemem.task_memory.sealing import (
-    is_control_flow,
-    quiet_config,
-    quiet_context,
-    sealed_error,
-)
-from langchain_hivemem.task_memory.tables.grid import TableError, printable
+from langchain_hivemem.task_memory.runs import Level, ToolRun, run_of, tightest
+from langchain_hivemem.task_memory.sealing import is_control_flow, sealed_error
+from langchain_hivemem.task_memory.tool_schemas import TOOLS
 
 
-class Refusal(ToolException, HiveMemError):
+class ToolRefusal(ToolException, HiveMemError):
     """An error that the model is shown, and can act on."""
 
 
@@ -39,7 +36,7 @@ class Toolbox:
     off_prompt: Level = "auto"
 
     def tool(self, name: str) -> "MemoryTool":
-        spec = CATALOGUE[name]
+        spec = TOOLS[name]
         tool = MemoryTool(
             name=name,
             description=spec.description,
@@ -60,7 +57,7 @@ class Toolbox:
             if quiet and name == "memory_read":
                 return self._alternatives(entry)
             call = quiet_context(quiet_config(config)).run if quiet else operator.call
-            made = call(CATALOGUE[name].action, self.actions, entry, **arguments)
+            made = call(TOOLS[name].action, self.actions, entry, **arguments)
             if not isinstance(made, Product):
                 return made
             sealed = quiet and level is not False
@@ -72,16 +69,18 @@ class Toolbox:
             failure = self._failure(error, run, quiet, released=level is False)
         raise failure
 
-    def _failure(self, error: Exception, run: Run, sealed: bool, *, released: bool) -> Exception:
+    def _failure(
+        self, error: Exception, run: ToolRun, sealed: bool, *, released: bool
+    ) -> Exception:
         if isinstance(error, TableError) and sealed and not released:
-            return Refusal(f"Error: {error.discreet}")
+            return ToolRefusal(f"Error: {error.discreet}")
         if isinstance(error, ArgumentError):
-            return Refusal(printable(f"Error: {error}"))
+            return ToolRefusal(printable(f"Error: {error}"))
         if sealed and not is_control_flow(error):
             return sealed_error(error, self.policy.archive, run)
         return error
 
-    def _alternatives(self, entry: Entry) -> str:
+    def _alternatives(self, entry: ArtifactRow) -> str:
         usable = [
             name
             for name in self.names

@@ -11,8 +11,8 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Overwrite
 
 from langchain_hivemem import HiveSaver
-from langchain_hivemem.clock import Clock
-from langchain_hivemem.repair import NO_RESULT
+from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.messages.repair import NO_RESULT
 from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with, texts
 from tests.support.files import contents
 

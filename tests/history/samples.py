@@ -8,7 +8,7 @@ from functools import cache
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from PIL import Image
 
-from langchain_hivemem.history.counting import ModelMeter
+from langchain_hivemem.messages.counting import ModelMeter
 
 HANDLE = "hive://TaskMemory/" + "0123456789abcdef" * 2
 

@@ -9,7 +9,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
 from langchain_hivemem import HiveMemError, MessageWindow
-from langchain_hivemem.tokens import count_tokens
+from langchain_hivemem.messages.tokens import count_tokens
 from tests.history.samples import calling, chat, count_message_tokens, exchange, image, texts, words
 from tests.support.models import ScriptedModel
 from tests.support.openai_server import OpenAIServer, tool_call

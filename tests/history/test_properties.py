@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_hivemem import HiveChatMessageHistory, MessageWindow
-from langchain_hivemem.history.images import count_images
-from langchain_hivemem.turns import starts_turn
+from langchain_hivemem.messages.images import count_images
+from langchain_hivemem.messages.turns import starts_turn
 from tests.history.conversations import conversations, options
 from tests.history.samples import count_message_tokens
 from tests.support.openai_server import OpenAIServer

@@ -6,7 +6,7 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_hivemem import HiveMemError, MessageWindow
-from langchain_hivemem.history.images import count_images
+from langchain_hivemem.messages.images import count_images
 from tests.history.samples import (
     HANDLE,
     calling,

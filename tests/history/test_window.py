@@ -12,8 +12,8 @@ from langchain_core.messages import (
 from langchain_core.prompts import ChatPromptTemplate
 
 from langchain_hivemem import HiveMemError, MessageWindow
-from langchain_hivemem.history.images import size_of
-from langchain_hivemem.repair import NO_RESULT
+from langchain_hivemem.messages.images import size_of
+from langchain_hivemem.messages.repair import NO_RESULT
 from tests.history.samples import calling, chat, exchange, image, replayed, texts
 from tests.support.models import ScriptedModel
 from tests.support.processes import run_python

@@ -3,9 +3,9 @@ from datetime import UTC, date, datetime, timedelta
 import pytest
 
 from langchain_hivemem import HiveMemError, HiveStore, Note, Notes
-from langchain_hivemem.tokens import count_tokens
-from tests.notes.conftest import texts
+from langchain_hivemem.messages.tokens import count_tokens
 from tests.support.files import files_holding
+from tests.support.notes import texts
 
 
 def test_a_note_comes_back_with_every_field(store, clock):

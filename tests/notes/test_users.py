@@ -5,8 +5,8 @@ from langchain_core.runnables import RunnableLambda
 from langchain_hivemem import HiveMemError, Notes
 from langchain_hivemem.database import Database
 from langchain_hivemem.notes import erasure
-from tests.notes.conftest import texts
 from tests.support.files import contents, files_holding
+from tests.support.notes import texts
 
 
 def as_user(notes, user_id, project="shop"):

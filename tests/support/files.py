@@ -9,7 +9,7 @@ from pathlib import Path
 
 import zstandard
 
-from langchain_hivemem.checkpoints.storage import compression
+from langchain_hivemem.checkpoints.storage import codec
 
 
 def contents(folder):
@@ -32,8 +32,8 @@ def files_holding(folder, text):
 
 
 def decompressed(data):
-    decompressor = zstandard.ZstdDecompressor(compression.DICTIONARY)
-    for frame in re.finditer(re.escape(compression.MAGIC), data):
+    decompressor = zstandard.ZstdDecompressor(codec.DICTIONARY)
+    for frame in re.finditer(re.escape(codec.MAGIC), data):
         with suppress(zstandard.ZstdError):
             yield decompressor.decompressobj().decompress(
                 data[frame.start() : frame.start() + 4096]

@@ -8,8 +8,8 @@ from langchain_core.messages import ToolMessage
 from langgraph.types import Command
 
 from langchain_hivemem import TaskMemory
+from langchain_hivemem.messages.tokens import count_tokens
 from langchain_hivemem.task_memory import content
-from langchain_hivemem.tokens import count_tokens
 from tests.task_memory.samples import LONG, handle_in, handles_in, image_block, png, returning, run
 
 PNG_URL = "data:image/png;base64," + base64.b64encode(png()).decode()

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from langchain_hivemem.tokens import count_tokens
+from langchain_hivemem.messages.tokens import count_tokens
 from tests.task_memory.samples import LONG, png, returning, run
 
 TABLE = "region,amount,day\n" + "north,12.50,2026-01-31\n" * 3000

@@ -19,7 +19,7 @@ from langsmith.utils import tracing_is_enabled
 from pydantic import BaseModel
 
 from langchain_hivemem import HiveMemError, TaskMemory
-from langchain_hivemem.task_memory.sealing import quiet_context
+from langchain_hivemem.compat.runs import quiet_context
 from tests.support.models import ScriptedModel, call
 from tests.task_memory.samples import LONG, MARKER, handle_in, returning, run, use
 

@@ -9,7 +9,7 @@ from langchain.agents import create_agent
 from PIL import Image
 
 from langchain_hivemem import TaskMemory
-from langchain_hivemem.tokens import count_tokens
+from langchain_hivemem.messages.tokens import count_tokens
 from tests.support.models import ScriptedModel, call
 from tests.support.openai_server import OpenAIServer
 from tests.task_memory.samples import LONG, handle_in, png, use

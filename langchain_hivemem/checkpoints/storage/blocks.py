@@ -1,21 +1,116 @@
-"""The rows that hold a thread's items.
+"""The rows that hold a thread's items, and what a saver keeps of them in memory.
 
 A write adds one small block. Every 64 items the small blocks merge into one, which compresses
 about a third better and loads in one piece.
+
+The cache holds only immutable bytes, filed by content or checked against the database on each
+call. So another process, or a transaction that fails, can only cause a miss.
 """
 
 import secrets
+import threading
 from bisect import bisect_left, bisect_right
+from collections import OrderedDict
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
-from langchain_hivemem.checkpoints.storage import compression, queries
-from langchain_hivemem.checkpoints.storage.cache import Labels, ThreadCache
-from langchain_hivemem.checkpoints.storage.codec import Codec, Typed
+from langchain_hivemem.checkpoints.storage import queries
+from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, compress, decompress
 from langchain_hivemem.database import Transaction
 
 _ITEMS_PER_BLOCK = 64
 _MAX_MERGED_BYTES = 32_768  # A larger block stays alone, so that reading its neighbours skips it.
 _MERGED_LEVEL = 12
+
+# What Python's objects take, beside the bytes that they hold.
+_THREAD_BYTES = 8000
+_LABEL_BYTES = 370
+_ENTRY_BYTES = 200
+
+
+@dataclass
+class Labels:
+    """What is known of every item in a thread without opening its block. Item 0 is unused."""
+
+    revision: int | None = None
+    digests: list[bytes] = field(default_factory=lambda: [b""])
+    names: list[bytes] = field(default_factory=lambda: [b""])
+    """The digest of a message's id."""
+    times: list[int] = field(default_factory=lambda: [0])
+    first_times: list[int] = field(default_factory=lambda: [0])
+    """The time of the first item of the same name."""
+    block_starts: list[int] = field(default_factory=list)
+    number_by_digest: dict[bytes, int] = field(default_factory=dict)
+    time_by_name: dict[bytes, int] = field(default_factory=dict)
+    last_saved: Any = None
+    """The checkpoint that this saver stored last. Pruning drops it, with these labels."""
+
+    def extend(
+        self, digests: list[bytes], names: list[bytes], times: list[int], first_times: list[int]
+    ) -> None:
+        start = len(self.digests)
+        self.digests += digests
+        self.names += names
+        self.times += times
+        self.first_times += first_times
+        self.number_by_digest.update(zip(digests, range(start, len(self.digests)), strict=True))
+        self.time_by_name.update(zip(names, first_times, strict=True))
+
+
+@dataclass
+class ThreadCache:
+    secret: bytes
+    limit: int
+    labels: Labels = field(default_factory=Labels)
+    payloads: dict[bytes, Typed] = field(default_factory=dict)
+    """By digest."""
+    digests: dict[bytes, bytes] = field(default_factory=dict)
+    """By the bytes of a plain message."""
+    _held: int = 0
+
+    @property
+    def size(self) -> int:
+        return _THREAD_BYTES + _LABEL_BYTES * len(self.labels.digests) + self._held
+
+    def keep_payload(self, digest: bytes, payload: Typed) -> None:
+        if self._make_room(len(payload[1])):
+            self.payloads[digest] = payload
+
+    def keep_digest(self, packed: bytes, digest: bytes) -> None:
+        payload = self.payloads.get(digest)
+        shared = payload is not None and payload[1] == packed
+        if packed not in self.digests and self._make_room(0 if shared else len(packed)):
+            self.digests[payload[1] if payload and shared else packed] = digest
+
+    def _make_room(self, size: int) -> bool:
+        if fits := self.size + size + _ENTRY_BYTES <= self.limit:
+            self._held += size + _ENTRY_BYTES
+        return fits
+
+
+class Cache:
+    """The threads that were used last. Use it only inside a transaction, which a fork waits for."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._threads: OrderedDict[object, tuple[ThreadCache, int]] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: object) -> ThreadCache | None:
+        found = self._threads.get(key)
+        return found[0] if found else None
+
+    def put(self, key: object, thread: ThreadCache) -> None:
+        size = thread.size
+        with self._lock:
+            self._size -= self._threads.pop(key, (None, 0))[1]
+            if size <= self.limit:
+                self._threads[key] = (thread, size)
+                self._size += size
+            while self._size > self.limit:
+                self._size -= self._threads.popitem(last=False)[1][1]
 
 
 class Blocks:
@@ -107,7 +202,7 @@ class Blocks:
             else (b"", b"", 0, 0)
             for n, payload in enumerate(payloads, start)
         ]
-        columns = compression.compress(list(zip(*entries, strict=True)))
+        columns = compress(list(zip(*entries, strict=True)))
         body = self._codec.seal(payloads, level)
         queries.insert_block(self._tx, self._thread, start, columns, body)
 
@@ -117,7 +212,7 @@ class Blocks:
             if start != len(labels.digests):
                 raise LookupError(f"the block before item {start} is missing")
             labels.block_starts.append(start)
-            labels.extend(*compression.decompress(columns))
+            labels.extend(*decompress(columns))
         return labels
 
     def _start_of(self, number: int) -> int:

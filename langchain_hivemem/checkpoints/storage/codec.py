@@ -1,24 +1,67 @@
-"""The user's `serde`, taken apart so that rows are compressed before they are encrypted."""
+"""From values to the bytes of a row: serialized, compressed and, if `serde` says so, encrypted.
+
+The user's `serde` is taken apart, so that a row is compressed before it is encrypted.
+"""
 
 import logging
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import ormsgpack
+import zstandard
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
-from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2, JsonPlusSerializer
+from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
 
-from langchain_hivemem.checkpoints.storage import compression
+from langchain_hivemem.compat.checkpoints import is_stock_serializer
 from langchain_hivemem.errors import HiveMemError, StorageError
 
 logger = logging.getLogger(__name__)
 
 Typed = Sequence[Any]
 """What a serializer makes of a value: the name of an encoding, and bytes."""
+
+MAGIC = zstandard.FRAME_HEADER
+
+# Part of the format: stored rows refer to these bytes, so they never change. Most rows are a few
+# hundred bytes of LangGraph's own field names, too short to compress without a dictionary.
+DICTIONARY = zstandard.ZstdCompressionDict(
+    b"".join(
+        map(
+            ormsgpack.packb,
+            [
+                ["langchain_core.messages.human", "HumanMessage", "model_validate_json"],
+                ["langgraph.types", "Send", "Interrupt", "__interrupt__", "__resume__"],
+                {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0, "model_provider": ""},
+                {"name": "", "args": {}, "id": "call_", "type": "tool_call", "text": "lc_run--"},
+                {"content": "", "additional_kwargs": {}, "response_metadata": {}, "type": "human"},
+                {"name": None, "id": "", "tool_call_id": "", "artifact": None, "status": "success"},
+                {"tool_calls": [], "invalid_tool_calls": [], "usage_metadata": None},
+                ["~__pregel_push, 0000000000, 0000000000", "__pregel_tasks", "__no_writes__"],
+                ["~__pregel_pull, __start__", "~__pregel_pull, model", "~__pregel_pull, tools"],
+                {"counters_since_delta_snapshot": {"messages": [1, 1]}, "run_id": ""},
+                {"ls_integration": "langchain_create_agent", "history_key": "", "user_id": ""},
+                {"source": "input", "step": 0, "parents": {}, "branch:to:agent": ["null", b""]},
+                {"source": "loop", "updated_channels": ["branch:to:model", "messages"]},
+                {"v": 4, "ts": "2026-01-01T00:00:00.000000+00:00", "msgpack": ["null", b""]},
+                {"channel_versions": {"__start__": 1, "messages": 1, "branch:to:tools": 1}},
+                {"versions_seen": {"__input__": {}, "__start__": {"__start__": 1}}},
+                {"model": {"branch:to:model": 1}, "tools": {"branch:to:tools": 1}},
+            ],
+        )
+    ),
+    dict_type=zstandard.DICT_TYPE_RAWCONTENT,
+)
+
+
+# zstd's objects are slow to make, and serve one thread at a time. LangGraph starts new threads
+# for each run, so idle ones wait here and not in thread-local storage.
+_compressors: dict[int, list[zstandard.ZstdCompressor]] = defaultdict(list)
+_decompressors: list[zstandard.ZstdDecompressor] = []
 
 
 class UnreadableThread(StorageError):
@@ -34,7 +77,7 @@ class Codec:
             self._cipher, serde = serde.cipher, serde.serde
         self._serde = serde
         # For plain values LangGraph's serializer is msgpack itself. Any other may do more.
-        self.is_stock = type(serde) is JsonPlusSerializer and not serde._custom_unpack_ext_hook
+        self.is_stock = is_stock_serializer(serde)
 
     def dumps(self, value: object) -> Typed:
         encoding, data = self._serde.dumps_typed(value)
@@ -49,16 +92,16 @@ class Codec:
 
     def seal(self, record: object, level: int = 3) -> bytes:
         """Return a record of plain values as a row's body."""
-        body = compression.compress(record, level)
+        body = compress(record, level)
         return ormsgpack.packb(self._cipher.encrypt(body)) if self._cipher else body
 
     def unseal(self, body: bytes) -> Any:
-        if not body.startswith(compression.MAGIC):
+        if not body.startswith(MAGIC):
             cipher_name, encrypted = ormsgpack.unpackb(body)
             if self._cipher is None:
                 raise ValueError(f"it is encrypted with {cipher_name}")
             body = self._cipher.decrypt(cipher_name, encrypted)
-        return compression.decompress(body)
+        return decompress(body)
 
 
 @contextmanager
@@ -85,3 +128,24 @@ def _check_class(code: int, data: bytes) -> None:
 @cache
 def _warn_of_missing(name: str) -> None:
     logger.warning("%s cannot be imported, so a checkpoint gives its fields as a dict", name)
+
+
+def compress(record: object, level: int = 3) -> bytes:
+    """Return a record of plain values as bytes."""
+    try:
+        compressor = _compressors[level].pop()
+    except IndexError:
+        compressor = zstandard.ZstdCompressor(level, DICTIONARY, write_checksum=True)
+    data = compressor.compress(ormsgpack.packb(record))
+    _compressors[level].append(compressor)
+    return data
+
+
+def decompress(data: bytes) -> Any:
+    try:
+        decompressor = _decompressors.pop()
+    except IndexError:
+        decompressor = zstandard.ZstdDecompressor(DICTIONARY)
+    record = ormsgpack.unpackb(decompressor.decompress(data))
+    _decompressors.append(decompressor)
+    return record

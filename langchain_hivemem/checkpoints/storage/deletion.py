@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from datetime import timedelta
 from hashlib import blake2b
 
-from langchain_hivemem.arguments import duration, identifier
 from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.queries import Selection, ThreadRow
-from langchain_hivemem.clock import Clock
+from langchain_hivemem.checkpoints.storage.queries import ThreadFilter, ThreadRow
+from langchain_hivemem.conventions.arguments import duration, identifier
+from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.database import Database, Transaction
 
 _LOCK = "deleting threads"
@@ -19,19 +19,19 @@ def lock_name(thread_id: str) -> str:
     return f"thread {thread_id}"
 
 
-def of_user(user_id: object) -> Selection:
-    return Selection(user_id=identifier(user_id, "user_id"))
+def of_user(user_id: object) -> ThreadFilter:
+    return ThreadFilter(user_id=identifier(user_id, "user_id"))
 
 
-def idle_for(older_than: timedelta, clock: Clock) -> Selection:
-    return Selection(unused_since=clock.now() - duration(older_than, "older_than"))
+def idle_for(older_than: timedelta, clock: Clock) -> ThreadFilter:
+    return ThreadFilter(unused_since=clock.now() - duration(older_than, "older_than"))
 
 
-def count(database: Database, selection: Selection) -> int:
+def count(database: Database, selection: ThreadFilter) -> int:
     return len(_select(database, selection))
 
 
-def delete(database: Database, now: int, *selections: Selection, rewrite: bool = False) -> int:
+def delete(database: Database, now: int, *selections: ThreadFilter, rewrite: bool = False) -> int:
     """Delete threads, and return how many. No serializer or key is needed."""
     deleted = sum(_delete_selected(database, selection, now) for selection in selections)
     if deleted or rewrite:  # An earlier deletion may have left traces.
@@ -46,7 +46,7 @@ def sweep(database: Database, now: int) -> None:
     if has_old_marks:
         with database.write(_LOCK) as tx:
             queries.drop_old_marks(tx, now - _MARK_LIFETIME)
-    delete(database, now, Selection(expired_at=now))
+    delete(database, now, ThreadFilter(expired_at=now))
 
 
 def delete_rows(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
@@ -57,8 +57,8 @@ def delete_rows(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
     queries.delete_threads(tx, ids)
 
 
-def turn_away_checkpoint(tx: Transaction, row: ThreadRow, checkpoint_id: str, now: int) -> bool:
-    """Say whether a checkpoint with no stored parent goes on from a deleted thread."""
+def reject_checkpoint(tx: Transaction, row: ThreadRow, checkpoint_id: str, now: int) -> bool:
+    """Reject a checkpoint with no stored parent, if it continues a deleted thread. Say if so."""
     last = queries.last_deleted_checkpoint(tx, _digest(row))
     if last is None:
         return False
@@ -68,15 +68,15 @@ def turn_away_checkpoint(tx: Transaction, row: ThreadRow, checkpoint_id: str, no
     return True
 
 
-def turn_away_writes(tx: Transaction, row: ThreadRow, checkpoint_id: str) -> bool:
-    """Say whether writes belong to a deleted thread. A new run's checkpoint has a later id."""
+def reject_writes(tx: Transaction, row: ThreadRow, checkpoint_id: str) -> bool:
+    """Reject writes that belong to a deleted thread, and say if so. A new run's id is later."""
     if row.started or checkpoint_id > (queries.last_deleted_checkpoint(tx, _digest(row)) or ""):
         return False
     queries.delete_threads(tx, [row.id])
     return True
 
 
-def _delete_selected(database: Database, selection: Selection, now: int) -> int:
+def _delete_selected(database: Database, selection: ThreadFilter, now: int) -> int:
     rows, deleted = _select(database, selection), 0
     for start in range(0, len(rows), _THREADS_PER_TRANSACTION):
         batch = rows[start : start + _THREADS_PER_TRANSACTION]
@@ -89,7 +89,7 @@ def _delete_selected(database: Database, selection: Selection, now: int) -> int:
     return deleted
 
 
-def _select(database: Database, selection: Selection) -> list[ThreadRow]:
+def _select(database: Database, selection: ThreadFilter) -> list[ThreadRow]:
     with database.read() as tx:
         return queries.threads(tx, selection)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from langchain_hivemem.checkpoints.storage.thread import Saved, Thread, Write
+from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, Write
 from langchain_hivemem.checkpoints.storage.values import Reference
 
 
@@ -14,7 +14,9 @@ class DeltaHistory:
     """Oldest first."""
 
 
-def histories(thread: Thread, saved: Saved, channels: Collection[str]) -> dict[str, DeltaHistory]:
+def histories(
+    thread: Thread, saved: StoredCheckpoint, channels: Collection[str]
+) -> dict[str, DeltaHistory]:
     line = ancestors_needed(thread, saved, channels)
     writes = thread.writes(saved.namespace, [ancestor.id for ancestor in line])
     found = {}
@@ -27,7 +29,9 @@ def histories(thread: Thread, saved: Saved, channels: Collection[str]) -> dict[s
     return found
 
 
-def ancestors_needed(thread: Thread, saved: Saved, channels: Collection[str]) -> list[Saved]:
+def ancestors_needed(
+    thread: Thread, saved: StoredCheckpoint, channels: Collection[str]
+) -> list[StoredCheckpoint]:
     """Return a checkpoint's ancestors, nearest first, until each channel has had a snapshot."""
     line, wanted = [], set(channels)
     for ancestor in thread.ancestors(saved) if wanted else ():
@@ -37,7 +41,7 @@ def ancestors_needed(thread: Thread, saved: Saved, channels: Collection[str]) ->
     return line
 
 
-def rebuilt_channels(thread: Thread, saved: Saved) -> set[str]:
+def rebuilt_channels(thread: Thread, saved: StoredCheckpoint) -> set[str]:
     """Return the delta channels that have been written, but have no snapshot in `saved`."""
     checkpoint, metadata = thread.header(saved)
     written = checkpoint["channel_versions"].keys() - saved.channels.keys()

@@ -1,7 +1,12 @@
-"""A thread's messages and larger values, each stored once and known by its number."""
+"""A thread's messages and larger values, each stored once and known by its number.
+
+A list of numbers packs into a few bytes however long it is, as runs of consecutive ones. Edits,
+other values and writes that arrive out of order break the runs, so each 16 become an item, a
+*link*, that points to the link before. Lists with a common beginning share their links.
+"""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
@@ -9,11 +14,10 @@ from typing import Any
 import ormsgpack
 
 from langchain_hivemem.checkpoints.storage import plain_messages
-from langchain_hivemem.checkpoints.storage.blocks import Blocks
-from langchain_hivemem.checkpoints.storage.cache import Labels, ThreadCache
+from langchain_hivemem.checkpoints.storage.blocks import Blocks, Labels, ThreadCache
 from langchain_hivemem.checkpoints.storage.codec import Codec, Typed
 from langchain_hivemem.checkpoints.storage.plain_messages import id_of
-from langchain_hivemem.text import to_stored
+from langchain_hivemem.conventions.text import to_stored
 
 # The encodings that are the saver's own, beside those of `serde`.
 _PLAIN_MESSAGE = "hivemem-message"
@@ -116,3 +120,45 @@ class Items:
         # Keyed, or the digests of an encrypted thread would confirm a guess at its content.
         salt = repeat.to_bytes(8)
         return blake2b(data, digest_size=12, key=self.cache.secret, salt=salt).digest()
+
+
+Packed = list[int]
+"""The newest link's number or 0, then the start and the length of each run after it."""
+
+
+_LINK_SIZE = 2 * 16
+
+
+def pack_numbers(numbers: Sequence[int], items: Items) -> Packed:
+    runs: list[int] = []
+    expected = None
+    for number in numbers:
+        if number == expected:
+            runs[-1] += 1
+        else:
+            runs += (number, 1)
+        expected = number + 1
+    link = start = 0
+    while len(runs) - start > _LINK_SIZE:  # The last run may still grow, so it is never linked.
+        data = ormsgpack.packb([link, *runs[start : start + _LINK_SIZE]])
+        link, start = items.number(Serialized((NUMBERS, data))), start + _LINK_SIZE
+    return [link, *runs[start:]]
+
+
+def unpack_numbers(packed: Packed, items: Items) -> list[int]:
+    numbers: list[int] = []
+    for part in reversed(list(_parts(packed, items))):
+        for start, length in zip(part[1::2], part[2::2], strict=True):
+            numbers += range(start, start + length)
+    return numbers
+
+
+def numbers_used(packed: Packed, items: Items) -> list[int]:
+    return [part[0] for part in _parts(packed, items) if part[0]] + unpack_numbers(packed, items)
+
+
+def _parts(packed: Packed, items: Items) -> Iterator[Packed]:
+    yield packed
+    while packed[0]:
+        [packed] = items.load([packed[0]])
+        yield packed

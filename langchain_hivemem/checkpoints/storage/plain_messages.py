@@ -9,7 +9,8 @@ from typing import Any
 
 import ormsgpack
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
-from pydantic import BaseModel
+
+from langchain_hivemem.compat import models
 
 _CLASSES: dict[str, type[BaseMessage]] = {
     "human": HumanMessage,
@@ -27,17 +28,8 @@ _ONLY_PLAIN = (
     | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
-# What pydantic's own constructor ends by doing. The values were validated when they were stored.
-_new, _unpackb = object.__new__, ormsgpack.unpackb
-_set_fields, _set_extra, _set_names, _set_private = (
-    vars(BaseModel)[slot].__set__
-    for slot in (
-        "__dict__",
-        "__pydantic_extra__",
-        "__pydantic_fields_set__",
-        "__pydantic_private__",
-    )
-)
+_build, _extra_of = models.fastest()
+_unpackb = ormsgpack.unpackb
 
 
 def pack_all(messages: Iterable[Any]) -> list[bytes] | None:
@@ -46,11 +38,10 @@ def pack_all(messages: Iterable[Any]) -> list[bytes] | None:
     Equal bytes mean an unchanged message. Comparing objects would miss a change made in place,
     and `==` takes `1` for `True`.
     """
-    packb, kinds = ormsgpack.packb, _KINDS
+    packb, kinds, extra_of = ormsgpack.packb, _KINDS, _extra_of
     try:
         return [
-            packb((kinds[type(m)], m.__dict__, m.__pydantic_extra__), None, _ONLY_PLAIN)
-            for m in messages
+            packb((kinds[type(m)], m.__dict__, extra_of(m)), None, _ONLY_PLAIN) for m in messages
         ]
     except (KeyError, ormsgpack.MsgpackEncodeError):
         return None
@@ -68,7 +59,7 @@ def validated(packed: bytes) -> tuple[bytes | None, str | None]:
     """
     kind, fields, extra = _unpackb(packed)
     try:
-        loaded = pack(_CLASSES[kind](**fields | (extra or {})))
+        loaded = pack(models.validating(_CLASSES[kind], fields, extra))
     except Exception:  # The serializer has its own way with these.
         loaded = None
     return packed if loaded == packed else loaded, id_of(fields)
@@ -82,12 +73,7 @@ def id_of(message: object) -> str | None:
 def unpack(packed: bytes) -> BaseMessage:
     """Return a new message that shares nothing with any other."""
     kind, fields, extra = _unpackb(packed)
-    names = _FIELDS[kind]
-    if fields.keys() != names:  # Another version of langchain-core wrote it.
-        return _CLASSES[kind](**fields | (extra or {}))
-    message = _new(_CLASSES[kind])
-    _set_fields(message, fields)
-    _set_extra(message, extra)
-    _set_names(message, names.union(extra) if extra else names.copy())
-    _set_private(message, None)
+    # Another version of langchain-core may have written other fields.
+    build = _build if fields.keys() == _FIELDS[kind] else models.validating
+    message: BaseMessage = build(_CLASSES[kind], fields, extra)
     return message

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from langchain_hivemem.checkpoints.storage import deletion, deltas, queries, sequences, transcripts
-from langchain_hivemem.checkpoints.storage.thread import Saved, Thread
+from langchain_hivemem.checkpoints.storage import deletion, deltas, queries, transcripts
+from langchain_hivemem.checkpoints.storage.items import numbers_used
+from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
 from langchain_hivemem.checkpoints.storage.values import TRANSCRIPT, has_tag, items_used
 
-Choice = Callable[[list[Saved]], list[Saved]]
+Choice = Callable[[list[StoredCheckpoint]], list[StoredCheckpoint]]
 
 
-def latest_of_each_namespace(checkpoints: list[Saved]) -> list[Saved]:
+def latest_of_each_namespace(checkpoints: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
     return list({saved.namespace: saved for saved in checkpoints}.values())
 
 
@@ -30,11 +31,13 @@ def keep(thread: Thread, choose: Choice) -> None:
     thread.items.blocks.keep_only(_items_used(thread, kept.values()))
 
 
-def _key(saved: Saved) -> tuple[str, str]:
+def _key(saved: StoredCheckpoint) -> tuple[str, str]:
     return saved.namespace, saved.id
 
 
-def _delta_ancestors(thread: Thread, kept: dict[tuple[str, str], Saved]) -> list[Saved]:
+def _delta_ancestors(
+    thread: Thread, kept: dict[tuple[str, str], StoredCheckpoint]
+) -> list[StoredCheckpoint]:
     # A checkpoint whose parent stays needs no more than the parent does.
     return [
         ancestor
@@ -46,11 +49,11 @@ def _delta_ancestors(thread: Thread, kept: dict[tuple[str, str], Saved]) -> list
     ]
 
 
-def _items_used(thread: Thread, checkpoints: Iterable[Saved]) -> set[int]:
+def _items_used(thread: Thread, checkpoints: Iterable[StoredCheckpoint]) -> set[int]:
     used: set[int] = set()
     heads: dict[tuple[str, str], int] = {}
     for saved in checkpoints:
-        used.update(sequences.items_used(saved.aged_out or [0], thread.items))
+        used.update(numbers_used(saved.aged_out or [0], thread.items))
         for reference in saved.channels.values():
             used.update(items_used(reference, thread.items))
             if has_tag(reference, TRANSCRIPT):
@@ -69,5 +72,5 @@ def _cut_transcripts(thread: Thread, heads: dict[tuple[str, str], int]) -> set[i
     for key, transcript in stored.items():
         if transcript:
             packed = transcripts.save(thread, *key, transcripts.up_to(transcript, heads[key]))
-            used.update(sequences.items_used(packed, thread.items))
+            used.update(numbers_used(packed, thread.items))
     return used

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
+from langchain_hivemem.conventions.users import ANYONE, Anyone
 from langchain_hivemem.database import Row, Transaction, all_of
 
+_NO_USER = ""  # Not NULL, so that it is found by equality like any user.
 _THREAD = """
     SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
            secret, revision
@@ -30,7 +32,7 @@ class ThreadRow:
     id: int
     thread_id: str
     history_key: str | None
-    user_id: str
+    user_id: str | None
     created_at: int
     updated_at: int
     retention: int | None
@@ -38,17 +40,21 @@ class ThreadRow:
     secret: bytes
     revision: int
 
+    @classmethod
+    def of(cls, row: Row) -> "ThreadRow":
+        return cls(row[0], row[1], row[2], row[3] or None, *row[4:])
+
     def has_expired(self, now: int) -> bool:
         return self.retention is not None and self.updated_at + self.retention <= now
 
 
 @dataclass(frozen=True)
-class Selection:
-    """The threads that meet every condition that is not None."""
+class ThreadFilter:
+    """The threads that meet every condition that is given."""
 
     thread_id: str | None = None
     history_key: str | None = None
-    user_id: str | None = None
+    user_id: str | Anyone | None = ANYONE
     used_since: int | None = None
     unused_since: int | None = None
     expired_at: int | None = None
@@ -59,7 +65,7 @@ class Selection:
             {
                 "thread_id = ?": self.thread_id,
                 "history_key = ?": self.history_key,
-                "user_id = ?": self.user_id,
+                "user_id = ?": None if self.user_id is ANYONE else self.user_id or _NO_USER,
                 "updated_at >= ?": self.used_since,
                 "updated_at <= ?": self.unused_since,
                 "retention IS NOT NULL AND updated_at + retention <= ?": self.expired_at,
@@ -75,22 +81,24 @@ def _limit(limit: int | None) -> str:
 
 def thread(tx: Transaction, thread_id: str) -> ThreadRow | None:
     row = tx.one(f"{_THREAD} WHERE thread_id = ?", thread_id)
-    return ThreadRow(*row) if row else None
+    return ThreadRow.of(row) if row else None
 
 
 def threads(
-    tx: Transaction, selection: Selection, *, started: bool = False, limit: int | None = None
+    tx: Transaction, selection: ThreadFilter, *, started: bool = False, limit: int | None = None
 ) -> list[ThreadRow]:
     """Return threads, the one that was used last first."""
     where, parameters = selection.where()
     sql = f"{_THREAD} WHERE {where} AND started >= ? ORDER BY updated_at DESC, id DESC"
-    return [ThreadRow(*row) for row in tx.all(f"{sql} {_limit(limit)}", *parameters, int(started))]
+    return [
+        ThreadRow.of(row) for row in tx.all(f"{sql} {_limit(limit)}", *parameters, int(started))
+    ]
 
 
-def still_selected(tx: Transaction, selection: Selection, ids: Iterable[int]) -> list[ThreadRow]:
+def still_selected(tx: Transaction, selection: ThreadFilter, ids: Iterable[int]) -> list[ThreadRow]:
     where, parameters = selection.where()
     rows = tx.all_in(f"{_THREAD} WHERE {where} AND id IN (...)", *parameters, values=ids)
-    return [ThreadRow(*row) for row in rows]
+    return [ThreadRow.of(row) for row in rows]
 
 
 def insert_thread(tx: Transaction, row: ThreadRow) -> int:
@@ -100,7 +108,7 @@ def insert_thread(tx: Transaction, row: ThreadRow) -> int:
             """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at,
                                     retention, started, secret, revision)
                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING id""",
-            *astuple(row)[1:],
+            *astuple(replace(row, user_id=row.user_id or _NO_USER))[1:],
         )
     )
 
@@ -172,7 +180,7 @@ def all_checkpoints(tx: Transaction, thread: int) -> list[Row]:
 
 def checkpoint_keys(
     tx: Transaction,
-    selection: Selection,
+    selection: ThreadFilter,
     *,
     namespace: str | None,
     checkpoint_id: str | None,

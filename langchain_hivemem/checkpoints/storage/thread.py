@@ -1,27 +1,30 @@
-"""One thread's checkpoints and writes, within a transaction."""
+"""Opening a thread, and its checkpoints and writes within that transaction."""
 
+import secrets
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, writes_sort_key
 
-from langchain_hivemem.checkpoints.storage import queries, values
-from langchain_hivemem.checkpoints.storage.blocks import Blocks
-from langchain_hivemem.checkpoints.storage.cache import Cache, ThreadCache
-from langchain_hivemem.checkpoints.storage.codec import Codec, Typed
-from langchain_hivemem.checkpoints.storage.items import Items
-from langchain_hivemem.checkpoints.storage.sequences import Packed
+from langchain_hivemem.checkpoints.storage import deletion, queries, values
+from langchain_hivemem.checkpoints.storage.blocks import Blocks, Cache, ThreadCache
+from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, decoding
+from langchain_hivemem.checkpoints.storage.items import Items, Packed
+from langchain_hivemem.checkpoints.storage.queries import ThreadRow
 from langchain_hivemem.checkpoints.storage.values import Reference
-from langchain_hivemem.database import Row, Transaction
+from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.database import Database, Row, Transaction
+from langchain_hivemem.errors import ArgumentError
 
 _ANCESTORS_PER_QUERY = 100
 _MAX_REMEMBERED_BYTES = 3000
 
 
 @dataclass(frozen=True)
-class Saved:
+class StoredCheckpoint:
     """A checkpoint as it is stored."""
 
     namespace: str
@@ -89,23 +92,25 @@ class Thread:
         if retention is not None and retention != self.row.retention:
             self._updates["retention"] = retention
 
-    def checkpoint(self, namespace: str, checkpoint_id: str | None = None) -> Saved | None:
+    def checkpoint(
+        self, namespace: str, checkpoint_id: str | None = None
+    ) -> StoredCheckpoint | None:
         """Return the checkpoint of that id, or else the latest."""
         row = queries.checkpoint(self.tx, self.row.id, namespace, checkpoint_id)
         return self._saved(row) if row else None
 
-    def parent(self, namespace: str, checkpoint_id: str) -> Saved | None:
+    def parent(self, namespace: str, checkpoint_id: str) -> StoredCheckpoint | None:
         """As `checkpoint`, for one to build on. That is usually the one that was just saved."""
-        last: Saved | None = self.items.labels.last_saved
+        last: StoredCheckpoint | None = self.items.labels.last_saved
         if last and (last.namespace, last.id) == (namespace, checkpoint_id):
             return last
         return self.checkpoint(namespace, checkpoint_id)
 
-    def all_checkpoints(self) -> list[Saved]:
+    def all_checkpoints(self) -> list[StoredCheckpoint]:
         """Return the checkpoints of every namespace, oldest first."""
         return [self._saved(row) for row in queries.all_checkpoints(self.tx, self.row.id)]
 
-    def ancestors(self, saved: Saved) -> Iterator[Saved]:
+    def ancestors(self, saved: StoredCheckpoint) -> Iterator[StoredCheckpoint]:
         """Yield a checkpoint's parent, then the parent's, and so on."""
         nearby: dict[str, Row] = {}
         seen = {saved.id}
@@ -120,20 +125,16 @@ class Thread:
             seen.add(parent_id)
             yield (saved := self._saved(nearby[parent_id]))
 
-    def header(self, saved: Saved) -> tuple[Checkpoint, CheckpointMetadata]:
+    def header(self, saved: StoredCheckpoint) -> tuple[Checkpoint, CheckpointMetadata]:
         """Return a checkpoint with no values yet, and its metadata."""
         checkpoint, metadata = self.codec.loads(saved.header)
         checkpoint.update(id=saved.id, channel_values={})
         return checkpoint, metadata
 
     def load(self, reference: Reference) -> Any:
-        if values.has_tag(reference, values.TRANSCRIPT):
-            from langchain_hivemem.checkpoints.storage.transcript_channel import pointer
-
-            return pointer(reference)
         return values.load(reference, self.items, self.codec)
 
-    def save_checkpoint(self, saved: Saved) -> None:
+    def save_checkpoint(self, saved: StoredCheckpoint) -> None:
         body = self.codec.seal([saved.header, saved.channels, saved.aged_out])
         queries.save_checkpoint(
             self.tx,
@@ -168,8 +169,96 @@ class Thread:
         key = (self.row.id, namespace, checkpoint_id, writes[0].task_id)
         queries.insert_writes(self.tx, key, body)
 
-    def _saved(self, row: Row) -> Saved:
+    def _saved(self, row: Row) -> StoredCheckpoint:
         namespace, checkpoint_id, parent_id, run_id, hidden, body = row
-        return Saved(
+        return StoredCheckpoint(
             namespace, checkpoint_id, parent_id, run_id, bool(hidden), *self.codec.unseal(body)
         )
+
+
+@dataclass(frozen=True)
+class ThreadOrigin:
+    """What a new thread begins with."""
+
+    history_key: str | None
+    user_id: str | None
+    retention: int | None
+
+
+@dataclass(frozen=True)
+class Storage:
+    database: Database
+    clock: Clock
+    cache: Cache
+    codec: Codec
+
+    @contextmanager
+    def existing(self, thread_id: str, *, write: bool = False) -> Iterator[Thread | None]:
+        """Open a thread, or give None if there is none or its retention has run out."""
+        now, lock = self.clock.now(), deletion.lock_name(thread_id)
+        with (
+            decoding(thread_id),
+            self.database.write(lock) if write else self.database.read() as tx,
+        ):
+            row = queries.thread(tx, thread_id)
+            if row is None or row.has_expired(now):
+                yield None
+                return
+            yield (thread := Thread(tx, row, self.cache, self.codec, now))
+            thread.finish()
+
+    @contextmanager
+    def saving(
+        self, thread_id: str, origin: ThreadOrigin, continues: tuple[str, str] | None
+    ) -> Iterator[Thread]:
+        """Open a thread for a run to write to, or create it.
+
+        `continues` is the namespace and id of the checkpoint that the run builds on. A thread that
+        has it is in use, even if its retention ran out during the run.
+        """
+        now = self.clock.now()
+        with decoding(thread_id), self.database.write(deletion.lock_name(thread_id)) as tx:
+            row = _live_row(tx, thread_id, now, continues)
+            if row is None:
+                secret = self.codec.seal(self.codec.dumps(secrets.token_hex(16)))
+                row = ThreadRow(
+                    *(0, thread_id, origin.history_key, origin.user_id),
+                    created_at=now,
+                    updated_at=now,
+                    retention=origin.retention,
+                    started=0,
+                    secret=secret,
+                    revision=0,
+                )
+                row = replace(row, id=queries.insert_thread(tx, row))
+            yield (thread := Thread(tx, row, self.cache, self.codec, now))
+            thread.finish()
+
+    def copy(self, source_id: str, target_id: str) -> None:
+        """Copy a thread whole, with its history key, user and times."""
+        now = self.clock.now()
+        with self.database.write() as tx:
+            for thread_id in sorted({source_id, target_id}):
+                tx.lock(deletion.lock_name(thread_id))
+            if (source := _live_row(tx, source_id, now)) is None:
+                return
+            if _live_row(tx, target_id, now):
+                raise ArgumentError(
+                    f"thread {target_id!r} exists already; copy to a new id, or delete it first"
+                )
+            copy = replace(source, thread_id=target_id, updated_at=now)
+            queries.copy_content(tx, source.id, queries.insert_thread(tx, copy))
+
+
+def _live_row(
+    tx: Transaction, thread_id: str, now: int, continues: tuple[str, str] | None = None
+) -> ThreadRow | None:
+    row = queries.thread(tx, thread_id)
+    if (
+        row
+        and row.has_expired(now)
+        and not (continues and queries.checkpoint(tx, row.id, *continues))
+    ):
+        deletion.delete_rows(tx, [row], now)
+        return None
+    return row

@@ -8,12 +8,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from langchain_core.messages import BaseMessage
-from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite, Send
 
-from langchain_hivemem.checkpoints.storage import sequences
 from langchain_hivemem.checkpoints.storage.codec import Codec
-from langchain_hivemem.checkpoints.storage.items import Items, Serialized, pieces_of
+from langchain_hivemem.checkpoints.storage.items import (
+    Items,
+    Serialized,
+    numbers_used,
+    pack_numbers,
+    pieces_of,
+    unpack_numbers,
+)
+from langchain_hivemem.compat.checkpoints import DeltaSnapshot, TranscriptRef
 
 Reference = Any
 """An item's number, a small value as `[encoding, bytes]`, or one of these tags and its parts."""
@@ -31,8 +37,8 @@ def draft(value: object, codec: Codec, *, conversation: bool = False) -> Draft:
     """`conversation` says that the value is messages, even as dicts, tuples or text."""
     if type(value) is list and (conversation or (value and isinstance(value[0], BaseMessage))):
         pieces = pieces_of(value, codec)
-        return lambda items: [MESSAGES, sequences.pack(items.numbers(pieces), items)]
-    if isinstance(value, _DeltaSnapshot | Overwrite):
+        return lambda items: [MESSAGES, pack_numbers(items.numbers(pieces), items)]
+    if isinstance(value, DeltaSnapshot | Overwrite):
         inner = draft(value.value, codec, conversation=conversation)
         tag = OVERWRITE if isinstance(value, Overwrite) else SNAPSHOT
         return lambda items: [tag, inner(items)]
@@ -62,15 +68,17 @@ def load(reference: Reference, items: Items, codec: Codec) -> Any:
         return items.load([reference])[0]
     tag, content = reference[0], reference[-1]
     if tag == MESSAGES:
-        return items.load(sequences.unpack(content, items))
+        return items.load(unpack_numbers(content, items))
     if tag == SNAPSHOT:
-        return _DeltaSnapshot(load(content, items, codec))
+        return DeltaSnapshot(load(content, items, codec))
     if tag == OVERWRITE:
         return Overwrite(load(content, items, codec))
     if tag == MAPPING:
         return {key: load(part, items, codec) for key, part in content.items()}
     if tag == SEND:
         return Send(reference[1], load(content, items, codec))
+    if tag == TRANSCRIPT:
+        return TranscriptRef(*reference[1:])
     if tag == LIST:
         return [load(element, items, codec) for element in content]
     return codec.loads(reference)
@@ -82,7 +90,7 @@ def items_used(reference: Reference, items: Items) -> Iterator[int]:
         return
     tag, content = reference[0], reference[-1]
     if tag == MESSAGES:
-        yield from sequences.items_used(content, items)
+        yield from numbers_used(content, items)
     elif tag in (SNAPSHOT, OVERWRITE, SEND):
         yield from items_used(content, items)
     elif tag in (MAPPING, LIST):
@@ -96,7 +104,7 @@ def listed_messages(reference: Reference, items: Items) -> list[int]:
         return [reference]
     tag, content = reference[0], reference[-1]
     if tag == MESSAGES:
-        return sequences.unpack(content, items)
+        return unpack_numbers(content, items)
     if tag == MAPPING:
         return listed_messages(content.get(_OVERWRITE_KEY) or content["value"], items)
     return listed_messages(content, items) if tag in (SNAPSHOT, OVERWRITE) else []

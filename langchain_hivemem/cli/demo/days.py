@@ -18,10 +18,11 @@ from langchain_hivemem import HiveSaver, MessageWindow, Notes, TaskMemory
 from langchain_hivemem.cli.demo import report
 from langchain_hivemem.cli.demo.models import ScriptedModel
 from langchain_hivemem.errors import HiveMemError
-from langchain_hivemem.handles import HANDLE
-from langchain_hivemem.history.counting import ModelMeter
-from langchain_hivemem.history.images import count_images
-from langchain_hivemem.turns import split_turns
+from langchain_hivemem.messages.counting import ModelMeter
+from langchain_hivemem.messages.handles import HANDLE
+from langchain_hivemem.messages.images import count_images
+from langchain_hivemem.messages.turns import split_turns
+from langchain_hivemem.store.store import catalog_of
 
 DAYS = 10
 
@@ -77,7 +78,8 @@ def _with_memory(
         Notes(folder, project="demo", author="agent", clock=lambda: now) as notes,
         TaskMemory(folder, clock=lambda: now) as memory,
     ):
-        notes._catalog.chroma = None  # The setting may name a team's server. Leave nothing there.
+        # The setting may name a team's server. Leave nothing there.
+        catalog_of(notes.store).chroma = None
         window = MessageWindow(max_tokens=8000, max_images=1)
         agent = create_agent(
             model,

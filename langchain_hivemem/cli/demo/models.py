@@ -13,8 +13,8 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_hivemem import settings
 from langchain_hivemem.cli.demo.report import TOOL_NAME
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.handles import HANDLE
-from langchain_hivemem.turns import split_turns
+from langchain_hivemem.messages.handles import HANDLE
+from langchain_hivemem.messages.turns import split_turns
 
 
 class ScriptedModel(BaseChatModel):

@@ -11,8 +11,8 @@ from typing import Any
 from langchain_core.tools import BaseTool, tool
 from PIL import Image, ImageDraw
 
+from langchain_hivemem.conventions.text import decode
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.text import decode
 
 TOOL_NAME = "fetch_report"
 

@@ -1,0 +1,74 @@
+"""What LangGraph and LangChain keep in a run's config and context without making it public."""
+
+from collections.abc import Mapping
+from contextvars import Context, copy_context
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from langchain_core.runnables.config import RunnableConfig, var_child_runnable_config
+
+from langchain_hivemem.compat.versions import UnsupportedVersion
+
+_PREFIX = "__pregel_"
+# What `interrupt`, the store and the stream writer need. Any other key of LangGraph's, known or
+# not, could carry an inner graph's state to the outer one's stream, cache or saver.
+_KEPT_WHEN_QUIET = ("SCRATCHPAD", "SEND", "READ", "RUNTIME", "TASK_ID")
+_DROPPED_WHEN_QUIET = ("STREAM", "CACHE", "CHECKPOINTER")
+
+
+def current_config() -> RunnableConfig | None:
+    """Return the config of the run that this code is called in, if any."""
+    return var_child_runnable_config.get()
+
+
+def is_new_subgraph_call(configurable: Mapping[str, Any]) -> bool:
+    """Say whether a node is calling a graph with new input, and not resuming it."""
+    return config_key("TASK_ID") in configurable and not configurable.get(config_key("RESUMING"))
+
+
+def quiet_config(config: RunnableConfig) -> RunnableConfig:
+    """Return a run's config without its callbacks, its stream and its checkpointer."""
+    if not all(config_key(name).startswith(_PREFIX) for name in _DROPPED_WHEN_QUIET):
+        raise UnsupportedVersion("a sealed tool cannot be kept from the stream", "langgraph")
+    needed = set(map(config_key, _KEPT_WHEN_QUIET))
+    kept = {
+        key: value
+        for key, value in (config.get("configurable") or {}).items()
+        if key in needed or not key.startswith(_PREFIX)
+    }
+    if config_key("TASK_ID") in kept:
+        # An inner graph then does not fall back on its own saver with the outer thread's id.
+        kept[config_key("CHECKPOINTER")] = None
+    quiet = config.copy()
+    quiet.pop("run_id", None)
+    quiet["callbacks"], quiet["configurable"] = None, kept
+    return quiet
+
+
+def quiet_context(config: RunnableConfig) -> Context:
+    """Return a context in which models and graphs inherit only `config`, and are not traced."""
+    from langchain_core.tracers import context as tracers
+    from langsmith.run_helpers import tracing_context
+
+    try:  # Callbacks that a `with` block has set, as `collect_runs` does.
+        hooks: list[Any] = [hook[0] for hook in tracers._configure_hooks]
+        hooks.append(tracers.tracing_v2_callback_var)
+    except (AttributeError, TypeError) as error:
+        problem = "a sealed tool cannot be kept from tracers"
+        raise UnsupportedVersion(problem, "langchain-core") from error
+    with tracing_context(enabled=False, parent=False):
+        context = copy_context()
+    context.run(var_child_runnable_config.set, config)
+    for hook in hooks:
+        context.run(hook.set, None)
+    return context
+
+
+@cache
+def config_key(name: str) -> str:
+    """Return the key under which LangGraph keeps something in `config["configurable"]`."""
+    try:
+        return str(getattr(import_module("langgraph._internal._constants"), f"CONFIG_KEY_{name}"))
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedVersion(f"a run's config has no {name} key", "langgraph") from error

@@ -1,0 +1,159 @@
+"""Intercepting a tool's call from inside, through `BaseTool`'s private methods.
+
+From outside, a result is seen too late: bytes have become their `repr`, and callbacks have had the
+content. So a tool is copied into a subclass, which keeps its schema, error handling and the rest.
+"""
+
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import cache, lru_cache
+from inspect import signature
+from typing import Any, Protocol, cast, get_type_hints
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool, StructuredTool
+
+from langchain_hivemem.compat.runs import quiet_context
+from langchain_hivemem.compat.versions import UnsupportedVersion
+
+ToolInput = str | dict[str, Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Interceptor(Protocol):
+    """Runs in place of a tool's own code, and is given its input before that is parsed."""
+
+    @property
+    def tool(self) -> BaseTool: ...
+
+    def run(
+        self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
+    ) -> Any: ...
+
+    async def arun(
+        self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
+    ) -> Any: ...
+
+
+class _Intercepted:
+    """Goes before a tool's own class."""
+
+    @property
+    def _interceptor(self) -> Interceptor:
+        return cast(Interceptor, vars(self)["_hivemem_interceptor"])
+
+    @property
+    def _injected_args_keys(self) -> frozenset[str]:
+        return self._interceptor.tool._injected_args_keys
+
+    @property
+    def tool_call_schema(self) -> Any:
+        if schema := vars(self)["_hivemem_schema"]:
+            return schema | {"description": vars(self)["description"]}
+        return cast(Any, super()).tool_call_schema
+
+    def get_input_schema(self, config: RunnableConfig | None = None) -> Any:
+        return self._interceptor.tool.get_input_schema(config)
+
+    def _to_args_and_kwargs(self, tool_input: ToolInput, tool_call_id: str | None) -> Any:
+        # Parsing waits for `_run`, which has the run's config and comes after `on_tool_start`.
+        return (tool_input, tool_call_id), {}
+
+    # These have only one annotation because LangChain resolves them all again for every call.
+    def _run(self, tool_input, call_id, config: RunnableConfig, run_manager=None):  # type: ignore[no-untyped-def]
+        return self._interceptor.run(tool_input, call_id, config, run_manager)
+
+    async def _arun(self, tool_input, call_id, config: RunnableConfig, run_manager=None):  # type: ignore[no-untyped-def]
+        return await self._interceptor.arun(tool_input, call_id, config, run_manager)
+
+
+def intercepted(
+    model: BaseTool, interceptor: Interceptor, schema: dict[str, Any] | None
+) -> BaseTool:
+    """Return a tool with the fields of `model`. A model is shown `schema`, if there is one."""
+    _check_interception()
+    return _copy(model, interceptor, schema)
+
+
+def interceptor_of(tool: BaseTool) -> Interceptor | None:
+    return tool._interceptor if isinstance(tool, _Intercepted) else None
+
+
+def parse_input(tool: BaseTool, tool_input: ToolInput, call_id: str | None) -> Arguments:
+    return tool._to_args_and_kwargs(tool_input, call_id)
+
+
+def run_own_code(
+    tool: BaseTool, arguments: Arguments, config: RunnableConfig, run_manager: Any
+) -> Any:
+    """Run a tool without its callbacks, error handling and formatting."""
+    args, kwargs = arguments
+    return tool._run(*args, **kwargs | _extras(type(tool)._run, config, run_manager))
+
+
+def arun_own_code(
+    tool: BaseTool, arguments: Arguments, config: RunnableConfig, run_manager: Any
+) -> Coroutine[Any, Any, Any]:
+    args, kwargs = arguments
+    method = type(tool)._run if type(tool)._arun is BaseTool._arun else type(tool)._arun
+    return tool._arun(*args, **kwargs | _extras(method, config, run_manager))
+
+
+def _copy(model: BaseTool, interceptor: Interceptor, schema: dict[str, Any] | None) -> BaseTool:
+    copy = model.model_copy()
+    object.__setattr__(copy, "__class__", _subclass(type(interceptor.tool)))
+    vars(copy).update(_hivemem_interceptor=interceptor, _hivemem_schema=schema)
+    return copy
+
+
+@cache
+def _subclass(base: type[BaseTool]) -> type[BaseTool]:
+    return type(base.__name__, (_Intercepted, base), {"__module__": __name__})
+
+
+def _extras(method: Callable[..., Any], config: RunnableConfig, run_manager: Any) -> dict[str, Any]:
+    """Return what LangChain would pass to a tool's method beside its arguments."""
+    config_name, takes_manager = _parameters(method)
+    extras: dict[str, Any] = {config_name: config} if config_name else {}
+    return extras | {"run_manager": run_manager} if takes_manager else extras
+
+
+@lru_cache(maxsize=512)
+def _parameters(method: Callable[..., Any]) -> tuple[str | None, bool]:
+    config_name = None
+    with suppress(Exception):  # LangChain passes no config if a hint cannot be resolved.
+        hints = get_type_hints(method)
+        config_name = next((name for name in hints if hints[name] is RunnableConfig), None)
+    return config_name, "run_manager" in signature(method).parameters
+
+
+class _Probe:
+    def __init__(self) -> None:
+        self.tool: BaseTool = StructuredTool.from_function(self._echo, description="Echo.")
+
+    def run(
+        self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
+    ) -> Any:
+        arguments = parse_input(self.tool, tool_input, call_id)
+        return f"{call_id} {run_own_code(self.tool, arguments, config, run_manager)}"
+
+    async def arun(self, *arguments: Any) -> Any:
+        return self.run(*arguments)
+
+    @staticmethod
+    def _echo(text: str) -> str:
+        return text
+
+
+@cache
+def _check_interception() -> None:
+    """Refuse to wrap if a call would get past the interceptor, and so would not be sealed."""
+    problem = "a tool's output cannot be intercepted"
+    call = {"type": "tool_call", "id": "1", "name": "_echo", "args": {"text": "a"}}
+    try:
+        probe = _Probe()
+        answer = quiet_context({}).run(_copy(probe.tool, probe, None).invoke, call).content
+    except Exception as error:
+        raise UnsupportedVersion(problem, "langchain-core") from error
+    if answer != "1 a" or not all(hasattr(BaseTool, m) for m in ("_arun", "_injected_args_keys")):
+        raise UnsupportedVersion(problem, "langchain-core")

@@ -1,0 +1,103 @@
+"""Time as the package stores it: whole microseconds since 1970, UTC."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from time import time_ns
+
+from langchain_hivemem.conventions.arguments import duration
+from langchain_hivemem.errors import ArgumentError
+
+Since = timedelta | datetime | date | str
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_SPAN = re.compile(
+    r"(\d{1,6}(?:\.\d+)?) *(s|sec|second|m|min|minute|h|hr|hour|d|day|w|week|y|year)s?(?<!\dms)",
+    re.IGNORECASE,
+)
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_536_000}
+
+
+class Clock:
+    """A user's `clock` argument, or the machine's clock in its local zone."""
+
+    def __init__(self, source: Callable[[], datetime] | None = None) -> None:
+        if source is not None and not callable(source):
+            raise ArgumentError(
+                f"clock must be a callable that returns an aware datetime, not {source!r}"
+            )
+        self._source = source
+
+    def now(self) -> int:
+        return time_ns() // 1000 if self._source is None else self.stamp(self._read())
+
+    def stamp(self, moment: datetime) -> int:
+        """Return `moment` as a stored time. A naive one is taken to be in the clock's zone."""
+        if moment.tzinfo is None:
+            moment = moment.replace(tzinfo=self._zone()).astimezone(UTC)
+        return (moment - _EPOCH) // _MICROSECOND
+
+    def moment(self, stamp: int) -> datetime:
+        """Return a stored time as an aware datetime in the clock's zone."""
+        return (_EPOCH + stamp * _MICROSECOND).astimezone(self._zone())
+
+    def period_start(self, days: int) -> int:
+        """Return the midnight that starts the period of today and the `days` days before it."""
+        today = self._read().date()
+        first = today - timedelta(days=min(days, (today - date(1971, 1, 1)).days))
+        return self.stamp(datetime.combine(first, time.min))
+
+    def since(self, value: Since) -> int:
+        """Return the time that a `since` argument names: a span back from now, a day or a time."""
+        if isinstance(value, str):
+            span = parse_span(value)
+            try:
+                value = datetime.fromisoformat(value.strip()) if span is None else span
+            except ValueError:
+                raise ArgumentError(
+                    f"since is {value!r}; write a span such as 30d, 12h or 2w, "
+                    "or a date such as 2026-01-31"
+                ) from None
+        if isinstance(value, datetime):
+            return self.stamp(value)
+        if isinstance(value, date):
+            return self.stamp(datetime.combine(value, time.min))
+        return self.now() - duration(value, "since")
+
+    def _read(self) -> datetime:
+        if self._source is None:
+            return datetime.now(UTC).astimezone()
+        moment = self._source()
+        if not isinstance(moment, datetime) or moment.tzinfo is None:
+            raise ArgumentError(
+                f"clock returned {moment!r}; it must return an aware datetime, "
+                "such as datetime.now(timezone.utc)"
+            )
+        return moment
+
+    def _zone(self) -> tzinfo | None:
+        # None is the local zone with its clock changes. `astimezone()` only gives today's offset.
+        return self._read().tzinfo if self._source else None
+
+
+def parse_span(text: str) -> timedelta | None:
+    """Read a span such as `30d`, `12h` or `2 weeks`. Return None for any other text."""
+    if not (match := _SPAN.fullmatch(text.strip())):
+        return None
+    return timedelta(seconds=float(match[1]) * _SECONDS[match[2][0].lower()])
+
+
+class SweepTimer:
+    """Says when to look for expired rows: at first, then once a minute by the given clock."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._last: int | None = None
+
+    def due(self) -> bool:
+        now = self._clock.now()
+        if self._last is not None and abs(now - self._last) < 60_000_000:
+            return False
+        self._last = now
+        return True

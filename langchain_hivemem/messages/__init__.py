@@ -1,0 +1,1 @@
+"""Messages as providers need them: turns, tool-call repair, reasoning, images and tokens."""

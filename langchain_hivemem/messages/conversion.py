@@ -1,0 +1,48 @@
+"""Reading messages in any form that LangChain takes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
+from langchain_core.prompt_values import PromptValue
+
+from langchain_hivemem.errors import ArgumentError
+
+
+class Converted:
+    """A user's messages in any form that LangChain takes, each converted when it is read."""
+
+    def __init__(self, given: object, name: str = "messages") -> None:
+        if isinstance(given, PromptValue):
+            given = given.to_messages()
+        elif isinstance(given, str | BaseMessage):
+            given = [given]
+        if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+            raise ArgumentError(
+                f"{name} must be a list of messages or a prompt value, not a {type(given).__name__}"
+                + ('; pass state["messages"]' if isinstance(given, Mapping) else "")
+            )
+        self._given: list[Any] = given if isinstance(given, list) else list(given)
+        self._name = name
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+    def __getitem__(self, position: int) -> BaseMessage:
+        message = self._given[position]
+        if not isinstance(message, BaseMessage):
+            try:
+                [message] = convert_to_messages([message])
+            except (ValueError, TypeError, KeyError, NotImplementedError) as error:
+                reason = str(error).partition("\n")[0][:200]
+                raise ArgumentError(f"{self._name}[{position}] is no message: {reason}") from error
+        if type(message) is RemoveMessage:
+            raise ArgumentError(
+                f"{self._name}[{position}] is a RemoveMessage, which only a graph's state takes"
+            )
+        return message
+
+
+def as_messages(given: object, name: str = "messages") -> list[BaseMessage]:
+    converted = Converted(given, name)
+    return [converted[position] for position in range(len(converted))]

@@ -1,0 +1,140 @@
+"""Counting the tokens in messages: text, tool calls, images and attachments."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from math import ceil
+from numbers import Real
+from typing import TypeGuard
+
+from langchain_core.messages import BaseMessage
+
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.image_blocks import Block, inline_payload, is_image
+from langchain_hivemem.messages.image_tokens import USUAL_SIZE, image_tokens
+from langchain_hivemem.messages.images import content_of, size_of
+from langchain_hivemem.messages.tokens import text_counter
+
+TokenCounter = Callable[[list[BaseMessage]], int]
+
+NO_LIMIT = sys.maxsize
+
+_PER_REQUEST = 3
+_PER_MESSAGE = 4
+_PER_CALL = 8
+# Only the provider knows what a document, a recording or encrypted reasoning costs.
+_PER_ATTACHMENT = 1000
+_ATTACHMENT_CHARACTERS_PER_TOKEN = 200
+_ENCRYPTED_CHARACTERS_PER_TOKEN = 5
+_ENCRYPTED_KEYS = ("signature", "encrypted_content")
+_UNSENT_KEYS = ("id", "index", "extras", "cache_control", *_ENCRYPTED_KEYS)
+_CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "custom_tool_call", "invalid_tool_call")
+
+as_json = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encode
+
+
+class ModelMeter:
+    """Counts with a model's vocabulary and its provider's formula for images."""
+
+    def __init__(self, model: str | None) -> None:
+        self._model = model
+        self._count = cache(text_counter(model))  # Stubs and tool names repeat.
+
+    def total(self, messages: Sequence[BaseMessage]) -> int:
+        return _PER_REQUEST + sum(self.cost(message) for message in messages)
+
+    def cost(self, message: BaseMessage, limit: int = NO_LIMIT) -> int:
+        """Return what `message` adds to a request, or any figure over `limit` if it is more."""
+        tokens = _PER_MESSAGE
+        for part in _parts(message):
+            if isinstance(part, str):
+                tokens += self._text(part, limit - tokens)
+            elif isinstance(part, int):
+                tokens += part
+            else:
+                tokens += image_tokens(*(size_of(part) or USUAL_SIZE), self._model)
+        return tokens
+
+    def _text(self, text: str, limit: int) -> int:
+        # The start of a huge text is enough to show that it will not fit.
+        sample = 7 * max(limit, 0) + 16
+        while sample < len(text):
+            # The two spare tokens are for the word that the sample cuts through.
+            if (tokens := self._count(text[:sample])) > limit + 2:
+                return tokens
+            sample *= 4
+        return self._count(text)
+
+
+class CallableMeter:
+    """Counts with a user's `token_counter`."""
+
+    def __init__(self, counter: TokenCounter) -> None:
+        self._counter = counter
+        self._per_request = self.total([])
+
+    def total(self, messages: Sequence[BaseMessage]) -> int:
+        tokens: object = self._counter(list(messages))
+        if not isinstance(tokens, Real) or not 0 <= float(tokens) < NO_LIMIT:
+            raise ArgumentError(f"token_counter returned {tokens!r}; it must return a count")
+        return ceil(float(tokens))
+
+    def cost(self, message: BaseMessage, limit: int = NO_LIMIT) -> int:
+        return self.total([message]) - self._per_request
+
+
+Meter = ModelMeter | CallableMeter
+
+
+def is_attachment(block: object) -> TypeGuard[Block]:
+    """Say whether a block is a file, a recording or a video, which is not read as text."""
+    match block:
+        case {"type": "document", "source": {"type": "text" | "content"}}:
+            return False
+        case {"type": "file" | "input_file" | "document" | "media" | "file_data"}:
+            return not is_image(block)
+        case {"type": "audio" | "input_audio" | "video"}:
+            return True
+    return False
+
+
+def _parts(message: BaseMessage) -> Iterator[str | int | Block]:
+    """Yield what a message sends: texts, numbers of tokens, and image blocks."""
+    fields = message.__dict__
+    calls = [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
+    for call in calls:
+        yield _PER_CALL
+        yield f"{call.get('name')} {as_json(call.get('args'))}"
+    if not calls and (legacy_call := message.additional_kwargs.get("function_call")):
+        yield as_json(legacy_call)
+    if message.name:
+        yield message.name
+    yield from _content_parts(content_of(message), [call.get("id") for call in calls])
+
+
+def _content_parts(content: object, call_ids: list[str]) -> Iterator[str | int | Block]:
+    match content:
+        case str():
+            yield content
+        case list():
+            for block in content:
+                yield from _content_parts(block, call_ids)
+        case {"type": "text", "text": str(text)}:
+            yield text
+        case dict() if is_image(content):
+            yield content
+        case dict() if is_attachment(content):
+            size = len(inline_payload(content) or as_json(content))
+            yield _PER_ATTACHMENT + size // _ATTACHMENT_CHARACTERS_PER_TOKEN
+        case {"content": list(inner)} | {"type": "non_standard", "value": inner}:
+            yield from _content_parts(inner, call_ids)
+        case dict() if not _repeats_call(content, call_ids):
+            yield as_json({key: content[key] for key in content if key not in _UNSENT_KEYS})
+            hidden = {**content, **(content.get("extras") or {})}
+            size = sum(len(hidden.get(key) or "") for key in _ENCRYPTED_KEYS)
+            yield size // _ENCRYPTED_CHARACTERS_PER_TOKEN
+
+
+def _repeats_call(block: Block, call_ids: list[str]) -> bool:
+    return block.get("type") in _CALL_BLOCKS and block.get("call_id", block.get("id")) in call_ids

@@ -1,0 +1,218 @@
+"""Chroma inside this process, made safe for many processes.
+
+On its own, a reader misses what another process added, writers lose vectors, and a kill can leave
+it unreadable. So every use holds a file lock and reads a state file. The client is reopened if
+another process has written. The state file is gone during a write, so a crash leads to a rebuild.
+"""
+
+import ctypes
+import json
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+from filelock import FileLock, Timeout
+
+from langchain_hivemem import settings
+from langchain_hivemem.database import Database
+from langchain_hivemem.errors import HiveMemError
+from langchain_hivemem.search.chroma.index import (
+    Busy,
+    Faulty,
+    Index,
+    OpenIndex,
+    Unavailable,
+    collection_name,
+    collection_options,
+)
+from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
+
+_PATIENCE_SECONDS = 2.0
+
+
+class EmbeddedIndex(Index):
+    def __init__(self, database: Database) -> None:
+        self._scratch = None
+        if database.folder:
+            self._root = database.folder / "chroma"
+        elif database.dialect == "postgres":
+            self._root = settings.config_file().parent / "chroma"
+        else:
+            self._scratch = tempfile.TemporaryDirectory(prefix="hivemem-")
+            self._root = Path(self._scratch.name)
+        self.name = str(self._root)
+        self._folders: dict[EmbeddingModel, _Folder] = {}
+
+    @contextmanager
+    def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenIndex]:
+        if _Folder.started_in not in (None, os.getpid()):
+            raise Unavailable(
+                "embedded Chroma cannot run in a fork of a process that has used it; "
+                "fork before the first search, or use a Chroma server"
+            )
+        folder = self._folder(model)
+        with folder.locked(wait):
+            try:
+                folder.load()
+                yield folder
+                folder.note_files()
+            except BaseException as error:
+                folder.disconnect()
+                # A panic in Chroma's Rust code is no `Exception`.
+                if isinstance(error, HiveMemError | KeyboardInterrupt | SystemExit):
+                    raise
+                raise Faulty(f"the index in {folder.path} gave an error: {error}") from error
+
+    def drop(self, model: EmbeddingModel) -> None:
+        if (self._root / collection_name(model)).exists():
+            folder = self._folder(model)
+            with folder.locked(wait=True):
+                folder.remove()
+
+    def close(self) -> None:
+        for folder in self._folders.values():
+            folder.holders.discard(self)
+            if not folder.holders:
+                with folder.threads:
+                    folder.disconnect()
+        if self._scratch:
+            self._scratch.cleanup()
+
+    def _folder(self, model: EmbeddingModel) -> "_Folder":
+        if model not in self._folders:
+            path = self._root / collection_name(model)
+            folder = self._folders[model] = _folders.setdefault(path, _Folder(path, model))
+            folder.holders.add(self)
+            if folder not in _recent:
+                _recent.append(folder)
+        return self._folders[model]
+
+
+class _Folder(OpenIndex):
+    """One model's index on disk, and this process's client for it."""
+
+    started_in: int | None = None
+    """The process that first ran Chroma. Its threads are not in a fork, where a call would hang."""
+
+    def __init__(self, path: Path, model: EmbeddingModel) -> None:
+        self.path = path
+        self.holders: WeakSet[EmbeddedIndex] = WeakSet()
+        self.threads = threading.Lock()
+        self._model = model
+        self._state_file = path / "state.json"
+        self.client: Any = None
+        self._state: dict[str, Any] = {}
+        self._just_opened = False
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # By then, Chroma's modules may be gone.
+            self.disconnect()
+
+    @contextmanager
+    def locked(self, wait: bool) -> Iterator[None]:
+        timeout = -1 if wait else _PATIENCE_SECONDS
+        if not self.threads.acquire(timeout=timeout):
+            raise Busy(f"{self.path} is in use")
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(f"{self.path}.lock").acquire(timeout, poll_interval=0.005):
+                yield
+        except Timeout:
+            raise Busy(f"{self.path} is in use") from None
+        except OSError as error:
+            raise Unavailable(f"cannot use the index in {self.path}: {error.strerror}") from error
+        finally:
+            self.threads.release()
+
+    def load(self) -> None:
+        """Open what is on disk, unless it is open already or cannot be trusted."""
+        self.position, self.damaged = None, self.path.exists()
+        try:
+            state = json.loads(self._state_file.read_bytes())
+            current = (state["data"], state["position"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return
+        if not self.client or current != (self._state["data"], self._state["position"]):
+            self.disconnect()
+            # Chroma does not check its vector files, and can crash the process on a damaged one.
+            if state.get("files") != self._files():
+                return
+            self._connect(state)
+            self.collection = self.client.get_collection(collection_name(self._model), None)
+        self.position, self.damaged = Position(*state["position"]), False
+
+    def note_files(self) -> None:
+        """Record the vector files again after the first query, at which Chroma may write them."""
+        if self._just_opened and self.position and self._state["files"] != self._files():
+            self._save(self.position)
+        self._just_opened = False
+
+    def empty(self) -> None:
+        self.remove()
+        self.path.mkdir()
+        # A new folder each time: Chroma keeps a client that failed to open, by its path.
+        self._connect({"data": secrets.token_hex(8)})
+        self.collection = self.client.create_collection(**collection_options(self._model))
+        self._save(Position())
+
+    @contextmanager
+    def advancing(self, position: Position) -> Iterator[None]:
+        self._state_file.unlink()
+        yield
+        self._save(position)
+
+    def remove(self) -> None:
+        self.disconnect()
+        if self.path.is_dir():
+            shutil.rmtree(self.path)
+        self.path.unlink(missing_ok=True)
+
+    def disconnect(self) -> None:
+        if self.client and self.started_in == os.getpid():
+            client, self.client = self.client, None
+            client.close()
+
+    def _connect(self, state: dict[str, Any]) -> None:
+        import chromadb
+
+        _Folder.started_in = os.getpid()
+        options = chromadb.config.Settings(anonymized_telemetry=False)
+        self.client = chromadb.PersistentClient(self.path / state["data"], options)
+        self._state, self._just_opened = state, True
+
+    def _save(self, position: Position) -> None:
+        self._state |= {"position": list(astuple(position)), "files": self._files()}
+        self._state_file.write_text(json.dumps(self._state))
+        self.position = position
+
+    def _files(self) -> dict[str, list[int]]:
+        found = {file.name: file.stat() for file in self.path.glob("*/*/*")}
+        return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in found.items()}
+
+
+# Chroma has one client per path in a process, so objects share theirs. The newest outlive their
+# objects, because a server may build a `Notes` for each request and never close it.
+_folders: WeakValueDictionary[Path, _Folder] = WeakValueDictionary()
+_recent: deque[_Folder] = deque(maxlen=4)
+
+
+def _after_fork() -> None:
+    for folder in _folders.values():
+        folder.threads = threading.Lock()
+        if folder.client:
+            # Freeing a client, as Python does at exit, waits for threads that a fork lacks.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(folder.client))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,139 @@
+"""Making the vectors of items and queries, and never mixing those of two models."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from langchain_core.embeddings import Embeddings
+from langgraph.store.base.embed import EmbeddingsLambda
+from numpy.typing import NDArray
+
+from langchain_hivemem.conventions.progress import Progress
+from langchain_hivemem.database import Database
+from langchain_hivemem.errors import HiveMemError
+from langchain_hivemem.search.queries import vectors
+from langchain_hivemem.search.queries.counters import LOCK
+from langchain_hivemem.search.queries.vectors import EmbeddingModel
+
+Vectors = NDArray[np.float32]
+
+_BATCH = 256
+_MAX_REFUSALS_IN_A_ROW = 3
+# Stored with each model that has no name, so this text never changes.
+_PROBE = "Which cache did the team choose on 3 May, and why? Der Bär schläft. 我们用缓存。"
+_SAME_MODEL_COSINE = 0.98  # One quantized model differs a little from one processor to another.
+
+
+class Embedder:
+    def __init__(self, database: Database, embeddings: Embeddings) -> None:
+        self._database = database
+        self._embeddings = embeddings
+        self._models: dict[int, EmbeddingModel] = {}
+
+    def query(self, text: str) -> tuple[EmbeddingModel, Vectors]:
+        [vector] = unit_vectors([self._call("embed_query", text)], 1)
+        return self._model(len(vector)), vector
+
+    def embed(self, texts: Mapping[int, Sequence[str]], progress: Progress) -> None:
+        """Make and store the vectors of some items' texts."""
+        ids = list(texts)
+        for start in range(0, len(ids), _BATCH):
+            progress("Embedding", start, len(ids))
+            self._store({item_id: texts[item_id] for item_id in ids[start : start + _BATCH]})
+
+    def catch_up(self, model: EmbeddingModel, progress: Progress) -> None:
+        """Make every vector that is missing. If some cannot be made, make the rest and raise."""
+        with self._database.read() as tx:
+            total = vectors.count_unembedded(tx, model)
+        after, refusals = 0, []
+        for done in range(0, total, _BATCH):
+            progress("Embedding", done, total)
+            with self._database.read() as tx:
+                texts = vectors.unembedded(tx, model, after, _BATCH)
+            if not texts:
+                break
+            after = max(texts)
+            try:
+                self._store(texts)
+            except Exception:
+                refusals += self._store_singly(texts)
+        if refusals:
+            raise refusals[0]
+
+    def _store_singly(self, texts: Mapping[int, Sequence[str]]) -> list[Exception]:
+        """Keep one text that the model refuses from holding up all the others."""
+        refusals, in_a_row = [], 0
+        for item_id, own in texts.items():
+            try:
+                self._store({item_id: own})
+                in_a_row = 0
+            except Exception as error:
+                if (in_a_row := in_a_row + 1) == _MAX_REFUSALS_IN_A_ROW:
+                    raise
+                refusals.append(error)
+        return refusals
+
+    def _store(self, texts: Mapping[int, Sequence[str]]) -> None:
+        flat = [text for own in texts.values() for text in own]
+        made = unit_vectors(self._call("embed_documents", flat), len(flat))
+        model, rows = self._model(made.shape[1]), iter(made)
+        by_item = {item_id: [next(rows).tobytes() for _ in own] for item_id, own in texts.items()}
+        with self._database.write(LOCK) as tx:
+            vectors.add(tx, model, by_item)
+
+    def _model(self, dimensions: int) -> EmbeddingModel:
+        if dimensions not in self._models:
+            name, probe = self._identity()
+            with self._database.read() as tx:
+                model = _find(vectors.models(tx), name, dimensions, probe)
+            if model is None:
+                with self._database.write(LOCK) as tx:
+                    model = _find(vectors.models(tx), name, dimensions, probe)
+                    model = model or vectors.add_model(tx, name, dimensions, probe)
+            self._models[dimensions] = model
+        return self._models[dimensions]
+
+    def _identity(self) -> tuple[str, bytes]:
+        """Return the model's name or, if it has none, its type's and its vector for one text."""
+        for attribute in ("model", "model_name", "model_id"):
+            if isinstance(name := getattr(self._embeddings, attribute, None), str):
+                return name, b""
+        probe = b""
+        with suppress(Exception):  # A table of ready-made vectors has none for this text.
+            probe = unit_vectors([self._call("embed_query", _PROBE)], 1).tobytes()
+        function = getattr(self._embeddings, "func", None)
+        return getattr(function, "__qualname__", type(self._embeddings).__name__), probe
+
+    def _call(self, method: str, argument: object) -> Any:
+        if isinstance(self._embeddings, EmbeddingsLambda) and hasattr(self._embeddings, "afunc"):
+            # On a thread of its own, because this one may be running an event loop.
+            with ThreadPoolExecutor(1) as thread:
+                call = getattr(self._embeddings, f"a{method}")(argument)
+                return thread.submit(asyncio.run, call).result()
+        return getattr(self._embeddings, method)(argument)
+
+
+def from_bytes(stored: Sequence[bytes]) -> Vectors:
+    return np.frombuffer(b"".join(stored), "<f4").reshape(len(stored), -1)
+
+
+def unit_vectors(made: Any, count: int) -> Vectors:
+    rows = np.asarray(made, dtype=np.float32)
+    if rows.ndim != 2 or len(rows) != count or not rows.size or not np.isfinite(rows).all():
+        raise HiveMemError("the embedding model did not return a vector of numbers for each text")
+    lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+    return np.asarray(rows / lengths, dtype="<f4")
+
+
+def _find(
+    known: Sequence[EmbeddingModel], name: str, dimensions: int, probe: bytes
+) -> EmbeddingModel | None:
+    for model in known:
+        if (model.name, model.dimensions, len(model.probe)) != (name, dimensions, len(probe)):
+            continue
+        if model.probe == probe or np.dot(*from_bytes([model.probe, probe])) > _SAME_MODEL_COSINE:
+            return model
+    return None

@@ -1,0 +1,68 @@
+"""Asking the developer's model about text of any length, a part at a time."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_hivemem.conventions.batches import batched
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.llm import ChatModel, ask, parts
+from langchain_hivemem.task_memory.passages import Passage
+
+_SUMMARY_PART = 24_000
+_EXTRACTION_PART = 8000  # Smaller, because the reply can be as long as the part.
+_SUMMARIZE = "Summarize the text in at most 300 words. Keep the key facts, names and figures."
+_MERGE = "These summarize consecutive parts of one text. Merge them in at most 300 words."
+_ANSWER = "Answer the question from the passages alone. If they do not answer it, say so."
+_EXTRACT = (
+    "List every record in the text as a JSON array of objects with exactly these keys: {}. "
+    "Use null for a value that the text does not give, and [] if it has no record. "
+    "Reply with the array alone."
+)
+
+
+def answer(llm: ChatModel, question: str, passages: Sequence[Passage]) -> str:
+    ordered = sorted(passages, key=lambda passage: passage.offset)
+    material = "\n\n".join(f"<passage>\n{passage.text}\n</passage>" for passage in ordered)
+    return ask(llm, _ANSWER, [f"{material}\n\nQuestion: {question}"])[0]
+
+
+def summarize(llm: ChatModel, text: str) -> str:
+    summaries = ask(llm, _SUMMARIZE, list(parts(text, _SUMMARY_PART)))
+    while len(summaries) > 1:
+        # At least two go into each merge, so this ends however long the model's replies are.
+        size = max(2, _SUMMARY_PART // (max(map(len, summaries)) + 2))
+        groups = batched(summaries, size)
+        summaries = ask(llm, _MERGE, ["\n\n".join(group) for group in groups])
+    return "".join(summaries)
+
+
+def extract(llm: ChatModel, text: str, fields: Sequence[str]) -> list[dict[str, Any]]:
+    instruction = _EXTRACT.format(json.dumps(list(fields), ensure_ascii=False))
+    pieces = list(parts(text, _EXTRACTION_PART))
+    records: list[dict[str, Any]] = []
+    for number, reply in enumerate(ask(llm, instruction, pieces)):
+        found = _records(reply, fields)
+        if found is None:
+            found = _records(ask(llm, instruction, [pieces[number]])[0], fields)
+        if found is None:
+            raise ArgumentError(
+                "the model that extracts did not reply with a JSON array of those fields, twice; "
+                "try fewer or plainer fields"
+            )
+        records += found
+    return records
+
+
+def _records(reply: str, fields: Sequence[str]) -> list[dict[str, Any]] | None:
+    """Return the records in a reply, or None if it is cut short or holds something else."""
+    try:
+        found = json.loads(reply[reply.index("[") : reply.rindex("]") + 1], strict=False)
+    except ValueError:
+        return None
+    if not all(isinstance(record, dict) for record in found):
+        return None
+    folded = [{key.casefold(): value for key, value in record.items()} for record in found]
+    if any(record and record.keys().isdisjoint(map(str.casefold, fields)) for record in folded):
+        return None
+    return [{name: record.get(name.casefold()) for name in fields} for record in folded if record]

@@ -1,0 +1,32 @@
+from uuid import UUID
+
+import pytest
+
+from langchain_hivemem import HiveSaver, Notes
+from langchain_hivemem.conventions.arguments import identifier
+
+
+def test_a_number_or_a_uuid_is_an_id_as_its_text():
+    assert [identifier(value, "id") for value in (7, UUID(int=1))] == ["7", str(UUID(int=1))]
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        ("", "empty"),
+        ("a\0", "cannot be stored"),
+        ("\ud800", "cannot be stored"),
+        (True, "text"),
+        ("é" * 501, "1,002 bytes long; the limit is 1,000"),
+    ],
+)
+def test_an_id_that_cannot_be_stored_is_refused_with_the_reason(value, reason):
+    with pytest.raises(ValueError, match=f"user_id .*{reason}"):
+        HiveSaver(":memory:").delete_user(value)
+
+
+def test_a_record_in_place_of_its_id_says_so(monkeypatch):
+    monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
+    notes = Notes(":memory:")
+    with pytest.raises(ValueError, match=r"not a Note; pass its \.id"):
+        notes.forget(notes.remember("tea"))

@@ -1,0 +1,118 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from langchain_hivemem import HiveMemError, LocalEmbeddings
+from langchain_hivemem.search import embeddings
+from langchain_hivemem.search.embeddings.local import DEFAULT_MODEL
+from langchain_hivemem.search.embeddings.model_files import locate
+from tests.support.embeddings import dead_endpoint
+from tests.support.processes import run_python, start_python
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    folder, onnx = locate(DEFAULT_MODEL, None)
+    (tmp_path / "tokenizer.json").symlink_to(folder / "tokenizer.json")
+    (tmp_path / "model.onnx").symlink_to(onnx)
+    return tmp_path
+
+
+def add_modules(folder, **configs):
+    modules = [{"path": name, "type": f"sentence_transformers.models.{name}"} for name in configs]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    for name, config in configs.items():
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+
+
+def test_a_question_is_nearest_to_its_answer():
+    model = LocalEmbeddings()
+    texts = ["The invoice is overdue by a month", "Puppies need walks", "It will rain"]
+    cosines = np.array(model.embed_documents(texts)) @ model.embed_query("caring for a young dog")
+    assert cosines.argmax() == 1
+
+
+def test_any_text_gives_a_unit_vector_in_its_own_place():
+    model = LocalEmbeddings()
+    texts = ["a longer text about trains", "", "word " * 100_000, "\0\ud800", "a b", "c d"]
+    vectors = np.array(model.embed_documents(texts))
+    assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-4)
+    assert all(vectors[n] @ model.embed_query(text) > 0.98 for n, text in enumerate(texts))
+    assert model.embed_documents([]) == []
+
+
+def test_the_setting_chooses_a_folder(model_folder, monkeypatch):
+    monkeypatch.setenv("HIVEMEM_EMBEDDING_MODEL", str(model_folder))
+    assert str(model_folder) in repr(embeddings.configured())
+    assert embeddings.configured().embed_query("tea") == LocalEmbeddings().embed_query("tea")
+
+
+def test_a_models_dense_layer_is_applied(model_folder):
+    add_modules(
+        model_folder,
+        Pooling={"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False},
+        Dense={"activation_function": "torch.nn.modules.linear.Identity"},
+    )
+    weights = {"linear.weight": np.eye(384, dtype="f")[:8]}
+    save_file(weights, model_folder / "Dense" / "model.safetensors")
+    first = np.array(LocalEmbeddings().embed_query("tea")[:8])
+    expected = pytest.approx(first / np.linalg.norm(first), abs=1e-4)
+    assert LocalEmbeddings(model_folder).embed_query("tea") == expected
+
+
+def test_a_models_pooling_is_followed(model_folder):
+    add_modules(model_folder, Pooling={"pooling_mode_cls_token": True})
+    vectors = [
+        model.embed_query("tea") for model in (LocalEmbeddings(model_folder), LocalEmbeddings())
+    ]
+    assert np.dot(*vectors) < 0.9
+
+
+def test_a_folder_that_is_no_model_is_named(tmp_path):
+    with pytest.raises(HiveMemError, match=f"{tmp_path} has no ONNX file"):
+        LocalEmbeddings(tmp_path).embed_query("tea")
+    with pytest.raises(HiveMemError, match="missing does not exist"):
+        LocalEmbeddings(tmp_path / "missing").embed_query("tea")
+    (tmp_path / "model.onnx").write_text("not a model")
+    with pytest.raises(HiveMemError, match=f"cannot run the embedding model {tmp_path}"):
+        LocalEmbeddings(tmp_path).embed_query("tea")
+
+
+def test_first_use_downloads_with_a_progress_bar_and_then_needs_no_network(tmp_path):
+    code = "import langchain_hivemem as h; print(len(h.LocalEmbeddings().embed_query('tea')))"
+    # tqdm draws for a pipe too when it is given a position.
+    environment = os.environ | {"HF_HOME": str(tmp_path), "TQDM_POSITION": "-1"}
+    environment.pop("HF_HUB_DISABLE_PROGRESS_BARS", None)
+    out, err = start_python(code, env=environment).communicate()
+    assert out == "384\n", err
+    assert "model_quantized.onnx" in err
+    assert "100%" in err
+    with dead_endpoint() as hub:
+        assert run_python(code, env=environment | {"HF_ENDPOINT": hub}) == "384\n"
+
+
+@pytest.mark.parametrize("silent", [False, True], ids=["refused", "unanswered"])
+def test_with_no_network_notes_save_and_are_found_with_one_warning(tmp_path, silent):
+    code = """
+        import sys
+        from langchain_hivemem import Notes
+        from langchain_hivemem.search.embeddings import model_files
+        from langchain_hivemem.search import outage
+
+        model_files._ANSWER_SECONDS, outage._SLOW_SECONDS = 0.3, 0.2
+        notes = Notes(sys.argv[1], project="shop")
+        for text in ("Sessions live in Redis", "Deploys run at noon"):
+            notes.remember(text)
+        print(*(note.text for note in notes.search("redis")))
+    """
+    with dead_endpoint(silent=silent) as hub:
+        environment = os.environ | {"HF_HOME": str(tmp_path / "cache"), "HF_ENDPOINT": hub}
+        out, err = start_python(code, tmp_path / "memory", env=environment).communicate(timeout=60)
+    assert out == "Sessions live in Redis\n"
+    [warning] = err.splitlines()
+    assert f"cannot download the embedding model {DEFAULT_MODEL}" in warning
+    assert "keyword search finds them" in warning

@@ -1,0 +1,79 @@
+import pytest
+
+from langchain_hivemem.search import outage
+from tests.support.embeddings import WordEmbeddings
+from tests.support.notes import texts
+
+
+def best(notes, query):
+    note = notes.search(query, mode="semantic")[0]
+    return note.text, round(note.score, 3)
+
+
+def test_a_failed_embedding_loses_no_note_and_is_made_up_later(location, open_notes, words, caplog):
+    notes, words.down = open_notes(location), True
+    notes.remember("green tea")
+    notes.remember("black coffee")
+    assert texts(notes.search("tea")) == ["green tea"]
+    [warning] = caplog.messages
+    assert "the embedding service is down" in warning
+
+    words.down = False
+    notes.remember("warm milk")
+    assert best(notes, "black coffee") == ("black coffee", 1)
+    assert sorted(words.documents) == ["black coffee", "green tea", "warm milk"]
+
+
+def test_one_refused_text_does_not_hold_up_the_others(folder, open_notes, words):
+    def embed(some):
+        if "refused" in some:
+            raise ValueError("this text is not allowed")
+        return words.embed_documents(some)
+
+    notes = open_notes(folder, embed)
+    notes.remember_many([{"text": "refused"}, {"text": "green tea"}])
+    assert texts(notes.search("coffee")) == texts(notes.search("milk")) == ["green tea"]
+    assert "refused" in texts(notes.search("refused"))
+
+
+@pytest.mark.parametrize("answer", [[], [[]], [[float("nan")]], [["x"]], None])
+def test_a_model_that_returns_nonsense_counts_as_failed(open_notes, answer, caplog):
+    notes = open_notes(":memory:", lambda _: answer)
+    notes.remember("green tea")
+    assert texts(notes.search("tea")) == ["green tea"]
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize("size", [64, 32], ids=["same size", "another size"])
+def test_another_model_embeds_again_and_vectors_are_never_mixed(location, open_notes, words, size):
+    first = open_notes(location)
+    first.remember("green tea")
+    second = open_notes(location, WordEmbeddings(size, salt="other"))
+    second.remember("black coffee")
+    for notes in (second, open_notes(location)):
+        assert best(notes, "green tea") == ("green tea", 1)
+        assert best(notes, "black coffee") == ("black coffee", 1)
+    assert words.documents == ["green tea", "black coffee"]
+
+
+def test_ready_made_vectors_need_none_for_other_texts(folder, open_notes):
+    table = {"tea": [1, 0], "coffee": [0, 1], "espresso": [0.1, 1]}
+    notes = open_notes(folder, lambda some: [table[text] for text in some])
+    notes.remember_many([{"text": "tea"}, {"text": "coffee"}])
+    assert texts(notes.search("espresso")) == ["coffee", "tea"]
+
+
+def test_a_slow_failure_is_not_tried_again_at_once(monkeypatch):
+    now, calls = [0], []
+    monkeypatch.setattr(outage, "monotonic", lambda: now[0])
+
+    def time_out():
+        calls.append(now[0])
+        now[0] += 5
+        raise TimeoutError
+
+    attempts = outage.Outage("Going on.")
+    for moment in (0, 10, 100, 110):
+        now[0] = moment
+        assert attempts.attempt(time_out) is None
+    assert calls == [0, 110]

@@ -1,0 +1,117 @@
+import logging
+
+import chromadb
+import pytest
+
+from langchain_hivemem import HiveMemError, HiveStore, Notes, settings
+from langchain_hivemem.search.chroma import server
+from tests.support.embeddings import dead_endpoint
+from tests.support.notes import nearest, texts
+
+
+@pytest.fixture
+def client(chroma_server):
+    """A client of the server, which holds no collection yet."""
+    with chromadb.HttpClient(chroma_server.url) as connected:
+        for collection in connected.list_collections():
+            connected.delete_collection(collection.name)
+        yield connected
+
+
+def test_the_server_ranks_and_holds_no_text(
+    location, chroma_server, client, open_notes, only_chroma
+):
+    settings.save("chroma", chroma_server.url)
+    notes = open_notes(location)
+    notes.remember_many({"text": f"note{n} topic{n}"} for n in range(120))
+    rare = notes.remember("far away", type="decision")
+    assert nearest(notes, "topic7 note7") == "note7 topic7"
+    assert texts(notes.search("note7", type="decision")) == ["far away"]
+    notes.forget(rare.id)
+    notes.search("anything")
+    [collection] = client.list_collections()
+    held = collection.get()
+    assert (len(held["ids"]), set(held["documents"]), set(held["metadatas"])) == (
+        120,
+        {None},
+        {None},
+    )
+
+
+def test_locations_on_one_server_stay_apart(folder, postgres_url, client, open_notes, only_chroma):
+    one, other = open_notes(folder, chroma=client), open_notes(postgres_url, chroma=client)
+    for notes, text in [(one, "green tea"), (other, "black coffee")] * 2:
+        notes.remember(text)
+        [found] = notes.search(text, mode="semantic")
+        assert (found.text, found.score) == (text, pytest.approx(1))
+    one.delete_user("someone")
+    assert [collection.count() for collection in client.list_collections()] == [1]
+
+
+@pytest.mark.parametrize("lost", ["collection", "vectors"])
+def test_an_emptied_server_is_filled_again(folder, client, open_notes, only_chroma, words, lost):
+    notes = open_notes(folder, chroma=client)
+    notes.remember("green tea")
+    notes.search("tea")
+    [collection] = client.list_collections()
+    if lost == "collection":
+        client.delete_collection(collection.name)
+    else:
+        collection.delete(collection.get()["ids"])
+    assert nearest(notes, "anything") == "green tea"
+    assert words.documents == ["green tea"]
+
+
+def test_work_goes_on_while_the_server_is_down_and_the_index_catches_up(
+    postgres_url, chroma_server, client, open_notes, caplog
+):
+    notes = open_notes(postgres_url, chroma=chroma_server.url)
+    notes.remember("green tea")
+    notes.search("tea")
+    chroma_server.stop()
+    try:
+        notes.remember("black coffee")
+        for mode in ("hybrid", "keyword", "semantic"):
+            assert notes.search("coffee", mode=mode)[0].text == "black coffee"
+        with pytest.raises(HiveMemError, match="erase the user again"):
+            notes.delete_user("someone")
+    finally:
+        chroma_server.start()
+    assert nearest(notes, "coffee") == "black coffee"
+    assert [collection.count() for collection in client.list_collections()] == [2]
+    [warning] = caplog.messages
+    assert f"cannot use Chroma at {chroma_server.url}" in warning
+
+
+def test_a_server_that_never_answers_holds_up_no_search(folder, open_notes, monkeypatch, caplog):
+    monkeypatch.setattr(server, "_ANSWER_SECONDS", 0.1)
+    with dead_endpoint(silent=True) as url:
+        notes = open_notes(folder, chroma=url)
+        notes.remember("green tea")
+        assert nearest(notes, "anything") == "green tea"
+    assert "timed out" in caplog.text
+
+
+def test_calls_to_a_connected_server_have_a_timeout(chroma_server):
+    with server._connect(chroma_server.url) as connected:
+        assert connected._server._session.timeout.read == 30
+
+
+def test_a_password_is_in_no_message_or_log(folder, chroma_server, open_notes, caplog):
+    caplog.set_level(logging.DEBUG)
+    with dead_endpoint() as dead:
+        for url in (chroma_server.url, dead):
+            notes = open_notes(folder, chroma=url.replace("//", "//ada:s3cr%40t-word@"))
+            notes.remember("green tea")
+            assert nearest(notes, "anything") == "green tea"
+    assert "ada:***@" in caplog.text
+    assert "s3cr" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "url", ["ada:s3cret@localhost:8000", "http://ada:s3cret/x@localhost", "ftp://ada:s3cret@x", 5]
+)
+def test_a_bad_address_is_refused_without_its_password(url):
+    with pytest.raises(ValueError, match="such as http://localhost:8000") as refusal:
+        Notes(HiveStore(":memory:", chroma=url))
+    assert "s3cret" not in str(refusal.value)

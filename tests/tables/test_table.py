@@ -1,0 +1,304 @@
+"""Tables as people save them. These read in this process; test_query.py goes through DuckDB."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from langchain_hivemem.tables.grid import TableError
+from langchain_hivemem.tables.table import read_table
+
+CLEAN = "name,amount,day\nJosé Roy,1234.5,2024-03-04\nBob,-20.25,2024-03-15\nEve,7,2024-12-01\n"
+HEADER, *ROWS = CLEAN.splitlines(keepends=True)
+BODY = "".join(ROWS)
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+RECORDS = [
+    {"name": "José Roy", "amount": 1234.5, "day": "2024-03-04"},
+    {"name": "Bob", "amount": -20.25, "day": "2024-03-15"},
+    {"name": "Eve", "amount": 7, "day": "2024-12-01"},
+]
+
+
+def read(text):
+    """Return each column's type and cells by its name, and the notes."""
+    table = read_table(text)
+    columns = {name: (column.type, []) for name, column in table.columns.items()}
+    for batch in table.batches():
+        for (_, cells), more in zip(columns.values(), batch, strict=True):
+            cells += more
+    assert {len(cells) for _, cells in columns.values()} == {table.row_count}
+    return columns, " ".join(table.notes())
+
+
+def column(*cells, separator="\t"):
+    rows = [f"id{separator}x", *(f"a{separator}{cell}" for cell in cells)]
+    columns, notes = read("\n".join(rows))
+    return *columns["x"], notes
+
+
+def test_the_clean_table():
+    assert read(CLEAN) == (
+        {
+            "name": ("VARCHAR", ["José Roy", "Bob", "Eve"]),
+            "amount": ("DECIMAL(38,4)", ["1234.5", "-20.25", "7"]),
+            "day": ("DATE", ["2024-03-04", "2024-03-15", "2024-12-01"]),
+        },
+        "",
+    )
+
+
+SAME = {
+    "byte-order mark": "\ufeff" + CLEAN,
+    "windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old mac line ends": CLEAN.replace("\n", "\r"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": SEMICOLONS,
+    "thousands points": SEMICOLONS.replace("1234,5", "1.234,5"),
+    "thousands spaces": SEMICOLONS.replace("1234,5", "1\xa0234,5"),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "sep line": "sep=;\n" + SEMICOLONS,
+    "spaces": CLEAN.replace(",", " , "),
+    "empty rows": f"\n{HEADER}\n{ROWS[0]},,\n  \n{ROWS[1]}{ROWS[2]},,\n\n",
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "repeated header": HEADER + ROWS[0] + HEADER + ROWS[1] + ROWS[2],
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "markdown": "".join(
+        f"| {row.replace(',', ' | ')} |\n"
+        for row in [HEADER[:-1], "---,---,---", *BODY.splitlines()]
+    ),
+    "separate accents": CLEAN.replace("é ", "e\u0301\xa0"),
+    "accountants' minus": CLEAN.replace("-20.25", "(20.25)"),
+    "typographic minus": CLEAN.replace("-20.25", "−20.25"),
+    "day first": CLEAN.replace("2024-03-04", "04.03.2024")
+    .replace("2024-03-15", "15.03.2024")
+    .replace("2024-12-01", "01.12.2024"),
+    "json": json.dumps(RECORDS),
+    "json with a byte-order mark": "\ufeff" + json.dumps(RECORDS, indent=2),
+    "json lines": "\n\n".join(map(json.dumps, RECORDS)),
+    "json with a comment and a last comma": "// export\n" + json.dumps(RECORDS)[:-1] + ",]",
+}
+SAME_WITH_A_NOTE = {
+    "title": ("Sales,,\n,,\n" + CLEAN, "Sales"),
+    "title with commas": ("Sales, March\nby Ann, Bob\n" + SEMICOLONS, "Sales"),
+    "export details": ("Exported by,Ann\nOn,2024-01-07\n\n" + CLEAN, "Exported by"),
+    "comment": ("# made by a, b, c\n" + CLEAN, "made by"),
+    "group names": ("Who,What,What\n" + CLEAN, "Who"),
+    "units": (HEADER + ",EUR,\n" + BODY, "EUR"),
+    "total": (CLEAN + "Total,1221.25,\n", "Total"),
+    "remark": (CLEAN + "\nSource: the ledger\n", "Source"),
+    "currency": (CLEAN.replace("1234.5", "$1234.5").replace("-20", "-$20"), "$"),
+    "json in a wrapper": (json.dumps({"page": 1, "result": {"items": RECORDS}}), "result.items"),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_a_saved_form_reads_as_the_clean_table(form):
+    assert read(SAME[form]) == read(CLEAN)
+
+
+@pytest.mark.parametrize("form", SAME_WITH_A_NOTE)
+def test_what_is_left_out_of_a_table_is_named(form):
+    text, named = SAME_WITH_A_NOTE[form]
+    columns, notes = read(text)
+
+    assert columns == read(CLEAN)[0]
+    assert named in notes
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (["03/04/24", "05/06/24"], "several dates"),
+        (["03/04/2024", "05/06/2024"], "day first or month first"),
+        (["13/04/2024", "04/13/2024"], "not a plain number or date"),
+        (["2024-01-31", "2024-02-30"], "2024-02-30"),
+        (["1,234", "5,678"], "decimal mark or a thousands mark"),
+        (["1.5", "2,5"], "not a plain number"),
+        (["1", "2", "about 3"], "about 3"),
+        (["12 kg", "7 kg"], "12 kg"),
+        (["$5", "€6"], "mixes the units"),
+        (["1"] * 6000 + ["many"], "many"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_ambiguous_column_stays_text_with_a_note_that_says_why(cells, cause):
+    kind, values, notes = column(*cells)
+
+    assert (kind, values) == ("VARCHAR", cells)
+    assert cause in notes
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["10115"] * 6000 + ["01234"],
+        ["+4930123456", "+4940123456"],
+        ["NA", "DE", "-"],
+        ["09:30", "17:45"],
+    ],
+    ids=["leading zero past any sample", "phone numbers", "codes", "times"],
+)
+def test_codes_stay_as_they_are_written(cells):
+    assert column(*cells) == ("VARCHAR", cells, "")
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "values"),
+    [
+        (["1", "", "n/a"], "BIGINT", ["1", None, None]),
+        (["12345678901234567890123"], "HUGEINT", ["12345678901234567890123"]),
+        (["1.5e3", "2"], "DOUBLE", ["1.5e3", "2"]),
+        (["1.234", "5.678"], "DECIMAL(38,4)", ["1.234", "5.678"]),
+        (["TRUE", "false"], "BOOLEAN", ["true", "false"]),
+        (["1/31/2024 2:05 PM"], "TIMESTAMP", ["2024-01-31T14:05:00"]),
+        (["4 Mar 2024"], "DATE", ["2024-03-04"]),
+        (["2024-03-04T10:00:00+02:00"], "TIMESTAMPTZ", ["2024-03-04T10:00:00+02:00"]),
+    ],
+)
+def test_a_column_gets_the_type_that_all_its_cells_have(cells, kind, values):
+    assert column(*cells)[:2] == (kind, values)
+
+
+def test_another_column_settles_what_a_point_means_among_semicolons():
+    assert column("1.234", separator=";")[0] == "VARCHAR"
+    assert read("price;units\n2,50;1.234\n")[0]["units"] == ("BIGINT", ["1234"])
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "rows"),
+    [
+        ("country,2020,2021\nPeru,5,6\nChad,7,8\n", ["country", "2020", "2021"], 2),
+        ("shop,2024-01-01\nA,5\nB,7\n", ["shop", "2024-01-01"], 2),
+        (",a,b\n0,1,2\n1,3,4\n", ["column1", "a", "b"], 2),
+        ("a,A,a\n1,2,3\n", ["a", "A_2", "a_3"], 1),
+        ("Peru,5,6.5\nChad,7,8\n", ["column1", "column2", "column3"], 2),
+        ("name,city,zip\nAnn\nBob,Oslo\nEve,Rome,1\n", ["name", "city", "zip"], 3),
+        ("amount\n1,5\n2,25\n", ["amount"], 2),
+        ("id,tags\n1,a;b\n2,c;d\n", ["id", "tags"], 2),
+        ('title\tyear\n"Hi" she said\t1\n"Open\t2\n', ["title", "year"], 2),
+        ("firm,sales\nTotal,5\nShell,6\n", ["firm", "sales"], 2),
+        ("Ort;Preis, EUR;Art\nUlm;1,5;\nHof;2,5;x\n", ["Ort", "Preis, EUR", "Art"], 2),
+        ("a,b\n", ["a", "b"], 0),
+        ('{"a1": {"n": 1}, "a2": {"n": 2}}', ["key", "n"], 2),
+        ('{"a": [{"n": 1}], "b": [{"n": 2}]}', ["a", "b"], 1),
+        ("[1, 2, 3]", ["value"], 3),
+    ],
+)
+def test_the_header_and_the_rows_are_told_apart(text, names, rows):
+    table = read_table(text)
+    assert (list(table.columns), table.row_count) == (names, rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CLEAN + "Smith, Ann,5,2024-01-01\n", "line 5 has 4 cells but the header has 3"),
+        (HEADER + '"Ann,1,2024-01-01\n' + BODY, "line 2 has a quote that is not closed"),
+        (json.dumps(RECORDS)[:-9], "not valid JSON"),
+        ('{"a": 1}\n{"a": oops}\n', "line 2"),
+        ("[" * 100_000, "nested too deeply"),
+        (" \n", "empty"),
+        (json.dumps([dict.fromkeys(range(2001), 1)]), "2,000 columns"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_broken_table_is_refused_with_its_cause(text, cause):
+    with pytest.raises(TableError, match=cause):
+        read_table(text)
+
+
+def test_json_strings_stay_text_and_say_if_they_look_like_numbers():
+    columns, notes = read('[{"version": "1.10", "name": " Ann "}]')
+
+    assert columns["version"] == ("VARCHAR", ["1.10"])
+    assert "version is text" in notes
+    assert "name has spaces" in notes
+
+
+def test_days_as_serial_numbers_are_pointed_out():
+    assert "1899-12-30" in read("day,n\n45355,1\n45366,2\n")[1]
+
+
+def test_a_query_gets_the_notes_of_the_columns_that_it_uses():
+    table = read_table("day,n\n03/04/24,1\n")
+
+    assert table.notes("SELECT count(*), sum(n) FROM data") == []
+    for query in ("SELECT max(DAY) FROM data", "SELECT * FROM data", "FROM data"):
+        assert len(table.notes(query)) == 1
+
+
+WORDS = st.text('ab ,;|\t"\né', max_size=8).map(lambda text: f"x{text}y")
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(WORDS, st.integers(-999, 999), WORDS), min_size=1), st.sampled_from(",;\t|")
+)
+def test_whatever_a_csv_writer_writes_is_read_back(rows, separator):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator).writerows([("name", "n", "remark"), *rows])
+
+    columns, _ = read(out.getvalue())
+
+    assert list(zip(*(cells for _, cells in columns.values()), strict=True)) == [
+        (name, str(number), remark) for name, number, remark in rows
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(SAME_WITH_A_NOTE[form][0] for form in ("title", "currency", "json in a wrapper")),
+        CLEAN.replace(",7,", ",N/A,"),
+        "app,version,host\na,1.2.3,10.0.0.1\nb,1.4.0,10.0.0.2\n",
+        "a,b\n,1\n2,3\n,4\n",
+        '{"a": 1, "b": 2}',
+        '{"a1": {"n": 1}, "a2": {"n": 2}}',
+        "How did you hear of us?,What would you like to change?\nFrom a friend of mine,Nothing\n",
+        "review\nIt came late and was broken.\nI would buy this one again.\n",
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_harmless_table_raises_no_doubt(text):
+    assert read_table(text).doubts() == []
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (CLEAN + ",1221.25,\n", "Line 5"),
+        ("region,product,n\nnorth,a,1\nsouth,b,2\nTotal,all,3\n", "Line 4"),
+        (CLEAN + "Average,407.08,\n", "Average"),
+        ("name\nSmith, Ann\nRoy, Bob\n", "above line 2"),
+        ("k,share\na,5%\nb,0.3\n", "5% is 5"),
+        (json.dumps({"items": RECORDS, "tags": [{"a": 1}]}), "items"),
+        ('{"items": []}', "one row"),
+    ],
+    ids=lambda text: text[-12:],
+)
+def test_a_table_that_can_be_read_in_another_way_raises_a_doubt(text, named):
+    assert named in " ".join(read_table(text).doubts())
+
+
+def test_addresses_are_no_numbers_and_say_nothing_of_the_decimal_mark():
+    columns, _ = read("host,load\n192.168.100.200,1.250\n172.160.100.100,2.500\n")
+
+    assert columns["host"] == ("VARCHAR", ["192.168.100.200", "172.160.100.100"])
+    assert columns["load"] == ("DECIMAL(38,4)", ["1.250", "2.500"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The boats come in at dawn.\nThey leave again at dusk.\n",
+        "# Harbour\n\nThe boats come in at dawn, and leave.\nThe old ones stay at home.\n",
+        "<html>\n<body><p>Boats</p></body>\n</html>\n",
+    ],
+    ids=["prose", "markdown", "html"],
+)
+def test_text_that_is_no_table_is_refused_as_such(text):
+    with pytest.raises(TableError, match="holds no table; search it"):
+        read_table(text)
