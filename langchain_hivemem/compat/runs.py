@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 from contextvars import Context, copy_context
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from time import time_ns
+from types import FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from langchain_core.runnables.config import RunnableConfig, var_child_runnable_config
 
@@ -15,11 +19,53 @@ _PREFIX = "__pregel_"
 # not, could carry an inner graph's state to the outer one's stream, cache or saver.
 _KEPT_WHEN_QUIET = ("SCRATCHPAD", "SEND", "READ", "RUNTIME", "TASK_ID")
 _DROPPED_WHEN_QUIET = ("STREAM", "CACHE", "CHECKPOINTER")
+_START = "hivemem_start"
+
+
+@dataclass(frozen=True)
+class _Start:
+    control: object
+    """Held so that its id is not used again."""
+    time: int
+
+
+_starts: WeakValueDictionary[tuple[int, str], _Start] = WeakValueDictionary()
 
 
 def current_config() -> RunnableConfig | None:
     """Return the config of the run that this code is called in, if any."""
     return var_child_runnable_config.get()
+
+
+def is_run(config: Mapping[str, Any] | None) -> bool:
+    """Say whether a config is that of a graph's run, and not of a call such as `get_state`."""
+    return getattr(_runtime(config), "control", None) is not None
+
+
+def run_context(config: Mapping[str, Any] | None) -> object:
+    """Return what was passed to a run as `context`, or None."""
+    runtime = _runtime(config)
+    return runtime.get("context") if isinstance(runtime, dict) else runtime and runtime.context
+
+
+def run_start(config: Mapping[str, Any] | None) -> int | None:
+    """Return when a run first reached this package, by the machine's clock. None outside a run.
+
+    LangGraph gives a run no id or time of its own. A run and its subgraphs share one `control`,
+    and each has a stream writer that lives as long as it does.
+    """
+    if config is None or not is_run(config):
+        return None
+    runtime, configurable = _runtime(config), config["configurable"]
+    writer = runtime.stream_writer
+    held = vars(writer) if isinstance(writer, FunctionType) else {}
+    if _START not in held:
+        key = (id(runtime.control), str(configurable.get("thread_id")))
+        start = _Start(runtime.control, time_ns() // 1000)
+        if not configurable.get("checkpoint_ns"):  # A user may pass one control to many runs.
+            _starts[key] = start
+        held[_START] = _starts.setdefault(key, start)
+    return int(held[_START].time)
 
 
 def is_new_subgraph_call(configurable: Mapping[str, Any]) -> bool:
@@ -63,6 +109,11 @@ def quiet_context(config: RunnableConfig) -> Context:
     for hook in hooks:
         context.run(hook.set, None)
     return context
+
+
+def _runtime(config: Mapping[str, Any] | None) -> Any:
+    configurable = (config or {}).get("configurable")
+    return configurable.get(config_key("RUNTIME")) if configurable else None
 
 
 @cache

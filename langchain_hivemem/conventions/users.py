@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from enum import Enum
+from hashlib import blake2b
 from typing import Any
 
-from langchain_hivemem.conventions.arguments import identifier
+from langchain_hivemem.compat.runs import run_context
+from langchain_hivemem.conventions.arguments import identifier, optional
 from langchain_hivemem.errors import AccessError
 
 
@@ -23,19 +25,52 @@ def user_filter(user_id: object) -> str | Anyone:
 
 
 def user_of(config: Mapping[str, Any] | None, *, required: bool = False) -> str | None:
-    """Return the `user_id` in a run's config, where the model cannot set it."""
-    user_id = ((config or {}).get("configurable") or {}).get("user_id")
-    if user_id is not None:
-        return identifier(user_id, "user_id")
-    if required:
+    """Return the `user_id` in a run's config or its context, where the model cannot set it."""
+    configured, in_context = configured_user(config), _context_user(config)
+    if configured and in_context and configured != in_context:
+        raise AccessError(
+            f"this run's config has the user_id {configured!r}, and its context {in_context!r}; "
+            "pass one of them, or the same in both"
+        )
+    if required and not (configured or in_context):
         raise AccessError(
             "require_user is set, but this run has no user_id; "
-            'pass one in its config: {"configurable": {"user_id": ...}}'
+            'pass one in its context, or in its config: {"configurable": {"user_id": ...}}'
         )
-    return None
+    return configured or in_context
+
+
+def configured_user(config: Mapping[str, Any] | None) -> str | None:
+    """Return the `user_id` in a run's config alone."""
+    return optional(identifier, _configured(config, "user_id"), "user_id")
 
 
 def thread_of(config: Mapping[str, Any] | None) -> str | None:
     """Return the `thread_id` in a run's config, as text."""
-    thread_id = ((config or {}).get("configurable") or {}).get("thread_id")
+    thread_id = _configured(config, "thread_id")
     return None if thread_id in (None, "") else str(thread_id)
+
+
+def is_temporary(config: Mapping[str, Any] | None) -> bool:
+    """Say whether a run asks for a thread that is never replayed, searched or learned from."""
+    return bool(_configured(config, "temporary"))
+
+
+def user_digest(user_id: str) -> bytes:
+    """Return what stands for a user in rows that outlive their data. An id can be personal."""
+    return blake2b(user_id.encode(), digest_size=16, person=b"hivemem user").digest()
+
+
+def _configured(config: Mapping[str, Any] | None, key: str) -> object:
+    return ((config or {}).get("configurable") or {}).get(key)
+
+
+def _context_user(config: Mapping[str, Any] | None) -> str | None:
+    context = run_context(config)
+    user_id = (
+        context.get("user_id")
+        if isinstance(context, Mapping)
+        else getattr(context, "user_id", None)
+    )
+    # A context's schema often has "" as the default for no user.
+    return None if user_id in (None, "") else identifier(user_id, "the context's user_id")

@@ -39,7 +39,7 @@ class Backend(ABC):
         """Start a transaction: a snapshot to read, or a write that holds the named lock."""
 
     @abstractmethod
-    def lock(self, connection: Connection, name: str) -> None:
+    def lock(self, connection: Connection, name: str, *, shared: bool) -> None:
         """Take another named lock, until the write ends."""
 
     @abstractmethod

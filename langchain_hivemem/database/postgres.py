@@ -90,8 +90,8 @@ class Postgres(Backend):
         else:
             connection.execute(sql, parameters)
 
-    def lock(self, connection: Connection, name: str) -> None:
-        connection.execute(_lock_statement(name))
+    def lock(self, connection: Connection, name: str, *, shared: bool) -> None:
+        self.send(connection, _lock_statement(name, shared=shared), ())
 
     def stored_format(self, connection: Connection) -> int:
         if not connection.execute(
@@ -126,6 +126,6 @@ def _with_percent_marks(sql: str) -> bytes:
     return sql.replace("%", "%%").replace("?", "%s").encode()
 
 
-def _lock_statement(name: str) -> str:
+def _lock_statement(name: str, *, shared: bool = False) -> str:
     key = int.from_bytes(blake2b(to_stored(name), digest_size=8, person=b"hivemem").digest()) >> 1
-    return f"SELECT pg_advisory_xact_lock({key})"
+    return f"SELECT pg_advisory_xact_lock{'_shared' * shared}({key})"

@@ -62,7 +62,7 @@ class SQLite(Backend):
     def begin(self, connection: Connection, *, write: bool, lock: str | None) -> None:
         connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
 
-    def lock(self, connection: Connection, name: str) -> None:
+    def lock(self, connection: Connection, name: str, *, shared: bool) -> None:
         """A write already holds the whole file."""
 
     def stored_format(self, connection: Connection) -> int:

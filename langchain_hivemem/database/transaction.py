@@ -60,9 +60,9 @@ class Transaction:
             self.run(statement, *parameters, *part) for statement, part in _parts(sql, values)
         )
 
-    def lock(self, name: str) -> None:
-        """Keep out every other write that asks for this name, until this one ends."""
-        self._backend.lock(self.connection, name)
+    def lock(self, name: str, *, shared: bool = False) -> None:
+        """Keep out every other write that asks for this name, unless both ask for it `shared`."""
+        self._backend.lock(self.connection, name, shared=shared)
 
 
 def all_of(conditions: Mapping[str, object]) -> tuple[str, list[object]]:

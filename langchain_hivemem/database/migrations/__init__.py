@@ -12,7 +12,7 @@ from langchain_hivemem.database.pool import Pool
 from langchain_hivemem.database.transaction import Transaction
 from langchain_hivemem.errors import StorageError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def migrate(pool: Pool) -> None:

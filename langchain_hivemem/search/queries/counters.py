@@ -1,6 +1,7 @@
 """Ids that rise in the order of commits."""
 
 from langchain_hivemem.database import Transaction
+from langchain_hivemem.search.queries.scope import STORE, Corpus
 
 LOCK = "store"
 """Every write to the store holds this lock.
@@ -10,9 +11,10 @@ saw would skip rows. The lock also keeps writers from deadlocking on the counts 
 """
 
 
-def next_ids(tx: Transaction, name: str, count: int) -> range:
+def next_ids(tx: Transaction, name: str, count: int, corpus: Corpus = STORE) -> range:
     if not count:
         return range(0)
-    tx.run("UPDATE store_counters SET last_id = last_id + ? WHERE name = ?", count, name)
-    last = tx.value("SELECT last_id FROM store_counters WHERE name = ?", name)
+    table = f"{corpus.name}_counters"
+    tx.run(f"UPDATE {table} SET last_id = last_id + ? WHERE name = ?", count, name)
+    last = tx.value(f"SELECT last_id FROM {table} WHERE name = ?", name)
     return range(last - count + 1, last + 1)

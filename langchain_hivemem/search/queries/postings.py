@@ -1,10 +1,13 @@
-"""Reading the keyword index."""
+"""The keyword index: for each term, the items that hold it."""
 
+import json
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from langchain_hivemem.database import Transaction
+from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.search.keywords import K1, B
 from langchain_hivemem.search.queries.scope import (
+    Corpus,
     Scope,
     Sql,
     among,
@@ -17,17 +20,45 @@ from langchain_hivemem.search.queries.scope import (
 _NEWEST_FIRST = "ORDER BY created_at DESC, item_id DESC"
 
 
+def add(tx: Transaction, corpus: Corpus, items: Sequence[Row], postings: Sequence[Row]) -> None:
+    """Add items (namespace, length) and postings (namespace, term, time, item, repeats, length)."""
+    _insert(tx, f"{corpus.name}_postings", sorted(postings))
+    _count(tx, corpus, items, postings, +1)
+
+
+def remove(tx: Transaction, corpus: Corpus, items: Sequence[Row], postings: Sequence[Row]) -> None:
+    """Take out items (namespace, length) and their postings (namespace, term, time, item)."""
+    tx.run_many(
+        f"DELETE FROM {corpus.name}_postings"
+        " WHERE namespace_id = ? AND term = ? AND created_at = ? AND item_id = ?",
+        postings,
+    )
+    _count(tx, corpus, items, postings, -1)
+
+
+def of_terms(tx: Transaction, scope: Scope, terms: Collection[str]) -> list[Row]:
+    """Return every posting of some terms in a scope: term, item, repeats and length."""
+    where, parameters = scope.where(tx, "posting")
+    sql = f"SELECT term, item_id, repeats, length FROM {scope.corpus.name}_postings posting"
+    return tx.all_in(f"{sql} WHERE {where} AND term IN (...)", *parameters, values=terms)
+
+
 def frequencies(tx: Transaction, scope: Scope, terms: Collection[str]) -> dict[str, int]:
     """Return how many items of the scope's namespaces hold each term that any holds."""
     where, parameters = among(tx, "namespace_id", scope.namespace_ids)
-    sql = f"SELECT term, SUM(items) FROM store_terms WHERE {where} AND term IN (...) GROUP BY term"
+    sql = (
+        f"SELECT term, SUM(items) FROM {scope.corpus.name}_terms"
+        f" WHERE {where} AND term IN (...) GROUP BY term"
+    )
     return {term: int(count) for term, count in tx.all_in(sql, *parameters, values=terms)}
 
 
 def holders(tx: Transaction, scope: Scope, terms: Collection[str]) -> list[int]:
     """Return the items that hold any of `terms`."""
     where, parameters = scope.where(tx, "posting")
-    sql = f"SELECT item_id FROM store_postings posting WHERE {where} AND term IN (...)"
+    sql = (
+        f"SELECT item_id FROM {scope.corpus.name}_postings posting WHERE {where} AND term IN (...)"
+    )
     return [row[0] for row in tx.all_in(sql, *parameters, values=terms)]
 
 
@@ -62,10 +93,16 @@ def scores(
     parts = []
     for term, rarity in rarities.items():
         weight, factors = _weight("other", scope, rarity)
-        parts.append((f"COALESCE((SELECT {weight} {posting_of('item')}), 0)", [*factors, term]))
+        parts.append(
+            (f"COALESCE((SELECT {weight} {posting_of(scope.corpus, 'item')}), 0)", [*factors, term])
+        )
     total, parameters = joined(" + ", parts)
     where, ids = among(tx, "item.id", item_ids)
-    rows = tx.all(f"SELECT item.id, {total} FROM store_items item WHERE {where}", *parameters, *ids)
+    rows = tx.all(
+        f"SELECT item.id, {total} FROM {scope.corpus.name}_items item WHERE {where}",
+        *parameters,
+        *ids,
+    )
     return {item_id: score for item_id, score in rows if score > 0}
 
 
@@ -87,9 +124,9 @@ def newest_with_any(tx: Transaction, scope: Scope, terms: Collection[str]) -> in
 
 def _postings(tx: Transaction, scope: Scope, terms: Sequence[str], newest: int | None) -> Sql:
     """Return the FROM and WHERE for the first term's postings, of items that hold the rest too."""
-    others = (has_term("posting", term) for term in terms[1:])
+    others = (has_term(scope.corpus, "posting", term) for term in terms[1:])
     where, parameters = every([("term = ?", [terms[0]]), scope.where(tx, "posting"), *others])
-    sql = f"FROM store_postings posting WHERE {where}"
+    sql = f"FROM {scope.corpus.name}_postings posting WHERE {where}"
     if newest is None:
         return sql, parameters
     return f"{sql} {_NEWEST_FIRST} LIMIT ?", [*parameters, newest]
@@ -99,3 +136,49 @@ def _weight(table: str, scope: Scope, rarity: float) -> Sql:
     """Return `rarity * keywords.saturation(...)` for a posting."""
     sql = f"? * {table}.repeats / ({table}.repeats + ? + ? * {table}.length)"
     return sql, [rarity * (K1 + 1), K1 * (1 - B), K1 * B / scope.average_length]
+
+
+def _count(
+    tx: Transaction, corpus: Corpus, items: Sequence[Row], postings: Sequence[Row], sign: int
+) -> None:
+    """Count items (namespace, length) and postings (namespace, term) in or out of the totals."""
+    terms = Counter(posting[:2] for posting in postings)
+    _insert(
+        tx,
+        f"{corpus.name}_terms",
+        [(*term, sign * count) for term, count in terms.items()],
+        "ON CONFLICT (namespace_id, term) DO UPDATE"
+        f" SET items = {corpus.name}_terms.items + excluded.items",
+    )
+    lengths: defaultdict[int, list[int]] = defaultdict(list)
+    for space, length, *_ in items:
+        lengths[space].append(length)
+    tx.run_many(
+        f"UPDATE {corpus.name}_namespaces SET items = items + ?, length = length + ? WHERE id = ?",
+        [(sign * len(each), sign * sum(each), space) for space, each in lengths.items()],
+    )
+    if sign < 0:
+        unused = (
+            f"DELETE FROM {corpus.name}_terms WHERE namespace_id = ? AND term = ? AND items = 0"
+        )
+        tx.run_many(unused, list(terms))
+        tx.run_in(
+            f"DELETE FROM {corpus.name}_namespaces WHERE items = 0 AND id IN (...)", values=lengths
+        )
+
+
+def _insert(tx: Transaction, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+    """Insert many small rows of text and whole numbers."""
+    if not rows:
+        return
+    if tx.dialect == "sqlite":
+        marks = ", ".join("?" * len(rows[0]))
+        tx.run_many(f"INSERT INTO {table} VALUES ({marks}) {on_conflict}", rows)
+        return
+    # As one parameter: a statement for each row takes a server several times as long.
+    columns = ", ".join(
+        f"CAST(cells ->> {position} AS {'TEXT' if isinstance(cell, str) else 'BIGINT'})"
+        for position, cell in enumerate(rows[0])
+    )
+    source = "jsonb_array_elements(CAST(? AS JSONB)) cells"
+    tx.run(f"INSERT INTO {table} SELECT {columns} FROM {source} {on_conflict}", json.dumps(rows))

@@ -11,6 +11,20 @@ Sql = tuple[str, list[object]]
 
 
 @dataclass(frozen=True)
+class Corpus:
+    """A body of text with an index of its own, in tables that are named as the store's are.
+
+    Those are `NAME_items`, `_namespaces`, `_postings`, `_terms` and `_counters`. A namespace is
+    the unit that a search can be limited to, and that BM25 counts in.
+    """
+
+    name: str
+
+
+STORE = Corpus("store")
+
+
+@dataclass(frozen=True)
 class Scope:
     namespace_ids: Collection[int]
     items: int
@@ -21,6 +35,7 @@ class Scope:
     tags: Collection[str] = ()
     item_ids: Collection[int] | None = None
     """If given, the only items in the scope."""
+    corpus: Corpus = STORE
 
     def where(self, tx: Transaction, table: str) -> Sql:
         """Return the condition on a row of `item` or of `posting`."""
@@ -30,11 +45,12 @@ class Scope:
         parts = [among(tx, f"{table}.namespace_id", self.namespace_ids)]
         if self.item_ids is not None:
             return every([*parts, among(tx, item_id, self.item_ids)])
-        expired = "SELECT id FROM store_items WHERE expires_at <= ?"
-        parts.append((f"{item_id} NOT IN ({expired})", [self.now]))
+        if self.corpus == STORE:
+            expired = "SELECT id FROM store_items WHERE expires_at <= ?"
+            parts.append((f"{item_id} NOT IN ({expired})", [self.now]))
         if self.since is not None:
             parts.append((f"{table}.created_at >= ?", [self.since]))
-        return every([*parts, *(has_term(table, tag) for tag in self.tags)])
+        return every([*parts, *(has_term(self.corpus, table, tag) for tag in self.tags)])
 
 
 def among(tx: Transaction, column: str, ids: Collection[int]) -> Sql:
@@ -47,18 +63,18 @@ def among(tx: Transaction, column: str, ids: Collection[int]) -> Sql:
     return f"{column} = ANY(CAST(? AS BIGINT[]))", [f"{{{listed[1:-1]}}}"]
 
 
-def posting_of(table: str) -> str:
+def posting_of(corpus: Corpus, table: str) -> str:
     """Return the FROM and WHERE that find, as `other`, a row's posting for the term `?`."""
     return (
-        f"FROM store_postings other WHERE other.namespace_id = {table}.namespace_id"
+        f"FROM {corpus.name}_postings other WHERE other.namespace_id = {table}.namespace_id"
         f" AND other.term = ? AND other.created_at = {table}.created_at"
         f" AND other.item_id = {table}.{'id' if table == 'item' else 'item_id'}"
     )
 
 
-def has_term(table: str, term: str) -> Sql:
+def has_term(corpus: Corpus, table: str, term: str) -> Sql:
     # Not EXISTS, which PostgreSQL may turn into a join that reads all of the term's postings.
-    return f"(SELECT 1 {posting_of(table)}) = 1", [term]
+    return f"(SELECT 1 {posting_of(corpus, table)}) = 1", [term]
 
 
 def every(parts: Collection[Sql]) -> Sql:

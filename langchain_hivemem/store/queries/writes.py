@@ -1,15 +1,14 @@
 """Writing and deleting items, with their postings and counts. Callers hold `counters.LOCK`."""
 
-import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.conventions.text import from_stored, json_to_stored, to_stored
 from langchain_hivemem.database import Row, Transaction
-from langchain_hivemem.search.queries import vectors
+from langchain_hivemem.search.queries import postings, vectors
 from langchain_hivemem.search.queries.counters import next_ids
-from langchain_hivemem.search.queries.scope import among
+from langchain_hivemem.search.queries.scope import STORE, among
 from langchain_hivemem.store.entries import Address, NewItem
 from langchain_hivemem.store.namespaces import Namespace, to_path
 
@@ -22,7 +21,7 @@ def put(tx: Transaction, entries: Sequence[NewItem], now: int) -> range:
     ids = next_ids(tx, "items", len(entries))
     spaces = {space: _namespace_id(tx, space) for space in {entry.namespace for entry in entries}}
     for chunk in batched(zip(ids, entries, strict=True), _CHUNK):
-        items, postings = [], []
+        items, rows = [], []
         for item_id, entry in chunk:
             space, words = spaces[entry.namespace], entry.words()
             terms, length = {**words, **entry.tags()}, words.total()
@@ -33,10 +32,9 @@ def put(tx: Transaction, entries: Sequence[NewItem], now: int) -> range:
             texts = json_to_stored(entry.texts) if entry.texts else None
             content = (json_to_stored(entry.value), texts, to_stored(" ".join(terms)))
             items.append((item_id, space, to_stored(entry.key), *times, length, *content))
-            postings += [(space, term, start, item_id, n, length) for term, n in terms.items()]
+            rows += [(space, term, start, item_id, n, length) for term, n in terms.items()]
         tx.run_many("INSERT INTO store_items VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", items)
-        _insert(tx, "store_postings", sorted(postings))
-        _count(tx, [(item[1], item[7]) for item in items], postings, +1)
+        postings.add(tx, STORE, [(item[1], item[7]) for item in items], rows)
     return ids
 
 
@@ -67,18 +65,13 @@ def delete(tx: Transaction, item_ids: Collection[int]) -> None:
         where, parameters = among(tx, "id", chunk)
         columns = "namespace_id, length, created_at, id, terms"
         items = tx.all(f"SELECT {columns} FROM store_items WHERE {where}", *parameters)
-        postings = [
+        rows = [
             (space, term, created_at, item_id)
             for space, _, created_at, item_id, terms in items
             for term in from_stored(terms).split()
         ]
         tx.run(f"DELETE FROM store_items WHERE {where}", *parameters)
-        tx.run_many(
-            "DELETE FROM store_postings"
-            " WHERE namespace_id = ? AND term = ? AND created_at = ? AND item_id = ?",
-            postings,
-        )
-        _count(tx, items, postings, -1)
+        postings.remove(tx, STORE, items, rows)
         vectors.delete_of(tx, chunk)
 
 
@@ -95,42 +88,3 @@ def _namespace_id(tx: Transaction, namespace: Namespace) -> int:
         [found] = next_ids(tx, "namespaces", 1)
         tx.run("INSERT INTO store_namespaces VALUES (?, ?, 0, 0)", found, path)
     return found
-
-
-def _count(tx: Transaction, items: Sequence[Row], postings: Sequence[Row], sign: int) -> None:
-    """Count items (namespace, length) and postings (namespace, term) in or out of the totals."""
-    terms = Counter(posting[:2] for posting in postings)
-    _insert(
-        tx,
-        "store_terms",
-        [(*term, sign * count) for term, count in terms.items()],
-        "ON CONFLICT (namespace_id, term) DO UPDATE SET items = store_terms.items + excluded.items",
-    )
-    lengths: defaultdict[int, list[int]] = defaultdict(list)
-    for space, length, *_ in items:
-        lengths[space].append(length)
-    tx.run_many(
-        "UPDATE store_namespaces SET items = items + ?, length = length + ? WHERE id = ?",
-        [(sign * len(each), sign * sum(each), space) for space, each in lengths.items()],
-    )
-    if sign < 0:
-        unused = "DELETE FROM store_terms WHERE namespace_id = ? AND term = ? AND items = 0"
-        tx.run_many(unused, list(terms))
-        tx.run_in("DELETE FROM store_namespaces WHERE items = 0 AND id IN (...)", values=lengths)
-
-
-def _insert(tx: Transaction, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
-    """Insert many small rows of text and whole numbers."""
-    if not rows:
-        return
-    if tx.dialect == "sqlite":
-        marks = ", ".join("?" * len(rows[0]))
-        tx.run_many(f"INSERT INTO {table} VALUES ({marks}) {on_conflict}", rows)
-        return
-    # As one parameter: a statement for each row takes a server several times as long.
-    columns = ", ".join(
-        f"CAST(cells ->> {position} AS {'TEXT' if isinstance(cell, str) else 'BIGINT'})"
-        for position, cell in enumerate(rows[0])
-    )
-    source = "jsonb_array_elements(CAST(? AS JSONB)) cells"
-    tx.run(f"INSERT INTO {table} SELECT {columns} FROM {source} {on_conflict}", json.dumps(rows))
