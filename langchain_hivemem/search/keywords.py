@@ -6,12 +6,15 @@ finds a two-character Chinese word. Terms are stored, so a change here needs a m
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
 
 import Stemmer
 
+from langchain_hivemem.conventions.unicode import normalize
+
+VERSION = 1
+"""Rises whenever `terms` changes. What was indexed under another one is indexed again."""
 K1 = 0.9
 """How soon repeats of a term stop adding to a score."""
 B = 0.4
@@ -89,7 +92,7 @@ def folded(text: str) -> str:
 def _unaccented(text: str) -> str:
     if text.isascii():
         return text
-    return unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFKD", text)))
+    return normalize("NFC", _ACCENT.sub("", normalize("NFKD", text)))
 
 
 def _pieces(text: str) -> Iterator[tuple[str | None, str]]:

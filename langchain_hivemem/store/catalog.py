@@ -1,16 +1,20 @@
 """The items of one location: saving, listing and searching them. `HiveStore` and `Notes` use it."""
 
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.embeddings import Embeddings
 
+from langchain_hivemem.compat.runs import current_config, run_start
 from langchain_hivemem.conventions.clock import Clock, SweepTimer
 from langchain_hivemem.conventions.progress import Progress, unreported
-from langchain_hivemem.database import Database, Transaction
+from langchain_hivemem.conventions.users import user_of
+from langchain_hivemem.database import Database, Transaction, erasures
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.search.queries import postings
 from langchain_hivemem.search.queries.counters import LOCK
 from langchain_hivemem.search.queries.scope import Scope
 from langchain_hivemem.search.ranking import Mode, Ranking, rank
@@ -42,6 +46,28 @@ class Changes:
 
     tx: Transaction
     entries: dict[Address, NewItem | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The items of one namespace that have one of some keys, or one of some texts as `text`."""
+
+    keys: Collection[str] = ()
+    texts: Collection[str] = ()
+
+
+Entries = Mapping[Address, NewItem | None]
+Guard = Callable[[Transaction], None]
+"""Runs first in the transaction that commits a write, and refuses the write by raising."""
+
+
+def run_guard() -> Guard:
+    """Return a guard that raises `UserErased` once the current run's user has been erased."""
+    config, user_id = current_config(), None
+    with suppress(ArgumentError):  # What is no valid id cannot have been erased.
+        user_id = user_of(config)
+    began = run_start(config)
+    return lambda tx: erasures.admit(tx, user_id, began)
 
 
 class Catalog:
@@ -85,6 +111,23 @@ class Catalog:
         texts = {item_id: entry.texts for item_id, entry in written if entry.texts}
         if texts and self.semantic:
             self.semantic.add(texts, self.progress)
+
+    def revise(
+        self,
+        lookups: Mapping[Namespace, Lookup],
+        plan: Callable[[Mapping[Namespace, list[StoredItem]]], Entries],
+        guard: Guard,
+    ) -> None:
+        """Write what `plan` makes of the items that `lookups` find, all or nothing."""
+        with self.changing() as changes:
+            guard(tx := changes.tx)
+            found = {}
+            for namespace, lookup in lookups.items():
+                scope = items.scope_of(tx, [namespace], self.clock.now(), nested=False)
+                tags = {filters.tag(("text",), text) for text in lookup.texts}
+                alike = items.by_id(tx, postings.holders(tx, scope, tags))
+                found[namespace] = [*items.by_key(tx, scope, lookup.keys), *alike]
+            changes.entries.update(plan(found))
 
     def get(self, prefixes: Sequence[Namespace], key: str, *, nested: bool) -> list[StoredItem]:
         with self.database.read() as tx:

@@ -57,6 +57,7 @@ class StoredItem:
     created_at: int
     updated_at: int
     ttl: int | None
+    expires_at: int | None = None
 
 
 def as_json(value: object, name: str) -> dict[str, Any]:

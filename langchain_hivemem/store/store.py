@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
@@ -27,11 +28,12 @@ from langchain_hivemem.conventions.arguments import whole_number
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.conventions.text import to_stored
 from langchain_hivemem.database import Closeable, Database, Location
+from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search import embeddings
 from langchain_hivemem.search.chroma import address
-from langchain_hivemem.store import entries, namespaces
-from langchain_hivemem.store.catalog import Catalog, ItemFilter
+from langchain_hivemem.store import entries, namespaces, user_data
+from langchain_hivemem.store.catalog import Catalog, ItemFilter, run_guard
 from langchain_hivemem.store.entries import NewItem, StoredItem
 from langchain_hivemem.store.queries import items
 
@@ -74,18 +76,28 @@ class HiveStore(BaseStore, Closeable):
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """Run operations. Reads see the store as it was before; the writes commit together."""
-        ops = list(ops)
+        ops, guard = list(ops), run_guard()
         puts = {_address(op): self._entry(op) for op in ops if isinstance(op, PutOp)}
         self._catalog.sweep()
         results = [self._read(op) for op in ops]
         if puts:
-            with self._catalog.changing() as changes:
+            with suppress(UserErased), self._catalog.changing() as changes:
+                guard(changes.tx)
                 changes.entries.update(puts)
         return results
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         """As `batch`, on another thread."""
         return await asyncio.to_thread(self.batch, list(ops))
+
+    def delete_namespace(self, prefix: tuple[str, ...]) -> int:
+        """Delete every item in and under a namespace, and return how many there were."""
+        namespaces.check(prefix)
+        if not prefix:
+            raise ArgumentError("the prefix () holds the whole store; name at least one label")
+        if deleted := user_data.delete(self._catalog.database, [prefix]):
+            self._catalog.database.scrub()
+        return deleted
 
     def close(self) -> None:
         """Release the database and the index."""

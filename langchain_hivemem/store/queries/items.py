@@ -1,20 +1,25 @@
 """Reading items and namespaces."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.conventions.text import from_stored, json_from_stored, to_stored
-from langchain_hivemem.database import Row, Transaction
+from langchain_hivemem.database import Database, Row, Transaction
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search.queries import postings
 from langchain_hivemem.search.queries.scope import Scope, Sql, among, joined
 from langchain_hivemem.store.entries import StoredItem
 from langchain_hivemem.store.namespaces import Namespace, from_path, to_path
 
+EVER = -(2**63)
+"""A time at which no item has expired."""
+
 _SELECT = (
     "SELECT item.id, (SELECT path FROM store_namespaces WHERE id = item.namespace_id), item.key,"
-    " item.value, item.created_at, item.updated_at, item.ttl FROM store_items item"
+    " item.value, item.created_at, item.updated_at, item.ttl, item.expires_at"
+    " FROM store_items item"
 )
 _LIVE = "(item.expires_at IS NULL OR item.expires_at > ?)"
 # Up to this many items with a tag are listed at once, instead of being picked out of the rest.
@@ -28,7 +33,8 @@ def scope_of(
 ) -> Scope:
     """Return the scope of some namespaces, and if `nested` of all that lie under them."""
     where, parameters = joined(" OR ", [_under(prefix, nested) for prefix in prefixes])
-    rows = tx.all(f"SELECT id, items, length FROM store_namespaces WHERE {where}", *parameters)
+    sql = f"SELECT id, items, length FROM store_namespaces WHERE {where}"
+    rows = tx.all(sql, *parameters) if prefixes else []
     items, length = sum(row[1] for row in rows), sum(row[2] for row in rows)
     return Scope([row[0] for row in rows], items, max(length / max(items, 1), 1), now)
 
@@ -68,10 +74,21 @@ def page(
     return _stored(tx.all(f"{_SELECT} WHERE {where} ORDER BY {order} LIMIT ?", *parameters, limit))
 
 
-def ids_in(tx: Transaction, scope: Scope) -> list[int]:
-    """Return the ids of all items in a scope's namespaces, expired ones too."""
+def ids_in(tx: Transaction, scope: Scope, limit: int = 2**62) -> list[int]:
+    """Return the ids of items in a scope's namespaces, expired ones too."""
     where, parameters = among(tx, "namespace_id", scope.namespace_ids)
-    return [row[0] for row in tx.all(f"SELECT id FROM store_items WHERE {where}", *parameters)]
+    rows = tx.all(f"SELECT id FROM store_items WHERE {where} LIMIT ?", *parameters, limit)
+    return [row[0] for row in rows]
+
+
+def stream(database: Database, prefixes: Sequence[Namespace], now: int) -> Iterator[StoredItem]:
+    """Yield the items that have not expired by `now`, the first written first."""
+    with database.read() as tx:
+        ids = sorted(ids_in(tx, scope_of(tx, prefixes, now)))
+    for chunk in batched(ids, 100):
+        with database.read() as tx:
+            found = sorted(by_id(tx, chunk), key=lambda item: item.id)
+        yield from (item for item in found if item.expires_at is None or item.expires_at > now)
 
 
 def expired(tx: Transaction, now: int, limit: int) -> list[int]:
