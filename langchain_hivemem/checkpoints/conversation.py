@@ -27,7 +27,7 @@ class ThreadConversation:
     def current(self) -> list[DatedMessage]:
         """Return the messages of the checkpoint's state."""
         if self.key in self.saved.channels:
-            return self._entries(self._numbers(self.saved.channels[self.key]))
+            return self.entries(self._numbers(self.saved.channels[self.key]))
         if self.key not in self.thread.header(self.saved)[0]["channel_versions"]:
             return []
         return self._rebuilt()
@@ -48,10 +48,15 @@ class ThreadConversation:
             numbers = []
         own = [entry for entry in current if not lookback.is_replayed(entry.message)]
         head = len(lookback.instructions(own))
-        aged = [
-            entry for entry in self._entries(numbers) if not lookback.is_replayed(entry.message)
-        ]
+        aged = [entry for entry in self.entries(numbers) if not lookback.is_replayed(entry.message)]
         return own[:head] + aged + own[head:]
+
+    def numbers(self) -> list[int]:
+        """Return the items of `own`, or none if the key holds something else than messages."""
+        try:
+            return [entry.number for entry in self.own()]
+        except ArgumentError:
+            return []
 
     def _rebuilt(self) -> list[DatedMessage]:
         """Fold a delta channel's writes as the reducers for messages do."""
@@ -61,7 +66,7 @@ class ThreadConversation:
         for update in updates + [write.value for write in history.writes]:
             if values.has_tag(update, values.OVERWRITE, values.MAPPING):
                 folded.clear()
-            for entry in self._entries(self._numbers(update)):
+            for entry in self.entries(self._numbers(update)):
                 if not isinstance(entry.message, RemoveMessage):
                     folded[entry.message.id or object()] = entry
                 elif entry.message.id == REMOVE_ALL_MESSAGES:
@@ -79,7 +84,7 @@ class ThreadConversation:
             raise LookupError(f"transcript {transcript_id} is missing")
         return transcript.numbers[:head]
 
-    def _entries(self, numbers: Sequence[int]) -> list[DatedMessage]:
+    def entries(self, numbers: Sequence[int]) -> list[DatedMessage]:
         return list(map(self._entry, numbers, self.thread.items.load(numbers)))
 
     def _entry(self, number: int, value: Any) -> DatedMessage:

@@ -14,7 +14,7 @@ from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_in
 from langchain_hivemem.checkpoints.storage import deltas, queries
 from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread, Write
-from langchain_hivemem.conventions.users import ANYONE, Anyone, user_of
+from langchain_hivemem.compat.runs import is_run
 
 _CHECKPOINTS_PER_TRANSACTION = 20
 
@@ -27,9 +27,12 @@ def get(storage: Storage, run: Run) -> CheckpointTuple | None:
             saved = thread.checkpoint(run.namespace, run.checkpoint_id)
             if saved and not saved.hidden:
                 view = _whole(thread, saved, run)
-                if days is not None and run.checkpoint_id is None:
-                    key, clock = run.options.messages_key, storage.clock
-                    conversation = ThreadConversation(thread, saved, key, clock)
+                key, clock = run.options.messages_key, storage.clock
+                conversation = ThreadConversation(thread, saved, key, clock)
+                if days is not None and run.user_id and run.claims(thread.row):
+                    # What it was given came from the threads that have no user.
+                    trimming.drop_replay(view, conversation)
+                elif days is not None and run.checkpoint_id is None:
                     start = clock.period_start(days)
                     trimming.trim(view, conversation, start, is_new_call=run.is_new_call)
                 return view
@@ -52,7 +55,7 @@ def find(
 ) -> Iterator[CheckpointTuple]:
     """Return checkpoints as they were saved, newest first. They are read as the caller goes."""
     configurable = (config or {}).get("configurable") or {}
-    selection = _threads_open_to(storage, options, config)
+    selection, caller = _threads_open_to(storage, options, config)
     with storage.database.read() as tx:
         keys = queries.checkpoint_keys(
             tx,
@@ -63,7 +66,7 @@ def find(
             limit=None if metadata else limit,
         )
     stop = None if limit is None else min(limit, len(keys))
-    return islice(_matching(storage, options, keys, metadata, selection.user_id), stop)
+    return islice(_matching(storage, options, keys, metadata, caller), stop)
 
 
 def delta_histories(
@@ -84,19 +87,22 @@ def delta_histories(
 
 def _threads_open_to(
     storage: Storage, options: SaverOptions, config: RunnableConfig | None
-) -> queries.ThreadFilter:
+) -> tuple[queries.ThreadFilter, Run | None]:
+    """Return the threads that a listing covers, and who asks. None is the operator."""
     selection = queries.ThreadFilter(live_at=storage.clock.now())
-    if config is None:  # No run asks this, so it is the operator.
-        return selection
-    if (config.get("configurable") or {}).get("thread_id") is None:
-        user_id = user_of(config, required=options.require_user)
-    else:
+    if config is None:
+        return selection, None
+    if (config.get("configurable") or {}).get("thread_id") is not None:
         run = Run.of(config, options)
         with storage.existing(run.thread_id) as thread:
             if thread:
                 run.check(thread)
-        selection, user_id = replace(selection, thread_id=run.thread_id), run.user_id
-    return replace(selection, user_id=user_id) if options.guards_threads else selection
+        return replace(selection, thread_id=run.thread_id), run
+    user_id = options.caller(config)
+    is_operator = options.check_owner == "runs" and user_id is None and not is_run(config)
+    if options.check_owner is None or is_operator:
+        return selection, None
+    return replace(selection, user_id=user_id), Run(options, "", "", None, user_id, None)
 
 
 def _matching(
@@ -104,17 +110,17 @@ def _matching(
     options: SaverOptions,
     keys: list[tuple[str, str, str]],
     metadata: Mapping[str, Any],
-    user_id: str | Anyone | None,
+    caller: Run | None,
 ) -> Iterator[CheckpointTuple]:
     for start in range(0, len(keys), _CHECKPOINTS_PER_TRANSACTION):
         page = keys[start : start + _CHECKPOINTS_PER_TRANSACTION]
         for thread_id, group in groupby(page, key=itemgetter(0)):
             with storage.existing(thread_id) as thread:
-                if thread is None or user_id not in (ANYONE, thread.row.user_id):
+                if thread is None or (caller and not caller.may_open(thread.row)):
                     continue
-                owner = Run(options, thread_id, "", None, thread.row.user_id, None)
+                run = caller or Run(options, "", "", None, thread.row.user_id, None)
                 found = [
-                    _whole(thread, saved, replace(owner, namespace=namespace))
+                    _whole(thread, saved, replace(run, thread_id=thread_id, namespace=namespace))
                     for _, namespace, checkpoint_id in group
                     if (saved := thread.checkpoint(namespace, checkpoint_id))
                     if _has_metadata(thread, saved, metadata)

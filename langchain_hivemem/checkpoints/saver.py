@@ -1,9 +1,12 @@
 """`HiveSaver`."""
 
 import builtins
+import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -18,11 +21,11 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.checkpoints import reading, writing
+from langchain_hivemem.checkpoints import reading, user_data, writing
 from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.listing import ThreadSummary
-from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_in
+from langchain_hivemem.checkpoints.runs import OwnerCheck, Run, SaverOptions, checkpoint_id_in
 from langchain_hivemem.checkpoints.storage import deletion, pruning, queries, transcripts
 from langchain_hivemem.checkpoints.storage.blocks import Cache
 from langchain_hivemem.checkpoints.storage.codec import Codec
@@ -31,9 +34,11 @@ from langchain_hivemem.checkpoints.storage.thread import Storage
 from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.conventions.clock import Clock, Since, SweepTimer
 from langchain_hivemem.conventions.display import Listing
-from langchain_hivemem.conventions.users import user_filter
-from langchain_hivemem.database import Closeable, Database, Location
+from langchain_hivemem.conventions.users import is_temporary, thread_of, user_filter
+from langchain_hivemem.database import Closeable, Database, Location, erasures
 from langchain_hivemem.errors import ArgumentError
+
+logger = logging.getLogger(__name__)
 
 _NO_KEY = (
     "HiveSaver has lookback_days but no history_key, so a new thread starts empty; pass "
@@ -55,6 +60,9 @@ class HiveSaver(ThreadedSaver, Closeable):
             `config["configurable"]["history_key"]` wins over it.
         messages_key: The key of the state that holds the conversation.
         require_user: Refuse a run that has no `user_id`.
+        check_owner: With `"always"`, a thread opens only to the user that it began with. With
+            `"runs"`, it also opens to a call that is no run and names no user, such as
+            `get_state`. Default: `"always"` with lookback or `require_user`, else no check.
         retention: Delete a thread that this saver wrote once it has been idle for this long.
         serde: A LangGraph serializer, such as `EncryptedSerializer`.
         cache_mb: The most memory that the saver keeps between calls.
@@ -69,6 +77,7 @@ class HiveSaver(ThreadedSaver, Closeable):
         history_key: str | None = None,
         messages_key: str = "messages",
         require_user: bool = False,
+        check_owner: OwnerCheck | None = None,
         retention: timedelta | None = None,
         serde: SerializerProtocol | None = None,
         cache_mb: int = 64,
@@ -78,6 +87,8 @@ class HiveSaver(ThreadedSaver, Closeable):
             raise ArgumentError(
                 f"serde must be a serializer such as JsonPlusSerializer(), not {serde!r}"
             )
+        if check_owner not in (None, "always", "runs"):
+            raise ArgumentError(f'check_owner is {check_owner!r}; use "always", "runs" or None')
         super().__init__(serde=serde)
         self._options = SaverOptions(
             optional(whole_number, lookback_days, "lookback_days"),
@@ -85,6 +96,7 @@ class HiveSaver(ThreadedSaver, Closeable):
             identifier(messages_key, "messages_key"),
             require_user,
             optional(lifetime, retention, "retention"),
+            check_owner or ("always" if lookback_days is not None or require_user else None),
         )
         self._clock = Clock(clock)
         # The copies that `with_allowlist` makes share all of these.
@@ -148,7 +160,9 @@ class HiveSaver(ThreadedSaver, Closeable):
 
     def delete_user(self, user_id: str) -> int:
         """Delete every thread of a user, leaving no trace in the files, and return how many."""
-        return self._delete(deletion.of_user(user_id), rewrite=True)
+        user_id = identifier(user_id, "user_id")
+        delete = partial(user_data.delete, self._database, user_id)
+        return sum(erasures.erase(self._database, user_id, [delete]))
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         run = Run.of(config, self._options)
@@ -185,7 +199,10 @@ class HiveSaver(ThreadedSaver, Closeable):
     ) -> RunnableConfig:
         run = Run.of(config, self._options)
         metadata = get_checkpoint_metadata(config, metadata)
-        writing.put(self._storage, run, checkpoint, metadata, new_versions)
+        try:
+            writing.put(self._storage, run, checkpoint, metadata, new_versions)
+        except erasures.UserErased:
+            logger.warning("The user of a run was erased after it began, so it is not saved")
         self._sweep()
         return run.config(checkpoint["id"])
 
@@ -198,7 +215,8 @@ class HiveSaver(ThreadedSaver, Closeable):
     ) -> None:
         if writes:
             run = Run.of(config, self._options)
-            writing.put_writes(self._storage, run, writes, task_id, task_path)
+            with suppress(erasures.UserErased):
+                writing.put_writes(self._storage, run, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
         self._delete(ThreadFilter(thread_id=identifier(thread_id, "thread_id")))
@@ -257,6 +275,27 @@ class HiveSaver(ThreadedSaver, Closeable):
     def _sweep(self) -> None:
         if self._sweeps.due():
             deletion.sweep(self._database, self._clock.now())
+
+
+def storage_of(saver: HiveSaver) -> Storage:
+    """Return a saver's database, clock, cache and codec, for the rest of the package."""
+    return saver._storage
+
+
+def options_of(saver: HiveSaver) -> SaverOptions:
+    return saver._options
+
+
+def encrypts(saver: HiveSaver) -> bool:
+    return saver._storage.codec.encrypts
+
+
+def is_temporary_run(saver: HiveSaver, config: RunnableConfig | None) -> bool:
+    """Say whether a run is temporary, by its own config or by how its thread began."""
+    if is_temporary(config) or (thread_id := thread_of(config)) is None:
+        return is_temporary(config)
+    with saver._storage.existing(thread_id) as thread:
+        return bool(thread and thread.row.is_temporary)
 
 
 def _identifiers(values: Sequence[str], name: str) -> list[str]:

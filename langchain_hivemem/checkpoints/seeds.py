@@ -91,7 +91,7 @@ def _replayed(storage: Storage, run: Run) -> list[BaseMessage]:
         return []
     start = storage.clock.period_start(run.options.lookback_days)
     recent = queries.ThreadFilter(
-        history_key=run.history_key, user_id=run.user_id, used_since=start
+        history_key=run.history_key, user_id=run.user_id, used_since=start, is_temporary=False
     )
     with storage.database.read() as tx:
         rows = queries.threads(tx, recent, started=True)

@@ -10,6 +10,7 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
+from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.checkpoints.seeds import SNAPSHOT_NOW
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
 from langchain_hivemem.compat.checkpoints import has_next_step, holds_message_position
@@ -21,7 +22,7 @@ def trim(
     view: CheckpointTuple, conversation: ThreadConversation, start: int, *, is_new_call: bool
 ) -> None:
     """Take the turns that ended before `start` out of `view`, a thread's latest checkpoint."""
-    thread, saved, key = conversation.thread, conversation.saved, conversation.key
+    thread, saved = conversation.thread, conversation.saved
     # A namespace with a task's id in it lasts for one call of a subgraph.
     if ":" in saved.namespace or _holds_position(thread, saved):
         return
@@ -31,8 +32,22 @@ def trim(
     old = {id(entry) for entry in lookback.aged_out(entries, start)}
     if not old or (saved.namespace and _root_shows_old_turns(conversation, start)):
         return
-    kept = [entry.number for entry in entries if id(entry) not in old]
-    view.checkpoint["channel_values"][key] = thread.items.load(kept)
+    _show(view, conversation, [entry for entry in entries if id(entry) not in old], start)
+
+
+def drop_replay(view: CheckpointTuple, conversation: ThreadConversation) -> None:
+    """Take the replayed turns out of `view`, and let nothing age out."""
+    entries = conversation.current()
+    own = [entry for entry in entries if not lookback.is_replayed(entry.message)]
+    if len(own) < len(entries):
+        _show(view, conversation, own, start=0)
+
+
+def _show(
+    view: CheckpointTuple, conversation: ThreadConversation, kept: list[DatedMessage], start: int
+) -> None:
+    key, numbers = conversation.key, [entry.number for entry in kept]
+    view.checkpoint["channel_values"][key] = conversation.thread.items.load(numbers)
     count = _mark(view.checkpoint).get(_COUNT, 0)
     view.checkpoint["versions_seen"][_MARK] = {_START: start, _COUNT: count + 1}
     view.metadata.setdefault("counters_since_delta_snapshot", {})[key] = SNAPSHOT_NOW

@@ -27,7 +27,6 @@ from langchain_hivemem.checkpoints.storage.thread import (
     Storage,
     StoredCheckpoint,
     Thread,
-    ThreadOrigin,
     Write,
     header_of,
 )
@@ -85,10 +84,11 @@ def put_writes(
 def _saving(storage: Storage, run: Run, seed: CheckpointTuple | None) -> Iterator[Thread]:
     """Open the run's thread, and store the seed that the run began with."""
     draft = seed and _Draft(storage, run, seed.checkpoint, seed.metadata, changed=())
-    origin = ThreadOrigin(run.history_key, run.user_id, run.options.retention)
     continues = (run.namespace, run.checkpoint_id) if run.checkpoint_id and not seed else None
-    with storage.saving(run.thread_id, origin, continues) as thread:
+    with storage.saving(run.thread_id, run.origin, continues) as thread:
         run.check(thread)
+        if run.claims(thread.row):
+            thread.claim(run.origin)
         if draft and not thread.checkpoint("", run.checkpoint_id):
             draft.save(thread, None, None)
         yield thread

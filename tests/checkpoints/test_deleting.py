@@ -180,7 +180,7 @@ def test_an_erased_users_replay_is_not_saved_by_a_run_that_held_it(folder, chann
     say(chat_graph(saver, channel), text, on("a", user_id="u"))
     graph = during_a_run(saver, channel, lambda: saver.delete_user("u"))
     assert say(graph, "2", on("b", user_id="u"), durability="exit")[0] == text
-    assert shown(graph, on("b", user_id="u")) == ["2", "done"]
+    assert shown(graph, on("b", user_id="u")) == []
     assert not files_holding(folder, text)
 
 

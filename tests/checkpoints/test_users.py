@@ -1,8 +1,12 @@
+from dataclasses import dataclass
+
 import pytest
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command
 
 from langchain_hivemem import HiveMemError, HiveSaver
+from langchain_hivemem.checkpoints.saver import is_temporary_run
+from langchain_hivemem.database import Database
 from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with, texts
 from tests.checkpoints.test_storage import stored_bytes
 
@@ -82,3 +86,87 @@ def test_delete_user_counts_and_deletes_only_their_threads(location):
         say(chat_graph(saver), "1", on(thread, user_id=user))
     assert saver.delete_user("7") == 2
     assert [thread.user_id for thread in saver.threads()] == ["77"]
+
+
+@dataclass
+class Context:
+    user_id: str
+
+
+def test_a_user_in_the_context_has_their_own_threads(location):
+    saver = HiveSaver(location, **GUARDS[0])
+    graph = chat_graph(saver, "delta")
+    say(graph, "1", "a", context=Context("u1"))
+    assert say(graph, "2", "b", context={"user_id": "u2"}) == ["2", "re 2"]
+    assert say(graph, "3", "c", context=Context("u1")) == ["1", "re 1", "3", "re 3"]
+    assert [thread.user_id for thread in saver.threads()] == ["u1", "u2", "u1"]
+    for stranger in [Context("u2"), None]:
+        with pytest.raises(PermissionError, match="does not belong"):
+            say(graph, "mine now", "a", context=stranger)
+    graph.update_state(on("c"), {"extra": 1})
+    assert shown(graph, "c") == shown(graph, on("c", user_id="u1")) == ["1", "re 1", "3", "re 3"]
+    earlier = list(graph.get_state_history(on("c")))[2]
+    assert texts(graph.invoke(None, earlier.config, context=Context("u1"))["messages"])[2] == "3"
+    with pytest.raises(PermissionError, match="require_user"):
+        shown(chat_graph(HiveSaver(location, require_user=True)), "a")
+
+
+def test_a_thread_of_the_last_release_opens_to_a_context_user_and_stays_nobodys(location):
+    saver = HiveSaver(location, **GUARDS[0])
+    graph = chat_graph(saver)
+    say(graph, "1", "old")
+    with pytest.raises(PermissionError):
+        say(graph, "2", "old", context=Context("u1"))
+    with Database(location).write() as tx:
+        tx.run("UPDATE threads SET user_source = 0")
+    assert say(graph, "2", "old", context=Context("u1")) == ["1", "re 1", "2", "re 2"]
+    assert saver.threads()[0].user_id is None
+    assert say(graph, "3", "new", context=Context("u1")) == ["3", "re 3"]
+
+
+def test_a_thread_that_update_state_began_goes_to_its_first_runs_user(location, channel):
+    saver = HiveSaver(location, **GUARDS[0])
+    graph = chat_graph(saver, channel)
+    say(graph, "nobody's", "a")
+    graph.update_state(on("b"), {"messages": [("ai", "hello")]}, as_node="model")
+    assert say(graph, "1", "b", context=Context("u1")) == ["hello", "1", "re 1"]
+    assert (shown(graph, "b"), saver.threads()[0].user_id) == (["hello", "1", "re 1"], "u1")
+    with pytest.raises(PermissionError):
+        say(graph, "2", "b", context=Context("u2"))
+
+
+@pytest.mark.parametrize("require_user", [False, True])
+def test_checking_only_runs_lets_the_operator_in(location, require_user):
+    graph = chat_graph(HiveSaver(location, check_owner="runs", require_user=require_user))
+    say(graph, "1", on("a", user_id="u1"))
+    updated = graph.update_state(on("a"), {"extra": 1})
+    assert shown(graph, "a") == ["1", "re 1"]
+    for attempt in [
+        lambda: say(graph, "2", updated),
+        lambda: say(graph, "2", next(graph.get_state_history(on("a"))).config),
+        lambda: say(graph, "2", on("a", user_id="u2")),
+        lambda: shown(graph, on("a", user_id="u2")),
+    ]:
+        with pytest.raises(PermissionError):
+            attempt()
+
+
+def test_the_owner_can_be_checked_without_lookback(folder):
+    say(chat_graph(HiveSaver(folder)), "1", on("a", user_id="u1"))
+    assert shown(chat_graph(HiveSaver(folder)), on("a", user_id="u2")) == ["1", "re 1"]
+    with pytest.raises(PermissionError):
+        shown(chat_graph(HiveSaver(folder, check_owner="always")), "a")
+    with pytest.raises(ValueError, match="check_owner is True"):
+        HiveSaver(folder, check_owner=True)
+
+
+def test_a_temporary_thread_is_never_replayed(location):
+    saver = HiveSaver(location, **GUARDS[0])
+    graph = chat_graph(saver)
+    say(graph, "1", "kept")
+    say(graph, "2", on("a", temporary=True))
+    assert say(graph, "3", "a") == ["1", "re 1", "2", "re 2", "3", "re 3"]
+    saver.copy_thread("a", "copy")
+    assert shown(graph, "new") == ["1", "re 1"]
+    asked = [is_temporary_run(saver, on(thread)) for thread in ("a", "copy", "kept", "new")]
+    assert asked == [True, True, False, False]

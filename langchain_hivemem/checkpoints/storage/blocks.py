@@ -13,7 +13,7 @@ from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, compress, decompress
@@ -67,6 +67,8 @@ class ThreadCache:
     """By digest."""
     digests: dict[bytes, bytes] = field(default_factory=dict)
     """By the bytes of a plain message."""
+    admitted: int | None = None
+    """When the run began that last passed the check for an erased user."""
     _held: int = 0
 
     @property
@@ -89,20 +91,26 @@ class ThreadCache:
         return fits
 
 
+class Sized(Protocol):
+    @property
+    def size(self) -> int:
+        """In bytes."""
+
+
 class Cache:
     """The threads that were used last. Use it only inside a transaction, which a fork waits for."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._threads: OrderedDict[object, tuple[ThreadCache, int]] = OrderedDict()
+        self._threads: OrderedDict[object, tuple[Sized, int]] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
-    def get(self, key: object) -> ThreadCache | None:
+    def get(self, key: object) -> Any:
         found = self._threads.get(key)
         return found[0] if found else None
 
-    def put(self, key: object, thread: ThreadCache) -> None:
+    def put(self, key: object, thread: Sized) -> None:
         size = thread.size
         with self._lock:
             self._size -= self._threads.pop(key, (None, 0))[1]

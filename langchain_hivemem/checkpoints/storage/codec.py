@@ -72,7 +72,7 @@ class Codec:
     """Make one for each call: LangGraph swaps `serde` on copies of a saver, for its allowlist."""
 
     def __init__(self, serde: SerializerProtocol) -> None:
-        self._cipher = None
+        self._cipher, self.encrypts = None, isinstance(serde, EncryptedSerializer)
         if type(serde) is EncryptedSerializer:
             self._cipher, serde = serde.cipher, serde.serde
         self._serde = serde

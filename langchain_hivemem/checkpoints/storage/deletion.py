@@ -33,7 +33,7 @@ def count(database: Database, selection: ThreadFilter) -> int:
 
 def delete(database: Database, now: int, *selections: ThreadFilter, rewrite: bool = False) -> int:
     """Delete threads, and return how many. No serializer or key is needed."""
-    deleted = sum(_delete_selected(database, selection, now) for selection in selections)
+    deleted = sum(delete_selected(database, selection, now) for selection in selections)
     if deleted or rewrite:  # An earlier deletion may have left traces.
         database.scrub(rewrite=rewrite)
     return deleted
@@ -76,7 +76,8 @@ def reject_writes(tx: Transaction, row: ThreadRow, checkpoint_id: str) -> bool:
     return True
 
 
-def _delete_selected(database: Database, selection: ThreadFilter, now: int) -> int:
+def delete_selected(database: Database, selection: ThreadFilter, now: int) -> int:
+    """As `delete`, but leave the traces in the files to the caller."""
     rows, deleted = _select(database, selection), 0
     for start in range(0, len(rows), _THREADS_PER_TRANSACTION):
         batch = rows[start : start + _THREADS_PER_TRANSACTION]

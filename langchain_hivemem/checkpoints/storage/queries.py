@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
+from enum import IntEnum
 
 from langchain_hivemem.conventions.users import ANYONE, Anyone
 from langchain_hivemem.database import Row, Transaction, all_of
@@ -10,7 +11,7 @@ from langchain_hivemem.database import Row, Transaction, all_of
 _NO_USER = ""  # Not NULL, so that it is found by equality like any user.
 _THREAD = """
     SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
-           secret, revision
+           secret, revision, is_temporary, user_source
     FROM threads
 """
 _CHECKPOINT = "SELECT namespace, checkpoint_id, parent_id, run_id, hidden, body FROM checkpoints"
@@ -19,12 +20,23 @@ _LIVE = "(retention IS NULL OR updated_at + retention > ?)"
 # so that a run which had already read it can still save.
 _GRACE = "CASE WHEN retention < 36000000000 THEN retention / 10 ELSE 3600000000 END"
 # The tables that hold a thread's content, with their columns after `thread`.
-_CONTENT = {
+CONTENT = {
     "checkpoints": "namespace, checkpoint_id, parent_id, run_id, hidden, body",
     "checkpoint_writes": "namespace, checkpoint_id, task_id, attempt, body",
     "checkpoint_blocks": "first_item, labels, body",
     "checkpoint_transcripts": "namespace, transcript_id, body",
 }
+
+
+class UserSource(IntEnum):
+    """How a thread came by its user, or by having none."""
+
+    FORMAT_1 = 0
+    """The last release stored it, which did not read a run's context."""
+    CONFIG = 1
+    CONTEXT = 2
+    PENDING = 3
+    """A call that is no run began it, and named no user. Its first run will."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,8 @@ class ThreadRow:
     started: int
     secret: bytes
     revision: int
+    is_temporary: int
+    user_source: int
 
     @classmethod
     def of(cls, row: Row) -> "ThreadRow":
@@ -59,6 +73,7 @@ class ThreadFilter:
     unused_since: int | None = None
     expired_at: int | None = None
     live_at: int | None = None
+    is_temporary: bool | None = None
 
     def where(self) -> tuple[str, list[object]]:
         return all_of(
@@ -71,6 +86,7 @@ class ThreadFilter:
                 "retention IS NOT NULL AND updated_at + retention <= ?": self.expired_at,
                 f"updated_at + retention + {_GRACE} <= ?": self.expired_at,
                 _LIVE: self.live_at,
+                "is_temporary = ?": None if self.is_temporary is None else int(self.is_temporary),
             }
         )
 
@@ -103,29 +119,28 @@ def still_selected(tx: Transaction, selection: ThreadFilter, ids: Iterable[int])
 
 def insert_thread(tx: Transaction, row: ThreadRow) -> int:
     """Store a thread under a new id, and return the id."""
-    return int(
-        tx.value(
-            """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at,
-                                    retention, started, secret, revision)
-               VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING id""",
-            *astuple(replace(row, user_id=row.user_id or _NO_USER))[1:],
-        )
+    tx.send(
+        """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at, retention,
+                                started, secret, revision, is_temporary, user_source)
+           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+        *astuple(replace(row, user_id=row.user_id or _NO_USER))[1:],
     )
+    return int(tx.value("SELECT id FROM threads WHERE thread_id = ?", row.thread_id))
 
 
-def update_thread(tx: Transaction, thread: int, columns: dict[str, int]) -> None:
+def update_thread(tx: Transaction, thread: int, columns: dict[str, object]) -> None:
     assignments = ", ".join(f"{column} = ?" for column in columns)
     tx.send(f"UPDATE threads SET {assignments} WHERE id = ?", *columns.values(), thread)
 
 
 def copy_content(tx: Transaction, source: int, target: int) -> None:
-    for table, columns in _CONTENT.items():
+    for table, columns in CONTENT.items():
         copies = f"SELECT ?, {columns} FROM {table} WHERE thread = ?"
         tx.run(f"INSERT INTO {table} (thread, {columns}) {copies}", target, source)
 
 
 def delete_threads(tx: Transaction, ids: Sequence[int]) -> None:
-    for table in _CONTENT:
+    for table in CONTENT:
         tx.run_in(f"DELETE FROM {table} WHERE thread IN (...)", values=ids)
     tx.run_in("DELETE FROM threads WHERE id IN (...)", values=ids)
 
@@ -202,6 +217,16 @@ def checkpoint_keys(
             ORDER BY checkpoint_id DESC {_limit(limit)}""",
         *thread_parameters,
         *parameters,
+    )
+
+
+def step_keys(tx: Transaction, thread: int) -> list[tuple[str, str]]:
+    """Return the namespace and id of each checkpoint that is stored or has writes, oldest first."""
+    return tx.all(
+        """SELECT namespace, checkpoint_id FROM checkpoints WHERE thread = ?
+           UNION SELECT namespace, checkpoint_id FROM checkpoint_writes WHERE thread = ?
+           ORDER BY checkpoint_id""",
+        *(thread, thread),
     )
 
 
@@ -286,6 +311,11 @@ def transcript(tx: Transaction, thread: int, namespace: str, id_: str) -> bytes 
         *(thread, namespace, id_),
     )
     return body
+
+
+def transcript_keys(tx: Transaction, thread: int) -> list[tuple[str, str]]:
+    sql = "SELECT namespace, transcript_id FROM checkpoint_transcripts WHERE thread = ?"
+    return tx.all(sql, thread)
 
 
 def save_transcript(tx: Transaction, thread: int, namespace: str, id_: str, body: bytes) -> None:

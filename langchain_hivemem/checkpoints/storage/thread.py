@@ -13,10 +13,10 @@ from langchain_hivemem.checkpoints.storage import deletion, queries, values
 from langchain_hivemem.checkpoints.storage.blocks import Blocks, Cache, ThreadCache
 from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, decoding
 from langchain_hivemem.checkpoints.storage.items import Items, Packed
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow
+from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.values import Reference
 from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.database import Database, Row, Transaction
+from langchain_hivemem.database import Database, Row, Transaction, erasures
 from langchain_hivemem.errors import ArgumentError
 
 _ANCESTORS_PER_QUERY = 100
@@ -63,7 +63,7 @@ class Thread:
     ) -> None:
         self.tx, self.row, self.codec, self.now = tx, row, codec, now
         self._caches = cache
-        self._updates: dict[str, int] = {}
+        self._updates: dict[str, object] = {}
         self._items: Items | None = None
 
     @property
@@ -91,6 +91,30 @@ class Thread:
         self._updates["updated_at"] = max(self.now, self.row.updated_at)
         if retention is not None and retention != self.row.retention:
             self._updates["retention"] = retention
+
+    def admit(self, origin: "ThreadOrigin") -> None:
+        """Raise `UserErased` if a run's user was erased after it began.
+
+        Once is enough for a run on its user's own thread, because an erase deletes the thread.
+        """
+        if origin.user_id is None:
+            return
+        cache, is_own = self.items.cache, origin.user_id == self.row.user_id
+        if origin.began is None or cache.admitted != origin.began or not is_own:
+            erasures.admit(self.tx, origin.user_id, origin.began)
+            cache.admitted = origin.began
+
+    def claim(self, origin: "ThreadOrigin") -> None:
+        """Give the thread the user and the key of its first run."""
+        claimed: dict[str, Any] = {
+            "user_source": int(origin.user_source),
+            "is_temporary": self.row.is_temporary or int(origin.is_temporary),
+            "history_key": self.row.history_key or origin.history_key,
+        }
+        if origin.user_id:
+            claimed["user_id"] = origin.user_id
+        self.row = replace(self.row, **claimed)
+        self._updates |= claimed
 
     def checkpoint(
         self, namespace: str, checkpoint_id: str | None = None
@@ -183,6 +207,10 @@ class ThreadOrigin:
     history_key: str | None
     user_id: str | None
     retention: int | None
+    is_temporary: bool = False
+    user_source: UserSource = UserSource.CONFIG
+    began: int | None = None
+    """When its run began, if a run writes it."""
 
 
 @dataclass(frozen=True)
@@ -193,15 +221,17 @@ class Storage:
     codec: Codec
 
     @contextmanager
-    def existing(self, thread_id: str, *, write: bool = False) -> Iterator[Thread | None]:
-        """Open a thread, or give None if there is none or its retention has run out."""
+    def existing(
+        self, thread_id: str, *, write: bool = False, expired: bool = False
+    ) -> Iterator[Thread | None]:
+        """Open a thread, or give None if there is none. One that has `expired` is usually none."""
         now, lock = self.clock.now(), deletion.lock_name(thread_id)
         with (
             decoding(thread_id),
             self.database.write(lock) if write else self.database.read() as tx,
         ):
             row = queries.thread(tx, thread_id)
-            if row is None or row.has_expired(now):
+            if row is None or (row.has_expired(now) and not expired):
                 yield None
                 return
             yield (thread := Thread(tx, row, self.cache, self.codec, now))
@@ -229,9 +259,13 @@ class Storage:
                     started=0,
                     secret=secret,
                     revision=0,
+                    is_temporary=int(origin.is_temporary),
+                    user_source=int(origin.user_source),
                 )
                 row = replace(row, id=queries.insert_thread(tx, row))
-            yield (thread := Thread(tx, row, self.cache, self.codec, now))
+            thread = Thread(tx, row, self.cache, self.codec, now)
+            thread.admit(origin)
+            yield thread
             thread.finish()
 
     def copy(self, source_id: str, target_id: str) -> None:
