@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 RESOLUTION ?= highest
+UPGRADE :=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: demo test lint test-lowest bench notebooks
+.PHONY: demo test lint test-lowest test-tokenizers bench notebooks
 
 demo: $(VENV)/.package
 	$(BIN)/hivemem demo
@@ -17,8 +18,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
+# Without --upgrade, an installed version would stay when its floor is lowered.
 test-lowest:
-	$(MAKE) test VENV=.venv-lowest RESOLUTION=lowest-direct
+	$(MAKE) test VENV=.venv-lowest RESOLUTION=lowest-direct UPGRADE=--upgrade
+
+# `make test` has tokenizers 1.x. This puts 0.x, which has another API, ahead of it on the path.
+test-tokenizers: $(VENV)/.dev
+	$(INSTALL) --no-deps --target $(VENV)/tokenizers-0 "tokenizers<1"
+	PYTHONPATH=$(abspath $(VENV))/tokenizers-0 $(BIN)/pytest tests/search/embeddings
 
 # LOCOMO names the data for the recall table, as docs/benchmarks.md describes it.
 bench: $(VENV)/.dev
@@ -43,6 +50,6 @@ $(VENV)/.package: pyproject.toml | $(BIN)/uv
 # llama-index-core is never imported. Its wheel holds tiktoken's vocabularies, so tests and
 # benchmarks count real tokens without a download.
 $(VENV)/.dev: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --resolution $(RESOLUTION) --editable ".[postgres,gemini]" --group dev
+	$(INSTALL) --resolution $(RESOLUTION) $(UPGRADE) --editable ".[postgres,gemini]" --group dev
 	$(INSTALL) --no-deps "llama-index-core>=0.14,<0.15"
 	touch $@

@@ -4,14 +4,15 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import onnxruntime
+import tokenizers
 from numpy.typing import NDArray
-from tokenizers import Tokenizer, Truncation
 
 from langchain_hivemem.errors import HiveMemError
 
@@ -32,8 +33,7 @@ _ACTIVATIONS: dict[str, Step] = {"Tanh": np.tanh, "Identity": lambda vectors: ve
 
 class Encoder:
     def __init__(self, folder: Path, onnx: Path) -> None:
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-        self._truncation = Truncation(_max_tokens(folder))
+        self._tokenize = _tokenizer(folder / "tokenizer.json", _max_tokens(folder))
         self._prompts = _config(folder / "config_sentence_transformers.json").get("prompts", {})
         self._steps = list(_steps(folder)) or [_POOLINGS["mean"]]
         options = onnxruntime.SessionOptions()
@@ -57,10 +57,6 @@ class Encoder:
         vectors: list[list[float]] = np.concatenate(results)[order].tolist()
         return vectors
 
-    def _tokenize(self, text: str) -> list[int]:
-        start = text[: self._truncation.max_length * 32].encode(errors="replace").decode()
-        return self._tokenizer.encode(start, padding=None, truncation=self._truncation).ids
-
     def _run(self, batch: list[list[int]]) -> Array:
         ids = np.array(batch, dtype=np.int64)
         known = {
@@ -73,6 +69,27 @@ class Encoder:
         for step in self._steps if vectors.ndim == 3 else ():
             vectors = step(vectors)
         return _normalized(vectors)
+
+
+def _tokenizer(file: Path, max_tokens: int) -> Callable[[str], list[int]]:
+    """Return a function from a text to its first token ids, with no padding."""
+    library: Any = tokenizers  # Its types describe only the API that is installed.
+    tokenizer = library.Tokenizer.from_file(str(file))
+    if hasattr(library, "Truncation"):
+        # tokenizers 1.x takes the options with each call.
+        truncation = library.Truncation(max_tokens)
+        encode = partial(tokenizer.compile().encode, padding=None, truncation=truncation)
+    else:
+        # tokenizers 0.x, which transformers and litellm require, keeps them in the tokenizer.
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(max_tokens)
+        encode = tokenizer.encode
+
+    def tokenize(text: str) -> list[int]:
+        ids: list[int] = encode(text[: max_tokens * 32].encode(errors="replace").decode()).ids
+        return ids
+
+    return tokenize
 
 
 def _batches(tokens: list[list[int]]) -> Iterator[list[int]]:

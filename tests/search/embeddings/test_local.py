@@ -72,6 +72,33 @@ def test_a_models_pooling_is_followed(model_folder):
     assert np.dot(*vectors) < 0.9
 
 
+def test_the_padding_and_truncation_in_a_tokenizers_file_are_ignored(model_folder):
+    file = model_folder / "tokenizer.json"
+    config = json.loads(file.read_bytes())
+    config["truncation"] = {
+        "direction": "Left",
+        "max_length": 4,
+        "strategy": "LongestFirst",
+        "stride": 0,
+    }
+    config["padding"] = {
+        "direction": "Right",
+        "pad_id": 0,
+        "pad_to_multiple_of": None,
+        "pad_token": "[PAD]",
+        "pad_type_id": 0,
+        "strategy": {"Fixed": 64},
+    }
+    file.unlink()
+    file.write_text(json.dumps(config))
+    (model_folder / "sentence_bert_config.json").write_text('{"max_seq_length": 8}')
+    cut, whole = LocalEmbeddings(model_folder), LocalEmbeddings()
+    assert cut.embed_query("tea") == whole.embed_query("tea")
+    # Two of the eight tokens mark the start and the end.
+    six = "one two three four five six"
+    assert cut.embed_query(f"{six} seven eight") == whole.embed_query(six)
+
+
 def test_a_folder_that_is_no_model_is_named(tmp_path):
     with pytest.raises(HiveMemError, match=f"{tmp_path} has no ONNX file"):
         LocalEmbeddings(tmp_path).embed_query("tea")
