@@ -15,12 +15,13 @@ from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search.queries import vectors
-from langchain_hivemem.search.queries.counters import LOCK
+from langchain_hivemem.search.queries.scope import Corpus
 from langchain_hivemem.search.queries.vectors import EmbeddingModel
 
 Vectors = NDArray[np.float32]
 
 _BATCH = 256
+_BACKLOG_BATCH = 64  # Closing waits for the batch that is being embedded.
 _MAX_REFUSALS_IN_A_ROW = 3
 # Stored with each model that has no name, so this text never changes.
 _PROBE = "Which cache did the team choose on 3 May, and why? Der Bär schläft. 我们用缓存。"
@@ -28,8 +29,9 @@ _SAME_MODEL_COSINE = 0.98  # One quantized model differs a little from one proce
 
 
 class Embedder:
-    def __init__(self, database: Database, embeddings: Embeddings) -> None:
+    def __init__(self, database: Database, embeddings: Embeddings, corpus: Corpus) -> None:
         self._database = database
+        self._corpus = corpus
         self._embeddings = embeddings
         self._models: dict[int, EmbeddingModel] = {}
 
@@ -44,18 +46,15 @@ class Embedder:
             progress("Embedding", start, len(ids))
             self._store({item_id: texts[item_id] for item_id in ids[start : start + _BATCH]})
 
-    def catch_up(self, model: EmbeddingModel, progress: Progress) -> None:
-        """Make every vector that is missing. If some cannot be made, make the rest and raise."""
-        with self._database.read() as tx:
-            total = vectors.count_unembedded(tx, model)
-        after, refusals = 0, []
-        for done in range(0, total, _BATCH):
-            progress("Embedding", done, total)
+    def catch_up(self, model: EmbeddingModel, item_ids: Sequence[int], progress: Progress) -> None:
+        """Make the vectors that items lack. If some cannot be made, make the rest and raise."""
+        refusals = []
+        for done in range(0, len(item_ids), _BACKLOG_BATCH):
+            progress("Embedding", done, len(item_ids))
             with self._database.read() as tx:
-                texts = vectors.unembedded(tx, model, after, _BATCH)
+                texts = vectors.texts_to_embed(tx, model, item_ids[done : done + _BACKLOG_BATCH])
             if not texts:
-                break
-            after = max(texts)
+                continue
             try:
                 self._store(texts)
             except Exception:
@@ -81,18 +80,20 @@ class Embedder:
         made = unit_vectors(self._call("embed_documents", flat), len(flat))
         model, rows = self._model(made.shape[1]), iter(made)
         by_item = {item_id: [next(rows).tobytes() for _ in own] for item_id, own in texts.items()}
-        with self._database.write(LOCK) as tx:
+        with self._database.write() as tx:
+            vectors.lock(tx, self._corpus)
             vectors.add(tx, model, by_item)
 
     def _model(self, dimensions: int) -> EmbeddingModel:
         if dimensions not in self._models:
             name, probe = self._identity()
             with self._database.read() as tx:
-                model = _find(vectors.models(tx), name, dimensions, probe)
+                model = _find(vectors.models(tx, self._corpus), name, dimensions, probe)
             if model is None:
-                with self._database.write(LOCK) as tx:
-                    model = _find(vectors.models(tx), name, dimensions, probe)
-                    model = model or vectors.add_model(tx, name, dimensions, probe)
+                with self._database.write() as tx:
+                    vectors.lock(tx, self._corpus)
+                    model = _find(vectors.models(tx, self._corpus), name, dimensions, probe)
+                    model = model or vectors.add_model(tx, self._corpus, name, dimensions, probe)
             self._models[dimensions] = model
         return self._models[dimensions]
 

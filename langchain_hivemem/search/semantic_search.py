@@ -1,29 +1,40 @@
 """Finding items by meaning: Chroma proposes vectors, and SQL says which of them count."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
+import numpy as np
 from langchain_core.embeddings import Embeddings
 
-from langchain_hivemem.conventions.progress import Progress
+from langchain_hivemem.conventions.batches import batched
+from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.database import Database
+from langchain_hivemem.search import backlog
 from langchain_hivemem.search.chroma.index import BATCH, Busy, Faulty, Index, OpenIndex
 from langchain_hivemem.search.embedder import Embedder, Vectors, from_bytes
 from langchain_hivemem.search.outage import Outage
 from langchain_hivemem.search.queries import vectors
-from langchain_hivemem.search.queries.scope import Scope
+from langchain_hivemem.search.queries.scope import STORE, Corpus, Scope
 from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
 
 Cosines = dict[int, float]
+Answer = TypeVar("Answer")
+
+PATIENCE_SECONDS = 2.0
+"""How long the search that finds a backlog waits for it."""
 
 _MAX_OVERFETCH = 10
 # To find a few given ids, Chroma walks its whole graph. In a large index it is far quicker to read
 # those few vectors: from a file, or from a server if they are about as many as the results.
 _LARGE_INDEX = 10_000
 _FEW_VECTORS = {"sqlite": 2000, "postgres": 200}
+# What a search does itself, in about a second. More than this is a backlog.
+_FEW_TEXTS = 32
+_FEW_CHANGES = 2000
 
 
 def index_for(database: Database, chroma: object) -> Index:
@@ -38,21 +49,26 @@ def index_for(database: Database, chroma: object) -> Index:
 
 
 class SemanticSearch:
-    def __init__(self, database: Database, embeddings: Embeddings, chroma: object) -> None:
-        self._database = database
-        self.embedder = Embedder(database, embeddings)
+    def __init__(
+        self, database: Database, embeddings: Embeddings, chroma: object, corpus: Corpus = STORE
+    ) -> None:
+        self.database = database
+        self.embedder = Embedder(database, embeddings, corpus)
         self._chroma = chroma
+        self._backlog = backlog.Backlog()
         self._model_outage = Outage(
-            "Notes still save, and keyword search finds them; their vectors are made later."
+            "Everything still saves, and keyword search finds it; its vectors are made later."
         )
         self._backlog_outage = Outage("Until it is embedded, an item is found by keyword only.")
         self._index_outage = Outage("Search goes on without the index, more slowly.")
+        self._warned_of_backlog = False
 
     @cached_property
     def index(self) -> Index:
-        return index_for(self._database, self._chroma)
+        return index_for(self.database, self._chroma)
 
     def close(self) -> None:
+        self._backlog.close()
         if "index" in vars(self):
             self.index.close()
 
@@ -60,29 +76,123 @@ class SemanticSearch:
         """Embed items that were just saved. If that fails, a later search does it."""
         self._model_outage.attempt(lambda: self.embedder.embed(texts, progress))
 
+    def query(self, text: str, progress: Progress = unreported) -> "SemanticQuery | None":
+        """Embed a query. Return None if the model is out of order."""
+        embedded = self._model_outage.attempt(lambda: self.embedder.query(text))
+        return SemanticQuery(self, *embedded, progress) if embedded else None
+
+    def prepare(self, text: str, progress: Progress) -> "SemanticQuery | None":
+        """Embed a query, and the items that lack their vectors, as far as there is time."""
+        if query := self.query(text, progress):
+            with self.database.read() as tx:
+                missing = vectors.unembedded(tx, query.model)
+            is_behind = not self.catch_up(query.model, missing, None, PATIENCE_SECONDS)
+            if is_behind and not self._warned_of_backlog:
+                backlog.warn("meaning", "the store")
+            self._warned_of_backlog = is_behind
+        return query
+
     def search(self, scope: Scope, query: str, depth: int, progress: Progress) -> Cosines | None:
         """Return the cosines of about the nearest `depth` items, or None with no query vector."""
-        if not (embedded := self._model_outage.attempt(lambda: self.embedder.query(query))):
+        prepared = self.prepare(query, progress)
+        return prepared.nearest(scope, depth) if prepared else None
+
+    def catch_up(
+        self, model: EmbeddingModel, item_ids: Sequence[int], key: object, wait: float
+    ) -> bool:
+        """Embed a few items now, or many as the job `key`. Return False if that is still going."""
+
+        def embed(progress: Progress) -> None:
+            self._backlog_outage.attempt(lambda: self.embedder.catch_up(model, item_ids, progress))
+
+        if len(item_ids) > _FEW_TEXTS:
+            return self._backlog.start(("vectors", model.id, key), embed, wait)
+        if item_ids:
+            embed(unreported)
+        return True
+
+    def complete(self, model: EmbeddingModel, progress: Progress = unreported) -> None:
+        """Bring the index up to date, however long that takes."""
+
+        def follow() -> None:
+            with self.index.open(model, wait=True) as session:
+                session.follow(self.database, model, progress)
+
+        self._with_repairs(model, follow)
+
+    def with_index(
+        self,
+        model: EmbeddingModel,
+        progress: Progress,
+        ask: Callable[[OpenIndex, Position], Answer],
+        otherwise: Callable[[], Answer],
+    ) -> Answer:
+        """Ask the index, unless it is out of order, in use or far behind."""
+        key, is_behind = ("index", model.id), False
+
+        def attempt() -> Answer | None:
+            nonlocal is_behind
+            with suppress(Busy), self.index.open(model) as session:
+                if position := session.follow(self.database, model, progress, _FEW_CHANGES):
+                    return ask(session, position)
+                is_behind = True
             return None
-        model, vector = embedded
-        self._backlog_outage.attempt(lambda: self.embedder.catch_up(model, progress))
-        search = _Search(self._database, model, vector, scope, depth)
-        found = self._index_outage.attempt(lambda: self._with_repairs(search, progress))
-        return search.without_index() if found is None else found
 
-    def _with_repairs(self, search: "_Search", progress: Progress) -> Cosines | None:
-        def ask() -> Cosines:
-            with self.index.open(search.model) as session:
-                position = session.follow(self._database, search.model, progress)
-                return search.among_all(session) or search.among_own(session, position)
+        def fill(progress: Progress) -> None:
+            self._index_outage.attempt(lambda: self.complete(model, progress))
 
-        with suppress(Busy):
-            for _ in range(2):  # A first fault may be a race with another machine.
-                with suppress(Faulty):
-                    return ask()
-            self.index.drop(search.model)
-            return ask()
-        return None
+        answer = None
+        if not backlog.is_running(key):
+            answer = self._index_outage.attempt(lambda: self._with_repairs(model, attempt))
+        if answer is None:
+            with backlog.paused():
+                answer = otherwise()
+        if is_behind:
+            self._backlog.start(key, fill)
+        return answer
+
+    def _with_repairs(self, model: EmbeddingModel, action: Callable[[], Answer]) -> Answer:
+        for _ in range(2):  # A first fault may be a race with another machine, or a limit.
+            with suppress(Faulty):
+                return action()
+        if not self.index.is_whole(self.database, model):
+            self.index.drop(model)
+        return action()
+
+
+@dataclass(frozen=True)
+class SemanticQuery:
+    """A query's vector, to be compared with items."""
+
+    source: SemanticSearch
+    model: EmbeddingModel
+    vector: Vectors
+    progress: Progress
+
+    def nearest(self, scope: Scope, depth: int) -> Cosines:
+        """Return the cosines of about the nearest `depth` items."""
+        search = _Search(self.source.database, self.model, self.vector, scope, depth)
+        return self.source.with_index(
+            self.model,
+            self.progress,
+            lambda session, position: (
+                search.among_all(session) or search.among_own(session, position)
+            ),
+            lambda: search.without_index(),
+        )
+
+    def cosines(self, scope: Scope, item_ids: Collection[int]) -> Cosines:
+        """Return the exact cosine of each item that has a vector, whatever else is asked."""
+        best: Cosines = {}
+        for ids in batched(item_ids, BATCH):
+            with self.source.database.read() as tx:
+                rows = vectors.of_items(tx, self.model, ids)
+            if rows:
+                stored = from_bytes([vector for _, vector in rows]).astype(np.float64)
+                cosines = (stored * self.vector).sum(axis=1).tolist()
+                for (item_id, _), cosine in zip(rows, cosines, strict=True):
+                    best[item_id] = max(cosine, best.get(item_id, cosine))
+        return best
 
 
 @dataclass(frozen=True)
@@ -96,7 +206,8 @@ class _Search:
     def among_all(self, session: OpenIndex) -> Cosines | None:
         """Take the nearest of all vectors, if enough of them are in the scope."""
         limit = self.depth + self.depth // 10
-        while self.scope.item_ids is None and limit <= self.depth * _MAX_OVERFETCH:
+        most = min(self.depth * _MAX_OVERFETCH, session.max_records)
+        while self.scope.item_ids is None and limit <= most:
             cosines = session.nearest(self.vector, limit)
             with self.database.read() as tx:
                 found = self._best(cosines, vectors.items_of(tx, self.scope, cosines))
@@ -115,11 +226,11 @@ class _Search:
         limit = self.depth * max(Counter(items.values()).values(), default=1)
 
         def score(ids: list[int]) -> Cosines:
-            cosines = session.nearest(self.vector, limit, ids)
+            cosines = session.nearest(self.vector, min(limit, len(ids)), ids)
             # Among many near-duplicates, some vectors have no path to them in Chroma's graph.
             return cosines if len(cosines) == min(limit, len(ids)) else self._exact(ids)
 
-        return self._in_batches(items, score)
+        return self._in_batches(items, score, session.max_records)
 
     def without_index(self) -> Cosines:
         return self._in_batches(self._in_scope(), self._exact)
@@ -130,16 +241,16 @@ class _Search:
 
     def _exact(self, vector_ids: list[int]) -> Cosines:
         with self.database.read() as tx:
-            stored = vectors.load(tx, vector_ids)
+            stored = vectors.load(tx, self.model, vector_ids)
         cosines = (from_bytes(list(stored.values())) @ self.vector).tolist() if stored else []
         return dict(zip(stored, cosines, strict=True))
 
     def _in_batches(
-        self, items: Mapping[int, int], score: Callable[[list[int]], Cosines]
+        self, items: Mapping[int, int], score: Callable[[list[int]], Cosines], size: int = BATCH
     ) -> Cosines:
-        ids, cosines = list(items), {}
-        for start in range(0, len(ids), BATCH):
-            cosines.update(score(ids[start : start + BATCH]))
+        cosines: Cosines = {}
+        for ids in batched(items, size):
+            cosines.update(score(ids))
         return self._best(cosines, items)
 
     def _best(self, cosines: Cosines, items: Mapping[int, int]) -> Cosines:

@@ -65,9 +65,11 @@ def _check_vectors(
     catalog: Catalog, semantic: SemanticSearch, model: EmbeddingModel, fix: bool
 ) -> str:
     if fix:
-        semantic.embedder.catch_up(model, catalog.progress)
+        with catalog.database.read() as tx:
+            waiting = vectors.unembedded(tx, model)
+        semantic.embedder.catch_up(model, waiting, catalog.progress)
     with catalog.database.read() as tx:
-        if missing := vectors.count_unembedded(tx, model):
+        if missing := len(vectors.unembedded(tx, model)):
             raise HiveMemError(f"{missing:,} still to be made; {_FIX} makes them")
         return f"{vectors.count(tx, model):,} stored, none missing"
 

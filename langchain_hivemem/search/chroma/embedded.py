@@ -10,6 +10,7 @@ import json
 import os
 import secrets
 import shutil
+import sqlite3
 import sys
 import tempfile
 import threading
@@ -37,7 +38,8 @@ from langchain_hivemem.search.chroma.index import (
 )
 from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
 
-_PATIENCE_SECONDS = 2.0
+_PATIENCE_SECONDS = 0.5
+_OLDEST_SQLITE = (3, 35)
 
 
 class EmbeddedIndex(Index):
@@ -60,6 +62,10 @@ class EmbeddedIndex(Index):
                 "embedded Chroma cannot run in a fork of a process that has used it; "
                 "fork before the first search, or use a Chroma server"
             )
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise Unavailable(
+                f"embedded Chroma needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}"
+            )
         folder = self._folder(model)
         with folder.locked(wait):
             try:
@@ -73,8 +79,11 @@ class EmbeddedIndex(Index):
                     raise
                 raise Faulty(f"the index in {folder.path} gave an error: {error}") from error
 
+    def exists(self, model: EmbeddingModel) -> bool:
+        return (self._root / collection_name(model)).exists()
+
     def drop(self, model: EmbeddingModel) -> None:
-        if (self._root / collection_name(model)).exists():
+        if self.exists(model):
             folder = self._folder(model)
             with folder.locked(wait=True):
                 folder.remove()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from chromadb import Collection
 
 BATCH = 2000  # Chroma takes at most 5,461 ids in a call.
+_CHANGES_AT_ONCE = 1000  # Closing waits for these to be applied.
 
 
 class Unavailable(StorageError):
@@ -51,6 +52,8 @@ class OpenIndex(ABC):
     position: Position | None
     """The last change that the collection holds, or None if it must be emptied first."""
     damaged = False
+    max_records = BATCH
+    """The most that a call may name or return."""
 
     @abstractmethod
     def empty(self) -> None:
@@ -60,24 +63,35 @@ class OpenIndex(ABC):
     def advancing(self, position: Position) -> AbstractContextManager[None]:
         """Surround the writes that bring the collection to `position`."""
 
-    def follow(self, database: Database, model: EmbeddingModel, progress: Progress) -> Position:
-        """Apply every change that has been committed by now, and return the last."""
+    def follow(
+        self, database: Database, model: EmbeddingModel, progress: Progress, most: int | None = None
+    ) -> Position | None:
+        """Apply every change that has been committed by now, and return the last.
+
+        If there are more than `most`, apply none and return None.
+        """
         with database.read() as tx:
             head, position = vectors.head(tx, model), self.position
             if position == head:
                 return head
             # After an erasure, or with a database restored from a backup, the log is another one.
             continues = position is not None and vectors.is_in_log(tx, model, position)
-        if position is None or not continues:
+            position = position if position and continues else Position()
+            is_too_far = most is not None and vectors.has_more_changes(tx, model, position, most)
+        # An index of another log is emptied at once, because it may hold erased vectors.
+        if not continues and (self.position or not is_too_far):
             self.empty()
-            position = Position()
+        if is_too_far:
+            return None
         start = position.id
         while position.id < head.id:
             progress("Indexing", position.id - start, head.id - start)
             with database.read() as tx:
                 if not vectors.is_in_log(tx, model, position):
                     raise Faulty("a user was erased while the index was being filled")
-                changes = vectors.changes(tx, model, position, BATCH)
+                changes = vectors.changes(
+                    tx, model, position, min(self.max_records, _CHANGES_AT_ONCE)
+                )
             if not changes:
                 break
             position = Position(*changes[-1][:2])
@@ -112,6 +126,14 @@ class Index(ABC):
     @abstractmethod
     def drop(self, model: EmbeddingModel) -> None:
         """Delete the model's collection."""
+
+    @abstractmethod
+    def exists(self, model: EmbeddingModel) -> bool:
+        """Say whether the model has a collection."""
+
+    def is_whole(self, database: Database, model: EmbeddingModel) -> bool:
+        """After errors, say whether there is reason to trust the collection all the same."""
+        return False
 
     @abstractmethod
     def close(self) -> None: ...

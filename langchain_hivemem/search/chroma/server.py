@@ -15,8 +15,10 @@ import httpx
 
 from langchain_hivemem.compat.chroma import set_timeout
 from langchain_hivemem.conventions.urls import redact, redact_message
+from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search.chroma.index import (
+    BATCH,
     Faulty,
     Index,
     OpenIndex,
@@ -24,10 +26,13 @@ from langchain_hivemem.search.chroma.index import (
     collection_name,
     collection_options,
 )
+from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
 
 _ANSWER_SECONDS = 3
 _CALL_SECONDS = 30
+# Chroma Cloud's limit on the records in a call and in its answer. No server states it beforehand.
+_LIMITED_RECORDS = 300
 
 
 class ServerIndex(Index):
@@ -36,11 +41,22 @@ class ServerIndex(Index):
         self._given = None if self._url else chroma
         self._clients: dict[int, Any] = {}  # By process: a fork must not share a socket.
         self.name = redact(self._url) or "the given Chroma client"
+        self._max_records = BATCH
 
     @contextmanager
     def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenIndex]:
         with self._client() as client:
-            yield _Collection(client, model)
+            yield _Collection(client, model, self._max_records)
+
+    def exists(self, model: EmbeddingModel) -> bool:
+        with self._client() as client:
+            return _find(client, model) is not None
+
+    def is_whole(self, database: Database, model: EmbeddingModel) -> bool:
+        with self.open(model) as session:
+            held = session.collection.count()
+        with database.read() as tx:
+            return held >= vectors.count(tx, model, session.position)
 
     def drop(self, model: EmbeddingModel) -> None:
         with self._client() as client:
@@ -63,19 +79,24 @@ class ServerIndex(Index):
             if not reached:
                 self._clients.pop(os.getpid(), None)
             reason = redact_message(str(error).partition("\n")[0] or repr(error), self._url)
-            kind = Faulty if reached else Unavailable
+            kind = Faulty if reached and not self._was_refused(error) else Unavailable
             raise kind(f"cannot use Chroma at {self.name}: {reason}") from None
+
+    def _was_refused(self, error: Exception) -> bool:
+        """After a first error, keep to small calls. Of later ones, few can mean damage."""
+        from chromadb.errors import InternalError, NotFoundError
+
+        was_limited, self._max_records = self._max_records == _LIMITED_RECORDS, _LIMITED_RECORDS
+        return was_limited and not isinstance(error, InternalError | NotFoundError)
 
 
 class _Collection(OpenIndex):
-    def __init__(self, client: Any, model: EmbeddingModel) -> None:
-        from chromadb.errors import NotFoundError
-
-        self._client, self._model = client, model
-        try:
-            self.collection = client.get_collection(collection_name(model), None)
-        except NotFoundError:
+    def __init__(self, client: Any, model: EmbeddingModel, max_records: int) -> None:
+        self._client, self._model, self.max_records = client, model, max_records
+        if (found := _find(client, model)) is None:
             self._create()
+        else:
+            self.collection = found
         # As text, because numbers in metadata may pass through a float.
         recorded = str((self.collection.metadata or {}).get("position", ""))
         self.position = Position(*map(int, recorded.split()))
@@ -93,6 +114,15 @@ class _Collection(OpenIndex):
 
     def _create(self) -> None:
         self.collection = self._client.get_or_create_collection(**collection_options(self._model))
+
+
+def _find(client: Any, model: EmbeddingModel) -> Any:
+    from chromadb.errors import NotFoundError
+
+    try:
+        return client.get_collection(collection_name(model), None)
+    except NotFoundError:
+        return None
 
 
 def _delete(client: Any, model: EmbeddingModel) -> None:
