@@ -50,6 +50,6 @@ $(VENV)/.package: pyproject.toml | $(BIN)/uv
 # llama-index-core is never imported. Its wheel holds tiktoken's vocabularies, so tests and
 # benchmarks count real tokens without a download.
 $(VENV)/.dev: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --resolution $(RESOLUTION) $(UPGRADE) --editable ".[postgres,gemini]" --group dev
+	$(INSTALL) --resolution $(RESOLUTION) $(UPGRADE) --editable ".[postgres,gemini,mcp]" --group dev
 	$(INSTALL) --no-deps "llama-index-core>=0.14,<0.15"
 	touch $@

@@ -42,7 +42,11 @@ def user_of(config: Mapping[str, Any] | None, *, required: bool = False) -> str 
 
 def configured_user(config: Mapping[str, Any] | None) -> str | None:
     """Return the `user_id` in a run's config alone."""
-    return optional(identifier, _configured(config, "user_id"), "user_id")
+    user_id = _configured(config, "user_id")
+    # LangGraph Server, with no authentication, gives a run "" for both.
+    if user_id == "" == _configured(config, "langgraph_auth_user_id"):
+        return None
+    return optional(identifier, user_id, "user_id")
 
 
 def thread_of(config: Mapping[str, Any] | None) -> str | None:
