@@ -13,7 +13,7 @@ from typing import Any, Protocol, cast, get_type_hints
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
 
-from langchain_hivemem.compat.runs import quiet_context
+from langchain_hivemem.compat.runs import current_config, quiet_context, run_start
 from langchain_hivemem.compat.versions import UnsupportedVersion
 
 ToolInput = str | dict[str, Any]
@@ -48,6 +48,8 @@ class _Intercepted:
 
     @property
     def tool_call_schema(self) -> Any:
+        # A model's `bind_tools` reads this. With no middleware, nothing else sees a run begin.
+        run_start(current_config())
         if schema := vars(self)["_hivemem_schema"]:
             return schema | {"description": vars(self)["description"]}
         return cast(Any, super()).tool_call_schema

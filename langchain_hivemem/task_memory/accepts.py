@@ -13,8 +13,8 @@ from langchain_core.utils.function_calling import convert_to_openai_function
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.tables.grid import unwrapped
-from langchain_hivemem.task_memory.archive import Archive, UnknownHandle, parse_handle
-from langchain_hivemem.task_memory.artifact import ArtifactRow
+from langchain_hivemem.task_memory.archive import Archive, parse_handle
+from langchain_hivemem.task_memory.artifact import ArtifactRow, UnknownHandle
 from langchain_hivemem.task_memory.runs import ToolRun
 
 Form = Literal["text", "bytes", "base64", "json"]
@@ -84,9 +84,9 @@ def _content(entry: ArtifactRow, wants: Wants, archive: Archive) -> Any:
     if entry.characters is not None and "text" in wants:
         return archive.text(entry)
     if "bytes" in wants:
-        return archive.content(entry).data
+        return archive.data(entry)
     if "base64" in wants:
-        return base64.b64encode(archive.content(entry).data).decode()
+        return base64.b64encode(archive.data(entry)).decode()
     needed = "text" if "text" in wants else "JSON"
     raise ArgumentError(f"{entry.handle} does not hold {needed}, which that argument needs")
 

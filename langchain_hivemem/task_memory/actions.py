@@ -112,7 +112,7 @@ class Actions:
 
     def save(self, entry: ArtifactRow, path: str) -> str:
         assert self.save_dir is not None
-        return f"Saved as {exports.save(self.save_dir, path, self.archive.content(entry).data)}."
+        return f"Saved as {exports.save(self.save_dir, path, self.archive.data(entry))}."
 
     def _model(self) -> ChatModel:
         assert self.llm is not None
@@ -121,7 +121,7 @@ class Actions:
     def _picture(self, entry: ArtifactRow) -> list[dict[str, Any]]:
         if not entry.media_type.startswith("image/"):
             raise entry.not_text()
-        picture = image_blocks.scale_down(self.archive.content(entry).data, _MAX_IMAGE_SIDE)
+        picture = image_blocks.scale_down(self.archive.data(entry), _MAX_IMAGE_SIDE)
         if picture is None:
             raise ArgumentError(f"{entry.handle} is damaged, or too large to show as an image")
         return [picture.block()]

@@ -1,28 +1,26 @@
 """One named memory's artifacts in the database.
 
-An artifact is written in one transaction, so a crash leaves all of it or none.
+A large artifact is written in several transactions, and is a hidden draft until the last. So a
+crash leaves all of it or none.
 """
 
 import re
 import secrets
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-
-import zstandard
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from langchain_hivemem.conventions.clock import Clock, SweepTimer
-from langchain_hivemem.conventions.text import from_stored, to_stored
-from langchain_hivemem.database import Database
-from langchain_hivemem.errors import ArgumentError, StorageError
+from langchain_hivemem.database import Database, erasures
+from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.handles import MEMORY_NAME
-from langchain_hivemem.task_memory import deletion, queries
-from langchain_hivemem.task_memory.artifact import ArtifactRow
+from langchain_hivemem.task_memory import chunks, deletion, queries
+from langchain_hivemem.task_memory.artifact import ArtifactRow, UnknownHandle
 from langchain_hivemem.task_memory.content import Content
-from langchain_hivemem.task_memory.queries import ArtifactFilter, Form
+from langchain_hivemem.task_memory.queries import ArtifactFilter
 from langchain_hivemem.task_memory.runs import ToolRun
 
-_CHUNK = 65_536  # Part of the storage format.
+_DRAFT_LIFETIME = 600_000_000
 _TOUCH_AFTER = 1_000_000
 # Models put a handle in quotes or brackets, end it with a period, and leave out its start.
 _REFERENCE = re.compile(
@@ -30,10 +28,6 @@ _REFERENCE = re.compile(
     r"""(?P<namespace>[0-9a-f]{32})[\s"'`>)\]”’\\.,/]*""",
     re.IGNORECASE | re.ASCII,
 )
-
-
-class UnknownHandle(ArgumentError):
-    """A handle is malformed, or opens nothing for whoever gave it."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +66,12 @@ class Archive:
             retention=self._retention,
             expires_at=None if self._retention is None else now + self._retention,
         )
-        chunks = list(_packed(content))
-        with self.database.write() as tx:
-            queries.insert(tx, entry, chunks)
+        try:
+            self._write(entry, content, run)
+        except StorageError:
+            with suppress(StorageError):  # A draft may be what fills the disk.
+                deletion.delete_rows(self.database, ArtifactFilter("", entry.namespace))
+            raise
         return entry
 
     def namespace(self, handle: object) -> str:
@@ -111,48 +108,44 @@ class Archive:
     def entries(self, selection: ArtifactFilter) -> list[ArtifactRow]:
         self._sweep()
         with self.database.read() as tx:
-            return queries.entries(tx, selection, self.clock.now())
+            return queries.entries(tx, replace(selection, live_at=self.clock.now()))
 
     def text(self, entry: ArtifactRow, start: int = 0, stop: int | None = None) -> str:
         """Return a slice of an artifact's text, loading only the chunks that hold it."""
         if entry.characters is None:
             raise entry.not_text()
         stop = entry.characters if stop is None else min(stop, entry.characters)
-        text = "".join(map(from_stored, self._chunks(entry, "text", start, stop)))
-        return text[start % _CHUNK : start % _CHUNK + stop - start]
+        return "".join(chunks.read_text(self.database, entry, chunks.TEXT, stop, start))
+
+    def data(self, entry: ArtifactRow) -> bytes:
+        return b"".join(chunks.read_data(self.database, entry))
 
     def content(self, entry: ArtifactRow) -> Content:
         text = None if entry.characters is None else self.text(entry)
-        original = None
-        if entry.has_original:
-            original = b"".join(self._chunks(entry, "original", 0, entry.size))
+        original = self.data(entry) if entry.has_original else None
         return Content(entry.media_type, entry.size, text, original)
 
-    def _chunks(self, entry: ArtifactRow, form: Form, start: int, stop: int) -> Iterator[bytes]:
-        numbers = range(start // _CHUNK, -(-stop // _CHUNK))
-        with self.database.read() as tx:
-            chunks = queries.chunks(tx, entry.namespace, form, numbers)
-        if len(chunks) != len(numbers):
-            raise UnknownHandle(f"{entry.handle} has been deleted")
-        try:
-            yield from map(zstandard.ZstdDecompressor().decompress, chunks)
-        except zstandard.ZstdError:
-            raise StorageError(
-                f"{entry.handle} is damaged in {self.database.name}; restore it from a backup"
-            ) from None
+    def _write(self, entry: ArtifactRow, content: Content, run: ToolRun) -> None:
+        packed = chain(
+            chunks.packed(chunks.TEXT, content.text or ""),
+            chunks.packed(chunks.ORIGINAL, content.original or b""),
+        )
+        batches = chunks.in_batches(packed, lambda chunk: len(chunk[2]))
+        for number, (batch, is_last) in enumerate(batches):
+            row = entry if is_last else queries.as_draft(entry, self.clock.now() + _DRAFT_LIFETIME)
+            with self.database.write() as tx:
+                erasures.admit(tx, run.user_id, run.began)
+                if number == 0:
+                    queries.insert(tx, row)
+                elif not queries.update_draft(tx, row):
+                    raise StorageError("the artifact was deleted while it was being stored")
+                queries.insert_chunks(tx, entry.namespace, batch)
 
     def _sweep(self) -> None:
         if self._sweeps.due():
             expired = ArtifactFilter(expired_at=self.clock.now())
             with suppress(StorageError):  # They are hidden already, and can go the next time.
-                if deletion.count(self.database, expired):
+                with self.database.read() as tx:
+                    found = queries.count(tx, expired, with_hidden=True)
+                if found:
                     deletion.delete(self.database, expired)
-
-
-def _packed(content: Content) -> Iterator[tuple[Form, int, bytes]]:
-    compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
-    text, original = content.text or "", content.original or b""
-    for number, start in enumerate(range(0, len(text), _CHUNK)):
-        yield "text", number, compress(to_stored(text[start : start + _CHUNK]))
-    for number, start in enumerate(range(0, len(original), _CHUNK)):
-        yield "original", number, compress(original[start : start + _CHUNK])

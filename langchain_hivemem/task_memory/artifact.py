@@ -9,6 +9,10 @@ from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.content import Content
 
 
+class UnknownHandle(ArgumentError):
+    """A handle is malformed, or opens nothing for whoever gave it."""
+
+
 @dataclass(frozen=True)
 class ArtifactRow:
     """A row of the table `artifacts`. The fields are its columns."""

@@ -21,6 +21,7 @@ from langchain_hivemem.compat.tools import (
     parse_input,
     run_own_code,
 )
+from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.accepts import Wants, expand
 from langchain_hivemem.task_memory.archive import Archive
@@ -140,7 +141,7 @@ class Call:
             if self._has_attachment and isinstance(result, tuple) and len(result) == 2:
                 return diverter.result(result[0]), diverter.attachment(result[1])
             return diverter.result(result)
-        except TooLarge as error:
+        except (TooLarge, UserErased) as error:
             return self._refusal(str(error))
 
     def failure(self, error: Exception) -> Exception:
@@ -149,7 +150,10 @@ class Call:
             return sealed_error(error, self._policy.archive, self._run)
         if type(error) is ToolException and not self.passes(text := str(error)):
             # A handled error's text goes to the model, and can be a whole page.
-            diverted = self._diverter().result(text)
+            try:
+                diverted = self._diverter().result(text)
+            except (TooLarge, UserErased) as refusal:
+                diverted = str(refusal)
             return error if diverted is text else ToolException(diverted)
         return error
 

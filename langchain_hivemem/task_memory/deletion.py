@@ -1,13 +1,21 @@
-"""Counting and deleting artifacts. A selection that names no memory reaches those of all."""
+"""Deleting artifacts. A selection that names no memory reaches those of all.
+
+One transaction hides all that are selected, so a deletion is all or nothing. Their chunks then go
+in short ones, and a sweep finishes what a crash leaves.
+"""
 
 from datetime import timedelta
 
 from langchain_hivemem.conventions.arguments import duration, identifier
 from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.users import ANYONE
-from langchain_hivemem.database import Database
+from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.task_memory import queries
+from langchain_hivemem.task_memory.chunks import in_batches
 from langchain_hivemem.task_memory.queries import ArtifactFilter
+
+# It keeps two deletions from taking PostgreSQL's rows in opposite orders.
+_LOCK = "artifacts"
+_ARTIFACTS_PER_TRANSACTION = 200
 
 
 def of_user(user_id: object) -> ArtifactFilter:
@@ -24,12 +32,28 @@ def count(database: Database, selection: ArtifactFilter) -> int:
 
 
 def delete(database: Database, selection: ArtifactFilter) -> int:
-    """Delete artifacts, and their traces in SQLite's files. Return how many there were."""
-    # The lock keeps two deletions from taking PostgreSQL's rows in opposite orders.
-    with database.write(lock="artifacts") as tx:
-        deleted = queries.delete(tx, selection)
-    # An erasure rewrites even if it found nothing: an earlier deletion may have left traces.
-    erasing = selection.user_id is not ANYONE
-    if deleted or erasing:
-        database.scrub(rewrite=erasing)
+    """Delete artifacts, and their traces in SQLite's log. Return how many there were."""
+    if deleted := delete_rows(database, selection):
+        database.scrub()
     return deleted
+
+
+def delete_rows(database: Database, selection: ArtifactFilter) -> int:
+    with database.write(_LOCK) as tx:
+        deleted = queries.discard(tx, selection)
+        done = _purge_some(tx)
+    while not done:
+        with database.write(_LOCK) as tx:
+            done = _purge_some(tx)
+    return deleted
+
+
+def _purge_some(tx: Transaction) -> bool:
+    """Delete some of what is discarded, and say whether that was all."""
+    namespaces = queries.discarded(tx, _ARTIFACTS_PER_TRANSACTION)
+    sizes = queries.chunk_sizes(tx, namespaces)
+    keys, is_last = next(in_batches(sizes, sizes.__getitem__))
+    queries.delete_chunks(tx, keys)
+    if is_last:
+        queries.delete_rows(tx, namespaces)
+    return is_last and len(namespaces) < _ARTIFACTS_PER_TRANSACTION

@@ -1,6 +1,7 @@
 """`TaskMemory`."""
 
 import os
+import secrets
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -15,11 +16,12 @@ from langchain_core.tools import BaseTool
 from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.conventions.display import Listing
-from langchain_hivemem.database import Closeable, Database, Location
+from langchain_hivemem.conventions.users import user_filter
+from langchain_hivemem.database import Closeable, Database, Location, erasures
 from langchain_hivemem.messages.llm import chat_model
 from langchain_hivemem.search.passages import Finder
 from langchain_hivemem.tables.query import run_query
-from langchain_hivemem.task_memory import content, deletion, options
+from langchain_hivemem.task_memory import content, deletion, options, user_data
 from langchain_hivemem.task_memory.actions import Actions
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import Artifact, ArtifactRow
@@ -56,7 +58,7 @@ class TaskMemory(Closeable):
         embeddings: For searching by meaning. Default: what the settings choose. `False`: none.
         save_dir: The folder in which `memory_save` may write.
         allowlist: The names of the memory tools to offer. Default: all that can work.
-        require_user: Refuse a run whose config has no `user_id`.
+        require_user: Refuse a run with no `user_id` in its config or its context.
         retention: Delete what this object stores once it has been idle for this long.
         clock: A callable that returns an aware `datetime`.
     """
@@ -155,7 +157,11 @@ class TaskMemory(Closeable):
             run = replace(run, user_id=identifier(user_id, "user_id"))
         own = level(off_prompt, default=self._policy.off_prompt)
         sealed = tightest(own, run.off_prompt) is True
-        return self._archive.add(content.from_argument(data, media_type), run, sealed=sealed).handle
+        given = content.from_argument(data, media_type)
+        try:
+            return self._archive.add(given, run, sealed=sealed).handle
+        except erasures.UserErased:  # The run goes on, as if this had been erased with the rest.
+            return f"hive://{self._archive.name}/{secrets.token_hex(16)}"
 
     def load(self, handle: str) -> Artifact:
         """Return an artifact with its content, even a sealed one: `memory.load(handle).text`."""
@@ -188,10 +194,13 @@ class TaskMemory(Closeable):
             warnings.warn(" ".join(answer.doubts), stacklevel=2)
         return [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]
 
-    def artifacts(self, *, thread_id: str | None = None) -> list[Artifact]:
+    def artifacts(
+        self, *, thread_id: str | None = None, user_id: str | None = None
+    ) -> list[Artifact]:
         """List this memory's artifacts, newest first. Content loads when it is asked for."""
         thread = optional(identifier, thread_id, "thread_id")
-        entries = self._archive.entries(ArtifactFilter(self._archive.name, thread_id=thread))
+        selection = ArtifactFilter(self._archive.name, None, user_filter(user_id), thread)
+        entries = self._archive.entries(selection)
         return Listing(
             self._artifact(
                 entry, cache(partial(self._archive.content, entry)), shown=row < _SHOWN_ARTIFACTS
@@ -212,7 +221,9 @@ class TaskMemory(Closeable):
 
     def delete_user(self, user_id: str) -> int:
         """Erase a user's artifacts, in every memory at the location, and return how many."""
-        return self._delete(deletion.of_user(user_id))
+        user, database = identifier(user_id, "user_id"), self._archive.database
+        self._finder.forget()
+        return erasures.erase(database, user, [partial(user_data.delete, database, user)])[0]
 
     def expire(self, older_than: timedelta) -> int:
         """Delete the artifacts that nothing has opened for this long, and return how many."""
@@ -236,3 +247,12 @@ class TaskMemory(Closeable):
             start += "…" * (entry.characters > _SHOWN_CHARACTERS)
         created_at = self._archive.clock.moment(entry.created_at)
         return Artifact(entry.handle, entry.media_type, entry.size, entry, created_at, start, load)
+
+
+def archive_of(memory: TaskMemory) -> Archive:
+    return memory._archive
+
+
+def finder_of(memory: TaskMemory) -> Finder:
+    """Return a memory's search, which holds vectors of passages until it is told to `forget`."""
+    return memory._finder

@@ -8,11 +8,10 @@ from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallR
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
 
-from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.calls import Policy
 from langchain_hivemem.task_memory.options import names
-from langchain_hivemem.task_memory.runs import Level, level
+from langchain_hivemem.task_memory.runs import Level, level, run_of
 from langchain_hivemem.task_memory.wrapping import wrap_tool, wrapping_of
 
 
@@ -55,7 +54,8 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         return await handler(self._running(request))
 
     def _offering(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        user_of(ensure_config(), required=self._policy.require_user)
+        # This checks the user, and notes when the run began, before the model is called.
+        run_of(ensure_config(), None, require_user=self._policy.require_user)
         if not self._accepts:
             return request
         tools = [

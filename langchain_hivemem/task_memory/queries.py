@@ -1,18 +1,23 @@
-"""Task memory's SQL."""
+"""Task memory's SQL.
+
+A row whose `memory` is empty is hidden: its chunks are still being written, or being deleted. No
+handle names it, and it has an expiry time, so that a sweep removes it if its process dies.
+"""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
-from typing import Literal
+from dataclasses import astuple, dataclass, fields, replace
 
 from langchain_hivemem.conventions.users import ANYONE, Anyone
 from langchain_hivemem.database import Transaction, all_of
 from langchain_hivemem.task_memory.artifact import ArtifactRow
 
-Form = Literal["text", "original"]
+Chunk = tuple[str, int, bytes]
+"""Its form, its number and its data."""
 
 _COLUMNS = ", ".join(column.name for column in fields(ArtifactRow))
 _MARKS = ", ".join("?" for _ in fields(ArtifactRow))
-_LIVE = "(expires_at IS NULL OR expires_at > ?)"
+_SHOWN, _HIDDEN = "memory <> ''", "memory = ''"
+_DISCARDED = f"{_HIDDEN} AND expires_at = 0"
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class ArtifactFilter:
     thread_id: str | None = None
     used_before: int | None = None
     expired_at: int | None = None
+    live_at: int | None = None
 
     def where(self) -> tuple[str, list[object]]:
         conditions = {
@@ -34,31 +40,88 @@ class ArtifactFilter:
             "thread_id = ?": self.thread_id,
             "used_at <= ?": self.used_before,
             "expires_at <= ?": self.expired_at,
+            "(expires_at IS NULL OR expires_at > ?)": self.live_at,
         }
         return all_of(conditions)
 
 
-def insert(tx: Transaction, entry: ArtifactRow, chunks: Sequence[tuple[Form, int, bytes]]) -> None:
+def insert(tx: Transaction, entry: ArtifactRow) -> None:
     tx.run(f"INSERT INTO artifacts ({_COLUMNS}) VALUES ({_MARKS})", *astuple(entry))
-    tx.run_many(
-        "INSERT INTO artifact_chunks (namespace, form, number, data) VALUES (?, ?, ?, ?)",
-        [(entry.namespace, *chunk) for chunk in chunks],
+
+
+def as_draft(entry: ArtifactRow, deadline: int) -> ArtifactRow:
+    return replace(entry, memory="", used_at=deadline, expires_at=deadline)
+
+
+def update_draft(tx: Transaction, row: ArtifactRow) -> bool:
+    """Renew or publish a draft. Say whether it was still there, and not discarded."""
+    sql = (
+        "UPDATE artifacts SET memory = ?, used_at = ?, expires_at = ?"
+        " WHERE namespace = ? AND expires_at <> 0"
     )
+    return bool(tx.run(sql, row.memory, row.used_at, row.expires_at, row.namespace))
 
 
-def entries(tx: Transaction, selection: ArtifactFilter, now: int) -> list[ArtifactRow]:
-    """Return the artifacts that have not expired, newest first."""
+def hold(tx: Transaction, namespace: str) -> bool:
+    """Keep an artifact from being deleted until the transaction ends. Say whether it exists."""
+    sql = f"UPDATE artifacts SET used_at = used_at WHERE namespace = ? AND {_SHOWN}"
+    return bool(tx.run(sql, namespace))
+
+
+def entries(tx: Transaction, selection: ArtifactFilter) -> list[ArtifactRow]:
+    """Return artifacts, newest first."""
     where, values = selection.where()
     rows = tx.all(
-        f"SELECT {_COLUMNS} FROM artifacts WHERE {where} AND {_LIVE}"
+        f"SELECT {_COLUMNS} FROM artifacts WHERE {where} AND {_SHOWN}"
         " ORDER BY created_at DESC, namespace",
         *values,
-        now,
     )
     return [ArtifactRow(*row) for row in rows]
 
 
-def chunks(tx: Transaction, namespace: str, form: Form, numbers: range) -> list[bytes]:
+def touch(tx: Transaction, namespace: str, now: int) -> None:
+    tx.run(
+        "UPDATE artifacts SET used_at = ?, expires_at = retention + ?"
+        f" WHERE namespace = ? AND {_SHOWN}",
+        now,
+        now,
+        namespace,
+    )
+
+
+def count(tx: Transaction, selection: ArtifactFilter, *, with_hidden: bool = False) -> int:
+    where, values = selection.where()
+    shown = "TRUE" if with_hidden else _SHOWN
+    return int(tx.value(f"SELECT count(*) FROM artifacts WHERE {where} AND {shown}", *values))
+
+
+def discard(tx: Transaction, selection: ArtifactFilter) -> int:
+    """Hide artifacts and drafts for deletion, and return how many artifacts there were."""
+    where, values = selection.where()
+    # With no retention left, a row stays expired even if a worker of format 1 touches it.
+    sql = f"UPDATE artifacts SET memory = '', retention = 0, expires_at = 0 WHERE {where} AND "
+    # Drafts come first, so that one that is published meanwhile is found as an artifact.
+    tx.run(sql + _HIDDEN, *values)
+    return tx.run(sql + _SHOWN, *values)
+
+
+def discarded(tx: Transaction, limit: int) -> list[str]:
+    rows = tx.all(f"SELECT namespace FROM artifacts WHERE {_DISCARDED} LIMIT ?", limit)
+    return [namespace for (namespace,) in rows]
+
+
+def delete_rows(tx: Transaction, namespaces: Sequence[str]) -> None:
+    tx.run_in("DELETE FROM artifacts WHERE namespace IN (...)", values=namespaces)
+
+
+def insert_chunks(tx: Transaction, namespace: str, chunks: Sequence[Chunk]) -> None:
+    tx.run_many(
+        "INSERT INTO artifact_chunks (namespace, form, number, data) VALUES (?, ?, ?, ?)",
+        [(namespace, *chunk) for chunk in chunks],
+    )
+
+
+def chunks(tx: Transaction, namespace: str, form: str, numbers: range) -> list[bytes]:
     rows = tx.all(
         "SELECT data FROM artifact_chunks"
         " WHERE namespace = ? AND form = ? AND number >= ? AND number < ? ORDER BY number",
@@ -70,25 +133,15 @@ def chunks(tx: Transaction, namespace: str, form: Form, numbers: range) -> list[
     return [data for (data,) in rows]
 
 
-def touch(tx: Transaction, namespace: str, now: int) -> None:
-    tx.run(
-        "UPDATE artifacts SET used_at = ?, expires_at = retention + ? WHERE namespace = ?",
-        now,
-        now,
-        namespace,
+def chunk_sizes(tx: Transaction, namespaces: Sequence[str]) -> dict[tuple[str, str, int], int]:
+    """Return the size of each chunk of some artifacts, by its namespace, form and number."""
+    rows = tx.all_in(
+        "SELECT namespace, form, number, length(data) FROM artifact_chunks"
+        " WHERE namespace IN (...)",
+        values=namespaces,
     )
+    return {(namespace, form, number): size for namespace, form, number, size in rows}
 
 
-def count(tx: Transaction, selection: ArtifactFilter) -> int:
-    where, values = selection.where()
-    return int(tx.value(f"SELECT count(*) FROM artifacts WHERE {where}", *values))
-
-
-def delete(tx: Transaction, selection: ArtifactFilter) -> int:
-    where, values = selection.where()
-    deleted = tx.all(f"DELETE FROM artifacts WHERE {where} RETURNING namespace", *values)
-    tx.run_in(
-        "DELETE FROM artifact_chunks WHERE namespace IN (...)",
-        values=(namespace for (namespace,) in deleted),
-    )
-    return len(deleted)
+def delete_chunks(tx: Transaction, keys: Sequence[tuple[str, str, int]]) -> None:
+    tx.run_many("DELETE FROM artifact_chunks WHERE namespace = ? AND form = ? AND number = ?", keys)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from langchain_hivemem.compat.runs import run_start
 from langchain_hivemem.conventions.arguments import identifier, optional
 from langchain_hivemem.conventions.users import thread_of, user_of
 from langchain_hivemem.errors import ArgumentError
@@ -20,6 +21,7 @@ class ToolRun:
     off_prompt: Level = False
     """The loosest level that this run allows."""
     tool: str | None = None
+    began: int | None = None
 
 
 def run_of(config: Mapping[str, Any] | None, tool: str | None, *, require_user: bool) -> ToolRun:
@@ -29,6 +31,7 @@ def run_of(config: Mapping[str, Any] | None, tool: str | None, *, require_user: 
         optional(identifier, thread_of(config), "thread_id"),
         level(off_prompt, default=False),
         tool,
+        run_start(config),
     )
 
 

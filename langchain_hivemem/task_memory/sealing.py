@@ -7,6 +7,7 @@ from langchain_core.tools import ToolException
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from pydantic_core import PydanticCustomError, ValidationError
 
+from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import HiveMemError, StorageError
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.content import from_text
@@ -28,7 +29,7 @@ def sealed_error(error: Exception, archive: Archive, run: ToolRun) -> Exception:
     details = from_text("".join(traceback.format_exception(error))[-_MAX_TRACEBACK:], "text/plain")
     try:
         message += f"; the details are sealed as {archive.add(details, run, sealed=True).handle}"
-    except StorageError as failure:
+    except (StorageError, UserErased) as failure:
         message += f"; the details could not be kept: {failure}"
     if isinstance(error, ValidationError):  # Agents show this kind to the model, and go on.
         problem = PydanticCustomError("sealed", "{message}", {"message": message})

@@ -11,6 +11,7 @@ from pydantic import PrivateAttr
 
 from langchain_hivemem.compat.runs import quiet_config, quiet_context
 from langchain_hivemem.conventions.text import printable
+from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.tokens import fits
 from langchain_hivemem.tables.grid import TableError
@@ -74,7 +75,7 @@ class Toolbox:
     ) -> Exception:
         if isinstance(error, TableError) and sealed and not released:
             return ToolRefusal(f"Error: {error.discreet}")
-        if isinstance(error, ArgumentError):
+        if isinstance(error, ArgumentError | UserErased):
             return ToolRefusal(printable(f"Error: {error}"))
         if sealed and not is_control_flow(error):
             return sealed_error(error, self.policy.archive, run)

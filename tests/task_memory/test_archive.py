@@ -1,10 +1,13 @@
 import hashlib
+import itertools
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from langchain_hivemem import HiveMemError
 from langchain_hivemem.database import Database
+from langchain_hivemem.task_memory import chunks, deletion
 from tests.support.processes import output_of, start_python
 from tests.task_memory.samples import LONG, use
 
@@ -84,3 +87,78 @@ def test_a_wrong_handle_gets_a_short_error_that_says_what_to_do(memory, wrong):
     assert message.status == "error"
     assert "exactly" in message.content
     assert len(message.content) < 250
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Content that takes five transactions."""
+    monkeypatch.setattr(chunks, "TRANSACTION_BYTES", 100_000)
+    return random.Random(0).randbytes(600_000)
+
+
+def rows(location):
+    with Database(location).read() as tx:
+        return [tx.value(f"SELECT count(*) FROM {t}") for t in ("artifacts", "artifact_chunks")]
+
+
+def before_batch(monkeypatch, module, number, action):
+    """Run `action` when a module has taken `number` batches and asks for the next."""
+    taken, in_batches = itertools.count(), chunks.in_batches
+
+    def watched(*arguments):
+        for batch in in_batches(*arguments):
+            if next(taken) == number:
+                action()
+            yield batch
+
+    monkeypatch.setattr(module, "in_batches", watched)
+
+
+def die():
+    raise KeyboardInterrupt
+
+
+def test_others_write_while_a_large_artifact_is_stored_and_see_none_of_it(
+    stored, location, large, monkeypatch
+):
+    seen = []
+
+    def look():
+        stored.put("small")
+        seen.extend([[artifact.size for artifact in stored.artifacts()], rows(location)])
+
+    before_batch(monkeypatch, chunks, 2, look)
+
+    assert stored.load(stored.put(large)).data == large
+    assert seen == [[5], [2, 5]]
+
+
+def test_a_sweep_removes_what_a_dead_writer_left(stored, location, clock, large, monkeypatch):
+    before_batch(monkeypatch, chunks, 2, die)
+    with pytest.raises(KeyboardInterrupt):
+        stored.put(large)
+
+    assert (stored.artifacts(), rows(location)) == ([], [1, 4])
+    clock.advance(hours=1)
+    assert (stored.artifacts(), rows(location)) == ([], [0, 0])
+
+
+def test_an_erasure_takes_an_artifact_that_is_half_stored(stored, location, large, monkeypatch):
+    before_batch(monkeypatch, chunks, 2, lambda: stored.delete_user("ann"))
+
+    with pytest.raises(HiveMemError, match="deleted while"):
+        stored.put(large, user_id="ann")
+    assert rows(location) == [0, 0]
+
+
+def test_a_deletion_that_is_cut_short_is_finished_by_a_sweep(
+    stored, location, clock, large, monkeypatch
+):
+    handle = stored.put(large)
+    before_batch(monkeypatch, deletion, 2, die)
+    with pytest.raises(KeyboardInterrupt):
+        stored.delete(handle)
+
+    assert (stored.artifacts(), rows(location)) == ([], [1, 6])
+    clock.advance(minutes=2)
+    assert (stored.artifacts(), rows(location)) == ([], [0, 0])
