@@ -6,7 +6,7 @@ langchain-core 2.0 is to remove its base class, so no other module imports this 
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from types import EllipsisType
 from typing import Any
 from uuid import UUID
@@ -14,7 +14,7 @@ from uuid import UUID
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 
-from langchain_hivemem.conventions.arguments import identifier, whole_number
+from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.database import Closeable, Location
 from langchain_hivemem.database.location import MEMORY
@@ -43,6 +43,8 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
         max_tokens: The most tokens in the window.
         lookback_days: Show only the turns of today and of this many days before it.
         window: A `MessageWindow`, for the options that only it has.
+        user_id: Whose session it is. Default: the run's user. No other user can open it.
+        retention: Delete the session once nothing has been added to it for this long.
         clock: A function that returns the time as an aware datetime.
 
     Example:
@@ -62,6 +64,8 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
         max_tokens: int | None = None,
         lookback_days: int | None = None,
         window: MessageWindow | None = None,
+        user_id: str | int | UUID | None = None,
+        retention: timedelta | None = None,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
         if capacity is ...:
@@ -78,7 +82,28 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
         self._keep_images = options.keep_images
         self._days = None if lookback_days is None else whole_number(lookback_days, "lookback_days")
         self._clock = Clock(clock)
-        self._session = _open(session_id, location, options)
+        self._session: StoredSession | UnstoredSession
+        user, kept_for = (
+            optional(identifier, user_id, "user_id"),
+            optional(lifetime, retention, "retention"),
+        )
+        if session_id is not None:
+            self._session = StoredSession(
+                identifier(session_id, "session_id"),
+                location,
+                options,
+                user_id=user,
+                retention=kept_for,
+                clock=self._clock,
+            )
+        else:
+            self._session = UnstoredSession(options)
+            if location not in (None, MEMORY) or user or kept_for:
+                warnings.warn(
+                    "a history with no session_id stores nothing, so its location, user_id and "
+                    "retention are unused; give it a session_id",
+                    stacklevel=2,
+                )
 
     @property
     def messages(self) -> list[BaseMessage]:  # type: ignore[override]
@@ -119,19 +144,6 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
 
     def _since(self) -> int | None:
         return None if self._days is None else self._clock.period_start(self._days)
-
-
-def _open(
-    session_id: object, location: Location | None, options: WindowOptions
-) -> StoredSession | UnstoredSession:
-    if session_id is not None:
-        return StoredSession(identifier(session_id, "session_id"), location, options)
-    if location not in (None, MEMORY):
-        warnings.warn(
-            "a history with no session_id stores nothing at its location; give it a session_id",
-            stacklevel=3,
-        )
-    return UnstoredSession(options)
 
 
 def _merged(window: object, own: WindowOptions) -> WindowOptions:

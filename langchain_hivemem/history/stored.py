@@ -1,12 +1,16 @@
 """A chat history's messages in a database, whole."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.database import Database, Location, Transaction
+from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.database import Database, Location, Transaction, erasures
 from langchain_hivemem.errors import StorageError
-from langchain_hivemem.history import queries
+from langchain_hivemem.history import queries, user_data
+from langchain_hivemem.history.access import Caller
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.encoding import decode, encode
 from langchain_hivemem.history.fitting import fit
@@ -18,20 +22,49 @@ _PAGE = 32
 
 
 class StoredSession:
-    def __init__(self, session_id: str, location: Location | None, options: WindowOptions) -> None:
+    def __init__(
+        self,
+        session_id: str,
+        location: Location | None,
+        options: WindowOptions,
+        *,
+        user_id: str | None,
+        retention: int | None,
+        clock: Clock,
+    ) -> None:
         self._session_id = session_id
-        self._lock = f"history:{session_id}"
+        self._lock = queries.lock_name(session_id)
         self._options = options
+        self._user_id = user_id
+        self._retention = retention
+        self._clock = clock
+        self._began: int | None = None
         self._database = Database(location)
 
     def add(self, messages: Sequence[BaseMessage], now: int, since: int | None) -> None:
         encoded = [encode(message) for message in messages]
-        with self._database.write(self._lock) as tx:
-            queries.append(tx, self._session_id, encoded, now)
+        caller, is_sweep_due = self._writer(), False
+        with suppress(erasures.UserErased), self._database.write(self._lock) as tx:
+            session = queries.find(tx, self._session_id)
+            if has_expired := session.has_expired(now):
+                queries.retire(tx, session)
+                session = SessionRow(self._session_id)
+            caller.check(session)
+            session = replace(caller.claim(session), retention=self._retention or session.retention)
+            erasures.admit(tx, session.user_id or caller.user_id, caller.began)
+            queries.append(tx, session, encoded, now)
+            is_sweep_due = has_expired or bool(
+                self._retention and queries.has_expired_sessions(tx, now)
+            )
+        if is_sweep_due:
+            user_data.sweep(self._database, now)
 
     def window(self, since: int | None) -> list[BaseMessage]:
+        caller = Caller.current(self._user_id)
+        if caller.wraps_chain:
+            self._began = self._began or caller.began
         with self._database.read() as tx:
-            session = queries.find(tx, self._session_id)
+            session = self._find(tx, caller)
             first = None if since is None else queries.first_since(tx, session, since)
         try:
             conversation = Conversation.whole(_Pages(self._database, session))
@@ -40,37 +73,53 @@ class StoredSession:
             return fit(Conversation.whole([]), self._options).messages
 
     def transcript(self) -> list[BaseMessage]:
+        caller = Caller.current(self._user_id)
         with self._database.read() as tx:
-            session = queries.find(tx, self._session_id)
-            return [message for _, message in self._each(tx, session)]
+            session = self._find(tx, caller)
+            return [
+                _decoded(data, position, session, self._database)
+                for start in range(0, session.length, _PAGE)
+                for position, _, data in queries.read(tx, session, start, start + _PAGE)
+            ]
 
     def prune_images(self) -> None:
-        with self._database.write(self._lock) as tx:
-            session = queries.find(tx, self._session_id)
-            changed = 0
-            for position, message in self._each(tx, session):
-                if (pruned := without_images(message)) is not message:
-                    changed += queries.rewrite(tx, session, position, encode(pruned))
+        caller, changed = Caller.current(self._user_id), 0
+        with self._database.read() as tx:
+            session = self._find(tx, caller)
+        for position, _, data in user_data.rows_of(self._database, session):
+            message = _decoded(data, position, session, self._database)
+            if (pruned := without_images(message)) is not message:
+                encoded = encode(pruned)
+                with self._database.write(self._lock) as tx:
+                    changed += queries.rewrite(tx, session, position, encoded)
         if changed:
-            self._scrub()
+            self._database.scrub()
 
     def clear(self) -> None:
+        caller = Caller.current(self._user_id)
         with self._database.write(self._lock) as tx:
-            deleted = queries.delete(tx, queries.find(tx, self._session_id))
-        if deleted:
-            self._scrub()
+            session = queries.find(tx, self._session_id)
+            if not session.has_expired(self._clock.now()):
+                caller.check(session)
+            queries.retire(tx, session)
+        user_data.purge(self._database)
+        if session.key:
+            self._database.scrub()
 
     def close(self) -> None:
         self._database.close()
 
-    def _scrub(self) -> None:
-        # Sessions share pages, and a row that moved leaves a copy that only a rewrite reaches.
-        self._database.scrub(rewrite=True)
+    def _find(self, tx: Transaction, caller: Caller) -> SessionRow:
+        session = queries.find(tx, self._session_id)
+        if session.has_expired(self._clock.now()):
+            return SessionRow(self._session_id)
+        caller.check(session)
+        return session
 
-    def _each(self, tx: Transaction, session: SessionRow) -> Iterator[tuple[int, BaseMessage]]:
-        for start in range(0, session.length, _PAGE):
-            for position, data in queries.read(tx, session, start, start + _PAGE):
-                yield position, _decoded(data, position, session, self._database)
+    def _writer(self) -> Caller:
+        """Return who adds messages. A wrapped chain's run began when it read the history."""
+        caller, began, self._began = Caller.current(self._user_id), self._began, None
+        return replace(caller, began=began) if began and caller.wraps_chain else caller
 
 
 class _Cleared(Exception):
@@ -78,7 +127,7 @@ class _Cleared(Exception):
 
 
 class _Pages:
-    """A session's messages, each read with the few before it when it is first asked for.
+    """A session's messages, each read with its neighbours when it is first asked for.
 
     Every page has a transaction of its own, because a user's token counter runs between them.
     """
@@ -95,14 +144,20 @@ class _Pages:
     def __getitem__(self, position: int) -> BaseMessage:
         if position not in self._messages:
             if position not in self._rows:
-                self._read_up_to(position)
+                self._read_page_of(position)
             data = self._rows.pop(position)
             self._messages[position] = _decoded(data, position, self._session, self._database)
         return self._messages[position]
 
-    def _read_up_to(self, position: int) -> None:
+    def before_replies(self, position: int) -> int:
         with self._database.read() as tx:
-            self._rows.update(queries.read(tx, self._session, position + 1 - _PAGE, position + 1))
+            return queries.before_replies(tx, self._session, position)
+
+    def _read_page_of(self, position: int) -> None:
+        stop = position + 1 + (len(self) - 1 - position) % _PAGE  # Pages count from the end.
+        with self._database.read() as tx:
+            rows = queries.read(tx, self._session, stop - _PAGE, stop)
+        self._rows.update((at, data) for at, _, data in rows)
         if position not in self._rows:
             raise _Cleared
 
