@@ -26,6 +26,9 @@ from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.listing import ThreadSummary
 from langchain_hivemem.checkpoints.runs import OwnerCheck, Run, SaverOptions, checkpoint_id_in
+from langchain_hivemem.checkpoints.search import indexing
+from langchain_hivemem.checkpoints.search.conversations import Conversations
+from langchain_hivemem.checkpoints.search.methods import SearchMethods
 from langchain_hivemem.checkpoints.storage import deletion, pruning, queries, transcripts
 from langchain_hivemem.checkpoints.storage.blocks import Cache
 from langchain_hivemem.checkpoints.storage.codec import Codec
@@ -46,7 +49,7 @@ _NO_KEY = (
 )
 
 
-class HiveSaver(ThreadedSaver, Closeable):
+class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
     """A LangGraph checkpointer that stores each message once, and can replay the last days.
 
     >>> saver = HiveSaver(lookback_days=7, history_key="news-agent")
@@ -104,10 +107,12 @@ class HiveSaver(ThreadedSaver, Closeable):
         self._sweeps = SweepTimer(self._clock)
         self._pending_warnings = {_NO_KEY} if lookback_days is not None else set()
         self._database = Database(location)
+        self._conversations = Conversations(self._storage, self._options)
         self._sweep()
 
     def close(self) -> None:
         """Let go of the location. Everything is saved already."""
+        self._conversations.close()
         self._database.close()
 
     def threads(
@@ -162,7 +167,9 @@ class HiveSaver(ThreadedSaver, Closeable):
         """Delete every thread of a user, leaving no trace in the files, and return how many."""
         user_id = identifier(user_id, "user_id")
         delete = partial(user_data.delete, self._database, user_id)
-        return sum(erasures.erase(self._database, user_id, [delete]))
+        [deleted] = erasures.erase(self._database, user_id, [delete])
+        self._conversations.tidy(erase=True)
+        return deleted
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         run = Run.of(config, self._options)
@@ -263,14 +270,17 @@ class HiveSaver(ThreadedSaver, Closeable):
         return Storage(self._database, self._clock, self._cache, Codec(self.serde))
 
     def _delete(self, *selections: ThreadFilter, rewrite: bool = False) -> int:
-        return deletion.delete(self._database, self._clock.now(), *selections, rewrite=rewrite)
+        deleted = deletion.delete(self._database, self._clock.now(), *selections, rewrite=rewrite)
+        self._conversations.tidy(erase=rewrite)
+        return deleted
 
     def _keep(self, thread_ids: Collection[str], choose: pruning.Choice) -> None:
         for thread_id in thread_ids:
             with self._storage.existing(thread_id, write=True) as thread:
                 if thread:
-                    pruning.keep(thread, choose)
+                    indexing.prune(thread, choose)
         self._database.scrub()
+        self._conversations.tidy()
 
     def _sweep(self) -> None:
         if self._sweeps.due():

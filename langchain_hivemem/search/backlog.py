@@ -15,6 +15,10 @@ from langchain_hivemem.conventions.progress import Progress
 
 logger = logging.getLogger(__name__)
 
+PATIENCE_SECONDS = 1.6
+"""How long a search spends on a backlog."""
+
+_WORTH_WAITING_FOR = 2000
 _MAX_JOBS = 4
 _MAX_PAUSE_SECONDS = 1.0
 
@@ -30,10 +34,12 @@ class Backlog:
         self._own: set[threading.Thread] = set()
         self._closed = False
 
-    def start(self, key: Hashable, job: Callable[[Progress], object], wait: float = 0) -> bool:
-        """Start a job and `wait` some seconds for it, unless it or too many others are running.
+    def start(
+        self, key: Hashable, job: Callable[[Progress], object], wait: float = 0, left: int = 0
+    ) -> None:
+        """Start a job, unless it or too many others are running, and `wait` some seconds for it.
 
-        Return whether it has ended.
+        A job that was running already is waited for only if few items are `left` of it.
         """
 
         def run() -> None:
@@ -44,14 +50,16 @@ class Backlog:
                 self._own.discard(thread)
 
         thread = threading.Thread(target=run, name="hivemem-indexing", daemon=False)
-        if self._must_stop() or len(_jobs) >= _MAX_JOBS:
-            return False
-        if _jobs.setdefault(key, thread) is not thread:
-            return False
-        self._own.add(thread)
-        thread.start()
-        thread.join(max(wait, 0))
-        return not thread.is_alive()
+        has_room = len(_jobs) < _MAX_JOBS and not self._must_stop()
+        running = _jobs.setdefault(key, thread) if has_room else _jobs.get(key)
+        if running is thread:
+            self._own.add(thread)
+            try:
+                thread.start()
+            except RuntimeError:  # No more threads can be started.
+                del _jobs[key]
+        if running and running.is_alive() and (running is thread or left <= _WORTH_WAITING_FOR):
+            running.join(max(wait, 0))
 
     def close(self) -> None:
         self._closed = True

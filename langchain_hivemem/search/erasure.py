@@ -1,19 +1,24 @@
 """Removing deleted vectors from Chroma's files."""
 
+from collections.abc import Iterable
+
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search.chroma import address
 from langchain_hivemem.search.queries import vectors
+from langchain_hivemem.search.queries.scope import Corpus
 from langchain_hivemem.search.queries.vectors import EmbeddingModel
 
 
-def erase_vectors(database: Database, chroma: object = None) -> None:
+def erase_vectors(
+    database: Database, chroma: object = None, corpora: Iterable[Corpus] = vectors.CORPORA
+) -> None:
     """Drop every index that may hold a deleted vector. By default `chroma` is the setting.
 
     Chroma keeps a deleted vector in its files, so the index goes whole. Searches score the vectors
     in SQL while it is rebuilt.
     """
-    for corpus in vectors.CORPORA:
+    for corpus in corpora:
         with database.read() as tx:
             models = [each for each in vectors.models(tx, corpus) if vectors.has_removals(tx, each)]
         for model in models:

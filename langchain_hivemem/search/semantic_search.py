@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -24,16 +24,13 @@ from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
 Cosines = dict[int, float]
 Answer = TypeVar("Answer")
 
-PATIENCE_SECONDS = 2.0
-"""How long the search that finds a backlog waits for it."""
-
 _MAX_OVERFETCH = 10
 # To find a few given ids, Chroma walks its whole graph. In a large index it is far quicker to read
 # those few vectors: from a file, or from a server if they are about as many as the results.
 _LARGE_INDEX = 10_000
 _FEW_VECTORS = {"sqlite": 2000, "postgres": 200}
 # What a search does itself, in about a second. More than this is a backlog.
-_FEW_TEXTS = 32
+FEW_TEXTS = 32
 _FEW_CHANGES = 2000
 
 
@@ -54,7 +51,7 @@ class SemanticSearch:
     ) -> None:
         self.database = database
         self.embedder = Embedder(database, embeddings, corpus)
-        self._chroma = chroma
+        self._chroma, self._corpus = chroma, corpus
         self._backlog = backlog.Backlog()
         self._model_outage = Outage(
             "Everything still saves, and keyword search finds it; its vectors are made later."
@@ -83,13 +80,19 @@ class SemanticSearch:
 
     def prepare(self, text: str, progress: Progress) -> "SemanticQuery | None":
         """Embed a query, and the items that lack their vectors, as far as there is time."""
-        if query := self.query(text, progress):
-            with self.database.read() as tx:
-                missing = vectors.unembedded(tx, query.model)
-            is_behind = not self.catch_up(query.model, missing, None, PATIENCE_SECONDS)
-            if is_behind and not self._warned_of_backlog:
+        if (query := self.query(text, progress)) is None:
+            return None
+        model, key, is_behind = query.model, ("vectors", query.model.id), False
+        with backlog.paused(), self.database.read() as tx:
+            missing = vectors.unembedded(tx, model)
+        embed = partial(self.embed_missing, model, missing)
+        if len(missing) > FEW_TEXTS:
+            self._backlog.start(key, embed, backlog.PATIENCE_SECONDS, len(missing))
+            if (is_behind := backlog.is_running(key)) and not self._warned_of_backlog:
                 backlog.warn("meaning", "the store")
-            self._warned_of_backlog = is_behind
+        elif missing:
+            embed(progress)
+        self._warned_of_backlog = is_behind
         return query
 
     def search(self, scope: Scope, query: str, depth: int, progress: Progress) -> Cosines | None:
@@ -97,19 +100,18 @@ class SemanticSearch:
         prepared = self.prepare(query, progress)
         return prepared.nearest(scope, depth) if prepared else None
 
-    def catch_up(
-        self, model: EmbeddingModel, item_ids: Sequence[int], key: object, wait: float
-    ) -> bool:
-        """Embed a few items now, or many as the job `key`. Return False if that is still going."""
+    def embed_missing(
+        self, model: EmbeddingModel, item_ids: Sequence[int], progress: Progress = unreported
+    ) -> None:
+        self._backlog_outage.attempt(lambda: self.embedder.catch_up(model, item_ids, progress))
 
-        def embed(progress: Progress) -> None:
-            self._backlog_outage.attempt(lambda: self.embedder.catch_up(model, item_ids, progress))
-
-        if len(item_ids) > _FEW_TEXTS:
-            return self._backlog.start(("vectors", model.id, key), embed, wait)
-        if item_ids:
-            embed(unreported)
-        return True
+    def follow_deletions(self) -> None:
+        """Take deleted vectors out of each index that has been built."""
+        with self.database.read() as tx:
+            models = vectors.models(tx, self._corpus)
+        for model in models:
+            if self._index_outage.attempt(partial(self.index.exists, model)):
+                self.with_index(model, unreported, lambda *_: True, lambda: False)
 
     def complete(self, model: EmbeddingModel, progress: Progress = unreported) -> None:
         """Bring the index up to date, however long that takes."""
@@ -169,9 +171,11 @@ class SemanticQuery:
     vector: Vectors
     progress: Progress
 
-    def nearest(self, scope: Scope, depth: int) -> Cosines:
+    def nearest(self, scope: Scope, depth: int, *, use_index: bool = True) -> Cosines:
         """Return the cosines of about the nearest `depth` items."""
         search = _Search(self.source.database, self.model, self.vector, scope, depth)
+        if not use_index:
+            return search.without_index()
         return self.source.with_index(
             self.model,
             self.progress,

@@ -1,0 +1,253 @@
+"""Finding messages in the index, and loading them from their threads."""
+
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby, islice
+from time import monotonic
+
+import numpy as np
+from langchain_core.embeddings import Embeddings
+from langchain_core.messages import BaseMessage
+
+from langchain_hivemem.checkpoints import lookback
+from langchain_hivemem.checkpoints.conversation import ThreadConversation
+from langchain_hivemem.checkpoints.search import queries, scoring, tables
+from langchain_hivemem.checkpoints.search.index import ConversationIndex, Coverage, scope_of
+from langchain_hivemem.checkpoints.search.indexing import version_of
+from langchain_hivemem.checkpoints.search.passages import digest
+from langchain_hivemem.checkpoints.search.queries import SearchedThread
+from langchain_hivemem.checkpoints.search.question import Question
+from langchain_hivemem.checkpoints.search.results import Findings, Hit
+from langchain_hivemem.checkpoints.search.scope import SearchScope
+from langchain_hivemem.checkpoints.search.tables import Numbers
+from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
+from langchain_hivemem.checkpoints.storage.thread import Storage
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.search import backlog, keywords
+from langchain_hivemem.search.queries import postings, vectors
+from langchain_hivemem.search.ranking import CANDIDATES
+from langchain_hivemem.search.semantic_search import FEW_TEXTS, SemanticQuery
+
+# Up to this many passages are all scored. Of more, the indexes choose the threads to score.
+_NARROW = 10_000
+_RELATED_COSINE = 0.35
+_RELATED_WORDS = 0.4
+_REFERENCE = re.compile(r"m(\d{1,18})\.(\d{1,18})")
+
+_Place = tuple[list[int], int, float]
+"""A passage's row, its place in the tables, and its score."""
+
+
+class MessageFinder:
+    def __init__(
+        self, storage: Storage, messages_key: str, embeddings: Embeddings | None, chroma: object
+    ) -> None:
+        self._storage = storage
+        self.index = ConversationIndex(storage, messages_key, embeddings, chroma)
+
+    def find(
+        self,
+        scope: SearchScope,
+        query: str,
+        *,
+        limit: int = 10,
+        since: int | None = None,
+        until: int | None = None,
+        known: Iterable[BaseMessage] = (),
+        patience: float = backlog.PATIENCE_SECONDS,
+    ) -> Findings:
+        """Return the best messages, but none that is `known`, or that one of those is a copy of.
+
+        `patience` is about how many seconds to spend on what is not indexed yet.
+        """
+        start, question = monotonic(), Question.of(query, self._storage.clock)
+        with backlog.paused():
+            coverage, has_words = self.index.current(scope, question.words, start + patience / 2)
+            if has_words and not coverage.scope.items:
+                return Findings([])
+            meaning = self.index.semantic.query(question.text) if self.index.semantic else None
+        coverage, behind = self._caught_up(scope, coverage, has_words, meaning, start + patience)
+        times = (-sys.maxsize if since is None else since, sys.maxsize if until is None else until)
+        with backlog.paused():
+            found = self._ranked(coverage, question, meaning, times, list(known), limit)
+        return replace(found, behind=behind)
+
+    def around(self, scope: SearchScope, reference: str, before: int, after: int) -> list[Hit]:
+        """Return a message and those beside it, whole and in order, or none if it is not there.
+
+        `reference` is a hit's, or a message's id.
+        """
+        deadline = monotonic() + backlog.PATIENCE_SECONDS
+        coverage, _ = self.index.current(scope, "", deadline)
+        named, states = _REFERENCE.fullmatch(reference), coverage.states
+        column, wanted = tables.ID_DIGEST, digest(reference) or -1
+        if named and int(named[1]) in states:
+            column, wanted = tables.NUMBER, int(named[2])
+            states = {int(named[1]): states[int(named[1])]}
+        with self.index.database.read() as tx:
+            loaded = tables.load(tx, self._storage.cache, states, None)
+        for table in loaded:
+            firsts = np.flatnonzero(table.rows[:, tables.START] == 0)
+            for at in np.flatnonzero(table.rows[firsts, column] == wanted):
+                places = firsts[max(at - before, 0) : at + after + 1].tolist()
+                hits = self._loaded(coverage, [(table.rows[p].tolist(), p, 0.0) for p in places])
+                return [replace(hit, span=(0, len(hit.message.text))) for hit in hits]
+        return []
+
+    def _caught_up(
+        self,
+        scope: SearchScope,
+        coverage: Coverage,
+        has_words: bool,
+        meaning: SemanticQuery | None,
+        deadline: float,
+    ) -> tuple[Coverage, str | None]:
+        """Make a few missing vectors, or wait for a backlog. Say what is still behind."""
+        if not has_words:
+            self.index.complete_behind(scope, meaning and meaning.model, deadline, sys.maxsize)
+            coverage = self.index.coverage(scope)
+            return coverage, "words" if coverage.stale else self._lacking(coverage, meaning)
+        if meaning and (missing := self._unembedded(coverage, meaning)):
+            if len(missing) > FEW_TEXTS:
+                self.index.complete_behind(scope, meaning.model, deadline, len(missing))
+                return coverage, self._lacking(coverage, meaning)
+            meaning.source.embed_missing(meaning.model, missing)
+        return coverage, None
+
+    def _lacking(self, coverage: Coverage, meaning: SemanticQuery | None) -> str | None:
+        return "meaning" if meaning and self._unembedded(coverage, meaning) else None
+
+    def _unembedded(self, coverage: Coverage, meaning: SemanticQuery) -> list[int]:
+        with backlog.paused(), self.index.database.read() as tx:
+            return vectors.unembedded(tx, meaning.model, coverage.scope)
+
+    def _ranked(
+        self,
+        coverage: Coverage,
+        question: Question,
+        meaning: SemanticQuery | None,
+        times: tuple[int, int],
+        known: Sequence[BaseMessage],
+        limit: int,
+    ) -> Findings:
+        scope, threads = coverage.scope, list(coverage.states)
+        with self.index.database.read() as tx:
+            held = postings.frequencies(tx, scope, keywords.query_terms(question.words))
+        weights = {term: keywords.rarity(count, scope.items) for term, count in held.items()}
+        if scope.items > _NARROW:
+            threads = self._likeliest(coverage, question, weights, meaning, times, limit)
+        with self.index.database.read() as tx:
+            states = queries.states(tx, threads)
+            found = postings.of_terms(tx, scope_of(states), weights)
+            loaded = tables.load(tx, self._storage.cache, states, meaning and meaning.model)
+        if not loaded:
+            return Findings([])
+        rows = np.concatenate([table.rows for table in loaded])
+        eligible = (rows[:, tables.TIME] >= times[0]) & (rows[:, tables.TIME] < times[1])
+        if not (eligible := eligible & ~_is_among(rows, known)).any():
+            return Findings([])
+
+        unheld = keywords.rarity(0, scope.items)
+        asked = sum(weights.get(t, unheld) for t in keywords.query_terms(question.words))
+        words = scoring.by_words(rows, eligible, weights, asked, found)
+        near = scoring.by_meaning(rows, eligible, loaded, meaning.vector) if meaning else None
+        speaker = question.speaker({name for table in loaded for name in table.speakers})
+        scores = scoring.total(rows, question, speaker, words, near) * eligible
+        related = words.evidence >= _RELATED_WORDS
+        if near:
+            related |= near.evidence >= _RELATED_COSINE
+        if question.asks_only_for_period:
+            related |= scoring.by_date(rows, question) == 1
+
+        best = _best_of_each_message(rows, scores, coverage.threads)
+        hits: list[Hit] = []
+        while places := list(islice(best, min(limit, len(rows)) - len(hits))):
+            hits += self._loaded(coverage, places)
+        return Findings(hits, bool((related & eligible).any()))
+
+    def _likeliest(
+        self,
+        coverage: Coverage,
+        question: Question,
+        weights: Mapping[str, float],
+        meaning: SemanticQuery | None,
+        times: tuple[int, int],
+        limit: int,
+    ) -> list[int]:
+        """Return the threads of the best passages by words, by meaning and by date."""
+        scope, database = coverage.scope, self.index.database
+        depth = min(max(CANDIDATES, 3 * limit), scope.items)
+        with database.read() as tx:
+            if times != (-sys.maxsize, sys.maxsize):
+                scope = replace(scope, item_ids=queries.items_between(tx, scope, *times))
+            dated = queries.items_between(tx, scope, *question.period) if question.period else []
+            within = [scope, replace(scope, item_ids=dated)] if dated else [scope]
+            ranked = [
+                postings.best(tx, one, weights, dict.fromkeys(weights), depth)
+                for one in within
+                if weights
+            ]
+        if meaning:
+            ranked.append(meaning.nearest(scope, depth, use_index=not self.index.in_memory))
+        with database.read() as tx:
+            item_ids = [*(item for each in ranked for item in each), *dated[:depth]]
+            return list(set(queries.threads_of(tx, item_ids).values()))
+
+    def _loaded(self, coverage: Coverage, places: Sequence[_Place]) -> list[Hit]:
+        """Return the messages of some passages, in the same order, if they are still there."""
+        by_thread = sorted((row[tables.THREAD], row[tables.NUMBER]) for row, *_ in places)
+        listed = {thread.id: thread for thread in coverage.threads}
+        messages: dict[tuple[int, int], BaseMessage] = {}
+        for thread, pairs in groupby(by_thread, key=lambda pair: pair[0]):
+            state = coverage.states[thread]
+            with suppress(UnreadableThread, ArgumentError):
+                found = self._messages(listed[thread], state, [number for _, number in pairs])
+                messages |= {(thread, number): message for number, message in found.items()}
+        return [
+            Hit(
+                *(message, listed[row[tables.THREAD]].thread_id),
+                *(self._storage.clock.moment(row[tables.TIME]), score),
+                *(row[tables.THREAD], row[tables.NUMBER], place),
+                span=(row[tables.START], row[tables.STOP]),
+            )
+            for row, place, score in places
+            if (message := messages.get((row[tables.THREAD], row[tables.NUMBER])))
+        ]
+
+    def _messages(
+        self, listed: SearchedThread, state: queries.IndexState, numbers: Collection[int]
+    ) -> Mapping[int, BaseMessage]:
+        with self._storage.existing(listed.thread_id) as thread:
+            if not thread or thread.row.id != listed.id or not (saved := thread.checkpoint("")):
+                return {}
+            conversation = ThreadConversation(
+                thread, saved, state.messages_key, self._storage.clock
+            )
+            if state.version != version_of(thread.row.revision, saved.id):
+                numbers = set(numbers).intersection(conversation.numbers())
+            return {entry.number: entry.message for entry in conversation.entries(list(numbers))}
+
+
+def _is_among(rows: Numbers, messages: Sequence[BaseMessage]) -> scoring.Mask:
+    """Match by id, or by text where the id is another: a replayed copy's, or none."""
+    texts = [digest(m.text) for m in messages if not m.id or lookback.is_replayed(m)]
+    ids = [digest(message.id) for message in messages if message.id]
+    return np.isin(rows[:, tables.ID_DIGEST], ids) | np.isin(rows[:, tables.TEXT_DIGEST], texts)
+
+
+def _best_of_each_message(
+    rows: Numbers, scores: tables.Floats, threads: Sequence[SearchedThread]
+) -> Iterator[_Place]:
+    """Yield passages, best and then newest first. A message in a copy of a thread counts once."""
+    owners, seen = {thread.id: thread.owner for thread in threads}, set()
+    places = np.flatnonzero(scores > 0)
+    order = (-rows[places, tables.NUMBER], rows[places, tables.THREAD], -rows[places, tables.TIME])
+    for place in places[np.lexsort((*order, -scores[places].round(5)))].tolist():
+        row = rows[place].tolist()
+        identity = row[tables.ID_DIGEST] or (row[tables.TIME], row[tables.NUMBER])
+        if (key := (owners[row[tables.THREAD]], row[tables.TEXT_DIGEST], identity)) not in seen:
+            seen.add(key)
+            yield row, place, round(float(scores[place]), 5)

@@ -1,0 +1,34 @@
+"""Which threads a search sees."""
+
+from dataclasses import dataclass, field
+
+from langchain_core.runnables import RunnableConfig
+
+from langchain_hivemem.checkpoints.runs import SaverOptions
+from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
+from langchain_hivemem.conventions.arguments import identifier, optional
+from langchain_hivemem.conventions.users import ANYONE, Anyone, thread_of
+
+
+@dataclass(frozen=True)
+class SearchScope:
+    """The threads of a user and a history key, and a run's own. None matches only none."""
+
+    user_id: str | Anyone | None = ANYONE
+    history_key: str | Anyone | None = ANYONE
+    own_thread: str | None = None
+    only_own: bool = False
+    narrowed: ThreadFilter = field(default_factory=ThreadFilter)
+    """Leaves out every thread that it does not match, even the run's own."""
+
+    @classmethod
+    def of_run(
+        cls, config: RunnableConfig | None, options: SaverOptions, *, needs_user: bool = False
+    ) -> "SearchScope":
+        """With `needs_user`, a history key alone opens no other thread to the run."""
+        config = config or {}
+        key = (config.get("configurable") or {}).get("history_key")
+        key = optional(identifier, key, "history_key") or options.history_key
+        user_id = options.caller(config)
+        only_own = user_id is None and (needs_user or key is None)
+        return cls(user_id, key, thread_of(config), only_own)

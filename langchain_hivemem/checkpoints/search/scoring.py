@@ -1,0 +1,91 @@
+"""Scoring passages: by words, by meaning, and by what else makes a likely answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from langchain_hivemem.checkpoints.search import tables
+from langchain_hivemem.checkpoints.search.passages import Trait, digest
+from langchain_hivemem.checkpoints.search.question import Question
+from langchain_hivemem.checkpoints.search.tables import Floats, Numbers, ThreadTable
+from langchain_hivemem.database import Row
+from langchain_hivemem.search.keywords import K1, B
+from langchain_hivemem.search.ranking import CANDIDATES
+
+Mask = NDArray[np.bool_]
+
+_DAY = 86_400_000_000
+_FULL_LENGTH = 30
+
+
+@dataclass(frozen=True)
+class Signal:
+    scores: Floats
+    """From 0 to 1, where the best passage has 1."""
+    evidence: Floats
+    """For a passage alone, and whatever the others have: its cosine, or its share of the words."""
+
+
+def by_words(
+    rows: Numbers, eligible: Mask, rarities: Mapping[str, float], asked: float, found: Sequence[Row]
+) -> Signal:
+    """Return BM25, in which neighbours' words count in part. `asked` is the weight of all words."""
+    counts = np.zeros((len(rows), len(rarities)), np.float32)
+    if found:
+        columns = {term: column for column, term in enumerate(rarities)}
+        terms, item_ids, repeats, _ = zip(*found, strict=True)
+        by_id = np.argsort(rows[:, tables.ID])
+        places = by_id[np.searchsorted(rows[:, tables.ID], item_ids, sorter=by_id)]
+        counts[places, [columns[term] for term in terms]] = repeats
+    weights, threads = np.array([*rarities.values()], np.float32), rows[:, tables.THREAD]
+    near = tables.with_neighbours(counts, threads)
+    lengths = tables.with_neighbours(rows[:, tables.LENGTH].astype(np.float32), threads)
+    damping = K1 * (1 - B + B * lengths / max(lengths.mean(), 1))
+    scores = (near / (near + damping[:, None])) @ weights
+    return Signal(scores / (scores[eligible].max() or 1), (counts > 0) @ weights / (asked or 1))
+
+
+def by_meaning(
+    rows: Numbers, eligible: Mask, threads: Sequence[ThreadTable], vector: Floats
+) -> Signal:
+    """Return the cosine of each passage with its neighbours, as a place among the nearest."""
+    own = np.concatenate([table.vectors @ vector for table in threads])
+    near = tables.with_neighbours(own, rows[:, tables.THREAD])
+    near /= np.concatenate([table.norms for table in threads])
+    ranked = np.sort(near[eligible])[::-1]
+    best, floor = ranked[0], ranked[CANDIDATES] if len(ranked) > CANDIDATES else 0
+    return Signal(np.clip((near - floor) / max(best - floor, 1e-6), 0, 1), own)
+
+
+def by_date(rows: Numbers, question: Question) -> Floats:
+    """Return 1 inside the period that is named. A dated event is often told some days after."""
+    if question.period is None:
+        return np.zeros(len(rows), np.float32)
+    start, stop = question.period
+    early, late = (start - rows[:, tables.TIME]) / _DAY, (rows[:, tables.TIME] - stop) / _DAY
+    outside = np.exp(-np.maximum(early, 0) - np.maximum(late, 0) / 5)
+    if question.is_relative:
+        outside *= 0.3
+    return np.where((early <= 0) & (late < 0), 1, outside).astype(np.float32)
+
+
+def total(
+    rows: Numbers, question: Question, speaker: str | None, words: Signal, meaning: Signal | None
+) -> Floats:
+    """Return scores from 0 to 1. A passage that nothing ties to the question has 0."""
+    date, traits = by_date(rows, question), rows[:, tables.TRAITS]
+    length = np.log1p(np.minimum(rows[:, tables.LENGTH], _FULL_LENGTH)) / np.log1p(_FULL_LENGTH)
+    parts = [(1.0, words.scores), (0.5, length)]
+    if meaning:
+        parts.append((0.6, meaning.scores))
+    if question.period:
+        parts.append((0.75, date))
+    if speaker:
+        parts.append((0.4, rows[:, tables.SPEAKER] == digest(speaker)))
+    elif question.wants_person is not None:
+        parts.append((0.3, (traits & Trait.HUMAN).astype(bool) == question.wants_person))
+    is_tied = (words.scores > 0) | (date == 1) | (meaning.scores > 0 if meaning else False)
+    scores = sum(weight * part for weight, part in parts) / sum(weight for weight, _ in parts)
+    return np.asarray(scores * is_tied, np.float32)
