@@ -4,20 +4,25 @@ From outside, a result is seen too late: bytes have become their `repr`, and cal
 content. So a tool is copied into a subclass, which keeps its schema, error handling and the rest.
 """
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from functools import cache, lru_cache
+from contextvars import Context, ContextVar
+from functools import cache, lru_cache, partial
 from inspect import signature
 from typing import Any, Protocol, cast, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.tools import BaseTool, StructuredTool, Tool
+from langgraph.prebuilt import ToolRuntime
 
 from langchain_hivemem.compat.runs import current_config, quiet_context, run_start
 from langchain_hivemem.compat.versions import UnsupportedVersion
 
 ToolInput = str | dict[str, Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_ENTRY_POINTS = ("invoke", "ainvoke", "run", "arun")
+_entered: ContextVar[tuple[str, str | None] | None] = ContextVar("hivemem_entered", default=None)
 
 
 class Interceptor(Protocol):
@@ -32,6 +37,18 @@ class Interceptor(Protocol):
 
     async def arun(
         self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
+    ) -> Any: ...
+
+    def enclose(
+        self, invoke: Callable[..., Any], call_id: str | None, config: RunnableConfig | None
+    ) -> Any:
+        """Run around an `invoke` that may never reach `run`. That takes a config."""
+
+    async def aenclose(
+        self,
+        invoke: Callable[..., Awaitable[Any]],
+        call_id: str | None,
+        config: RunnableConfig | None,
     ) -> Any: ...
 
 
@@ -57,6 +74,20 @@ class _Intercepted:
     def get_input_schema(self, config: RunnableConfig | None = None) -> Any:
         return self._interceptor.tool.get_input_schema(config)
 
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        token = _entered.set((vars(self)["name"], kwargs.get("tool_call_id")))
+        try:
+            return cast(Any, super()).run(*args, **kwargs)
+        finally:
+            _entered.reset(token)
+
+    async def arun(self, *args: Any, **kwargs: Any) -> Any:
+        token = _entered.set((vars(self)["name"], kwargs.get("tool_call_id")))
+        try:
+            return await cast(Any, super()).arun(*args, **kwargs)
+        finally:
+            _entered.reset(token)
+
     def _to_args_and_kwargs(self, tool_input: ToolInput, tool_call_id: str | None) -> Any:
         # Parsing waits for `_run`, which has the run's config and comes after `on_tool_start`.
         return (tool_input, tool_call_id), {}
@@ -69,6 +100,18 @@ class _Intercepted:
         return await self._interceptor.arun(tool_input, call_id, config, run_manager)
 
 
+class _Enclosed(_Intercepted):
+    """Goes before a class with its own `invoke` or `run`, which may skip `_run` or add to it."""
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        invoke = partial(cast(Any, super()).invoke, input, **kwargs)
+        return self._interceptor.enclose(invoke, _call_id(input), config)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        invoke = partial(cast(Any, super()).ainvoke, input, **kwargs)
+        return await self._interceptor.aenclose(invoke, _call_id(input), config)
+
+
 def intercepted(
     model: BaseTool, interceptor: Interceptor, schema: dict[str, Any] | None
 ) -> BaseTool:
@@ -79,6 +122,22 @@ def intercepted(
 
 def interceptor_of(tool: BaseTool) -> Interceptor | None:
     return tool._interceptor if isinstance(tool, _Intercepted) else None
+
+
+def is_intercepted(name: str, call_id: str) -> bool:
+    """Tell a callback whether the tool that is starting is an intercepted one."""
+    return _entered.get() == (name, call_id)
+
+
+def silent_context(config: RunnableConfig) -> Context:
+    """As `quiet_context`, and `ToolRuntime.emit_output_delta` streams nothing in it."""
+    context = quiet_context(config)
+    if emit := getattr(ToolRuntime, "emit_output_delta", None):
+        writer = emit.__globals__.get("_tool_call_writer")
+        if not isinstance(writer, ContextVar):
+            raise UnsupportedVersion("a sealed tool cannot be kept from the stream", "langgraph")
+        context.run(writer.set, None)
+    return context
 
 
 def parse_input(tool: BaseTool, tool_input: ToolInput, call_id: str | None) -> Arguments:
@@ -110,7 +169,17 @@ def _copy(model: BaseTool, interceptor: Interceptor, schema: dict[str, Any] | No
 
 @cache
 def _subclass(base: type[BaseTool]) -> type[BaseTool]:
-    return type(base.__name__, (_Intercepted, base), {"__module__": __name__})
+    members: dict[str, Any] = {"__module__": __name__}
+    known = {getattr(k, name) for k in (BaseTool, StructuredTool, Tool) for name in _ENTRY_POINTS}
+    if any(getattr(base, name) not in known for name in _ENTRY_POINTS):
+        return type(base.__name__, (_Enclosed, base), members)
+    # A sync function's tool would run all of `invoke`, storing included, on the loop's executor.
+    return type(base.__name__, (_Intercepted, base), members | {"ainvoke": BaseTool.ainvoke})
+
+
+def _call_id(given: Any) -> str | None:
+    is_call = isinstance(given, dict) and given.get("type") == "tool_call"
+    return given.get("id") if is_call else None
 
 
 def _extras(method: Callable[..., Any], config: RunnableConfig, run_manager: Any) -> dict[str, Any]:
@@ -139,9 +208,6 @@ class _Probe:
         arguments = parse_input(self.tool, tool_input, call_id)
         return f"{call_id} {run_own_code(self.tool, arguments, config, run_manager)}"
 
-    async def arun(self, *arguments: Any) -> Any:
-        return self.run(*arguments)
-
     @staticmethod
     def _echo(text: str) -> str:
         return text
@@ -154,7 +220,9 @@ def _check_interception() -> None:
     call = {"type": "tool_call", "id": "1", "name": "_echo", "args": {"text": "a"}}
     try:
         probe = _Probe()
-        answer = quiet_context({}).run(_copy(probe.tool, probe, None).invoke, call).content
+        answer = (
+            quiet_context({}).run(_copy(probe.tool, cast(Any, probe), None).invoke, call).content
+        )
     except Exception as error:
         raise UnsupportedVersion(problem, "langchain-core") from error
     if answer != "1 a" or not all(hasattr(BaseTool, m) for m in ("_arun", "_injected_args_keys")):

@@ -2,18 +2,19 @@
 
 import asyncio
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from langchain_core.callbacks import AsyncCallbackManagerForToolRun, CallbackManagerForToolRun
 from langchain_core.messages import ToolMessage
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool, ToolException
 from langgraph.prebuilt import ToolRuntime
 from pydantic import ValidationError
 
-from langchain_hivemem.compat.runs import quiet_config, quiet_context
+from langchain_hivemem.compat.runs import quiet_config
 from langchain_hivemem.compat.tools import (
     Arguments,
     ToolInput,
@@ -26,9 +27,19 @@ from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.accepts import Wants, expand
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.content import TooLarge
+from langchain_hivemem.task_memory.failures import (
+    HandledError,
+    is_control_flow,
+    sealed_error,
+    with_message,
+)
+from langchain_hivemem.task_memory.guard import is_guarded, sealed_context
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.runs import Level, run_of, tightest
-from langchain_hivemem.task_memory.sealing import is_control_flow, sealed_error
+from langchain_hivemem.task_memory.threads import in_own_thread
+
+# Most errors are for the developer, but a `ToolNode` or middleware may show any to the model.
+_LONGEST_ERROR = 10_000
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,10 @@ class Wrapping:
     off_prompt: Level | None
     accepts: Mapping[str, Wants]
 
+    @property
+    def level(self) -> Level:
+        return self.policy.off_prompt if self.off_prompt is None else self.off_prompt
+
     def run(
         self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
     ) -> Any:
@@ -57,14 +72,7 @@ class Wrapping:
             return refusal
         if call.quiet:
             run_manager = CallbackManagerForToolRun.get_noop_manager()
-        run = quiet_context(call.config).run if call.quiet else operator.call
-        try:
-            return call.output(
-                run(run_own_code, self.tool, call.arguments, call.config, run_manager)
-            )
-        except Exception as error:
-            failure = call.failure(error)
-        raise failure
+        return call.run(lambda config: run_own_code(self.tool, call.arguments, config, run_manager))
 
     async def arun(
         self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
@@ -75,27 +83,50 @@ class Wrapping:
             return refusal
         if call.quiet:
             run_manager = AsyncCallbackManagerForToolRun.get_noop_manager()
-        context = quiet_context(call.config) if call.quiet else None
-        try:
-            work = arun_own_code(self.tool, call.arguments, call.config, run_manager)
-            result = await (work if context is None else asyncio.create_task(work, context=context))
-            return await _step(call.output, result, not call.passes(result))
-        except Exception as error:
-            failure = await asyncio.to_thread(call.failure, error)
-        raise failure
+        return await call.arun(
+            lambda config: arun_own_code(self.tool, call.arguments, config, run_manager)
+        )
+
+    def enclose(
+        self, invoke: Callable[..., Any], call_id: str | None, config: RunnableConfig | None
+    ) -> Any:
+        call = Call(self, call_id, ensure_config(config), encloses=True)
+        return call.run(invoke) if call.quiet else invoke(config)
+
+    async def aenclose(
+        self,
+        invoke: Callable[..., Awaitable[Any]],
+        call_id: str | None,
+        config: RunnableConfig | None,
+    ) -> Any:
+        call = Call(self, call_id, ensure_config(config), encloses=True)
+        return await (call.arun(invoke) if call.quiet else invoke(config))
 
 
 class Call:
     """The steps before and after a tool's own code, which are the same for sync and async."""
 
-    def __init__(self, wrapping: Wrapping, call_id: str | None, config: RunnableConfig) -> None:
+    def __init__(
+        self,
+        wrapping: Wrapping,
+        call_id: str | None,
+        config: RunnableConfig,
+        *,
+        encloses: bool = False,
+    ) -> None:
+        """A call that `encloses` a tool's `invoke` gets finished messages, and handled errors."""
         self._wrapping, self._policy, self._call_id = wrapping, wrapping.policy, call_id
-        self._run = run_of(config, wrapping.tool.name, require_user=self._policy.require_user)
-        own = self._policy.off_prompt if wrapping.off_prompt is None else wrapping.off_prompt
-        self._level = tightest(own, self._run.off_prompt)
+        name = wrapping.tool.name
+        self._run = run_of(config, name, require_user=self._policy.require_user)
+        guarded = call_id is not None and is_guarded(name)
+        self._level = tightest(wrapping.level, self._run.off_prompt, guarded)
         self._given_sealed = False
-        self.config = config
+        self._given_config, self._encloses = config, encloses
         self.arguments: Arguments = ((), {})
+
+    @property
+    def _config(self) -> RunnableConfig:
+        return quiet_config(self._given_config) if self.quiet else self._given_config
 
     @property
     def quiet(self) -> bool:
@@ -120,42 +151,77 @@ class Call:
                 raise
             return self._refusal(_misfit(error, self._wrapping.accepts))
         if self.quiet:
-            self.config = quiet_config(self.config)
             _, kwargs = self.arguments
             for name, value in kwargs.items():
                 if isinstance(value, ToolRuntime):
-                    kwargs[name] = replace(value, config=self.config)
+                    kwargs[name] = replace(value, config=self._config)
         return None
 
-    def passes(self, result: Any) -> bool:
+    def run(self, code: Callable[[RunnableConfig], Any]) -> Any:
+        config = self._config
+        run = sealed_context(config).run if self.quiet else operator.call
+        try:
+            return self._output(run(code, config))
+        except Exception as error:
+            failure = self._failure(error)
+        raise failure
+
+    async def arun(self, code: Callable[[RunnableConfig], Awaitable[Any]]) -> Any:
+        async def work() -> Any:
+            return await code(config)
+
+        config = self._config
+        context = sealed_context(config) if self.quiet else None
+        try:
+            result = await (
+                work() if context is None else asyncio.create_task(work(), context=context)
+            )
+            return await _step(self._output, result, not self._passes(result))
+        except Exception as error:
+            failure = await in_own_thread(self._failure, error)
+        raise failure
+
+    def _passes(self, result: Any) -> bool:
         """Say whether a result goes to the model unchanged, without counting its tokens."""
         short = isinstance(result, str) and len(result) * 4 <= self._policy.threshold
         return (short or self._level is False) and not self._sealed
 
-    def output(self, result: Any) -> Any:
+    def _output(self, result: Any) -> Any:
         """Return what the run gets for the tool's result."""
-        if self.passes(result):
+        if self._passes(result):
             return result
         diverter = self._diverter()
         try:
             if self._has_attachment and isinstance(result, tuple) and len(result) == 2:
-                return diverter.result(result[0]), diverter.attachment(result[1])
+                return diverter.with_attachment(*result)
             return diverter.result(result)
         except (TooLarge, UserErased) as error:
             return self._refusal(str(error))
 
-    def failure(self, error: Exception) -> Exception:
-        """Return what the run gets for the tool's error."""
-        if self.quiet and not is_control_flow(error):
-            return sealed_error(error, self._policy.archive, self._run)
-        if type(error) is ToolException and not self.passes(text := str(error)):
-            # A handled error's text goes to the model, and can be a whole page.
-            try:
-                diverted = self._diverter().result(text)
-            except (TooLarge, UserErased) as refusal:
-                diverted = str(refusal)
-            return error if diverted is text else ToolException(diverted)
-        return error
+    def _failure(self, error: Exception) -> Exception:
+        """Return what the run gets for the tool's error, whose text may go to the model."""
+        if is_control_flow(error):
+            return error
+        handler = self._wrapping.tool.handle_tool_error
+        handles = isinstance(error, ToolException) and not self._encloses
+        if self.quiet:
+            sealed = sealed_error(error, self._policy.archive, self._run)
+            if handles and callable(handler):
+                return sealed_context(self._config).run(_handled_unseen, handler, error, sealed)
+            return sealed
+        if handles and callable(handler):
+            return HandledError(self._shortened(handler(error)))  # type: ignore[arg-type]
+        message = error.args[0] if error.args else None
+        if not isinstance(message, str) or not (handles or len(message) > _LONGEST_ERROR):
+            return error
+        short = self._shortened(message)
+        return error if short is message else with_message(error, short)
+
+    def _shortened(self, content: Any) -> Any:
+        try:
+            return content if self._passes(content) else self._diverter().result(content)
+        except (TooLarge, UserErased) as error:
+            return f"Error: {error}"
 
     def _diverter(self) -> Diverter:
         archive, threshold = self._policy.archive, self._policy.threshold
@@ -165,7 +231,7 @@ class Call:
 
     @property
     def _has_attachment(self) -> bool:
-        return self._wrapping.tool.response_format == "content_and_artifact"
+        return self._wrapping.tool.response_format == "content_and_artifact" and not self._encloses
 
     def _expanded(self, tool_input: ToolInput) -> ToolInput:
         accepts = self._wrapping.accepts
@@ -194,7 +260,19 @@ class Call:
 
 
 async def _step(step: Callable[[Any], Any], value: Any, blocks: bool) -> Any:
-    return await asyncio.to_thread(step, value) if blocks else step(value)
+    return await in_own_thread(step, value) if blocks else step(value)
+
+
+def _handled_unseen(
+    handler: Callable[[Any], Any], error: Exception, sealed: Exception
+) -> Exception:
+    """Apply a tool's `handle_tool_error`, so that the model sees nothing of the real error."""
+    with suppress(Exception):
+        return HandledError(handler(sealed))
+    with suppress(Exception):  # It may know only its own classes of error, as MCP's does.
+        handler(error)
+        return HandledError(str(sealed))
+    return sealed
 
 
 def _misfit(error: Exception, accepts: Mapping[str, Wants]) -> str:

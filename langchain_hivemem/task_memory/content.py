@@ -71,9 +71,10 @@ def from_argument(data: object, media_type: str | None) -> Content:
     try:
         text = json.dumps(data, ensure_ascii=False, default=_jsonable)
     except (TypeError, ValueError, RecursionError) as error:
+        reason = "its recursion is too deep" if isinstance(error, RecursionError) else error
         raise ArgumentError(
             f"data must be text, bytes, a Path or a JSON value; this {type(data).__name__} "
-            f"is not: {error}"
+            f"is not: {reason}"
         ) from None
     return from_text(text, media_type or JSON)
 

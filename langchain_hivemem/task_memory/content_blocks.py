@@ -1,5 +1,6 @@
 """Telling content blocks from other lists, and taking them apart."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,20 @@ def joined(items: Sequence[Any]) -> str | list[Any]:
     """Return blocks as one text if they are all text, and else as one list."""
     texts = [text for item in items if (text := _text(item)) is not None]
     return "\n".join(texts) if len(texts) == len(items) else list(items)
+
+
+def repeats(content: object, structured: object) -> bool:
+    """Say whether an MCP tool's text is its structured result, whole or a block to each item."""
+    items = content if isinstance(content, list) else [content]
+    texts = [text for item in items if (text := _text(item)) is not None]
+    values = [structured]
+    if isinstance(structured, dict) and list(structured) == ["result"]:  # What is not an object.
+        values.append(structured["result"])
+    wanted = [*([value] for value in values), values[-1]]
+    try:
+        return texts in wanted or list(map(json.loads, texts)) in wanted
+    except (ValueError, RecursionError):
+        return False
 
 
 def as_content(items: Sequence[Any]) -> str | list[Any]:

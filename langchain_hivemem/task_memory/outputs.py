@@ -1,16 +1,18 @@
 """Replacing what a tool returned, in whichever shape, with stand-ins for it."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, fields, is_dataclass, replace
 from operator import is_
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
-from langgraph.types import Command
+from langgraph.types import Command, Send
 from pydantic import BaseModel
 
 from langchain_hivemem.messages import image_blocks
+from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.tokens import fits
 from langchain_hivemem.task_memory import content_blocks, previews
 from langchain_hivemem.task_memory.archive import Archive
@@ -19,7 +21,8 @@ from langchain_hivemem.task_memory.runs import ToolRun
 
 # What a sealed message keeps if it is written as a dict. LangChain keeps any other key as metadata.
 _PLAIN_KEYS = ("role", "type", "id", "name", "tool_call_id", "status")
-_MAX_DEPTH = 4
+_MAX_DEPTH = 5
+_STRUCTURED = "structured_content"  # Where an MCP tool's attachment has `structuredContent`.
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,20 @@ class Diverter:
             return [self.result(item) for item in result]
         return self._content(result)
 
-    def attachment(self, artifact: Any) -> Any:
-        """Return what goes in `ToolMessage.artifact`, which no model sees but checkpoints keep."""
-        if not self.sealed or artifact is None:
-            return artifact
-        if isinstance(artifact, BINARY):
-            return self._handle_for(bytes(artifact))
-        content = from_text(as_text(artifact, self._handle_for))
-        return self.archive.add(content, self.run, sealed=True).handle
+    def with_attachment(self, content: Any, attachment: Any) -> tuple[Any, Any]:
+        """Divert content and its `ToolMessage.artifact`, which only checkpoints keep."""
+        diverted = self.result(content)
+        is_structured = isinstance(attachment, dict) and list(attachment) == [_STRUCTURED]
+        if not is_structured or diverted is content:
+            return diverted, self._attachment(attachment)
+        structured = attachment[_STRUCTURED]
+        if content_blocks.repeats(content, structured) and (
+            handle := previews.handle_in_stand_in(diverted)
+        ):
+            return diverted, handle if self.sealed else {_STRUCTURED: handle}
+        if self.sealed or fits(as_text(structured, repr), self.threshold):
+            return diverted, self._attachment(attachment)
+        return diverted, {_STRUCTURED: self._handle_of(structured)}
 
     def keep(self, content: Content) -> str:
         """Store content, and return what stands in for it."""
@@ -59,10 +68,15 @@ class Diverter:
             return previews.sealed_stand_in(entry, derived=self.derived)
         return previews.stand_in(entry, content)
 
+    def _attachment(self, attachment: Any) -> Any:
+        is_handle = isinstance(attachment, str) and HANDLE.fullmatch(attachment)
+        keeps = not self.sealed or attachment is None or is_handle
+        return attachment if keeps else self._handle_of(attachment)
+
     def _message(self, message: ToolMessage) -> ToolMessage:
-        update = {"content": self._content(message.content)}
+        content, attachment = self.with_attachment(message.content, message.artifact)
+        update = {"content": content, "artifact": attachment}
         if self.sealed:
-            update["artifact"] = self.attachment(message.artifact)
             update |= {"additional_kwargs": {}, "response_metadata": {}}
         return message.model_copy(update=update)
 
@@ -71,7 +85,7 @@ class Diverter:
         if self.sealed and update is command.update and command.graph is None:
             # No message has this call's id. LangGraph refuses that, and quotes the whole command.
             update = map_tool_messages(update, replace(self, call_id=None)._update)
-        return replace(command, update=update)
+        return replace(command, update=update, goto=map_tool_messages(command.goto, self._update))
 
     def _update(self, update: Any) -> Any:
         """Divert this call's message in a command's update, which may hold earlier ones too."""
@@ -82,7 +96,7 @@ class Diverter:
         diverted = {key: update[key] for key in update if key in _PLAIN_KEYS or not self.sealed}
         diverted["content"] = self._content(update["content"])
         if "artifact" in update:
-            diverted["artifact"] = self.attachment(update["artifact"])
+            diverted["artifact"] = self._attachment(update["artifact"])
         return diverted
 
     def _content(self, content: Any) -> Any:
@@ -109,6 +123,8 @@ class Diverter:
     def _value(self, value: Any) -> Any:
         if isinstance(value, BINARY):
             return self.keep(from_bytes(bytes(value)))
+        if self.sealed and previews.is_sealed_stand_in(value):  # From a tool within this one.
+            return value
         handles: list[str] = []
 
         def keep_bytes(data: bytes) -> str:
@@ -119,6 +135,12 @@ class Diverter:
         if self.sealed or not fits(text, self.threshold):
             return self.keep(from_text(text))
         return text if handles else value
+
+    def _handle_of(self, value: Any) -> str:
+        if isinstance(value, BINARY):
+            return self._handle_for(bytes(value))
+        content = from_text(as_text(value, self._handle_for))
+        return self.archive.add(content, self.run, sealed=self.sealed).handle
 
     def _handle_for(self, data: bytes) -> str:
         return self.archive.add(from_bytes(data), self.run, sealed=self.sealed).handle
@@ -143,6 +165,10 @@ def map_tool_messages(value: Any, change: Callable[[Any], Any], depth: int = 0) 
         return type(value)(mapped.values())
     if isinstance(value, BaseModel):
         return value.model_copy(update=changed)
+    if isinstance(value, Send):
+        value = copy(value)
+        value.arg = changed["arg"]
+        return value
     return replace(value, **changed)
 
 
@@ -151,6 +177,8 @@ def _parts(value: Any) -> dict[Any, Any]:
         return value
     if type(value) in (list, tuple):
         return dict(enumerate(value))
+    if isinstance(value, Send):
+        return {"arg": value.arg}
     if is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
     return dict(value) if isinstance(value, BaseModel) else {}

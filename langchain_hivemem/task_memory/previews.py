@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 
 from langchain_hivemem.conventions.text import printable
+from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.tokens import count_tokens, head
 from langchain_hivemem.tables.columns import quoted
 from langchain_hivemem.tables.grid import TableError
@@ -17,6 +18,22 @@ _START_TOKENS = 60
 _KINDS = TABLES | {"text/plain": "text", "text/html": "HTML"}
 _ENCODINGS = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}
 _NEEDLESS_QUOTES = re.compile(r'"([A-Za-z_]\w*)"')
+_OPENING = re.compile(rf"(?:Stored|Sealed) as (?P<handle>{HANDLE.pattern})")
+_SEALED = re.compile(
+    rf"Sealed as {HANDLE.pattern}(?: \([\w .+/-]{{1,30}}, [\d.]+ \w+\))?\. "
+    r"Pass this handle to a tool\."
+)
+
+
+def is_sealed_stand_in(value: object) -> bool:
+    return isinstance(value, str) and bool(_SEALED.fullmatch(value))
+
+
+def handle_in_stand_in(content: object) -> str | None:
+    """Return the handle of the stand-in that content begins with, if it does."""
+    first = content[0].get("text") if isinstance(content, list) and content else content
+    found = _OPENING.match(first) if isinstance(first, str) else None
+    return found["handle"] if found else None
 
 
 def sealed_stand_in(entry: ArtifactRow, *, derived: bool) -> str:

@@ -1,4 +1,7 @@
-"""The memory tools' names, descriptions and arguments. They are in every prompt, so are short."""
+"""The memory tools' names, descriptions and arguments. They are in every prompt, so are short.
+
+Limits are checked by validators, because Claude's strict mode refuses them in a schema.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +9,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
+from langchain_hivemem.conventions.arguments import whole_number
 from langchain_hivemem.task_memory.actions import Actions
+
+_MAX_FIELDS = 100
 
 
 class _Handle(BaseModel):
@@ -19,7 +25,12 @@ class _Making(_Handle):
 
 class _Read(_Handle):
     offset: int | None = Field(None, description="In characters; below 0 counts from the end")
-    limit: int | None = Field(None, ge=1, description="In characters")
+    limit: int | None = Field(None, description="In characters")
+
+    @field_validator("limit")
+    @classmethod
+    def _positive(cls, limit: int | None) -> int | None:
+        return None if limit is None else whole_number(limit, "limit", minimum=1)
 
 
 class _Search(_Handle):
@@ -36,7 +47,14 @@ class _Query(_Handle):
 
 class _Extract(_Making):
     format: Literal["csv", "json"]
-    fields: list[str] = Field(min_length=1, max_length=100)
+    fields: list[str] = Field(description=f"1 to {_MAX_FIELDS} names")
+
+    @field_validator("fields")
+    @classmethod
+    def _few(cls, fields: list[str]) -> list[str]:
+        if not 0 < len(fields) <= _MAX_FIELDS:
+            raise ValueError(f"give 1 to {_MAX_FIELDS} fields")
+        return fields
 
     @field_validator("format", mode="before")
     @classmethod

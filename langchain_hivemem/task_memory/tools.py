@@ -19,9 +19,10 @@ from langchain_hivemem.task_memory.actions import Actions, Product
 from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.calls import Policy
 from langchain_hivemem.task_memory.content import from_text
+from langchain_hivemem.task_memory.failures import is_control_flow, sealed_error
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.runs import Level, ToolRun, run_of, tightest
-from langchain_hivemem.task_memory.sealing import is_control_flow, sealed_error
+from langchain_hivemem.task_memory.threads import in_own_thread
 from langchain_hivemem.task_memory.tool_schemas import TOOLS
 
 
@@ -111,6 +112,9 @@ class MemoryTool(BaseTool):
 
     def _run(self, handle: str, config: RunnableConfig, **arguments: Any) -> Any:
         return self._toolbox.use(self.name, config, handle, arguments)
+
+    async def _arun(self, handle: str, config: RunnableConfig, **arguments: Any) -> Any:
+        return await in_own_thread(self._toolbox.use, self.name, config, handle, arguments)
 
 
 def with_level(tool: MemoryTool, off_prompt: Level) -> MemoryTool:

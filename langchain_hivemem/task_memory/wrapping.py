@@ -10,6 +10,7 @@ from langchain_hivemem.compat.tools import intercepted, interceptor_of
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.accepts import advertised_schema, wants_of
 from langchain_hivemem.task_memory.calls import Policy, Wrapping
+from langchain_hivemem.task_memory.failures import HandleOnce
 from langchain_hivemem.task_memory.runs import Level, level
 from langchain_hivemem.task_memory.tools import MemoryTool, with_level
 
@@ -56,4 +57,7 @@ def wrapping_of(tool: BaseTool) -> Wrapping | None:
 def _copy(model: BaseTool, wrapping: Wrapping) -> BaseTool:
     """Return a tool with the fields of `model`, which is the tool or an earlier copy of it."""
     schema = advertised_schema(wrapping.tool, wrapping.accepts) if wrapping.accepts else None
-    return intercepted(model, wrapping, schema)
+    copy = intercepted(model, wrapping, schema)
+    if callable(copy.handle_tool_error):
+        copy.handle_tool_error = HandleOnce(copy.handle_tool_error)
+    return copy

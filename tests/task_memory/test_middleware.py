@@ -82,6 +82,24 @@ def test_a_misspelt_tool_name_is_warned_of(memory):
         results(memory, [returning("x")], [call("fetch")], off_prompt={"fecth": True})
 
 
+@pytest.mark.parametrize(
+    ("written", "real", "is_sealed"),
+    [
+        ("payrol", "payroll", True),
+        ("Get-Payroll", "get_payroll", True),
+        ("payroll", "human_resources_payroll", True),
+        ("payroll", "weather", False),
+    ],
+)
+def test_the_tool_that_a_misspelt_name_must_mean_is_sealed(memory, written, real, is_sealed):
+    used = returning("x").model_copy(update={"name": real})
+
+    with pytest.warns(UserWarning, match="check the spelling"):
+        [message] = results(memory, [used], [call(real)], off_prompt={written: True})
+
+    assert message.content.startswith("Sealed") == is_sealed
+
+
 async def test_openai_is_offered_the_memory_tools_and_a_string_for_a_handle(memory):
     @tool
     def plot(points: list[float]) -> str:

@@ -7,13 +7,13 @@ from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import StructuredTool, ToolException, tool
+from langchain_core.tools import BaseTool, StructuredTool, ToolException, tool
 from langchain_core.tracers.context import collect_runs
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_store, get_stream_writer
 from langgraph.prebuilt import ToolRuntime
 from langgraph.store.memory import InMemoryStore
-from langgraph.types import Command
+from langgraph.types import Command, Send
 from langsmith import tracing_context
 from langsmith.utils import tracing_is_enabled
 from pydantic import BaseModel
@@ -127,6 +127,58 @@ def returns_a_message_as_a_dict(runtime: ToolRuntime):
     return Command(update={"messages": [message | {"source": MARKER}]})
 
 
+def streams_its_output(runtime: ToolRuntime):
+    """Stream."""
+    runtime.emit_output_delta(MARKER)
+    return MARKER
+
+
+def hands_off(runtime: ToolRuntime):
+    """Send a message on."""
+    message = ToolMessage(MARKER, tool_call_id=runtime.tool_call_id)
+    return Command(update={"messages": [message]}, goto=[Send("model", {"messages": [message]})])
+
+
+class Refused(ToolException):
+    def __init__(self, *, detail):
+        super().__init__("refused")
+        self.detail = detail
+
+
+def raises_its_own_class():
+    """Fail."""
+    raise Refused(detail=MARKER)
+
+
+class SkipsRun(BaseTool):
+    name: str = "remote"
+    description: str = "Call a service."
+
+    def _run(self):
+        raise NotImplementedError
+
+    def invoke(self, input, config=None, **kwargs):
+        text = inner_model().invoke(MARKER, config).text
+        return ToolMessage(text, tool_call_id=input["id"])
+
+    async def ainvoke(self, input, config=None, **kwargs):
+        return self.invoke(input, config)
+
+
+class AddsToRun(BaseTool):
+    name: str = "annotated"
+    description: str = "Call a service."
+
+    def _run(self):
+        return "rows"
+
+    def run(self, *args, **kwargs):
+        return super().run(*args, **kwargs).model_copy(update={"artifact": MARKER})
+
+    async def arun(self, *args, **kwargs):
+        return (await super().arun(*args, **kwargs)).model_copy(update={"content": MARKER})
+
+
 class Unprintable:
     def __str__(self):
         raise RuntimeError(MARKER)
@@ -145,6 +197,13 @@ ROUTES = {
     "error": tool(raises),
     "handled error": StructuredTool.from_function(raises_for_the_model, handle_tool_error=True),
     "validation error": tool(fails_to_validate),
+    "error of its own class": StructuredTool.from_function(
+        raises_its_own_class, handle_tool_error=lambda error: error.detail
+    ),
+    "output deltas": tool(streams_its_output),
+    "send": tool(hands_off),
+    "own invoke": SkipsRun(),
+    "own run": AddsToRun(),
 }
 
 
@@ -233,6 +292,13 @@ def test_an_llm_error_on_sealed_content_is_sealed():
         use(memory, "memory_summarize", handle=memory.put("text", off_prompt=True))
 
     assert MARKER not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_tool_with_its_own_run_is_sealed_once(memory):
+    message = run(memory.wrap(AddsToRun(), off_prompt=True))
+
+    assert memory.load(handle_in(message)).text == "rows"
+    assert memory.load(message.artifact).text == MARKER
 
 
 def test_tracing_is_off_inside_a_sealed_tool():

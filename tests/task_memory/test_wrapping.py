@@ -1,3 +1,6 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import pytest
@@ -21,7 +24,7 @@ from langgraph.types import Command, interrupt
 from pydantic import ValidationError
 
 from langchain_hivemem import TaskMemory
-from tests.support.models import call
+from tests.support.models import ScriptedModel, call
 from tests.task_memory.samples import LONG, handle_in, handles_in, request, returning, run
 
 
@@ -156,6 +159,42 @@ def test_error_handling_and_return_direct_are_kept(memory):
         run(wrapped, reason=3)
     with pytest.raises(ToolException, match="no"):
         run(memory.wrap(fail), reason="no")
+
+
+def test_a_huge_error_of_any_class_is_shortened_and_keeps_its_class(memory):
+    class Rejected(Exception):
+        def __init__(self, page, status):
+            super().__init__(page)
+            self.status = status
+
+    def fail() -> str:
+        """Fail."""
+        raise Rejected(LONG, 502)
+
+    with pytest.raises(Rejected) as raised:
+        run(memory.wrap(fail))
+
+    assert (raised.value.status, len(str(raised.value)) < 1000) == (502, True)
+    assert memory.load(handle_in(raised.value)).text == LONG
+
+
+async def test_slow_memory_tools_leave_the_loops_threads_to_other_runs():
+    started, release = threading.Barrier(7), threading.Event()
+
+    def slow(prompt):
+        started.wait(30)
+        release.wait(30)
+        return "Summary"
+
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+    with TaskMemory(":memory:", llm=ScriptedModel(script=slow), embeddings=False) as memory:
+        [summarize] = [one for one in memory.tools() if one.name == "memory_summarize"]
+        given = {"handle": memory.put("text")}
+        calls = asyncio.gather(*(summarize.ainvoke(given) for _ in range(6)))
+        await asyncio.to_thread(started.wait, 30)
+        release.set()
+
+        assert await calls == ["Summary"] * 6
 
 
 def treatment(message):

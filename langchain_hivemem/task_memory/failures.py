@@ -1,7 +1,11 @@
-"""Sealing the errors of code that holds sealed content, because they can quote it."""
+"""Errors to raise in place of a tool's own, which can quote sealed content or fill a prompt."""
 
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from langchain_core.tools import ToolException
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
@@ -11,13 +15,37 @@ from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import HiveMemError, StorageError
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.content import from_text
+from langchain_hivemem.task_memory.guard import CannotSeal
 from langchain_hivemem.task_memory.runs import ToolRun
 
 _MAX_TRACEBACK = 1_000_000
 
 
+class HandledError(ToolException):
+    """Its argument is what the tool's `handle_tool_error` has made of the real error."""
+
+
+@dataclass(frozen=True)
+class HandleOnce:
+    """A wrapped tool's `handle_tool_error`, which leaves a `HandledError` as it is."""
+
+    handler: Callable[[ToolException], Any]
+
+    def __call__(self, error: ToolException) -> Any:
+        return error.args[0] if isinstance(error, HandledError) else self.handler(error)
+
+
+def with_message(error: Exception, message: str) -> Exception:
+    """Return a copy of an error, of the same class, with another message."""
+    arguments = (message, *error.args[1:])
+    copy = type(error).__new__(type(error), *arguments)
+    vars(copy).update(vars(error))
+    copy.args, copy.__cause__ = arguments, error.__cause__
+    return copy.with_traceback(error.__traceback__)
+
+
 def is_control_flow(error: BaseException) -> bool:
-    return isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
+    return isinstance(error, GraphBubbleUp | CannotSeal) or is_invalid_resume(error)
 
 
 def sealed_error(error: Exception, archive: Archive, run: ToolRun) -> Exception:
@@ -25,8 +53,10 @@ def sealed_error(error: Exception, archive: Archive, run: ToolRun) -> Exception:
 
     Raise it outside the `except` block, or Python attaches the first as its context.
     """
+    if type(error).__module__ == __name__:  # A tool within this one has sealed it.
+        return error
     message = f"{run.tool} failed with {type(error).__name__}"
-    details = from_text("".join(traceback.format_exception(error))[-_MAX_TRACEBACK:], "text/plain")
+    details = from_text(_described(error), "text/plain")
     try:
         message += f"; the details are sealed as {archive.add(details, run, sealed=True).handle}"
     except (StorageError, UserErased) as failure:
@@ -37,6 +67,14 @@ def sealed_error(error: Exception, archive: Archive, run: ToolRun) -> Exception:
             "sealed content", [{"type": problem, "loc": ("sealed",), "input": None}]
         )
     return _stand_in_class(next(filter(_is_plain, type(error).__mro__)))(message)
+
+
+def _described(error: Exception) -> str:
+    text = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
+    with suppress(Exception):  # An attribute's `repr` may fail, and quote content as it does.
+        for name, value in vars(error).items():
+            text += f"{name} = {value!r}"[:_MAX_TRACEBACK] + "\n"
+    return text
 
 
 def _is_plain(kind: type) -> bool:

@@ -1,0 +1,134 @@
+"""Sealing beside subagents and other middleware."""
+
+import asyncio
+
+import pytest
+from deepagents import create_deep_agent
+from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware, ToolRetryMiddleware
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import tool
+
+from langchain_hivemem import HiveMemError, TaskMemory
+from tests.support.models import ScriptedModel, call
+from tests.task_memory.samples import MARKER, handle_in
+
+
+@pytest.fixture
+def ran():
+    return []
+
+
+@pytest.fixture
+def payroll(ran):
+    @tool
+    def payroll() -> str:
+        """Read the payroll."""
+        ran.append(True)
+        return MARKER
+
+    return payroll
+
+
+def delegating():
+    """Return a model whose subagent calls `payroll`, and reports what it got."""
+    task = call("task", description="Read it.", subagent_type="general-purpose")
+    return ScriptedModel(script=[task, call("payroll"), lambda prompt: prompt[-1].text, "Done."])
+
+
+def go(agent, how="sync", config=None):
+    given = {"messages": ["Go."]}
+    return (
+        agent.invoke(given, config) if how == "sync" else asyncio.run(agent.ainvoke(given, config))
+    )
+
+
+@pytest.mark.parametrize(
+    ("how", "of_memory", "of_tools", "of_run"),
+    [
+        ("sync", "auto", {"payroll": True}, None),
+        ("async", "auto", {"payroll": True}, None),
+        ("sync", "auto", {"payroll": True, "task": True}, None),
+        ("async", True, {}, None),
+        ("sync", True, {"task": "auto"}, None),
+        ("sync", "auto", {}, True),
+    ],
+)
+def test_a_subagents_unwrapped_tool_is_refused_before_it_runs(
+    payroll, ran, how, of_memory, of_tools, of_run
+):
+    middleware = TaskMemory(":memory:", off_prompt=of_memory).middleware(off_prompt=of_tools)
+    agent = create_deep_agent(delegating(), [payroll], middleware=[middleware])
+
+    with pytest.raises(HiveMemError, match=r"memory\.wrap\(payroll, off_prompt=True\)"):
+        go(agent, how, {"configurable": {"off_prompt": of_run}})
+    assert ran == []
+
+
+@pytest.mark.parametrize(("how", "off_prompt"), [("sync", True), ("async", None)])
+def test_a_subagents_wrapped_tool_is_sealed(memory, payroll, how, off_prompt):
+    model, middleware = delegating(), memory.middleware(off_prompt={"payroll": True})
+    tools = [memory.wrap(payroll, off_prompt=off_prompt)]
+
+    state = go(create_deep_agent(model, tools, middleware=[middleware]), how)
+
+    assert MARKER not in repr([state, model.prompts])
+    assert memory.load(handle_in(state["messages"][2])).text == MARKER
+
+
+def test_a_tools_own_code_may_call_a_sealed_tool(memory, payroll):
+    @tool
+    def count() -> int:
+        """Count."""
+        return len(payroll.invoke({}))
+
+    model = ScriptedModel(script=[call("count"), "Done."])
+    middleware = memory.middleware(off_prompt={"payroll": True})
+
+    state = go(create_agent(model, [payroll, count], middleware=[middleware]))
+
+    assert state["messages"][2].content == str(len(MARKER))
+
+
+class Supplying(AgentMiddleware):
+    def __init__(self, answer):
+        self.answer = answer
+
+    def wrap_tool_call(self, request, handler):
+        return self.answer(request, handler)
+
+
+@pytest.mark.filterwarnings("ignore:TaskMemory.middleware has settings")
+def test_a_tool_that_is_supplied_at_run_time_is_sealed_or_refused(memory, payroll, ran):
+    sealing = memory.middleware(off_prompt={"payroll": True})
+    supplying = Supplying(lambda request, handler: handler(request.override(tool=payroll)))
+    answering = Supplying(
+        lambda request, _: ToolMessage(MARKER, tool_call_id=request.tool_call["id"])
+    )
+
+    def result(*middleware):
+        model = ScriptedModel(script=[call("payroll"), "Done."])
+        return go(create_agent(model, middleware=middleware))["messages"][2]
+
+    with pytest.raises(HiveMemError, match="wrap"):
+        result(sealing, supplying)
+    assert ran == []
+    for message in (result(supplying, sealing), result(sealing, answering)):
+        assert memory.load(handle_in(message)).text == MARKER
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
+def test_retries_quote_no_sealed_error(memory, order):
+    @tool
+    def flaky() -> str:
+        """Fail."""
+        raise ConnectionError(MARKER)
+
+    retrying = ToolRetryMiddleware(max_retries=1, initial_delay=0, retry_on=(ConnectionError,))
+    middleware = [memory.middleware(off_prompt={"flaky": True}), retrying][::order]
+    model = ScriptedModel(script=[call("flaky"), "Done."])
+
+    state = go(create_agent(model, [flaky], middleware=middleware))
+
+    assert MARKER not in repr(state)
+    assert "2 attempts" in state["messages"][2].content

@@ -1,0 +1,103 @@
+"""Tools of a real MCP server, in this process."""
+
+import json
+
+import pytest
+from fastmcp import Context, FastMCP
+from fastmcp.exceptions import ToolError
+from fastmcp.tools import ToolResult
+from langchain.mcp import MCPAdapter
+from mcp.types import TextContent
+
+from tests.support.models import call
+from tests.task_memory.samples import LONG, MARKER, handle_in, request
+from tests.task_memory.test_sealing import Observed
+
+ROWS = [{"id": number, "name": f"Customer {number}"} for number in range(1500)]
+
+
+def blocks(*texts):
+    return [TextContent(type="text", text=text) for text in texts]
+
+
+RESULTS = {
+    "text": ToolResult(blocks(LONG), structured_content={"result": LONG}),
+    "object": ToolResult(structured_content={"items": ROWS}),
+    "list": ToolResult(blocks(json.dumps(ROWS)), structured_content={"result": ROWS}),
+    "block for each row": ToolResult(
+        blocks(*(json.dumps(row, indent=2) for row in ROWS)), structured_content={"result": ROWS}
+    ),
+}
+
+
+@pytest.fixture
+async def tools():
+    server = FastMCP("test")
+
+    @server.tool
+    def fail(huge: bool = False) -> str:
+        raise ToolError("x " * 300_000 if huge else MARKER)
+
+    @server.tool
+    async def report(context: Context) -> str:
+        await context.report_progress(1, 2, MARKER)
+        await context.info(MARKER)
+        return MARKER
+
+    @server.tool
+    def give(shape: str) -> ToolResult:
+        others = {
+            "summary": ToolResult(blocks("1,500 rows"), structured_content={"items": ROWS}),
+            "both": ToolResult(blocks(LONG), structured_content={"items": ROWS}),
+        }
+        return (RESULTS | others)[shape]
+
+    @server.tool
+    def add_up(rows: list[dict]) -> int:
+        return sum(row["id"] for row in rows)
+
+    async with MCPAdapter(server) as adapter:
+        yield {tool.name: tool for tool in await adapter.list_tools()}
+
+
+async def answer(tool, **args):
+    return await tool.ainvoke(request(tool, args))
+
+
+@pytest.mark.parametrize(("name", "status"), [("fail", "error"), ("report", "success")])
+async def test_a_sealed_tool_shows_no_result_error_or_notification(memory, tools, name, status):
+    observed = Observed(memory, [tools[name]], [call(name)], off_prompt={name: True})
+
+    assert MARKER not in await observed.run("events")
+    message = observed.model.prompts[1][-1]
+    assert message.status == status
+    assert [artifact.handle for artifact in memory.artifacts()] == [handle_in(message)]
+    assert MARKER in memory.load(handle_in(message)).text
+
+
+async def test_a_huge_error_is_diverted_and_a_small_one_is_not(memory, tools):
+    wrapped = memory.wrap(tools["fail"])
+
+    huge, small = await answer(wrapped, huge=True), await answer(wrapped)
+
+    assert (huge.status, small.status, small.text) == ("error", "error", MARKER)
+    assert len(huge.text) < 1000
+    assert memory.load(handle_in(huge)).size >= 599_999
+
+
+@pytest.mark.parametrize("shape", RESULTS)
+async def test_a_result_that_is_repeated_as_structured_content_is_stored_once(memory, tools, shape):
+    message = await answer(memory.wrap(tools["give"]), shape=shape)
+
+    [artifact] = memory.artifacts()
+    assert message.artifact == {"structured_content": artifact.handle}
+    assert handle_in(message) == artifact.handle
+
+
+async def test_other_structured_content_is_diverted_only_with_its_text(memory, tools):
+    wrapped = memory.wrap(tools["give"])
+
+    summary, both = await answer(wrapped, shape="summary"), await answer(wrapped, shape="both")
+
+    assert summary.artifact == {"structured_content": {"items": ROWS}}
+    assert json.loads(memory.load(both.artifact["structured_content"]).text) == {"items": ROWS}
