@@ -14,6 +14,11 @@ from langchain_hivemem.messages.reasoning import without_bound_reasoning
 from langchain_hivemem.messages.repair import repair
 from langchain_hivemem.messages.turns import is_system, split_turns
 
+WAITING = (
+    "[This call is waiting in another conversation, for approval or for its result. "
+    "Its outcome is unknown here, so do not make it again unless asked to.]"
+)
+
 _REPLAYED_ID = "replayed-"
 
 
@@ -34,11 +39,17 @@ class Source:
 
     thread_id: str
     entries: list[DatedMessage]
+    is_waiting: bool = False
+    """Its last run has not ended."""
 
 
 def is_replayed(message: BaseMessage) -> bool:
     # An edit can drop the metadata, but it has to keep the id.
     return "replayed_from" in message.response_metadata or str(message.id).startswith(_REPLAYED_ID)
+
+
+def is_summary(message: BaseMessage) -> bool:
+    return message.additional_kwargs.get("lc_source") == "summarization"
 
 
 def source_of(message: object) -> str | None:
@@ -81,31 +92,40 @@ def replay(sources: Sequence[Source], start: int, clock: Clock) -> list[BaseMess
     `sources` come with the one that was used last first. Its version wins where a turn is in two
     threads, which is so after `copy_thread`.
     """
-    found: dict[bytes, tuple[tuple[int, int, int], str, list[DatedMessage]]] = {}
+    found: dict[bytes, tuple[tuple[int, int, int], Source, list[DatedMessage]]] = {}
     for rank, source in enumerate(sources):
         turns = _turns([entry for entry in source.entries if _is_replayable(entry.message)])
         # The running maximum keeps a thread's turns in their order, whatever its clock did.
         ends = accumulate(map(_end_of, turns), max)
         for place, (turn, end) in enumerate(zip(turns, ends, strict=True)):
             if _end_of(turn) >= start:
-                found.setdefault(turn[0].identity, ((end, -rank, place), source.thread_id, turn))
+                found.setdefault(turn[0].identity, ((end, -rank, place), source, turn))
     return [
         message
-        for _, thread_id, turn in sorted(found.values(), key=lambda dated: dated[0])
-        for message in _copies(turn, thread_id, clock)
+        for _, source, turn in sorted(found.values(), key=lambda dated: dated[0])
+        for message in _copies(turn, source, clock)
     ]
 
 
-def _copies(turn: list[DatedMessage], thread_id: str, clock: Clock) -> Iterable[BaseMessage]:
+def _copies(turn: list[DatedMessage], source: Source, clock: Clock) -> Iterable[BaseMessage]:
     times = {id(entry.message): entry.time for entry in turn}
     repaired = repair([entry.message for entry in turn], closed=True)
+    if source.is_waiting and turn[-1] is next(
+        entry for entry in reversed(source.entries) if _is_replayable(entry.message)
+    ):
+        last_call = max((at for at, m in enumerate(repaired) if m.type == "ai"), default=0)
+        waiting = {"content": WAITING, "status": "success"}  # An error invites a second try.
+        repaired[last_call + 1 :] = [
+            message if id(message) in times else message.model_copy(update=waiting)
+            for message in repaired[last_call + 1 :]
+        ]
     # In a new thread something else comes before each message, which Claude's thinking rejects.
     copies = without_bound_reasoning(repaired)
     for place, (original, message) in enumerate(zip(repaired, copies, strict=True)):
         at = clock.moment(times.get(id(original), _end_of(turn))).isoformat()
         # A new id, or a run that reuses one would overwrite the copy. It is the same on each read.
         digest = blake2b(turn[0].identity + place.to_bytes(4), digest_size=12).hexdigest()
-        origin = {"replayed_from": {"thread_id": thread_id, "at": at}}
+        origin = {"replayed_from": {"thread_id": source.thread_id, "at": at}}
         yield message.model_copy(
             update={
                 "id": _REPLAYED_ID + digest,
@@ -126,4 +146,4 @@ def _end_of(turn: list[DatedMessage]) -> int:
 
 
 def _is_replayable(message: BaseMessage) -> bool:
-    return not is_system(message) and message.additional_kwargs.get("lc_source") != "summarization"
+    return not is_system(message) and not is_summary(message)

@@ -12,6 +12,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
@@ -21,7 +22,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.checkpoints import reading, user_data, writing
+from langchain_hivemem.checkpoints import importing, reading, user_data, writing
 from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.listing import ThreadSummary
@@ -29,11 +30,11 @@ from langchain_hivemem.checkpoints.runs import OwnerCheck, Run, SaverOptions, ch
 from langchain_hivemem.checkpoints.search import indexing
 from langchain_hivemem.checkpoints.search.conversations import Conversations
 from langchain_hivemem.checkpoints.search.methods import SearchMethods
-from langchain_hivemem.checkpoints.storage import deletion, pruning, queries, transcripts
+from langchain_hivemem.checkpoints.storage import copying, deletion, pruning, queries, transcripts
 from langchain_hivemem.checkpoints.storage.blocks import Cache
 from langchain_hivemem.checkpoints.storage.codec import Codec
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
-from langchain_hivemem.checkpoints.storage.thread import Storage
+from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread
 from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.conventions.clock import Clock, Since, SweepTimer
 from langchain_hivemem.conventions.display import Listing
@@ -145,7 +146,7 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
         )
 
     def messages(self, thread_id: str) -> builtins.list[BaseMessage]:
-        """Return the messages that began in a thread, with those that have aged out of it."""
+        """Return the messages that began in a thread, also if aged out or summarized since."""
         with self._storage.existing(identifier(thread_id, "thread_id")) as thread:
             if thread is None or (saved := thread.checkpoint("")) is None:
                 return []
@@ -153,6 +154,14 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
                 thread, saved, self._options.messages_key, self._clock
             )
             return [entry.message for entry in conversation.own()]
+
+    def import_from(self, saver: BaseCheckpointSaver[Any]) -> int:
+        """Copy every thread of another checkpointer, and return how many were new.
+
+        >>> HiveSaver().import_from(SqliteSaver(sqlite3.connect("old.db")))
+        """
+        source = saver._storage if isinstance(saver, HiveSaver) else None
+        return importing.import_from(saver, source, self._storage, self._options, self.serde)
 
     def expire(self, older_than: timedelta) -> int:
         """Delete the threads that have been idle for `older_than`, and return how many."""
@@ -235,13 +244,14 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
         self._keep(thread_ids, lambda all_: [s for s in all_ if s.run_id not in unwanted])
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        self._storage.copy(*_identifiers([source_thread_id, target_thread_id], "thread_id"))
+        source, target = _identifiers([source_thread_id, target_thread_id], "thread_id")
+        copying.copy(self._storage, source, target)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         listed = _identifiers(thread_ids, "thread_ids")
         if strategy == "keep_latest":
             self._keep(listed, pruning.latest_of_each_namespace)
-        elif strategy == "delete":
+        elif strategy in ("delete", "delete_all"):  # LangGraph Server says "delete_all".
             self._delete(*(ThreadFilter(thread_id=thread_id) for thread_id in listed))
         else:
             raise ArgumentError(f'strategy is {strategy!r}; use "keep_latest" or "delete"')
@@ -275,10 +285,12 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
         return deleted
 
     def _keep(self, thread_ids: Collection[str], choose: pruning.Choice) -> None:
+        def past_of(thread: Thread, saved: StoredCheckpoint) -> builtins.list[int]:
+            key = self._options.messages_key
+            return ThreadConversation(thread, saved, key, self._clock).past()
+
         for thread_id in thread_ids:
-            with self._storage.existing(thread_id, write=True) as thread:
-                if thread:
-                    indexing.prune(thread, choose)
+            pruning.keep(self._storage, thread_id, choose, past_of, indexing.prune)
         self._database.scrub()
         self._conversations.tidy()
 

@@ -104,7 +104,9 @@ def _replayed(storage: Storage, run: Run) -> list[BaseMessage]:
                     earlier = ThreadConversation(
                         thread, saved, run.options.messages_key, storage.clock
                     )
-                    sources.append(lookback.Source(row.thread_id, earlier.own(since=start)))
+                    thread.skip_replay()
+                    own = earlier.own(since=start)
+                    sources.append(lookback.Source(row.thread_id, own, earlier.is_waiting()))
         except (UnreadableThread, ArgumentError) as error:
             logger.warning("Left out of the replay: %s", error)
     return lookback.replay(sources, start, storage.clock)

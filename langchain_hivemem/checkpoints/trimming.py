@@ -13,7 +13,7 @@ from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.checkpoints.seeds import SNAPSHOT_NOW
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
-from langchain_hivemem.compat.checkpoints import has_next_step, holds_message_position
+from langchain_hivemem.compat.checkpoints import holds_message_position
 
 _MARK, _START, _COUNT = "__lookback__", "__start_of_period__", "__times_trimmed__"
 
@@ -26,7 +26,7 @@ def trim(
     # A namespace with a task's id in it lasts for one call of a subgraph.
     if ":" in saved.namespace or _holds_position(thread, saved):
         return
-    if not (is_new_call and saved.namespace) and _is_busy(thread, saved):
+    if not (is_new_call and saved.namespace) and _is_busy(conversation):
         return
     entries = conversation.current()
     old = {id(entry) for entry in lookback.aged_out(entries, start)}
@@ -68,17 +68,17 @@ def _holds_position(thread: Thread, saved: StoredCheckpoint) -> bool:
     return holds_message_position(saved.channels, lambda name: thread.load(saved.channels[name]))
 
 
-def _is_busy(thread: Thread, saved: StoredCheckpoint) -> bool:
+def _is_busy(conversation: ThreadConversation) -> bool:
     """Say whether a run is under way, or was interrupted."""
-    is_due = has_next_step(saved.channels, lambda name: thread.load(saved.channels[name]))
-    return is_due or bool(thread.writes(saved.namespace, [saved.id]))
+    thread, saved = conversation.thread, conversation.saved
+    return conversation.has_next_step() or bool(thread.writes(saved.namespace, [saved.id]))
 
 
 def _root_shows_old_turns(subgraph: ThreadConversation, start: int) -> bool:
     """Say whether the root graph keeps old turns, which it would pass to the subgraph again."""
     thread = subgraph.thread
-    root = thread.checkpoint("")
-    if root is None or not (_is_busy(thread, root) or _holds_position(thread, root)):
+    if (saved := thread.checkpoint("")) is None:
         return False
-    entries = ThreadConversation(thread, root, subgraph.key, subgraph.clock).current()
-    return bool(lookback.aged_out(entries, start))
+    root = ThreadConversation(thread, saved, subgraph.key, subgraph.clock)
+    keeps_all = _is_busy(root) or _holds_position(thread, saved)
+    return keeps_all and bool(lookback.aged_out(root.current(), start))

@@ -1,8 +1,8 @@
 """Saving checkpoints and the writes of their tasks."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
@@ -18,7 +18,9 @@ from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import Run
 from langchain_hivemem.checkpoints.storage import deletion, transcripts, values
 from langchain_hivemem.checkpoints.storage.items import (
+    Allowance,
     Packed,
+    Unfinished,
     pack_numbers,
     pieces_of,
     unpack_numbers,
@@ -48,7 +50,8 @@ def put(
     if seed := seeds.not_yet_stored(storage, run):
         checkpoint = seeds.without_withdrawn(checkpoint, seed, run.options.messages_key)
     draft = _Draft(storage, run, checkpoint, metadata, changed)
-    with _saving(storage, run, seed) as thread:
+
+    def save(thread: Thread) -> None:
         parent = thread.parent(run.namespace, run.checkpoint_id) if run.checkpoint_id else None
         is_orphan = run.checkpoint_id is not None and parent is None
         if is_orphan and deletion.reject_checkpoint(
@@ -58,6 +61,8 @@ def put(
         else:
             draft.save(thread, run.checkpoint_id, parent)
             thread.mark_used(run.options.retention)
+
+    _write(storage, run, seed, save)
 
 
 def put_writes(
@@ -72,26 +77,41 @@ def put_writes(
         )
         for n, (name, value) in enumerate(writes)
     ]
-    with _saving(storage, run, seeds.not_yet_stored(storage, run)) as thread:
+
+    def save(thread: Thread) -> None:
         if not deletion.reject_writes(thread.tx, thread.row, checkpoint_id):
             stored = [Write(task_path, task_id, n, name, d(thread.items)) for n, name, d in drafts]
             thread.save_writes(run.namespace, checkpoint_id, stored)
             if thread.now - thread.row.updated_at > _RECENT_MICROSECONDS:
                 thread.mark_used(run.options.retention)
 
+    _write(storage, run, seeds.not_yet_stored(storage, run), save)
 
-@contextmanager
-def _saving(storage: Storage, run: Run, seed: CheckpointTuple | None) -> Iterator[Thread]:
-    """Open the run's thread, and store the seed that the run began with."""
-    draft = seed and _Draft(storage, run, seed.checkpoint, seed.metadata, changed=())
+
+def _write(
+    storage: Storage, run: Run, seed: CheckpointTuple | None, save: Callable[[Thread], None]
+) -> None:
+    """Open the run's thread, store the seed that the run began with, and call `save`.
+
+    Many or large new items take several transactions. Nothing refers to them until the last.
+    """
+    draft = seed and _Draft(
+        storage, run, seed.checkpoint, seed.metadata, seed.checkpoint["channel_values"]
+    )
     continues = (run.namespace, run.checkpoint_id) if run.checkpoint_id and not seed else None
-    with storage.saving(run.thread_id, run.origin, continues) as thread:
-        run.check(thread)
-        if run.claims(thread.row):
-            thread.claim(run.origin)
-        if draft and not thread.checkpoint("", run.checkpoint_id):
-            draft.save(thread, None, None)
-        yield thread
+    allowance, is_saved = Allowance(), False
+    while not is_saved:
+        allowance.renew(storage.codec)
+        with storage.saving(run.thread_id, run.origin, continues) as thread, suppress(Unfinished):
+            run.check(thread)
+            if run.claims(thread.row):
+                thread.claim(run.origin)
+            thread.items.allowance = allowance
+            if draft and not thread.checkpoint("", run.checkpoint_id):
+                stored = draft.save(thread, None, None)
+                thread.mark_replay(stored.channels[run.options.messages_key])
+            save(thread)
+            is_saved = True
 
 
 class _Draft:
@@ -115,9 +135,15 @@ class _Draft:
             for name, value in checkpoint["channel_values"].items()
             if is_transcript(value)
         }
-        self._drafts = {name: self._draft(name) for name in changed if name in self._values}
+        self._drafts = {
+            name: self._draft(name)
+            for name in self._values
+            if name in changed or not run.checkpoint_id
+        }
 
-    def save(self, thread: Thread, parent_id: str | None, parent: StoredCheckpoint | None) -> None:
+    def save(
+        self, thread: Thread, parent_id: str | None, parent: StoredCheckpoint | None
+    ) -> StoredCheckpoint:
         namespace, checkpoint_id = self._run.namespace, self._checkpoint["id"]
         channels, aged_out = self._inherited(thread, parent) if parent else ({}, None)
         for name, value in self._values.items():
@@ -129,15 +155,15 @@ class _Draft:
             channels |= transcripts.store(
                 thread, namespace, checkpoint_id, parent, self._transcripts, self._changed
             )
-        thread.save_checkpoint(
-            StoredCheckpoint(
-                *(namespace, checkpoint_id, parent_id, self._run_id),
-                hidden=False,
-                header=self._header,
-                channels=channels,
-                aged_out=aged_out,
-            )
+        saved = StoredCheckpoint(
+            *(namespace, checkpoint_id, parent_id, self._run_id),
+            hidden=False,
+            header=self._header,
+            channels=channels,
+            aged_out=aged_out,
         )
+        thread.save_checkpoint(saved)
+        return saved
 
     def _inherited(
         self, thread: Thread, parent: StoredCheckpoint
@@ -159,7 +185,9 @@ class _Draft:
             return channels, parent.aged_out
         earlier = ThreadConversation(thread, parent, self._key, self._storage.clock)
         newly = [entry.number for entry in lookback.aged_out(earlier.current(), start)]
-        return channels, pack_numbers(earlier.aged_out + newly, thread.items)
+        return channels, pack_numbers(
+            unpack_numbers(parent.aged_out or [0], thread.items) + newly, thread.items
+        )
 
     def _draft(self, name: str) -> values.Draft:
         return values.draft(self._values[name], self._storage.codec, conversation=name == self._key)

@@ -1,7 +1,7 @@
 """What LangGraph puts in a checkpoint without making it public: value types and channel names."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict
 
@@ -76,6 +76,11 @@ def has_next_step(channels: Collection[str], load: Callable[[str], Any]) -> bool
         or (channel.startswith(_JOIN) and _all_arrived(channel, load(channel)))
         for channel in channels
     )
+
+
+def has_failed(written_channels: Iterable[str]) -> bool:
+    """Say whether a task has raised an error, from the channels of a checkpoint's writes."""
+    return types.ERROR in written_channels
 
 
 def holds_message_position(channels: Collection[str], load: Callable[[str], Any]) -> bool:

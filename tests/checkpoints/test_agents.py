@@ -1,6 +1,8 @@
 """Lookback in the agents that LangChain and deepagents build."""
 
 from deepagents import create_deep_agent
+from deepagents.backends import StateBackend
+from deepagents.middleware import summarization
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
 from langchain_core.messages import HumanMessage
@@ -32,6 +34,33 @@ def test_a_summary_is_not_replayed(location, clock):
     assert shown(agent, "c") == ["1", "re 1", "2", "re 2", "3", "re 3"]
 
 
+def test_what_langchains_summarizer_replaced_stays_in_the_thread(location, clock):
+    summarizer = SummarizationMiddleware(
+        ScriptedModel(script=lambda _: "the gist"), trigger=("messages", 7), keep=("messages", 2)
+    )
+    saver = weekly(location, clock)
+    agent = create_agent(echo(), checkpointer=saver, middleware=[summarizer])
+    for turn in range(12):
+        state = say(agent, str(turn), "a")
+    said = [text for turn in range(12) for text in (str(turn), f"re {turn}")]
+    assert len(state) < 9
+    assert texts(saver.messages("a")) == shown(agent, "b") == said
+
+
+def test_what_deepagents_summarizer_replaced_stays_in_the_thread(folder, clock):
+    gist = ScriptedModel(script=lambda _: "the gist")
+    summarizer = summarization.SummarizationMiddleware(
+        gist, backend=StateBackend(), trigger=("messages", 5), keep=("messages", 2)
+    )
+    saver, model = weekly(folder, clock), echo()
+    agent = create_deep_agent(model, checkpointer=saver, middleware=[summarizer])
+    for turn in range(5):
+        say(agent, str(turn), "a")
+    said = [text for turn in range(5) for text in (str(turn), f"re {turn}")]
+    assert "the gist" in model.prompts[-1][1].text
+    assert texts(saver.messages("a")) == shown(agent, "b") == said
+
+
 def test_the_replay_of_a_run_that_awaits_approval_is_a_request_that_openai_accepts(location, clock):
     @tool
     def publish() -> str:
@@ -48,6 +77,7 @@ def test_the_replay_of_a_run_that_awaits_approval_is_a_request_that_openai_accep
     assert server.refusals == []
     roles = [message["role"] for message in server.requests[0]["messages"]]
     assert roles == ["user", "assistant", "tool", "user"]
+    assert "waiting in another conversation" in server.requests[0]["messages"][2]["content"]
 
 
 def test_a_deep_agent_is_given_the_period_and_keeps_its_files_through_pruning(location, clock):

@@ -11,8 +11,8 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Overwrite
 
 from langchain_hivemem import HiveSaver
+from langchain_hivemem.checkpoints.lookback import WAITING
 from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.messages.repair import NO_RESULT
 from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with, texts
 from tests.support.files import contents
 
@@ -26,12 +26,12 @@ def test_a_new_thread_starts_with_each_turn_of_the_period_once(chat):
     assert texts(chat.saver().messages("day 5")) == ["5", "re 5"]
 
 
-def test_replay_keeps_tool_calls_and_answers_one_that_was_interrupted(chat):
+def test_replay_keeps_tool_calls_and_answers_one_that_waits_for_approval(chat):
     chat.say("look", "a")
     chat.say("ask", "b")
     assert chat.shown("c") == [
         *("look", "call look", "result", "re result"),
-        *("ask", "call ask", NO_RESULT),
+        *("ask", "call ask", WAITING),
     ]
     assert chat.graph.get_state(on("c")).values["messages"][-1].tool_call_id == "call ask"
 

@@ -1,9 +1,12 @@
+import json
 import logging
 import random
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
+import numpy as np
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
@@ -13,6 +16,7 @@ from langgraph.graph import END, START, StateGraph
 from pydantic import BaseModel
 
 from langchain_hivemem import HiveMemError, HiveSaver
+from langchain_hivemem.checkpoints.storage.thread import Thread
 from langchain_hivemem.database import Database
 from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with, texts
 from tests.support.files import files_holding
@@ -240,3 +244,41 @@ def test_a_bad_argument_is_named_before_anything_is_created(folder, options):
         HiveSaver(folder, **options)
     assert isinstance(caught.value, HiveMemError)
     assert not folder.exists()
+
+
+@pytest.mark.parametrize("bug", [NameError, KeyError, TypeError])
+def test_a_bug_is_not_called_damage(folder, monkeypatch, bug):
+    graph = chat_graph(HiveSaver(folder))
+    say(graph, "1", "a")
+
+    def fail(*_):
+        raise bug("oops")
+
+    monkeypatch.setattr(Thread, "writes", fail)
+    with pytest.raises(bug, match="oops"):
+        shown(graph, "a")
+
+
+@pytest.mark.parametrize(
+    "serde",
+    [None, encrypted(), JsonPlusSerializer(allowed_msgpack_modules=None)],
+    ids=["plain", "encrypted", "strict"],
+)
+def test_values_that_langgraphs_serializer_refuses_are_stored(folder, channel, serde, caplog):
+    arguments = {"n": 10**20, "more": [{"m": -(10**30)}], "deep": json.loads("[" * 300 + "]" * 300)}
+    message = AIMessage("", tool_calls=[{"name": "add", "args": arguments, "id": "1"}], id="m")
+    extra = [{10**20}, {10**20: 1}, 10**5000, 1j, Fraction(1, 3), range(3), np.float32(0.5)]
+    graph, config = chat_graph(HiveSaver(folder, serde=serde), channel), on("a", n=10**20)
+    graph.update_state(config, {"messages": [message], "extra": extra}, as_node="model")
+    say(graph, "1", config)
+    state = chat_graph(HiveSaver(folder, serde=serde), channel).get_state(config)
+    assert (state.values["messages"][0], state.metadata["n"]) == (message, 10**20)
+    assert type(state.values["messages"][0].tool_calls[0]["args"]["n"]) is int
+    assert state.values["extra"] == extra
+    assert caplog.text == ""
+
+
+def test_an_allowlist_holds_beside_a_large_number(folder):
+    graph = chat_graph(HiveSaver(folder, serde=JsonPlusSerializer(allowed_msgpack_modules=None)))
+    graph.invoke({"messages": ["1"], "extra": [10**20, Ticket(title="t")]}, on("a"))
+    assert graph.get_state(on("a")).values["extra"] == [10**20, {"title": "t"}]

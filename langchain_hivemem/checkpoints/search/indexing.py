@@ -148,15 +148,15 @@ class Indexer:
             queries.add(tx, added)
 
 
-def prune(thread: Thread, choose: pruning.Choice) -> None:
-    """Delete checkpoints, and from the index the messages that go with them.
+def prune(thread: Thread, step: pruning.Step) -> object:
+    """Take a step of a pruning, and delete from the index the messages that go with it.
 
     Otherwise a trigger drops the thread's whole index, and all of it is embedded again.
     """
     tx, thread_id = thread.tx, thread.row.id
     vectors.lock(tx, CONVERSATIONS)
     queries.set_pruning(tx, thread_id, True)
-    pruning.keep(thread, choose)
+    result = step(thread)
     if queries.set_pruning(tx, thread_id, False):
         [state] = queries.states(tx, [thread_id]).values()
         [done] = queries.numbers(tx, [thread_id]).values()
@@ -164,6 +164,7 @@ def prune(thread: Thread, choose: pruning.Choice) -> None:
         queries.remove(tx, thread_id, [number for number in done if not digests[number]])
         kept = [number for number in done if digests[number]]
         queries.save_state(tx, thread_id, state.version, state.messages_key, kept, complete=False)
+    return result
 
 
 def version_of(revision: int, checkpoint_id: str) -> str:

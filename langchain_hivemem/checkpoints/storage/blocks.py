@@ -13,19 +13,28 @@ from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, Protocol
 
 from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, compress, decompress
+from langchain_hivemem.checkpoints.storage.codec import (
+    Codec,
+    Typed,
+    Undecodable,
+    compress,
+    decoding,
+    decompress,
+)
 from langchain_hivemem.database import Transaction
 
+LARGE_BYTES = 1_000_000  # An item of this size is compressed between transactions.
 _ITEMS_PER_BLOCK = 64
 _MAX_MERGED_BYTES = 32_768  # A larger block stays alone, so that reading its neighbours skips it.
 _MERGED_LEVEL = 12
 
 # What Python's objects take, beside the bytes that they hold.
 _THREAD_BYTES = 8000
-_LABEL_BYTES = 370
+_LABEL_BYTES = 420
 _ENTRY_BYTES = 200
 
 
@@ -45,6 +54,14 @@ class Labels:
     time_by_name: dict[bytes, int] = field(default_factory=dict)
     last_saved: Any = None
     """The checkpoint that this saver stored last. Pruning drops it, with these labels."""
+
+    def pad(self, length: int) -> None:
+        """Leave the items before that number blank."""
+        count = length - len(self.digests)
+        self.digests += [b""] * count
+        self.names += [b""] * count
+        self.times += [0] * count
+        self.first_times += [0] * count
 
     def extend(
         self, digests: list[bytes], names: list[bytes], times: list[int], first_times: list[int]
@@ -67,6 +84,10 @@ class ThreadCache:
     """By digest."""
     digests: dict[bytes, bytes] = field(default_factory=dict)
     """By the bytes of a plain message."""
+    kinds: dict[bytes, Any] = field(default_factory=dict)
+    """By digest, what a message is to the conversation."""
+    replacements: dict[bytes, Any] = field(default_factory=dict)
+    """By the digest of a summary, what it replaced."""
     admitted: int | None = None
     """When the run began that last passed the check for an erased user."""
     _held: int = 0
@@ -121,15 +142,25 @@ class Cache:
                 self._size -= self._threads.popitem(last=False)[1][1]
 
 
+def _size(payloads: Iterable[Typed]) -> int:
+    return sum(len(payload[1]) for payload in payloads if payload)
+
+
 class Blocks:
     def __init__(
-        self, tx: Transaction, row: queries.ThreadRow, cache: ThreadCache, codec: Codec
+        self,
+        tx: Transaction,
+        row: queries.ThreadRow,
+        cache: ThreadCache,
+        codec: Codec,
+        skipped: range,
     ) -> None:
+        """The `skipped` items may be left unread."""
         self._tx, self._thread, self._codec = tx, row.id, codec
         # A writer in another thread may extend the labels, but never changes this list in place.
         self.labels, self._starts = cache.labels, cache.labels.block_starts
         if self.labels.revision != row.revision:
-            self.labels = cache.labels = self._read_labels(row.revision)
+            self.labels = cache.labels = self._read_labels(row.revision, skipped)
             self._starts = self.labels.block_starts
         self._opened: dict[int, Typed] = {}
         self._added: list[Typed] = []
@@ -139,7 +170,8 @@ class Blocks:
         missing = {self._start_of(number) for number in numbers if number not in self._opened}
         for start, body in queries.block_bodies(self._tx, self._thread, missing):
             self._opened.update(enumerate(self._codec.unseal(body), start))
-        return [self._opened[number] for number in numbers]
+        with decoding:
+            return [self._opened[number] for number in numbers]
 
     def add(self, payload: Typed, digest: bytes, name: bytes, time: int) -> int:
         self._begin_change()
@@ -150,28 +182,57 @@ class Blocks:
         self._added.append(payload)
         return number
 
-    def keep_only(self, live: Collection[int]) -> None:
-        """Erase every other item. Numbers are never used again, so no reference changes."""
+    def add_alone(self, payload: Typed, digest: bytes, name: bytes, time: int, body: bytes) -> int:
+        """As `add`, for a large item whose block has been sealed already."""
+        self.end_block()
+        number = self.add(payload, digest, name, time)
+        self.end_block(body)
+        return number
+
+    def end_block(self, body: bytes = b"") -> None:
+        """Write what was added as one block."""
+        if self._added:
+            start = len(self.labels.digests) - len(self._added)
+            self._insert(start, self._added, body=body)
+            self._starts, self._added = [*self._starts, start], []
+
+    def keep_only(self, live: Collection[int], deadline: float) -> bool:
+        """Erase every other item, until `deadline`, and say whether that is done.
+
+        Numbers are never used again, so no reference changes.
+        """
         self.save()
         self._begin_change()
-        labels = self.labels
+        digests, is_done = self.labels.digests, True
         for start, stop in self._spans(self._starts):
-            dead = {n for n in range(start, stop) if n not in live and labels.digests[n]}
-            if dead:
-                payloads = enumerate(self.read(range(start, stop)), start)
-                queries.delete_blocks(self._tx, self._thread, start, stop)
-                kept = [() if number in dead else payload for number, payload in payloads]
-                self._insert(start, kept, _MERGED_LEVEL)
+            used = {number for number in range(start, stop) if digests[number]}
+            if kept := {number for number in used if number in live}:
+                if kept == used:
+                    continue
+                self.read(kept)
+            elif not used:
+                continue
+            queries.delete_blocks(self._tx, self._thread, start, stop)
+            payloads = [self._opened[n] if n in kept else () for n in range(start, stop)]
+            self._insert(start, payloads, _MERGED_LEVEL if _size(payloads) < LARGE_BYTES else 3)
+            if monotonic() > deadline:
+                is_done = False
+                break
         # The old labels stay with their readers, and with no revision they match no later call.
         self.labels = self._read_labels(None)
+        return is_done
+
+    def renew(self) -> None:
+        """Give the thread a new revision, so that no saver builds on a checkpoint it remembers."""
+        self._begin_change()
+        self.labels.last_saved = None
 
     def save(self) -> int | None:
         """Write what was added. Return the thread's new revision, or None if nothing changed."""
         if self._added:
             stop = len(self.labels.digests)
             start = stop - len(self._added)
-            self._insert(start, self._added)
-            self._starts, self._added = [*self._starts, start], []
+            self.end_block()
             full = (start - 1) // _ITEMS_PER_BLOCK * _ITEMS_PER_BLOCK
             if stop > full + _ITEMS_PER_BLOCK:
                 self._merge_after(full)
@@ -189,6 +250,8 @@ class Blocks:
         rows = queries.small_blocks_after(self._tx, self._thread, number, _MAX_MERGED_BYTES)
         for start, body in rows:
             payloads, count = self._codec.unseal(body), 1
+            if _size(payloads) >= LARGE_BYTES:
+                continue
             if neighbours and neighbours[-1][0] + len(neighbours[-1][1]) == start:
                 start, earlier, count = neighbours.pop()
                 payloads, count = earlier + payloads, count + 1
@@ -202,7 +265,7 @@ class Blocks:
                 first, last = bisect_right(starts, start), bisect_left(starts, stop)
                 self._starts = starts[:first] + starts[last:]
 
-    def _insert(self, start: int, payloads: list[Typed], level: int = 3) -> None:
+    def _insert(self, start: int, payloads: list[Typed], level: int = 3, body: bytes = b"") -> None:
         labels = self.labels
         entries = [
             (labels.digests[n], labels.names[n], labels.times[n], labels.first_times[n])
@@ -211,16 +274,19 @@ class Blocks:
             for n, payload in enumerate(payloads, start)
         ]
         columns = compress(list(zip(*entries, strict=True)))
-        body = self._codec.seal(payloads, level)
+        body = body or self._codec.seal(payloads, level)
         queries.insert_block(self._tx, self._thread, start, columns, body)
 
-    def _read_labels(self, revision: int | None) -> Labels:
+    def _read_labels(self, revision: int | None, skipped: range = range(0)) -> Labels:
         labels = Labels(revision)
-        for start, columns in queries.block_labels(self._tx, self._thread):
+        for start, columns in queries.block_labels(self._tx, self._thread, skipped):
+            if len(labels.digests) in skipped:
+                labels.pad(start)
             if start != len(labels.digests):
-                raise LookupError(f"the block before item {start} is missing")
+                raise Undecodable(f"the block before item {start} is missing")
             labels.block_starts.append(start)
-            labels.extend(*decompress(columns))
+            with decoding:
+                labels.extend(*decompress(columns))
         return labels
 
     def _start_of(self, number: int) -> int:

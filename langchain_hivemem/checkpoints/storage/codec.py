@@ -6,8 +6,7 @@ The user's `serde` is taken apart, so that a row is compressed before it is encr
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -17,6 +16,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
 
+from langchain_hivemem.compat import serializer
 from langchain_hivemem.compat.checkpoints import is_stock_serializer
 from langchain_hivemem.errors import HiveMemError, StorageError
 
@@ -26,6 +26,7 @@ Typed = Sequence[Any]
 """What a serializer makes of a value: the name of an encoding, and bytes."""
 
 MAGIC = zstandard.FRAME_HEADER
+_EXTENDED = "hivemem-msgpack"
 
 # Part of the format: stored rows refer to these bytes, so they never change. Most rows are a few
 # hundred bytes of LangGraph's own field names, too short to compress without a dictionary.
@@ -68,6 +69,29 @@ class UnreadableThread(StorageError):
     """A thread's rows are damaged, or were written with another serializer or key."""
 
 
+class Unserializable(HiveMemError, TypeError):
+    """A value is of a type that the serializer does not know."""
+
+
+class Undecodable(Exception):
+    """Stored bytes do not give a value. `Storage` names the thread."""
+
+
+class _Decoding:
+    """Around the decoding of stored bytes. A cipher or a serializer may raise anything."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, _NOT_DAMAGE):
+            raise Undecodable(f"{type(error).__name__}: {error}") from error
+
+
+_NOT_DAMAGE = (Undecodable, HiveMemError, NameError, MemoryError, ImportError, RecursionError)
+decoding = _Decoding()
+
+
 class Codec:
     """Make one for each call: LangGraph swaps `serde` on copies of a saver, for its allowlist."""
 
@@ -80,15 +104,29 @@ class Codec:
         self.is_stock = is_stock_serializer(serde)
 
     def dumps(self, value: object) -> Typed:
-        encoding, data = self._serde.dumps_typed(value)
+        try:
+            encoding, data = self._serde.dumps_typed(value)
+        except ormsgpack.MsgpackEncodeError as error:
+            if not self.is_stock:
+                raise
+            try:
+                return _EXTENDED, serializer.dumps(value)
+            except (ormsgpack.MsgpackEncodeError, RecursionError):
+                raise Unserializable(
+                    f"a value in the graph's state or config cannot be stored ({error}); make it "
+                    "plain data, or pass serde=JsonPlusSerializer(pickle_fallback=True)"
+                ) from error
         return encoding, bytes(data)  # A bytearray comes back as itself, and could still change.
 
     def loads(self, typed: Typed) -> Any:
-        encoding, data = typed
-        value = self._serde.loads_typed((encoding, data))
-        if encoding == "msgpack" and b"model_validate_json" in data:
-            ormsgpack.unpackb(data, ext_hook=_check_class, option=ormsgpack.OPT_NON_STR_KEYS)
-        return value
+        with decoding:
+            encoding, data = typed
+            if encoding == _EXTENDED:
+                return serializer.loads(data, self._serde)
+            value = self._serde.loads_typed((encoding, data))
+            if encoding == "msgpack" and b"model_validate_json" in data:
+                ormsgpack.unpackb(data, ext_hook=_check_class, option=ormsgpack.OPT_NON_STR_KEYS)
+            return value
 
     def seal(self, record: object, level: int = 3) -> bytes:
         """Return a record of plain values as a row's body."""
@@ -96,26 +134,13 @@ class Codec:
         return ormsgpack.packb(self._cipher.encrypt(body)) if self._cipher else body
 
     def unseal(self, body: bytes) -> Any:
-        if not body.startswith(MAGIC):
-            cipher_name, encrypted = ormsgpack.unpackb(body)
-            if self._cipher is None:
-                raise ValueError(f"it is encrypted with {cipher_name}")
-            body = self._cipher.decrypt(cipher_name, encrypted)
-        return decompress(body)
-
-
-@contextmanager
-def decoding(thread_id: str) -> Iterator[None]:
-    """Name the thread in whatever error its rows cause. A cipher may raise anything."""
-    try:
-        yield
-    except HiveMemError:
-        raise
-    except Exception as error:
-        raise UnreadableThread(
-            f"thread {thread_id!r} cannot be read ({type(error).__name__}: {error}); open it with "
-            "the serde and key that wrote it or, if this goes on, restore a backup or delete it"
-        ) from error
+        with decoding:
+            if not body.startswith(MAGIC):
+                cipher_name, encrypted = ormsgpack.unpackb(body)
+                if self._cipher is None:
+                    raise Undecodable(f"it is encrypted with {cipher_name}")
+                body = self._cipher.decrypt(cipher_name, encrypted)
+            return decompress(body)
 
 
 def _check_class(code: int, data: bytes) -> None:

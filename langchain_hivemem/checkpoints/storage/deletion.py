@@ -1,14 +1,23 @@
 """Deleting whole threads, for good."""
 
-from collections.abc import Sequence
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from hashlib import blake2b
+from typing import TypeVar
 
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter, ThreadRow
 from langchain_hivemem.conventions.arguments import duration, identifier
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.database import Database, Transaction
+
+Item = TypeVar("Item")
+
+# What one transaction writes or deletes, so that other writers wait well under a second.
+PART_BYTES = 8_000_000
+_ROW_BYTES = 2000  # A small row takes as long as this many bytes.
 
 _LOCK = "deleting threads"
 _THREADS_PER_TRANSACTION = 50  # PostgreSQL budgets 64 locks for each connection.
@@ -17,6 +26,24 @@ _MARK_LIFETIME = 7 * 86_400_000_000  # Longer than any run goes without a write.
 
 def lock_name(thread_id: str) -> str:
     return f"thread {thread_id}"
+
+
+def spare_id() -> str:
+    """Return an id for a thread that is on its way in or out."""
+    return f"unfinished {secrets.token_hex(16)}"
+
+
+def in_parts(rows: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Split rows into as many as one transaction takes."""
+    part: list[Item] = []
+    total = 0
+    for row in rows:
+        part.append(row)
+        if (total := total + size(row) + _ROW_BYTES) >= PART_BYTES:
+            yield part
+            part, total = [], 0
+    if part:
+        yield part
 
 
 def of_user(user_id: object) -> ThreadFilter:
@@ -49,12 +76,40 @@ def sweep(database: Database, now: int) -> None:
     delete(database, now, ThreadFilter(expired_at=now))
 
 
-def delete_rows(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
-    """Delete threads whose locks the transaction holds, and mark them as deleted."""
+def delete_rows(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> list[int]:
+    """Delete threads whose locks the transaction holds, and mark them as deleted.
+
+    Those past what one transaction takes only lose their ids, and expire. Return these, for
+    `purge`; a later sweep finds them too.
+    """
     ids = [row.id for row in rows]
     last = queries.last_checkpoint_ids(tx, ids)
     queries.mark_deleted(tx, [(_digest(row), last.get(row.id, ""), now) for row in rows])
-    queries.delete_threads(tx, ids)
+    sizes: Counter[int] = Counter()
+    for thread, count, size in queries.content_sizes(tx, ids):
+        sizes[thread] += count * _ROW_BYTES + int(size)
+    room, left = PART_BYTES, []
+    for thread in ids:
+        if sizes[thread] <= room:
+            room -= sizes[thread]
+        else:
+            left.append(thread)
+            expired = {"thread_id": spare_id(), "started": 0, "updated_at": 0, "retention": 1}
+            queries.update_thread(tx, thread, expired)
+    queries.delete_threads(tx, [thread for thread in ids if thread not in left])
+    return left
+
+
+def purge(database: Database, ids: Iterable[int]) -> None:
+    """Delete what `delete_rows` left, a part at a time."""
+    for thread in ids:
+        with database.read() as tx:
+            keys = queries.content_keys(tx, thread)
+        for part in in_parts(keys, lambda key: key[1][-1]):
+            with database.write(_LOCK) as tx:
+                queries.delete_content(tx, thread, part)
+        with database.write(_LOCK) as tx:
+            queries.delete_threads(tx, [thread])
 
 
 def reject_checkpoint(tx: Transaction, row: ThreadRow, checkpoint_id: str, now: int) -> bool:
@@ -85,7 +140,8 @@ def delete_selected(database: Database, selection: ThreadFilter, now: int) -> in
             for thread_id in sorted(row.thread_id for row in batch):
                 tx.lock(lock_name(thread_id))
             batch = queries.still_selected(tx, selection, (row.id for row in batch))
-            delete_rows(tx, batch, now)
+            left = delete_rows(tx, batch, now)
+        purge(database, left)
         deleted += len(batch)
     return deleted
 

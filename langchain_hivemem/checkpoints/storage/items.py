@@ -7,21 +7,24 @@ other values and writes that arrive out of order break the runs, so each 16 beco
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
+from time import monotonic
 from typing import Any
 
 import ormsgpack
 
-from langchain_hivemem.checkpoints.storage import plain_messages
-from langchain_hivemem.checkpoints.storage.blocks import Blocks, Labels, ThreadCache
-from langchain_hivemem.checkpoints.storage.codec import Codec, Typed
+from langchain_hivemem.checkpoints.storage import deletion, plain_messages
+from langchain_hivemem.checkpoints.storage.blocks import LARGE_BYTES, Blocks, Labels, ThreadCache
+from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, decoding
 from langchain_hivemem.checkpoints.storage.plain_messages import id_of
 from langchain_hivemem.conventions.text import to_stored
 
 # The encodings that are the saver's own, beside those of `serde`.
 _PLAIN_MESSAGE = "hivemem-message"
 NUMBERS = "hivemem-numbers"
+
+PART_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,44 @@ def pieces_of(values: Sequence[object], codec: Codec) -> Sequence[Piece]:
     ]
 
 
+class Unfinished(Exception):
+    """A write has more new items than one transaction takes. Commit these, and save it again."""
+
+
+@dataclass
+class Allowance:
+    """Spreads a write's new items over transactions, so that other writers do not wait long."""
+
+    _bodies: dict[bytes, bytes] = field(default_factory=dict)
+    """The blocks of large items, by digest."""
+    _wanted: tuple[bytes, Typed] | None = None
+    _spent: int = 0
+    _deadline: float = 0
+
+    def renew(self, codec: Codec) -> None:
+        """Call it before each transaction."""
+        if self._wanted:
+            digest, typed = self._wanted
+            self._bodies[digest] = codec.seal([typed])
+        self._wanted, self._spent = None, 0
+
+    def take(self, digest: bytes, typed: Typed) -> bytes | None:
+        """Make room for an item, or raise `Unfinished`. Return its block, if it is large."""
+        size = len(typed[1])
+        if size >= LARGE_BYTES and digest not in self._bodies:
+            self._wanted = digest, typed
+            raise Unfinished
+        if not self._spent:
+            self._deadline = monotonic() + PART_SECONDS
+        elif self._spent + size > deletion.PART_BYTES or monotonic() > self._deadline:
+            raise Unfinished
+        self._spent += size + 1
+        return self._bodies.pop(digest, None)
+
+
 class Items:
+    allowance: Allowance | None = None
+
     def __init__(self, blocks: Blocks, cache: ThreadCache, codec: Codec, now: int) -> None:
         self.blocks, self.cache, self._codec, self._now = blocks, cache, codec, now
 
@@ -87,18 +127,25 @@ class Items:
 
     def load(self, numbers: Sequence[int]) -> list[Any]:
         """Return new objects, which the caller may change."""
-        digests, cached = self.labels.digests, self.cache.payloads
-        payloads: list[Any] = [cached.get(digests[number]) for number in numbers]
-        if missing := [place for place, payload in enumerate(payloads) if payload is None]:
+        digests = self.digests(numbers)
+        payloads: list[Any] = list(map(self.cache.payloads.get, digests))
+        if None in payloads:
+            missing = [place for place, payload in enumerate(payloads) if payload is None]
             found = self.blocks.read([numbers[place] for place in missing])
-            for place, payload in zip(missing, found, strict=True):
-                payloads[place] = payload
-                self.cache.keep_payload(digests[numbers[place]], payload)
+            with decoding:
+                for place, payload in zip(missing, found, strict=True):
+                    payloads[place] = payload
+                    self.cache.keep_payload(digests[place], payload)
         unpack, decode = plain_messages.unpack, self._decode
-        return [
-            unpack(data) if encoding == _PLAIN_MESSAGE else decode(encoding, data)
-            for encoding, data in payloads
-        ]
+        with decoding:
+            return [
+                unpack(data) if encoding == _PLAIN_MESSAGE else decode(encoding, data)
+                for encoding, data in payloads
+            ]
+
+    def digests(self, numbers: Sequence[int]) -> list[bytes]:
+        with decoding:
+            return list(map(self.labels.digests.__getitem__, numbers))
 
     def _decode(self, encoding: str, data: bytes) -> Any:
         if encoding == NUMBERS:
@@ -113,7 +160,12 @@ class Items:
 
     def _add(self, piece: Serialized, digest: bytes) -> int:
         name = self._digest(to_stored(piece.message_id), 0)[:8] if piece.message_id else b""
+        # Links are small, and are also made after rows have been written.
+        allowance = None if piece.typed[0] == NUMBERS else self.allowance
+        body = allowance.take(digest, piece.typed) if allowance else None
         self.cache.keep_payload(digest, piece.typed)
+        if body:
+            return self.blocks.add_alone(piece.typed, digest, name, self._now, body)
         return self.blocks.add(piece.typed, digest, name, self._now)
 
     def _digest(self, data: bytes, repeat: int) -> bytes:
@@ -145,11 +197,13 @@ def pack_numbers(numbers: Sequence[int], items: Items) -> Packed:
     return [link, *runs[start:]]
 
 
-def unpack_numbers(packed: Packed, items: Items) -> list[int]:
+def unpack_numbers(packed: Packed, items: Items, skipped: range = range(0)) -> list[int]:
+    """Return a list's numbers, but for the `skipped` ones."""
     numbers: list[int] = []
     for part in reversed(list(_parts(packed, items))):
         for start, length in zip(part[1::2], part[2::2], strict=True):
-            numbers += range(start, start + length)
+            numbers += range(start, min(start + length, skipped.start))
+            numbers += range(max(start, skipped.stop), start + length)
     return numbers
 
 

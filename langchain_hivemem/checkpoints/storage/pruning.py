@@ -1,34 +1,118 @@
-"""Deleting some of a thread's checkpoints, and all that only they used."""
+"""Deleting some of a thread's checkpoints, and all that only they used.
+
+The work is planned in a read, and done in short writes. Cut short anywhere, it leaves a thread
+whose checkpoints are all whole.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from time import monotonic
 
-from langchain_hivemem.checkpoints.storage import deletion, deltas, queries, transcripts
+from langchain_hivemem.checkpoints.storage import deletion, deltas, items, queries, transcripts
 from langchain_hivemem.checkpoints.storage.items import numbers_used
-from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
+from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
+from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread
 from langchain_hivemem.checkpoints.storage.values import TRANSCRIPT, has_tag, items_used
 
 Choice = Callable[[list[StoredCheckpoint]], list[StoredCheckpoint]]
+Step = Callable[[Thread], object]
+Past = Callable[[Thread, StoredCheckpoint], list[int]]
 
 
 def latest_of_each_namespace(checkpoints: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
     return list({saved.namespace: saved for saved in checkpoints}.values())
 
 
-def keep(thread: Thread, choose: Choice) -> None:
-    """Keep the checkpoints that `choose` picks from all, oldest first, and delete the others."""
-    everything = thread.all_checkpoints()
-    kept = {_key(saved): saved for saved in choose([s for s in everything if not s.hidden])}
-    if not any(namespace == "" for namespace, _ in kept) and thread.row.started:
-        deletion.delete_rows(thread.tx, [thread.row], thread.now)
+def keep(
+    storage: Storage,
+    thread_id: str,
+    choose: Choice,
+    past_of: Past,
+    take: Callable[[Thread, Step], object],
+) -> None:
+    """Keep the checkpoints that `choose` picks from all, oldest first, and delete the others.
+
+    `past_of` gives the messages that have left a checkpoint's state, and outlast its ancestors.
+    `take` runs each step in its transaction.
+    """
+    with storage.existing(thread_id) as thread:
+        if thread is None:
+            return
+        row, everything = thread.row, thread.all_checkpoints()
+        kept = {_key(saved): saved for saved in choose([s for s in everything if not s.hidden])}
+        hidden = {_key(a): a for a in _delta_ancestors(thread, kept) if _key(a) not in kept}
+        roots = [checkpoint_id for namespace, checkpoint_id in kept if namespace == ""]
+        if roots:  # What it finds is cached, so the write need not look again.
+            past_of(thread, kept["", roots[-1]])
+        gone = {_key(saved) for saved in everything} - kept.keys() - hidden.keys()
+        doomed = [
+            (table, key)
+            for table, key in queries.content_keys(thread.tx, row.id)
+            if table in ("checkpoints", "checkpoint_writes") and key[:2] in gone
+        ]
+    if not roots and row.started:
+        deletion.delete_selected(storage.database, ThreadFilter(thread_id), storage.clock.now())
         return
-    for ancestor in _delta_ancestors(thread, kept):
-        if _key(ancestor) not in kept:
-            kept[_key(ancestor)] = hidden = replace(ancestor, hidden=True, run_id=None)
-            thread.save_checkpoint(hidden)
-    gone = [_key(saved) for saved in everything if _key(saved) not in kept]
-    queries.delete_checkpoints(thread.tx, thread.row.id, gone)
-    thread.items.blocks.keep_only(_items_used(thread, kept.values()))
+
+    def write(step: Step) -> object:
+        with storage.existing(thread_id, write=True) as thread:
+            return take(thread, step) if thread and thread.row.id == row.id else None
+
+    if roots:
+        write(partial(_list_past, roots[-1], past_of))
+    for part in deletion.in_parts([s for s in hidden.values() if not s.hidden], lambda _: 0):
+        write(partial(_hide, part))
+    # Newest first, because a checkpoint may be rebuilt from older ones.
+    doomed.sort(key=lambda row: (row[1][1], row[0] == "checkpoints"), reverse=True)
+    for keys in deletion.in_parts(doomed, lambda key: key[1][-1]):
+        write(partial(_delete, keys))
+    with storage.existing(thread_id) as thread:
+        usage = thread and _Usage(thread)
+    while usage and write(usage.erase_others) is False:
+        pass
+
+
+def _list_past(checkpoint_id: str, past_of: Past, thread: Thread) -> None:
+    """List its past messages in a checkpoint, and in the latest if a run has saved one since."""
+    found = (thread.checkpoint("", checkpoint_id), thread.checkpoint(""))
+    for saved in {saved.id: saved for saved in found if saved}.values():
+        if past := past_of(thread, saved):
+            thread.save_checkpoint(replace(saved, aged_out=items.pack_numbers(past, thread.items)))
+            thread.items.blocks.renew()
+
+
+def _hide(checkpoints: list[StoredCheckpoint], thread: Thread) -> None:
+    for saved in checkpoints:
+        thread.save_checkpoint(replace(saved, hidden=True, run_id=None))
+    thread.items.blocks.renew()
+
+
+def _delete(keys: list[queries.TableRow], thread: Thread) -> None:
+    queries.delete_content(thread.tx, thread.row.id, keys)
+    thread.items.blocks.renew()
+
+
+class _Usage:
+    """The items that a thread's checkpoints and writes refer to."""
+
+    def __init__(self, thread: Thread) -> None:
+        self._read(thread)
+
+    def erase_others(self, thread: Thread) -> bool:
+        """Erase some of the other items, and say whether none is left."""
+        if self._version != _version(thread):
+            self._read(thread)
+        live = self._items | _cut_transcripts(thread, self._heads)
+        return thread.items.blocks.keep_only(live, monotonic() + items.PART_SECONDS)
+
+    def _read(self, thread: Thread) -> None:
+        self._version = _version(thread)
+        self._items, self._heads = _items_used(thread, thread.all_checkpoints())
+
+
+def _version(thread: Thread) -> object:
+    return thread.row.updated_at, queries.step_counts(thread.tx, thread.row.id)
 
 
 def _key(saved: StoredCheckpoint) -> tuple[str, str]:
@@ -49,7 +133,10 @@ def _delta_ancestors(
     ]
 
 
-def _items_used(thread: Thread, checkpoints: Iterable[StoredCheckpoint]) -> set[int]:
+def _items_used(
+    thread: Thread, checkpoints: Iterable[StoredCheckpoint]
+) -> tuple[set[int], dict[tuple[str, str], int]]:
+    """Return the items that are used, and how far each transcript is."""
     used: set[int] = set()
     heads: dict[tuple[str, str], int] = {}
     for saved in checkpoints:
@@ -61,7 +148,7 @@ def _items_used(thread: Thread, checkpoints: Iterable[StoredCheckpoint]) -> set[
                 heads[key] = max(reference[2], heads.get(key, 0))
     for reference in thread.written_values():
         used.update(items_used(reference, thread.items))
-    return used | _cut_transcripts(thread, heads)
+    return used, heads
 
 
 def _cut_transcripts(thread: Thread, heads: dict[tuple[str, str], int]) -> set[int]:

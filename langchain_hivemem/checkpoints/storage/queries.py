@@ -1,7 +1,7 @@
 """All the SQL of checkpoints."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
 
@@ -11,7 +11,7 @@ from langchain_hivemem.database import Row, Transaction, all_of
 _NO_USER = ""  # Not NULL, so that it is found by equality like any user.
 _THREAD = """
     SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
-           secret, revision, is_temporary, user_source
+           secret, revision, is_temporary, user_source, replay_start, replay_stop
     FROM threads
 """
 _CHECKPOINT = "SELECT namespace, checkpoint_id, parent_id, run_id, hidden, body FROM checkpoints"
@@ -26,6 +26,9 @@ CONTENT = {
     "checkpoint_blocks": "first_item, labels, body",
     "checkpoint_transcripts": "namespace, transcript_id, body",
 }
+_KEY_LENGTHS = dict(zip(CONTENT, (2, 4, 1, 2), strict=True))
+
+TableRow = tuple[str, Row]
 
 
 class UserSource(IntEnum):
@@ -53,10 +56,16 @@ class ThreadRow:
     revision: int
     is_temporary: int
     user_source: int
+    replay_start: int = 0
+    replay_stop: int = 0
 
     @classmethod
     def of(cls, row: Row) -> "ThreadRow":
         return cls(row[0], row[1], row[2], row[3] or None, *row[4:])
+
+    @property
+    def replay(self) -> range:
+        return range(self.replay_start, self.replay_stop)
 
     def has_expired(self, now: int) -> bool:
         return self.retention is not None and self.updated_at + self.retention <= now
@@ -121,22 +130,64 @@ def insert_thread(tx: Transaction, row: ThreadRow) -> int:
     """Store a thread under a new id, and return the id."""
     tx.send(
         """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at, retention,
-                                started, secret, revision, is_temporary, user_source)
-           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                                started, secret, revision, is_temporary, user_source,
+                                replay_start, replay_stop)
+           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
         *astuple(replace(row, user_id=row.user_id or _NO_USER))[1:],
     )
     return int(tx.value("SELECT id FROM threads WHERE thread_id = ?", row.thread_id))
 
 
-def update_thread(tx: Transaction, thread: int, columns: dict[str, object]) -> None:
+def update_thread(tx: Transaction, thread: int, columns: Mapping[str, object]) -> None:
     assignments = ", ".join(f"{column} = ?" for column in columns)
     tx.send(f"UPDATE threads SET {assignments} WHERE id = ?", *columns.values(), thread)
 
 
-def copy_content(tx: Transaction, source: int, target: int) -> None:
+def content(tx: Transaction, thread: int) -> list[TableRow]:
+    return [
+        (table, row)
+        for table, columns in CONTENT.items()
+        for row in tx.all(f"SELECT {columns} FROM {table} WHERE thread = ?", thread)
+    ]
+
+
+def insert_content(tx: Transaction, thread: int, rows: Sequence[TableRow]) -> None:
     for table, columns in CONTENT.items():
-        copies = f"SELECT ?, {columns} FROM {table} WHERE thread = ?"
-        tx.run(f"INSERT INTO {table} (thread, {columns}) {copies}", target, source)
+        marks = ", ?" * (columns.count(",") + 1)
+        tx.run_many(
+            f"INSERT INTO {table} (thread, {columns}) VALUES (?{marks})",
+            [(thread, *row) for name, row in rows if name == table],
+        )
+
+
+def content_sizes(tx: Transaction, ids: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Return a thread's id, and its rows and bytes, for each table that it has rows in."""
+    sql = "SELECT thread, count(*), sum(length(body)) FROM {} WHERE thread IN (...) GROUP BY thread"
+    return [row for table in CONTENT for row in tx.all_in(sql.format(table), values=ids)]
+
+
+def content_keys(tx: Transaction, thread: int) -> list[TableRow]:
+    """Return the key of each of a thread's rows, followed by its size."""
+    sql = "SELECT {}, length(body) FROM {} WHERE thread = ?"
+    return [
+        (table, row)
+        for table in CONTENT
+        for row in tx.all(sql.format(", ".join(_key_of(table)), table), thread)
+    ]
+
+
+def delete_content(tx: Transaction, thread: int, keys: Sequence[TableRow]) -> None:
+    """Delete rows that `content_keys` listed."""
+    for table in CONTENT:
+        where = " AND ".join(f"{column} = ?" for column in _key_of(table))
+        tx.run_many(
+            f"DELETE FROM {table} WHERE thread = ? AND {where}",
+            [(thread, *key[:-1]) for name, key in keys if name == table],
+        )
+
+
+def _key_of(table: str) -> list[str]:
+    return CONTENT[table].split(", ")[: _KEY_LENGTHS[table]]
 
 
 def delete_threads(tx: Transaction, ids: Sequence[int]) -> None:
@@ -246,12 +297,10 @@ def save_checkpoint(tx: Transaction, thread: int, *row: object) -> None:
     )
 
 
-def delete_checkpoints(tx: Transaction, thread: int, keys: Iterable[tuple[str, str]]) -> None:
-    """Delete checkpoints, by namespace and id, with their writes."""
-    rows = [(thread, *key) for key in keys]
-    for table in ("checkpoints", "checkpoint_writes"):
-        sql = f"DELETE FROM {table} WHERE thread = ? AND namespace = ? AND checkpoint_id = ?"
-        tx.run_many(sql, rows)
+def step_counts(tx: Transaction, thread: int) -> list[Row]:
+    """Return what changes when a thread gains a checkpoint or a write."""
+    sql = "SELECT count(*), max(checkpoint_id) FROM {} WHERE thread = ?"
+    return [tx.all(sql.format(table), thread)[0] for table in ("checkpoints", "checkpoint_writes")]
 
 
 def writes(tx: Transaction, thread: int, namespace: str, ids: Iterable[str]) -> list[Row]:
@@ -277,9 +326,17 @@ def insert_writes(tx: Transaction, key: tuple[int, str, str, str], body: bytes) 
     )
 
 
-def block_labels(tx: Transaction, thread: int) -> list[Row]:
-    sql = "SELECT first_item, labels FROM checkpoint_blocks WHERE thread = ? ORDER BY first_item"
-    return tx.all(sql, thread)
+def block_labels(tx: Transaction, thread: int, skipped: range) -> list[Row]:
+    """Return the first item and the labels of each block, but for those within `skipped`."""
+    sql = "SELECT first_item, labels FROM checkpoint_blocks WHERE thread = ?"
+    if not skipped:
+        return tx.all(f"{sql} ORDER BY first_item", thread)
+    return tx.all(
+        f"""{sql} AND (first_item < ? OR first_item >= (
+                SELECT max(first_item) FROM checkpoint_blocks WHERE thread = ? AND first_item <= ?
+            )) ORDER BY first_item""",
+        *(thread, skipped.start, thread, skipped.stop),
+    )
 
 
 def block_bodies(tx: Transaction, thread: int, starts: Iterable[int]) -> list[Row]:

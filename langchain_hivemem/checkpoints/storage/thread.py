@@ -11,16 +11,22 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, writes_sor
 
 from langchain_hivemem.checkpoints.storage import deletion, queries, values
 from langchain_hivemem.checkpoints.storage.blocks import Blocks, Cache, ThreadCache
-from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, decoding
+from langchain_hivemem.checkpoints.storage.codec import (
+    Codec,
+    Typed,
+    Undecodable,
+    UnreadableThread,
+    decoding,
+)
 from langchain_hivemem.checkpoints.storage.items import Items, Packed
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.values import Reference
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.database import Database, Row, Transaction, erasures
-from langchain_hivemem.errors import ArgumentError
 
 _ANCESTORS_PER_QUERY = 100
 _MAX_REMEMBERED_BYTES = 3000
+_LONG_REPLAY = 64
 
 
 @dataclass(frozen=True)
@@ -65,26 +71,44 @@ class Thread:
         self._caches = cache
         self._updates: dict[str, object] = {}
         self._items: Items | None = None
+        self._is_whole = True
 
     @property
     def items(self) -> Items:
-        if self._items is None:
-            cache = self._caches.get((self.row.id, self.row.secret)) or ThreadCache(
-                bytes.fromhex(self.codec.loads(self.codec.unseal(self.row.secret))),
-                self._caches.limit,
-            )
-            blocks = Blocks(self.tx, self.row, cache, self.codec)
-            self._items = Items(blocks, cache, self.codec, self.now)
+        return self._items or self._open_items(range(0))
+
+    def skip_replay(self) -> None:
+        """Read only the thread's own items. Nothing can be written then."""
+        is_cached = self._caches.get((self.row.id, self.row.secret))
+        if len(self.row.replay) >= _LONG_REPLAY and not (self._items or is_cached):
+            self._open_items(self.row.replay)
+
+    def _open_items(self, skipped: range) -> Items:
+        cache = None if skipped else self._caches.get((self.row.id, self.row.secret))
+        if cache is None:
+            secret = self.codec.loads(self.codec.unseal(self.row.secret))
+            cache = ThreadCache(bytes.fromhex(secret), self._caches.limit)
+        blocks = Blocks(self.tx, self.row, cache, self.codec, skipped)
+        self._items, self._is_whole = Items(blocks, cache, self.codec, self.now), not skipped
         return self._items
 
     def finish(self) -> None:
         """Write what is left to write. Call it last in the transaction."""
-        if self._items is not None:
+        if self._items is not None and self._is_whole:
             if (revision := self._items.blocks.save()) is not None:
                 self._updates["revision"] = revision
             self._caches.put((self.row.id, self.row.secret), self._items.cache)
         if self._updates:
             queries.update_thread(self.tx, self.row.id, self._updates)
+
+    def mark_replay(self, reference: Reference) -> None:
+        """Record which items are this list of copies, if they are consecutive."""
+        numbers = values.listed_messages(reference, self.items)
+        if numbers and numbers == list(replay := range(numbers[0], numbers[-1] + 1)):
+            self.items.blocks.end_block()  # A reader can then skip them.
+            columns: dict[str, Any] = {"replay_start": replay.start, "replay_stop": replay.stop}
+            self.row = replace(self.row, **columns)
+            self._updates |= columns
 
     def mark_used(self, retention: int | None) -> None:
         """Start the thread's idle time again. With no `retention`, it keeps the one it has."""
@@ -151,8 +175,9 @@ class Thread:
 
     def header(self, saved: StoredCheckpoint) -> tuple[Checkpoint, CheckpointMetadata]:
         """Return a checkpoint with no values yet, and its metadata."""
-        checkpoint, metadata = self.codec.loads(saved.header)
-        checkpoint.update(id=saved.id, channel_values={})
+        with decoding:
+            checkpoint, metadata = self.codec.loads(saved.header)
+            checkpoint.update(id=saved.id, channel_values={})
         return checkpoint, metadata
 
     def load(self, reference: Reference) -> Any:
@@ -174,10 +199,11 @@ class Thread:
         """Return the writes of each checkpoint, in the order in which LangGraph applies them."""
         latest: dict[tuple[str, str, int], Write] = {}
         for id_, task_id, body in queries.writes(self.tx, self.row.id, namespace, checkpoint_ids):
-            for path, index, channel, value in self.codec.unseal(body):
-                # A negative index, as of an interrupt, overwrites. Any other is written once.
-                if index < 0 or (id_, task_id, index) not in latest:
-                    latest[id_, task_id, index] = Write(path, task_id, index, channel, value)
+            with decoding:
+                for path, index, channel, value in self.codec.unseal(body):
+                    # A negative index, as of an interrupt, overwrites. Any other is written once.
+                    if index < 0 or (id_, task_id, index) not in latest:
+                        latest[id_, task_id, index] = Write(path, task_id, index, channel, value)
         found: dict[str, list[Write]] = defaultdict(list)
         for (id_, _, _), write in sorted(latest.items(), key=lambda pair: pair[1].order):
             found[id_].append(write)
@@ -195,9 +221,10 @@ class Thread:
 
     def _saved(self, row: Row) -> StoredCheckpoint:
         namespace, checkpoint_id, parent_id, run_id, hidden, body = row
-        return StoredCheckpoint(
-            namespace, checkpoint_id, parent_id, run_id, bool(hidden), *self.codec.unseal(body)
-        )
+        with decoding:
+            return StoredCheckpoint(
+                namespace, checkpoint_id, parent_id, run_id, bool(hidden), *self.codec.unseal(body)
+            )
 
 
 @dataclass(frozen=True)
@@ -227,7 +254,7 @@ class Storage:
         """Open a thread, or give None if there is none. One that has `expired` is usually none."""
         now, lock = self.clock.now(), deletion.lock_name(thread_id)
         with (
-            decoding(thread_id),
+            _Naming(thread_id),
             self.database.write(lock) if write else self.database.read() as tx,
         ):
             row = queries.thread(tx, thread_id)
@@ -247,8 +274,8 @@ class Storage:
         has it is in use, even if its retention ran out during the run.
         """
         now = self.clock.now()
-        with decoding(thread_id), self.database.write(deletion.lock_name(thread_id)) as tx:
-            row = _live_row(tx, thread_id, now, continues)
+        with _Naming(thread_id), self.database.write(deletion.lock_name(thread_id)) as tx:
+            row = live_row(tx, thread_id, now, continues)
             if row is None:
                 secret = self.codec.seal(self.codec.dumps(secrets.token_hex(16)))
                 row = ThreadRow(
@@ -268,23 +295,25 @@ class Storage:
             yield thread
             thread.finish()
 
-    def copy(self, source_id: str, target_id: str) -> None:
-        """Copy a thread whole, with its history key, user and times."""
-        now = self.clock.now()
-        with self.database.write() as tx:
-            for thread_id in sorted({source_id, target_id}):
-                tx.lock(deletion.lock_name(thread_id))
-            if (source := _live_row(tx, source_id, now)) is None:
-                return
-            if _live_row(tx, target_id, now):
-                raise ArgumentError(
-                    f"thread {target_id!r} exists already; copy to a new id, or delete it first"
-                )
-            copy = replace(source, thread_id=target_id, updated_at=now)
-            queries.copy_content(tx, source.id, queries.insert_thread(tx, copy))
+
+@dataclass(frozen=True)
+class _Naming:
+    """Names the thread whose rows fail to decode."""
+
+    thread_id: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Undecodable):
+            raise UnreadableThread(
+                f"thread {self.thread_id!r} cannot be read ({error}); open it with the serde and "
+                "key that wrote it or, if this goes on, restore a backup or delete it"
+            ) from error
 
 
-def _live_row(
+def live_row(
     tx: Transaction, thread_id: str, now: int, continues: tuple[str, str] | None = None
 ) -> ThreadRow | None:
     row = queries.thread(tx, thread_id)

@@ -98,16 +98,16 @@ def items_used(reference: Reference, items: Items) -> Iterator[int]:
             yield from items_used(part, items)
 
 
-def listed_messages(reference: Reference, items: Items) -> list[int]:
+def listed_messages(reference: Reference, items: Items, skipped: range = range(0)) -> list[int]:
     """Return the numbers of the messages in a value of a conversation, or in a write to it."""
     if isinstance(reference, int):
-        return [reference]
+        return [] if reference in skipped else [reference]
     tag, content = reference[0], reference[-1]
     if tag == MESSAGES:
-        return unpack_numbers(content, items)
+        return unpack_numbers(content, items, skipped)
     if tag == MAPPING:
-        return listed_messages(content.get(_OVERWRITE_KEY) or content["value"], items)
-    return listed_messages(content, items) if tag in (SNAPSHOT, OVERWRITE) else []
+        return listed_messages(content.get(_OVERWRITE_KEY) or content["value"], items, skipped)
+    return listed_messages(content, items, skipped) if tag in (SNAPSHOT, OVERWRITE) else []
 
 
 def has_tag(reference: Reference, *tags: int) -> bool:
