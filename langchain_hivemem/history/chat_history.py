@@ -79,9 +79,10 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
             start_on=None,
         )
         options = own._options if window is None else _merged(window, own._options)
+        self._clock = Clock(clock)
+        options = replace(options, clock=self._clock)
         self._keep_images = options.keep_images
         self._days = None if lookback_days is None else whole_number(lookback_days, "lookback_days")
-        self._clock = Clock(clock)
         self._session: StoredSession | UnstoredSession
         user, kept_for = (
             optional(identifier, user_id, "user_id"),
@@ -94,7 +95,6 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
                 options,
                 user_id=user,
                 retention=kept_for,
-                clock=self._clock,
             )
         else:
             self._session = UnstoredSession(options)

@@ -7,7 +7,7 @@ is whether the window itself changed something earlier.
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from langchain_core.messages import BaseMessage
 
@@ -55,16 +55,20 @@ def unchanged(body: Sequence[BaseMessage], conversation: Conversation) -> int:
 
 
 def with_valid_thinking(
-    body: Sequence[BaseMessage], intact: int, before: Sequence[BaseMessage] | None
+    body: Sequence[BaseMessage],
+    intact: int,
+    before: Sequence[BaseMessage] | None,
+    loop: Container[str | None],
 ) -> list[BaseMessage]:
     """Remove the thinking that Claude would refuse.
 
-    The first `intact` messages are unchanged. `before` is the rest of the request, if known.
+    The first `intact` messages are unchanged. `before` is the rest of the request, if known. The
+    thinking of the tool calls in `loop` is bound to no prompt.
     """
     fingerprint = None if before is None else _Fingerprint(before)
     valid = []
     for at, message in enumerate(body):
-        if has_thinking(message):
+        if unbound(message, loop) is not message:
             mark = fingerprint and message.response_metadata.get(_KEY)
             if not (mark == str(fingerprint) if mark else at < intact):
                 message, intact = unbound(message), 0

@@ -1,44 +1,113 @@
 """A window around each model call of an agent."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, NotRequired
+from uuid import UUID
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    AgentState,
+    ExtendedModelResponse,
+    ModelRequest,
+    ModelResponse,
+)
+from langchain.agents.middleware.types import PrivateStateAttr
 from langchain.agents.structured_output import ToolStrategy
-from langchain_core.messages import BaseMessage, SystemMessage
-from langchain_core.runnables.config import run_in_executor
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
+from langchain_core.runnables.config import run_in_executor, var_child_runnable_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.types import Command
 
+from langchain_hivemem.compat.runs import config_key, current_config
 from langchain_hivemem.history import fingerprints
+from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.fitting import trim
 from langchain_hivemem.history.options import WindowOptions
+from langchain_hivemem.history.tracking import RecentCuts
+from langchain_hivemem.messages.additions import additions_in
 from langchain_hivemem.messages.counting import as_json
 
 Request = ModelRequest[Any]
 Response = ModelResponse[Any]
+Result = ModelResponse[Any] | ExtendedModelResponse[Any]
+
+_CUT = "hivemem_window"
+_REPORT = "hivemem"
+
+
+class WindowState(AgentState[Any]):
+    # In the state, a summary is stored, encrypted, forked and deleted with its thread.
+    hivemem_window: NotRequired[Annotated[dict[str, Any], PrivateStateAttr]]
+
+
+@dataclass(frozen=True)
+class _Trimmed:
+    request: Request
+    prompt: list[BaseMessage]
+    """All of the request, as messages."""
+    report: dict[str, Any] | None
+    new_cut: Cut | None
+
+    def finished(self, response: Response) -> Result:
+        response = replace(response, result=[self._marked(reply) for reply in response.result])
+        if self.new_cut is None:
+            return response
+        return ExtendedModelResponse(response, Command(update={_CUT: self.new_cut.plain()}))
+
+    def _marked(self, reply: BaseMessage) -> BaseMessage:
+        if self.report and isinstance(reply, AIMessage):
+            metadata = {**reply.response_metadata, _REPORT: self.report}
+            reply = reply.model_copy(update={"response_metadata": metadata})
+        return (
+            fingerprints.marked(reply, self.prompt) if fingerprints.has_thinking(reply) else reply
+        )
 
 
 class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
-    def __init__(self, options: WindowOptions) -> None:
+    def __init__(self, options: WindowOptions, recent: RecentCuts) -> None:
         self._options = options
+        self._recent = recent
+        if options.is_steady:
+            self.state_schema = WindowState
 
-    def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
-        trimmed, prompt = self._trim(request)
-        return _marked(handler(trimmed), prompt)
+    def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Result:
+        trimmed = self._trim(request)
+        with _streaming(trimmed.report):
+            return trimmed.finished(handler(trimmed.request))
 
     async def awrap_model_call(
         self, request: Request, handler: Callable[[Request], Awaitable[Response]]
-    ) -> Response:
-        # Scaling an image, or loading a vocabulary, would hold up the event loop.
-        trimmed, prompt = await run_in_executor(None, self._trim, request)
-        return _marked(await handler(trimmed), prompt)
+    ) -> Result:
+        # Scaling an image, loading a vocabulary or summarizing would hold up the event loop.
+        trimmed = await run_in_executor(None, self._trim, request)
+        with _streaming(trimmed.report):
+            return trimmed.finished(await handler(trimmed.request))
 
-    def _trim(self, request: Request) -> tuple[Request, list[BaseMessage]]:
-        """Return the request to send, and all of its prompt as messages."""
-        preamble = _preamble(request)
-        window: list[Any] = trim(request.messages, self._options, preamble)
-        return request.override(messages=window), preamble + window
+    def _trim(self, request: Request) -> _Trimmed:
+        preamble, additions = _preamble(request), additions_in(request.state)
+        state: dict[str, Any] = dict(request.state)
+        cut = Cut.read(state.get(_CUT))
+        configurable = (current_config() or {}).get("configurable", {})
+        # A stored thread's summary has no copy in this process that an erase would miss.
+        recent = None if configurable.get(config_key("CHECKPOINTER")) else self._recent
+        window = trim(request.messages, self._options, preamble, cut, recent, additions)
+        prompt, report = preamble + window.messages, None
+        if additions or self._options.is_under_hive:
+            report = {
+                "tokens": (window.meter or self._options.meter()).total(prompt),
+                "kept": len(window.positions),
+                "dropped": len(request.messages) - len(window.positions),
+                "notes": [],
+                "recalled": [],
+                **window.ids,
+            }
+        messages: list[Any] = window.messages
+        new_cut = window.cut if self._options.is_steady and window.cut != cut else None
+        return _Trimmed(request.override(messages=messages), prompt, report, new_cut)
 
 
 def _preamble(request: Request) -> list[BaseMessage]:
@@ -53,9 +122,46 @@ def _preamble(request: Request) -> list[BaseMessage]:
     return [*tools, request.system_message] if request.system_message else tools
 
 
-def _marked(response: Response, prompt: list[BaseMessage]) -> Response:
-    result = [
-        fingerprints.marked(reply, prompt) if fingerprints.has_thinking(reply) else reply
-        for reply in response.result
-    ]
-    return replace(response, result=result)
+class _Reporter(BaseCallbackHandler):
+    """Puts the report on a reply's first chunk, or on a whole reply, before it is streamed."""
+
+    run_inline = True
+
+    def __init__(self, report: dict[str, Any]) -> None:
+        self._report = report
+        self._marked: set[UUID] = set()
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **_: Any) -> None:
+        self._mark(chunk, run_id)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        for generations in response.generations:
+            self._mark(generations[0] if generations else None, run_id)
+
+    def _mark(self, generation: object, run_id: UUID) -> None:
+        # Only once, because adding chunks up would join the lists of two reports.
+        if (
+            isinstance(generation, ChatGeneration | ChatGenerationChunk)
+            and run_id not in self._marked
+        ):
+            self._marked.add(run_id)
+            message = generation.message
+            message.response_metadata = {**message.response_metadata, _REPORT: self._report}
+
+
+@contextmanager
+def _streaming(report: dict[str, Any] | None) -> Iterator[None]:
+    """Let a stream of messages carry the report. It sends them before the middleware sees them."""
+    config = current_config() or {}
+    callbacks = config.get("callbacks")
+    if report is None or not isinstance(callbacks, BaseCallbackManager) or not callbacks.handlers:
+        yield
+        return
+    callbacks, reporter = callbacks.copy(), _Reporter(report)
+    callbacks.handlers.insert(0, reporter)
+    callbacks.inheritable_handlers.insert(0, reporter)
+    token = var_child_runnable_config.set({**config, "callbacks": callbacks})
+    try:
+        yield
+    finally:
+        var_child_runnable_config.reset(token)

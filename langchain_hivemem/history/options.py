@@ -1,6 +1,6 @@
 """A window's options, checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Literal
@@ -8,9 +8,11 @@ from typing import Literal
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.conventions.arguments import whole_number
+from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages import images
 from langchain_hivemem.messages.counting import CallableMeter, Meter, ModelMeter, TokenCounter
+from langchain_hivemem.messages.llm import ChatModel
 from langchain_hivemem.messages.reasoning import without_bound_reasoning
 from langchain_hivemem.messages.repair import groups_backward
 from langchain_hivemem.messages.turns import is_system
@@ -29,6 +31,9 @@ class WindowOptions:
     start_on: Literal["human"] | None = "human"
     step: int = 1
     token_counter: str | TokenCounter | None = None
+    summarizer: ChatModel | None = None
+    is_under_hive: bool = field(default=False, repr=False)
+    clock: Clock = field(default_factory=Clock, repr=False)
 
     def __post_init__(self) -> None:
         for name, minimum in _MINIMUMS.items():
@@ -65,6 +70,11 @@ class WindowOptions:
     def examples(self) -> list[BaseMessage]:
         """The preserved messages that are not system messages."""
         return [message for message in self.preserved if not is_system(message)]
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the window cuts rarely and deeply, and remembers where."""
+        return self.summarizer is not None or (self.is_under_hive and self.step == 1)
 
     @property
     def side(self) -> int:

@@ -42,7 +42,7 @@ def turns_of(
     images_left = most_images if options.keep_images else 0
     for turn in conversation.turns_backward():
         pieces: list[Piece] = []
-        groups = _dated(_opened(turn.groups, options))
+        groups = _dated(_opened(turn, conversation, options))
         # A replayed turn is kept whole, because its date is on its first message.
         may_split = options.start_on is None and not any(is_replayed(g.messages[0]) for g in groups)
         for group in reversed(groups):
@@ -70,16 +70,21 @@ def opening() -> BaseMessage:
     return add_notification_metadata(message, source="hivemem_opening")
 
 
-def _opened(groups: list[Group], options: WindowOptions) -> list[Group]:
-    """Give a turn with no human message one, for its date or because Gemini needs it for a call."""
+def _opened(turn: Turn, conversation: Conversation, options: WindowOptions) -> list[Group]:
+    """Give a turn with no human message one.
+
+    Gemini needs it before a call, Bedrock at the start, and a replayed turn for its date.
+    """
+    groups = turn.groups
     if not groups or starts_turn(first := groups[0].messages[0]):
         return groups
-    if options.examples and starts_turn(options.examples[-1]):
+    if conversation.summary is not None or (options.examples and starts_turn(options.examples[-1])):
         return groups
     message = opening()
+    is_first = options.start_on == "human" and not options.examples
     if is_replayed(first):
         message.response_metadata["replayed_from"] = first.response_metadata["replayed_from"]
-    elif not any(group.is_exchange for group in groups):
+    elif not (is_first or any(group.is_exchange for group in groups)):
         return groups
     return [Group([message], []), *groups]
 

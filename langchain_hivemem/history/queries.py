@@ -148,7 +148,12 @@ def rewrite(tx: Transaction, session: SessionRow, position: int, message: bytes)
 
 
 def save_summary(tx: Transaction, session: SessionRow, summary: bytes) -> None:
-    tx.run("UPDATE history_sessions SET summary = ? WHERE id = ?", summary, session.key)
+    tx.run(
+        "UPDATE history_sessions SET summary = ? WHERE id = ? AND session_id = ?",
+        summary,
+        session.key,
+        session.session_id,
+    )
 
 
 def retire(tx: Transaction, session: SessionRow) -> None:

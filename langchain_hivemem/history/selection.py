@@ -1,25 +1,51 @@
 """Which messages a window keeps, and what it shrinks or drops first to fit a token budget."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from itertools import chain, filterfalse, islice
+from math import ceil
 from operator import is_
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage
 
-from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.history import tool_results
-from langchain_hivemem.history.conversation import Conversation
+from langchain_hivemem.history.budget import Budget, BudgetError
+from langchain_hivemem.history.conversation import Conversation, OutOfReach, Turn
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.pieces import Piece, turns_of
-from langchain_hivemem.messages.counting import NO_LIMIT, Meter
-from langchain_hivemem.messages.reasoning import unbound
+from langchain_hivemem.messages.counting import NO_LIMIT
+from langchain_hivemem.messages.reasoning import unbound, wants_its_thinking
 from langchain_hivemem.messages.repair import Group
 from langchain_hivemem.messages.turns import is_system, starts_turn
 
 
-class BudgetError(ArgumentError):
-    """`max_tokens` cannot hold what must stay."""
+@dataclass(frozen=True)
+class Edge:
+    """Where a window gives way, as positions in the conversation."""
+
+    dropped: int = 0
+    """The pieces before this are dropped, unless they must stay."""
+    stubbed: int = 0
+    """The results before this are stubs."""
+
+    @property
+    def position(self) -> int:
+        return max(self.dropped, self.stubbed)
+
+    def covers(self, other: "Edge") -> bool:
+        return other.dropped <= self.dropped and other.stubbed <= self.stubbed
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a selection is to leave out, hold and keep free, beyond a window's options."""
+
+    edge: Edge = Edge()
+    summary: BaseMessage | None = None
+    slack: float = 0
+    """The share of the room that stays free for the turns to come."""
+    reserve: int = 0
+    """The tokens that additions ask for."""
 
 
 @dataclass(frozen=True)
@@ -32,65 +58,170 @@ class Kept:
     instructions: list[BaseMessage] = field(default_factory=list)
     """The system messages that it adds to the head."""
 
+    @property
+    def is_whole(self) -> bool:
+        return all(map(is_, self.messages, self.piece.messages))
+
 
 @dataclass(frozen=True)
 class Selection:
     head: list[BaseMessage]
-    """The system messages and the preserved ones."""
+    """The system messages, the preserved ones and any summary."""
     body: list[BaseMessage]
     positions: set[int]
     """The places in the conversation that they come from."""
+    edge: Edge
+    changed: int
+    """The position after the newest message that it drops or makes a stub of."""
+    reserve: int
+    """The tokens that are left for additions."""
+    loop: frozenset[str]
 
     @property
     def messages(self) -> list[BaseMessage]:
         return self.head + self.body
 
 
-@dataclass(frozen=True)
-class Budget:
-    """A limit of tokens, or none if there is no meter."""
-
-    meter: Meter | None = None
-    tokens: int = NO_LIMIT
-    stated: int = NO_LIMIT
-    """The user's `max_tokens`, of which `tokens` is the part that is left for messages."""
-
-    def cost(self, messages: Sequence[BaseMessage], limit: int = NO_LIMIT) -> int:
-        """Count without bound reasoning, which a window gives up before anything else."""
-        if self.meter is None or not messages:
-            return 0
-        return sum([self.meter.cost(unbound(message), limit) for message in messages])
-
-
 def select(
-    conversation: Conversation, options: WindowOptions, budget: Budget, given: Sequence[BaseMessage]
+    conversation: Conversation,
+    options: WindowOptions,
+    budget: Budget,
+    given: Sequence[BaseMessage],
+    plan: Plan,
 ) -> Selection:
     """Choose the pieces that fit beside the preserved and leading messages.
 
     `given` are the system messages that the model gets apart from the window.
     """
-    turns = turns_of(conversation, options)
-    newest, pieces = next(turns, (None, []))
-    instructions = newest.instructions if newest else []
-    head = head_of(conversation, options, instructions, given)
-    essential = _essential(pieces)
-    messages = [message for piece in essential for message in piece.messages]
-    room = budget.tokens - budget.cost(head)
-    left = room - budget.cost(messages, room)
-    if left < 0:
-        return _selection(conversation, head, instructions, _squeezed(essential, room, budget))
-    places = (options.capacity or NO_LIMIT) - len(head) - len(messages)
-    rest = [piece for piece in pieces if piece not in essential]
-    older = chain.from_iterable(pieces for _, pieces in turns)
-    taken, is_whole = _take(chain(rest, older), places, left, budget, [*head, *given])
-    if not is_whole:
-        taken = _cut(taken, len(rest), options.step, conversation.start)
-    spare = left - sum(each.tokens + budget.cost(each.instructions) for each in taken)
-    taken = _restored(taken, spare, budget, options.step, conversation.start)
-    kept = [*(Kept(piece, piece.messages) for piece in essential), *taken]
-    earlier = [group for each in taken[len(rest) :][::-1] for group in each.piece.instructions]
-    head = head_of(conversation, options, earlier + instructions, given)
-    return _selection(conversation, head, earlier + instructions, kept)
+    while True:
+        try:
+            return _Selector(conversation, options, budget, given, plan).select()
+        except OutOfReach:
+            conversation = replace(conversation, reach=conversation.reach * 4)
+
+
+class _Selector:
+    def __init__(
+        self,
+        conversation: Conversation,
+        options: WindowOptions,
+        budget: Budget,
+        given: Sequence[BaseMessage],
+        plan: Plan,
+    ) -> None:
+        self._conversation, self._options, self._budget = conversation, options, budget
+        self._given, self._plan = given, plan
+        self._step = 1 if options.is_steady else options.step
+
+    def select(self) -> Selection:
+        """Select with the thinking that a running tool loop needs, if there is room for it.
+
+        Such a turn must begin with the reply that holds its first thinking. Without that, Claude
+        answers with thinking off, which is better than no answer.
+        """
+        turns = turns_of(self._conversation, self._options)
+        newest, pieces = next(turns, (Turn([], [], False), []))
+        if not (loop := _loop(pieces)):
+            return self._fill(newest, pieces, _essential(pieces), turns, self._budget)
+        first = next(piece for piece in reversed(pieces) if _loop([piece]))
+        budget, essential = replace(self._budget, loop=loop), _essential(pieces)
+        try:
+            selection = self._fill(newest, pieces, essential, turns, budget)
+            if first.position in selection.positions:
+                return selection
+            smallest, _ = _smallest(first, budget, NO_LIMIT)
+            essential.insert(-1, replace(first, prepare=lambda: smallest, _prepared=None))
+            rest = [piece for piece in pieces if piece is not first]
+            return self._fill(newest, rest, essential, self._older(), budget)
+        except BudgetError:
+            return self._fill(newest, pieces, _essential(pieces), self._older(), self._budget)
+
+    def _older(self) -> Iterator[tuple[Turn, list[Piece]]]:
+        return islice(turns_of(self._conversation, self._options), 1, None)
+
+    def _fill(
+        self,
+        newest: Turn,
+        pieces: list[Piece],
+        essential: list[Piece],
+        turns: Iterator[tuple[Turn, list[Piece]]],
+        budget: Budget,
+    ) -> Selection:
+        plan, start = self._plan, self._conversation.start
+        head = head_of(self._conversation, self._options, newest.instructions, self._given)
+        room = budget.tokens - budget.cost(head)
+        summaries, reserve = self._extras(_messages(essential), room, budget)
+        room -= budget.cost(summaries) + reserve
+        places = (self._options.capacity or NO_LIMIT) - len(head) - len(summaries)
+        if plan.slack and self._holds_whole(newest, pieces, room, places, budget):
+            essential = pieces[::-1]  # A deep cut frees room from the older turns only.
+        left = room - budget.cost(_messages(essential), room)
+        if left < 0:
+            kept = _squeezed(essential, room, budget)
+        else:
+            kept = [Kept(piece, piece.messages) for piece in essential]
+        left -= int(room * plan.slack)
+        places -= len(_messages(essential)) + ceil(places * plan.slack)
+        is_essential = set(essential).__contains__
+        in_turn = len(pieces) - sum(map(is_essential, pieces))
+        rest = filterfalse(is_essential, _within_reach(chain([(newest, pieces)], turns)))
+        taken, refused = _take(rest, places, left, budget, [*head, *self._given], plan.edge)
+        if refused:
+            fewer = _cut(taken, in_turn, self._step, start)
+            refused, taken = [*(each.piece for each in taken), refused][len(fewer)], fewer
+        spare = left - sum(each.tokens + budget.cost(each.instructions) for each in taken)
+        taken = _restored(taken, spare, budget, self._step, start, plan.edge)
+        earlier = [group for each in taken[in_turn:][::-1] for group in each.piece.instructions]
+        instructions = earlier + newest.instructions
+        head = head_of(self._conversation, self._options, instructions, self._given)
+        # An opening message that was made up has no position, and so comes first.
+        kept = sorted(kept + taken, key=lambda each: each.piece.group.positions)
+        lost = (refused, next((each.piece for each in taken if not each.is_whole), None))
+        return Selection(
+            head=head + summaries,
+            body=[message for each in kept for message in each.messages],
+            positions=self._positions([*instructions, *(each.piece.group for each in kept)]),
+            edge=Edge(*(piece.position + 1 if piece else 0 for piece in lost)),
+            changed=max(
+                (at + 1 for each in lost if each for at in each.group.positions), default=0
+            ),
+            reserve=reserve,
+            loop=budget.loop,
+        )
+
+    def _extras(
+        self, essential: list[BaseMessage], room: int, budget: Budget
+    ) -> tuple[list[BaseMessage], int]:
+        """Return the summaries and the reserve, made smaller where what must stay needs the room.
+
+        Results that must be shortened anyway leave them a quarter of it.
+        """
+        at, plan = self._conversation.summary, self._plan
+        summaries = [] if at is None else [self._conversation.messages[at]]
+        summaries += [plan.summary] if plan.summary else []
+        if budget.meter is None or not (summaries or plan.reserve):
+            return summaries, 0
+        spare = room - budget.cost(essential, room)
+        if spare < 0:
+            spare = min(room // 4, room - budget.cost(tool_results.shortest(essential), room))
+        clipped: list[BaseMessage] = []
+        for summary in summaries:
+            clipped += budget.clipped(summary, spare - budget.cost(clipped))
+        return clipped, max(0, min(plan.reserve, spare - budget.cost(clipped), room // 2))
+
+    @staticmethod
+    def _holds_whole(
+        turn: Turn, pieces: list[Piece], room: int, places: int, budget: Budget
+    ) -> bool:
+        messages = _messages(pieces)
+        return (
+            not turn.is_partial and len(messages) <= places and budget.cost(messages, room) <= room
+        )
+
+    def _positions(self, groups: list[Group]) -> set[int]:
+        summary, leading = self._conversation.summary, range(self._conversation.leading)
+        kept = {*leading, *(at for group in groups for at in group.positions)}
+        return kept if summary is None else kept | {summary}
 
 
 def head_of(
@@ -122,14 +253,31 @@ def _unseen(systems: Iterable[BaseMessage], seen: set[str]) -> list[BaseMessage]
     return new
 
 
-def _selection(
-    conversation: Conversation, head: list[BaseMessage], instructions: list[Group], kept: list[Kept]
-) -> Selection:
-    # An opening message that was made up has no position, and so comes first.
-    ordered = sorted(kept, key=lambda each: each.piece.group.positions)
-    groups = [*instructions, *(each.piece.group for each in kept)]
-    positions = {*range(conversation.leading), *(at for group in groups for at in group.positions)}
-    return Selection(head, [message for each in ordered for message in each.messages], positions)
+def _messages(pieces: Iterable[Piece]) -> list[BaseMessage]:
+    return [message for piece in pieces for message in piece.messages]
+
+
+def _within_reach(turns: Iterable[tuple[Turn, list[Piece]]]) -> Iterator[Piece]:
+    for turn, pieces in turns:
+        if turn.is_partial:
+            yield from pieces[:-1]
+            raise OutOfReach
+        yield from pieces
+
+
+def _loop(newest_first: list[Piece]) -> frozenset[str]:
+    """Return the ids of a running turn's calls whose thinking the model needs back."""
+    if not newest_first or isinstance(newest_first[0].group.messages[-1], AIMessage):
+        return frozenset()
+    return frozenset(
+        call["id"] or ""
+        for piece in newest_first
+        for reply in piece.group.messages
+        if isinstance(reply, AIMessage)
+        and unbound(reply) is not reply
+        and wants_its_thinking(reply)
+        for call in reply.tool_calls
+    )
 
 
 def _essential(newest_first: list[Piece]) -> list[Piece]:
@@ -140,7 +288,11 @@ def _essential(newest_first: list[Piece]) -> list[Piece]:
     question = [first] if starts_turn(first.group.messages[0]) else []
     exchange = next((piece for piece in newest_first if piece.group.is_exchange), None)
     if exchange is None:
-        return question or [last]
+        return (
+            question
+            if question and first.group.positions
+            else list(dict.fromkeys([*question, last]))
+        )
     # A model that saw the results without their answer would answer the old question again.
     return [*question, exchange] if exchange is last else [*question, exchange, last]
 
@@ -148,8 +300,8 @@ def _essential(newest_first: list[Piece]) -> list[Piece]:
 def _squeezed(essential: list[Piece], room: int, budget: Budget) -> list[Kept]:
     """Fit what must stay by shortening the newest results. Failing that, drop their answer."""
     exchanges = [at for at, piece in enumerate(essential) if piece.group.is_exchange]
-    for pieces in (essential, essential[: exchanges[0] + 1] if exchanges else essential):
-        messages = [message for piece in pieces for message in piece.messages]
+    for pieces in (essential, essential[: exchanges[-1] + 1] if exchanges else essential):
+        messages = _messages(pieces)
         shorter = tool_results.shortened(messages, lambda some: budget.cost(some, room) <= room)
         if shorter is not None:
             supply = iter(shorter)
@@ -168,21 +320,24 @@ def _take(
     tokens: int,
     budget: Budget,
     head: list[BaseMessage],
-) -> tuple[list[Kept], bool]:
-    """Take pieces at their smallest while they fit. Say whether they all did."""
+    edge: Edge,
+) -> tuple[list[Kept], Piece | None]:
+    """Take pieces at their smallest while they fit. Return them, and the first that does not."""
     taken: list[Kept] = []
     seen = _contents(head)
     for piece in newest_first:
+        if piece.position < edge.dropped or tokens < 0:
+            return taken, piece
         instructions = _unseen((group.messages[0] for group in piece.instructions), seen)
         places -= len(instructions) + len(piece.messages)
         if places < 0:
-            return taken, False
+            return taken, piece
         messages, cost = _smallest(piece, budget, tokens)
         tokens -= cost + budget.cost(instructions)
         if tokens < 0:
-            return taken, False
+            return taken, piece
         taken.append(Kept(piece, messages, cost, instructions))
-    return taken, True
+    return taken, None
 
 
 def _smallest(piece: Piece, budget: Budget, limit: int) -> tuple[list[BaseMessage], int]:
@@ -227,13 +382,15 @@ def _on_step(taken: list[Kept], step: int, start: int) -> int:
     return sum(each.piece.position >= boundary for each in taken)
 
 
-def _restored(taken: list[Kept], spare: int, budget: Budget, step: int, start: int) -> list[Kept]:
+def _restored(
+    taken: list[Kept], spare: int, budget: Budget, step: int, start: int, edge: Edge
+) -> list[Kept]:
     """Put whole results back in place of stubs, from the newest, while they fit."""
     whole = len(taken)
     for at, each in enumerate(taken):
-        if not all(map(is_, each.messages, each.piece.messages)):
+        if not each.is_whole:
             spare += each.tokens - budget.cost(each.piece.messages, spare + each.tokens)
-            if spare < 0:
+            if spare < 0 or each.piece.position < edge.stubbed:
                 whole = _on_step(taken[:at], step, start)
                 break
     return [Kept(each.piece, each.piece.messages) for each in taken[:whole]] + taken[whole:]

@@ -6,16 +6,18 @@ from dataclasses import replace
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.conventions.text import json_from_stored, json_to_stored
 from langchain_hivemem.database import Database, Location, Transaction, erasures
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.history import queries, user_data
 from langchain_hivemem.history.access import Caller
 from langchain_hivemem.history.conversation import Conversation
+from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.encoding import decode, encode
 from langchain_hivemem.history.fitting import fit
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.queries import SessionRow
+from langchain_hivemem.messages.conversion import Converted
 from langchain_hivemem.messages.images import without_images
 
 _PAGE = 32
@@ -30,14 +32,13 @@ class StoredSession:
         *,
         user_id: str | None,
         retention: int | None,
-        clock: Clock,
     ) -> None:
         self._session_id = session_id
         self._lock = queries.lock_name(session_id)
         self._options = options
         self._user_id = user_id
         self._retention = retention
-        self._clock = clock
+        self._clock = options.clock
         self._began: int | None = None
         self._database = Database(location)
 
@@ -66,11 +67,17 @@ class StoredSession:
         with self._database.read() as tx:
             session = self._find(tx, caller)
             first = None if since is None else queries.first_since(tx, session, since)
+        cut = Cut.read(json_from_stored(session.summary) if session.summary else None)
         try:
             conversation = Conversation.whole(_Pages(self._database, session))
-            return fit(conversation.from_turn_of(first), self._options).messages
+            window = fit(conversation.from_turn_of(first), self._options, cut=cut)
         except _Cleared:
-            return fit(Conversation.whole([]), self._options).messages
+            return fit(Conversation.whole(Converted([])), self._options).messages
+        # Stored messages never move, and a reader with a larger window has no use for a summary.
+        if window.cut not in (cut, Cut()):
+            with self._database.write(self._lock) as tx:
+                queries.save_summary(tx, session, json_to_stored(window.cut.plain()))
+        return window.messages
 
     def transcript(self) -> list[BaseMessage]:
         caller = Caller.current(self._user_id)

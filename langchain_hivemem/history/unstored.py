@@ -3,14 +3,16 @@
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from langchain_core.messages import BaseMessage
 
+from langchain_hivemem.history.budget import BudgetError
 from langchain_hivemem.history.conversation import Conversation
+from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.fitting import fit
 from langchain_hivemem.history.options import WindowOptions
-from langchain_hivemem.history.selection import BudgetError
+from langchain_hivemem.messages.conversion import Converted
 from langchain_hivemem.messages.images import without_images
 
 
@@ -20,12 +22,14 @@ class _Held:
     times: tuple[int, ...] = ()
     leading: int | None = None
     """Set once messages are let go: a system message that is then first was not always first."""
+    cut: Cut = field(default_factory=Cut)
 
     def conversation(self, since: int | None) -> Conversation:
+        messages = Converted(self.messages)
         if self.leading is None:
-            conversation = Conversation.whole(self.messages)
+            conversation = Conversation.whole(messages)
         else:
-            conversation = Conversation(self.messages, self.leading, self.leading, is_cut=True)
+            conversation = Conversation(messages, self.leading, self.leading, is_cut=True)
         if since is None:
             return conversation
         recent = (position for position, time in enumerate(self.times) if time >= since)
@@ -54,12 +58,18 @@ class UnstoredSession:
             held = self._held
             times = held.times + (now,) * len(messages)
             held = replace(held, messages=(*held.messages, *messages), times=times)
-            with suppress(BudgetError):  # Reading reports it. Adding must not lose the message.
-                held = held.within_window(self._options, since)
+            # A summary refers to its messages by position, so with one they all stay.
+            if not self._options.is_steady:
+                with suppress(BudgetError):  # Reading reports it. Adding must not lose the message.
+                    held = held.within_window(self._options, since)
             self._held = held
 
     def window(self, since: int | None) -> list[BaseMessage]:
-        return fit(self._held.conversation(since), self._options).messages
+        with self._lock:
+            held = self._held
+            window = fit(held.conversation(since), self._options, cut=held.cut)
+            self._held = replace(held, cut=window.cut)
+        return window.messages
 
     def transcript(self) -> list[BaseMessage]:
         return list(self._held.messages)

@@ -1,17 +1,20 @@
 """`MessageWindow`."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig
 
+from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.history.fitting import trim
 from langchain_hivemem.history.options import WindowOptions
+from langchain_hivemem.history.tracking import RecentCuts
 from langchain_hivemem.messages.conversion import as_messages
 from langchain_hivemem.messages.counting import TokenCounter
+from langchain_hivemem.messages.llm import ChatModel, chat_model
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -33,10 +36,12 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         keep_images: False leaves a placeholder for every image.
         max_images: Keep only this many of the newest images.
         max_image_side: Scale inline images down to this many pixels.
-        start_on: With "human", a window that was cut begins with a human message. With None, it
-            may begin with a plain AI message too.
+        start_on: With "human", a window begins with a human message. With None, it may begin
+            with a plain AI message too.
         step: Drop old messages this many at a time, so that providers' prompt caches hit.
         token_counter: A model's name, or a function from a list of messages to a count.
+        summarizer: A chat model or its name. What the window drops is summarized, and the summary
+            follows the system messages. Cuts are then rare and deep, whatever `step` is.
 
     Example:
         chain = prompt | MessageWindow(max_tokens=8000) | model
@@ -54,6 +59,7 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         start_on: Literal["human"] | None = "human",
         step: int = 1,
         token_counter: str | TokenCounter | None = None,
+        summarizer: ChatModel | str | None = None,
     ) -> None:
         self._options = WindowOptions(
             capacity=capacity,
@@ -65,7 +71,9 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
             start_on=start_on,
             step=step,
             token_counter=token_counter,
+            summarizer=chat_model(summarizer, "summarizer"),
         )
+        self._recent = RecentCuts()
 
     def invoke(
         self, input: WindowInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -75,7 +83,9 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         Example:
             model.invoke(MessageWindow(capacity=20).invoke(messages))
         """
-        return self._call_with_config(lambda given: trim(given, self._options), input, config)
+        return self._call_with_config(
+            lambda given: trim(given, self._options, recent=self._recent).messages, input, config
+        )
 
     def middleware(self) -> "AgentMiddleware[Any, Any, Any]":
         """Return middleware that trims what the model sees. The graph's state stays whole.
@@ -87,9 +97,21 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         """
         from langchain_hivemem.history.middleware import MessageWindowMiddleware
 
-        return MessageWindowMiddleware(self._options)
+        return MessageWindowMiddleware(self._options, self._recent)
 
     def __repr__(self) -> str:
-        values = ((option, getattr(self._options, option.name)) for option in fields(WindowOptions))
+        options = (option for option in fields(WindowOptions) if option.repr)
+        values = ((option, getattr(self._options, option.name)) for option in options)
         given = (f"{option.name}={value!r}" for option, value in values if value != option.default)
         return f"MessageWindow({', '.join(given)})"
+
+
+def for_hive(window: MessageWindow, llm: ChatModel | None, clock: Clock) -> MessageWindow:
+    """Return a copy of a window that cuts rarely and deeply, and reports on each prompt.
+
+    It summarizes with `llm` unless it has a summarizer. A `step` of the user's is left to work.
+    """
+    options, steady = window._options, MessageWindow()
+    summarizer = llm if options.summarizer is None else options.summarizer
+    steady._options = replace(options, summarizer=summarizer, is_under_hive=True, clock=clock)
+    return steady

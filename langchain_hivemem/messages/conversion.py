@@ -1,12 +1,22 @@
 """Reading messages in any form that LangChain takes."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice, takewhile
 from typing import Any
 
-from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    BaseMessage,
+    RemoveMessage,
+    ToolMessage,
+    convert_to_messages,
+)
 from langchain_core.prompt_values import PromptValue
 
 from langchain_hivemem.errors import ArgumentError
+
+_REPLIES = frozenset({AIMessage, AIMessageChunk, ToolMessage})
 
 
 class Converted:
@@ -41,6 +51,11 @@ class Converted:
                 f"{self._name}[{position}] is a RemoveMessage, which only a graph's state takes"
             )
         return message
+
+    def before_replies(self, position: int) -> int:
+        """Return the last position up to `position` that may hold no AI or tool message, or -1."""
+        backward = islice(reversed(self._given), len(self) - 1 - position, None)
+        return position - len(list(takewhile(_REPLIES.__contains__, map(type, backward))))
 
 
 def as_messages(given: object, name: str = "messages") -> list[BaseMessage]:

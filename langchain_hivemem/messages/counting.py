@@ -92,6 +92,10 @@ def is_attachment(block: object) -> TypeGuard[Block]:
     match block:
         case {"type": "document", "source": {"type": "text" | "content"}}:
             return False
+        case {"document": {"source": {"text": _} | {"content": _}}}:
+            return False
+        case {"document": {"source": _}} | {"video": {"source": _}} | {"audio": {"source": _}}:
+            return True
         case {"type": "file" | "input_file" | "document" | "media" | "file_data"}:
             return not is_image(block)
         case {"type": "audio" | "input_audio" | "video"}:
@@ -125,15 +129,31 @@ def _content_parts(content: object, call_ids: list[str]) -> Iterator[str | int |
         case dict() if is_image(content):
             yield content
         case dict() if is_attachment(content):
-            size = len(inline_payload(content) or as_json(content))
+            payload = inline_payload(content) or as_json(content)
+            size = len(payload) * 4 // 3 if isinstance(payload, bytes) else len(payload)
             yield _PER_ATTACHMENT + size // _ATTACHMENT_CHARACTERS_PER_TOKEN
         case {"content": list(inner)} | {"type": "non_standard", "value": inner}:
             yield from _content_parts(inner, call_ids)
         case dict() if not _repeats_call(content, call_ids):
-            yield as_json({key: content[key] for key in content if key not in _UNSENT_KEYS})
+            nested: list[Block] = []
+            sent = {key: content[key] for key in content if key not in _UNSENT_KEYS}
+            yield as_json(_without_nested(sent, nested))
+            yield from _content_parts(nested, call_ids)
             hidden = {**content, **(content.get("extras") or {})}
             size = sum(len(hidden.get(key) or "") for key in _ENCRYPTED_KEYS)
             yield size // _ENCRYPTED_CHARACTERS_PER_TOKEN
+
+
+def _without_nested(value: object, nested: list[Block]) -> object:
+    """Move the documents and images inside a block, such as a fetched page's, to `nested`."""
+    if isinstance(value, list):
+        return [_without_nested(item, nested) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if is_attachment(value) or is_image(value):
+        nested.append(value)
+        return None
+    return {key: _without_nested(item, nested) for key, item in value.items()}
 
 
 def _repeats_call(block: Block, call_ids: list[str]) -> bool:

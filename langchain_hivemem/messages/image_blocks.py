@@ -15,12 +15,14 @@ Block = dict[str, Any]
 
 MAX_BYTES = 32 * 2**20
 MAX_PIXELS = 64_000_000
+# As base64 this is 5 MB, the most that Claude takes on Bedrock and Vertex.
+MAX_SENT_BYTES = 3_750_000
 
 _ACCEPTED = {"PNG": "image/png", "JPEG": "image/jpeg", "WEBP": "image/webp", "GIF": "image/gif"}
 _MEDIA_TYPE_KEYS = ("mime_type", "mimeType", "media_type")
 # The keys that lead to inline data, in OpenAI's, LangChain's, Anthropic's, Gemini's, MCP's and
 # Bedrock's blocks.
-_WRAPPERS = ("image_url", "source", "image", "value")
+_WRAPPERS = ("image_url", "source", "image", "value", "document", "video", "audio")
 _URLS = ("image_url", "url")
 _PAYLOADS = ("base64", "data", "bytes", "result")
 
@@ -92,8 +94,8 @@ def with_picture(block: Mapping[str, Any], picture: Picture) -> Block:
     return changed
 
 
-def scale_down(data: bytes, max_side: int) -> Picture | None:
-    """Return the picture in `data`, with no side longer than `max_side`.
+def scale_down(data: bytes, max_side: int, max_bytes: int = MAX_BYTES) -> Picture | None:
+    """Return the picture in `data`, in at most `max_bytes` and with no side over `max_side`.
 
     Its bytes are `data` itself if they will do. Return None if `data` is no whole image, or is
     past `MAX_BYTES` or `MAX_PIXELS`.
@@ -104,8 +106,8 @@ def scale_down(data: bytes, max_side: int) -> Picture | None:
         with _open(data) as image:
             if image.width * image.height > MAX_PIXELS:
                 return None
-            if max(image.size) > max_side or image.format not in _ACCEPTED:
-                return _redrawn(image, max_side)
+            if max(image.size) > max_side or len(data) > max_bytes or image.format not in _ACCEPTED:
+                return _redrawn(image, max_side, max_bytes)
             picture = Picture(data, _ACCEPTED[image.format], *image.size)
             image.draft(None, (1, 1))  # A JPEG can prove itself whole at an eighth of its size.
             image.load()
@@ -127,18 +129,39 @@ def _open(data: bytes) -> "ImageFile":
     raise ValueError("not an image")
 
 
-def _redrawn(image: "Image", max_side: int) -> Picture:
+def _redrawn(image: "Image", max_side: int, max_bytes: int) -> Picture:
     from PIL import ImageOps
 
-    kind = "JPEG" if image.format in ("JPEG", "MPO") else "PNG"
+    is_photo = image.format in ("JPEG", "MPO", "WEBP", "AVIF")
     image.draft(None, (max_side, max_side))
     # The copy has no EXIF data, so a photo's rotation goes into its pixels.
-    upright = ImageOps.exif_transpose(image)
+    upright = _in_eight_bits(ImageOps.exif_transpose(image))
     scaled = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
     scaled.thumbnail((max_side, max_side))
-    out = io.BytesIO()
-    scaled.save(out, kind, quality=85)
-    return Picture(out.getvalue(), _ACCEPTED[kind], *scaled.size)
+    if scaled.mode == "RGBA" and scaled.getchannel("A").getextrema() == (255, 255):
+        scaled = scaled.convert("RGB")
+    lossy = "WEBP" if scaled.mode == "RGBA" else "JPEG"
+    kind = lossy if is_photo else "PNG"
+    while True:
+        out = io.BytesIO()
+        scaled.save(out, kind, quality=85)
+        if out.tell() <= max_bytes or max(scaled.size) == 1:
+            return Picture(out.getvalue(), _ACCEPTED[kind], *scaled.size)
+        if kind == lossy:
+            side = max(1, int(max(scaled.size) * 0.95 * (max_bytes / out.tell()) ** 0.5))
+            scaled.thumbnail((side, side))
+        kind = lossy
+
+
+def _in_eight_bits(image: "Image") -> "Image":
+    """Scale deep grey levels down. Pillow's own conversion turns all above 255 white."""
+    if image.mode[0] not in "IF":
+        return image
+    levels = image.convert("F")
+    brightest: Any = levels.getextrema()[1]
+    usual = (65_535,) if image.mode.startswith("I;16") else (1, 255, 65_535)
+    white = next((level for level in usual if brightest <= level), brightest)
+    return levels.point(lambda level: level * (255 / white) + 0.5).convert("L")
 
 
 def _holds_data(key: str, value: object) -> bool:

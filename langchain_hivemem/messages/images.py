@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from langchain_core.messages import (
@@ -16,12 +16,17 @@ from langchain_core.messages import (
 
 from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.messages.conversion import as_messages
-from langchain_hivemem.messages.image_blocks import Block, is_image
+from langchain_hivemem.messages.image_blocks import MAX_SENT_BYTES, Block, is_image
 from langchain_hivemem.messages.reasoning import unbound
-from langchain_hivemem.messages.turns import TOOL_IMAGES
+from langchain_hivemem.messages.server_tools import waiting_calls
+from langchain_hivemem.messages.turns import TOOL_IMAGES, changes_tools
 
 # The largest square that OpenAI takes (30,000 patches of 32 pixels); Claude takes 8,000.
 LARGEST_SIDE = 5472
+# In a request with more images than this, Claude takes none with a longer side.
+_MANY_IMAGES, _SIDE_OF_MANY = 20, 2000
+# As base64 this is under 20 MB, the smallest of the providers' limits on a request.
+_MAX_REQUEST_BYTES = 14_000_000
 
 _PRUNED = "[Image removed.]"
 _UNREADABLE = "[Image removed: it is damaged, too large or of an unknown format.]"
@@ -98,12 +103,40 @@ def prepared(messages: Sequence[BaseMessage], prune: int, max_side: int) -> list
     return _moved_after_results([limit(message) for message in messages])
 
 
+def within_request_limits(messages: list[BaseMessage], max_side: int) -> list[BaseMessage]:
+    """Scale prepared images down further, if a request has too many or too large ones."""
+    blocks = [block for message in messages for block in _images_in(message.content)]
+    sizes = [
+        len(payload) * 3 // 4 if isinstance(payload, str) else len(payload)
+        for payload in filter(None, map(image_blocks.inline_payload, blocks))
+    ]
+    side = min(max_side, _SIDE_OF_MANY) if len(blocks) > _MANY_IMAGES else max_side
+    max_bytes = MAX_SENT_BYTES
+    # By halves, so that one more image seldom changes the others.
+    while sum(min(size, max_bytes) for size in sizes) > _MAX_REQUEST_BYTES:
+        max_bytes //= 2
+    if (side, max_bytes) == (max_side, MAX_SENT_BYTES):
+        return messages
+    return [
+        # OpenAI's computer tool clicks on the pixels of the screen that it was sent.
+        each
+        if _is_screen(each)
+        else _rewritten(each, partial(_sendable, each, max_side=side, max_bytes=max_bytes))
+        for each in messages
+    ]
+
+
 def _moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:
-    """Move the tools' images to a human message: OpenAI takes none in a tool's message."""
+    """Move the tools' images to a human message: OpenAI takes none in a tool's message.
+
+    Claude takes them there, and takes nothing but results while one of its server tools waits.
+    """
     messages: list[BaseMessage] = []
     shown: list[str | Block] = []
     for message in exchange:
-        if isinstance(message, ToolMessage) and not _is_screen(message):
+        if isinstance(message, ToolMessage) and not (
+            _is_screen(message) or waiting_calls(messages)
+        ):
             blocks = message.content if isinstance(message.content, list) else []
             if found := [block for block in blocks if is_image(block)]:
                 source = f"{message.name or 'a tool'} (call {message.tool_call_id})"
@@ -112,13 +145,17 @@ def _moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:
                 message = message.model_copy(update={"content": content})
         messages.append(message)
     if shown:
-        messages.append(add_notification_metadata(HumanMessage(shown, id=None), source=TOOL_IMAGES))
+        end = len(messages)
+        while changes_tools(messages[end - 1]):  # Claude takes none before a human message.
+            end -= 1
+        carrier = add_notification_metadata(HumanMessage(shown, id=None), source=TOOL_IMAGES)
+        messages.insert(end, carrier)
     return messages
 
 
 def size_of(block: Block) -> tuple[int, int] | None:
     """Return the width and height of an inline image that can be read."""
-    examined = _examine(block, LARGEST_SIDE)
+    examined = _examine(block, LARGEST_SIDE, MAX_SENT_BYTES)
     return examined.size if examined else None
 
 
@@ -142,25 +179,27 @@ def _placeholder(message: BaseMessage, block: Block, text: str) -> Block:
     return _text(text)
 
 
-def _sendable(message: BaseMessage, block: Block, max_side: int) -> Block:
+def _sendable(
+    message: BaseMessage, block: Block, max_side: int, max_bytes: int = MAX_SENT_BYTES
+) -> Block:
     if image_blocks.inline_payload(block) is None:
         return block
-    examined = _examine(block, max_side)
+    examined = _examine(block, max_side, max_bytes)
     if examined is None:
         return _placeholder(message, block, _UNREADABLE)
     return deepcopy(examined.mended) or block
 
 
-def _examine(block: Block, max_side: int) -> _Examined | None:
+def _examine(block: Block, max_side: int, max_bytes: int) -> _Examined | None:
     # An agent sends the same images with every call, and decoding one takes milliseconds.
-    memo = _memo(_hash(block), max_side)
+    memo = _memo(_hash(block), max_side, max_bytes)
     if not memo:
-        memo.append(_read(block, max_side))
+        memo.append(_read(block, max_side, max_bytes))
     return memo[0]
 
 
-@lru_cache(maxsize=128)
-def _memo(block_hash: int, max_side: int) -> list[_Examined | None]:
+@lru_cache(maxsize=256)
+def _memo(block_hash: int, max_side: int, max_bytes: int) -> list[_Examined | None]:
     """Return the place for one block's result. Keyed by hash, the cache holds no original."""
     return []
 
@@ -171,9 +210,9 @@ def _hash(value: object) -> int:
     return hash(value if isinstance(value, str | bytes) else repr(value))
 
 
-def _read(block: Block, max_side: int) -> _Examined | None:
-    picture = image_blocks.scale_down(image_blocks.inline_bytes(block) or b"", max_side)
-    if picture is None or len(picture.data) > image_blocks.MAX_BYTES:
+def _read(block: Block, max_side: int, max_bytes: int) -> _Examined | None:
+    picture = image_blocks.scale_down(image_blocks.inline_bytes(block) or b"", max_side, max_bytes)
+    if picture is None:
         return None
     mended = image_blocks.with_picture(block, picture)
     return _Examined((picture.width, picture.height), None if mended == block else mended)

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 from langchain_core.messages import AIMessage, BaseMessage, FunctionMessage, ToolMessage
 
-from langchain_hivemem.messages.turns import answered_calls, carries_tool_images
+from langchain_hivemem.messages.turns import (
+    answered_calls,
+    carries_tool_images,
+    changes_tools,
+    is_system,
+)
 
 NO_RESULT = "[This call was interrupted and returned no result.]"
 
@@ -14,7 +19,10 @@ Numbered = tuple[int, BaseMessage]
 
 @dataclass(frozen=True)
 class Group:
-    """Messages that stay or go together: a tool call with its results, or one other message."""
+    """Messages that stay or go together: a tool call with its results, or one other message.
+
+    A change of tools ends the group before it.
+    """
 
     messages: list[BaseMessage]
     positions: list[int]
@@ -36,15 +44,22 @@ def groups_backward(newest_first: Iterable[Numbered], *, closed: bool = False) -
     """Repair a conversation from its end, reading only as far back as the caller goes."""
     results: list[Numbered] = []
     followers: list[Numbered] = []
+    changes: list[Numbered] = []
     for position, message in newest_first:
         if answered_calls(message):
             results.append((position, message))
         elif carries_tool_images(message) or isinstance(message, FunctionMessage):
             followers.insert(0, (position, message))
+        elif changes_tools(message):
+            changes.insert(0, (position, message))
         elif isinstance(message, AIMessage) and _makes_calls(message):
             call = _with_call_ids(message, position) if closed else message
-            yield _exchange((position, call), results, followers, closed=closed)
-            followers = []
+            yield _exchange((position, call), results, followers + changes, closed=closed)
+            followers, changes = [], []
+        elif changes and not is_system(message):
+            numbered = [(position, message), *changes]
+            yield Group([each for _, each in numbered], [at for at, _ in numbered])
+            followers, changes = [], []
         else:
             yield Group([message], [position])
             followers = []

@@ -12,6 +12,10 @@ from langchain_core.messages import (
 
 # The `lc_source` of the human message in which a window shows the images that tools returned.
 TOOL_IMAGES = "hivemem_tool_images"
+# That of a human message that stands for earlier ones, from LangChain, deepagents or a window.
+SUMMARY = "summarization"
+
+_TOOL_CHANGES = ("tool_addition", "tool_removal", "additional_tools")
 
 
 def starts_turn(message: BaseMessage) -> bool:
@@ -37,6 +41,19 @@ def is_system(message: BaseMessage) -> bool:
     if isinstance(message, ChatMessage):
         return message.role in ("system", "developer")
     return isinstance(message, SystemMessage)
+
+
+def is_summary(message: BaseMessage) -> bool:
+    """Say whether a model wrote this in place of earlier messages, so that nobody said it."""
+    return message.additional_kwargs.get("lc_source") == SUMMARY
+
+
+def changes_tools(message: BaseMessage) -> bool:
+    """Say whether this is a system message that adds or removes tools from its place on."""
+    return is_system(message) and any(
+        isinstance(block, dict) and block.get("type") in _TOOL_CHANGES
+        for block in (message.content if isinstance(message.content, list) else ())
+    )
 
 
 def carries_tool_images(message: BaseMessage) -> bool:

@@ -11,9 +11,12 @@ from langchain_core.messages import (
 )
 from langchain_core.prompts import ChatPromptTemplate
 
-from langchain_hivemem import HiveMemError, MessageWindow
+from langchain_hivemem import HiveChatMessageHistory, HiveMemError, MessageWindow
+from langchain_hivemem.history import conversation
+from langchain_hivemem.history.pieces import opening
 from langchain_hivemem.messages.images import size_of
 from langchain_hivemem.messages.repair import NO_RESULT
+from langchain_hivemem.messages.turns import starts_turn
 from tests.history.samples import calling, chat, exchange, image, replayed, texts
 from tests.support.models import ScriptedModel
 from tests.support.processes import run_python
@@ -22,7 +25,8 @@ from tests.support.processes import run_python
 def test_a_conversation_that_fits_is_left_as_it_is():
     messages = [SystemMessage("s"), AIMessage("Hello"), HumanMessage("q"), *exchange("a")]
 
-    assert MessageWindow(capacity=5, max_tokens=100).invoke(messages) == messages
+    assert MessageWindow(capacity=5, max_tokens=100, start_on=None).invoke(messages) == messages
+    assert MessageWindow(capacity=3, max_tokens=100).invoke(messages[2:]) == messages[2:]
 
 
 def test_capacity_counts_preserved_messages():
@@ -83,7 +87,9 @@ def test_a_preserved_task_serves_as_the_question():
 
 def test_a_window_is_empty_only_when_its_input_is():
     assert MessageWindow(capacity=1).invoke([]) == []
-    assert MessageWindow(capacity=1).invoke([AIMessage("a"), AIMessage("b")]) == [AIMessage("b")]
+    replies = [AIMessage("a"), AIMessage("b")]
+    assert MessageWindow(capacity=1, start_on=None).invoke(replies) == [AIMessage("b")]
+    assert texts(MessageWindow(capacity=1).invoke(replies)) == [opening().text, "b"]
     assert MessageWindow().invoke([ToolMessage("r", tool_call_id="a")])[0].type == "human"
 
 
@@ -187,6 +193,33 @@ def test_a_window_reads_only_the_ends_of_a_long_history():
     messages = [*chat(1), *[object()] * 10_000, *chat(10)]
 
     assert MessageWindow(capacity=4).invoke(messages) == messages[-4:]
+
+
+@pytest.mark.parametrize("later", [[], ["next"]], ids=["newest turn", "older turn"])
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_window_reads_only_the_ends_of_a_long_turn(later, stored, monkeypatch):
+    replies = [AIMessage(f"a{n}") for n in range(1000)]
+    messages = ["q", *replies[:500], SystemMessage("s"), *replies[500:], *later]
+    history = HiveChatMessageHistory("s", ":memory:", capacity=10)
+    history.add_messages(messages if stored else [])
+    read = []
+    monkeypatch.setattr(conversation, "starts_turn", lambda m: read.append(m) or starts_turn(m))
+
+    window = (
+        history.messages if stored else MessageWindow(capacity=10, start_on=None).invoke(messages)
+    )
+
+    assert texts(window) == ["s", *["q"][len(later) :], *texts(replies[-8:]), *later]
+    assert 0 < len(read) < 200
+
+
+def test_a_long_turn_that_fits_is_kept_whole():
+    calls = calling(*map(str, range(100)))
+    results = [ToolMessage("r", tool_call_id=str(n)) for n in range(100)]
+    turn = [HumanMessage("q"), *(AIMessage(f"a{n}") for n in range(300)), calls, *results]
+
+    assert MessageWindow().invoke(turn * 2) == turn * 2
+    assert MessageWindow(capacity=1).invoke(turn) == [turn[0], calls, *results]
 
 
 async def test_a_window_sits_between_a_prompt_and_a_model():

@@ -1,0 +1,314 @@
+import re
+from copy import deepcopy
+
+import pytest
+from hypothesis import given, settings
+from langchain.agents import create_agent
+from langchain.agents.middleware import SummarizationMiddleware
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage
+from langgraph.checkpoint.memory import InMemorySaver
+
+from langchain_hivemem import HiveChatMessageHistory, HiveMemError, HiveSaver, MessageWindow
+from langchain_hivemem.messages.turns import is_summary
+from tests.history.conversations import conversations, options
+from tests.history.samples import HANDLE, count_message_tokens, exchange, replayed, texts, words
+from tests.history.test_properties import assert_ordered, newest_calls, question
+from tests.support.files import files_holding
+from tests.support.models import ScriptedModel
+
+THREAD = {"configurable": {"thread_id": "1"}}
+
+
+def facts(messages):
+    return re.findall(r"fact[a-z]*\d+", " ".join(texts(messages)))
+
+
+def summarizer():
+    """A model that keeps every fact, and nothing else."""
+    return ScriptedModel(script=lambda prompt: f"<summary> {' '.join(facts(prompt))}")
+
+
+def said(number):
+    return f"fact{number} {words(30)}"
+
+
+def turns(numbers):
+    return [each for n in numbers for each in (HumanMessage(said(n)), AIMessage(words(20)))]
+
+
+def all_facts(count):
+    return {f"fact{number}" for number in range(count)}
+
+
+def agent_on(saver, llm, *middleware, **options):
+    model = ScriptedModel(script=lambda _: words(20))
+    window = MessageWindow(summarizer=llm, **options or {"max_tokens": 800})
+    middleware = [*middleware, window.middleware()]
+    return create_agent(model, system_prompt="s", middleware=middleware, checkpointer=saver), model
+
+
+@pytest.fixture(params=["runnable", "agent", "thread", "unstored", "stored"])
+def talk(request, folder):
+    """Makes a function from a question to the prompt. What is stored has a new window each time."""
+
+    def start(llm, **options):
+        messages, saver = [], InMemorySaver() if request.param == "thread" else None
+        window = MessageWindow(summarizer=llm, **options)
+        unstored, stateless = HiveChatMessageHistory(window=window), agent_on(None, llm, **options)
+
+        def ask(text):
+            messages.extend([HumanMessage(text), AIMessage(words(20))])
+            if request.param == "runnable":
+                return window.invoke(messages[:-1])
+            if request.param in ("agent", "thread"):
+                agent, model = agent_on(saver, llm, **options) if saver else stateless
+                given = [(each.type, each.text) for each in messages[-2 if saver else 0 : -1]]
+                agent.invoke({"messages": given}, THREAD)
+                return model.prompts[-1][1:]
+            anew = MessageWindow(summarizer=llm, **options)
+            is_stored = request.param == "stored"
+            history = HiveChatMessageHistory("s", folder, window=anew) if is_stored else unstored
+            history.add_message(messages[-2])
+            prompt = history.messages
+            history.add_message(messages[-1])
+            assert history.transcript() == messages
+            return prompt
+
+        return ask
+
+    return start
+
+
+@pytest.mark.parametrize("limit", [{"max_tokens": 800}, {"capacity": 24}])
+def test_nothing_leaves_the_window_unsummarized_and_nothing_is_read_twice(talk, limit):
+    llm = summarizer()
+    ask = talk(llm, **limit)
+
+    for number in range(30):
+        prompt = ask(said(number))
+        assert set(facts(prompt)) == all_facts(number + 1)
+        assert count_message_tokens(prompt) <= limit.get("max_tokens", 9999)
+        assert len(prompt) <= limit.get("capacity", 99)
+
+    read = facts(prompt[1] for prompt in llm.prompts)
+    assert len(read) == len(set(read))
+    assert 1 < len(llm.prompts) <= 3
+    assert [is_summary(message) for message in prompt[:2]] == [True, False]
+
+
+@pytest.mark.parametrize("failure", [RuntimeError("quota"), " \n"])
+def test_a_failing_summarizer_costs_no_reply_and_loses_nothing(talk, failure, caplog):
+    def fail(prompt):
+        if isinstance(failure, Exception):
+            raise failure
+        return failure
+
+    llm = summarizer()
+    working, llm.script = llm.script, fail
+    ask = talk(llm, max_tokens=400)
+    for number in range(9):
+        prompt = ask(said(number))
+    assert count_message_tokens(prompt) > 330
+    assert not any(map(is_summary, prompt))
+    assert "gave no summary" in caplog.text
+
+    llm.script = working
+    assert set(facts(ask(said(9)))) == all_facts(10)
+
+
+def test_the_summary_follows_the_system_messages_and_is_dated(clock):
+    window = MessageWindow(max_tokens=400, summarizer=summarizer())
+    history = HiveChatMessageHistory(window=window, preserve=[("system", "p")], clock=clock)
+    history.add_messages([SystemMessage("s"), *turns(range(10))])
+
+    first, second, summary, *_ = history.messages
+
+    assert texts([first, second]) == ["p", "s"]
+    assert "Up to 2026-03-02:\n<summary> fact0" in summary.text
+
+
+def test_a_long_history_is_read_whole_in_pieces():
+    llm = summarizer()
+    huge = HumanMessage(f"{words(9000)} fact400 {words(9000)} fact401")
+
+    window = MessageWindow(max_tokens=8000, summarizer=llm).invoke([huge, *turns(range(400)), "q"])
+
+    assert set(facts(window)) == all_facts(402)
+    assert max(len(prompt[1].text) for prompt in llm.prompts) <= 24_000
+
+
+def test_a_piece_that_the_summarizer_refuses_does_not_hold_up_the_others():
+    llm = ScriptedModel(script=lambda p: "" if "fact0" in facts(p) else " ".join(facts(p)[:2]))
+    window, messages = MessageWindow(max_tokens=800, summarizer=llm), turns(range(200))
+
+    assert is_summary(window.invoke(messages)[0])
+    before = len(llm.prompts)
+    window.invoke([*messages, "q"])
+    assert len(llm.prompts) == before + 1
+
+
+@pytest.mark.parametrize("reply", [lambda prompt: words(60), lambda prompt: prompt[1].text])
+def test_sections_are_condensed_when_they_outgrow_their_share(reply):
+    llm = ScriptedModel(script=reply)
+    window = MessageWindow(max_tokens=800, summarizer=llm)
+
+    prompts = [window.invoke(turns(range(count))) for count in range(20, 100, 2)]
+
+    assert max(count_message_tokens(prompt[:1]) for prompt in prompts) <= 215
+    assert any("Merge" in prompt[0].text for prompt in llm.prompts)
+    assert sum(len(prompt[1].text) for prompt in llm.prompts) < 3 * len(
+        str(texts(turns(range(100))))
+    )
+
+
+def test_a_result_is_summarized_when_it_becomes_a_stub_and_its_handle_is_kept():
+    window = MessageWindow(max_tokens=600, summarizer=summarizer())
+    messages = ["q", *exchange("a", f"{words(900)} fact99 {HANDLE}"), AIMessage("a"), "next"]
+
+    stubbed, dropped = window.invoke(messages), window.invoke([*messages, *turns(range(40))])
+
+    assert "Old tool result removed" in stubbed[3].text
+    assert facts(stubbed[:1]) == ["fact99"]
+    assert HANDLE in dropped[0].text
+
+
+def test_a_long_tool_loop_is_summarized_beside_its_question():
+    llm = summarizer()
+    window, messages = MessageWindow(max_tokens=800, summarizer=llm), [HumanMessage("task")]
+
+    for number in range(40):
+        messages += exchange(f"c{number}", said(number))
+        prompt = window.invoke(messages)
+        assert set(facts(prompt)) == all_facts(number + 1)
+        assert messages[0] in prompt
+
+    assert len(llm.prompts) <= 5
+
+
+def test_replayed_turns_are_left_to_search():
+    llm = summarizer()
+    window, earlier = MessageWindow(max_tokens=400, summarizer=llm), replayed(turns(range(20)), 1)
+
+    assert not any(map(is_summary, window.invoke([*earlier, "q"])))
+    assert llm.prompts == []
+    assert facts(window.invoke([*earlier, *turns(range(20, 40))]))[0] == "fact20"
+
+
+def test_the_summary_follows_an_edit_a_removal_and_a_fork(folder):
+    llm = summarizer()
+    agent, model = agent_on(HiveSaver(folder), llm)
+
+    def ask(messages, config=THREAD):
+        state = agent.invoke({"messages": messages}, config)
+        return set(facts(model.prompts[-1])), state["messages"]
+
+    ask([*turns(range(20)), "q"])
+    early = agent.get_state(THREAD).config
+    _, messages = ask([*turns(range(20, 40)), "q"])
+    llm.prompts.clear()
+
+    edited = HumanMessage("factnew1", id=messages[2].id)
+    seen, _ = ask([edited, RemoveMessage(messages[4].id), "q"])
+    assert seen == all_facts(40) - {"fact1", "fact2"} | {"factnew1"}
+    assert "fact25" not in facts(prompt[1] for prompt in llm.prompts)
+
+    seen, _ = ask([*turns(range(50, 70)), "q"], early)
+    assert seen == all_facts(20) | (all_facts(70) - all_facts(50))
+
+
+def test_turns_that_lookback_leaves_behind_leave_the_summary(folder, clock):
+    saver = HiveSaver(folder, lookback_days=1, history_key="k", clock=clock)
+    agent, model = agent_on(saver, summarizer())
+    window = MessageWindow(max_tokens=800, summarizer=summarizer())
+    history = HiveChatMessageHistory("s", folder, window=window, lookback_days=1, clock=clock)
+
+    for day in range(3):
+        today = [*turns(range(day * 15, day * 15 + 15)), "q"]
+        agent.invoke({"messages": today}, THREAD)
+        history.add_messages(today)
+        expected = all_facts(day * 15 + 15) - all_facts(day * 15 - 15)
+        assert set(facts(model.prompts[-1])) == set(facts(history.messages)) == expected
+        clock.advance(days=1)
+
+
+def test_a_threads_summary_is_not_in_its_messages_or_its_stream_and_goes_with_it(folder):
+    saver = HiveSaver(folder)
+    agent, model = agent_on(saver, summarizer())
+
+    given = {"messages": [*turns(range(20)), "q"]}
+    streamed = [message for message, _ in agent.stream(given, THREAD, stream_mode="messages")]
+
+    assert is_summary(model.prompts[0][1])
+    assert texts(streamed) == [words(20)]
+    assert "<summary>" not in str(saver.messages("1"))
+    saver.delete_thread("1")
+    agent.invoke({"messages": ["q"]}, THREAD)
+    assert texts(model.prompts[-1]) == ["s", "q"]
+
+
+def test_a_historys_summary_outlasts_a_restart_and_goes_with_it(location, folder):
+    llm = summarizer()
+
+    def history():
+        window = MessageWindow(max_tokens=400, summarizer=llm)
+        return HiveChatMessageHistory("s", location, window=window)
+
+    history().add_messages(turns(range(20)))
+    assert history().messages == history().messages
+    assert len(llm.prompts) == 1
+
+    history().clear()
+    assert history().messages == []
+    assert location != folder or files_holding(folder, "<summary>") == []
+
+
+def test_one_window_keeps_conversations_that_begin_alike_apart():
+    window = deepcopy(MessageWindow(max_tokens=400, summarizer=summarizer()))
+
+    window.invoke(["Hello", *turns(range(10))])
+
+    assert facts(window.invoke(["Hello", *turns(range(10, 20))]))[0] == "fact10"
+
+
+def test_langchains_own_summary_stays_in_the_window():
+    theirs = SummarizationMiddleware(summarizer(), trigger=("messages", 20), keep=("messages", 8))
+    agent, model = agent_on(InMemorySaver(), None, theirs, max_tokens=400)
+
+    for number in range(22):
+        agent.invoke({"messages": [said(number)]}, THREAD)
+
+    assert all(is_summary(prompt[1]) for prompt in model.prompts[10:])
+    assert max(map(count_message_tokens, model.prompts)) <= 400
+
+
+def test_a_summary_gives_way_to_a_question_that_needs_the_room():
+    summary = HumanMessage(words(900), additional_kwargs={"lc_source": "summarization"})
+
+    window = MessageWindow(max_tokens=400).invoke([summary, *turns(range(3)), words(300)])
+
+    assert (is_summary(window[0]), window[1].text) == (True, words(300))
+    assert count_message_tokens(window) <= 400
+
+
+@settings(max_examples=60)
+@given(conversations(), options)
+def test_a_window_with_a_summarizer_keeps_its_promises(messages, options):
+    llm = ScriptedModel(script=lambda _: words(50))
+    window = MessageWindow(**options, summarizer=llm)
+
+    once = window.invoke(messages)
+    calls = len(llm.prompts)
+
+    assert_ordered(once)
+    assert (question(once).id, newest_calls(once)) == (
+        question(messages).id,
+        newest_calls(messages),
+    )
+    assert not options["max_tokens"] or count_message_tokens(once) <= options["max_tokens"]
+    assert (window.invoke(messages), len(llm.prompts)) == (once, calls)
+
+
+@pytest.mark.parametrize("value", [7, "nobody:nothing"])
+def test_a_summarizer_that_is_no_model_is_refused_by_name(value):
+    with pytest.raises(HiveMemError, match="summarizer"):
+        MessageWindow(summarizer=value)
