@@ -19,15 +19,27 @@ _POSTGRES_SCHEME = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
 _NOT_A_FOLDER = re.compile(r"^[a-z][\w+.-]+:/|\b(?:host|dbname|password)=", re.IGNORECASE)
 
 
-def resolve(location: Location | None) -> Path | str:
-    """Return an absolute folder, a PostgreSQL URL or `MEMORY`."""
+class InMemory:
+    """One database in memory. Objects that are given the same one share it."""
+
+    def __fspath__(self) -> str:
+        return MEMORY
+
+    __str__ = __fspath__
+
+
+Target = Path | str | InMemory
+
+
+def resolve(location: Location | None) -> Target:
+    """Return an absolute folder, a PostgreSQL URL or a database in memory."""
     if location is None:
         location = settings.get("location")
     if not isinstance(location, str | os.PathLike):
         raise ArgumentError(f"location must be {_FORMS}, not a {type(location).__name__}")
     text = os.fspath(location)
     if text == MEMORY:
-        return MEMORY
+        return location if isinstance(location, InMemory) else InMemory()
     if _POSTGRES_SCHEME.match(text.strip()):
         return _POSTGRES_SCHEME.sub("postgresql://", text.strip())
     if not text.strip() or "\0" in text or _NOT_A_FOLDER.search(text):
@@ -36,10 +48,10 @@ def resolve(location: Location | None) -> Path | str:
     return Path(text).expanduser().resolve()
 
 
-def backend_for(target: Path | str) -> Backend:
+def backend_for(target: Target) -> Backend:
     if isinstance(target, Path):
         return SQLite(target)
-    if target == MEMORY:
+    if isinstance(target, InMemory):
         return SQLite(None)
     try:
         from langchain_hivemem.database.postgres import Postgres

@@ -2,148 +2,176 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from weakref import WeakSet, proxy
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from weakref import WeakSet
 
+from langchain_hivemem.conventions.interrupts import Guard
 from langchain_hivemem.database.backend import Backend, Connection
-from langchain_hivemem.database.group_commit import GroupCommit
+from langchain_hivemem.database.line import Line, Ticket
 from langchain_hivemem.database.transaction import Transaction
 from langchain_hivemem.errors import StorageError
 
-_PATIENCE_SECONDS = 120
-
-
-@dataclass(eq=False)
-class _Loan:
-    exclusive: bool
-    connection: Connection | None = None
+_LOCK_LINES = 256
 
 
 class Pool:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, known_format: int) -> None:
+        self.idle: list[Connection] = []
         self.backend = backend
+        self.known_format = known_format
         self.holders: WeakSet[object] = WeakSet()
-        self._idle: list[Connection] = []
         self._reset()
         with _fork_lock:
             _pools.add(self)
 
     def __del__(self) -> None:
-        for connection in self._idle:
-            connection.close()
+        self.disconnect()
 
-    @contextmanager
-    def write(self, lock: str | None) -> Iterator[Transaction]:
-        shared = self.backend.single_writer and not self.backend.in_memory
-        try:
-            with self._group.write() if shared else self.transaction(write=True, lock=lock) as tx:
-                yield tx
-        except self.backend.driver_error as error:
-            raise StorageError(self.backend.explain(error)) from None
+    def lines_for(self, *, write: bool, lock: str | None) -> list[Line]:
+        """Return the lines that a loan waits in, one after another."""
+        if not write:
+            return [self.borrowers]
+        if lock is None or self.backend.max_writers == 1:
+            return [self.writers, self.borrowers]
+        # Of the writes that want one lock, one holds it and one waits at the server. The rest wait
+        # here, so that a lock that is stuck leaves connections for other writes.
+        same_lock = self._lock_lines.setdefault(hash(lock) % _LOCK_LINES, Line(2))
+        return [same_lock, self.writers, self.borrowers]
 
-    @contextmanager
-    def transaction(self, *, write: bool, lock: str | None = None) -> Iterator[Transaction]:
-        backend = self.backend
-        with self.connection(
-            write=write, start=lambda idle: backend.begin(idle, write=write, lock=lock)
-        ) as connection:
-            yield Transaction(backend, connection)
-            connection.execute("COMMIT")
-
-    @contextmanager
-    def connection(
-        self, *, write: bool, start: Callable[[Connection], None] = lambda _: None
-    ) -> Iterator[Connection]:
-        """Lend a connection on which `start` has just succeeded."""
-        loan = _Loan(exclusive=write and self.backend.single_writer)
-        try:
-            self._borrow(loan)
-            if loan.connection is not None and not self._still_works(loan.connection, start):
-                loan.connection = None
-            if loan.connection is None:
-                loan.connection = self.backend.connect()
-                start(loan.connection)
-            yield loan.connection
-            self._give_back(loan)  # In the `try`, so that Ctrl-C in the middle of it is mended.
-        except BaseException as error:
-            if loan in self._loans:
-                loan.connection = loan.connection and self._rolled_back(loan.connection)
-            self._give_back(loan)
-            if isinstance(error, self.backend.driver_error):
-                # Not chained: a driver's own message can hold the password.
-                raise StorageError(self.backend.explain(error)) from None
-            raise
+    def require_known(self, stored_format: int) -> int:
+        if stored_format > self.known_format:
+            raise StorageError(
+                f"{self.backend.name} has format {stored_format}, and this version of "
+                f"langchain-hivemem reads up to format {self.known_format}; "
+                "upgrade langchain-hivemem"
+            )
+        return stored_format
 
     def disconnect(self) -> None:
         """Close the connections that are not in use. The next call opens a new one."""
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for connection in idle:
+        while connection := self.take_idle():
             connection.close()
 
-    def _still_works(self, connection: Connection, start: Callable[[Connection], None]) -> bool:
+    def take_idle(self) -> Connection | None:
         try:
-            start(connection)
-        except self.backend.driver_error:
-            if not self.backend.has_server:
-                raise
-            connection.close()  # The server has restarted since this one was last used.
-            return False
-        return True
-
-    def _rolled_back(self, connection: Connection) -> Connection | None:
-        try:
-            connection.execute("ROLLBACK")
-        except self.backend.driver_error:
-            if not self.backend.in_memory:
-                connection.close()
-                return None
-        return connection
-
-    def _borrow(self, loan: _Loan) -> None:
-        def is_free() -> bool:
-            # Writers queue here, where they are woken at once; SQLite's own wait sleeps and polls.
-            taken = loan.exclusive and any(other.exclusive for other in self._loans)
-            return not (taken or self._paused) and len(self._loans) < self.backend.max_connections
-
-        with self._lock:
-            if not self._changed.wait_for(is_free, _PATIENCE_SECONDS):
-                raise StorageError(
-                    f"other calls in this process have held {self.backend.name} for "
-                    f"{_PATIENCE_SECONDS} seconds; try again"
-                )
-            self._loans.add(loan)
-            loan.connection = self._idle.pop() if self._idle else None
-
-    def _give_back(self, loan: _Loan) -> None:
-        with self._lock:
-            self._loans.discard(loan)
-            connection, loan.connection = loan.connection, None
-            if connection is not None:
-                self._idle.append(connection)
-            self._changed.notify_all()
+            return self.idle.pop()
+        except IndexError:
+            return None
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
-        pool = proxy(self)  # A cycle would keep the connections open until a garbage collection.
-        self._group = GroupCommit(lambda: pool.transaction(write=True))
-        self._loans: set[_Loan] = set()
-        self._paused = False
+        self.borrowers = Line(self.backend.max_connections)
+        self.writers = Line(self.backend.max_writers)
+        self._lock_lines: dict[int, Line] = {}
+        self._pauses: list[Ticket] = []
 
     def _pause(self) -> None:
-        with self._lock:
-            self._paused = True
-            self._changed.wait_for(lambda: not self._loans, _PATIENCE_SECONDS)
-        if not self.backend.in_memory:
-            self.disconnect()
+        """Take every turn to borrow a connection."""
+        self._pauses = [Ticket() for _ in range(self.borrowers.width)]
+        self.borrowers.tickets.extend(self._pauses)
+        self.borrowers.wait(self._pauses[-1], monotonic() + self.backend.patience)
+        self.disconnect()
 
     def _resume(self) -> None:
-        with self._lock:
-            self._paused = False
-            self._changed.notify_all()
+        for ticket in self._pauses:
+            self.borrowers.leave(ticket)
+
+
+class Loan(Guard[Transaction], Ticket):
+    """A connection for one `with` block, in a transaction that commits if the block succeeds."""
+
+    def __init__(
+        self, pool: Pool, *, write: bool, lock: str | None = None, check_format: bool = True
+    ) -> None:
+        Ticket.__init__(self)
+        self._pool, self._backend = pool, pool.backend
+        self._write, self._lock, self._check_format = write, lock, check_format
+        self._lines = pool.lines_for(write=write, lock=lock)
+        self._deadline = monotonic() + pool.backend.patience
+        self._connection: Connection | None = None
+
+    def __enter__(self) -> Transaction:
+        try:
+            for line in self._lines:
+                self._wait_in(line)
+            return self._begin()
+        except BaseException as error:
+            self.finish(error)
+            raise
+
+    def finish(self, error: BaseException | None) -> None:
+        try:
+            if error is None:
+                self._commit()
+        except self._backend.driver_error as failure:
+            error = failure
+        finally:
+            self.release()
+        if isinstance(error, self._backend.driver_error):
+            # Not chained: a driver's own message can hold the password.
+            raise self._backend.explain(error) from None
+
+    def release(self) -> None:
+        if (connection := self._connection) is not None:
+            is_clean = self._backend.roll_back(connection)
+            self._connection = None
+            if self._backend.in_memory:
+                pass  # The backend keeps its one connection, which is the database.
+            elif is_clean and self._is_kept():
+                self._pool.idle.append(connection)
+            else:
+                connection.close()
+        for line in self._lines:
+            line.leave(self)
+
+    def _wait_in(self, line: Line) -> None:
+        line.join(self)
+        if not line.wait(self, self._deadline):
+            raise self._backend.timed_out("other calls in this process")
+
+    def _begin(self) -> Transaction:
+        if idle := self._pool.take_idle():
+            try:
+                return self._begin_on(idle)
+            except self._backend.driver_error:
+                if not self._backend.is_broken(idle):
+                    raise
+                idle.close()  # The server has restarted since this one was last used.
+        return self._begin_on(self._backend.connect())
+
+    def _begin_on(self, connection: Connection) -> Transaction:
+        self._connection = connection
+        self._pool.require_known(
+            self._backend.begin(
+                connection, write=self._write, lock=self._lock, read_format=self._check_format
+            )
+        )
+        return Transaction(self._backend, connection)
+
+    def _commit(self) -> None:
+        assert self._connection is not None
+        self._backend.commit(self._connection)
+
+    def _is_kept(self) -> bool:
+        return bool(self._pool.holders)
+
+
+class BareLoan(Loan):
+    """A connection with no transaction. It is closed afterwards, so its settings may be changed."""
+
+    def _begin_on(self, connection: Connection) -> Transaction:
+        self._connection = connection
+        return Transaction(self._backend, connection)
+
+    def _begin(self) -> Transaction:
+        return self._begin_on(self._backend.connect())
+
+    def _commit(self) -> None:
+        pass
+
+    def _is_kept(self) -> bool:
+        return False
 
 
 # No connection may cross a fork. Two processes would share one PostgreSQL socket. SQLite in the
@@ -161,7 +189,8 @@ def _before_fork() -> None:
 def _after_fork(wake: Callable[[Pool], None]) -> None:
     for pool in list(_pools):
         wake(pool)
-    _fork_lock.release()
+    with suppress(RuntimeError):  # An interrupt came before the lock was taken.
+        _fork_lock.release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,45 +2,68 @@
 
 Folder N beside this file holds the SQL that takes format N-1 to format N. A released folder never
 changes. Its files run in name order: `x.sql` on both databases, `x.sqlite.sql` and
-`x.postgres.sql` on one. A statement ends at a semicolon that ends a line.
+`x.postgres.sql` on one. All of an upgrade is one transaction.
 """
 
 import re
+import time
 from importlib.resources import files
+from urllib.parse import unquote
 
-from langchain_hivemem.database.pool import Pool
+from langchain_hivemem.conventions.users import user_digest
+from langchain_hivemem.database.backend import LockTimeout
+from langchain_hivemem.database.pool import Loan, Pool
 from langchain_hivemem.database.transaction import Transaction
-from langchain_hivemem.errors import StorageError
 
 FORMAT = 2
 
+_PATIENCE_SECONDS = 120
+
 
 def migrate(pool: Pool) -> None:
-    with pool.transaction(write=False) as tx:
-        if _supported_format(pool, tx) == FORMAT:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return _upgrade(pool)
+        except LockTimeout as error:
+            if time.monotonic() > deadline:
+                raise LockTimeout(f"the upgrade to format {FORMAT} had to wait: {error}") from None
+            time.sleep(0.1)
+
+
+def _upgrade(pool: Pool) -> None:
+    backend = pool.backend
+    with Loan(pool, write=False, check_format=False) as tx:
+        if pool.require_known(backend.stored_format(tx.connection)) == FORMAT:
             return
-    with pool.transaction(write=True, lock="migrations") as tx:
+    with Loan(pool, write=True, lock="migrations", check_format=False) as tx:
         # Read again under the lock: another process may have been quicker.
-        for version in range(_supported_format(pool, tx) + 1, FORMAT + 1):
-            pool.backend.apply(tx.connection, _statements(version, tx.dialect), version)
+        stored = pool.require_known(backend.stored_format(tx.connection))
+        for version in range(stored + 1, FORMAT + 1):
+            backend.apply(tx.connection, _scripts(version, tx.dialect), version)
+            if version == 2 and tx.dialect == "sqlite":
+                _record_users(tx)
 
 
-def _supported_format(pool: Pool, tx: Transaction) -> int:
-    version = pool.backend.stored_format(tx.connection)
-    if version > FORMAT:
-        raise StorageError(
-            f"{pool.backend.name} has format {version}, and this version of langchain-hivemem "
-            f"reads up to format {FORMAT}; upgrade langchain-hivemem"
-        )
-    return version
-
-
-def _statements(version: int, dialect: str) -> list[str]:
+def _scripts(version: int, dialect: str) -> list[str]:
     scripts = {file.name: file for file in (files(__name__) / str(version)).iterdir()}
     return [
-        statement
+        re.sub(r"\s*--.*", "", scripts[name].read_text("utf-8"))
         for name in sorted(scripts)
         if name.partition(".")[2] in ("sql", f"{dialect}.sql")
-        for statement in re.sub(r"\s*--.*", "", scripts[name].read_text("utf-8")).split(";\n")
-        if statement.strip()
     ]
+
+
+def _record_users(tx: Transaction) -> None:
+    """Note whose data a format 1 file holds, so that erasing any of them rewrites it."""
+    users = {
+        user
+        for (user,) in tx.all("SELECT user_id FROM threads UNION SELECT user_id FROM artifacts")
+    }
+    for (path,) in tx.all("SELECT path FROM store_namespaces"):
+        if path.startswith(b"user_notes."):
+            users.add(unquote(path.split(b".")[1]))
+    tx.run_many(
+        "INSERT INTO users (digest, has_traces) VALUES (?, 1)",
+        [(user_digest(user),) for user in users if user],
+    )

@@ -1,0 +1,94 @@
+"""Context managers that end even if an interrupt keeps `__exit__` from running.
+
+A signal handler's exception, such as `KeyboardInterrupt`, is raised in the main thread at almost
+any bytecode, also the first one of `__exit__` or of a `finally`. Its traceback keeps every local
+variable alive, and Jupyter keeps the traceback, so `__del__` does not help either.
+
+A `with` statement holds its `__exit__` on the interpreter's stack, which is emptied however the
+statement is left. So each statement gets an `__exit__` of its own. If that is freed before it has
+returned, a new thread, which no signal can interrupt, releases what the block held.
+"""
+
+import _thread
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial, wraps
+from itertools import starmap
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
+
+Value = TypeVar("Value", covariant=True)
+Arguments = ParamSpec("Arguments")
+
+
+class _WatchedExit:
+    def __get__(self, guard: "Guard[Any] | None", _: type) -> Callable[..., bool | None]:
+        if guard is None:
+            return Guard.leave  # `ExitStack` asks the class, and is not protected.
+        leave = partial(guard.leave)
+        # The callback is made of C functions alone, because Python code could be interrupted too.
+        start_thread = partial(next, starmap(_thread.start_new_thread, [(guard.release, ())]))
+        guard.watch = weakref.ref(leave, start_thread)
+        return leave
+
+
+class Guard(ABC, Generic[Value]):
+    """A context manager for one `with` statement, which is released whatever happens."""
+
+    watch: object = None
+
+    @abstractmethod
+    def __enter__(self) -> Value: ...
+
+    @abstractmethod
+    def finish(self, error: BaseException | None) -> bool | None:
+        """Do the work of `__exit__`."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Give up what is still held, after `__enter__` or `finish` stopped at any point."""
+
+    def leave(self, _: object, error: BaseException | None, __: object) -> bool | None:
+        suppressed = self.finish(error)
+        self.watch = None
+        return suppressed
+
+    if TYPE_CHECKING:
+
+        def __exit__(self, *_: object) -> None: ...
+
+    else:
+        __exit__ = _WatchedExit()
+
+
+_manager_of = contextmanager(lambda generator: generator)
+
+
+class _GeneratorGuard(Guard[Value]):
+    def __init__(self, generator: Iterator[Value]) -> None:
+        self._generator = cast(Generator[Value, None, None], generator)
+        self._manager: AbstractContextManager[Value] = _manager_of(generator)
+
+    def __enter__(self) -> Value:
+        return self._manager.__enter__()
+
+    def finish(self, error: BaseException | None) -> bool | None:
+        if error is None:
+            return self._manager.__exit__(None, None, None)
+        return self._manager.__exit__(type(error), error, error.__traceback__)
+
+    def release(self) -> None:
+        self._generator.close()
+
+
+def guarded(
+    function: Callable[Arguments, Iterator[Value]],
+) -> Callable[Arguments, AbstractContextManager[Value]]:
+    """As `contextmanager`, but a generator that an interrupt leaves suspended is closed."""
+
+    @wraps(function)
+    def start(*args: Arguments.args, **kwargs: Arguments.kwargs) -> AbstractContextManager[Value]:
+        return _GeneratorGuard(function(*args, **kwargs))
+
+    return start
