@@ -4,9 +4,17 @@ Each turn of the conversation is a question, a tool call, a result of 120 words 
 40. The words are drawn with a fixed seed from Python's own documentation. The contenders take
 turns in one process, and each figure is a median.
 
-Window: both trim 10,000 messages to 4,000 tokens of tiktoken's o200k_base, and neither keeps
-counts between calls. `trim_messages` counts with `ChatOpenAI`, as LangChain's documentation shows,
-and then with its own approximate counter, which uses no tokenizer.
+Window: all trim 100 and 10,000 messages to 4,000 tokens, and none keeps counts between calls. Each
+trimmer runs with tiktoken's o200k_base, which `trim_messages` gets from `ChatOpenAI` as LangChain's
+documentation shows, and with LangChain's approximate counter, which uses no tokenizer. A window
+keeps more turns in the same tokens, because it shrinks old tool results, so it also counts more.
+
+One long turn: a window of ten messages on one question and the AI messages after it.
+
+Steady window: 300 turns of 8,000 tokens through the window that `Hive` uses, with no notes or
+recall. A turn's length is drawn between half and one and a half of the mean. The summarizer is a
+stand-in that returns as many words as it is asked for. A prompt repeats the share of its characters
+that the prompt before it began with. Both shares are means from the first cut on.
 
 Stored session: `.messages` with `max_tokens=4000`, through a new history object each time, as a
 chain does. Both sessions share one database and end with the same 1,000 messages. Memory is the
@@ -15,15 +23,23 @@ peak that tracemalloc sees during one call.
 
 import os
 import random
+import re
 import tracemalloc
 from functools import partial
+from itertools import pairwise
 from pydoc_data.topics import topics
+from statistics import mean
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, trim_messages
+from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 
-from benchmarks.measure import in_turns, medians, new_folder, report, verdict
+from benchmarks.measure import in_turns, medians, new_folder, report
 from langchain_hivemem import HiveChatMessageHistory, MessageWindow
+from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.history.window import for_hive
+from langchain_hivemem.messages.counting import ModelMeter
 from tests.support.servers import Postgres
 
 BUDGET = 4000
@@ -51,25 +67,55 @@ def conversation(length):
 def compare_windows(messages):
     trim = partial(trim_messages, messages, max_tokens=BUDGET, start_on="human")
     model = ChatOpenAI(model="gpt-4o", api_key="unused")
-    window = MessageWindow(max_tokens=BUDGET, token_counter="gpt-4o")
-    contenders = {
-        "`MessageWindow`, tiktoken": lambda: window.invoke(messages),
-        "`trim_messages`, tiktoken": lambda: trim(token_counter=model),
-        "`trim_messages`, approximate": lambda: trim(token_counter="approximate"),
+    rows = []
+    for counter, ours, theirs in (
+        ("tiktoken", "gpt-4o", model),
+        ("approximate", count_tokens_approximately, "approximate"),
+    ):
+        window = MessageWindow(max_tokens=BUDGET, token_counter=ours)
+        contenders = {
+            "ours": partial(window.invoke, messages),
+            "theirs": partial(trim, token_counter=theirs),
+        }
+        kept = [len(action()) // 4 for action in contenders.values()]
+        times = list(medians(in_turns(contenders, rounds=15)).values())
+        cells = [f"{t * 1000:.1f} ms, {n} turns" for t, n in zip(times, kept, strict=True)]
+        rows.append([f"{len(messages):,}", counter, *cells, f"{times[1] / times[0]:.2f}×"])
+    return rows
+
+
+def compare_long_turns():
+    window = MessageWindow(capacity=10)
+    turns = {
+        n: [HumanMessage("Go."), *(AIMessage("Step.") for _ in range(n))] for n in (200, 20_000)
     }
-    kept = {name: action() for name, action in contenders.items()}
-    times = medians(in_turns(contenders, rounds=15))
-    ours, peer, _ = times.values()
-    report(
-        f"A window of {BUDGET:,} tokens on {len(messages):,} messages",
-        ["Trimmer", "Time", "Against ours", "Turns kept"],
-        [
-            [name, f"{time * 1000:.1f} ms", f"{time / ours:.1f}×", len(kept[name]) // 4]
-            for name, time in times.items()
-        ],
-    )
-    print(f"\n10× faster than `trim_messages` with tiktoken: {verdict(peer >= 10 * ours)}.")
-    print(f"100× (the aim): {verdict(peer >= 100 * ours)}.")
+    times = medians(in_turns({n: partial(window.invoke, turns[n]) for n in turns}, rounds=30))
+    return [[f"{length:,}", f"{time * 1000:.1f} ms"] for length, time in times.items()]
+
+
+def steady_window(words, summarizes, budget=8000):
+    chance, calls = random.Random(0), []
+
+    def text(length):
+        return " ".join(chance.choices(WORDS, k=int(length)))
+
+    def summarize(prompt):
+        calls.append(prompt)
+        return text(re.search(r"(\d+) words", prompt[0].text)[1])
+
+    llm = RunnableLambda(summarize) if summarizes else None
+    window = for_hive(MessageWindow(max_tokens=budget), llm, Clock())
+    messages, prompts = [], []
+    for _ in range(300):
+        length = words * chance.uniform(0.5, 1.5)
+        messages.append(HumanMessage(text(length / 4)))
+        prompts.append(window.invoke(messages))
+        messages.append(AIMessage(text(length * 3 / 4)))
+    first_cut = next(at for at, prompt in enumerate(prompts) if prompt[0] != messages[0])
+    sent = ["\n".join(message.text for message in prompt) for prompt in prompts[first_cut - 1 :]]
+    repeated = mean(len(os.path.commonprefix(two)) / len(two[1]) for two in pairwise(sent))  # noqa: RUF071
+    used = mean(map(ModelMeter(None).total, prompts[first_cut:])) / budget
+    return [words, len(calls) if summarizes else "none", f"{repeated:.0%}", f"{used:.0%}"]
 
 
 def peak_bytes(action):
@@ -96,20 +142,29 @@ def compare_sessions(database, location, messages):
         f"{short * 1000:.1f} ms, {small / 1024:.0f} KB",
         f"{long * 1000:.1f} ms, {large / 1024:.0f} KB",
         f"{long / short:.2f}×, {large / small:.2f}×",
-        verdict(long <= 2 * short and large <= 2 * small),
     ]
 
 
 def main():
     os.environ["HIVEMEM_TOKENIZER"] = "tiktoken"
-    compare_windows(conversation(10_000))
+    report(
+        f"A window of {BUDGET:,} tokens: time, and turns kept",
+        ["Messages", "Counter", "`MessageWindow`", "`trim_messages`", "Their time against ours"],
+        [row for length in (100, 10_000) for row in compare_windows(conversation(length))],
+    )
+    report("A window of ten messages on one long turn", ["Messages", "Time"], compare_long_turns())
+    report(
+        "A steady window of 8,000 tokens over 300 turns",
+        ["Words in a turn", "Summarizer calls", "Repeats the prompt before", "Budget used"],
+        [steady_window(words, llm) for words in (40, 150, 400) for llm in (False, True)],
+    )
     messages = conversation(100_000)
     with Postgres(durable=True) as postgres:
         locations = {"SQLite": new_folder(), "PostgreSQL": postgres.create_database()}
         rows = [compare_sessions(*each, messages) for each in locations.items()]
     report(
         "`.messages` on a stored session: time and peak memory",
-        ["Database", "1,000 messages", "100,000 messages", "Ratio", "At most 2×"],
+        ["Database", "1,000 messages", "100,000 messages", "Ratio"],
         rows,
     )
 

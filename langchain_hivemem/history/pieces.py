@@ -53,9 +53,9 @@ def turns_of(
             prune, images_left = max(0, count - images_left), max(0, images_left - count)
             position = group.positions[0] if group.positions else conversation.start
             instructions = [] if pieces else turn.instructions
-            prepare = (
-                partial(images.prepared, group.messages, prune, options.side) if count else None
-            )
+            prepare = None
+            if count or any(map(images.has_tool_files, group.messages)):
+                prepare = partial(images.prepared, group.messages, prune, options.side)
             pieces.append(Piece(group, position, can_lead, instructions, prepare))
         yield turn, pieces
 

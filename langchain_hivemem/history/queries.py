@@ -166,7 +166,7 @@ def retire(tx: Transaction, session: SessionRow) -> None:
 
 
 def purge(tx: Transaction) -> bool:
-    """Delete as much of the retired sessions as one short write may. Say whether any is left."""
+    """Delete as much of the retired sessions as one short write may. Say if there was any."""
     rows, size = _ROWS_AT_ONCE, _BYTES_AT_ONCE
     retired = tx.all("SELECT id FROM history_sessions WHERE expires_at = 0 LIMIT ?", rows)
     for (key,) in retired:
@@ -186,5 +186,5 @@ def purge(tx: Transaction) -> bool:
         if start == 0:
             tx.run("DELETE FROM history_sessions WHERE id = ?", key)
         if rows <= 0 or size <= 0:
-            return True
-    return len(retired) == _ROWS_AT_ONCE
+            break
+    return bool(retired)

@@ -109,8 +109,7 @@ class StoredSession:
             if not session.has_expired(self._clock.now()):
                 caller.check(session)
             queries.retire(tx, session)
-        user_data.purge(self._database)
-        if session.key:
+        if user_data.purge(self._database) or session.key:
             self._database.scrub()
 
     def close(self) -> None:

@@ -121,7 +121,7 @@ class Summarizer:
             written = self._write(self._model, spans)
             added += filter(None, written)
             failed += [span for span, section in zip(spans, written, strict=True) if not section]
-            if len(spans) == 4 and not any(written):  # The model is down, so spare it the rest.
+            if not any(written):  # The model is down, so spare it the rest.
                 break
         if added:
             sections = tuple(sorted([*sections, *added], key=lambda each: each.start))

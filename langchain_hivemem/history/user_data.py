@@ -40,16 +40,21 @@ def sweep(database: Database, now: int) -> None:
     with database.read() as tx:
         expired = queries.sessions(tx, SessionFilter(expired_at=now), _SESSIONS_AT_ONCE)
     _retire(database, expired)
-    purge(database)
-    database.scrub()
+    if purge(database):
+        database.scrub()
 
 
-def purge(database: Database) -> None:
-    """Delete the rows of retired sessions, with any that an interrupted deletion left."""
-    is_left = True
-    while is_left:
+def purge(database: Database) -> bool:
+    """Delete the rows of retired sessions, with those of a deletion that was cut short.
+
+    Say whether there were any.
+    """
+    found = False
+    while True:
         with database.write("history purge") as tx:
-            is_left = queries.purge(tx)
+            if not queries.purge(tx):
+                return found
+        found = True
 
 
 def export(database: Database, user_id: str) -> Iterator[dict[str, Any]]:

@@ -30,7 +30,7 @@ _MAX_REQUEST_BYTES = 14_000_000
 
 _PRUNED = "[Image removed.]"
 _UNREADABLE = "[Image removed: it is damaged, too large or of an unknown format.]"
-_MOVED = "[Image: see the message after the tool results.]"
+_MOVED = "[{}: see the message after the tool results.]"
 _BLANK = (
     "data:image/png;base64,"
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
@@ -127,7 +127,7 @@ def within_request_limits(messages: list[BaseMessage], max_side: int) -> list[Ba
 
 
 def _moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:
-    """Move the tools' images to a human message: OpenAI takes none in a tool's message.
+    """Move the tools' images and files to a human message: OpenAI takes none in a tool's.
 
     Claude takes them there, and takes nothing but results while one of its server tools waits.
     """
@@ -138,10 +138,13 @@ def _moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:
             _is_screen(message) or waiting_calls(messages)
         ):
             blocks = message.content if isinstance(message.content, list) else []
-            if found := [block for block in blocks if is_image(block)]:
+            if found := [block for block in blocks if _moved_as(block)]:
                 source = f"{message.name or 'a tool'} (call {message.tool_call_id})"
                 shown += [_text(f"[Not from the user: the output of {source}.]"), *found]
-                content = [_text(_MOVED) if is_image(block) else block for block in blocks]
+                content = [
+                    _text(_MOVED.format(kind)) if (kind := _moved_as(block)) else block
+                    for block in blocks
+                ]
                 message = message.model_copy(update={"content": content})
         messages.append(message)
     if shown:
@@ -151,6 +154,18 @@ def _moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:
         carrier = add_notification_metadata(HumanMessage(shown, id=None), source=TOOL_IMAGES)
         messages.insert(end, carrier)
     return messages
+
+
+def has_tool_files(message: BaseMessage) -> bool:
+    """Say whether `prepared` would move something out of this message."""
+    is_listed = message.type == "tool" and isinstance(message.content, list)
+    return is_listed and any(map(_moved_as, message.content))
+
+
+def _moved_as(block: object) -> str | None:
+    # A block in one provider's own form is meant for that provider, and stays.
+    is_file = isinstance(block, dict) and block.get("type") in ("file", "audio", "video")
+    return "Image" if is_image(block) else "File" if is_file else None
 
 
 def size_of(block: Block) -> tuple[int, int] | None:

@@ -65,7 +65,8 @@ def _with_only(message: BaseMessage, valid: set[str]) -> BaseMessage:
             content.append(block)
         elif found[0] == "nested call" and isinstance(block, dict):
             content.append({key: value for key, value in block.items() if key != "caller"})
-    return message.model_copy(update={"content": content or "[A server tool was interrupted.]"})
+    empty = "" if getattr(message, "tool_calls", None) else "[A server tool was interrupted.]"
+    return message.model_copy(update={"content": content or empty})
 
 
 def _roles(message: BaseMessage) -> Iterator[tuple[Role, str]]:

@@ -6,7 +6,19 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.messages.tool import invalid_tool_call
 
-from tests.history.samples import HANDLE, calling, picture, replayed, spellings, thinking, words
+from tests.history.samples import (
+    HANDLE,
+    calling,
+    encoded,
+    picture,
+    replayed,
+    server_call,
+    server_result,
+    spellings,
+    thinking,
+    tool_addition,
+    words,
+)
 
 IMAGES = [
     spellings(picture(900, 600))["standard"],
@@ -15,6 +27,12 @@ IMAGES = [
     spellings(b"broken")["openai"],
     {"type": "image", "url": "https://example.com/cat.png"},
 ]
+DOCUMENT = {
+    "type": "file",
+    "base64": encoded(b"%PDF" * 900),
+    "mime_type": "application/pdf",
+    "filename": "a.pdf",
+}
 PRESERVED = [
     [],
     [SystemMessage("Be brief.")],
@@ -25,7 +43,9 @@ text = st.sampled_from([1, 3, 40]).map(words)
 with_image = st.tuples(text, st.sampled_from(IMAGES)).map(
     lambda pair: [{"type": "text", "text": pair[0]}, pair[1]]
 )
-result = st.one_of(text, with_image, st.sampled_from(["", words(300), f"{words(4000)} {HANDLE}"]))
+result = st.one_of(
+    text, with_image, st.sampled_from(["", words(300), f"{words(4000)} {HANDLE}", [DOCUMENT]])
+)
 
 
 @st.composite
@@ -40,13 +60,33 @@ def tool_exchange(draw, numbers):
 
 
 @st.composite
-def conversations(draw):
-    """A conversation that is ready for a model: it does not end with a call."""
+def server_exchange(draw, numbers):
+    """A server tool's call, paused or made beside other calls. Either half may be missing."""
+    call_id = f"srvtoolu_{next(numbers)}"
+    first, *results = draw(tool_exchange(numbers) | st.just([AIMessage("")]))
+    last, *more = draw(tool_exchange(numbers) | st.just([AIMessage("")]))
+    first = first.model_copy(update={"content": [server_call(call_id)]})
+    last = last.model_copy(update={"content": [server_result(call_id)]})
+    whole = [first, *results, last, *more]
+    return draw(st.sampled_from([whole, whole, [first, *results], [last, *more]]))
+
+
+@st.composite
+def conversations(draw, claude=False):
+    """A conversation that is ready for a model: it does not end with a call.
+
+    With `claude`, it also has the blocks that only Claude takes.
+    """
     numbers = count()
     system = st.sampled_from(["Be brief.", "Be kind.", words(30)]).map(SystemMessage)
     plain = st.one_of(text.map(AIMessage), st.builds(thinking))
     stray = st.one_of(system, plain, st.just(ToolMessage("late", tool_call_id="lost")))
     step = st.one_of(tool_exchange(numbers), st.lists(stray, max_size=2))
+    if claude:
+        skill = tool_exchange(numbers).map(
+            lambda read: [*read, tool_addition(), AIMessage("Read.")]
+        )
+        step = st.one_of(step, server_exchange(numbers), skill)
     messages = draw(st.lists(system, max_size=2)) + draw(st.one_of(st.just([]), step))
     turns = draw(st.integers(1, 5))
     replayed_turns = draw(st.integers(0, turns - 1))

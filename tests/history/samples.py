@@ -5,7 +5,7 @@ import io
 import random
 from functools import cache
 
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from PIL import Image
 
 from langchain_hivemem.messages.counting import ModelMeter
@@ -45,6 +45,20 @@ def thinking(text="a", **fields):
         {"type": "text", "text": text},
     ]
     return AIMessage(blocks, response_metadata={"model_provider": "anthropic"}, **fields)
+
+
+def server_call(call_id):
+    return {"type": "server_tool_use", "id": call_id, "name": "web_search", "input": {"query": "q"}}
+
+
+def server_result(call_id):
+    return {"type": "web_search_tool_result", "tool_use_id": call_id, "content": []}
+
+
+def tool_addition(name="added"):
+    definition = {"name": name, "description": "A tool.", "input_schema": {"type": "object"}}
+    tool = {"type": "tool_definition", "definition": definition}
+    return SystemMessage([{"type": "tool_addition", "tool": tool}])
 
 
 def replayed(messages, day):

@@ -1,7 +1,7 @@
 from copy import deepcopy
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_hivemem import HiveChatMessageHistory, MessageWindow
@@ -31,6 +31,21 @@ def assert_ordered(window):
             has_human = has_human or isinstance(message, HumanMessage)
             assert has_human or not waiting
     assert not waiting
+
+
+def assert_server_calls_are_paired(sent):
+    """Only the last reply's calls may wait, and while one waits only results are sent."""
+    waiting = set()
+    for message in sent:
+        blocks = message["content"] if isinstance(message["content"], list) else [{"type": "text"}]
+        if waiting and message["role"] != "assistant":
+            assert {block["type"] for block in blocks} == {"tool_result"}
+        for block in blocks:
+            if block["type"] == "server_tool_use":
+                waiting.add(block["id"])
+            elif block["type"] == "web_search_tool_result":
+                waiting.remove(block["tool_use_id"])
+    assert all(repr(call_id) in str(sent[-2:]) for call_id in waiting)
 
 
 def question(messages):
@@ -115,13 +130,16 @@ def test_openai_accepts_every_window(openai, messages, options):
     assert server.refusals == []
 
 
-@settings(max_examples=60)
-@given(conversations(), options)
+@settings(max_examples=120)
+@given(conversations(claude=True), options)
 def test_claude_is_sent_every_result_first_in_the_message_after_its_call(messages, options):
     from langchain_anthropic.chat_models import _format_messages
 
-    _, sent = _format_messages(MessageWindow(**options).invoke(messages), model="claude")
+    window = MessageWindow(**options).invoke(messages)
+    system, sent = _format_messages(window, model="claude", mid_conversation_system_messages=True)
 
+    assert "tool_addition" not in str(system)
+    assert_server_calls_are_paired(sent)
     waiting = []
     for message in sent:
         blocks = message["content"] if isinstance(message["content"], list) else []
@@ -130,6 +148,24 @@ def test_claude_is_sent_every_result_first_in_the_message_after_its_call(message
         assert blocks[: len(results)] == results
         waiting = sorted(block["id"] for block in blocks if block["type"] == "tool_use")
     assert waiting == []
+
+
+@settings(max_examples=60)
+@given(conversations(), options)
+def test_bedrock_is_sent_a_user_turn_first_and_every_call_before_its_results(messages, options):
+    from langchain_aws.chat_models.bedrock_converse import _messages_to_bedrock
+
+    # Its LangChain model takes no image that is given by URL, and sends no malformed call.
+    assume(not any(getattr(message, "invalid_tool_calls", None) for message in messages))
+    window = MessageWindow(**options | {"keep_images": False, "start_on": "human"})
+    sent, _ = _messages_to_bedrock(window.invoke(messages))
+
+    def ids(kind):
+        found = ([block[kind] for block in each["content"] if kind in block] for each in sent)
+        return [sorted(block["toolUseId"] for block in blocks) for blocks in found]
+
+    assert [each["role"] for each in sent] == (["user", "assistant"] * len(sent))[: len(sent)]
+    assert [[], *ids("toolUse")] == [*ids("toolResult"), []]
 
 
 @settings(max_examples=60)
