@@ -78,7 +78,9 @@ class Backend(ABC):
         """Run an INSERT of one row, and return the `id` that the database gave it."""
 
     @abstractmethod
-    def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
+    def insert_rows(
+        self, connection: Connection, table: str, rows: Sequence[Sequence[object]]
+    ) -> None:
         """Add whole rows to a table, in the quickest way."""
 
     @abstractmethod

@@ -5,7 +5,8 @@ pooler in transaction mode can sit in between.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import lru_cache
 from hashlib import blake2b
@@ -90,38 +91,48 @@ class _Connection:
         elif self.held and _can_be_inlined(parameters):
             self.hold(sql, parameters)
         else:
-            cursor = self._send_held()
-            self.is_in_step = False
-            cursor.execute(_with_percent_marks(sql), parameters, binary=True)
-            self.is_in_step = True
-        return self._send_held()
+            self._send_held()
+            self._call(self._cursor.execute, _with_percent_marks(sql), parameters, binary=True)
+        self._send_held()
+        return self._cursor
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None:
-        cursor = self._send_held()
-        self.is_in_step = False
-        cursor.executemany(_with_percent_marks(sql), rows)
-        self.is_in_step = True
+        self._send_held()
+        self._call(self._cursor.executemany, _with_percent_marks(sql), rows)
 
     def copy(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
-        cursor = self._send_held()
-        self.is_in_step = False
-        with cursor.copy(f"COPY {table} FROM STDIN".encode()) as copy:
-            for row in rows:
-                copy.write_row(row)
-        self.is_in_step = True
+        def write_rows() -> None:
+            with self._cursor.copy(f"COPY {table} FROM STDIN".encode()) as copy:
+                for row in rows:
+                    copy.write_row(row)
+
+        self._send_held()
+        self._call(write_rows)
 
     def close(self) -> None:
         self.driver.close()
 
-    def _send_held(self) -> psycopg.Cursor[Any]:
-        """Return the cursor, on the result of the last statement."""
+    def _send_held(self) -> None:
+        """Leave the cursor on the result of the last statement."""
         if self.held:
-            held, self.held, self.is_in_step = self.held, [], False
-            self._cursor.execute("\n;".join(held).encode())
-            self.is_in_step = True
+            held, self.held = self.held, []
+            self._call(self._cursor.execute, "\n;".join(held).encode())
             while self._cursor.nextset():
                 pass
-        return self._cursor
+
+    def _call(self, method: Callable[..., object], *args: object, **kwargs: object) -> None:
+        self.is_in_step, earlier = False, sys.exception()
+        try:
+            method(*args, **kwargs)
+        except Exception as error:
+            # The driver's own clean-up can fail after Ctrl-C, and that must not hide the Ctrl-C.
+            cause = error.__context__
+            while isinstance(cause, Exception) and cause is not earlier:
+                cause = cause.__context__
+            if cause is None or cause is earlier:
+                raise
+            raise cause from None
+        self.is_in_step = True
 
 
 class Postgres(Backend):
@@ -199,7 +210,9 @@ class Postgres(Backend):
     def insert(self, connection: Connection, sql: str, parameters: Sequence[object]) -> int:
         return int(connection.execute(f"{sql} RETURNING id", parameters).fetchall()[0][0])
 
-    def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
+    def insert_rows(
+        self, connection: Connection, table: str, rows: Sequence[Sequence[object]]
+    ) -> None:
         if len(rows) > 1:
             cast(_Connection, connection).copy(table, rows)
         else:
