@@ -78,9 +78,7 @@ class Backend(ABC):
         """Run an INSERT of one row, and return the `id` that the database gave it."""
 
     @abstractmethod
-    def insert_rows(
-        self, connection: Connection, table: str, rows: Sequence[Sequence[object]]
-    ) -> None:
+    def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
         """Add whole rows to a table, in the quickest way."""
 
     @abstractmethod

@@ -210,9 +210,7 @@ class Postgres(Backend):
     def insert(self, connection: Connection, sql: str, parameters: Sequence[object]) -> int:
         return int(connection.execute(f"{sql} RETURNING id", parameters).fetchall()[0][0])
 
-    def insert_rows(
-        self, connection: Connection, table: str, rows: Sequence[Sequence[object]]
-    ) -> None:
+    def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
         if len(rows) > 1:
             cast(_Connection, connection).copy(table, rows)
         else:

@@ -130,9 +130,7 @@ class SQLite(Backend):
     def insert(self, connection: Connection, sql: str, parameters: Sequence[object]) -> int:
         return cast(int, cast(sqlite3.Cursor, connection.execute(sql, parameters)).lastrowid)
 
-    def insert_rows(
-        self, connection: Connection, table: str, rows: Sequence[Sequence[object]]
-    ) -> None:
+    def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
         connection.executemany(f"INSERT INTO {table} VALUES ({','.join('?' * len(rows[0]))})", rows)
 
     def stored_format(self, connection: Connection) -> int:

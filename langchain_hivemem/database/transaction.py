@@ -30,10 +30,10 @@ class Transaction:
         """Run an INSERT of one row, and return its `id`. SQLite 3.34 has no RETURNING."""
         return self._backend.insert(self.connection, sql, parameters)
 
-    def insert_rows(self, table: str, rows: Sequence[Sequence[object]]) -> None:
+    def load(self, table: str, rows: Sequence[Sequence[object]]) -> None:
         """Add whole rows to a table. To a server, this is far quicker than `run_many`."""
         if rows:
-            self._backend.insert_rows(self.connection, table, rows)
+            self._backend.load(self.connection, table, rows)
 
     def run_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         """Run a statement once for each row of parameters."""
