@@ -22,6 +22,7 @@ Step = Callable[[Array], Array]
 _MAX_TOKENS = 512
 _BATCH_TOKENS = 512
 _MAX_THREADS = 8
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _POOLINGS: dict[str, Step] = {
     "cls": lambda tokens: tokens[:, 0],
     "max": lambda tokens: tokens.max(axis=1),
@@ -34,7 +35,8 @@ _ACTIVATIONS: dict[str, Step] = {"Tanh": np.tanh, "Identity": lambda vectors: ve
 class Encoder:
     def __init__(self, folder: Path, onnx: Path) -> None:
         self._tokenize = _tokenizer(folder / "tokenizer.json", _max_tokens(folder))
-        self._prompts = _config(folder / "config_sentence_transformers.json").get("prompts", {})
+        self._prompts = _prompts(folder)
+        self._pools_prompt = _pools_prompt(folder)
         self._steps = list(_steps(folder)) or [_POOLINGS["mean"]]
         options = onnxruntime.SessionOptions()
         # With no threads of its own, a session survives a fork. `encode` spreads the work.
@@ -45,19 +47,23 @@ class Encoder:
         self._output = self._session.get_outputs()[0].name
 
     def encode(self, texts: list[str], role: Literal["query", "document"]) -> list[list[float]]:
-        tokens = [self._tokenize(self._prompts.get(role, "") + text) for text in texts]
+        prompt = self._prompts[role]
+        tokens = [self._tokenize(prompt + text) for text in texts]
+        # The prompt alone ends with a closing token, which is not part of it.
+        skipped = len(self._tokenize(prompt)) - 1 if prompt and not self._pools_prompt else 0
+        run = partial(self._run, skipped)
         batches = list(_batches(tokens))
         inputs = [[tokens[position] for position in batch] for batch in batches]
         if len(batches) == 1:
-            results = [self._run(inputs[0])]
+            results = [run(inputs[0])]
         else:
             with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
-                results = list(threads.map(self._run, inputs))
+                results = list(threads.map(run, inputs))
         order = np.argsort([position for batch in batches for position in batch])
         vectors: list[list[float]] = np.concatenate(results)[order].tolist()
         return vectors
 
-    def _run(self, batch: list[list[int]]) -> Array:
+    def _run(self, skipped: int, batch: list[list[int]]) -> Array:
         ids = np.array(batch, dtype=np.int64)
         known = {
             "input_ids": ids,
@@ -65,6 +71,8 @@ class Encoder:
             "token_type_ids": np.zeros_like(ids),
         }
         [vectors] = self._session.run([self._output], {name: known[name] for name in self._inputs})
+        if vectors.ndim == 3:
+            vectors = vectors[:, min(skipped, vectors.shape[1] - 1) :]
         # An export with two dimensions has its pooling and dense layers built in.
         for step in self._steps if vectors.ndim == 3 else ():
             vectors = step(vectors)
@@ -110,6 +118,22 @@ def _max_tokens(folder: Path) -> int:
     return int(min(trained or possible or _MAX_TOKENS, _MAX_TOKENS))
 
 
+def _prompts(folder: Path) -> dict[str, str]:
+    """Return what goes before a query and before a document: its own prompt, or the default one."""
+    config = _config(folder / "config_sentence_transformers.json")
+    given, default = config.get("prompts") or {}, config.get("default_prompt_name")
+    return {
+        role: next((given[name] for name in (*names, default) if given.get(name)), "")
+        for role, names in _PROMPT_NAMES.items()
+    }
+
+
+def _pools_prompt(folder: Path) -> bool:
+    paths = (module["path"] for module in _config(folder / "modules.json"))
+    configs = (_config(folder / path / "config.json") for path in paths)
+    return all(each.get("include_prompt", True) or _pooling_mode(each) == "cls" for each in configs)
+
+
 def _steps(folder: Path) -> Iterator[Step]:
     for module in _config(folder / "modules.json"):
         kind, path = module["type"].rpartition(".")[2], folder / module["path"]
@@ -123,12 +147,14 @@ def _steps(folder: Path) -> Iterator[Step]:
             raise HiveMemError(f"{folder} has a {kind} module, which LocalEmbeddings cannot run")
 
 
-def _pooling(folder: Path) -> Step:
-    config = _config(folder / "config.json")
+def _pooling_mode(config: dict[str, Any]) -> str:
     # The mode is given by name, or by a flag such as "pooling_mode_cls_token".
     flags = [key for key, value in config.items() if key.startswith("pooling_mode_") and value]
-    mode = config.get("pooling_mode") or "+".join(flag.split("_")[2] for flag in flags)
-    if mode not in _POOLINGS:
+    return config.get("pooling_mode") or "+".join(flag.split("_")[2] for flag in flags)
+
+
+def _pooling(folder: Path) -> Step:
+    if (mode := _pooling_mode(_config(folder / "config.json"))) not in _POOLINGS:
         raise HiveMemError(f"{folder} asks for {mode!r} pooling, which LocalEmbeddings cannot run")
     return _POOLINGS[mode]
 

@@ -70,7 +70,14 @@ def _gemini(**options: Any) -> Embeddings:
         raise HiveMemError(
             'install its package with: pip install langchain-google-genai (the "gemini" extra)'
         ) from None
-    return GoogleGenerativeAIEmbeddings(client_args={"timeout": _TIMEOUT_SECONDS}, **options)
+    # Google's client gives each request a timeout of None, which overrides its HTTP client's own.
+    hooks = {"request": [_limit_time]}
+    return GoogleGenerativeAIEmbeddings(client_args={"event_hooks": hooks}, **options)
+
+
+def _limit_time(request: Any) -> None:
+    stages = ("connect", "read", "write", "pool")
+    request.extensions["timeout"] = dict.fromkeys(stages, _TIMEOUT_SECONDS)
 
 
 def _clipped(text: str) -> str:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from langchain_hivemem.search.embeddings.encoder import Encoder
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+SHORT_NAMES = {"multilingual": "sentence-transformers/distiluse-base-multilingual-cased-v2"}
 
 
 class LocalEmbeddings(Embeddings):
@@ -21,8 +22,8 @@ class LocalEmbeddings(Embeddings):
 
         LocalEmbeddings().embed_query("Which cache do we use?")
 
-    `model` is a name on the Hugging Face Hub, downloaded on first use, or a folder. `file` is
-    the ONNX file in it; by default a quantized one if there is one.
+    `model` is a name on the Hugging Face Hub, downloaded on first use, or a folder, or
+    `"multilingual"`. `file` is the ONNX file in it; by default a quantized one if there is one.
     """
 
     def __init__(
@@ -31,7 +32,8 @@ class LocalEmbeddings(Embeddings):
         if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
             raise ArgumentError(f"model must be a name on the Hub or a folder, not {model!r}")
         folder = Path(model).expanduser()
-        self._model = str(folder.resolve()) if folder.is_dir() else os.fspath(model)
+        name = SHORT_NAMES.get(os.fspath(model), os.fspath(model))
+        self._model = str(folder.resolve()) if folder.is_dir() else name
         self._file = file
 
     def __repr__(self) -> str:

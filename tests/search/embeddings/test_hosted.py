@@ -2,7 +2,7 @@ import pytest
 
 from langchain_hivemem import Notes, settings
 from langchain_hivemem.search import embeddings
-from tests.support.embeddings import EmbeddingServer
+from tests.support.embeddings import EmbeddingServer, dead_endpoint
 
 
 @pytest.fixture(params=["openai", "gemini"])
@@ -42,6 +42,26 @@ def test_a_refused_key_loses_no_note_and_is_never_shown(provider, folder, caplog
     settings.save(f"{provider.name}.api_key", "right-key")
     with Notes(folder, project="shop") as notes:
         assert notes.search("green tea", mode="semantic")[0].score == pytest.approx(1)
+
+
+def test_a_provider_that_stalls_is_given_up_on(provider, folder, monkeypatch, caplog):
+    monkeypatch.setattr(embeddings.hosted, "_TIMEOUT_SECONDS", 0.05)
+    settings.save(f"{provider.name}.api_key", "right-key")
+    with dead_endpoint(silent=True) as url, Notes(folder, project="shop") as notes:
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
+        monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", url)
+        note = notes.remember("green tea")
+        assert notes.get(note.id) == note
+    assert "timed out" in caplog.text
+
+
+def test_multilingual_is_a_short_name_that_a_provider_ignores():
+    settings.save("embedding.model", "multilingual")
+    assert "sentence-transformers/distiluse-base-multilingual-cased-v2" in repr(
+        embeddings.configured()
+    )
+    settings.save("embedding.provider", "openai")
+    assert embeddings.configured().model == "text-embedding-3-small"
 
 
 def test_provider_none_turns_embeddings_off():

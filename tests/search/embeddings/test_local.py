@@ -64,6 +64,35 @@ def test_a_models_dense_layer_is_applied(model_folder):
     assert LocalEmbeddings(model_folder).embed_query("tea") == expected
 
 
+@pytest.mark.parametrize(
+    ("prompts", "default", "before_query", "before_document"),
+    [
+        ({"query": "ask: ", "passage": "text: "}, None, "ask: ", "text: "),
+        ({"query": "", "document": "", "corpus": "text: "}, None, "", "text: "),
+        ({"any": "say: "}, "any", "say: ", "say: "),
+        ({"any": "say: ", "query": "ask: "}, "any", "ask: ", "say: "),
+    ],
+)
+def test_a_models_prompts_are_used(model_folder, prompts, default, before_query, before_document):
+    config = {"prompts": prompts, "default_prompt_name": default}
+    (model_folder / "config_sentence_transformers.json").write_text(json.dumps(config))
+    model, plain = LocalEmbeddings(model_folder), LocalEmbeddings()
+    assert model.embed_query("tea") == plain.embed_query(f"{before_query}tea")
+    assert model.embed_documents(["tea"]) == plain.embed_documents([f"{before_document}tea"])
+
+
+def test_a_prompt_can_be_left_out_of_the_pooling(model_folder):
+    prompt = "a long question about railway timetables: "
+    config = json.dumps({"prompts": {"query": prompt}})
+    (model_folder / "config_sentence_transformers.json").write_text(config)
+    add_modules(model_folder, Pooling={"pooling_mode": "mean", "include_prompt": False})
+    tea, prompted = map(LocalEmbeddings().embed_query, ["green tea", f"{prompt}green tea"])
+    assert (
+        np.dot(LocalEmbeddings(model_folder).embed_query("green tea"), tea)
+        > np.dot(prompted, tea) + 0.05
+    )
+
+
 def test_a_models_pooling_is_followed(model_folder):
     add_modules(model_folder, Pooling={"pooling_mode_cls_token": True})
     vectors = [
