@@ -1,6 +1,6 @@
 """Working through many values a few at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
@@ -10,4 +10,19 @@ Item = TypeVar("Item")
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     rest = iter(items)
     while batch := list(islice(rest, size)):
+        yield batch
+
+
+def batched_by_size(
+    items: Iterable[Item], size: Callable[[Item], int], limit: int
+) -> Iterator[list[Item]]:
+    """Yield batches whose sizes add up to at most `limit`. A larger item comes alone."""
+    batch: list[Item] = []
+    total = 0
+    for item in items:
+        if (total := total + size(item)) > limit and batch:
+            yield batch
+            batch, total = [], size(item)
+        batch.append(item)
+    if batch:
         yield batch

@@ -55,8 +55,9 @@ class Finder:
         by_words = _keyword_scores(text, query)
         wanted = _worth_embedding(text, query, list(by_words))
         by_meaning = self._semantic_scores(namespace, text, query, wanted)
-        best = dict(Counter(by_meaning).most_common(ranking.CANDIDATES))
+        best: dict[int, float] = dict(Counter(by_meaning).most_common(ranking.CANDIDATES))
         chosen: dict[int, float] = {}
+        best |= {number: by_meaning[number] for number in by_words if number in by_meaning}
         for number, score in ranking.fuse(by_words, best).items():
             if len(chosen) < limit and not _repeats(number, chosen, text, query):
                 chosen[number] = score
@@ -140,7 +141,7 @@ def _repeats(number: int, chosen: Collection[int], text: str, query: str) -> boo
 
 
 def _keyword_scores(text: str, query: str) -> dict[int, float]:
-    """Return the best passages' BM25 scores, best first.
+    """Return the best passages' shares of the highest BM25 score, best first.
 
     Splitting all of a large text into terms takes too long. A scan for the terms as substrings
     picks a shortlist, and only that is split.
@@ -165,7 +166,9 @@ def _keyword_scores(text: str, query: str) -> dict[int, float]:
         * (2 if phrase in keywords.folded(text[slice(*_span(text, number))]) else 1)
         for number, found in counts.items()
     }
-    return dict(Counter({n: s for n, s in scores.items() if s}).most_common(ranking.CANDIDATES))
+    most = 2 * keywords.ceiling(rarity.values())
+    shares = Counter({number: score / most for number, score in scores.items() if score})
+    return dict(shares.most_common(ranking.CANDIDATES))
 
 
 def _scan(text: str, wanted: Sequence[str]) -> dict[str, dict[int, float]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from math import inf
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from langchain_hivemem.conventions.progress import Progress
@@ -18,8 +19,8 @@ Mode = Literal["hybrid", "keyword", "semantic"]
 
 CANDIDATES = 100
 """How many of each side's best results are worth fusing."""
-_KEYWORD_SHARE = 0.6
 _MAX_QUERY_CHARACTERS = 10_000
+_COSINE_ERROR = 1e-5  # The index works in single precision.
 
 
 @dataclass(frozen=True)
@@ -37,35 +38,59 @@ def rank(
     mode: Mode,
     wanted: int,
     progress: Progress,
+    *,
+    paged: bool = False,
 ) -> Ranking:
-    """Score at least the best `wanted` items. With no query vector, words alone decide."""
-    if not scope.items or scope.item_ids == []:
+    """Score at least the best `wanted` items. With no query vector, words alone decide.
+
+    An item that is not among either side's best can still beat some that are. If the results are
+    `paged`, the search goes deeper until none can, so that each page sees the same order.
+    """
+    if not scope.items or scope.item_ids == [] or not wanted:
         return Ranking({}, Matches())
     query, wanted = query[:_MAX_QUERY_CHARACTERS], min(wanted, scope.items)
-    depth, cosines = max(wanted, CANDIDATES), None
-    if mode != "keyword" and semantic:
-        cosines = semantic.search(scope, query, wanted if mode == "semantic" else depth, progress)
-    if mode == "semantic" and cosines is not None:
-        return Ranking(cosines, Matches())
-    with database.read() as tx:
-        matches = keyword_search.search(tx, scope, query, depth, cosines or ())
-    fused = fuse(matches.scores, cosines or {})
-    # Rounded, so that the order of a database's additions does not break a tie.
-    ordered = sorted(((round(score, 9), item_id) for item_id, score in fused.items()))
-    return Ranking({item_id: score for score, item_id in reversed(ordered)}, matches)
+    meaning = semantic.prepare(query, progress) if semantic and mode != "keyword" else None
+    if meaning and mode == "semantic":
+        return Ranking(meaning.nearest(scope, wanted), Matches())
+    depth = max(wanted, CANDIDATES)
+    while True:
+        near = meaning.nearest(scope, depth) if meaning else {}
+        with database.read() as tx:
+            weights = keyword_search.weigh(tx, scope, query)
+            bounded = bool(near) and not paged
+            matches = keyword_search.search(tx, scope, weights, depth, near, bounded=bounded)
+        if not meaning:
+            return Ranking(fuse(matches.scores, {}), matches)
+        ids = sorted({*near, *matches.scores}, reverse=True)
+        keyword = {item_id: matches.scores.get(item_id, 0.0) for item_id in ids}
+        scores = fuse(keyword, meaning.cosines(scope, ids))
+        beyond = _best_beyond(near, matches, depth)
+        is_settled = beyond == -inf or sum(each > beyond for each in scores.values()) >= wanted
+        if is_settled or not paged or depth >= scope.items:
+            return Ranking(scores, matches)
+        depth *= 4
 
 
 def fuse(keyword: Mapping[Key, float], semantic: Mapping[Key, float]) -> dict[Key, float]:
-    """Return scores from 0 to 1, best first, from BM25 scores and cosines.
+    """Return `score` for each key, best first. Equal scores keep the order that they came in."""
+    scores = {
+        key: round(score(keyword.get(key, 0.0), semantic.get(key, 0.0)), 9)
+        for key in {**keyword, **semantic}
+    }
+    return dict(sorted(scores.items(), key=lambda entry: -entry[1]))
 
-    Scores are fused and not ranks, which would lose how far ahead a clear winner is.
+
+def score(keyword: float, cosine: float) -> float:
+    """Return the cosine, raised towards 1 by the words in common.
+
+    `keyword` is BM25 as a share of `keywords.ceiling`. A text that holds each word once gets only
+    about half of that, so the share is steepened.
     """
-    share = _KEYWORD_SHARE if keyword and semantic else float(bool(keyword))
-    best = max(keyword.values(), default=0.0) or 1.0
-    fused = {key: share * score / best for key, score in keyword.items()}
-    # What a cosine means depends on the model, so only its place in the range counts.
-    low, high = min(semantic.values(), default=0.0), max(semantic.values(), default=0.0)
-    for key, cosine in semantic.items():
-        place = (cosine - low) / (high - low) if high - low > 1e-6 else 1.0
-        fused[key] = fused.get(key, 0.0) + (1 - share) * place
-    return dict(sorted(fused.items(), key=lambda entry: -entry[1]))
+    return cosine + (1 - cosine) * (1 - (1 - min(keyword, 1.0)) ** 4)
+
+
+def _best_beyond(near: Mapping[int, float], matches: Matches, depth: int) -> float:
+    """Return the most that an item can score which neither side has proposed."""
+    cosine = min(near.values()) + _COSINE_ERROR if len(near) >= depth else -inf
+    # An item that has no vector yet counts with a cosine of 0.
+    return score(matches.cutoff, max(cosine, _COSINE_ERROR)) if matches.cutoff else cosine

@@ -95,11 +95,6 @@ class SemanticSearch:
         self._warned_of_backlog = is_behind
         return query
 
-    def search(self, scope: Scope, query: str, depth: int, progress: Progress) -> Cosines | None:
-        """Return the cosines of about the nearest `depth` items, or None with no query vector."""
-        prepared = self.prepare(query, progress)
-        return prepared.nearest(scope, depth) if prepared else None
-
     def embed_missing(
         self, model: EmbeddingModel, item_ids: Sequence[int], progress: Progress = unreported
     ) -> None:

@@ -1,34 +1,44 @@
 """The items of one location: saving, listing and searching them. `HiveStore` and `Notes` use it."""
 
+import logging
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem.compat.runs import current_config, run_start
 from langchain_hivemem.conventions.clock import Clock, SweepTimer
+from langchain_hivemem.conventions.interrupts import guarded
 from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.database import Database, Transaction, erasures
-from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.search.queries import postings
+from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.search.queries.counters import LOCK
 from langchain_hivemem.search.queries.scope import Scope
 from langchain_hivemem.search.ranking import Mode, Ranking, rank
-from langchain_hivemem.store import filters
+from langchain_hivemem.store import filters, indexing, user_data
 from langchain_hivemem.store.entries import Address, NewItem, StoredItem
+from langchain_hivemem.store.lookups import Found, Lookup, Outdated, look_up
 from langchain_hivemem.store.namespaces import Namespace
-from langchain_hivemem.store.queries import items, writes
+from langchain_hivemem.store.queries import items, parts, writes
 
 if TYPE_CHECKING:
     from langchain_hivemem.search.semantic_search import SemanticSearch
 
+__all__ = ["Catalog", "Entries", "Guard", "ItemFilter", "Lookup", "run_guard"]
+
+logger = logging.getLogger(__name__)
 
 _MAX_PAGE = 2000
-_SWEEP = 5000
+
+Entries = Mapping[Address, NewItem | None]
+"""What to write at each address. None deletes what is there."""
+Guard = Callable[[Transaction], None]
+"""Runs in the transaction that commits a write, before it, and refuses the write by raising."""
 
 
 @dataclass(frozen=True)
@@ -40,25 +50,13 @@ class ItemFilter:
     since: int | None = None
 
 
-@dataclass
-class Changes:
-    """What a write will do. `tx` reads what is there meanwhile, which nobody else can change."""
-
-    tx: Transaction
-    entries: dict[Address, NewItem | None] = field(default_factory=dict)
-
-
 @dataclass(frozen=True)
-class Lookup:
-    """The items of one namespace that have one of some keys, or one of some texts as `text`."""
+class _Admission:
+    user_id: str | None
+    began: int | None
 
-    keys: Collection[str] = ()
-    texts: Collection[str] = ()
-
-
-Entries = Mapping[Address, NewItem | None]
-Guard = Callable[[Transaction], None]
-"""Runs first in the transaction that commits a write, and refuses the write by raising."""
+    def __call__(self, tx: Transaction) -> None:
+        erasures.admit(tx, self.user_id, self.began)
 
 
 def run_guard() -> Guard:
@@ -66,8 +64,7 @@ def run_guard() -> Guard:
     config, user_id = current_config(), None
     with suppress(ArgumentError):  # What is no valid id cannot have been erased.
         user_id = user_of(config)
-    began = run_start(config)
-    return lambda tx: erasures.admit(tx, user_id, began)
+    return _Admission(user_id, run_start(config))
 
 
 class Catalog:
@@ -84,6 +81,7 @@ class Catalog:
         self.default_ttl = default_ttl
         self.progress: Progress = unreported
         self._sweeps = SweepTimer(clock)
+        self._many_expired = False
         self._semantic: SemanticSearch | None = None
         self._starting = threading.Lock()
 
@@ -98,41 +96,66 @@ class Catalog:
                     self._semantic = SemanticSearch(self.database, self.embeddings, self.chroma)
         return self._semantic
 
-    @contextmanager
-    def changing(self) -> Iterator[Changes]:
-        """Collect entries, or None to delete one. They commit together, and are embedded after."""
-        self.sweep()
+    def write(self, entries: Entries, guard: Guard, also: Iterable[Namespace] = ()) -> None:
+        """Commit entries together, and then embed them. `also` names more namespaces to lock."""
+        encoded = writes.encode(entry for entry in entries.values() if entry)
+        deleted = [address for address, entry in entries.items() if entry is None]
+        namespaces = {*also, *(namespace for namespace, _ in entries)}
+        with self.database.write() as tx:
+            writes.lock(tx, namespaces)
+            guard(tx)
+            ids, has_leftovers = writes.write(tx, encoded, deleted, self.clock.now())
+        try:
+            if has_leftovers:
+                indexing.remove_leftovers(self.database)
+            if any(each.terms is None for each in encoded):
+                indexing.index_new(self.database, ids, self.progress)
+        except StorageError as error:
+            logger.warning("%s. The write is stored, and a later search indexes it.", error)
+        written = zip(ids, encoded, strict=True)
+        texts = {item_id: each.item.texts for item_id, each in written if each.texts}
+        if texts and self.semantic:
+            self.semantic.add(texts, self.progress)
+
+    @guarded
+    def changing(self) -> Iterator[Any]:
+        """Collect entries while holding the store's lock. `revise` replaces this."""
         with self.database.write(LOCK) as tx:
-            yield (changes := Changes(tx))
-            now, wanted = self.clock.now(), changes.entries
-            writes.remove(tx, [address for address in wanted if wanted[address] is None], now)
-            entries = [entry for entry in wanted.values() if entry]
-            written = zip(writes.put(tx, entries, now), entries, strict=True)
-        texts = {item_id: entry.texts for item_id, entry in written if entry.texts}
+            yield (changes := SimpleNamespace(tx=tx, entries={}))
+            encoded = [writes.encode([each])[0] for each in changes.entries.values()]
+            ids, _ = writes.write(tx, encoded, [], self.clock.now())
+        texts = {n: e.item.texts for n, e in zip(ids, encoded, strict=True) if e.texts}
         if texts and self.semantic:
             self.semantic.add(texts, self.progress)
 
     def revise(
-        self,
-        lookups: Mapping[Namespace, Lookup],
-        plan: Callable[[Mapping[Namespace, list[StoredItem]]], Entries],
-        guard: Guard,
+        self, lookups: Mapping[Namespace, Lookup], plan: Callable[[Found], Entries], guard: Guard
     ) -> None:
-        """Write what `plan` makes of the items that `lookups` find, all or nothing."""
-        with self.changing() as changes:
-            guard(tx := changes.tx)
-            found = {}
-            for namespace, lookup in lookups.items():
-                scope = items.scope_of(tx, [namespace], self.clock.now(), nested=False)
-                tags = {filters.tag(("text",), text) for text in lookup.texts}
-                alike = items.by_id(tx, postings.holders(tx, scope, tags))
-                found[namespace] = [*items.by_key(tx, scope, lookup.keys), *alike]
-            changes.entries.update(plan(found))
+        """Write what `plan` makes of the items that `lookups` find, all or nothing.
+
+        `plan` runs while others can write. If they change what it was given, it runs again.
+        """
+        self.sweep()
+        while True:
+            with self.database.read() as tx:
+                found, verify = look_up(tx, lookups, self.clock.now())
+
+            def verified(tx: Transaction, verify: Guard = verify) -> None:
+                verify(tx)
+                guard(tx)
+
+            with suppress(Outdated):
+                return self.write(plan(found), verified, lookups)
 
     def get(self, prefixes: Sequence[Namespace], key: str, *, nested: bool) -> list[StoredItem]:
         with self.database.read() as tx:
             scope = items.scope_of(tx, prefixes, self.clock.now(), nested=nested)
             return items.by_key(tx, scope, [key])
+
+    def get_many(self, addresses: Iterable[Address]) -> dict[Address, StoredItem]:
+        with self.database.read() as tx:
+            found = items.by_address(tx, addresses, self.clock.now())
+        return {(item.namespace, item.key): item for item in found}
 
     def load(self, ids: Collection[int]) -> dict[int, StoredItem]:
         with self.database.read() as tx:
@@ -142,45 +165,51 @@ class Catalog:
         self, selection: ItemFilter, expected: int, *, by_creation: bool
     ) -> Iterator[StoredItem]:
         """Yield the selected items, newest first. The first read is for `expected` of them."""
-        return self._walk(self._indexed_scope(selection), selection, expected, by_creation)
+        scope, _ = self._scope(selection, by_words=False)
+        return self._walk(scope, selection, expected, by_creation)
 
-    def rank(self, selection: ItemFilter, query: str, mode: Mode, wanted: int) -> Ranking:
+    def rank(
+        self, selection: ItemFilter, query: str, mode: Mode, wanted: int, *, paged: bool = False
+    ) -> Ranking:
         """Score at least the best `wanted` of the selected items."""
-        scope = self._indexed_scope(selection)
-        if not filters.plan(selection.filter)[1]:
+        scope, is_exact = self._scope(selection, by_words=True)
+        if not is_exact:
             passing = self._walk(scope, selection, _MAX_PAGE, by_creation=False)
             scope = replace(scope, item_ids=[item.id for item in passing])
         semantic = None if mode == "keyword" else self.semantic
-        return rank(self.database, semantic, scope, query, mode, wanted, self.progress)
+        return rank(self.database, semantic, scope, query, mode, wanted, self.progress, paged=paged)
 
     def refresh(self, read: Iterable[StoredItem]) -> None:
         """Start the time to live of items that were just read again."""
-        if ids := [item.id for item in read if item.ttl is not None]:
-            with self.database.write(LOCK) as tx:
-                writes.refresh(tx, ids, self.clock.now())
+        if expiring := [item for item in read if item.ttl is not None]:
+            with self.database.write() as tx:
+                writes.lock(tx, {item.namespace for item in expiring})
+                writes.refresh(tx, [item.id for item in expiring], self.clock.now())
 
     def sweep(self) -> None:
-        """Delete expired items, at most once a minute. Reads leave them out in any case."""
-        if not self._sweeps.due():
-            return
-        now = self.clock.now()
-        with self.database.read() as tx:
-            ids = items.expired(tx, now, 1)
-        while ids:
-            with self.database.write(LOCK) as tx:
-                writes.delete(tx, ids := items.expired(tx, now, _SWEEP))
+        """Delete expired items: once a minute, or a share on each call while there are many."""
+        if self._sweeps.due() or self._many_expired:
+            self._many_expired = False
+            deleted = user_data.delete_expired(self.database, self.clock.now(), hurried=True)
+            self._many_expired = deleted >= user_data.STEP
 
     def close(self) -> None:
         if self._semantic:
             self._semantic.close()
         self.database.close()
 
-    def _indexed_scope(self, selection: ItemFilter) -> Scope:
-        """Narrow a selection as far as the index can."""
-        tags, _ = filters.plan(selection.filter)
-        with self.database.read() as tx:
-            scope = items.scope_of(tx, selection.prefixes, self.clock.now())
-            return items.tagged(tx, replace(scope, since=selection.since), tags)
+    def _scope(self, selection: ItemFilter, *, by_words: bool) -> tuple[Scope, bool]:
+        """Narrow a selection as far as the index can, and say whether that is all the way."""
+        needs, is_enough = filters.plan(selection.filter)
+        for is_last in (False, True):
+            with self.database.read() as tx:
+                scope = items.scope_of(tx, selection.prefixes, self.clock.now())
+                uses_index = (needs or by_words) and scope.items
+                if is_last or not (uses_index and parts.is_behind(tx, scope)):
+                    scope, is_whole = items.tagged(tx, replace(scope, since=selection.since), needs)
+                    break
+            indexing.catch_up(self.database, scope, self.progress)
+        return scope, is_enough and is_whole
 
     def _walk(
         self, scope: Scope, selection: ItemFilter, size: int, by_creation: bool

@@ -1,4 +1,4 @@
-"""Items as they are written and read, and the texts by which they are found."""
+"""Items as they are written and read, and the texts and terms by which they are found."""
 
 import json
 from collections import Counter
@@ -10,18 +10,22 @@ from typing import Any
 from langgraph.store.base import get_text_at_path
 from pydantic_core import to_jsonable_python
 
-from langchain_hivemem.conventions.text import (
-    to_stored,
-)
+from langchain_hivemem.conventions.text import to_stored
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search import keywords
-from langchain_hivemem.store import filters
+from langchain_hivemem.store import filters, namespaces
 from langchain_hivemem.store.namespaces import Namespace
 
 MAX_KEY_BYTES = 2000  # An entry of a PostgreSQL index holds about 2,700.
 MAX_VALUE_BYTES = 10_000_000
+MAX_DEPTH = 200  # Python reads JSON by recursion, from wherever in its stack the caller is.
+
+INDEXED = f"=v{keywords.VERSION}"
+"""The term of every item whose postings are complete, and made by today's rules."""
 
 Address = tuple[Namespace, str]
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=to_jsonable_python)
 
 
 @dataclass(frozen=True)
@@ -36,14 +40,10 @@ class NewItem:
     ttl: int | None = None
     created_at: int | None = None
     """By default that of the item that it replaces, or now."""
-
-    def words(self) -> Counter[str]:
-        return Counter(
-            term for text in self.texts for part in _prose(text) for term in keywords.terms(part)
-        )
-
-    def tags(self) -> dict[str, int]:
-        return dict.fromkeys(filters.tags(self.value), 0)
+    updated_at: int | None = None
+    """By default now."""
+    expires_at: int | None = None
+    """By default `ttl` from now."""
 
 
 @dataclass(frozen=True)
@@ -60,24 +60,62 @@ class StoredItem:
     expires_at: int | None = None
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What the keyword index holds of an item."""
+
+    repeats: Mapping[str, int]
+    """Each word with its count, and each tag with 0."""
+    length: int
+
+
+def terms_of(value: Mapping[str, Any], texts: Sequence[str]) -> Terms:
+    words = Counter(
+        term for text in texts for part in _prose(text) for term in keywords.terms(part)
+    )
+    return Terms({**words, **dict.fromkeys(filters.tags(value), 0), INDEXED: 0}, words.total())
+
+
+def checked(namespace: Namespace, key: str, value: object, paths: Sequence[str]) -> NewItem:
+    """Return an item that can be stored, to be found by the texts at LangGraph's field paths."""
+    namespaces.check(namespace, writing=True)
+    if (size := len(to_stored(key))) > MAX_KEY_BYTES:
+        raise ArgumentError(f"a key is {size:,} bytes; the limit is {MAX_KEY_BYTES:,}")
+    plain = as_json(value, "value")
+    texts = (text for path in paths for text in get_text_at_path(plain, path))
+    return NewItem(namespace, key, plain, list(dict.fromkeys(t for t in texts if t.strip())))
+
+
 def as_json(value: object, name: str) -> dict[str, Any]:
     """Return a mapping as it reads back once stored: a tuple as a list, a date as text."""
     if not isinstance(value, Mapping):
         raise ArgumentError(f"{name} must be a dict, not a {type(value).__name__}")
     try:
-        text = json.dumps(dict(value), ensure_ascii=False, default=to_jsonable_python)
-    except (TypeError, ValueError, RecursionError) as error:
+        text = _ENCODER.encode(dict(value))
+        if (size := len(to_stored(text))) <= MAX_VALUE_BYTES:
+            plain: dict[str, Any] = json.loads(text)
+            if not _is_too_deep(plain):
+                return plain
+    except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} must hold only what JSON can: {error}") from None
-    if (size := len(to_stored(text))) > MAX_VALUE_BYTES:
+    except RecursionError:
+        size = 0
+    if size > MAX_VALUE_BYTES:
         raise ArgumentError(f"{name} is {size:,} bytes as JSON; the limit is {MAX_VALUE_BYTES:,}")
-    plain: dict[str, Any] = json.loads(text)
-    return plain
+    raise ArgumentError(f"{name} is nested more than {MAX_DEPTH} deep; flatten it")
 
 
-def texts_at(value: dict[str, Any], paths: Sequence[str]) -> list[str]:
-    """Return the texts at LangGraph's field paths, each once."""
-    texts = (text for path in paths for text in get_text_at_path(value, path))
-    return list(dict.fromkeys(text for text in texts if text.strip()))
+def _is_too_deep(value: dict[str, Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        level = [inner for each in level for inner in _inner(each) if type(inner) in (dict, list)]
+        if not level:
+            return False
+    return True
+
+
+def _inner(container: dict[str, Any] | list[Any]) -> Any:
+    return container.values() if isinstance(container, dict) else container
 
 
 def _prose(text: str) -> list[str]:
@@ -90,7 +128,7 @@ def _prose(text: str) -> list[str]:
 
 def _leaves(value: object) -> Iterator[str]:
     if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
+        for inner in _inner(value):
             yield from _leaves(inner)
     elif value is not None:
         yield str(value)

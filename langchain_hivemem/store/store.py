@@ -3,12 +3,12 @@
 import asyncio
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
 from datetime import datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
-from langchain_core.embeddings import Embeddings
 from langgraph.store.base import (
     BaseStore,
     GetOp,
@@ -21,26 +21,26 @@ from langgraph.store.base import (
     SearchItem,
     SearchOp,
     TTLConfig,
-    ensure_embeddings,
 )
 
 from langchain_hivemem.conventions.arguments import whole_number
 from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.text import to_stored
+from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.database import Closeable, Database, Location
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.search import embeddings
 from langchain_hivemem.search.chroma import address
-from langchain_hivemem.store import entries, namespaces, user_data
-from langchain_hivemem.store.catalog import Catalog, ItemFilter, run_guard
+from langchain_hivemem.store import entries, importing, namespaces, options, user_data
+from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter, run_guard
 from langchain_hivemem.store.entries import NewItem, StoredItem
+from langchain_hivemem.store.gathering import Gatherer, is_small
 from langchain_hivemem.store.queries import items
+from langchain_hivemem.store.sweeper import Sweeper, awaitable
 
 if TYPE_CHECKING:
     from chromadb.api import ClientAPI
 
-_MAX_TTL_MINUTES = 1000 * 365 * 24 * 60
+_SWEEP_INTERVAL = 5 * 60_000_000
 
 
 class HiveStore(BaseStore, Closeable):
@@ -66,29 +66,29 @@ class HiveStore(BaseStore, Closeable):
         chroma: "str | ClientAPI | None" = None,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
-        _check_config(index or None, "index", IndexConfig.__annotations__)
-        _check_config(ttl, "ttl", TTLConfig.__annotations__)
+        options.check(index, ttl)
         self.ttl_config = ttl
-        default_ttl = _microseconds((ttl or {}).get("default_ttl"))
-        self._fields = _paths((index or {}).get("fields") or ["$"], "index's fields")
-        parts = Clock(clock), _embeddings(index), address.resolve(chroma)
+        default_ttl = options.microseconds((ttl or {}).get("default_ttl"))
+        self._fields = options.fields(index)
+        self._gatherer = Gatherer()
+        self._sweeper: Sweeper | None = None
+        parts = Clock(clock), options.embeddings_of(index), address.resolve(chroma)
         self._catalog = Catalog(Database(location), *parts, default_ttl)
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """Run operations. Reads see the store as it was before; the writes commit together."""
-        ops, guard = list(ops), run_guard()
-        puts = {_address(op): self._entry(op) for op in ops if isinstance(op, PutOp)}
-        self._catalog.sweep()
-        results = [self._read(op) for op in ops]
-        if puts:
-            with suppress(UserErased), self._catalog.changing() as changes:
-                guard(changes.tx)
-                changes.entries.update(puts)
-        return results
+        ops = list(ops)
+        try:
+            return self._execute(ops, run_guard())
+        except UserErased:
+            return self._read(ops)
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        """As `batch`, on another thread."""
-        return await asyncio.to_thread(self.batch, list(ops))
+        """As `batch`, on another thread. Small calls made at the same moment share it."""
+        ops, results = list(ops), None
+        if len(ops) == 1 and self._is_quick(ops[0]):
+            results = await self._gatherer.run(self._execute, ops[0], run_guard())
+        return await asyncio.to_thread(self.batch, ops) if results is None else results
 
     def delete_namespace(self, prefix: tuple[str, ...]) -> int:
         """Delete every item in and under a namespace, and return how many there were."""
@@ -99,26 +99,81 @@ class HiveStore(BaseStore, Closeable):
             self._catalog.database.scrub()
         return deleted
 
+    def import_from(self, store: BaseStore) -> int:
+        """Copy the items of any LangGraph store, and return how many were new.
+
+        They keep their dates and expiry. It only reads `store`, and can be stopped and run again.
+        """
+        if not isinstance(store, BaseStore):
+            raise ArgumentError(
+                f"import_from takes a LangGraph store, not a {type(store).__name__}"
+            )
+        return import_items(self, store).new
+
+    def setup(self) -> Any:
+        """Do nothing, since opening a location sets it up. LangGraph's own stores need this."""
+        return awaitable(None)
+
+    def sweep_ttl(self) -> Any:
+        """Delete the expired items now, and return how many there were."""
+        return awaitable(self._sweep())
+
+    def start_ttl_sweeper(self, sweep_interval_minutes: float | None = None) -> Any:
+        """Delete expired items at intervals, even while the store is not used. Return a future."""
+        minutes = sweep_interval_minutes or (self.ttl_config or {}).get("sweep_interval_minutes")
+        interval = options.microseconds(minutes, "sweep_interval_minutes") or _SWEEP_INTERVAL
+        if self._sweeper is None or self._sweeper.done():
+            self._sweeper = Sweeper(self._sweep, interval / 1e6)
+        return self._sweeper
+
+    def stop_ttl_sweeper(self, timeout: float | None = None) -> Any:
+        """Stop the sweeper, and say whether it ended within `timeout` seconds."""
+        return awaitable(self._sweeper is None or self._sweeper.stop(timeout))
+
     def close(self) -> None:
         """Release the database and the index."""
+        self.stop_ttl_sweeper()
         self._catalog.close()
 
-    def _read(self, op: Op) -> Result:
-        if isinstance(op, GetOp):
-            return self._get(op)
-        if isinstance(op, SearchOp):
-            return self._search(op)
-        if isinstance(op, ListNamespacesOp):
-            return self._list_namespaces(op)
-        if not isinstance(op, PutOp):
-            raise ArgumentError(f"batch takes LangGraph's store operations, not {op!r}")
-        return None
+    def _sweep(self) -> int:
+        return user_data.delete_expired(self._catalog.database, self._catalog.clock.now())
 
-    def _get(self, op: GetOp) -> Item | None:
-        namespace, key = _address(op)
-        found = self._catalog.get([namespace], key, nested=False)
-        self._catalog.refresh(found if op.refresh_ttl else ())
-        return Item(**self._described(found[0])) if found else None
+    def _is_quick(self, op: Op) -> bool:
+        if isinstance(op, SearchOp):  # What waits for a model or a server gains from a thread.
+            needs_model = op.query and self._catalog.embeddings
+            return not needs_model and self._catalog.database.dialect == "sqlite"
+        return is_small(op.value) if isinstance(op, PutOp) else isinstance(op, GetOp)
+
+    def _execute(self, ops: Sequence[Op], guard: Guard) -> list[Result]:
+        puts = {_address(op): self._entry(op) for op in ops if isinstance(op, PutOp)}
+        self._catalog.sweep()
+        results = self._read(ops)
+        if puts:
+            self._catalog.write(puts, guard)
+        return results
+
+    def _read(self, ops: Sequence[Op]) -> list[Result]:
+        gets = {n: _address(op) for n, op in enumerate(ops) if isinstance(op, GetOp)}
+        stored = self._catalog.get_many(gets.values()) if gets else {}
+        results: list[Result] = []
+        refreshed, seen = [], set()
+        for position, op in enumerate(ops):
+            if isinstance(op, GetOp) and (item := stored.get(gets[position])):
+                refreshed += [item] if op.refresh_ttl else []
+                # Two readers never share a value.
+                own = replace(item, value=deepcopy(item.value)) if item.id in seen else item
+                seen.add(item.id)
+                results.append(Item(**self._described(own)))
+            elif isinstance(op, SearchOp):
+                results.append(self._search(op))
+            elif isinstance(op, ListNamespacesOp):
+                results.append(self._list_namespaces(op))
+            elif isinstance(op, GetOp | PutOp):
+                results.append(None)
+            else:
+                raise ArgumentError(f"batch takes LangGraph's store operations, not {op!r}")
+        self._catalog.refresh(refreshed)
+        return results
 
     def _search(self, op: SearchOp) -> list[SearchItem]:
         namespaces.check(op.namespace_prefix)
@@ -128,7 +183,7 @@ class HiveStore(BaseStore, Closeable):
         start, end = _page(op)
         scores: Mapping[int, float] = {}
         if op.query and op.query.strip():
-            scores = self._catalog.rank(selection, op.query, "hybrid", end).scores
+            scores = self._catalog.rank(selection, op.query, "hybrid", end, paged=True).scores
             loaded = self._catalog.load(ids := list(scores)[start:end])
             found = [loaded[item_id] for item_id in ids if item_id in loaded]
         else:
@@ -148,13 +203,9 @@ class HiveStore(BaseStore, Closeable):
     def _entry(self, op: PutOp) -> NewItem | None:
         if op.value is None:
             return None
-        namespace, key = _address(op)
-        namespaces.check(namespace, writing=True)
-        if (size := len(to_stored(key))) > entries.MAX_KEY_BYTES:
-            raise ArgumentError(f"a key is {size:,} bytes; the limit is {entries.MAX_KEY_BYTES:,}")
-        value = entries.as_json(op.value, "value")
-        paths = self._fields if op.index is None else _paths(op.index or [], "index")
-        return NewItem(namespace, key, value, entries.texts_at(value, paths), _microseconds(op.ttl))
+        paths = self._fields if op.index is None else options.paths(op.index or [], "index")
+        entry = entries.checked(*_address(op), op.value, paths)
+        return entry if op.ttl is None else replace(entry, ttl=options.microseconds(op.ttl))
 
     def _described(self, item: StoredItem) -> dict[str, Any]:
         moment = self._catalog.clock.moment
@@ -167,6 +218,14 @@ def catalog_of(store: HiveStore) -> Catalog:
     return store._catalog
 
 
+def import_items(
+    store: HiveStore, source: BaseStore, progress: Progress = unreported
+) -> importing.Copied:
+    """As `HiveStore.import_from`, with progress and both counts."""
+    readable = catalog_of(source) if isinstance(source, HiveStore) else source
+    return importing.copy(catalog_of(store), readable, store._fields, progress)
+
+
 def _address(op: GetOp | PutOp) -> entries.Address:
     namespaces.check(op.namespace)
     return tuple(op.namespace), str(op.key)
@@ -175,33 +234,3 @@ def _address(op: GetOp | PutOp) -> entries.Address:
 def _page(op: SearchOp | ListNamespacesOp) -> tuple[int, int]:
     start = whole_number(op.offset, "offset")
     return min(start, sys.maxsize), min(start + whole_number(op.limit, "limit"), sys.maxsize)
-
-
-def _embeddings(index: IndexConfig | Literal[False] | None) -> Embeddings | None:
-    if index is False:
-        return None
-    if not index or (embed := index.get("embed")) is None:
-        return embeddings.configured()
-    if not isinstance(embed, Embeddings | str) and not callable(embed):
-        raise ArgumentError(f"index's embed must be Embeddings, a function or a name: {embed!r}")
-    return ensure_embeddings(embed)
-
-
-def _check_config(config: object, name: str, keys: Iterable[str]) -> None:
-    if config is not None and not (isinstance(config, Mapping) and set(config) <= set(keys)):
-        given = list(config) if isinstance(config, Mapping) else f"a {type(config).__name__}"
-        raise ArgumentError(f"{name} must be a dict with keys among {', '.join(keys)}, not {given}")
-
-
-def _paths(paths: object, name: str) -> Sequence[str]:
-    if not isinstance(paths, list | tuple) or not all(isinstance(path, str) for path in paths):
-        raise ArgumentError(f'{name} must be a list of paths such as ["text"], not {paths!r}')
-    return paths
-
-
-def _microseconds(minutes: object) -> int | None:
-    if minutes is None:
-        return None
-    if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not minutes >= 0:
-        raise ArgumentError(f"a ttl must be a number of minutes, not negative; it is {minutes!r}")
-    return round(min(minutes, _MAX_TTL_MINUTES) * 60_000_000)

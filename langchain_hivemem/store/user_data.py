@@ -1,13 +1,18 @@
 """Counting, exporting and deleting all that is under some namespaces, expired items too."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from math import inf
+from time import monotonic
 from typing import Any
 
-from langchain_hivemem.database import Database
+from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.search.queries.counters import LOCK
 from langchain_hivemem.store.namespaces import Namespace
-from langchain_hivemem.store.queries import items, writes
+from langchain_hivemem.store.queries import items, parts, writes
+
+STEP = 500
+_HURRIED_SECONDS = 0.5
 
 
 def count(database: Database, prefixes: Sequence[Namespace]) -> int:
@@ -17,13 +22,15 @@ def count(database: Database, prefixes: Sequence[Namespace]) -> int:
 
 def delete(database: Database, prefixes: Sequence[Namespace]) -> int:
     """Delete the items, with their postings and vectors, and return how many there were."""
-    deleted = 0
-    while count(database, prefixes):
-        with database.write(LOCK) as tx:
-            ids = items.ids_in(tx, items.scope_of(tx, prefixes, items.EVER), 1000)
-            writes.delete(tx, ids)
-        deleted += len(ids)
-    return deleted
+    return _delete(
+        database, lambda tx: items.ids_in(tx, items.scope_of(tx, prefixes, items.EVER), STEP)
+    )
+
+
+def delete_expired(database: Database, now: int, *, hurried: bool = False) -> int:
+    """Delete the items that have expired: all, or if `hurried` as many as half a second allows."""
+    deadline = monotonic() + _HURRIED_SECONDS if hurried else inf
+    return _delete(database, lambda tx: items.expired(tx, now, STEP), deadline)
 
 
 def export(database: Database, prefixes: Sequence[Namespace]) -> Iterator[dict[str, Any]]:
@@ -43,6 +50,21 @@ def labelled(database: Database, label: str) -> list[Namespace]:
     """Return the namespaces that have `label` as one of their labels."""
     with database.read() as tx:
         return sorted(each for each in items.namespaces(tx, (), items.EVER) if label in each)
+
+
+def _delete(
+    database: Database, some: Callable[[Transaction], list[int]], deadline: float = inf
+) -> int:
+    deleted = 0
+    with database.read() as tx:
+        has_more = bool(some(tx)) or parts.has_leftovers(tx)
+    while has_more and monotonic() < deadline:
+        with database.write(LOCK) as tx:
+            if not (has_more := parts.remove_leftovers(tx)):
+                ids = some(tx)
+                has_more = writes.delete(tx, ids) or len(ids) == STEP
+                deleted += len(ids)
+    return deleted
 
 
 def _iso(stamp: int) -> str:

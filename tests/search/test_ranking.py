@@ -1,19 +1,22 @@
 import pytest
 
-from langchain_hivemem.search.ranking import fuse
+from langchain_hivemem.search.ranking import fuse, score
 
 
 def test_a_match_on_both_sides_beats_a_match_on_one():
-    fused = fuse({"words": 8.0, "both": 6.0}, {"meaning": 0.9, "both": 0.8, "far": 0.5})
+    fused = fuse({"words": 0.5, "both": 0.4}, {"meaning": 0.9, "both": 0.8, "far": 0.5})
     assert list(fused) == ["both", "words", "meaning", "far"]
-    assert list(fused.values()) == pytest.approx([0.75, 0.6, 0.4, 0.0])
+    assert list(fused.values()) == pytest.approx([0.97408, 0.9375, 0.9, 0.5])
 
 
-def test_one_side_alone_has_the_whole_range():
-    assert fuse({"a": 4.0, "b": 1.0}, {}) == {"a": 1.0, "b": 0.25}
-    assert fuse({}, {"a": 0.2, "b": 0.7}) == {"b": 1.0, "a": 0.0}
+def test_with_no_word_in_common_the_score_is_the_cosine():
+    assert fuse({}, {"a": -0.2, "b": 0.7}) == {"b": 0.7, "a": -0.2}
     assert fuse({}, {}) == {}
 
 
-def test_equal_cosines_count_in_full():
-    assert fuse({}, {"a": 0.3, "b": 0.3}) == {"a": 1.0, "b": 1.0}
+def test_a_score_rises_with_either_side_and_stops_at_one():
+    assert score(0, 0) < score(0.1, 0) < score(0.1, 0.1) < score(0.2, 0.1) < score(3, 0.1) == 1
+
+
+def test_equal_scores_keep_their_order():
+    assert list(fuse({"b": 0.3, "c": 0.3, "a": 0.3}, {})) == ["b", "c", "a"]

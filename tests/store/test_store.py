@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 
@@ -8,6 +9,7 @@ from langgraph.store.base import GetOp, InvalidNamespaceError, PutOp, SearchOp
 from langgraph.store.memory import InMemoryStore
 
 from langchain_hivemem import HiveMemError, HiveStore
+from langchain_hivemem.store import user_data
 from tests.support.notes import keys
 
 labels = st.sampled_from(["a", "ab", "b", "%", "ü'"])
@@ -214,6 +216,64 @@ def test_a_damaged_item_is_named_and_can_be_deleted(store):
     assert store.search(("a",), query="tea") == []
 
 
+def nested(depth):
+    value = {"text": "tea"}
+    for _ in range(depth - 1):
+        value = {"k": value}
+    return value
+
+
+def test_a_value_as_deep_as_allowed_is_found(store):
+    store.put(("a",), "k", nested(200))
+    assert [item.value for item in store.search(("a",), query="tea", filter=nested(200))] == [
+        nested(200)
+    ]
+
+
+def test_a_deeper_value_that_the_last_release_stored_is_still_read(store):
+    store.put(("a",), "k", {"text": "tea"})
+    with store._catalog.database.write() as tx:
+        tx.run("UPDATE store_items SET value = ?", b'{"k":' * 985 + b"1" + b"}" * 985)
+    assert keys(store.search(("a",), query="tea")) == ["k"]
+
+
+def test_a_bug_in_reading_is_not_called_damage(store, monkeypatch):
+    store.put(("a",), "k", {})
+    monkeypatch.setattr(
+        "langchain_hivemem.store.queries.items.json_from_stored", lambda _: int("x")
+    )
+    with pytest.raises(ValueError, match="invalid literal"):
+        store.get(("a",), "k")
+
+
+def test_code_written_for_the_official_stores_runs(folder, words, clock):
+    index = {"embed": words, "dims": 64, "text_fields": "title", "distance_type": "cosine"}
+    index["ann_index_config"] = {"kind": "hnsw", "m": 16}
+    with HiveStore(folder, index=index, ttl={"sweep_interval_minutes": 1e-4}, clock=clock) as store:
+        store.setup()
+        store.put(("a",), "brief", {"title": "tea", "by": "Ada"}, ttl=1)
+        store.put(("a",), "longer", {}, ttl=2)
+        assert words.documents == ["tea"]
+        clock.advance(minutes=1)
+        assert store.sweep_ttl() == 1
+        sweeper = store.start_ttl_sweeper()
+        clock.advance(minutes=1)
+        for _ in range(2000):
+            if not (left := user_data.count(store._catalog.database, [()])):
+                break
+            time.sleep(0.005)
+        assert (left, store.stop_ttl_sweeper(), sweeper.result(0)) == (0, True, None)
+
+
+async def test_code_written_for_the_official_async_stores_runs(folder):
+    with HiveStore(folder, index=False) as store:
+        await store.setup()
+        sweeper = await store.start_ttl_sweeper(5)
+        assert await store.sweep_ttl() == 0
+        assert await store.stop_ttl_sweeper()
+        assert sweeper.done()
+
+
 def test_stores_in_memory_are_private_and_search_by_meaning():
     with HiveStore(":memory:") as one, HiveStore(":memory:") as other:
         one.put(("a",), "k", {"text": "Puppies need walks"})
@@ -230,9 +290,13 @@ def test_stores_in_memory_are_private_and_search_by_meaning():
         (lambda store: store.put(("a",), "k" * 2001, {}), "limit is 2,000"),
         (lambda store: store.put(("a",), "k", {}, ttl=-1), "number of minutes"),
         (lambda store: store.put(("a",), "k", {}, index="text"), "list of paths"),
-        (lambda store: store.search(("a",), filter={"x": {"$in": [1]}}), "use one of \\$eq"),
-        (lambda store: store.search(("a",), filter={"x": {"$gt": "b"}}), "compares numbers"),
+        (lambda store: store.search(("a",), filter={"x": {"$all": [1]}}), "use one of \\$eq"),
+        (lambda store: store.search(("a",), filter={"x": {"$gt": [1]}}), "compares numbers"),
         (lambda store: store.search(("a",), limit=-1), "limit must be a whole number"),
+        (lambda store: store.put(("a",), "k", nested(201)), "nested more than 200 deep"),
+        (lambda store: store.put(("a",), "k", nested(5000)), "nested more than 200 deep"),
+        (lambda store: store.search(("a",), filter=nested(985)), "nested more than 200 deep"),
+        (lambda _: HiveStore(":memory:", index={"distance_type": "l2"}), "by cosine; remove it"),
         (lambda _: HiveStore(":memory:", ttl=60), "ttl must be a dict"),
         (lambda _: HiveStore(":memory:", index={"embedd": 1}), "keys among dims, embed"),
     ],

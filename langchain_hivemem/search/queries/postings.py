@@ -28,11 +28,8 @@ def add(tx: Transaction, corpus: Corpus, items: Sequence[Row], postings: Sequenc
 
 def remove(tx: Transaction, corpus: Corpus, items: Sequence[Row], postings: Sequence[Row]) -> None:
     """Take out items (namespace, length) and their postings (namespace, term, time, item)."""
-    tx.run_many(
-        f"DELETE FROM {corpus.name}_postings"
-        " WHERE namespace_id = ? AND term = ? AND created_at = ? AND item_id = ?",
-        postings,
-    )
+    columns = ("namespace_id", "term", "created_at", "item_id")
+    _delete(tx, f"{corpus.name}_postings", columns, sorted(postings))
     _count(tx, corpus, items, postings, -1)
 
 
@@ -51,6 +48,20 @@ def frequencies(tx: Transaction, scope: Scope, terms: Collection[str]) -> dict[s
         f" WHERE {where} AND term IN (...) GROUP BY term"
     )
     return {term: int(count) for term, count in tx.all_in(sql, *parameters, values=terms)}
+
+
+def beginning_with(tx: Transaction, scope: Scope, start: str, limit: int) -> list[str]:
+    """Return the first terms of the scope's namespaces that begin with `start`."""
+    where, parameters = among(tx, "namespace_id", scope.namespace_ids)
+    rows = tx.all(
+        f"SELECT DISTINCT term FROM {scope.corpus.name}_terms"
+        f" WHERE {where} AND term >= ? AND term < ? ORDER BY term LIMIT ?",
+        *parameters,
+        start,
+        start + "\U0010ffff",
+        limit,
+    )
+    return [row[0] for row in rows]
 
 
 def holders(tx: Transaction, scope: Scope, terms: Collection[str]) -> list[int]:
@@ -78,8 +89,9 @@ def best(
         parts.append((sql, [*factors, *parameters]))
     union, parameters = joined(" UNION ALL ", parts)
     rows = tx.all(
-        f"SELECT item_id, SUM(weight) AS score FROM ({union}) weights GROUP BY item_id"
-        " ORDER BY score DESC, MAX(created_at) DESC, item_id DESC LIMIT ?",
+        f"SELECT item_id, SUM(weight) FROM ({union}) weights GROUP BY item_id"
+        # Rounded, so that the order of a database's additions does not break a tie.
+        " ORDER BY ROUND(SUM(weight) * 1e9) DESC, MAX(created_at) DESC, item_id DESC LIMIT ?",
         *parameters,
         limit,
     )
@@ -153,18 +165,23 @@ def _count(
     lengths: defaultdict[int, list[int]] = defaultdict(list)
     for space, length, *_ in items:
         lengths[space].append(length)
-    tx.run_many(
+    _for_each(
+        tx,
         f"UPDATE {corpus.name}_namespaces SET items = items + ?, length = length + ? WHERE id = ?",
         [(sign * len(each), sign * sum(each), space) for space, each in lengths.items()],
     )
     if sign < 0:
-        unused = (
-            f"DELETE FROM {corpus.name}_terms WHERE namespace_id = ? AND term = ? AND items = 0"
-        )
-        tx.run_many(unused, list(terms))
+        _delete(tx, f"{corpus.name}_terms", ("namespace_id", "term"), list(terms), "items = 0")
         tx.run_in(
             f"DELETE FROM {corpus.name}_namespaces WHERE items = 0 AND id IN (...)", values=lengths
         )
+
+
+def _for_each(tx: Transaction, sql: str, rows: Sequence[Row]) -> None:
+    if len(rows) == 1:
+        tx.send(sql, *rows[0])
+    else:
+        tx.run_many(sql, rows)
 
 
 def _insert(tx: Transaction, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
@@ -175,10 +192,30 @@ def _insert(tx: Transaction, table: str, rows: Sequence[Row], on_conflict: str =
         marks = ", ".join("?" * len(rows[0]))
         tx.run_many(f"INSERT INTO {table} VALUES ({marks}) {on_conflict}", rows)
         return
-    # As one parameter: a statement for each row takes a server several times as long.
+    tx.send(f"INSERT INTO {table} {_select(rows[0])} {on_conflict}", json.dumps(rows))
+
+
+def _delete(
+    tx: Transaction, table: str, columns: Sequence[str], rows: Sequence[Row], also: str = "TRUE"
+) -> None:
+    """Delete the rows whose `columns` equal one of `rows`."""
+    if not rows:
+        return
+    if tx.dialect == "sqlite":
+        where = " AND ".join(f"{column} = ?" for column in columns)
+        tx.run_many(f"DELETE FROM {table} WHERE {where} AND {also}", rows)
+        return
+    # Each row is looked up in the index. As a join, the server may choose to read the whole table.
+    where = " AND ".join(f"found.{column} = gone.{column}" for column in columns)
+    place = f"SELECT found.ctid FROM {table} found WHERE {where} AND {also}"
+    places = f"SELECT ({place}) FROM ({_select(rows[0])}) gone ({', '.join(columns)})"
+    tx.send(f"DELETE FROM {table} WHERE ctid = ANY(ARRAY({places}))", json.dumps(rows))
+
+
+def _select(example: Row) -> str:
+    """Read rows from one JSON parameter. A statement for each takes a server many times as long."""
     columns = ", ".join(
         f"CAST(cells ->> {position} AS {'TEXT' if isinstance(cell, str) else 'BIGINT'})"
-        for position, cell in enumerate(rows[0])
+        for position, cell in enumerate(example)
     )
-    source = "jsonb_array_elements(CAST(? AS JSONB)) cells"
-    tx.run(f"INSERT INTO {table} SELECT {columns} FROM {source} {on_conflict}", json.dumps(rows))
+    return f"SELECT {columns} FROM jsonb_array_elements(CAST(? AS JSONB)) cells"

@@ -1,29 +1,40 @@
 """Reading items and namespaces."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from json import JSONDecodeError
+from typing import Any
 
 from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.conventions.text import from_stored, json_from_stored, to_stored
+from langchain_hivemem.conventions.deadline import within
+from langchain_hivemem.conventions.text import (
+    from_stored,
+    json_from_stored,
+    json_to_stored,
+    to_stored,
+)
 from langchain_hivemem.database import Database, Row, Transaction
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search.queries import postings
-from langchain_hivemem.search.queries.scope import Scope, Sql, among, joined
-from langchain_hivemem.store.entries import StoredItem
+from langchain_hivemem.search.queries.scope import Scope, Sql, among, every, joined
+from langchain_hivemem.store.entries import Address, StoredItem
+from langchain_hivemem.store.filters import Need
 from langchain_hivemem.store.namespaces import Namespace, from_path, to_path
 
 EVER = -(2**63)
 """A time at which no item has expired."""
 
+_PATH = "(SELECT path FROM store_namespaces WHERE id = item.namespace_id)"
 _SELECT = (
-    "SELECT item.id, (SELECT path FROM store_namespaces WHERE id = item.namespace_id), item.key,"
-    " item.value, item.created_at, item.updated_at, item.ttl, item.expires_at"
-    " FROM store_items item"
+    f"SELECT item.id, {_PATH}, item.key, item.value, item.created_at, item.updated_at, item.ttl,"
+    " item.expires_at FROM store_items item"
 )
 _LIVE = "(item.expires_at IS NULL OR item.expires_at > ?)"
 # Up to this many items with a tag are listed at once, instead of being picked out of the rest.
 _FEW = 5000
+_FEW_TEXTS = 20
 
 _namespace = lru_cache(maxsize=256)(from_path)
 
@@ -39,16 +50,18 @@ def scope_of(
     return Scope([row[0] for row in rows], items, max(length / max(items, 1), 1), now)
 
 
-def tagged(tx: Transaction, scope: Scope, tags: Collection[str]) -> Scope:
-    """Narrow a scope to the items that have all of `tags`."""
-    if not tags:
-        return scope
-    counts = postings.frequencies(tx, scope, tags)
-    rarest = min(tags, key=lambda tag: counts.get(tag, 0))
-    narrowed = replace(scope, tags=tags)
-    if counts.get(rarest, 0) > _FEW:
-        return narrowed
-    return replace(narrowed, item_ids=postings.holders(tx, narrowed, [rarest]))
+def tagged(tx: Transaction, scope: Scope, needs: Sequence[Need]) -> tuple[Scope, bool]:
+    """Narrow a scope to the items that meet `needs`. Say whether every one of them was applied."""
+    if not needs:
+        return scope, True
+    counts = postings.frequencies(tx, scope, set().union(*needs))
+    sizes = {need: sum(counts.get(tag, 0) for tag in need) for need in needs}
+    rarest, choices = min(sizes, key=sizes.__getitem__), {n for n in needs if len(n) != 1}
+    narrowed = replace(scope, tags=[tag for need in needs if len(need) == 1 for tag in need])
+    if sizes[rarest] > _FEW:
+        return narrowed, not choices
+    ids = set(postings.holders(tx, narrowed, rarest))
+    return replace(narrowed, item_ids=list(ids)), choices <= {rarest}
 
 
 def by_id(tx: Transaction, ids: Collection[int]) -> list[StoredItem]:
@@ -60,6 +73,17 @@ def by_key(tx: Transaction, scope: Scope, keys: Iterable[str]) -> list[StoredIte
     where, parameters = among(tx, "item.namespace_id", scope.namespace_ids)
     sql = f"{_SELECT} WHERE {where} AND {_LIVE} AND item.key IN (...)"
     return _stored(tx.all_in(sql, *parameters, scope.now, values=map(to_stored, keys)))
+
+
+def by_address(tx: Transaction, addresses: Iterable[Address], now: int) -> list[StoredItem]:
+    keys: defaultdict[Namespace, set[bytes]] = defaultdict(set)
+    for namespace, key in addresses:
+        keys[namespace].add(to_stored(key))
+    space = "SELECT id FROM store_namespaces WHERE path = ?"
+    sql = f"{_SELECT} WHERE item.namespace_id = ({space}) AND {_LIVE} AND item.key IN (...)"
+    return _stored(
+        [row for each in keys for row in tx.all_in(sql, to_path(each), now, values=keys[each])]
+    )
 
 
 def page(
@@ -91,6 +115,39 @@ def stream(database: Database, prefixes: Sequence[Namespace], now: int) -> Itera
         yield from (item for item in found if item.expires_at is None or item.expires_at > now)
 
 
+def without_terms(tx: Transaction, scope: Scope, texts: Collection[str]) -> list[int]:
+    """Return items that are not indexed yet, at least those whose value holds one of `texts`."""
+    position = "INSTR(value, ?)" if tx.dialect == "sqlite" else "POSITION(? IN value)"
+    conditions = [scope.where(tx, "item"), ("LENGTH(terms) = 0", [])]
+    if len(texts) <= _FEW_TEXTS:
+        holds, needles = joined(" OR ", [(f"{position} > 0", [json_to_stored(t)]) for t in texts])
+        conditions.append((f"({holds})", needles))
+    where, parameters = every(conditions)
+    return [row[0] for row in tx.all(f"SELECT id FROM store_items item WHERE {where}", *parameters)]
+
+
+def last_id(tx: Transaction) -> int:
+    return int(tx.value("SELECT last_id FROM store_counters WHERE name = 'items'"))
+
+
+def after(tx: Transaction, item_id: int) -> list[tuple[int, Namespace]]:
+    """Return the id and the namespace of each item that was written after another."""
+    rows = tx.all(f"SELECT id, {_PATH} FROM store_items item WHERE id > ?", item_id)
+    return [(later, _namespace(path)) for later, path in rows]
+
+
+def count_of(tx: Transaction, ids: Collection[int]) -> int:
+    """Return how many of some items are still there."""
+    where, parameters = among(tx, "id", ids)
+    return tx.value(f"SELECT COUNT(*) FROM store_items WHERE {where}", *parameters) if ids else 0
+
+
+def texts_of(tx: Transaction, ids: Collection[int]) -> dict[int, list[str]]:
+    where, parameters = among(tx, "id", ids)
+    rows = tx.all(f"SELECT id, texts FROM store_items WHERE {where}", *parameters)
+    return {item_id: json_from_stored(texts) if texts else [] for item_id, texts in rows}
+
+
 def expired(tx: Transaction, now: int, limit: int) -> list[int]:
     rows = tx.all("SELECT id FROM store_items WHERE expires_at <= ? LIMIT ?", now, limit)
     return [row[0] for row in rows]
@@ -103,6 +160,17 @@ def namespaces(tx: Transaction, prefix: Namespace, now: int) -> list[Namespace]:
     return [from_path(row[0]) for row in tx.all(sql, *parameters, now)]
 
 
+def decoded(stored: bytes) -> Any:
+    """Return what some stored JSON holds, or None if it is damaged."""
+    try:
+        try:
+            return json_from_stored(stored)
+        except RecursionError:  # Format 1 had no limit on depth. A new thread has an empty stack.
+            return within(60, lambda: json_from_stored(stored))
+    except (UnicodeDecodeError, JSONDecodeError):
+        return None
+
+
 def _under(prefix: Namespace, nested: bool) -> Sql:
     path = to_path(prefix)
     if not nested:
@@ -112,10 +180,9 @@ def _under(prefix: Namespace, nested: bool) -> Sql:
 
 def _stored(rows: list[Row]) -> list[StoredItem]:
     stored = []
-    for item_id, path, key, value, *times in rows:
-        namespace, key = _namespace(path), from_stored(key)
-        try:
-            stored.append(StoredItem(item_id, namespace, key, json_from_stored(value), *times))
-        except ValueError:
-            raise StorageError(f"the item {key!r} in {namespace} is damaged; delete it") from None
+    for item_id, path, key, content, *times in rows:
+        namespace, key, value = _namespace(path), from_stored(key), decoded(content)
+        if not isinstance(value, dict):
+            raise StorageError(f"the item {key!r} in {namespace} is damaged; delete it")
+        stored.append(StoredItem(item_id, namespace, key, value, *times))
     return stored

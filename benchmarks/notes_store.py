@@ -1,0 +1,148 @@
+"""`HiveStore` beside LangGraph's own stores, and what its largest writes cost other writers.
+
+    python -m benchmarks.notes_store [CALLS [NOTES]]
+
+No store has embeddings. Ours also indexes each item's words and fields; the peers do not.
+
+- Async: CALLS calls (6,000) under `asyncio.gather`: half of them puts, then a get of each item.
+- PostgreSQL: one process, and then four, put items one by one, each in its own namespace.
+- Waits: another process saves a small note in the same project every 20 ms, during a write of
+  9 MB of distinct words, an import of NOTES notes (100,000), and the deletion of each.
+"""
+
+import asyncio
+import itertools
+import random
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+from langgraph.store.postgres import PostgresStore
+from langgraph.store.sqlite import AsyncSqliteStore
+
+from benchmarks.measure import new_folder, report, seconds
+from langchain_hivemem import HiveStore, Notes
+from tests.support.servers import Postgres
+
+SPAWN = get_context("spawn")
+PUT_SECONDS = 2
+
+
+def value(number):
+    return {"text": f"The parcel {number} left the depot late on day {number % 365}", "n": number}
+
+
+async def gathered(store, calls):
+    addresses = [(("users", str(number % 20)), str(number)) for number in range(calls // 2)]
+    start = time.perf_counter()
+    await asyncio.gather(*(store.aput(*each, value(n)) for n, each in enumerate(addresses)))
+    assert all(await asyncio.gather(*(store.aget(*each) for each in addresses)))
+    return time.perf_counter() - start
+
+
+async def both_gathered(calls):
+    with HiveStore(new_folder(), index=False) as ours:
+        async with AsyncSqliteStore.from_conn_string(str(new_folder() / "peer.db")) as peer:
+            await peer.setup()
+            return await gathered(ours, calls), await gathered(peer, calls)
+
+
+def report_gathered(calls):
+    rounds = [asyncio.run(both_gathered(calls)) for _ in range(5)]
+    ours, peer = map(statistics.median, zip(*rounds, strict=True))
+    report(
+        f"Store: {calls:,} calls under `asyncio.gather`",
+        ["`HiveStore`", "`AsyncSqliteStore`", "Ours takes"],
+        [[f"{ours:.2f} s", f"{peer:.2f} s", f"{ours / peer:.1f}×"]],
+    )
+
+
+def opened(name, url):
+    return (
+        HiveStore(url, index=False) if name == "HiveStore" else PostgresStore.from_conn_string(url)
+    )
+
+
+def put_for_a_while(name, url, label, ready):
+    with opened(name, url) as store:
+        ready.wait()
+        end, number = time.perf_counter() + PUT_SECONDS, 0
+        while time.perf_counter() < end:
+            store.put(("users", label), str(number), value(number))
+            number += 1
+        return number
+
+
+def report_processes(server):
+    rows = []
+    with SPAWN.Manager() as manager, ProcessPoolExecutor(4, SPAWN) as processes:
+        for name in ("HiveStore", "PostgresStore"):
+            rates = []
+            for count in (1, 4):
+                url, ready = server.create_database(), manager.Barrier(count)
+                with opened(name, url) as store:
+                    store.setup()
+                jobs = [
+                    processes.submit(put_for_a_while, name, url, str(label), ready)
+                    for label in range(count)
+                ]
+                rates.append(sum(job.result() for job in jobs) / PUT_SECONDS)
+            one, four = rates
+            rows.append([f"`{name}`", f"{one:,.0f}", f"{four:,.0f}", f"{four / one:.1f}×"])
+    report("Store: puts a second on PostgreSQL", ["Store", "One process", "Four", "Gain"], rows)
+
+
+def save_small_notes(location, pipe):
+    with HiveStore(location, index=False) as store:
+        notes, worst = Notes(store, project="bench", author="Ada"), 0
+        for number in itertools.count():
+            worst = max(worst, seconds(lambda: notes.remember(f"Small note {number}")))  # noqa: B023
+            if pipe.poll(0.02):
+                if pipe.recv() == "stop":
+                    return
+                pipe.send(worst)
+                worst = 0
+
+
+def waits(location, count):
+    """Yield each large write's name, its time, and the longest that a small write took."""
+    text = random.Random(0).randbytes(4_000_000).hex(" ", 4)
+    with HiveStore(location, index=False) as store:
+        notes = Notes(store, project="bench", author="Ada")
+        records = [{"text": value(number)["text"]} for number in range(count)]
+        actions = {
+            "Put 9 MB": lambda: store.put(("large",), "k", {"text": text}),
+            "Delete it": lambda: store.delete(("large",), "k"),
+            f"Import {count:,} notes": lambda: notes.remember_many(records),
+            "Delete them": lambda: store.delete_namespace(("notes",)),
+        }
+        ours, theirs = SPAWN.Pipe()
+        (other := SPAWN.Process(target=save_small_notes, args=(location, theirs))).start()
+        theirs.close()
+
+        def worst():
+            ours.send("report")
+            return ours.recv()
+
+        try:
+            worst()
+            for name, action in actions.items():
+                yield [name, f"{seconds(action):.1f} s", f"{worst():.2f} s"]
+        finally:
+            ours.send("stop")
+            other.join()
+
+
+def main(calls=6000, notes=100_000):
+    report_gathered(calls)
+    with Postgres() as server:
+        report_processes(server)
+        for name, location in [("SQLite", new_folder()), ("PostgreSQL", server.create_database())]:
+            headings = ["Large write", "Takes", "Longest small write"]
+            report(f"Store: waits on {name}", headings, waits(location, notes))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,88 @@
+"""Bringing the keyword index up to date, in transactions that are all short.
+
+A small write indexes itself. A large one commits its items first, and is indexed here. So are
+items that an older version indexed. Any process can take over, so a search first finishes what
+its namespaces lack.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_hivemem.conventions.batches import batched, batched_by_size
+from langchain_hivemem.conventions.progress import Progress
+from langchain_hivemem.conventions.text import from_stored
+from langchain_hivemem.database import Database, Row
+from langchain_hivemem.search.queries.counters import LOCK
+from langchain_hivemem.search.queries.scope import Scope, among
+from langchain_hivemem.store.entries import INDEXED, terms_of
+from langchain_hivemem.store.queries import items, parts
+from langchain_hivemem.store.queries.parts import Reindexing
+
+_READ_BYTES = 1_000_000
+_ITEM_COST = 4  # Rewriting an item's row takes about as long as this many postings.
+
+
+def catch_up(database: Database, scope: Scope, progress: Progress) -> None:
+    """Index whatever is not yet indexed in a scope's namespaces."""
+    remove_leftovers(database)
+    with database.read() as tx:
+        waiting = parts.unindexed(tx, among(tx, "namespace_id", scope.namespace_ids))
+    _index(database, waiting, progress)
+
+
+def index_new(database: Database, ids: range, progress: Progress) -> None:
+    """Index the items of one write."""
+    with database.read() as tx:
+        waiting = parts.unindexed(tx, ("id >= ? AND id < ?", [ids.start, ids.stop]))
+    _index(database, waiting, progress)
+
+
+def remove_leftovers(database: Database) -> None:
+    """Remove the postings and vectors that large deletions have left."""
+    with database.read() as tx:
+        has_more = parts.has_leftovers(tx)
+    while has_more:
+        with database.write(LOCK) as tx:
+            has_more = parts.remove_leftovers(tx)
+
+
+def _index(database: Database, waiting: Sequence[Row], progress: Progress) -> None:
+    done = 0
+    for group in batched_by_size(waiting, lambda row: row[1], _READ_BYTES):
+        progress("Indexing words", done, len(waiting))
+        done += len(group)
+        with database.read() as tx:
+            rows = parts.sources(tx, [row[0] for row in group])
+        for jobs in batched_by_size(map(_job, rows), lambda job: job.size + _ITEM_COST, parts.STEP):
+            if jobs[0].size > parts.STEP:
+                _index_in_parts(database, jobs[0])
+            else:
+                with database.write(LOCK) as tx:
+                    parts.replace(tx, jobs)
+
+
+def _index_in_parts(database: Database, job: Reindexing) -> None:
+    with database.write(LOCK) as tx:
+        parts.strip(tx, job)
+    remove_leftovers(database)
+    # Sorted, so that each part goes to few pages, and is the same in every process.
+    terms = sorted(term for term in job.new.repeats if term != INDEXED)
+    for number, part in enumerate(batched(terms, parts.STEP)):
+        with database.write(LOCK) as tx:
+            parts.add(tx, job, number, part)
+    with database.write(LOCK) as tx:
+        parts.finish(tx, job)
+
+
+def _job(row: Row) -> Reindexing:
+    item_id, space, created_at, old_terms, old_length, value, texts, has_parts = row
+    new = terms_of(_readable(value, {}), _readable(texts, []))
+    old = {*from_stored(old_terms).split(), INDEXED}
+    only_marks = old_length == new.length and old == new.repeats.keys()
+    return Reindexing(item_id, space, created_at, old_terms, old_length, new, only_marks, has_parts)
+
+
+def _readable(stored: bytes | None, empty: Any) -> Any:
+    """A damaged item is named when it is read. It must not hold up the index of the others."""
+    found = items.decoded(stored) if stored else None
+    return found if isinstance(found, type(empty)) else empty

@@ -1,0 +1,67 @@
+"""Reading the items that a write depends on, and checking at its commit that they still hold."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from langchain_hivemem.conventions.batches import batched
+from langchain_hivemem.database import Transaction
+from langchain_hivemem.search.queries import postings
+from langchain_hivemem.store import filters
+from langchain_hivemem.store.entries import StoredItem
+from langchain_hivemem.store.namespaces import Namespace
+from langchain_hivemem.store.queries import items, parts
+
+Found = Mapping[Namespace, list[StoredItem]]
+
+_MAX_CHECKED = 1000
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The items of one namespace that have one of some keys, or one of some texts as `text`."""
+
+    keys: Collection[str] = ()
+    texts: Collection[str] = ()
+
+    def finds(self, item: StoredItem) -> bool:
+        text = item.value.get("text")
+        return item.key in self.keys or (isinstance(text, str) and text in self.texts)
+
+
+class Outdated(Exception):
+    """Another write has changed what a lookup found."""
+
+
+def look_up(
+    tx: Transaction, lookups: Mapping[Namespace, Lookup], now: int
+) -> tuple[Found, Callable[[Transaction], None]]:
+    """Return what the lookups find, and a check that raises `Outdated` once they would not."""
+    found = {namespace: _find(tx, namespace, lookups[namespace], now) for namespace in lookups}
+    ids = {item.id for each in found.values() for item in each}
+    last_id = items.last_id(tx)
+    # To check much under the lock is worth it only if starting again would cost more.
+    most = max(_MAX_CHECKED, sum(len(one.keys) + len(one.texts) for one in lookups.values()))
+
+    def verify(tx: Transaction) -> None:
+        # An item that is written again gets a new id, and ids rise in the order of commits.
+        newer = [each for each, namespace in items.after(tx, last_id) if namespace in lookups]
+        if len(newer) > most or items.count_of(tx, ids) != len(ids):
+            raise Outdated
+        if any(lookups[item.namespace].finds(item) for item in items.by_id(tx, newer)):
+            raise Outdated
+
+    return found, verify
+
+
+def _find(tx: Transaction, namespace: Namespace, lookup: Lookup, now: int) -> list[StoredItem]:
+    scope = items.scope_of(tx, [namespace], now, nested=False)
+    if not scope.items:
+        return []
+    found = {item.id: item for item in items.by_key(tx, scope, lookup.keys)}
+    ids = postings.holders(tx, scope, {filters.tag(("text",), text) for text in lookup.texts})
+    if lookup.texts and parts.is_behind(tx, scope):
+        # A small write must not wait until a large one is indexed.
+        ids += items.without_terms(tx, scope, lookup.texts)
+    for chunk in batched(ids, 2000):
+        found |= {item.id: item for item in items.by_id(tx, chunk) if lookup.finds(item)}
+    return list(found.values())

@@ -1,0 +1,29 @@
+import pytest
+
+from langchain_hivemem.store.entries import NewItem
+from langchain_hivemem.store.lookups import Lookup
+from langchain_hivemem.store.store import catalog_of
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "plans"),
+    [
+        ("other", {"text": "coffee"}, [["old"]]),
+        ("other", {"text": "tea"}, [["old"], ["old", "other"]]),
+        ("new", {}, [["old"], ["new", "old"]]),
+        ("old", None, [["old"], []]),
+    ],
+)
+def test_a_plan_runs_again_only_if_what_it_read_has_changed(store, key, value, plans):
+    store.put(("a",), "old", {"text": "tea"})
+    seen = []
+
+    def plan(found):
+        seen.append(sorted(item.key for item in found["a",]))
+        if len(seen) == 1:
+            store.put(("a",), key, value)
+        return {(("a",), "result"): NewItem(("a",), "result", {"saw": seen[-1]}, [])}
+
+    catalog_of(store).revise({("a",): Lookup({"new"}, {"tea"})}, plan, lambda tx: None)
+    assert seen == plans
+    assert store.get(("a",), "result").value == {"saw": plans[-1]}
