@@ -11,7 +11,8 @@ from typing import Any
 from langchain_hivemem.history.budget import Budget
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.options import WindowOptions
-from langchain_hivemem.history.selection import Edge, Plan, Selection
+from langchain_hivemem.history.selection import Plan, Selection
+from langchain_hivemem.history.shrinking import Edge
 from langchain_hivemem.history.summaries import Section, Summarizer
 
 # A cut frees what this many model calls would add, within these shares of the room.

@@ -23,7 +23,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.types import Command
 
 from langchain_hivemem.compat.runs import config_key, current_config
-from langchain_hivemem.history import fingerprints
+from langchain_hivemem.history import fingerprints, supplying
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.fitting import trim
 from langchain_hivemem.history.options import WindowOptions
@@ -37,6 +37,7 @@ Result = ModelResponse[Any] | ExtendedModelResponse[Any]
 
 _CUT = "hivemem_window"
 _REPORT = "hivemem"
+_MOST_CACHE_POINTS = 4
 
 
 class WindowState(AgentState[Any]):
@@ -106,6 +107,9 @@ class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
                 **window.ids,
             }
         messages: list[Any] = window.messages
+        control = request.model_settings.get("cache_control")
+        if additions and control and _cache_points(request, prompt) < _MOST_CACHE_POINTS:
+            messages = supplying.with_cache_point(messages, control)
         new_cut = window.cut if self._options.is_steady and window.cut != cut else None
         return _Trimmed(request.override(messages=messages), prompt, report, new_cut)
 
@@ -120,6 +124,13 @@ def _preamble(request: Request) -> list[BaseMessage]:
         schemas += [spec.json_schema for spec in specs]
     tools: list[BaseMessage] = [SystemMessage(as_json(schemas))] if schemas else []
     return [*tools, request.system_message] if request.system_message else tools
+
+
+def _cache_points(request: Request, prompt: list[BaseMessage]) -> int:
+    """Count the marks for Claude's cache in a request, with the one at its end."""
+    tools = [tool if isinstance(tool, dict) else tool.extras for tool in request.tools]
+    blocks = [block for each in prompt if isinstance(each.content, list) for block in each.content]
+    return 1 + sum(isinstance(each, dict) and "cache_control" in each for each in (*tools, *blocks))
 
 
 class _Reporter(BaseCallbackHandler):

@@ -1,18 +1,18 @@
-"""Which messages a window keeps, and what it shrinks or drops first to fit a token budget."""
+"""Which messages a window keeps: what must stay, and then as much of the rest as fits."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, filterfalse, islice
 from math import ceil
-from operator import is_
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from langchain_hivemem.history import tool_results
+from langchain_hivemem.history import shrinking, tool_results
 from langchain_hivemem.history.budget import Budget, BudgetError
 from langchain_hivemem.history.conversation import Conversation, OutOfReach, Turn
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.pieces import Piece, turns_of
+from langchain_hivemem.history.shrinking import Edge, Kept, messages_of
 from langchain_hivemem.messages.counting import NO_LIMIT
 from langchain_hivemem.messages.reasoning import unbound, wants_its_thinking
 from langchain_hivemem.messages.repair import Group
@@ -20,47 +20,15 @@ from langchain_hivemem.messages.turns import is_system, starts_turn
 
 
 @dataclass(frozen=True)
-class Edge:
-    """Where a window gives way, as positions in the conversation."""
-
-    dropped: int = 0
-    """The pieces before this are dropped, unless they must stay."""
-    stubbed: int = 0
-    """The results before this are stubs."""
-
-    @property
-    def position(self) -> int:
-        return max(self.dropped, self.stubbed)
-
-    def covers(self, other: "Edge") -> bool:
-        return other.dropped <= self.dropped and other.stubbed <= self.stubbed
-
-
-@dataclass(frozen=True)
 class Plan:
     """What a selection is to leave out, hold and keep free, beyond a window's options."""
 
-    edge: Edge = Edge()
+    edge: Edge = field(default_factory=Edge)
     summary: BaseMessage | None = None
     slack: float = 0
     """The share of the room that stays free for the turns to come."""
     reserve: int = 0
     """The tokens that additions ask for."""
-
-
-@dataclass(frozen=True)
-class Kept:
-    piece: Piece
-    messages: list[BaseMessage]
-    """The piece's messages, with their results whole or made smaller."""
-    tokens: int = 0
-    """What those cost."""
-    instructions: list[BaseMessage] = field(default_factory=list)
-    """The system messages that it adds to the head."""
-
-    @property
-    def is_whole(self) -> bool:
-        return all(map(is_, self.messages, self.piece.messages))
 
 
 @dataclass(frozen=True)
@@ -129,7 +97,7 @@ class _Selector:
             selection = self._fill(newest, pieces, essential, turns, budget)
             if first.position in selection.positions:
                 return selection
-            smallest, _ = _smallest(first, budget, NO_LIMIT)
+            smallest, _ = shrinking.at_smallest(first, budget, NO_LIMIT)
             essential.insert(-1, replace(first, prepare=lambda: smallest, _prepared=None))
             rest = [piece for piece in pieces if piece is not first]
             return self._fill(newest, rest, essential, self._older(), budget)
@@ -150,33 +118,39 @@ class _Selector:
         plan, start = self._plan, self._conversation.start
         head = head_of(self._conversation, self._options, newest.instructions, self._given)
         room = budget.tokens - budget.cost(head)
-        summaries, reserve = self._extras(_messages(essential), room, budget)
+        summaries, reserve = self._extras(messages_of(essential), room, budget)
         room -= budget.cost(summaries) + reserve
         places = (self._options.capacity or NO_LIMIT) - len(head) - len(summaries)
         if plan.slack and self._holds_whole(newest, pieces, room, places, budget):
             essential = pieces[::-1]  # A deep cut frees room from the older turns only.
-        left = room - budget.cost(_messages(essential), room)
+        left = room - budget.cost(messages_of(essential), room)
         if left < 0:
-            kept = _squeezed(essential, room, budget)
+            kept = shrinking.squeezed(essential, room, budget)
         else:
             kept = [Kept(piece, piece.messages) for piece in essential]
-        left -= int(room * plan.slack)
-        places -= len(_messages(essential)) + ceil(places * plan.slack)
+        free_places = ceil(places * plan.slack)
+        places -= len(messages_of(essential))
         is_essential = set(essential).__contains__
         in_turn = len(pieces) - sum(map(is_essential, pieces))
         rest = filterfalse(is_essential, _within_reach(chain([(newest, pieces)], turns)))
-        taken, refused = _take(rest, places, left, budget, [*head, *self._given], plan.edge)
-        if refused:
-            fewer = _cut(taken, in_turn, self._step, start)
-            refused, taken = [*(each.piece for each in taken), refused][len(fewer)], fewer
+        taken, refused = shrinking.take(
+            rest, places, left, budget, [*head, *self._given], plan.edge
+        )
+        pieces_read = [*(each.piece for each in taken), refused]
+        if plan.slack:
+            left -= int(room * plan.slack)
+            taken = shrinking.thinned(taken, in_turn, places - free_places, left)
+        if pieces_read[len(taken)]:
+            taken = shrinking.from_a_start(taken, in_turn, self._step, start)
         spare = left - sum(each.tokens + budget.cost(each.instructions) for each in taken)
-        taken = _restored(taken, spare, budget, self._step, start, plan.edge)
+        taken = shrinking.restored(taken, spare, budget, self._step, start, plan.edge)
         earlier = [group for each in taken[in_turn:][::-1] for group in each.piece.instructions]
         instructions = earlier + newest.instructions
         head = head_of(self._conversation, self._options, instructions, self._given)
         # An opening message that was made up has no position, and so comes first.
         kept = sorted(kept + taken, key=lambda each: each.piece.group.positions)
-        lost = (refused, next((each.piece for each in taken if not each.is_whole), None))
+        stubbed = next((each.piece for each in taken if not each.is_whole), None)
+        lost = (pieces_read[len(taken)], stubbed)
         return Selection(
             head=head + summaries,
             body=[message for each in kept for message in each.messages],
@@ -213,7 +187,7 @@ class _Selector:
     def _holds_whole(
         turn: Turn, pieces: list[Piece], room: int, places: int, budget: Budget
     ) -> bool:
-        messages = _messages(pieces)
+        messages = messages_of(pieces)
         return (
             not turn.is_partial and len(messages) <= places and budget.cost(messages, room) <= room
         )
@@ -236,25 +210,7 @@ def head_of(
         *(conversation.messages[position] for position in range(conversation.leading)),
         *(group.messages[0] for group in instructions),
     ]
-    return _unseen(systems, _contents(given)) + options.examples
-
-
-def _contents(messages: Iterable[BaseMessage]) -> set[str]:
-    return {str(message.content) for message in messages if is_system(message)}
-
-
-def _unseen(systems: Iterable[BaseMessage], seen: set[str]) -> list[BaseMessage]:
-    """Return the system messages whose content is not in `seen`, and add theirs to it."""
-    new = []
-    for message in systems:
-        if (content := str(message.content)) not in seen:
-            seen.add(content)
-            new.append(message)
-    return new
-
-
-def _messages(pieces: Iterable[Piece]) -> list[BaseMessage]:
-    return [message for piece in pieces for message in piece.messages]
+    return shrinking.unseen(systems, shrinking.contents(given)) + options.examples
 
 
 def _within_reach(turns: Iterable[tuple[Turn, list[Piece]]]) -> Iterator[Piece]:
@@ -295,102 +251,3 @@ def _essential(newest_first: list[Piece]) -> list[Piece]:
         )
     # A model that saw the results without their answer would answer the old question again.
     return [*question, exchange] if exchange is last else [*question, exchange, last]
-
-
-def _squeezed(essential: list[Piece], room: int, budget: Budget) -> list[Kept]:
-    """Fit what must stay by shortening the newest results. Failing that, drop their answer."""
-    exchanges = [at for at, piece in enumerate(essential) if piece.group.is_exchange]
-    for pieces in (essential, essential[: exchanges[-1] + 1] if exchanges else essential):
-        messages = _messages(pieces)
-        shorter = tool_results.shortened(messages, lambda some: budget.cost(some, room) <= room)
-        if shorter is not None:
-            supply = iter(shorter)
-            return [Kept(piece, [next(supply) for _ in piece.messages]) for piece in pieces]
-    fixed, newest = budget.stated - room, budget.cost(tool_results.shortest(messages))
-    raise BudgetError(
-        f"max_tokens is {budget.stated:,}, but what must stay takes {fixed + newest:,} tokens: "
-        f"{newest:,} for the newest human message and tool call, and {fixed:,} for system "
-        "messages, preserved messages and tool schemas; raise max_tokens, or send less"
-    )
-
-
-def _take(
-    newest_first: Iterator[Piece],
-    places: int,
-    tokens: int,
-    budget: Budget,
-    head: list[BaseMessage],
-    edge: Edge,
-) -> tuple[list[Kept], Piece | None]:
-    """Take pieces at their smallest while they fit. Return them, and the first that does not."""
-    taken: list[Kept] = []
-    seen = _contents(head)
-    for piece in newest_first:
-        if piece.position < edge.dropped or tokens < 0:
-            return taken, piece
-        instructions = _unseen((group.messages[0] for group in piece.instructions), seen)
-        places -= len(instructions) + len(piece.messages)
-        if places < 0:
-            return taken, piece
-        messages, cost = _smallest(piece, budget, tokens)
-        tokens -= cost + budget.cost(instructions)
-        if tokens < 0:
-            return taken, piece
-        taken.append(Kept(piece, messages, cost, instructions))
-    return taken, None
-
-
-def _smallest(piece: Piece, budget: Budget, limit: int) -> tuple[list[BaseMessage], int]:
-    """Return a piece with a stub for each result that costs more than one, and its cost."""
-    if budget.meter is None or not piece.group.is_exchange:
-        return piece.messages, budget.cost(piece.messages, limit)
-    call, *answers = piece.messages
-    messages, total = [call], budget.cost([call], limit)
-    for answer in answers:
-        stub = tool_results.stub(answer)
-        stub_cost = budget.cost([stub])
-        whole_cost = budget.cost([answer], stub_cost)
-        messages.append(answer if whole_cost <= stub_cost else stub)
-        total += min(whole_cost, stub_cost)
-    return messages, total
-
-
-def _cut(taken: list[Kept], in_newest_turn: int, step: int, start: int) -> list[Kept]:
-    """Give back the oldest pieces, until the window begins where it may and on a step."""
-    if len(taken) < in_newest_turn:
-        return taken[: _on_step(taken, step, start)]
-    older = _from_a_lead(taken[in_newest_turn:])
-    return taken[:in_newest_turn] + _from_a_lead(older[: _on_step(older, step, start)])
-
-
-def _from_a_lead(taken: list[Kept]) -> list[Kept]:
-    count = len(taken)
-    while count and not taken[count - 1].piece.can_lead:
-        count -= 1
-    return taken[:count]
-
-
-def _on_step(taken: list[Kept], step: int, start: int) -> int:
-    """Return how many pieces lie at or after the first multiple of `step` that they reach.
-
-    Counted from the conversation's start, that place is the same from one call to the next.
-    """
-    if not taken:
-        return 0
-    oldest = taken[-1].piece.position
-    boundary = oldest + (start - oldest) % step
-    return sum(each.piece.position >= boundary for each in taken)
-
-
-def _restored(
-    taken: list[Kept], spare: int, budget: Budget, step: int, start: int, edge: Edge
-) -> list[Kept]:
-    """Put whole results back in place of stubs, from the newest, while they fit."""
-    whole = len(taken)
-    for at, each in enumerate(taken):
-        if not each.is_whole:
-            spare += each.tokens - budget.cost(each.piece.messages, spare + each.tokens)
-            if spare < 0 or each.piece.position < edge.stubbed:
-                whole = _on_step(taken[:at], step, start)
-                break
-    return [Kept(each.piece, each.piece.messages) for each in taken[:whole]] + taken[whole:]

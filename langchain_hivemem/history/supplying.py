@@ -41,12 +41,33 @@ def supplied(
     return selection, ids
 
 
+def with_cache_point(messages: list[BaseMessage], control: object) -> list[BaseMessage]:
+    """Mark the answer before the question for Claude's cache, which only finds marked places.
+
+    The usual mark, at the request's end, follows additions that the next turn will not repeat.
+    """
+    at = (_question(messages) or 0) - 1
+    if at < 0 or messages[at].type != "ai" or not (content := messages[at].content):
+        return messages
+    *others, last = [content] if isinstance(content, str) else content
+    block = {"type": "text", "text": last} if isinstance(last, str) else last
+    if block.get("type") != "text":
+        return messages
+    marked = messages[at].model_copy(
+        update={"content": [*others, block | {"cache_control": control}]}
+    )
+    return [*messages[:at], marked, *messages[at + 1 :]]
+
+
+def _question(messages: list[BaseMessage]) -> int | None:
+    return next((at for at in reversed(range(len(messages))) if starts_turn(messages[at])), None)
+
+
 def _with_text(selection: Selection, text: str) -> Selection:
     if not text:
         return selection
     body = list(selection.body)
-    at = next((at for at in reversed(range(len(body))) if starts_turn(body[at])), None)
-    if at is None:
+    if (at := _question(body)) is None:
         return replace(selection, body=[HumanMessage(text), *body])
     content = body[at].content
     block = {"type": "text", "text": f"\n\n{text}"}

@@ -10,7 +10,7 @@ from hashlib import blake2b
 from langchain_hivemem.conventions.text import to_stored
 from langchain_hivemem.history.conversation import Messages
 from langchain_hivemem.history.cuts import Cut
-from langchain_hivemem.history.selection import Edge
+from langchain_hivemem.history.shrinking import Edge
 from langchain_hivemem.history.summaries import Section, transcribed
 
 _REMEMBERED_CUTS = 1024

@@ -7,7 +7,7 @@ from statistics import mean
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import AgentMiddleware
+from langchain.agents.middleware import AgentMiddleware, wrap_model_call
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -124,6 +124,26 @@ async def test_a_streamed_reply_has_the_report_once(disable_streaming):
         assert stream[-1][1]["messages"][-1].response_metadata["hivemem"] == report
 
 
+@pytest.mark.parametrize(("marked", "expected"), [(0, True), (2, False)])
+def test_claudes_cache_gets_a_mark_before_the_additions_if_one_is_free(marked, expected):
+    from langchain_anthropic import ChatAnthropic
+    from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
+
+    claude, payloads = ChatAnthropic(model="claude-opus-5-5", api_key="none"), []
+
+    @wrap_model_call
+    def record(request, handler):
+        payloads.append(claude._get_request_payload(request.messages))
+        return AIMessage("a")
+
+    own = {"type": "text", "text": "q", "cache_control": {"type": "ephemeral"}}
+    caching, window = AnthropicPromptCachingMiddleware(), MessageWindow().middleware()
+    agent = create_agent(claude, system_prompt="s", middleware=[caching, Adding(), window, record])
+    agent.invoke({"messages": [HumanMessage(["Hello", *[own] * marked]), AIMessage("a"), "q"]})
+
+    assert ("cache_control" in str(payloads[0]["messages"][1])) == expected
+
+
 def test_a_plain_window_adds_nothing_to_a_reply_or_to_the_state():
     agent = create_agent(ScriptedModel(script=["a"]), middleware=[MessageWindow().middleware()])
 
@@ -174,6 +194,14 @@ def test_turns_that_a_huge_result_pushed_out_come_back_after_it():
 
     assert window.invoke(messages)[0].text == "q"
     assert window.invoke([*messages, AIMessage("a"), "next"])[0].text == "q0"
+
+
+def test_a_deep_cut_leaves_the_answer_that_the_question_may_be_about():
+    turn = [HumanMessage("q"), AIMessage(words(300))]
+
+    window = for_hive(MessageWindow(max_tokens=500), None, Clock()).invoke([*turn * 3, "Shorter."])
+
+    assert window[:-1] == turn
 
 
 def test_a_deep_cut_leaves_the_running_turn_whole():
