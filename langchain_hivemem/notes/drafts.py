@@ -7,9 +7,16 @@ from typing import Any
 from langchain_hivemem.conventions.arguments import identifier
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes.note import CONTENT, Note, checked_content, checked_time
+from langchain_hivemem.notes.note import (
+    CONTENT,
+    Note,
+    checked_content,
+    checked_list,
+    checked_pin,
+    checked_time,
+)
 
-ARGUMENTS = (*CONTENT, "supersedes", "created_at")
+ARGUMENTS = (*CONTENT, "supersedes", "pinned", "created_at")
 """What `remember` takes."""
 IDENTIFIERS = ("id", "project", "session", "author", "user_id", "supersedes", "superseded_by")
 
@@ -43,5 +50,7 @@ def draft(record: object, allowed: Collection[str], origin: NoteOrigin, clock: C
         **vars(origin),
         **{name: identifier(value, name) for name, value in given.items()},
         **checked_content(record),
+        "pinned": checked_pin(record.get("pinned")),
+        "sources": checked_list(record.get("sources"), "sources", "a message's id"),
     }
     return Note(**fields, created_at=checked_time(record.get("created_at"), clock))

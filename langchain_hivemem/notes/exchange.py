@@ -4,18 +4,17 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import fields
 
 from langchain_hivemem.conventions.text import decode
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes import finding
 from langchain_hivemem.notes.namespaces import of_all_notes
-from langchain_hivemem.notes.note import Note, from_item
+from langchain_hivemem.notes.note import Note, as_record, from_item
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import NoteRefused, SavedNote
 from langchain_hivemem.store.catalog import ItemFilter
 
-_OF_A_SEARCH = ("score", "found_by")
 _FIELDS = [field.name for field in fields(Note)]
 _LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` also splits at signs that JSON's text may hold.
 
@@ -24,7 +23,7 @@ def export(notes: Notebook, *, everything: bool) -> list[str]:
     """Return a line for each note, oldest first: the project's, or all projects' and users'."""
     selection = ItemFilter(of_all_notes()) if everything else notes.selection()
     newest = finding.newest(notes.catalog, selection, sys.maxsize)
-    return [_line(from_item(item, notes.clock)) for item in newest][::-1]
+    return [json.dumps(as_record(from_item(item, notes.clock))) for item in newest][::-1]
 
 
 def load(notes: Notebook, data: bytes, overrides: dict[str, str]) -> list[SavedNote]:
@@ -35,11 +34,6 @@ def load(notes: Notebook, data: bytes, overrides: dict[str, str]) -> list[SavedN
     except NoteRefused as error:
         number = list(lines)[error.position]
         raise ArgumentError(f"line {number}: {error}. Nothing was imported.") from None
-
-
-def _line(note: Note) -> str:
-    record = {name: value for name, value in asdict(note).items() if name not in _OF_A_SEARCH}
-    return json.dumps({**record, "created_at": note.created_at.isoformat()})
 
 
 def _lines(data: bytes) -> Iterator[tuple[int, str]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from heapq import merge
 from itertools import chain
+from math import inf
 
 from langchain_hivemem.notes.note import FoundBy, is_note
 from langchain_hivemem.search.keyword_search import Matches
@@ -21,11 +22,17 @@ _NEIGHBOUR_WEIGHT = 0.5
 
 
 def search(
-    catalog: Catalog, selection: ItemFilter, query: str, mode: Mode, limit: int
+    catalog: Catalog,
+    selection: ItemFilter,
+    query: str,
+    mode: Mode,
+    limit: int,
+    min_score: float = -inf,
 ) -> list[Hit]:
     ranked = catalog.rank(selection, query, mode, limit)
-    items = {key: item for key, item in catalog.load(ranked.scores).items() if is_current(item)}
-    scores = {item_id: score for item_id, score in ranked.scores.items() if item_id in items}
+    passing = {item_id: score for item_id, score in ranked.scores.items() if score >= min_score}
+    items = {key: item for key, item in catalog.load(passing).items() if is_current(item)}
+    scores = {item_id: score for item_id, score in passing.items() if item_id in items}
     chosen = choose(scores, items, ranked.matches, limit, neighbours=mode == "hybrid")
     return [(items[item_id], scores[item_id], found_by) for item_id, found_by in chosen.items()]
 
@@ -35,17 +42,25 @@ def newest(catalog: Catalog, selection: ItemFilter, expected: int) -> Iterator[S
     return filter(is_note, catalog.newest(selection, expected, by_creation=True))
 
 
+def pinned(catalog: Catalog, selection: ItemFilter, expected: int) -> Iterator[StoredItem]:
+    """Yield the current notes that are pinned, newest first."""
+    found = newest(catalog, replace(selection, filter={"pinned": True}), expected)
+    return filter(is_current, found)
+
+
 def by_usefulness(
     catalog: Catalog, selection: ItemFilter, query: str, expected: int
 ) -> Iterator[StoredItem]:
-    """Yield each current note once: matches, then decisions and solved errors, then the rest."""
+    """Yield each current note once: matches, then facts, decisions and solved errors, the rest."""
     hits = search(catalog, selection, query, "hybrid", expected) if query.strip() else []
-    decisions, errors = (
+    facts, decisions, errors = (
         newest(catalog, replace(selection, filter={"type": kind}), expected)
-        for kind in ("decision", "error")
+        for kind in ("fact", "decision", "error")
     )
     solved = (item for item in errors if item.value.get("solution"))
-    settled = merge(decisions, solved, key=lambda item: (item.created_at, item.id), reverse=True)
+    settled = merge(
+        facts, decisions, solved, key=lambda item: (item.created_at, item.id), reverse=True
+    )
     seen = set()
     for item in chain((hit[0] for hit in hits), settled, newest(catalog, selection, expected)):
         if is_current(item) and item.id not in seen:
@@ -97,6 +112,8 @@ def _with_neighbours(
 
     Such notes tend to continue one thought, of which only one names the subject.
     """
+    # Scores crowd towards 1, so a fair match would lend nearly as much as the best one.
+    scores = {item_id: max(score, 0.0) ** 3 for item_id, score in scores.items()}
     best = max(scores.values(), default=0.0) or 1.0
     raised = {}
     for item_id, score in scores.items():

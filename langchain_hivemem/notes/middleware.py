@@ -1,28 +1,43 @@
-"""Putting recalled notes before the model of an agent."""
+"""Putting recalled notes before the model of an agent, and learning from its runs."""
 
 import asyncio
 import threading
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
-from langchain_core.messages import SystemMessage
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.runtime import Runtime
 
 from langchain_hivemem.compat.runs import current_config
-from langchain_hivemem.conventions.users import thread_of
+from langchain_hivemem.conventions.users import is_temporary, thread_of
+from langchain_hivemem.messages.additions import Addition, Supplied, with_addition
 from langchain_hivemem.messages.reasoning import without_bound_reasoning
 from langchain_hivemem.messages.turns import starts_turn
+from langchain_hivemem.notes import prompt
+from langchain_hivemem.notes.learning.learner import Learner
+from langchain_hivemem.notes.learning.remarks import newest_turn
 from langchain_hivemem.notes.notebook import Notebook
-from langchain_hivemem.notes.tools import note_tools
+from langchain_hivemem.notes.tools import forget_tool, note_tools
 
 _MAX_TURNS = 1000
 
 
 @dataclass(frozen=True)
+class HiveRules:
+    """What a `Hive` knows of a run, by its config. Each function may read the database."""
+
+    may_learn: Callable[[RunnableConfig], bool]
+    is_temporary: Callable[[RunnableConfig], bool] = is_temporary
+    """In such a run, `remember_note` saves nothing."""
+
+
+@dataclass(frozen=True)
 class _Recalled:
-    context: str
+    lines: Sequence[prompt.NoteLine]
     earlier: int
     """How many messages there were when it was recalled. They were written under another prompt."""
 
@@ -30,34 +45,61 @@ class _Recalled:
 class NotesMiddleware(AgentMiddleware[Any, Any, Any]):
     """Recalls once per turn, so the prompt holds still through the turn's tool calls.
 
-    That lets providers' caches hit, and keeps the turn's thinking blocks valid.
+    That lets providers' caches hit, and keeps the turn's thinking blocks valid. With `rules`, it
+    is a `Hive`'s: only pinned notes go in the system message, and the window places the rest.
     """
 
-    def __init__(self, for_run: Callable[[], Notebook], max_tokens: int) -> None:
-        self.tools = note_tools(for_run)
+    def __init__(
+        self, for_run: Callable[[], Notebook], max_tokens: int, rules: HiveRules | None
+    ) -> None:
+        if rules is None:
+            self.tools = note_tools(for_run)
+        else:
+            tools = note_tools(for_run, lambda: rules.is_temporary(current_config() or {}))
+            self.tools = [*tools, forget_tool(for_run)]
         self._for_run = for_run
         self._max_tokens = max_tokens
+        self._rules = rules
         self._turns: OrderedDict[Hashable, _Recalled] = OrderedDict()
         self._lock = threading.Lock()
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        return handler(self._with_notes(request))
+        return handler(self._prepared(request))
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
-        return await handler(await asyncio.to_thread(self._with_notes, request))
+        return await handler(await asyncio.to_thread(self._prepared, request))
 
-    def _with_notes(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+    def _prepared(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         recalled = self._recall(request)
+        if self._rules:
+            return self._for_window(request, recalled.lines)
         earlier, later = request.messages[: recalled.earlier], request.messages[recalled.earlier :]
         messages: list[Any] = [*without_bound_reasoning(earlier), *later]
-        system = _extended(request.system_message, recalled.context)
+        system = _extended(request.system_message, prompt.block(recalled.lines))
         return request.override(messages=messages, system_message=system)
+
+    def _for_window(
+        self, request: ModelRequest[Any], lines: Sequence[prompt.NoteLine]
+    ) -> ModelRequest[Any]:
+        pinned = [line for line in lines if line.leads]
+        others = [line.note for line in lines if not line.leads]
+        # The same room in each turn, so that the window does not move for it.
+        room = self._max_tokens - prompt.tokens(pinned) if others else 0
+
+        def supply(_: Sequence[BaseMessage], tokens: int) -> Supplied:
+            shown = prompt.fitted(others, min(tokens, room))
+            return Supplied(prompt.block(shown), [line.note.id for line in (*pinned, *shown)])
+
+        return request.override(
+            system_message=_extended(request.system_message, prompt.block(pinned)),
+            state=with_addition(request.state, Addition("notes", room, supply)),
+        )
 
     def _recall(self, request: ModelRequest[Any]) -> _Recalled:
         notes, messages = self._for_run(), request.messages
@@ -72,13 +114,45 @@ class NotesMiddleware(AgentMiddleware[Any, Any, Any]):
         with self._lock:
             recalled = self._turns.get(turn)
         if recalled is None or question is None or question is messages[-1]:
-            recalled = _Recalled(notes.context(query, self._max_tokens), len(messages))
+            recalled = _Recalled(notes.recall(query, self._max_tokens), len(messages))
         with self._lock:
             self._turns[turn] = recalled
             self._turns.move_to_end(turn)
             if len(self._turns) > _MAX_TURNS:
                 self._turns.popitem(last=False)
         return recalled
+
+
+class LearningNotesMiddleware(NotesMiddleware):
+    """Also learns. It is a class of its own because `after_agent` adds a step to every run."""
+
+    def __init__(
+        self,
+        for_run: Callable[[], Notebook],
+        max_tokens: int,
+        rules: HiveRules | None,
+        learner: Learner,
+    ) -> None:
+        super().__init__(for_run, max_tokens, rules)
+        self._learner = learner
+
+    def after_agent(self, state: Any, runtime: Runtime[Any]) -> None:
+        self._hear(newest_turn(state["messages"]), run_ended=True)
+
+    async def aafter_agent(self, state: Any, runtime: Runtime[Any]) -> None:
+        await asyncio.to_thread(self.after_agent, state, runtime)
+
+    def _prepared(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+        # The question is queued now, because the run may fail, or a summary replace it.
+        turn = newest_turn(request.state["messages"])
+        if not any(isinstance(message, AIMessage) for message in turn):
+            self._hear(turn, run_ended=False)
+        return super()._prepared(request)
+
+    def _hear(self, turn: Sequence[BaseMessage], *, run_ended: bool) -> None:
+        notes, config = self._for_run(), current_config() or {}
+        if not is_temporary(config) and (self._rules is None or self._rules.may_learn(config)):
+            self._learner.hear(notes, turn, run_ended=run_ended)
 
 
 def _extended(system: SystemMessage | None, context: str) -> SystemMessage | None:

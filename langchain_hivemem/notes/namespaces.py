@@ -6,8 +6,6 @@ from urllib.parse import unquote
 from langchain_hivemem.store.namespaces import Namespace
 
 _SHARED = "notes"
-
-
 # A root of their own, so that a search of the store under "notes" finds nobody's private notes.
 _PRIVATE = "user_notes"
 
@@ -16,6 +14,10 @@ def of_notes(user_id: str | None, project: str | None = None) -> Namespace:
     """Return where a user's notes, or the shared ones, are kept: for a project, or for all."""
     root = (_SHARED,) if user_id is None else (_PRIVATE, _escaped(user_id))
     return root if project is None else (*root, _escaped(project))
+
+
+def of_all_users() -> Namespace:
+    return (_PRIVATE,)
 
 
 def of_all_notes() -> tuple[Namespace, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import date, datetime, time
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from langchain_hivemem.notes.namespaces import of_notes, owner
 from langchain_hivemem.store import namespaces
 from langchain_hivemem.store.entries import NewItem, StoredItem
 
-NoteType = Literal["decision", "error", "learning", "pattern"]
+NoteType = Literal["decision", "error", "learning", "pattern", "fact"]
 FoundBy = Literal["relevance", "recency", "both"]
 
 MAX_CHARACTERS = 100_000
@@ -22,10 +22,14 @@ FIELDS_BY_TYPE = {
     "error": ("solution", "prevention"),
     "learning": ("category",),
     "pattern": ("category",),
+    "fact": ("category",),
 }
 TYPED_FIELDS = ("reason", "alternatives", "solution", "prevention", "category")
 CONTENT = ("text", "type", *TYPED_FIELDS)
-_IN_VALUE = (*CONTENT, "author", "session", "supersedes", "superseded_by")
+_OF_A_SEARCH = ("score", "found_by")
+_LISTS = ("alternatives", "sources")
+_TEXTS = ("text", "type", "reason", "solution", "prevention", "category")
+_TEXTS_IN_VALUE = (*_TEXTS, "author", "session", "supersedes", "superseded_by")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +37,9 @@ class Note(Displayed):
     """Something worth remembering, with who noted it and when.
 
     A decision has a `reason` and `alternatives`, an error a `solution` and a `prevention`, and a
-    learning or a pattern a `category`. Only a search sets `score` and `found_by`.
+    learning, a pattern or a fact a `category`. A `pinned` note comes first in every context.
+    `sources` are the ids of the messages that it was learned from. Only a search sets `score`
+    and `found_by`.
     """
 
     id: str
@@ -51,6 +57,8 @@ class Note(Displayed):
     created_at: datetime
     supersedes: str | None = None
     superseded_by: str | None = None
+    pinned: bool = False
+    sources: tuple[str, ...] = ()
     score: float | None = None
     found_by: FoundBy | None = None
 
@@ -65,6 +73,8 @@ class Note(Displayed):
             "user": self.user_id,
             "score": self.score,
             "found by": self.found_by,
+            "pinned": "pinned" if self.pinned else None,
+            "source messages": len(self.sources) or None,
         }
 
 
@@ -84,8 +94,8 @@ def details(note: Note) -> list[str]:
 def checked_content(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the text, the type and the type's own fields, tidied, or say what is wrong."""
     kind = checked_type("learning" if given.get("type") is None else given["type"])
-    content = {name: _text(given.get(name), name) for name in CONTENT if name != "alternatives"}
-    alternatives = _alternatives(given.get("alternatives"))
+    content = {name: _text(given.get(name), name) for name in _TEXTS}
+    alternatives = checked_list(given.get("alternatives"), "alternatives", "option: why not")
     if not content["text"]:
         raise ArgumentError("the note's text is empty; say what to remember")
     size = sum(len(text or "") for text in (*content.values(), *alternatives))
@@ -111,6 +121,21 @@ def checked_type(kind: object) -> str:
     return kind
 
 
+def checked_pin(value: object) -> bool:
+    if not isinstance(value, bool | None):
+        raise ArgumentError(f"pinned must be true or false, not {value!r}")
+    return bool(value)
+
+
+def checked_list(value: object, name: str, example: str) -> tuple[str, ...]:
+    listed = [value] if isinstance(value, str | None) else value
+    if not isinstance(listed, Sequence):
+        raise ArgumentError(
+            f'{name} must be a list such as ["{example}"], not {type(value).__name__}'
+        )
+    return tuple(text for each in listed if (text := _text(each, f"each of {name}")))
+
+
 def checked_time(value: object, clock: Clock) -> datetime:
     """Return `created_at` as it will read back. None is now."""
     if value is None:
@@ -124,7 +149,7 @@ def checked_time(value: object, clock: Clock) -> datetime:
 
 
 def to_entry(note: Note, clock: Clock, ttl: int | None) -> NewItem:
-    fields = {name: getattr(note, name) for name in _IN_VALUE}
+    fields = {name: getattr(note, name) for name in (*_TEXTS_IN_VALUE, *_LISTS, "pinned")}
     value = {name: field for name, field in fields.items() if field}
     parts = [note.text, note.reason, *note.alternatives, note.solution, note.prevention]
     # One text, so that a note is near a query as a whole. A superseded one is not searched.
@@ -134,6 +159,13 @@ def to_entry(note: Note, clock: Clock, ttl: int | None) -> NewItem:
     return NewItem(namespace, note.id, value, texts, ttl, clock.stamp(note.created_at))
 
 
+def as_record(note: Note) -> dict[str, Any]:
+    """Return the stored fields of a note, as JSON holds them."""
+    record = {**asdict(note), "created_at": note.created_at.isoformat()}
+    lists = {name: list(record[name]) for name in _LISTS}
+    return {name: lists.get(name, record[name]) for name in record if name not in _OF_A_SEARCH}
+
+
 def is_note(item: StoredItem) -> bool:
     """Say whether an item can be read as a note. Other code may write to the same namespaces."""
     return isinstance(item.value.get("text"), str) and owner(item.namespace) is not None
@@ -141,10 +173,12 @@ def is_note(item: StoredItem) -> bool:
 
 def from_item(item: StoredItem, clock: Clock) -> Note:
     user_id, project = owner(item.namespace) or (None, "")
-    fields = {name: text for name in _IN_VALUE if isinstance(text := item.value.get(name), str)}
-    listed = item.value.get("alternatives")
-    alternatives = tuple(map(str, listed)) if isinstance(listed, list) else ()
-    known: dict[str, Any] = {**fields, "alternatives": alternatives}
+    value = item.value
+    known: dict[str, Any] = {
+        **{name: value[name] for name in _TEXTS_IN_VALUE if isinstance(value.get(name), str)},
+        **{name: tuple(map(str, value[name])) for name in _LISTS if type(value.get(name)) is list},
+        "pinned": value.get("pinned") is True,
+    }
     created_at = clock.moment(item.created_at)
     return Note(id=item.key, project=project, user_id=user_id, created_at=created_at, **known)
 
@@ -153,12 +187,3 @@ def _text(value: object, name: str) -> str | None:
     if not isinstance(value, str | None):
         raise ArgumentError(f"{name} must be text, not {type(value).__name__}")
     return (value or "").strip() or None
-
-
-def _alternatives(value: object) -> tuple[str, ...]:
-    listed = [value] if isinstance(value, str | None) else value
-    if not isinstance(listed, Sequence):
-        raise ArgumentError(
-            f'alternatives must be a list such as ["option: why not"], not {type(value).__name__}'
-        )
-    return tuple(text for each in listed if (text := _text(each, "each of alternatives")))

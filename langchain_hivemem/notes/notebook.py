@@ -1,24 +1,28 @@
 """A project's notes as one user sees them. `Notes`, its tools and the command line all use this."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from math import inf, isnan
+from numbers import Real
 from typing import Self, get_args
 
-from langchain_hivemem.compat.runs import current_config
+from langchain_hivemem.compat.runs import current_config, run_start
 from langchain_hivemem.conventions.arguments import identifier, optional, whole_number
+from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.conventions.clock import Clock, Since
 from langchain_hivemem.conventions.display import Listing
 from langchain_hivemem.conventions.users import thread_of
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.notes import attribution, drafts, finding, prompt, stats
-from langchain_hivemem.notes.namespaces import of_notes
+from langchain_hivemem.notes.namespaces import of_all_users, of_notes, owner
 from langchain_hivemem.notes.note import Note, NoteType, checked_type, from_item, is_note
 from langchain_hivemem.notes.saving import SavedNote, each, save
 from langchain_hivemem.search.ranking import Mode
-from langchain_hivemem.store.catalog import Catalog, ItemFilter
+from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter
 from langchain_hivemem.store.entries import StoredItem
+from langchain_hivemem.store.queries import items
 from langchain_hivemem.store.store import HiveStore, catalog_of
 
 
@@ -31,6 +35,7 @@ class Notebook:
     author: Callable[[], str]
     """Asked only for a save, because the default takes a call to git."""
     session: str | None
+    retention: int | None
 
     @property
     def catalog(self) -> Catalog:
@@ -43,10 +48,21 @@ class Notebook:
         self, records: Iterable[object], allowed: Sequence[str] = drafts.ARGUMENTS
     ) -> list[SavedNote]:
         """Save records with the `allowed` fields, all or none."""
-        session = self.session or thread_of(current_config()) or attribution.session()
-        origin = drafts.NoteOrigin(self.project, self.user_id, self.author(), session)
-        checked = each(lambda record: drafts.draft(record, allowed, origin, self.clock), records)
-        return save(self.catalog, checked, self.catalog.default_ttl)
+        return self.save_drafts(self.drafted(records, allowed))
+
+    def drafted(
+        self, records: Iterable[object], allowed: Sequence[str] = drafts.ARGUMENTS
+    ) -> list[Note]:
+        """Return records as checked notes, not yet saved."""
+        origin = drafts.NoteOrigin(self.project, self.user_id, self.author(), self.session_now())
+        return each(lambda record: drafts.draft(record, allowed, origin, self.clock), records)
+
+    def save_drafts(self, checked: Sequence[Note], guard: Guard | None = None) -> list[SavedNote]:
+        ttl = self.retention or self.catalog.default_ttl
+        return save(self.catalog, checked, ttl=ttl, began=run_start(current_config()), guard=guard)
+
+    def session_now(self) -> str:
+        return self.session or thread_of(current_config()) or attribution.session()
 
     def search(
         self,
@@ -58,6 +74,7 @@ class Notebook:
         since: Since | None = None,
         all_projects: bool = False,
         limit: int = 10,
+        min_score: float | None = None,
     ) -> list[Note]:
         if not isinstance(query, str) or not query.strip():
             raise ArgumentError(f"the query is {query!r}; say what to look for")
@@ -68,37 +85,81 @@ class Notebook:
                 "semantic search needs embeddings, which index=False or the setting "
                 "embedding.provider has turned off; search by keyword, or turn them on"
             )
+        if min_score is not None and (not isinstance(min_score, Real) or isnan(min_score)):
+            raise ArgumentError(f"min_score must be a number such as 0.3, not {min_score!r}")
         wanted = {
             "type": type and checked_type(type),
             "author": optional(identifier, author, "author"),
         }
         selection = self.selection(all_projects, since)
         selection = replace(selection, filter={name: one for name, one in wanted.items() if one})
-        hits = finding.search(self.catalog, selection, query, mode, whole_number(limit, "limit"))
-        notes = self._as_notes([item for item, _, _ in hits])
+        limit, lowest = whole_number(limit, "limit"), -inf if min_score is None else min_score
+        hits = finding.search(self.catalog, selection, query, mode, limit, lowest)
+        self._renew([item for item, _, _ in hits])
         return Listing(
-            replace(note, score=score, found_by=found_by)
-            for note, (_, score, found_by) in zip(notes, hits, strict=True)
+            replace(from_item(item, self.clock), score=score, found_by=found_by)
+            for item, score, found_by in hits
         )
 
+    def nearest(
+        self, text: str, limit: int, *, own: bool = False, min_score: float = -inf
+    ) -> list[Note]:
+        """Return the notes most like a text: all that are visible, or those that a save reaches."""
+        selection = self._own() if own else self.selection()
+        hits = finding.search(self.catalog, selection, text, "hybrid", limit, min_score)
+        return [from_item(item, self.clock) for item, _, _ in hits]
+
+    def own_profile(self, limit: int) -> list[Note]:
+        """Return the most useful of the notes that a save reaches, for no query."""
+        useful = finding.by_usefulness(self.catalog, self._own(), "", limit)
+        return [from_item(item, self.clock) for item in islice(useful, limit)]
+
     def context(self, query: str | None, max_tokens: int) -> str:
+        return prompt.block(self.recall(query, max_tokens))
+
+    def recall(self, query: str | None, max_tokens: int) -> list[prompt.NoteLine]:
+        """Return the lines of the pinned notes and the most useful others."""
         if not isinstance(query, str | None):
             raise ArgumentError(f"the query must be text, not {query!r}")
         most = whole_number(max_tokens, "max_tokens", minimum=1) // prompt.MIN_LINE_TOKENS + 1
-        useful = finding.by_usefulness(self.catalog, self.selection(), query or "", most)
-        return prompt.block((from_item(item, self.clock) for item in useful), max_tokens)
+        read: dict[tuple[str | None, str], StoredItem] = {}
 
-    def history(self, since: Since | None, limit: int) -> list[Note]:
+        def notes(found: Iterable[StoredItem]) -> Iterator[Note]:
+            for item in found:
+                note = from_item(item, self.clock)
+                read[note.user_id, note.id] = item
+                yield note
+
+        def useful(selection: ItemFilter) -> Iterator[Note]:
+            return notes(finding.by_usefulness(self.catalog, selection, query or "", most))
+
+        lines = prompt.context_lines(
+            pinned=notes(finding.pinned(self.catalog, self.selection(), most)),
+            useful=useful(self.selection()),
+            own=useful(self._own()) if self.user_id else iter(()),
+            max_tokens=max_tokens,
+        )
+        self._renew([read[line.note.user_id, line.note.id] for line in lines])
+        return lines
+
+    def history(self, since: Since | None, limit: int) -> stats.NoteHistory:
         limit = min(whole_number(limit, "limit"), sys.maxsize)
         newest = finding.newest(self.catalog, self.selection(since=since), limit)
-        return Listing(self._as_notes(list(islice(newest, limit))))
+        found = list(islice(newest, limit))
+        if self.store.ttl_config:  # LangGraph's rule. Listing does not prolong a `retention`.
+            self._renew(found)
+        listed = stats.NoteHistory(from_item(item, self.clock) for item in found)
+        listed.private_left_out = self._private_left_out()
+        return listed
 
     def stats(self) -> stats.Stats:
         everything = finding.newest(self.catalog, self.selection(), sys.maxsize)
-        return stats.count(self.project, (from_item(item, self.clock) for item in everything))
+        notes = (from_item(item, self.clock) for item in everything)
+        return stats.count(self.project, notes, self._private_left_out())
 
     def get(self, id: str) -> Note | None:
-        return next(iter(self._as_notes(self._find(id)[:1])), None)
+        self._renew(found := self._find(id)[:1])
+        return from_item(found[0], self.clock) if found else None
 
     def forget(self, id: str) -> bool:
         if not (found := self._find(id)):
@@ -121,7 +182,21 @@ class Notebook:
         home = of_notes(self.user_id, self.project)
         return sorted(found, key=lambda item: item.namespace != home)
 
-    def _as_notes(self, read: Sequence[StoredItem]) -> list[Note]:
+    def _own(self) -> ItemFilter:
+        return ItemFilter([of_notes(self.user_id, self.project)])
+
+    def _private_left_out(self) -> int:
+        """Count all users' notes in the project. A user is told nothing of the others."""
+        if self.user_id is not None:
+            return 0
+        now = self.clock.now()
+        with self.catalog.database.read() as tx:
+            spaces = items.namespaces(tx, of_all_users(), now)
+            here = (one for one in spaces if (whose := owner(one)) and whose[1] == self.project)
+            return sum(
+                items.scope_of(tx, some, now, nested=False).items for some in batched(here, 200)
+            )
+
+    def _renew(self, read: Sequence[StoredItem]) -> None:
         if (self.store.ttl_config or {}).get("refresh_on_read", True):
             self.catalog.refresh(read)
-        return [from_item(item, self.clock) for item in read]

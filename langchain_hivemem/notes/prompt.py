@@ -1,8 +1,11 @@
 """Notes as a model reads them: marked as data, a line each, within a budget of tokens."""
 
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.messages.tokens import count_tokens
 from langchain_hivemem.notes.note import Note, details
 
@@ -18,36 +21,100 @@ _OWN_TAG = re.compile(r"<(?=\s*/?\s*recalled_notes)", re.IGNORECASE)
 _LONG_LINE_TOKENS = 150
 
 
-def block(notes: Iterable[Note], max_tokens: int) -> str:
-    """Return as many of `notes` as fit, in order, or "" if none does.
+@dataclass(frozen=True)
+class NoteLine:
+    note: Note
+    text: str
+    tokens: int
+    leads: bool = False
+    """Whether it is there because it is pinned, whatever the query."""
 
-    A very long note is cut short, so that it does not crowd out the others.
-    """
-    room = max_tokens
-    longest = max(_LONG_LINE_TOKENS, max_tokens // 3)
-    lines: list[str] = []
+
+def block(lines: Sequence[NoteLine]) -> str:
+    """Return lines as text for a prompt, or "" if there are none."""
+    return "\n".join([_OPENING, *(line.text for line in lines), _CLOSING]) if lines else ""
+
+
+def tokens(lines: Sequence[NoteLine]) -> int:
+    """Return the size of the `block` of some lines."""
+    return _frame_tokens() + sum(line.tokens for line in lines) if lines else 0
+
+
+def fitted(notes: Iterable[Note], max_tokens: int) -> list[NoteLine]:
+    """Return the lines of as many of `notes` as fit in a block, in order."""
+    page = _Page(max_tokens)
     for note in notes:
-        if not lines:  # Counted only now, so that an empty project loads no vocabulary.
-            room -= count_tokens(f"{_OPENING}\n{_CLOSING}")
-        line = _shortened(_line(note), longest if lines else min(longest, room - 1))
-        room -= count_tokens(line) + 1
-        if room < 0 or not line:
+        if not page.add(note):
             break
-        lines.append(line)
-    return "\n".join([_OPENING, *lines, _CLOSING]) if lines else ""
+    return page.lines
+
+
+def context_lines(
+    *,
+    pinned: Iterable[Note],
+    useful: Iterator[Note],
+    own: Iterator[Note],
+    max_tokens: int,
+) -> list[NoteLine]:
+    """Return the pinned notes, in up to half of the room, and then the `useful` ones.
+
+    Whenever shared notes have taken more of that rest than the user's, one of `own` is next.
+    """
+    page = _Page(max_tokens)
+    for note in pinned:
+        if not page.add(note, max_tokens // 2):
+            break
+    leading = len(page.lines)
+    own, useful = filter(page.lacks, own), filter(page.lacks, useful)
+    owed = 0
+    while next_note := (next(own, None) if owed > 0 else None) or next(useful, None):
+        if not (cost := page.add(next_note)):
+            break
+        owed += cost if next_note.user_id is None else -cost
+    return [replace(line, leads=n < leading) for n, line in enumerate(page.lines)]
+
+
+class _Page:
+    """Lines within a budget. A very long note is cut short, so that others have room too."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.lines: list[NoteLine] = []
+        self._max_tokens = max_tokens
+        self._used = 0
+        self._shown: set[tuple[str | None, str]] = set()
+
+    def lacks(self, note: Note) -> bool:
+        return (note.user_id, note.id) not in self._shown
+
+    def add(self, note: Note, up_to: int = sys.maxsize) -> int:
+        """Add a note if it fits, and all lines stay within `up_to`. Return its tokens, or 0."""
+        room = min(self._max_tokens - _frame_tokens(), up_to) - self._used
+        longest = max(_LONG_LINE_TOKENS, self._max_tokens // 3)
+        text = _shortened(_line(note), longest if self.lines else min(longest, room - 1))
+        if not text or (cost := count_tokens(text) + 1) > room:
+            return 0
+        self.lines.append(NoteLine(note, text, cost))
+        self._used += cost
+        self._shown.add((note.user_id, note.id))
+        return cost
+
+
+def _frame_tokens() -> int:
+    # Counted only when there is a note, so that an empty project loads no vocabulary.
+    return count_tokens(f"{_OPENING}\n{_CLOSING}")
 
 
 def _line(note: Note) -> str:
-    source = ", ".join(filter(None, [note.type, f"{note.created_at:%Y-%m-%d}", note.author]))
+    facts = [note.type, f"{note.created_at:%Y-%m-%d}", note.author, "pinned" * note.pinned]
+    source = ", ".join(filter(None, facts))
     line = " | ".join([f"- [{note.id}] ({source}) {note.text}", *details(note)])
     # On one line and without our tag, no text can pass for another note or leave the block.
-    line = _OWN_TAG.sub("&lt;", " ".join(line.split()))
-    return line.encode(errors="replace").decode()
+    return printable(_OWN_TAG.sub("&lt;", " ".join(line.split())))
 
 
 def _shortened(line: str, max_tokens: int) -> str:
-    while (tokens := count_tokens(line)) > max_tokens:
+    while (size := count_tokens(line)) > max_tokens:
         if max_tokens < 2 * MIN_LINE_TOKENS:
             return ""
-        line = line[: len(line) * max_tokens // tokens - 2] + "…"
+        line = line[: len(line) * max_tokens // size - 2] + "…"
     return line

@@ -2,37 +2,54 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, Any
 
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
+from pydantic import BaseModel, Field
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes import prompt
-from langchain_hivemem.notes.drafts import arguments
-from langchain_hivemem.notes.note import NoteType
+from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
+from langchain_hivemem.notes.saving import SavedNote
 
 # Below the size at which task memory takes a result off the prompt.
 _ANSWER_TOKENS = 1800
+_MAX_ALIKE = 3
+_ALIKE_SCORE = 0.45
+_ALIKE_TOKENS = 500
 
 
-def note_tools(for_run: Callable[[], Notebook]) -> list[BaseTool]:
-    def remember_note(
-        text: Annotated[str, "One fact, clear without this conversation."],
-        type: NoteType = "learning",
-        reason: Annotated[str | None, "For a decision."] = None,
-        alternatives: Annotated[list[str] | None, "For a decision: each 'option: why not'."] = None,
-        solution: Annotated[str | None, "For an error."] = None,
-        prevention: Annotated[str | None, "For an error."] = None,
-        category: Annotated[str | None, "For a learning or a pattern."] = None,
-        supersedes: Annotated[str | None, "The id of a note that this one replaces."] = None,
-    ) -> str:
-        """Save a note that will be useful in later conversations."""
-        older = supersedes and supersedes.strip("[] ")  # The model reads ids in brackets.
-        record = arguments(text, type, reason, alternatives, solution, prevention, category, older)
+class NoteArguments(BaseModel):
+    """Save a note that will be useful in later conversations."""
+
+    text: str = Field(description="One fact, clear without this conversation.")
+    type: NoteType = Field("learning", description="A fact is about the user or the world.")
+    reason: str | None = Field(None, description="For a decision.")
+    alternatives: list[str] | None = Field(
+        None, description="For a decision: each 'option: why not'."
+    )
+    solution: str | None = Field(None, description="For an error.")
+    prevention: str | None = Field(None, description="For an error.")
+    category: str | None = Field(None, description="For a learning, a pattern or a fact.")
+    supersedes: str | None = Field(None, description="The id of a note that this one replaces.")
+    pinned: bool = Field(False, description="Only for what every reply to this user must respect.")
+
+
+def note_tools(
+    for_run: Callable[[], Notebook], is_temporary: Callable[[], bool] = lambda: False
+) -> list[BaseTool]:
+    """Return `remember_note` and `search_notes`."""
+
+    def remember_note(**record: Any) -> str:
         notes = for_run()
+        if is_temporary():
+            return "Not saved: this conversation is temporary."
         with _correctable():
-            return notes.save([record])[0].confirmation()
+            [draft] = notes.drafted([record])
+            [saved] = notes.save_drafts([_permitted(notes, draft)])
+        return saved.confirmation() + _alike(notes, saved)
 
     def search_notes(
         query: str,
@@ -43,12 +60,77 @@ def note_tools(for_run: Callable[[], Notebook]) -> list[BaseTool]:
         notes = for_run()
         with _correctable():
             found = notes.search(query, type=type, since=since or None)
-        return prompt.block(found, _ANSWER_TOKENS) or "No note matches."
+        return prompt.block(prompt.fitted(found, _ANSWER_TOKENS)) or "No note matches."
 
-    return [
-        StructuredTool.from_function(function, handle_tool_error=True)
-        for function in (remember_note, search_notes)
-    ]
+    return [_tool(remember_note, args_schema=NoteArguments), _tool(search_notes)]
+
+
+def context_tool(for_run: Callable[[], Notebook]) -> BaseTool:
+    """Return `get_context`, for an agent that has no middleware to put notes in its prompt."""
+
+    def get_context(query: Annotated[str | None, "The task at hand."] = None) -> str:
+        """Get the notes to know before starting work: pinned ones, then the most useful."""
+        return for_run().context(query, _ANSWER_TOKENS) or "There are no notes yet."
+
+    return _tool(get_context)
+
+
+def forget_tool(for_run: Callable[[], Notebook], *, by_author: bool = False) -> BaseTool:
+    """Return `forget_note`, for a user's private notes or, if `by_author`, its author's too."""
+
+    def forget_note(id: Annotated[str, "As it is shown in brackets."]) -> str:
+        """Delete a note for good, when it is wrong or the user asks. To update, supersede."""
+        notes = for_run()
+        with _correctable():
+            note = notes.get(bare_id(id))
+            if note is None or note.project != notes.project:
+                raise ArgumentError("there is no note with that id; search for the id")
+            if note.user_id is None and not (by_author and notes.user_id is None):
+                raise ArgumentError("that note is shared; only a user's own can be forgotten")
+            if note.user_id is None and note.author != notes.author():
+                raise ArgumentError("that note is another author's; supersede it instead")
+            notes.forget(note.id)
+        return f"Forgot {note.id}."
+
+    return _tool(forget_note)
+
+
+def bare_id(given: str) -> str:
+    return given.strip("[] ")  # The model reads ids in brackets.
+
+
+def _permitted(notes: Notebook, draft: Note) -> Note:
+    """Keep a model from changing which shared notes are pinned. A user's pin passes on."""
+    older_id = bare_id(draft.supersedes or "") or None
+    older = notes.get(older_id) if older_id else None
+    was_pinned = bool(older and older.pinned and older.user_id == notes.user_id)
+    if notes.user_id is None and draft.pinned:
+        raise ArgumentError("only a user's private note can be pinned; save it without pinned")
+    if notes.user_id is None and was_pinned:
+        raise ArgumentError(
+            f"the note {older_id} is shared and pinned, so a person must replace it; "
+            "leave supersedes out"
+        )
+    return replace(draft, supersedes=older_id, pinned=draft.pinned or was_pinned)
+
+
+def _alike(notes: Notebook, saved: SavedNote) -> str:
+    """Return the notes that a new one may have made untrue, as the end of the tool's answer."""
+    if not saved.is_new:
+        return ""
+    near = notes.nearest(saved.note.text, _MAX_ALIKE + 1, own=True, min_score=_ALIKE_SCORE)
+    others = [note for note in near if note.id != saved.note.id][:_MAX_ALIKE]
+    if not others:
+        return ""
+    return (
+        " These notes are similar. If the new one replaces one of them, call remember_note again "
+        "with the same arguments, and its id as supersedes.\n"
+        + prompt.block(prompt.fitted(others, _ALIKE_TOKENS))
+    )
+
+
+def _tool(function: Callable[..., str], **options: Any) -> BaseTool:
+    return StructuredTool.from_function(function, handle_tool_error=True, **options)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from langchain_core.runnables import RunnableLambda
 
 from langchain_hivemem import HiveMemError, Notes
 from langchain_hivemem.database import Database
-from langchain_hivemem.notes import erasure
+from langchain_hivemem.notes import user_data
 from tests.support.files import contents, files_holding
 from tests.support.notes import texts
 
@@ -67,7 +67,7 @@ def test_delete_user_reaches_all_their_projects_and_nothing_else(location, open_
     as_user(shared, "ada", "blog").remember("more tea")
     as_user(shared, "ada2").remember("kept tea")
     as_user(shared, "ada").search("tea")
-    assert erasure.count(Database(location), "ada") == 3
+    assert user_data.count(Database(location), "ada") == 3
     assert (shared.delete_user("ada"), shared.delete_user("ada")) == (3, 0)
     assert texts(as_user(shared, "ada").search("tea", all_projects=True)) == ["shared tea"]
     assert len(as_user(shared, "ada2").search("anything", mode="semantic")) == 2

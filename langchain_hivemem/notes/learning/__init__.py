@@ -1,0 +1,1 @@
+"""Learning notes from conversations: what is said is queued, and a model reads it afterwards."""

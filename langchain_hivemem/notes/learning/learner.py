@@ -1,0 +1,164 @@
+"""Learning in the background: a run queues what was said, and threads work the queue off."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import asdict, replace
+from hashlib import blake2b
+
+from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langchain_hivemem.compat.runs import config_key, current_config, run_start
+from langchain_hivemem.conventions.text import json_from_stored, json_to_stored
+from langchain_hivemem.database.erasures import UserErased
+from langchain_hivemem.errors import StorageError
+from langchain_hivemem.messages.llm import parts
+from langchain_hivemem.notes.learning import lessons, queue
+from langchain_hivemem.notes.learning.queue import Batch, LearningQueue, QueuedMessage
+from langchain_hivemem.notes.learning.remarks import Remark, remarks
+from langchain_hivemem.notes.notebook import Notebook
+
+logger = logging.getLogger(__name__)
+
+_MAX_THREADS = 4
+_MAX_FAILURES_IN_A_ROW = 3
+_PART_CHARACTERS = 15_000
+_RETRY_SECONDS = 60
+_PATIENCE_SECONDS = 60  # With another worker that is learning from the same user.
+_POLL_SECONDS = 0.2
+_SWEEP_SECONDS = 3600
+
+
+class Learner:
+    def __init__(self, notes: Notebook, llm: object) -> None:
+        self._notes = notes
+        self._model = lessons.learning_model(llm)
+        self._queue = LearningQueue(notes.catalog.database, notes.project)
+        self._ciphers: dict[str, SerializerProtocol] = {}
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._ending: set[threading.Thread] = set()
+        self._timer: threading.Timer | None = None
+        self._due_by = 0
+        """When it was last woken. It leaves later messages to whoever queued them, so it ends."""
+        self._next_sweep = 0.0
+        if not self._queue.is_empty():
+            self._wake()
+
+    def hear(self, notes: Notebook, turn: Sequence[BaseMessage], *, run_ended: bool) -> None:
+        """Queue a turn of the current run. Once the run has ended, start to learn."""
+        said = remarks(turn, notes.clock.moment(notes.clock.now()))
+        queued = [message for remark in said for message in self._encoded(remark)]
+        began = run_start(current_config())
+        try:
+            self._queue.add(
+                notes.user_id, notes.session_now(), queued, began=began, run_ended=run_ended
+            )
+        except UserErased:
+            return
+        except StorageError as error:
+            logger.warning("This turn could not be queued for learning: %s", error)
+            return
+        if run_ended:
+            self._wake()
+        else:
+            self._wake_later()
+
+    def wait(self) -> None:
+        """Return once all that is due has been tried. What failed stays in the queue."""
+        while threads := [thread for thread in self._threads if thread.is_alive()]:
+            threads[0].join()
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+
+    def _encoded(self, remark: Remark) -> Iterator[QueuedMessage]:
+        """Yield a remark in parts, encrypted if the run's checkpoints are."""
+        configurable = (current_config() or {}).get("configurable") or {}
+        serde = getattr(configurable.get(config_key("CHECKPOINTER")), "serde", None)
+        for number, text in enumerate(parts(remark.text, _PART_CHARACTERS)):
+            identity = json_to_stored([self._notes.project, remark.id, number, text])
+            encoding, data = queue.PLAIN, json_to_stored(asdict(replace(remark, text=text)))
+            if serde is not None:
+                encoding, data = serde.dumps_typed(data)
+                self._ciphers = {**self._ciphers, encoding: serde}
+            yield QueuedMessage(blake2b(identity, digest_size=16).digest(), encoding, data)
+
+    def _decoded(self, message: QueuedMessage) -> Remark:
+        data = message.data
+        if message.encoding != queue.PLAIN:
+            data = self._ciphers[message.encoding].loads_typed((message.encoding, data))
+        return Remark(**json_from_stored(data))
+
+    def _wake(self) -> None:
+        with self._lock:
+            self._due_by = queue.now()
+            alive = [thread for thread in self._threads if thread.is_alive()]
+            self._ending.intersection_update(alive)
+            if len(alive) - len(self._ending) < _MAX_THREADS:
+                # No daemon, so that Python waits for it at exit. Its context is empty, so that
+                # the model's call is no part of the run, its stream or its callbacks.
+                thread = threading.Thread(
+                    target=Context().run, args=[self._work], name="hivemem-learning", daemon=False
+                )
+                thread.start()
+                self._threads = [*alive, thread]
+
+    def _wake_later(self) -> None:
+        """Come back for what failed, and for the questions of runs that never end."""
+        with self._lock, suppress(RuntimeError):  # Python starts no thread while it exits.
+            if self._timer is None or not self._timer.is_alive():
+                self._timer = threading.Timer(_RETRY_SECONDS, self._on_timer)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        with suppress(RuntimeError):
+            self._wake()
+
+    def _work(self) -> None:
+        try:
+            if time.monotonic() >= self._next_sweep:
+                self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+                queue.sweep(self._queue.database)
+            while self._work_off(due_by := self._due_by):
+                with self._lock:
+                    if due_by == self._due_by:  # Else a wake may have counted on this thread.
+                        self._ending.add(threading.current_thread())
+                        break
+            if not self._queue.is_empty():
+                self._wake_later()
+        except StorageError as error:
+            logger.warning("Learning stopped, and goes on after the next run: %s", error)
+
+    def _work_off(self, due_by: int) -> bool:
+        """Learn from all that is due. Return False if the model seems to be down."""
+        failures, deadline = 0, time.monotonic() + _PATIENCE_SECONDS
+        encodings = {queue.PLAIN, *self._ciphers}
+        while failures < _MAX_FAILURES_IN_A_ROW:
+            if batch := self._queue.claim(due_by, encodings):
+                failures = 0 if self._learn(batch, due_by) else failures + 1
+            elif time.monotonic() < deadline and self._queue.has_unclaimed(due_by, encodings):
+                time.sleep(_POLL_SECONDS)
+            else:
+                return True
+        return False
+
+    def _learn(self, batch: Batch, due_by: int) -> bool:
+        notes = replace(self._notes, user_id=batch.user_id, session=batch.session)
+        try:
+            said = [self._decoded(message) for message in batch.messages]
+            lessons.learn(notes, said, self._model, lambda tx: self._queue.finish(tx, batch))
+        except queue.ClaimLost:
+            pass
+        except Exception as error:  # Each provider has its own.
+            logger.warning("Learning failed, and will be tried again: %.300r", error)
+            self._queue.put_back(batch, due_by)
+            return False
+        return True
