@@ -1,17 +1,17 @@
-"""Notes: recall, search speed, memory and the commands' start-up.
+"""Notes: search speed, memory and the commands' start-up.
 
-    python -m benchmarks.notes [DATA]
+    python -m benchmarks.notes [NOTES]
 
-DATA is the recall data, which `notes_recall.py` describes. For speed, notes and queries are
+A large store has NOTES notes (50,000), and a small one a tenth as many. Notes and queries are
 distinct lines of prose from the comments and docstrings of the installed Python code, embedded by
 the default model. Every search is warm and goes through `Notes.search`, and contenders take turns.
 
-- Semantic search is set against `InMemoryStore` with the same vectors. Neither side's time
-  includes embedding the query.
+- Semantic search is set against `SqliteStore` (sqlite-vec) and `InMemoryStore` with the same
+  vectors. Both are exact, and ours is approximate. No side's time includes embedding the query.
 - Hybrid search includes embedding the query. Its narrow filter passes one note in 500.
 - Memory is the peak resident size (on Linux) of a process that saves all the notes and builds the
   index, and of one that opens them and searches.
-- The commands run on the 5,000 notes, as new processes.
+- The commands run on the small store, as new processes.
 """
 
 import itertools
@@ -24,20 +24,25 @@ import sys
 import sysconfig
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
 
+import sqlean
+from langgraph.store.base import PutOp
 from langgraph.store.memory import InMemoryStore
+from langgraph.store.sqlite import SqliteStore
 
-from benchmarks import notes_recall
-from benchmarks.measure import in_turns, medians, new_folder, percentile, report, verdict
+from benchmarks.measure import in_turns, medians, new_folder, percentile, report
 from langchain_hivemem import HiveStore, LocalEmbeddings, Notes
+from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.conventions.text import json_from_stored
 from langchain_hivemem.database import Database
 from langchain_hivemem.search.embedder import from_bytes
+from langchain_hivemem.store.store import catalog_of
 
-LARGE, SMALL, QUERIES, PEER_QUERIES = 50_000, 5_000, 200, 20
+QUERIES, PEER_QUERIES = 200, 10
 PROSE = re.compile(r"^[ #]*((?:[A-Za-z][a-z]*[,.]? ){5,11}[a-z]+\.?)$", re.MULTILINE)
 
 
@@ -65,7 +70,8 @@ def fill(folder, texts):
             for number, text in enumerate(texts)
         )
         saved = time.perf_counter()
-        notes.search("build the index")
+        semantic = catalog_of(notes.store).semantic
+        semantic.complete(semantic.query("build the index").model)
         return saved - start, time.perf_counter() - saved, peak_megabytes()
 
 
@@ -96,21 +102,30 @@ def stored_vectors(folder):
 
 
 def semantic(folder, queries):
-    """Return both sides' times, and the share of the peer's top ten that ours finds."""
+    """Return each side's times, and the share of the exact top ten that ours finds."""
     embeddings = LocalEmbeddings()
     embeddings.embed_query = cache(embeddings.embed_query)
     known = stored_vectors(folder) | {query: embeddings.embed_query(query) for query in queries}
-    peer = InMemoryStore(index={"embed": lambda texts: [known[text] for text in texts]})
-    for text in known.keys() - set(queries):
-        peer.put(("notes",), text, {"text": text}, index=["text"])
-    with HiveStore(folder, index={"embed": embeddings}) as store:
-        notes, times, shares = Notes(store, project="bench"), {"ours": [], "peer": []}, []
+    index = {"embed": lambda texts: [known[text] for text in texts], "dims": len(known[queries[0]])}
+    # Many builds of Python's own sqlite3 cannot load sqlite-vec.
+    connection = sqlean.connect(str(new_folder() / "peer.db"), isolation_level=None)
+    with HiveStore(folder, index={"embed": embeddings}) as store, closing(connection):
+        peers = {
+            "memory": InMemoryStore(index=index),
+            "sqlite": SqliteStore(connection, index=index),
+        }
+        for texts in batched(known.keys() - set(queries), 1000):
+            for peer in peers.values():
+                peer.batch([PutOp(("notes",), text, {"text": text}, ["text"]) for text in texts])
+        notes, shares = Notes(store, project="bench"), []
+        times = {name: [] for name in ("ours", *peers)}
         ours = {"ours": searching(notes, queries, mode="semantic")}
         for query in queries[:PEER_QUERIES]:
             times["ours"] += in_turns(ours, QUERIES // PEER_QUERIES)["ours"]
-            start = time.perf_counter()
-            exact = {item.key for item in peer.search(("notes",), query=query)}
-            times["peer"].append(time.perf_counter() - start)
+            for name, peer in peers.items():
+                start = time.perf_counter()
+                exact = {item.key for item in peer.search(("notes",), query=query)}
+                times[name].append(time.perf_counter() - start)
             found = {note.text for note in notes.search(query, mode="semantic")}
             shares.append(len(exact & found) / len(exact))
     return times, statistics.mean(shares)
@@ -143,39 +158,29 @@ def commands(folder):
     return {name: times[1:] for name, times in in_turns(actions, 8).items()}
 
 
-def report_targets(times, found, peak):
+def report_ratios(times, found):
     median = medians(times)
-    faster = median["peer"] / median["ours"]
-
-    def at_most(name, ratio, must, aim):
-        return [name, f"{ratio:.2f}×", *(f"{n}×: {verdict(ratio <= n)}" for n in (must, aim))]
-
-    rows = [
-        ["Semantic search: times faster than `InMemoryStore`", f"{faster:.0f}×"]
-        + [f"{n}×: {verdict(faster >= n)}" for n in (50, 200)],
-        ["Its top ten that we find", f"{found:.1%}", f"98%: {verdict(found >= 0.98)}", ""],
-        at_most(
-            "Hybrid search: 50,000 notes against 5,000", median["large"] / median["small"], 4, 2
-        ),
-        at_most(
-            "`hivemem remember` against the import", median["remember"] / median["import"], 3, 1.5
-        ),
-        at_most(
-            "`hivemem search --keyword` against it", median["search"] / median["import"], 3, 1.5
-        ),
-        ["Peak memory", f"{peak:.0f} MB", f"600 MB: {verdict(peak < 600)}", ""],
-    ]
-    report("Notes: targets", ["Measure", "Measured", "Must", "Aim"], rows)
+    ratios = {
+        "Semantic search: times faster than `SqliteStore`": ("sqlite", "ours"),
+        "Semantic search: times faster than `InMemoryStore`": ("memory", "ours"),
+        "Hybrid search: the large store against the small": ("large", "small"),
+        "`hivemem remember` against the import": ("remember", "import"),
+        "`hivemem search --keyword` against it": ("search", "import"),
+    }
+    rows = [[name, f"{median[a] / median[b]:.1f}×"] for name, (a, b) in ratios.items()]
+    rows.append(["The exact top ten that semantic search finds", f"{found:.1%}"])
+    report("Notes: compared", ["Measure", "Measured"], rows)
 
 
 def report_times(times):
     names = {
-        "large": "Hybrid search, 50,000 notes",
-        "small": "Hybrid search, 5,000 notes",
-        "narrow": "Hybrid search, 50,000 notes, narrow filter",
-        "keyword": "Keyword search, 50,000 notes",
-        "ours": "Semantic search, 50,000 notes, vector given",
-        "peer": "`InMemoryStore`, the same",
+        "large": "Hybrid search, large store",
+        "small": "Hybrid search, small store",
+        "narrow": "Hybrid search, large store, narrow filter",
+        "keyword": "Keyword search, large store",
+        "ours": "Semantic search, large store, vector given",
+        "sqlite": "`SqliteStore`, the same",
+        "memory": "`InMemoryStore`, the same",
         "remember": "`hivemem remember`",
         "search": "`hivemem search --keyword`",
         "import": '`python -c "import langgraph.store.base"`',
@@ -187,19 +192,15 @@ def report_times(times):
     report("Notes: milliseconds", ["Action", "Median", "95th percentile"], rows)
 
 
-def main():
-    if len(sys.argv) > 1:
-        notes_recall.run(Path(sys.argv[1]))
-    else:
-        print("\nRecall is left out, because no data file was given.")
-    lines, large, small = prose(LARGE + QUERIES), new_folder(), new_folder()
-    queries = lines[LARGE:]
-    saving, indexing, filling_peak = in_new_process(fill, large, lines[:LARGE])
-    fill(small, lines[:SMALL])
+def main(count=50_000):
+    lines, large, small = prose(count + QUERIES), new_folder(), new_folder()
+    queries = lines[count:]
+    saving, indexing, filling_peak = in_new_process(fill, large, lines[:count])
+    fill(small, lines[: count // 10])
     searching_peak = in_new_process(search_all, large, queries)
     times = hybrid(large, small, queries) | commands(small)
     against_peer, found = semantic(large, queries)
-    report_targets(times | against_peer, found, max(filling_peak, searching_peak))
+    report_ratios(times | against_peer, found)
     report_times(times | against_peer)
     rows = [
         ["Embedding and saving", f"{saving:.0f} s"],
@@ -207,8 +208,8 @@ def main():
         ["Peak memory, saving and indexing", f"{filling_peak:.0f} MB"],
         ["Peak memory, searching", f"{searching_peak:.0f} MB"],
     ]
-    report("Notes: 50,000 at once", ["Measure", "Measured"], rows)
+    report(f"Notes: {count:,} at once", ["Measure", "Measured"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

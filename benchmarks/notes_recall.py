@@ -1,4 +1,6 @@
-"""Recall@10 of `Notes.search`. `python -m benchmarks.notes DATA` includes it.
+"""Recall@10 of `Notes.search`.
+
+    python -m benchmarks.notes_recall DATA
 
 DATA is JSON: `[{"notes": [text, ...], "questions": [{"question": text, "evidence": [index]}]}]`.
 Each conversation's notes are saved, oldest first, in a project of their own. Recall@10 is the
@@ -9,11 +11,13 @@ saves the notes in a random order, in which a note's neighbours have nothing to 
 import json
 import random
 import statistics
+import sys
 from functools import cache
+from pathlib import Path
 
 from langchain_core.embeddings import Embeddings
 
-from benchmarks.measure import new_folder, report, verdict
+from benchmarks.measure import new_folder, report
 from langchain_hivemem import HiveStore, LocalEmbeddings, Notes
 from tests.support.servers import Postgres
 
@@ -50,25 +54,27 @@ def recall(location, embeddings, conversations, modes, shuffled=False):
     return {mode: statistics.mean(shares[mode]) for mode in modes}
 
 
-def run(path):
+def main(path):
     conversations, embeddings = json.loads(path.read_bytes()), Remembered()
     sqlite = recall(new_folder(), embeddings, conversations, ["hybrid", "keyword", "semantic"])
     with Postgres() as server:
-        postgres = recall(server.create_database(), embeddings, conversations, list(sqlite))
+        postgres = recall(server.create_database(), embeddings, conversations, ["hybrid"])
     shuffled = recall(new_folder(), embeddings, conversations, ["hybrid"], shuffled=True)
-
-    def row(name, mode, *targets):
-        return [name, f"{sqlite[mode]:.3f}", f"{postgres[mode]:.3f}", *targets]
-
-    lower = min(sqlite["hybrid"], postgres["hybrid"])
-    targets = [f"{target}: {verdict(lower >= target)}" for target in (0.65, 0.72)]
+    rows = {
+        "The defaults": sqlite["hybrid"],
+        "The defaults, on PostgreSQL": postgres["hybrid"],
+        "Keyword alone": sqlite["keyword"],
+        "Semantic alone": sqlite["semantic"],
+        "The defaults, notes saved in random order": shuffled["hybrid"],
+    }
     report(
         f"Recall@10, {sum(len(each['questions']) for each in conversations)} questions",
-        ["Search", "SQLite", "PostgreSQL", "Must", "Aim"],
-        [
-            row("The defaults", "hybrid", *targets),
-            row("Keyword alone", "keyword", "", ""),
-            row("Semantic alone", "semantic", "", ""),
-            ["The defaults, notes saved in random order", f"{shuffled['hybrid']:.3f}", "", "", ""],
-        ],
+        ["Search", "Recall"],
+        [[name, f"{share:.3f}"] for name, share in rows.items()],
     )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        raise SystemExit(__doc__)
+    main(Path(sys.argv[1]))

@@ -81,13 +81,8 @@ _STOP_WORDS = frozenset(
 def terms(text: str) -> list[str]:
     """Return the terms under which a text is found, in order, repeats included."""
     found: list[str] = []
-    for kind, piece in _pieces(text):
-        if kind == "unspaced":
-            found += [*piece, *_pairs(piece)]
-            continue
-        found.append(_stem(piece))
-        if not (piece.isalpha() and piece.islower()):
-            found += map(_stem, _parts(piece))
+    for token in text.split():
+        found += _terms(token) if len(token) > _MAX_TERM_CHARACTERS else _cached_terms(token)
     return found
 
 
@@ -147,6 +142,21 @@ def folded(text: str) -> str:
     return _unaccented(text).casefold()
 
 
+def _terms(token: str) -> tuple[str, ...]:
+    found: list[str] = []
+    for kind, piece in _pieces(token):
+        if kind == "unspaced":
+            found += [*piece, *_pairs(piece)]
+            continue
+        found.append(_stem(piece))
+        if not (piece.isdigit() or (piece.isalpha() and piece.islower())):
+            found += map(_stem, _parts(piece))
+    return tuple(found)
+
+
+_cached_terms = lru_cache(maxsize=50_000)(_terms)
+
+
 def _unaccented(text: str) -> str:
     if text.isascii():
         return text
@@ -177,12 +187,8 @@ def _is_stop_word(word: str) -> bool:
 
 
 def _stem(word: str) -> str:
-    return _cached_stem(word[:_MAX_TERM_CHARACTERS])
-
-
-@lru_cache(maxsize=50_000)
-def _cached_stem(word: str) -> str:
-    word = word.casefold()
+    if (word := word[:_MAX_TERM_CHARACTERS].casefold()).isdigit():
+        return word
     language = _LANGUAGES.get(unicodedata.name(word[0], "").partition(" ")[0], "english")
     if language != "arabic":
         return _snowball(language, word)

@@ -70,9 +70,7 @@ class Terms:
 
 
 def terms_of(value: Mapping[str, Any], texts: Sequence[str]) -> Terms:
-    words = Counter(
-        term for text in texts for part in _prose(text) for term in keywords.terms(part)
-    )
+    words = Counter(keywords.terms(" ".join(part for text in texts for part in _prose(text))))
     return Terms({**words, **dict.fromkeys(filters.tags(value), 0), INDEXED: 0}, words.total())
 
 

@@ -128,7 +128,7 @@ def test_items_indexed_by_older_rules_are_indexed_again(store, monkeypatch):
         PutOp(("a",), "long", {"text": LONG}),
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(keywords, "_parts", lambda word: [])
+        patch.setattr(keywords, "terms", lambda text: text.lower().split())
         patch.setattr(entries, "INDEXED", "=old")
         patch.setattr(parts, "STEP", 10**6)
         store.batch(ops)
