@@ -2,7 +2,7 @@
 
     python -m benchmarks.notes [NOTES]
 
-A large store has NOTES notes (50,000), and a small one a tenth as many. Notes and queries are
+A large store has NOTES notes (20,000), and a small one a tenth as many. Notes and queries are
 distinct lines of prose from the comments and docstrings of the installed Python code, embedded by
 the default model. Every search is warm and goes through `Notes.search`, and contenders take turns.
 
@@ -192,7 +192,7 @@ def report_times(times):
     report("Notes: milliseconds", ["Action", "Median", "95th percentile"], rows)
 
 
-def main(count=50_000):
+def main(count=20_000):
     lines, large, small = prose(count + QUERIES), new_folder(), new_folder()
     queries = lines[count:]
     saving, indexing, filling_peak = in_new_process(fill, large, lines[:count])

@@ -5,19 +5,16 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem.compat.runs import current_config, run_start
 from langchain_hivemem.conventions.clock import Clock, SweepTimer
-from langchain_hivemem.conventions.interrupts import guarded
 from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.database import Database, Transaction, erasures
 from langchain_hivemem.errors import ArgumentError, StorageError
-from langchain_hivemem.search.queries.counters import LOCK
 from langchain_hivemem.search.queries.scope import Scope
 from langchain_hivemem.search.ranking import Mode, Ranking, rank
 from langchain_hivemem.store import filters, indexing, user_data
@@ -114,17 +111,6 @@ class Catalog:
             logger.warning("%s. The write is stored, and a later search indexes it.", error)
         written = zip(ids, encoded, strict=True)
         texts = {item_id: each.item.texts for item_id, each in written if each.texts}
-        if texts and self.semantic:
-            self.semantic.add(texts, self.progress)
-
-    @guarded
-    def changing(self) -> Iterator[Any]:
-        """Collect entries while holding the store's lock. `revise` replaces this."""
-        with self.database.write(LOCK) as tx:
-            yield (changes := SimpleNamespace(tx=tx, entries={}))
-            encoded = [writes.encode([each])[0] for each in changes.entries.values()]
-            ids, _ = writes.write(tx, encoded, [], self.clock.now())
-        texts = {n: e.item.texts for n, e in zip(ids, encoded, strict=True) if e.texts}
         if texts and self.semantic:
             self.semantic.add(texts, self.progress)
 
