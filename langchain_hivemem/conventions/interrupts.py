@@ -10,12 +10,15 @@ returned, a new thread, which no signal can interrupt, releases what the block h
 """
 
 import _thread
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from functools import partial, wraps
 from itertools import starmap
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
 
 Value = TypeVar("Value", covariant=True)
@@ -92,3 +95,29 @@ def guarded(
         return _GeneratorGuard(function(*args, **kwargs))
 
     return start
+
+
+def can_be_interrupted() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def uninterrupted(call: Callable[[], Value]) -> Value:
+    """Return what `call` returns. An interrupt ends the wait for it, and it runs on to its end.
+
+    This is for code that holds other libraries' locks, which no guard can release.
+    """
+    if not can_be_interrupted():
+        return call()
+    outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+
+    def run() -> None:
+        try:
+            outcome.put((call(), None))
+        except BaseException as error:
+            outcome.put((None, error))
+
+    _thread.start_new_thread(copy_context().run, (run,))
+    value, error = outcome.get()
+    if error:
+        raise error
+    return cast(Value, value)

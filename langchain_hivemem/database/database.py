@@ -1,11 +1,11 @@
 """One object's handle on a location."""
 
-import threading
 from collections import deque
 from contextlib import AbstractContextManager
 from typing import Self
 from weakref import WeakValueDictionary
 
+from langchain_hivemem.conventions.interrupts import can_be_interrupted
 from langchain_hivemem.database.backend import Contents
 from langchain_hivemem.database.group_commit import SharedWrite
 from langchain_hivemem.database.location import Location, Target, backend_for, resolve
@@ -54,7 +54,7 @@ class Database:
         name the same `lock`, and each statement sees what they have committed.
         """
         pool = self._open_pool()
-        if self.folder and threading.get_ident() != threading.main_thread().ident:
+        if self.folder and not can_be_interrupted():
             return SharedWrite(pool)
         return Loan(pool, write=True, lock=lock)
 

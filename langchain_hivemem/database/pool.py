@@ -27,7 +27,8 @@ class Pool:
             _pools.add(self)
 
     def __del__(self) -> None:
-        self.disconnect()
+        for connection in getattr(self, "idle", ()):
+            connection.close()
 
     def lines_for(self, *, write: bool, lock: str | None) -> list[Line]:
         """Return the lines that a loan waits in, one after another."""

@@ -1,4 +1,3 @@
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -92,42 +91,6 @@ def test_a_pooler_in_transaction_mode_can_sit_in_between(pgbouncer, postgres_url
     assert total(database) == 50
 
 
-def test_of_writes_that_share_a_commit_only_the_failing_ones_are_undone(folder):
-    database = with_counter(folder)
-
-    def write(number):
-        with suppress(KeyError), database.write() as tx:
-            tx.run("INSERT INTO counter VALUES (?)", number)
-            time.sleep(0.001)  # Others queue up meanwhile.
-            if number % 3 == 0:
-                raise KeyError
-        with database.read() as tx:
-            return tx.value("SELECT count(*) FROM counter WHERE n = ?", number)
-
-    with ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(write, range(1, 91))) == [1, 1, 0] * 30
-
-
-def test_when_a_shared_transaction_is_lost_every_write_in_it_fails(folder):
-    database = with_counter(folder)
-
-    def write(number):
-        try:
-            with database.write() as tx:
-                tx.run("INSERT INTO counter VALUES (?)", number)
-                time.sleep(0.001)
-                if number % 5 == 0:  # Undoes the whole transaction, as a full disk can.
-                    tx.run("INSERT OR ROLLBACK INTO counter (rowid) VALUES (1)")
-        except HiveMemError:
-            return None
-        return number
-
-    with ThreadPoolExecutor(8) as threads:
-        acknowledged = set(threads.map(write, range(1, 91))) - {None}
-    with database.read() as tx:
-        assert {n for (n,) in tx.all("SELECT n FROM counter WHERE n > 0")} == acknowledged
-
-
 def test_sent_statements_keep_their_order_their_text_and_their_transaction(location):
     database, text = with_counter(location), "'); DROP TABLE texts; -- \\ %s ? é"
     with database.write() as tx:
@@ -139,3 +102,46 @@ def test_sent_statements_keep_their_order_their_text_and_their_transaction(locat
         tx.send("UPDATE counter SET n = ?", 2)
         raise KeyError
     assert total(database) == 1
+
+
+def test_a_row_is_given_an_id_and_whole_rows_are_loaded(location):
+    database, rows = Database(location), [(7, "a\tb\\N\n", b"\0\\"), (8, None, b"")]
+    with database.write() as tx:
+        key = "BIGSERIAL" if tx.dialect == "postgres" else "INTEGER"
+        tx.run(f"CREATE TABLE t (id {key} PRIMARY KEY, text TEXT, data BYTEA)")
+        assert [tx.insert("INSERT INTO t (text) VALUES (?)", text) for text in "ab"] == [1, 2]
+        for some in ([], rows, [(9, "é", None)]):
+            tx.load("t", some)
+        assert tx.all("SELECT * FROM t WHERE id > 2 ORDER BY id") == [*rows, (9, "é", None)]
+
+
+def test_a_location_opens_the_same_database_even_in_memory():
+    first = with_counter(":memory:")
+    increment(second := Database(first.location))
+    first.close()
+    assert total(second) == 1
+    assert second.location == first.location != Database(":memory:").location
+
+
+def test_an_open_object_stops_when_a_newer_release_has_upgraded_its_location(location):
+    database = with_counter(location)
+    with database.write() as tx:
+        is_file = tx.dialect == "sqlite"
+        tx.run("PRAGMA user_version = 99" if is_file else "INSERT INTO format VALUES (99)")
+    with ThreadPoolExecutor(1) as thread:
+        for call in (total, increment, lambda _: thread.submit(increment, database).result()):
+            with pytest.raises(HiveMemError, match=r"format 99.*upgrade langchain-hivemem"):
+                call(database)
+
+
+def test_a_write_that_hides_a_failed_statement_is_not_acknowledged(postgres_url):
+    database = with_counter(postgres_url)
+
+    def write():
+        with database.write() as tx, suppress(Exception):
+            tx.run("UPDATE counter SET n = 7")
+            tx.run("UPDATE nowhere SET n = 7")
+
+    with pytest.raises(HiveMemError, match="earlier statement"):
+        write()
+    assert total(database) == 0

@@ -1,0 +1,165 @@
+"""Timeouts, schemas, encodings and roles."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from uuid import uuid4
+
+import psycopg
+import pytest
+
+from langchain_hivemem import HiveMemError
+from langchain_hivemem.database import Database, survey
+from tests.database.test_group_commit import wait_until
+from tests.database.test_transactions import increment, total, with_counter
+from tests.support.crashes import Parts
+
+
+def administer(url, sql):
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(sql)
+        return cursor.description and cursor.fetchall()
+
+
+def configure(url, setting):
+    administer(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET {setting}")
+
+
+@pytest.fixture(params=["direct", "pooled"])
+def reach(request, postgres_url):
+    if request.param == "direct":
+        return postgres_url
+    return request.getfixturevalue("pgbouncer").pooled(postgres_url)
+
+
+def test_a_write_has_timeouts_and_a_read_may_be_idle(reach):
+    shown = "SELECT current_setting('lock_timeout'), current_setting(?)"
+    database, idle = Database(reach), "idle_in_transaction_session_timeout"
+    with database.write() as tx:
+        assert tx.one(shown, idle) == ("30s", "20s")
+    with database.read() as tx:
+        assert tx.one(shown, idle) == ("30s", "0")
+
+
+def test_a_wait_for_a_paused_client_ends_and_names_the_cause(postgres_url, reach):
+    configure(postgres_url, "lock_timeout = 200")
+    database = with_counter(reach)
+    with database.write("counter"), ThreadPoolExecutor(1) as thread:
+        error = thread.submit(increment, database).exception()
+    assert isinstance(error, HiveMemError)
+    assert "another client holds a lock" in str(error)
+    increment(database)
+
+
+def test_a_paused_client_is_dropped_and_told_so(postgres_url):
+    configure(postgres_url, "idle_in_transaction_session_timeout = 1000")
+    database = with_counter(postgres_url)
+
+    def pause():
+        with database.write("counter") as tx, ThreadPoolExecutor(1) as thread:
+            tx.run("UPDATE counter SET n = 100")
+            thread.submit(increment, database).result()
+
+    with pytest.raises(HiveMemError, match=r"paused in the middle|closed the connection"):
+        pause()
+    assert total(database) == 1
+
+
+@pytest.mark.parametrize("locks", [["counter"] * 12, [str(n) for n in range(12)]])
+def test_reads_go_on_while_writers_wait(postgres_url, locks):
+    database, began = with_counter(postgres_url), threading.Semaphore(0)
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+
+    def write(lock):
+        began.release()
+        with database.write(lock) as tx:
+            tx.lock("counter")
+
+    with ThreadPoolExecutor(13) as threads, Database(f"{postgres_url}?").write("counter"):
+        writes = [threads.submit(write, lock) for lock in locks]
+        assert all(began.acquire(timeout=30) for _ in locks)
+        wait_until(lambda: administer(postgres_url, waiting) == [(2 if "counter" in locks else 7,)])
+        assert threads.submit(total, database).result(10) == 0
+        if "counter" in locks:  # So do the writes that need another lock.
+            with database.write() as tx:
+                tx.run("UPDATE counter SET n = 1")
+        assert not any(write.done() for write in writes)
+    assert [write.exception() for write in writes] == [None] * 12
+
+
+def test_two_schemas_share_nothing(postgres_url):
+    urls = [postgres_url, f"{postgres_url}?application_name=x&schema=Team-1&connect_timeout=9"]
+    first, second = map(Parts, urls)
+    receipts = list(islice(first.writes("w"), 4))
+    assert second.graph.checkpointer.threads() == second.memory.artifacts() == []
+    assert second.notes.search("wn0") == []
+    others = list(islice(second.writes("other"), 4))
+    assert first.lost(receipts) == second.lost(others) == []
+    assert [note.text for note in second.notes.search("wn0", mode="semantic")] == ["othern0"]
+    schemas = administer(
+        postgres_url, "SELECT schemaname FROM pg_tables WHERE tablename = 'format'"
+    )
+    assert sorted(schemas) == [("Team-1",), ("hivemem",)]
+
+
+def test_each_schema_has_its_own_locks_and_the_default_keeps_those_of_format_1(postgres_url):
+    held = (
+        "SELECT (classid::bigint << 32) + objid::bigint FROM pg_locks WHERE locktype = 'advisory'"
+    )
+    keys = []
+    for option in ("", "?schema=hivemem", "?schema=a", "?schema=b"):
+        with Database(postgres_url + option).write("store") as tx:
+            keys.append(tx.value(held))
+    assert keys[:2] == [7884799773336471014] * 2
+    assert len(set(keys)) == 3
+
+
+@pytest.mark.parametrize("name", ["", "a%22b", "a.b", "pg_x", "x" * 64, "a&schema=b"])
+def test_a_bad_schema_is_refused(name):
+    with pytest.raises(ValueError, match="schema") as caught:
+        Database(f"postgresql://me:hunter2@127.0.0.1:1/db?schema={name}")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_schema_with_another_programs_tables_is_left_alone(postgres_url):
+    administer(postgres_url, "CREATE TABLE threads (x INT)")
+    with pytest.raises(HiveMemError, match="another program's tables"):
+        Database(f"{postgres_url}?schema=public")
+    assert survey(f"{postgres_url}?schema=public").format == 0
+
+
+def in_encoding(postgres, encoding):
+    name = f"db_{uuid4().hex}"
+    administer(postgres.url(), f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
+    return postgres.url(name)
+
+
+def test_a_sql_ascii_database_works(postgres):
+    parts = Parts(in_encoding(postgres, "SQL_ASCII"))
+    assert parts.lost(list(islice(parts.writes("Zoë猫"), 4))) == []
+
+
+def test_a_database_that_cannot_hold_a_character_says_so(postgres):
+    with pytest.raises(HiveMemError, match="ENCODING 'UTF8'"):
+        next(Parts(in_encoding(postgres, "LATIN1")).writes("猫"))
+
+
+@pytest.mark.parametrize(
+    "prepared", ["nothing", "an empty schema", "tables", "tables, and USAGE on the schema"]
+)
+def test_a_role_with_no_rights_is_told_which_it_needs(postgres_url, prepared):
+    role = f"r{uuid4().hex}"
+    administer(postgres_url, f"CREATE ROLE {role} LOGIN")
+    if "tables" in prepared:
+        Database(postgres_url).close()
+    if "empty" in prepared:
+        administer(postgres_url, "CREATE SCHEMA hivemem")
+    if "USAGE" in prepared:
+        administer(postgres_url, f"GRANT USAGE ON SCHEMA hivemem TO {role}")
+    url = postgres_url.replace("hivemem@", f"{role}@")
+    with pytest.raises(HiveMemError, match=r'permission denied.*USAGE on the schema "hivemem"'):
+        Database(url)
+    if "tables" not in prepared:
+        administer(postgres_url, "CREATE SCHEMA IF NOT EXISTS hivemem")
+        administer(postgres_url, f"GRANT USAGE, CREATE ON SCHEMA hivemem TO {role}")
+        assert total(with_counter(url)) == 0
