@@ -18,7 +18,8 @@ SIZE = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
 
 _LEAST_VERSION = (3, 34)
 _APPLICATION_ID = int.from_bytes(b"Hive")
-_PAGE_BYTES = 4096
+# Each table and index takes a page, and a commit writes whole pages. Smaller slows large values.
+_PAGE_BYTES = 2048
 _WAL_BYTES = 600_000
 _BUSY_SECONDS = 60.0
 _POLL_SECONDS = 0.002

@@ -11,7 +11,7 @@ import pytest
 
 from langchain_hivemem import HiveMemError, HiveSaver
 from tests.checkpoints.graphs import chat_graph, say, shown
-from tests.support import crashes
+from tests.support import crashes, interrupts
 from tests.support.crashes import Parts
 from tests.support.servers import Chroma
 
@@ -33,6 +33,12 @@ def test_four_processes_that_start_on_a_new_location_at_once(location):
     receipts = crashes.start_together(location)
     assert len(receipts) == 16
     assert_nothing_lost(location, receipts)
+
+
+def test_interrupts_in_the_main_thread_while_others_write(location):
+    outcome = interrupts.run(location, interrupts=60, seed=1)
+    assert (outcome.interrupts, outcome.errors, outcome.stuck) == (60, [], 0)
+    assert_nothing_lost(location, outcome.receipts)
 
 
 def test_the_check_notices_a_lost_write(folder):
