@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from langchain_hivemem.checkpoints.saver import HiveSaver
     from langchain_hivemem.history.chat_history import HiveChatMessageHistory
     from langchain_hivemem.history.window import MessageWindow
+    from langchain_hivemem.hive import Hive
     from langchain_hivemem.messages.images import prune_images_from_messages
     from langchain_hivemem.notes.note import Note
     from langchain_hivemem.notes.notes import Notes
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Artifact",
+    "Hive",
     "HiveChatMessageHistory",
     "HiveMemError",
     "HiveSaver",
@@ -42,6 +44,7 @@ sys.modules[f"{__name__}.display"] = display
 # Each name loads on first use, so one part never pays for another's dependencies.
 _MODULES = {
     "Artifact": "task_memory.artifact",
+    "Hive": "hive",
     "HiveChatMessageHistory": "history.chat_history",
     "HiveSaver": "checkpoints.saver",
     "HiveStore": "store.store",

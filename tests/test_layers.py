@@ -14,7 +14,7 @@ LAYERS = [
     {"cli"},
     {"mcp"},
     {"__init__"},
-    {"hive"},
+    {"hive", "migration"},
     {"history", "checkpoints", "notes", "task_memory"},
     {"store"},
     {"tables"},

@@ -1,15 +1,25 @@
-"""`hivemem expire` and `erase`, which reach across the parts."""
+"""`hivemem expire`, `erase` and `export-user`, which reach across the parts."""
 
-from contextlib import closing
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from langchain_hivemem.cli import output
-from langchain_hivemem.conventions.clock import Clock, parse_span
-from langchain_hivemem.database import Database
+from langchain_hivemem.conventions.clock import parse_span
 
 commands = typer.Typer()
+
+UserArgument = Annotated[str, typer.Argument(help="The user_id of their runs.")]
+NamespaceOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--namespace", help="A prefix of theirs in the store, such as memories.u1. Repeatable."
+    ),
+]
+_NOUNS = {"histories": "history"}
+_SHOWN_IF_ANY = ("histories", "items")
 
 
 @commands.command()
@@ -17,54 +27,60 @@ def expire(
     older_than: Annotated[str, typer.Option(help="How long idle, such as 30d, 12h or 2w.")],
     yes: output.YesOption = False,
 ) -> None:
-    """Delete the threads and artifacts that have been idle for a time. Notes stay."""
+    """Delete the threads, histories and artifacts that have been idle for a time. Notes stay."""
     if (span := parse_span(older_than)) is None:
         raise typer.BadParameter(
             f"{older_than!r} is no span; write one such as 30d, 12h or 2w",
             param_hint="--older-than",
         )
-    from langchain_hivemem.checkpoints.storage import deletion as threads
-    from langchain_hivemem.task_memory import deletion as artifacts
+    from langchain_hivemem.hive import Hive, count_idle, database_of
 
-    clock = Clock()
-    idle_threads, idle_artifacts = threads.idle_for(span, clock), artifacts.idle_for(span, clock)
-    with closing(Database(None)) as database:
-        found = threads.count(database, idle_threads), artifacts.count(database, idle_artifacts)
-        if not any(found):
-            output.say(f"Nothing in {database.name} has been idle for {older_than}.")
+    with Hive() as hive:
+        found, where = count_idle(hive, span), database_of(hive).name
+        if not any(found.values()):
+            output.say(f"Nothing in {where} has been idle for {older_than}.")
             return
-        output.confirm(f"Delete {_listed(*found)} from {database.name}?", yes=yes)
-        deleted = (
-            threads.delete(database, clock.now(), idle_threads),
-            artifacts.delete(database, idle_artifacts),
-        )
-    output.say(f"Deleted {_listed(*deleted)}.")
+        output.confirm(f"Delete {_listed(found)} from {where}?", yes=yes)
+        output.say(f"Deleted {_listed(hive.expire(span))}.")
 
 
 @commands.command()
 def erase(
-    user_id: Annotated[str, typer.Argument(help="The user_id of their runs.")],
-    yes: output.YesOption = False,
+    user_id: UserArgument, namespace: NamespaceOption = None, yes: output.YesOption = False
 ) -> None:
-    """Delete a user's threads, artifacts and notes, with their vectors."""
-    from langchain_hivemem import HiveSaver, Notes, TaskMemory
-    from langchain_hivemem.checkpoints.storage import deletion as threads
-    from langchain_hivemem.notes import erasure
-    from langchain_hivemem.task_memory import deletion as artifacts
+    """Delete a user's threads, histories, artifacts and notes, with their vectors."""
+    from langchain_hivemem.hive import Hive, count_user, database_of
 
-    with closing(Database(None)) as database:
-        found = (
-            threads.count(database, threads.of_user(user_id)),
-            artifacts.count(database, artifacts.of_user(user_id)),
-            erasure.count(database, user_id),
-        )
-    # Finding nothing is no reason to stop: an earlier deletion may have left traces.
-    output.confirm(f"Erase {_listed(*found)} of {user_id!r} from {database.name}?", yes=yes)
-    with HiveSaver() as saver, TaskMemory() as memory, Notes() as notes:
-        erased = [part.delete_user(user_id) for part in (saver, memory, notes)]
-    output.say(f"Erased {_listed(*erased)}.")
+    with Hive() as hive:
+        prefixes = _prefixes(namespace)
+        found, where = count_user(hive, user_id, prefixes), database_of(hive).name
+        # Finding nothing is no reason to stop: an earlier deletion may have left traces.
+        output.confirm(f"Erase {_listed(found)} of {user_id!r} from {where}?", yes=yes)
+        output.say(f"Erased {_listed(hive.delete_user(user_id, namespaces=prefixes))}.")
 
 
-def _listed(*counts: int) -> str:
-    *first, last = map(output.count, counts, ("thread", "artifact", "note"))
+@commands.command("export-user")
+def export_user(
+    user_id: UserArgument,
+    file: Annotated[Path, typer.Argument(dir_okay=False, help="The zip file to write.")],
+    namespace: NamespaceOption = None,
+) -> None:
+    """Write a zip of all that erase would delete."""
+    from langchain_hivemem.hive import Hive
+
+    with Hive() as hive:
+        counts = hive.export_user(user_id, file, namespaces=_prefixes(namespace))
+    output.say(f"Exported {_listed(counts)} to {file}.")
+
+
+def _prefixes(given: list[str] | None) -> list[tuple[str, ...]]:
+    return [tuple(prefix.split(".")) for prefix in given or ()]  # No label can hold a period.
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    *first, last = (
+        f"{number:,} {_NOUNS.get(name, name[:-1]) if number == 1 else name}"
+        for name, number in counts.items()
+        if number or name not in _SHOWN_IF_ANY
+    )
     return f"{', '.join(first)} and {last}"

@@ -1,3 +1,0 @@
-"""What `hivemem erase` counts."""
-
-from langchain_hivemem.notes.user_data import count as count
