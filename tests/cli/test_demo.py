@@ -1,8 +1,10 @@
 import re
+from decimal import Decimal
 
 import pytest
 
-from langchain_hivemem.cli.demo import report
+from langchain_hivemem.cli.demo import tools
+from langchain_hivemem.messages.handles import HANDLE
 from tests.support.openai_server import OpenAIServer, tool_call
 from tests.support.processes import hivemem
 from tests.support.servers import free_port
@@ -27,13 +29,19 @@ def test_the_scripted_demo_shows_each_part_at_work_and_leaves_nothing(
     monkeypatch.setenv("HIVEMEM_CHROMA", f"http://127.0.0.1:{free_port()}")
     done = hivemem("demo", file)
     rows = table(done)
-    _, replayed, tokens, without, handles, pruned, notes = zip(*rows, strict=True)
+    _, replayed, tokens, without, pruned, notes, recalled = zip(*rows, strict=True)
     assert "scripted" in done.stdout
     assert replayed == ("none", "1", "1-2", "1-3", "1-4", "1-5", "1-6", "1-7", "2-8", "3-9")
-    assert int(tokens[-1].replace(",", "")) <= 8000 < int(without[-1].replace(",", ""))
-    assert len(set(handles)) == 10
+    assert int(tokens[-1].replace(",", "")) <= 12_000 < int(without[-1].replace(",", ""))
     assert "".join(pruned) == "0123456777"
-    assert [note.startswith("day ") for note in notes] == [False] + [True] * 9
+    assert [count != "0" for count in notes] == [False] + [True] * 9
+    assert [count != "0" for count in recalled] == [False] * 8 + [True] * 2
+    assert re.search(r"Recalled .* user: It is day 1\.", done.stdout)
+    assert "It is PO-48213." in done.stdout
+    assert HANDLE.search(done.stdout)
+    by_sql, by_python = re.findall(r"(?:total|sum) is ([\d.]+)\.$", done.stdout, re.MULTILINE)
+    assert Decimal(by_sql) == Decimal(by_python)
+    assert (max(map(len, done.stdout.splitlines())) <= 80, "…" in done.stdout) == (True, False)
     assert not (home / ".hivemem").exists()
     assert "Chroma" not in caplog.text
 
@@ -42,13 +50,13 @@ def test_an_openai_model_can_drive_it_and_sees_the_screenshot(file, monkeypatch)
     monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
 
     def reply(body):
-        asks = "It is day" in str(body["messages"][-1])
+        asks = str(body["messages"][-1]["content"]).startswith("It is day")
         return tool_call("fetch_report") if asks else "Nothing new."
 
     with OpenAIServer(reply) as server:
         rows = table(hivemem("demo", file, "--model", "gpt-4o-mini", "--base-url", server.url))
     assert (rows[-1][1], server.refusals) == ("3-9", [])
-    assert server.requests[-1]["messages"][-1]["content"][-1]["type"] == "image_url"
+    assert server.requests[-3]["messages"][-1]["content"][-1]["type"] == "image_url"
 
 
 def test_a_model_that_cannot_be_reached_is_a_message(file):
@@ -61,7 +69,7 @@ def test_a_model_that_cannot_be_reached_is_a_message(file):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_reads_the_same_in_the_encodings_that_editors_use(file, encoding):
     file.write_text(TEXT, encoding=encoding)
-    assert report.read(file) == TEXT
+    assert tools.read(file) == TEXT
 
 
 @pytest.mark.parametrize("content", [b"", bytes(range(256)) * 20], ids=["empty", "binary"])

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from textwrap import fill
 from typing import Annotated
 
 import typer
@@ -10,16 +11,16 @@ from langchain_hivemem.cli import output, progress
 
 commands = typer.Typer()
 
+_WIDTH = 79
 _LEGEND = """
 Each day the agent reopened its memory and started a new thread. Each figure is
-read from the messages of that day's last request to the model.
-
-  Replayed  earlier days in the prompt (checkpoints, with 7 days of lookback)
-  Tokens    the size of the prompt (history, with a window of 8,000)
+read from that day's last request to the model.
+  Replayed  earlier days in the prompt, with 7 days of lookback
+  Tokens    the size of the messages, within a window of 12,000
   Without   the same for a scripted agent without this package, in one thread
-  Handle    what stands in for that day's report (task memory)
-  Pruned    screenshots that were left out (history)
-  Note      the first of the notes that were recalled (notes)"""
+  Pruned    screenshots that were left out
+  Notes     notes that the question brought
+  Recalled  messages that it brought, from before the lookback"""
 
 
 @commands.command()
@@ -38,18 +39,44 @@ def demo(
     ] = None,
 ) -> None:
     """Watch an agent use all four kinds of memory for ten simulated days."""
-    from langchain_hivemem.cli.demo import days, models, report
+    from langchain_hivemem.cli.demo import days, models, tools
 
     if base_url and not model:
         raise typer.BadParameter("name the server's model with --model", param_hint="--base-url")
-    text = report.read(file)
+    text = tools.read(file)
     driver = models.openai_model(model, base_url) if model else models.ScriptedModel()
-    output.say(f"Report: {file or 'the Python language reference'}, {len(text):,} characters")
-    output.say(f"Model: {model or 'scripted, so no key is needed; --model runs a real one'}\n")
+    _say("Report", f"{file or 'the Python language reference'}, {len(text):,} characters")
+    _say("Model", model or "scripted, so no key is needed; --model runs a real one")
     rows = []
     with TemporaryDirectory(prefix="hivemem-demo-") as folder, progress.bar() as advance:
-        for row in days.work(text, driver, Path(folder)):
+        story = days.Story(driver, Path(folder))
+        for row in story.days(text):
             rows.append(row)
             advance("Working", len(rows), days.DAYS)
+        scenes = {
+            "A note outlives the conversation that it came from": story.note(),
+            "A fact comes back after the lookback has passed": story.fact(),
+            "A large table stays off the prompt, and its sum is exact": story.table(),
+        }
+    output.say("")
     output.show_table(rows)
     output.say(_LEGEND)
+    for title, scene in scenes.items():
+        output.say(f"\n{title}:")
+        for speaker, line in scene:
+            _say(f"  {speaker}", line)
+
+
+def _say(label: str, text: str) -> None:
+    indent = f"{label:12}"
+    for line in text.splitlines():
+        output.say(
+            fill(
+                line,
+                _WIDTH,
+                initial_indent=indent,
+                subsequent_indent=" " * 12,
+                break_on_hyphens=False,
+            )
+        )
+        indent = " " * 12

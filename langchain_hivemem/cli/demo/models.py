@@ -11,14 +11,17 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
 from langchain_hivemem import settings
-from langchain_hivemem.cli.demo.report import TOOL_NAME
+from langchain_hivemem.cli.demo.tools import ORDERS, REPORT
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.turns import split_turns
 
+RECALLED = re.compile(r"^\[m[\d.]+\] (?P<when>\w+ [\d-]+) [\d:]+ (?P<text>user: .*)", re.MULTILINE)
+"""A person's message, as recall quotes it."""
+
 
 class ScriptedModel(BaseChatModel):
-    """Fetches the report, searches it and takes a note, as far as its tools allow."""
+    """Follows a few rules, as far as its tools allow. It knows only what its prompt holds."""
 
     tools: Sequence[str] = ()
 
@@ -32,21 +35,41 @@ class ScriptedModel(BaseChatModel):
     def _generate(self, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> ChatResult:
         question, *work = split_turns(messages)[-1]
         results = {step.name: step.text for step in work if isinstance(step, ToolMessage)}
-        reply = self._next_step(question.text.split('"')[1], results)
+        if REPORT in self.tools:
+            reply = self._next_step(question.text.split('"')[1], results)
+        elif ORDERS in self.tools:
+            reply = _sum_orders(results)
+        else:
+            said = re.search(
+                r"order number is (\S+)\.",
+                "".join(m["text"] for m in RECALLED.finditer(question.text)),
+            )
+            reply = AIMessage(f"It is {said[1]}." if said else "I do not know.")
         return ChatResult(generations=[ChatGeneration(message=reply)])
 
     def _next_step(self, topic: str, results: Mapping[str | None, str]) -> AIMessage:
-        if TOOL_NAME not in results:
-            return _call(TOOL_NAME)
-        handle = HANDLE.search(results[TOOL_NAME])
+        if REPORT not in results:
+            return _call(REPORT)
+        handle = HANDLE.search(results[REPORT])
         if handle and "memory_search" in self.tools and "memory_search" not in results:
             return _call("memory_search", handle=handle[0], query=topic)
-        passages = results.get("memory_search", results[TOOL_NAME])
-        quote = re.search(rf"{re.escape(topic)}.{{0,100}}", passages, re.IGNORECASE | re.DOTALL)
+        passages = results.get("memory_search", results[REPORT])
+        # Whole words from the topic on, and a whole sentence if there is one.
+        phrases = (rf"{re.escape(topic)}[\w\s,()]{{20,120}}{end}" for end in (r"\.", r"\b"))
+        searches = (re.search(one, passages, re.IGNORECASE) for one in (*phrases, re.escape(topic)))
+        quote = next(filter(None, searches), None)
         finding = " ".join(quote[0].split()) if quote else f"{topic} is not in the report"
         if "remember_note" in self.tools and "remember_note" not in results:
             return _call("remember_note", text=finding)
         return AIMessage(f"The report says: {finding}")
+
+
+def _sum_orders(results: Mapping[str | None, str]) -> AIMessage:
+    if ORDERS not in results:
+        return _call(ORDERS)
+    if "memory_sql" not in results and (handle := HANDLE.search(results[ORDERS])):
+        return _call("memory_sql", handle=handle[0], query="SELECT sum(amount) FROM data")
+    return AIMessage(f"The total is {results['memory_sql'].split()[1]}.")
 
 
 def openai_model(name: str, base_url: str | None) -> BaseChatModel:

@@ -1,9 +1,11 @@
-"""The report that the demo's agent reads every day."""
+"""What the demo's agent fetches: a report every day, and a table of orders."""
 
 import base64
 import io
+import random
 import re
 from collections import Counter
+from decimal import Decimal
 from pathlib import Path
 from pydoc_data.topics import topics as python_reference
 from typing import Any
@@ -14,7 +16,8 @@ from PIL import Image, ImageDraw
 from langchain_hivemem.conventions.text import decode
 from langchain_hivemem.errors import ArgumentError
 
-TOOL_NAME = "fetch_report"
+REPORT, ORDERS = "fetch_report", "export_orders"
+_ORDER_COUNT = 100_000
 
 _MAX_BYTES = 20_000_000
 
@@ -39,13 +42,26 @@ def topics(text: str, count: int) -> list[str]:
 
 
 def report_tool(text: str, day: int) -> BaseTool:
-    @tool(TOOL_NAME)
+    @tool(REPORT)
     def fetch_report() -> list[dict[str, Any]]:
         """Fetch today's report, and a screenshot of the dashboard."""
         image = {"type": "image", "mime_type": "image/png", "base64": _screenshot(day)}
         return [{"type": "text", "text": text}, image]
 
     return fetch_report
+
+
+def orders_tool() -> tuple[BaseTool, Decimal]:
+    """Return a tool that exports made-up orders, and the sum of their amounts."""
+    chance = random.Random(1)
+    amounts = [Decimal(chance.randrange(100, 20_000)).scaleb(-2) for _ in range(_ORDER_COUNT)]
+
+    @tool(ORDERS)
+    def export_orders() -> str:
+        """Export all orders as CSV."""
+        return "id,amount\n" + "".join(f"{n},{amount}\n" for n, amount in enumerate(amounts, 1))
+
+    return export_orders, sum(amounts, Decimal())
 
 
 def _screenshot(day: int) -> str:
