@@ -6,7 +6,7 @@ So an import that is stopped leaves whole threads, and the next one goes on from
 
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
 from operator import itemgetter
@@ -36,21 +36,6 @@ _CACHE_BYTES = 64_000_000
 _FAILURES_SHOWN = 5
 
 
-@dataclass
-class Imported(Tally):
-    failures: dict[str, str] = field(default_factory=dict)
-    """Why each thread that was left out could not be imported."""
-
-    def check(self) -> None:
-        if self.failures:
-            shown = list(self.failures.items())[:_FAILURES_SHOWN]
-            raise HiveMemError(
-                f"{len(self.failures):,} of the threads were not imported, and the other "
-                f"{self.new + self.known:,} are here: "
-                + "; ".join(f"{thread_id!r}: {reason}" for thread_id, reason in shown)
-            )
-
-
 def import_from(
     saver: object,
     source: Storage | None,
@@ -73,7 +58,13 @@ def import_from(
     else:
         reader = SourceSaver(saver, source.database)
         imported = import_threads(reader, target.database, options, serde)
-    imported.check()
+    if imported.failures:
+        shown = list(imported.failures.items())[:_FAILURES_SHOWN]
+        raise HiveMemError(
+            f"{len(imported.failures):,} of the threads were not imported, and the other "
+            f"{imported.new + imported.known:,} are here: "
+            + "; ".join(f"{thread_id!r}: {reason}" for thread_id, reason in shown)
+        )
     return imported.new
 
 
@@ -85,9 +76,9 @@ def import_threads(
     *,
     checking_serde: SerializerProtocol | None = None,
     progress: Progress = unreported,
-) -> Imported:
+) -> Tally:
     """Copy the threads that the target lacks, or has only the start of."""
-    imported, thread_ids = Imported(), source.thread_ids()
+    imported, thread_ids = Tally(), source.thread_ids()
     with closing(Database(MEMORY)) as scratch:
         draft = _ThreadDraft(scratch, options, serde, checking_serde or serde)
         for done, thread_id in enumerate(thread_ids):
@@ -105,9 +96,9 @@ def import_threads(
     return imported
 
 
-def copy_threads(source: Database, target: Database, progress: Progress = unreported) -> Imported:
+def copy_threads(source: Database, target: Database, progress: Progress = unreported) -> Tally:
     """As `import_threads`, from another location. Rows are not opened, so no key is needed."""
-    imported, total = Imported(), copying.count(source, THREADS)
+    imported, total = Tally(), copying.count(source, THREADS)
     for done, thread_id in enumerate(copying.keys(source, THREADS)):
         progress("Threads", done, total)
         with source.read() as tx:
@@ -149,7 +140,7 @@ def _checkpoint_ids(tx: Transaction, thread_id: str) -> set[str]:
     return {checkpoint_id for *_, checkpoint_id in keys}
 
 
-def _store(target: Database, rows: Rows | None, ids: set[str], imported: Imported) -> None:
+def _store(target: Database, rows: Rows | None, ids: set[str], imported: Tally) -> None:
     if rows is None:
         imported.known += 1
         return

@@ -7,7 +7,17 @@ import warnings
 
 import typer
 
-from langchain_hivemem.cli import config, deleting, demo, doctor, note_files, notes, output, threads
+from langchain_hivemem.cli import (
+    config,
+    deleting,
+    demo,
+    doctor,
+    migrate,
+    note_files,
+    notes,
+    output,
+    threads,
+)
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 
 app = typer.Typer(
@@ -22,6 +32,7 @@ app.add_typer(notes.commands)
 app.add_typer(note_files.commands)
 app.add_typer(threads.commands)
 app.add_typer(deleting.commands)
+app.add_typer(migrate.commands)
 app.add_typer(doctor.commands)
 app.add_typer(config.commands, name="config")
 

@@ -31,7 +31,7 @@ class _Bar:
             self._shown.start()
         if self._shown:
             self._shown.update(
-                self._shown.task_ids[0], description=task, completed=done, total=total
+                self._shown.task_ids[0], description=task, completed=done, total=total or None
             )
 
     def close(self) -> None:
