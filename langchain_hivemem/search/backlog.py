@@ -9,8 +9,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
 
+from langchain_hivemem.conventions.interrupts import guarded
 from langchain_hivemem.conventions.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def is_running(key: Hashable) -> bool:
     return key in _jobs
 
 
-@contextmanager
+@guarded
 def paused() -> Iterator[None]:
     """Hold the jobs back. Beside a busy thread, each row that SQLite reads waits for the GIL."""
     search = object()

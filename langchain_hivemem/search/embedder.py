@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,12 @@ _BACKLOG_BATCH = 64  # Closing waits for the batch that is being embedded.
 _MAX_REFUSALS_IN_A_ROW = 3
 # Stored with each model that has no name, so this text never changes.
 _PROBE = "Which cache did the team choose on 3 May, and why? Der Bär schläft. 我们用缓存。"
+_UNRELATED = (
+    "How do I clean a cast iron pan?",
+    "The committee postponed its vote on the merger.",
+    "My sister is learning to surf this summer.",
+    "The compiler reports a missing semicolon.",
+)
 _SAME_MODEL_COSINE = 0.98  # One quantized model differs a little from one processor to another.
 
 
@@ -38,6 +45,14 @@ class Embedder:
     def query(self, text: str) -> tuple[EmbeddingModel, Vectors]:
         [vector] = unit_vectors([self._call("embed_query", text)], 1)
         return self._model(len(vector)), vector
+
+    @cached_property
+    def baseline(self) -> float:
+        """The cosine of texts with nothing in common: about 0 for some models, .75 for others."""
+        with suppress(Exception):  # A table of ready-made vectors has none for these.
+            made = unit_vectors([self._call("embed_query", text) for text in _UNRELATED], 4)
+            return float(np.clip((made @ made.T)[np.triu_indices(4, 1)].mean(), 0, 0.95))
+        return 0.0
 
     def embed(self, texts: Mapping[int, Sequence[str]], progress: Progress) -> None:
         """Make and store the vectors of some items' texts."""

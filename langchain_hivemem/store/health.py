@@ -1,56 +1,54 @@
 """What `hivemem doctor` checks and mends: the database, the embedding model and the index."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import re
+import unicodedata
+from collections.abc import Iterator
 from functools import partial
 
+from langchain_hivemem import settings
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError, StorageError
-from langchain_hivemem.search.chroma.index import Faulty
-from langchain_hivemem.search.embedder import Vectors
+from langchain_hivemem.search.embeddings.local import DEFAULT_MODEL
+from langchain_hivemem.search.health import FIX, PROBE, Finding, check_index, finding
 from langchain_hivemem.search.queries import vectors
-from langchain_hivemem.search.queries.vectors import EmbeddingModel
-from langchain_hivemem.search.semantic_search import SemanticSearch
+from langchain_hivemem.search.semantic_search import SemanticQuery
 from langchain_hivemem.store.catalog import Catalog
 from langchain_hivemem.store.queries import items
 
-_FIX = "hivemem doctor --fix"
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    ok: bool
-    detail: str
+_SAMPLE = 500
+_WORD = re.compile(r"[^\W\d_]+")
+# Frequent words that tell English from the other languages in its script.
+_ENGLISH = frozenset(
+    _WORD.findall("the and of to is are for with that this it not be has have on at from use when")
+)
+_NOT_ENGLISH = frozenset(
+    _WORD.findall(
+        """der die das und ist nicht ein eine mit für auf wir den dem von zu im le la les des du de
+        et est une un pas pour dans avec nous el los las del es una por con para que en se y il di
+        che per della non um uma não com da em het een van niet voor och att är på og er det ikke
+        ja ei nie się jest na je ve bir için yang dan dengan untuk tidak și este và là của không"""
+    )
+)
 
 
 def examine(catalog: Catalog, *, fix: bool) -> Iterator[Finding]:
     """Check each thing in turn, as far as those before it allow."""
-    yield (database := _finding("database", partial(_check_database, catalog.database)))
+    yield (database := finding("database", partial(_check_database, catalog.database)))
     if not database.ok:
         return
     if not (semantic := catalog.semantic):
         yield Finding("model", True, "embedding.provider is none, so search is by keyword alone")
         return
     try:
-        model, vector = semantic.embedder.query("Is the model working?")
+        probe = SemanticQuery(semantic, *semantic.embedder.query(PROBE), catalog.progress)
     except HiveMemError as error:
         yield Finding("model", False, str(error))
         return
     name = getattr(catalog.embeddings, "model", catalog.embeddings)
-    yield Finding("model", True, f"{name}, {model.dimensions:,} dimensions")
-    yield _finding("vectors", partial(_check_vectors, catalog, semantic, model, fix))
-    check = _mend_index if fix else _check_index
-    yield _finding("index", partial(check, catalog, semantic, model, vector))
-
-
-def _finding(check: str, action: Callable[[], str]) -> Finding:
-    try:
-        return Finding(check, True, action())
-    except Faulty as error:
-        return Finding(check, False, f"{error}; {_FIX} rebuilds it")
-    except HiveMemError as error:
-        return Finding(check, False, str(error))
+    yield Finding("model", True, f"{name}, {probe.model.dimensions:,} dimensions")
+    yield from _suggest_model(catalog.database)
+    yield finding("vectors", partial(_check_vectors, probe, fix))
+    yield finding("index", partial(check_index, probe, fix=fix))
 
 
 def _check_database(database: Database) -> str:
@@ -61,46 +59,37 @@ def _check_database(database: Database) -> str:
         return f"{database.name}, with {items.scope_of(tx, [()], 0).items:,} in the store"
 
 
-def _check_vectors(
-    catalog: Catalog, semantic: SemanticSearch, model: EmbeddingModel, fix: bool
-) -> str:
-    if fix:
-        with catalog.database.read() as tx:
-            waiting = vectors.unembedded(tx, model)
-        semantic.embedder.catch_up(model, waiting, catalog.progress)
-    with catalog.database.read() as tx:
-        if missing := len(vectors.unembedded(tx, model)):
-            raise HiveMemError(f"{missing:,} still to be made; {_FIX} makes them")
+def _check_vectors(probe: SemanticQuery, fix: bool) -> str:
+    database, model = probe.source.database, probe.model
+    with database.read() as tx:
+        missing = vectors.unembedded(tx, model)
+    if missing and not fix:
+        raise HiveMemError(f"{len(missing):,} still to be made; {FIX} makes them")
+    probe.source.embedder.catch_up(model, missing, probe.progress)
+    with database.read() as tx:
         return f"{vectors.count(tx, model):,} stored, none missing"
 
 
-def _check_index(
-    catalog: Catalog, semantic: SemanticSearch, model: EmbeddingModel, vector: Vectors
-) -> str:
-    name = semantic.index.name
-    with semantic.index.open(model, wait=True) as session:
-        if session.damaged:
-            raise Faulty(f"the index in {name} is damaged, or a write to it was cut short")
-        with catalog.database.read() as tx:
-            head, expected = vectors.head(tx, model), vectors.count(tx, model)
-        if session.position != head:
-            return f"{name} is behind, as after any save; the next search brings it up to date"
-        if (held := session.collection.count()) != expected:
-            raise Faulty(f"{name} holds {held:,} vectors, and should hold {expected:,}")
-        session.nearest(vector, 1)
-    return f"{name} is up to date"
+def _suggest_model(database: Database) -> Iterator[Finding]:
+    provider, model = settings.get("embedding.provider"), settings.get("embedding.model")
+    if provider != "local" or model not in (None, DEFAULT_MODEL):
+        return
+    with database.read() as tx:
+        texts = vectors.newest_texts(tx, _SAMPLE)
+    if 2 * (others := sum(map(_is_not_english, texts))) > len(texts):
+        yield Finding(
+            "language",
+            True,
+            f"{others:,} of the newest {len(texts):,} notes seem not to be English, and this model "
+            "knows only English; try embedding.model = multilingual, with "
+            "hivemem config set embedding.model multilingual",
+        )
 
 
-def _mend_index(
-    catalog: Catalog, semantic: SemanticSearch, model: EmbeddingModel, vector: Vectors
-) -> str:
-    def catch_up() -> str:
-        with semantic.index.open(model, wait=True) as session:
-            session.follow(catalog.database, model, catalog.progress)
-        return _check_index(catalog, semantic, model, vector)
-
-    try:
-        return catch_up()
-    except Faulty:
-        semantic.index.drop(model)
-        return catch_up()
+def _is_not_english(text: str) -> bool:
+    words = _WORD.findall(unicodedata.normalize("NFC", text[:1000]).lower())
+    others = sum(word in _NOT_ENGLISH or not word.isascii() for word in words)
+    # In English, one accented word is a name or a café.
+    has_other_script = any(word[0] > "\u036f" for word in words)
+    is_telling = others > 1 or has_other_script or not _NOT_ENGLISH.isdisjoint(words)
+    return is_telling and others > sum(word in _ENGLISH for word in words)

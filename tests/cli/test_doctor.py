@@ -2,7 +2,9 @@ import json
 
 import pytest
 
-from langchain_hivemem import HiveStore, Notes
+from langchain_hivemem import HiveSaver, HiveStore, Notes
+from tests.checkpoints.search.chats import index_rows, write
+from tests.formats.sample import cipher
 from tests.support.embeddings import dead_endpoint
 from tests.support.processes import hivemem
 
@@ -70,3 +72,39 @@ def test_a_server_that_is_down_is_named_without_its_password(monkeypatch, settin
         detail = problems()[check]
     assert "ada:***@127.0.0.1" in detail
     assert "s3cret" not in detail
+
+
+def details(*options):
+    return {
+        one["check"]: one["detail"]
+        for one in json.loads(hivemem("doctor", "--json", *options).stdout)
+    }
+
+
+def test_the_index_of_conversations_is_completed(folder, monkeypatch):
+    monkeypatch.setattr("langchain_hivemem.checkpoints.search.health.NARROW", 1)
+    with HiveSaver() as saver, HiveSaver(serde=cipher()) as encrypting:
+        write(saver, "a", "green tea", "noted")
+        write(encrypting, "b", "black coffee")
+    assert details()["conversations"].startswith("0 of 2 threads are indexed; searches or")
+    fixed = details("--fix")
+    assert fixed["conversations"] == (
+        "1 of 2 threads are indexed; 1 cannot be read without their serde and key"
+    )
+    assert fixed["conversation index"].endswith("is up to date")
+    assert (index_rows(folder)["vectors"], problems()) == (2, {})
+
+
+@pytest.mark.parametrize(
+    ("notes", "is_suggested"),
+    [
+        (["Die Rechnung ist noch offen", "Prefiere el té verde", "Use tabs"], True),
+        (["我们用缓存", "Счёт не оплачен", "The cache is Redis"], True),
+        (["Prefers dark mode", "Meets José at the café", "Wir nutzen den Cache"], False),
+        ([], False),
+    ],
+)
+def test_the_multilingual_model_is_suggested(notes, is_suggested):
+    with HiveStore(index=False) as store:
+        Notes(store).remember_many({"text": text} for text in notes)
+    assert ("embedding.model = multilingual" in details().get("language", "")) == is_suggested

@@ -1,8 +1,15 @@
 import shutil
+import threading
 
+import numpy as np
 import pytest
 from filelock import FileLock
 
+from langchain_hivemem.search import backlog, semantic_search
+from langchain_hivemem.search.chroma.index import OpenIndex
+from langchain_hivemem.search.erasure import erase_vectors
+from langchain_hivemem.store.store import catalog_of
+from tests.support.files import contents
 from tests.support.notes import nearest, texts
 from tests.support.processes import output_of, run_python, start_python
 
@@ -170,3 +177,37 @@ def test_a_search_does_not_wait_for_another_that_fills_the_index(
         notes.remember("green tea")
         assert nearest(notes, "tea green") == "green tea"
     assert caplog.messages == []
+
+
+def test_after_an_erasure_the_vector_is_gone_and_no_search_waits(
+    folder, open_notes, words, monkeypatch, caplog
+):
+    notes = open_notes(folder)
+    secret = notes.remember("quokka secret")
+    fill(notes)
+    vector = np.array(words.embed_query(secret.text), "<f4")
+    stored, database = (vector / np.linalg.norm(vector)).tobytes(), catalog_of(notes.store).database
+    erase_vectors(database)  # Nothing was deleted, so the index stays.
+    assert any(stored in data for data in contents(folder / "chroma").values())
+    notes.forget(secret.id)
+    erase_vectors(database)
+    assert list(folder.glob("chroma/*/*")) == []
+
+    apply, free = OpenIndex._apply, threading.Event()
+    monkeypatch.setattr(OpenIndex, "_apply", lambda *given: free.wait(30) and apply(*given))
+    monkeypatch.setattr(semantic_search, "_FEW_CHANGES", 10)
+    for number in (7, 9):
+        assert nearest(notes, f"note{number} topic{number}") == f"note{number} about topic{number}"
+    [job] = backlog._jobs.values()
+    free.set()
+    job.join()
+    monkeypatch.delattr(semantic_search._Search, "without_index")
+    assert (nearest(notes, "note3 topic3"), caplog.messages) == ("note3 about topic3", [])
+    assert not any(stored in data for data in contents(folder / "chroma").values())
+
+
+def test_an_old_sqlite_is_named_and_search_goes_on(folder, open_notes, monkeypatch, caplog):
+    notes = open_notes(folder)
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 34, 1))
+    fill(notes)
+    assert "embedded Chroma needs SQLite 3.35" in caplog.text

@@ -1,11 +1,15 @@
+import json
 import logging
+from http.server import BaseHTTPRequestHandler
 
 import chromadb
+import httpx
 import pytest
 
 from langchain_hivemem import HiveMemError, HiveStore, Notes, settings
 from langchain_hivemem.search.chroma import server
 from tests.support.embeddings import dead_endpoint
+from tests.support.loopback import LoopbackServer
 from tests.support.notes import nearest, texts
 
 
@@ -81,6 +85,53 @@ def test_work_goes_on_while_the_server_is_down_and_the_index_catches_up(
     assert [collection.count() for collection in client.list_collections()] == [2]
     [warning] = caplog.messages
     assert f"cannot use Chroma at {chroma_server.url}" in warning
+
+
+class Limits(BaseHTTPRequestHandler):
+    """Passes calls on to Chroma, but for those with over 300 records, as Chroma Cloud does."""
+
+    def answer(self):
+        proxy, body = (
+            self.server.stand_in,
+            self.rfile.read(int(self.headers["Content-Length"] or 0)),
+        )
+        asked = json.loads(body or "{}")
+        proxy.calls.append((self.command, self.path.rpartition("/")[2]))
+        is_large = max(len(asked.get("ids") or ()), asked.get("n_results", 0)) > 300
+        if is_large or (proxy.refusing and self.path.endswith("/query")):
+            status, data = proxy.status, json.dumps({"error": proxy.error, "message": "quota"})
+        else:
+            headers = {"Content-Type": "application/json"}
+            got = proxy.client.request(self.command, self.path, content=body, headers=headers)
+            status, data = got.status_code, got.text
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data.encode())))
+        self.end_headers()
+        self.wfile.write(data.encode())
+
+    do_GET = do_POST = do_PUT = do_DELETE = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(("status", "error"), [(422, "QuotaExceeded"), (500, "InternalError")])
+def test_a_servers_limits_are_kept_and_a_refusal_drops_nothing(
+    folder, chroma_server, client, open_notes, caplog, status, error
+):
+    with LoopbackServer(Limits) as proxy, httpx.Client(base_url=chroma_server.url) as onward:
+        vars(proxy).update(client=onward, calls=[], refusing=False, status=status, error=error)
+        notes = open_notes(folder, chroma=proxy.url)
+        notes.remember_many({"text": f"note{n} topic{n}"} for n in range(700))
+        assert nearest(notes, "note7 topic7") == "note7 topic7"
+        assert len(notes.search("note7", mode="semantic", limit=400)) == 400
+        assert (("POST", "query") in proxy.calls, caplog.messages) == (True, [])
+
+        proxy.refusing = True
+        assert nearest(notes, "note9 topic9") == "note9 topic9"
+        assert "quota" in caplog.text
+    assert "DELETE" not in dict(proxy.calls)
+    assert [collection.count() for collection in client.list_collections()] == [700]
 
 
 def test_a_server_that_never_answers_holds_up_no_search(folder, open_notes, monkeypatch, caplog):

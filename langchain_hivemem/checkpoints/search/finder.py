@@ -15,26 +15,23 @@ from langchain_core.messages import BaseMessage
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.search import queries, scoring, tables
-from langchain_hivemem.checkpoints.search.index import ConversationIndex, Coverage, scope_of
+from langchain_hivemem.checkpoints.search.index import NARROW, ConversationIndex, Coverage, scope_of
 from langchain_hivemem.checkpoints.search.indexing import version_of
 from langchain_hivemem.checkpoints.search.passages import digest
 from langchain_hivemem.checkpoints.search.queries import SearchedThread
-from langchain_hivemem.checkpoints.search.question import Question
+from langchain_hivemem.checkpoints.search.question import ALWAYS, Question
 from langchain_hivemem.checkpoints.search.results import Findings, Hit
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.search.tables import Numbers
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.thread import Storage
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.search import backlog, keywords
+from langchain_hivemem.search import backlog, keyword_search
 from langchain_hivemem.search.queries import postings, vectors
+from langchain_hivemem.search.queries.scope import Scope
 from langchain_hivemem.search.ranking import CANDIDATES
 from langchain_hivemem.search.semantic_search import FEW_TEXTS, SemanticQuery
 
-# Up to this many passages are all scored. Of more, the indexes choose the threads to score.
-_NARROW = 10_000
-_RELATED_COSINE = 0.35
-_RELATED_WORDS = 0.4
 _REFERENCE = re.compile(r"m(\d{1,18})\.(\d{1,18})")
 
 _Place = tuple[list[int], int, float]
@@ -63,16 +60,15 @@ class MessageFinder:
 
         `patience` is about how many seconds to spend on what is not indexed yet.
         """
-        start, question = monotonic(), Question.of(query, self._storage.clock)
+        start, question = monotonic(), Question.of(query, self._storage.clock, since, until)
         with backlog.paused():
             coverage, has_words = self.index.current(scope, question.words, start + patience / 2)
             if has_words and not coverage.scope.items:
                 return Findings([])
             meaning = self.index.semantic.query(question.text) if self.index.semantic else None
         coverage, behind = self._caught_up(scope, coverage, has_words, meaning, start + patience)
-        times = (-sys.maxsize if since is None else since, sys.maxsize if until is None else until)
         with backlog.paused():
-            found = self._ranked(coverage, question, meaning, times, list(known), limit)
+            found = self._ranked(coverage, question, meaning, list(known), limit)
         return replace(found, behind=behind)
 
     def around(self, scope: SearchScope, reference: str, before: int, after: int) -> list[Hit]:
@@ -82,13 +78,12 @@ class MessageFinder:
         """
         deadline = monotonic() + backlog.PATIENCE_SECONDS
         coverage, _ = self.index.current(scope, "", deadline)
-        named, states = _REFERENCE.fullmatch(reference), coverage.states
+        named, threads = _REFERENCE.fullmatch(reference), list(coverage.states)
         column, wanted = tables.ID_DIGEST, digest(reference) or -1
-        if named and int(named[1]) in states:
-            column, wanted = tables.NUMBER, int(named[2])
-            states = {int(named[1]): states[int(named[1])]}
+        if named and int(named[1]) in threads:
+            threads, column, wanted = [int(named[1])], tables.NUMBER, int(named[2])
         with self.index.database.read() as tx:
-            loaded = tables.load(tx, self._storage.cache, states, None)
+            loaded = tables.load(tx, self._storage.cache, queries.states(tx, threads), None)
         for table in loaded:
             firsts = np.flatnonzero(table.rows[:, tables.START] == 0)
             for at in np.flatnonzero(table.rows[firsts, column] == wanted):
@@ -122,79 +117,67 @@ class MessageFinder:
 
     def _unembedded(self, coverage: Coverage, meaning: SemanticQuery) -> list[int]:
         with backlog.paused(), self.index.database.read() as tx:
-            return vectors.unembedded(tx, meaning.model, coverage.scope)
+            if coverage.scope.items > NARROW:
+                return vectors.unembedded(tx, meaning.model, coverage.scope)
+            states = queries.states(tx, coverage.states)
+            loaded = tables.load(tx, self._storage.cache, states, meaning.model)
+        return [item_id for table in loaded for item_id in table.unembedded]
 
     def _ranked(
         self,
         coverage: Coverage,
         question: Question,
         meaning: SemanticQuery | None,
-        times: tuple[int, int],
         known: Sequence[BaseMessage],
         limit: int,
     ) -> Findings:
         scope, threads = coverage.scope, list(coverage.states)
-        with self.index.database.read() as tx:
-            held = postings.frequencies(tx, scope, keywords.query_terms(question.words))
-        weights = {term: keywords.rarity(count, scope.items) for term, count in held.items()}
-        if scope.items > _NARROW:
-            threads = self._likeliest(coverage, question, weights, meaning, times, limit)
+        if scope.items > NARROW:
+            threads = self._likeliest(scope, question, meaning, max(CANDIDATES, 3 * limit))
         with self.index.database.read() as tx:
             states = queries.states(tx, threads)
-            found = postings.of_terms(tx, scope_of(states), weights)
             loaded = tables.load(tx, self._storage.cache, states, meaning and meaning.model)
+            named = question.naming({name for table in loaded for name in table.speakers})
+            weights = keyword_search.weigh(tx, scope, named.words)
+            held = postings.of_terms(tx, scope_of(states), weights.rarities)
         if not loaded:
             return Findings([])
         rows = np.concatenate([table.rows for table in loaded])
-        eligible = (rows[:, tables.TIME] >= times[0]) & (rows[:, tables.TIME] < times[1])
-        if not (eligible := eligible & ~_is_among(rows, known)).any():
+        times = rows[:, tables.TIME]
+        eligible = (times >= question.since) & (times < question.until) & ~_is_among(rows, known)
+        if not eligible.any():
             return Findings([])
 
-        unheld = keywords.rarity(0, scope.items)
-        asked = sum(weights.get(t, unheld) for t in keywords.query_terms(question.words))
-        words = scoring.by_words(rows, eligible, weights, asked, found)
-        near = scoring.by_meaning(rows, eligible, loaded, meaning.vector) if meaning else None
-        speaker = question.speaker({name for table in loaded for name in table.speakers})
-        scores = scoring.total(rows, question, speaker, words, near) * eligible
-        related = words.evidence >= _RELATED_WORDS
-        if near:
-            related |= near.evidence >= _RELATED_COSINE
-        if question.asks_only_for_period:
-            related |= scoring.by_date(rows, question) == 1
-
+        words, near = scoring.by_words(rows, eligible, weights, held), None
+        if meaning and named.text != question.text:
+            meaning = meaning.source.query(named.text)
+        if meaning:
+            baseline = meaning.source.embedder.baseline
+            near = scoring.by_meaning(rows, eligible, loaded, meaning.vector, baseline)
+        scores = scoring.total(rows, named, words, near) * eligible
         best = _best_of_each_message(rows, scores, coverage.threads)
         hits: list[Hit] = []
         while places := list(islice(best, min(limit, len(rows)) - len(hits))):
             hits += self._loaded(coverage, places)
-        return Findings(hits, bool((related & eligible).any()))
+        return Findings(hits, bool((scoring.related(rows, named, words, near) & eligible).any()))
 
     def _likeliest(
-        self,
-        coverage: Coverage,
-        question: Question,
-        weights: Mapping[str, float],
-        meaning: SemanticQuery | None,
-        times: tuple[int, int],
-        limit: int,
+        self, scope: Scope, question: Question, meaning: SemanticQuery | None, depth: int
     ) -> list[int]:
         """Return the threads of the best passages by words, by meaning and by date."""
-        scope, database = coverage.scope, self.index.database
-        depth = min(max(CANDIDATES, 3 * limit), scope.items)
+        database, depth = self.index.database, min(depth, scope.items)
         with database.read() as tx:
-            if times != (-sys.maxsize, sys.maxsize):
+            weights = keyword_search.weigh(tx, scope, question.words)
+            if (times := (question.since, question.until)) != ALWAYS:
                 scope = replace(scope, item_ids=queries.items_between(tx, scope, *times))
             dated = queries.items_between(tx, scope, *question.period) if question.period else []
-            within = [scope, replace(scope, item_ids=dated)] if dated else [scope]
-            ranked = [
-                postings.best(tx, one, weights, dict.fromkeys(weights), depth)
-                for one in within
-                if weights
-            ]
+            item_ids = dated[:depth]
+            for within in [scope, replace(scope, item_ids=dated)] if dated else [scope]:
+                item_ids += keyword_search.search(tx, within, weights, depth).scores
         if meaning:
-            ranked.append(meaning.nearest(scope, depth, use_index=not self.index.in_memory))
+            item_ids += meaning.nearest(scope, depth, use_index=not self.index.in_memory)
         with database.read() as tx:
-            item_ids = [*(item for each in ranked for item in each), *dated[:depth]]
-            return list(set(queries.threads_of(tx, item_ids).values()))
+            return queries.threads_of(tx, item_ids)
 
     def _loaded(self, coverage: Coverage, places: Sequence[_Place]) -> list[Hit]:
         """Return the messages of some passages, in the same order, if they are still there."""

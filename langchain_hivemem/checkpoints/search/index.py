@@ -20,6 +20,9 @@ from langchain_hivemem.search.queries.scope import Scope
 from langchain_hivemem.search.queries.vectors import CONVERSATIONS, EmbeddingModel
 from langchain_hivemem.search.semantic_search import SemanticSearch
 
+NARROW = 10_000
+"""Up to this many passages are all scored. Of more, the indexes choose the threads to score."""
+
 
 @dataclass(frozen=True)
 class Coverage:
@@ -51,6 +54,7 @@ class ConversationIndex:
             if embeddings is None
             else SemanticSearch(self.database, embeddings, chroma, CONVERSATIONS)
         )
+        self.has_server = chroma is not None
         self._backlog = Backlog()
         self._outage = Outage("A later search goes on with the index of conversations.")
 

@@ -11,10 +11,10 @@ from langchain_core.messages import AIMessage, BaseMessage, ChatMessage
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.conventions.text import to_stored
-from langchain_hivemem.messages.turns import is_system, starts_turn
+from langchain_hivemem.messages.turns import is_summary, is_system, starts_turn
 from langchain_hivemem.search import keywords
 
-VERSION = f"{keywords.VERSION}.1"
+VERSION = f"{keywords.VERSION}.2"
 """A thread that was indexed under another version is indexed again."""
 
 MAX_CHARACTERS = 1_000_000
@@ -23,7 +23,8 @@ MAX_CHARACTERS = 1_000_000
 # An embedding model reads a few hundred words at most, and blurs one fact among that many.
 _LONGEST, _OVERLAP = 600, 80
 _BREAKS = tuple(map(re.compile, (r"(?s).*\n", r"(?s).*(?:[.!?]\s|[。！？])", r"(?s).*[\s,;，、]")))
-_FIRST_PERSON = re.compile(r"\b(?:i|my|me|we|our|us)\b", re.IGNORECASE)
+# A capital after a comma is often just the name of who is spoken to.
+_PARTICULARS = re.compile(r'[\d"“]|[a-z] [A-Z][a-z]')
 _TIME = re.compile(
     r"\b(?:yesterday|today|tonight|tomorrow|ago|recently|since|(?:19|20)\d\d"
     r"|(?:mon|tues|wednes|thurs|fri|satur|sun)day|(?:week|weekend|month|year)s?"
@@ -37,9 +38,10 @@ class Trait(IntFlag):
     HUMAN = 1
     QUESTION = 2
     """It ends by asking something."""
-    FIRST_PERSON = 4
-    TIME = 8
+    TIME = 4
     """It says when."""
+    PARTICULARS = 8
+    """It holds a number, a quotation or a proper name."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def is_said(message: BaseMessage) -> bool:
     return (
         has_voice
         and not lookback.is_replayed(message)
-        and message.additional_kwargs.get("lc_source") != "summarization"
+        and not is_summary(message)
         and bool(message.text.strip())
     )
 
@@ -79,8 +81,8 @@ def passages_of(entry: DatedMessage) -> list[SaidPassage]:
         traits = (
             Trait.HUMAN * starts_turn(message)
             | Trait.QUESTION * text.endswith(("?", "？"))
-            | Trait.FIRST_PERSON * bool(_FIRST_PERSON.search(text))
             | Trait.TIME * bool(_TIME.search(text))
+            | Trait.PARTICULARS * bool(_PARTICULARS.search(text))
         )
         terms = Counter(keywords.terms(prefix + text))
         found.append(SaidPassage(entry, start, stop, prefix + text, terms, traits, *digests))

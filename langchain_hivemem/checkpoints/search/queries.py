@@ -143,7 +143,7 @@ def add(tx: Transaction, passages: Sequence[tuple[int, SaidPassage]]) -> None:
         "INSERT INTO conversation_namespaces VALUES (?, 0, 0) ON CONFLICT (id) DO NOTHING",
         [(thread,) for thread in {thread for thread, _ in passages}],
     )
-    tx.run_many(f"INSERT INTO conversation_items VALUES ({', '.join('?' * 12)})", items)
+    tx.load("conversation_items", items)
     postings.add(tx, CONVERSATIONS, [(item[1], item[6]) for item in items], rows)
 
 
@@ -186,8 +186,7 @@ def items_between(tx: Transaction, scope: Scope, start: int, stop: int) -> list[
     return [row[0] for row in rows]
 
 
-def threads_of(tx: Transaction, item_ids: Collection[int]) -> dict[int, int]:
+def threads_of(tx: Transaction, item_ids: Collection[int]) -> list[int]:
     where, parameters = among(tx, "id", item_ids)
-    return dict(
-        tx.all(f"SELECT id, namespace_id FROM conversation_items WHERE {where}", *parameters)
-    )
+    sql = f"SELECT DISTINCT namespace_id FROM conversation_items WHERE {where}"
+    return [row[0] for row in tx.all(sql, *parameters)]

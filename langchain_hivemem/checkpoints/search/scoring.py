@@ -1,6 +1,6 @@
 """Scoring passages: by words, by meaning, and by what else makes a likely answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from langchain_hivemem.checkpoints.search.passages import Trait, digest
 from langchain_hivemem.checkpoints.search.question import Question
 from langchain_hivemem.checkpoints.search.tables import Floats, Numbers, ThreadTable
 from langchain_hivemem.database import Row
+from langchain_hivemem.search.keyword_search import Weights
 from langchain_hivemem.search.keywords import K1, B
 from langchain_hivemem.search.ranking import CANDIDATES
 
@@ -18,6 +19,8 @@ Mask = NDArray[np.bool_]
 
 _DAY = 86_400_000_000
 _FULL_LENGTH = 30
+_RELATED_WORDS = 0.4
+_RELATED_COSINE = 0.33
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,9 @@ class Signal:
     """For a passage alone, and whatever the others have: its cosine, or its share of the words."""
 
 
-def by_words(
-    rows: Numbers, eligible: Mask, rarities: Mapping[str, float], asked: float, found: Sequence[Row]
-) -> Signal:
-    """Return BM25, in which neighbours' words count in part. `asked` is the weight of all words."""
+def by_words(rows: Numbers, eligible: Mask, wanted: Weights, found: Sequence[Row]) -> Signal:
+    """Return BM25, in which neighbours' words count in part. `found` holds the postings."""
+    rarities, asked = wanted.rarities, wanted.ceiling / (K1 + 1)
     counts = np.zeros((len(rows), len(rarities)), np.float32)
     if found:
         columns = {term: column for column, term in enumerate(rarities)}
@@ -48,15 +50,19 @@ def by_words(
 
 
 def by_meaning(
-    rows: Numbers, eligible: Mask, threads: Sequence[ThreadTable], vector: Floats
+    rows: Numbers, eligible: Mask, threads: Sequence[ThreadTable], vector: Floats, baseline: float
 ) -> Signal:
-    """Return the cosine of each passage with its neighbours, as a place among the nearest."""
+    """Return the cosine of each passage with its neighbours, as a place among the nearest.
+
+    The nearest has 1, and the hundredth a third. `baseline` is the cosine of unrelated texts.
+    """
     own = np.concatenate([table.vectors @ vector for table in threads])
     near = tables.with_neighbours(own, rows[:, tables.THREAD])
     near /= np.concatenate([table.norms for table in threads])
     ranked = np.sort(near[eligible])[::-1]
     best, floor = ranked[0], ranked[CANDIDATES] if len(ranked) > CANDIDATES else 0
-    return Signal(np.clip((near - floor) / max(best - floor, 1e-6), 0, 1), own)
+    places = np.clip(1 - (best - near) / max(1.5 * (best - floor), 1e-6), 0, 1) * (near > 0)
+    return Signal(places, (own - baseline) / np.float32(1 - baseline))
 
 
 def by_date(rows: Numbers, question: Question) -> Floats:
@@ -71,21 +77,42 @@ def by_date(rows: Numbers, question: Question) -> Floats:
     return np.where((early <= 0) & (late < 0), 1, outside).astype(np.float32)
 
 
-def total(
-    rows: Numbers, question: Question, speaker: str | None, words: Signal, meaning: Signal | None
-) -> Floats:
+def total(rows: Numbers, question: Question, words: Signal, meaning: Signal | None) -> Floats:
     """Return scores from 0 to 1. A passage that nothing ties to the question has 0."""
-    date, traits = by_date(rows, question), rows[:, tables.TRAITS]
+
+    def has(trait: Trait) -> Mask:
+        return (rows[:, tables.TRAITS] & trait).astype(bool)
+
+    date, covered = by_date(rows, question), float(words.evidence.max())
     length = np.log1p(np.minimum(rows[:, tables.LENGTH], _FULL_LENGTH)) / np.log1p(_FULL_LENGTH)
-    parts = [(1.0, words.scores), (0.5, length)]
+    parts: list[tuple[float, Floats | Mask]] = [
+        # Where no passage holds much of the query, the best by words is no good match.
+        (0.5 + covered if meaning else 1, words.scores),
+        (0.1, words.evidence / np.float32(covered or 1)),
+        # An answer tends to be a statement with some substance.
+        (0.1, length),
+        (0.2, ~has(Trait.QUESTION)),
+        (0.2, has(Trait.PARTICULARS)),
+        (0.5 if question.asks_when else 0.1, has(Trait.TIME)),
+    ]
     if meaning:
-        parts.append((0.6, meaning.scores))
+        parts.append((1.2, meaning.scores))
     if question.period:
-        parts.append((0.75, date))
-    if speaker:
-        parts.append((0.4, rows[:, tables.SPEAKER] == digest(speaker)))
+        parts.append((1, date))
+    if question.speaker:
+        parts.append((0.55, rows[:, tables.SPEAKER] == digest(question.speaker)))
     elif question.wants_person is not None:
-        parts.append((0.3, (traits & Trait.HUMAN).astype(bool) == question.wants_person))
+        parts.append((0.3, has(Trait.HUMAN) == question.wants_person))
     is_tied = (words.scores > 0) | (date == 1) | (meaning.scores > 0 if meaning else False)
     scores = sum(weight * part for weight, part in parts) / sum(weight for weight, _ in parts)
     return np.asarray(scores * is_tied, np.float32)
+
+
+def related(rows: Numbers, question: Question, words: Signal, meaning: Signal | None) -> Mask:
+    """Return the passages that are about the question, whatever the others are."""
+    if not question.has_subject:
+        return np.asarray((by_date(rows, question) == 1) & question.asks_what_was_said)
+    found = words.evidence >= _RELATED_WORDS
+    if meaning:
+        found |= meaning.evidence >= _RELATED_COSINE
+    return found

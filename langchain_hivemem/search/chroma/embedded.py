@@ -25,6 +25,7 @@ from weakref import WeakSet, WeakValueDictionary
 from filelock import FileLock, Timeout
 
 from langchain_hivemem import settings
+from langchain_hivemem.conventions.interrupts import guarded
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search.chroma.index import (
@@ -55,7 +56,7 @@ class EmbeddedIndex(Index):
         self.name = str(self._root)
         self._folders: dict[EmbeddingModel, _Folder] = {}
 
-    @contextmanager
+    @guarded
     def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenIndex]:
         if _Folder.started_in not in (None, os.getpid()):
             raise Unavailable(
@@ -127,14 +128,16 @@ class _Folder(OpenIndex):
         if not is_exiting():  # By then, Chroma's modules may be gone.
             self.disconnect()
 
-    @contextmanager
+    @guarded
     def locked(self, wait: bool) -> Iterator[None]:
         timeout = -1 if wait else _PATIENCE_SECONDS
         if not self.threads.acquire(timeout=timeout):
             raise Busy(f"{self.path} is in use")
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(f"{self.path}.lock").acquire(timeout, poll_interval=0.005):
+            with FileLock(f"{self.path}.lock", thread_local=False).acquire(
+                timeout, poll_interval=0.005
+            ):
                 yield
         except Timeout:
             raise Busy(f"{self.path} is in use") from None

@@ -69,6 +69,12 @@ def texts_to_embed(
     return {row[0]: json_from_stored(row[1]) for row in _waiting(tx, model, item_ids, "item.texts")}
 
 
+def newest_texts(tx: Transaction, limit: int) -> list[str]:
+    """Return the first text that is embedded of each of the store's newest items."""
+    sql = "SELECT texts FROM store_items WHERE texts IS NOT NULL ORDER BY id DESC LIMIT ?"
+    return [json_from_stored(texts)[0] for (texts,) in tx.all(sql, limit)]
+
+
 def add(tx: Transaction, model: EmbeddingModel, by_item: Mapping[int, Sequence[bytes]]) -> None:
     """Store the vectors of those items that are still there and still lack them."""
     name, waiting = model.corpus.name, _waiting(tx, model, by_item, "NULL")

@@ -230,7 +230,7 @@ def test_an_unrelated_question_is_told_apart(folder, monkeypatch, clock, provide
 def test_a_wide_search_goes_through_chroma(
     location, open_saver, monkeypatch, only_chroma, request, server, clock
 ):
-    monkeypatch.setattr(finder, "_NARROW", 5)
+    monkeypatch.setattr(finder, "NARROW", 5)
     url = request.getfixturevalue("chroma_server").url if server else None
     saver = open_saver(location, chroma=url)
     for number in range(4):

@@ -4,14 +4,14 @@ CREATE FUNCTION conversation_rows_deleted() RETURNS trigger
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 BEGIN
     UPDATE conversation_counters SET last_id = last_id + 1
-    WHERE name = 'deletions' AND EXISTS (SELECT 1 FROM gone); 
+    WHERE name = 'deletions' AND EXISTS (SELECT 1 FROM gone);
     IF TG_TABLE_NAME = 'threads' THEN
-        DELETE FROM conversation_threads WHERE id = ANY (ARRAY(SELECT id FROM gone)); 
+        DELETE FROM conversation_threads WHERE id = ANY (ARRAY(SELECT id FROM gone));
     ELSE
         DELETE FROM conversation_threads
-        WHERE id = ANY (ARRAY(SELECT DISTINCT thread FROM gone)) AND pruning = 0; 
-    END IF; 
-    RETURN NULL; 
+        WHERE id = ANY (ARRAY(SELECT DISTINCT thread FROM gone)) AND pruning = 0;
+    END IF;
+    RETURN NULL;
 END
 $$;
 
@@ -24,7 +24,7 @@ REFERENCING OLD TABLE AS gone FOR EACH STATEMENT EXECUTE FUNCTION conversation_r
 CREATE FUNCTION conversation_index_deleted() RETURNS trigger
 LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    logged BIGINT; 
+    logged BIGINT;
 BEGIN
     WITH gone AS (
         DELETE FROM conversation_vectors
@@ -36,14 +36,14 @@ BEGIN
            (SELECT last_id FROM conversation_counters WHERE name = 'vectors')
                + row_number() OVER (ORDER BY id),
            id, floor(random() * 4e18)
-    FROM gone; 
-    GET DIAGNOSTICS logged = ROW_COUNT; 
-    UPDATE conversation_counters SET last_id = last_id + logged WHERE name = 'vectors'; 
-    DELETE FROM conversation_postings WHERE namespace_id = OLD.id; 
-    DELETE FROM conversation_terms WHERE namespace_id = OLD.id; 
-    DELETE FROM conversation_items WHERE namespace_id = OLD.id; 
-    DELETE FROM conversation_namespaces WHERE id = OLD.id; 
-    RETURN NULL; 
+    FROM gone;
+    GET DIAGNOSTICS logged = ROW_COUNT;
+    UPDATE conversation_counters SET last_id = last_id + logged WHERE name = 'vectors';
+    DELETE FROM conversation_postings WHERE namespace_id = OLD.id;
+    DELETE FROM conversation_terms WHERE namespace_id = OLD.id;
+    DELETE FROM conversation_items WHERE namespace_id = OLD.id;
+    DELETE FROM conversation_namespaces WHERE id = OLD.id;
+    RETURN NULL;
 END
 $$;
 
