@@ -203,7 +203,7 @@ def test_after_an_erasure_the_vector_is_gone_and_no_search_waits(
     job.join()
     monkeypatch.delattr(semantic_search._Search, "without_index")
     assert (nearest(notes, "note3 topic3"), caplog.messages) == ("note3 about topic3", [])
-    assert not any(stored in data for data in contents(folder / "chroma").values())
+    assert [name for name, data in contents(folder / "chroma").items() if stored in data] == []
 
 
 def test_an_old_sqlite_is_named_and_search_goes_on(folder, open_notes, monkeypatch, caplog):
@@ -211,3 +211,11 @@ def test_an_old_sqlite_is_named_and_search_goes_on(folder, open_notes, monkeypat
     monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 34, 1))
     fill(notes)
     assert "embedded Chroma needs SQLite 3.35" in caplog.text
+
+
+def test_no_freed_memory_is_left_in_chromas_files(folder, open_notes, only_chroma):
+    for _ in range(2):  # It writes them again each time that it opens a small index.
+        fill(notes := open_notes(folder))
+        notes.store.close()
+        [file] = folder.glob("chroma/*/*/*/data_level0.bin")
+        assert set(file.read_bytes()) == {0}

@@ -102,7 +102,9 @@ class MessageFinder:
     ) -> tuple[Coverage, str | None]:
         """Make a few missing vectors, or wait for a backlog. Say what is still behind."""
         if not has_words:
-            self.index.complete_behind(scope, meaning and meaning.model, deadline, sys.maxsize)
+            self.index.complete_behind(
+                scope, meaning.model if meaning else None, deadline, sys.maxsize
+            )
             coverage = self.index.coverage(scope)
             return coverage, "words" if coverage.stale else self._lacking(coverage, meaning)
         if meaning and (missing := self._unembedded(coverage, meaning)):
@@ -136,7 +138,9 @@ class MessageFinder:
             threads = self._likeliest(scope, question, meaning, max(CANDIDATES, 3 * limit))
         with self.index.database.read() as tx:
             states = queries.states(tx, threads)
-            loaded = tables.load(tx, self._storage.cache, states, meaning and meaning.model)
+            loaded = tables.load(
+                tx, self._storage.cache, states, meaning.model if meaning else None
+            )
             named = question.naming({name for table in loaded for name in table.speakers})
             weights = keyword_search.weigh(tx, scope, named.words)
             held = postings.of_terms(tx, scope_of(states), weights.rarities)

@@ -29,7 +29,7 @@ def examine(
 def _check_coverage(
     index: ConversationIndex, probe: SemanticQuery | None, progress: Progress, fix: bool
 ) -> str:
-    everything, model = SearchScope(), probe and probe.model
+    everything, model = SearchScope(), probe.model if probe else None
     if fix:
         index.complete(everything, model, progress)
     coverage, unreadable = index.coverage(everything), len(index.indexer.unreadable)

@@ -62,7 +62,7 @@ def by_meaning(
     ranked = np.sort(near[eligible])[::-1]
     best, floor = ranked[0], ranked[CANDIDATES] if len(ranked) > CANDIDATES else 0
     places = np.clip(1 - (best - near) / max(1.5 * (best - floor), 1e-6), 0, 1) * (near > 0)
-    return Signal(places, (own - baseline) / np.float32(1 - baseline))
+    return Signal(places, np.asarray((own - baseline) / (1 - baseline), np.float32))
 
 
 def by_date(rows: Numbers, question: Question) -> Floats:

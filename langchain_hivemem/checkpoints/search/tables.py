@@ -56,7 +56,7 @@ def load(
             old, stamp = tables[thread], states[thread].stamp
             tables[thread] = _updated(old, new[thread], orders[thread], stamp, model)
     lacking = [item_id for table in tables.values() for item_id in table.unembedded]
-    made = dict(vectors.of_items(tx, model, lacking)) if model and lacking else {}
+    made: dict[int, bytes] = dict(vectors.of_items(tx, model, lacking)) if model and lacking else {}
     for thread, table in tables.items():
         if (made and table.unembedded) or len(table.norms) != len(table.rows):
             tables[thread] = _with_vectors(table, made)

@@ -25,6 +25,7 @@ from weakref import WeakSet, WeakValueDictionary
 from filelock import FileLock, Timeout
 
 from langchain_hivemem import settings
+from langchain_hivemem.compat.chroma import clear_unused
 from langchain_hivemem.conventions.interrupts import guarded
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
@@ -203,6 +204,8 @@ class _Folder(OpenIndex):
         self._state, self._just_opened = state, True
 
     def _save(self, position: Position) -> None:
+        for header in self.path.glob("*/*/header.bin"):
+            clear_unused(header.parent)
         self._state |= {"position": list(astuple(position)), "files": self._files()}
         self._state_file.write_text(json.dumps(self._state))
         self.position = position
