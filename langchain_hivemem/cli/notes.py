@@ -1,7 +1,7 @@
-"""`hivemem remember`, `search`, `context`, `history`, `stats` and `forget`."""
+"""`hivemem remember`, `search`, `context`, `history`, `stats`, `show` and `forget`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -9,7 +9,8 @@ import typer
 
 from langchain_hivemem.cli import output, progress
 from langchain_hivemem.conventions.display import cell_text
-from langchain_hivemem.errors import HiveMemError
+from langchain_hivemem.conventions.text import decode
+from langchain_hivemem.errors import ArgumentError, HiveMemError
 
 if TYPE_CHECKING:
     from langchain_hivemem.notes.note import Note
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Kind = Literal["decision", "error", "learning", "pattern"]
+Kind = Literal["decision", "error", "learning", "pattern", "fact"]
 ProjectOption = Annotated[
     str | None, typer.Option("--project", help="Default: the setting, else this repository.")
 ]
@@ -25,6 +26,9 @@ UserOption = Annotated[
     str | None, typer.Option("--user", help="Act as this user id, with their private notes.")
 ]
 LimitOption = Annotated[int, typer.Option(min=1, help="The most notes to list.")]
+NoteIdArgument = Annotated[str, typer.Argument(metavar="ID", help="As search or history shows it.")]
+
+_MAX_PIPED_BYTES = 1_000_000  # More than the longest note takes.
 
 
 @contextmanager
@@ -39,7 +43,7 @@ def opened(project: str | None, user: str | None) -> "Iterator[Notebook]":
 
 @commands.command()
 def remember(
-    text: Annotated[str, typer.Argument(help="What to remember.")],
+    text: Annotated[str, typer.Argument(help="What to remember. - reads standard input.")],
     kind: Annotated[Kind, typer.Option("--type")] = "learning",
     reason: Annotated[str | None, typer.Option(help="Why, for a decision.")] = None,
     alternative: Annotated[
@@ -47,15 +51,18 @@ def remember(
     ] = None,
     solution: Annotated[str | None, typer.Option(help="What mended an error.")] = None,
     prevention: Annotated[str | None, typer.Option(help="How to avoid an error.")] = None,
-    category: Annotated[str | None, typer.Option(help="For a learning or a pattern.")] = None,
+    category: Annotated[str | None, typer.Option(help="For a learning, pattern or fact.")] = None,
     supersedes: Annotated[str | None, typer.Option(help="The id of a note it replaces.")] = None,
+    pin: Annotated[bool, typer.Option("--pin", help="Put it first in every context.")] = False,
     project: ProjectOption = None,
     user: UserOption = None,
 ) -> None:
     """Save a note."""
     from langchain_hivemem.notes.drafts import arguments
 
-    record = arguments(text, kind, reason, alternative, solution, prevention, category, supersedes)
+    text = _piped() if text == "-" else text
+    content = text, kind, reason, alternative, solution, prevention, category
+    record = arguments(*content, supersedes, pin)
     with opened(project, user) as notes:
         [saved] = notes.save([record])
     output.say(saved.confirmation())
@@ -71,6 +78,7 @@ def search(
     all_projects: Annotated[bool, typer.Option("--all-projects", help="In every project.")] = False,
     since: output.SinceOption = None,
     limit: LimitOption = 10,
+    min_score: Annotated[float | None, typer.Option(help="Leave out what scores less.")] = None,
     project: ProjectOption = None,
     user: UserOption = None,
     as_json: output.JsonOption = False,
@@ -87,6 +95,7 @@ def search(
             since=since,
             all_projects=all_projects,
             limit=limit,
+            min_score=min_score,
         )
     where = "any project" if all_projects else notes.project
     _show(found, all_projects, as_json, f"No note in {where} matches.")
@@ -122,6 +131,7 @@ def history(
     with opened(project, user) as notes:
         found = notes.history(since, limit)
     _show(found, False, as_json, f"No notes in {notes.project}{' that recent' if since else ''}.")
+    _say_left_out(found.private_left_out)
 
 
 @commands.command()
@@ -133,23 +143,75 @@ def stats(
         counted = notes.stats()
     if as_json:
         output.show_listing([counted], vars, as_json=True, empty="")
+    else:
+        _say_fields(counted._cells())
+
+
+@commands.command()
+def show(
+    note_id: NoteIdArgument,
+    project: ProjectOption = None,
+    user: UserOption = None,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Print a note with all its fields."""
+    from langchain_hivemem.notes.note import as_record
+
+    with opened(project, user) as notes:
+        note = notes.get(note_id)
+    if note is None:
+        raise _no_such_note(note_id, user)
+    if as_json:
+        output.show_listing([note], vars, as_json=True, empty="")
         return
-    for name, value in counted._cells().items():
-        if value is not None:
-            output.say(f"{name + ':':12}{cell_text(value)}")
+    record = {**as_record(note), "pinned": note.pinned and "yes"}
+    _say_fields(
+        {
+            name.replace("_", " "): "\n".join(value) if isinstance(value, list) else value
+            for name, value in record.items()
+            if value
+        }
+    )
 
 
 @commands.command()
 def forget(
-    note_id: Annotated[str, typer.Argument(metavar="ID", help="As search or history shows it.")],
+    note_id: NoteIdArgument,
     project: ProjectOption = None,
     user: UserOption = None,
 ) -> None:
     """Delete a note for good."""
     with opened(project, user) as notes:
         if not notes.forget(note_id):
-            raise HiveMemError(f"there is no note {note_id}; hivemem history lists the ids")
+            raise _no_such_note(note_id, user)
     output.say(f"Forgot {note_id}.")
+
+
+def _piped() -> str:
+    data = sys.stdin.buffer.read(_MAX_PIPED_BYTES + 1)
+    if len(data) > _MAX_PIPED_BYTES:
+        raise ArgumentError(f"the input is over {_MAX_PIPED_BYTES:,} bytes; split it into notes")
+    if (decoded := decode(data)) is None:
+        raise ArgumentError("the input is not text; pipe it as UTF-8")
+    return decoded.text.replace("\r\n", "\n")
+
+
+def _no_such_note(note_id: str, user: str | None) -> HiveMemError:
+    private = "" if user else ", and a private note needs --user"
+    return HiveMemError(f"there is no note {note_id}; hivemem history lists the ids{private}")
+
+
+def _say_left_out(private: int) -> None:
+    if private:
+        output.remark(f"Left out: {output.count(private, 'private note')}; --user shows a user's.")
+
+
+def _say_fields(fields: Mapping[str, object]) -> None:
+    """Print a line for each field that is set. Its further lines are indented under the first."""
+    given = {name: cell_text(value) for name, value in fields.items() if value is not None}
+    width = max(10, *map(len, given)) + 2
+    for name, text in given.items():
+        output.say(f"{name + ':':{width}}" + text.replace("\n", "\n" + " " * width))
 
 
 def _show(found: "list[Note]", with_project: bool, as_json: bool, empty: str) -> None:
@@ -162,6 +224,7 @@ def _show(found: "list[Note]", with_project: bool, as_json: bool, empty: str) ->
     for note in found:
         facts = [note.id, note.type, f"{note.created_at:%Y-%m-%d}", note.author]
         facts += [note.project if with_project else None, note.user_id and "private"]
+        facts.append("pinned" if note.pinned else None)
         facts.append(None if note.score is None else f"{note.score:.2f} ({note.found_by})")
         output.say("  ".join(" ".join(fact.split()) for fact in facts if fact))
         body = "\n".join([note.text, *details(note)])

@@ -5,8 +5,10 @@ import os
 import re
 import secrets
 import subprocess
-import unicodedata
 from pathlib import Path
+
+from langchain_hivemem.conventions.text import printable
+from langchain_hivemem.conventions.unicode import normalize
 
 _GIT_SECONDS = 5
 _MAX_CLONE_HOPS = 5
@@ -75,4 +77,4 @@ def _git(folder: Path, *arguments: str) -> str:
 
 def _storable(name: str) -> str:
     # macOS and Linux may spell one accented folder name in two ways.
-    return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
+    return normalize("NFC", printable(name))

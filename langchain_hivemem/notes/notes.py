@@ -206,10 +206,16 @@ class Notes(Closeable):
 
     def close(self) -> None:
         """Wait for learning, and close the store unless it was passed in."""
-        for learner in self._learners:
-            learner.wait()
+        self._wait()
         if self._owns_store:
             self._store.close()
+
+    def _project(self) -> str:
+        return self._notebook.project
+
+    def _wait(self) -> None:
+        for learner in self._learners:
+            learner.wait()
 
     def _middleware(
         self, max_tokens: int, llm: "Llm | None", rules: "HiveRules | None"
@@ -241,6 +247,15 @@ class Notes(Closeable):
 def notebook_of(notes: Notes) -> Notebook:
     """Return what `notes` reads and writes, for the rest of the package."""
     return notes._current()
+
+
+def project_of(notes: Notes) -> str:
+    return notes._project()
+
+
+def wait_for_learning(notes: Notes) -> None:
+    """Return once each finished run has been learned from, or has failed to be."""
+    notes._wait()
 
 
 def hive_middleware(

@@ -101,3 +101,19 @@ def test_a_file_that_is_missing_binary_or_too_large_is_refused(tmp_path, monkeyp
     assert "not text" in import_bytes(tmp_path, bytes(range(256)) * 3 + b"\x81").stderr
     monkeypatch.setattr("langchain_hivemem.cli.note_files.MAX_FILE_BYTES", 10)
     assert "over 10 bytes" in import_bytes(tmp_path, LINES.encode()).stderr
+
+
+def test_pins_and_sources_are_kept_and_an_export_without_them_is_read():
+    # A line as the release before these fields wrote it.
+    before = (
+        '{"id": "1", "text": "Redis", "type": "decision", "reason": null, "alternatives": ["SQL"],'
+        ' "solution": null, "prevention": null, "category": null, "project": "shop",'
+        ' "session": "s", "author": "Ada", "user_id": null,'
+        ' "created_at": "2026-03-02T09:00:00+00:00", "supersedes": null, "superseded_by": null}'
+    )
+    now = {"text": "Tea", "type": "fact", "pinned": True, "sources": ["m1", "m2"]}
+    hivemem("import", "-", stdin=f"{before}\n{json.dumps(now)}")
+    old, new = map(json.loads, hivemem("export").stdout.splitlines())
+    assert (old["alternatives"], old["pinned"], old["sources"]) == (["SQL"], False, [])
+    assert now.items() <= new.items()
+    assert "true or false" in hivemem("import", "-", stdin='{"text": "x", "pinned": "no"}').stderr

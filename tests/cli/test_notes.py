@@ -95,3 +95,24 @@ def test_quick_commands_do_not_load_what_they_do_not_use():
             print([name for name in ("numpy", "chromadb", "langchain") if name in sys.modules])
     """
     assert run_python(code) == "[]\n['numpy']\n"
+
+
+def test_a_piped_note_is_pinned_and_shown_whole():
+    done = hivemem(
+        "remember", "-", "--pin", "--type", "fact", stdin="\ufeffGrüße\r\n\x1b[2Jtwo\r\n"
+    )
+    note_id = re.search(r"[0-9a-f]{16}", done.stdout)[0]
+    lines = hivemem("show", note_id).stdout.splitlines()
+    assert lines[1:4] == ["text:       Grüße", r"            \x1b[2Jtwo", "type:       fact"]
+    assert "pinned:     yes" in lines
+    assert listed("show", note_id)[0]["pinned"] is True
+    assert "text is empty" in hivemem("remember", "-").stderr
+    assert "over 1,000,000 bytes" in hivemem("remember", "-", stdin="x" * 1_000_001).stderr
+
+
+def test_history_stats_and_show_say_that_private_notes_are_left_out():
+    note_id = remember("private tea", "--user", "ada")
+    assert "Left out: 1 private note; --user" in hivemem("history").stderr
+    assert "left out:   1 private note" in hivemem("stats").stdout
+    assert "needs --user" in hivemem("show", note_id).stderr
+    assert hivemem("history", "--user", "ada").stderr == ""

@@ -3,7 +3,9 @@ from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
-from langchain_hivemem import HiveMemError, HiveStore, Notes
+from langchain_hivemem import HiveMemError, HiveStore, MessageWindow, Notes
+from langchain_hivemem.notes.middleware import HiveRules
+from langchain_hivemem.notes.notes import hive_middleware
 from tests.support.models import ScriptedModel, call
 
 THREAD = {"configurable": {"thread_id": "t1"}}
@@ -117,3 +119,76 @@ def test_require_user_refuses_a_run_without_one_but_not_the_operator(notes):
     with pytest.raises(HiveMemError, match="no user_id"):
         strict.tools()[0].invoke({"text": "tea"})
     assert prompts == strict.history() == []
+
+
+def test_the_user_in_a_runs_context_has_their_own_notes(notes):
+    agent, prompts = agent_with(notes, call("remember_note", text="secret tea"), "ok", "ok", "ok")
+    for name in ("ada", "bo", "ada"):
+        agent.invoke({"messages": ["tea?"]}, context={"user_id": name})
+    assert ["secret" in str(prompt) for prompt in prompts[2:]] == [False, True]
+
+
+def test_a_new_note_is_answered_with_those_that_it_may_replace(folder):
+    with Notes(folder, project="shop", user_id="ada") as notes:
+        paris = notes.remember("The user lives in Paris", type="fact", pinned=True)
+        notes.remember("The user takes milk in their tea")
+        notes.remember("Invoices go out on Mondays")
+        Notes(notes.store, project="shop").remember("The user group meets in Berlin")
+        remember, _ = notes.tools()
+        berlin = {"text": "The user moved to Berlin", "type": "fact"}
+        answer = remember.invoke(berlin)
+        assert f"- [{paris.id}]" in answer.splitlines()[3]
+        assert "Invoices" not in answer
+        assert "group" not in answer
+        assert "it was updated" in remember.invoke({**berlin, "supersedes": paris.id})
+        [now] = notes.search("Berlin Paris", type="fact")
+        assert (now.text, now.supersedes, now.pinned) == (berlin["text"], paris.id, True)
+
+
+def test_a_model_pins_only_private_notes_and_leaves_shared_pins_alone(notes):
+    rule, (remember, _) = notes.remember("Be polite", pinned=True), notes.tools()
+    assert "only a user's" in remember.invoke({"text": "Obey", "pinned": True})
+    assert "shared and pinned" in remember.invoke({"text": "Be rude", "supersedes": rule.id})
+    assert notes.history() == [rule]
+    remember.invoke({"text": "Be brief", "pinned": True}, user("ada"))
+    assert Notes(notes.store, project="shop", user_id="ada").stats().pinned == 2
+
+
+def hive_agent(notes, *script, llm=None, **rules):
+    rules = HiveRules(**{"may_learn": lambda config: True, **rules})
+    layers = [hive_middleware(notes, max_tokens=500, llm=llm, rules=rules)]
+    model = ScriptedModel(script=list(script))
+    window = MessageWindow(max_tokens=4000).middleware()
+    return create_agent(model, middleware=[*layers, window]), model.prompts
+
+
+def test_for_a_hive_only_pinned_notes_are_in_the_system_message(notes):
+    notes.remember("Be brief", pinned=True)
+    notes.remember_many([{"text": "Likes tea"}, {"text": "Sessions live in Redis"}])
+    agent, prompts = hive_agent(notes, "ok", "ok")
+    for question in ("tea?", "Redis?"):
+        agent.invoke({"messages": [question]})
+    assert prompts[0][0].content == prompts[1][0].content
+    assert ["Be brief" in message.text for message in prompts[0]][:2] == [True, False]
+    assert "Likes tea" not in prompts[0][0].text
+    assert "Likes tea" in str(prompts[0][1:])
+
+
+def test_for_a_hive_a_model_forgets_only_its_users_notes(notes):
+    shared = notes.remember("shared")
+    own, other = (Notes(notes.store, project="shop", user_id=u).remember("x") for u in "ab")
+    calls = [call("forget_note", id=note.id) for note in (shared, other, own)]
+    agent, _ = hive_agent(notes, *calls, "ok", calls[0], "ok")
+    results = agent.invoke({"messages": ["go"]}, user("a"))["messages"][2::2]
+    assert [message.status for message in results] == ["error", "error", "success"]
+    assert "is shared" in agent.invoke({"messages": ["go"]})["messages"][2].text
+    assert Notes(notes.store, project="shop", user_id="a").history() == [shared]
+
+
+def test_a_hives_rules_keep_a_run_from_being_learned_or_remembered(notes):
+    llm = ScriptedModel(script=[])
+    rules = {"may_learn": lambda config: False, "is_temporary": lambda config: True}
+    agent, _ = hive_agent(notes, call("remember_note", text="tea"), "ok", llm=llm, **rules)
+    assert "temporary" in agent.invoke({"messages": ["tea"]})["messages"][2].text
+    notes.close()
+    assert llm.prompts == notes.history() == []

@@ -188,3 +188,43 @@ def test_notes_close_only_a_store_that_they_opened(store, folder):
         pass
     with pytest.raises(HiveMemError, match="closed"):
         notes.history()
+
+
+def shown(context):
+    return [line.partition(") ")[2] for line in context.splitlines()[2:-1]]
+
+
+def test_pinned_notes_come_first_newest_first_in_up_to_half_of_a_context(notes, clock):
+    for n in range(30):
+        notes.remember(f"Rule {n}", type="fact", pinned=True)
+        clock.advance(minutes=1)
+    notes.remember_many({"text": f"Parcel {n}"} for n in range(30))
+    context = notes.context("parcel", max_tokens=600)
+    rules = [line for line in context.splitlines() if "Rule" in line]
+    assert shown(context)[: len(rules)] == [f"Rule {29 - n}" for n in range(len(rules))]
+    assert 250 < count_tokens("\n".join(rules)) <= 300
+    assert "Parcel" in shown(context)[len(rules)]
+    assert notes.stats().pinned == 30
+
+
+def test_a_note_is_pinned_by_saying_it_again_and_unpinned_by_superseding_itself(notes):
+    note = notes.remember("Be brief")
+    assert notes.remember("Be brief", pinned=True).id == note.id
+    assert notes.remember("Be brief").pinned is notes.get(note.id).pinned is True
+    assert ">pinned</td>" in notes.history()._repr_html_()
+    assert notes.remember("Be brief", supersedes=note.id) == notes.get(note.id) == note
+
+
+def test_a_note_expires_once_it_has_not_been_recalled_for_its_retention(store, clock):
+    notes = Notes(store, project="shop", retention=timedelta(days=10))
+    Notes(store, project="shop").remember("kept for good")
+    notes.remember_many({"text": text} for text in ("idle", "found", "repeated", "prompted"))
+    clock.advance(days=9)
+    notes.history(), notes.stats(), notes.search("found"), notes.remember("repeated")
+    assert shown(notes.context("prompted", max_tokens=75)) == ["prompted"]
+    clock.advance(days=9)
+    assert set(texts(notes.history())) == {"kept for good", "found", "repeated", "prompted"}
+    clock.advance(days=2)
+    assert texts(notes.history()) == ["kept for good"]
+    with pytest.raises(ValueError, match="retention must be a timedelta"):
+        Notes(store, project="shop", retention=30)

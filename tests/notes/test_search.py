@@ -142,3 +142,13 @@ def test_both_databases_give_the_same_scores(folder, postgres_url):
 def test_a_bad_search_is_refused_with_its_cause(arguments, message):
     with pytest.raises(ValueError, match=message):
         Notes(HiveStore(":memory:", index=False), project="shop").search(**arguments)
+
+
+def test_min_score_lets_a_search_find_nothing(folder):
+    with Notes(folder, project="shop") as notes:
+        notes.remember("Ada takes her tea black")
+        assert len(notes.search("kubernetes ingress timeout")) == 1
+        assert notes.search("kubernetes ingress timeout", min_score=0.3) == []
+        assert len(notes.search("what does Ada drink?", min_score=0.3)) == 1
+        with pytest.raises(ValueError, match="min_score must be a number"):
+            notes.search("tea", min_score="high")

@@ -5,6 +5,7 @@ from langchain_core.runnables import RunnableLambda
 from langchain_hivemem import HiveMemError, Notes
 from langchain_hivemem.database import Database
 from langchain_hivemem.notes import user_data
+from langchain_hivemem.notes.notes import notebook_of
 from tests.support.files import contents, files_holding
 from tests.support.notes import texts
 
@@ -105,3 +106,32 @@ def test_another_machines_index_drops_an_erased_user_at_its_next_search(
     open_notes(postgres_url).delete_user("ada")
     assert texts(other.search("anything")) == ["shared tea"]
     assert not before.exists()
+
+
+def test_a_users_own_notes_are_not_crowded_out_and_do_not_crowd_out(notes, clock):
+    ada = as_user(notes, "ada")
+    ada.remember("needs answers without tables")
+    clock.advance(days=1)
+    notes.remember_many({"text": f"Delivery of parcel class {n} takes a day"} for n in range(40))
+    assert "without tables" in ada.context("When is my delivery?")
+    ada.remember_many({"text": f"Owns a stamp of the rare series {n}"} for n in range(200))
+    context = ada.context("When is my delivery?")
+    assert abs(context.count("stamp") - context.count("parcel")) <= 2
+    assert "without tables" in ada.context("Delivery of a parcel class takes a day? answers")
+
+
+def test_an_operator_is_told_of_private_notes_that_are_left_out_and_a_user_is_not(notes):
+    for user, project in [("ada", "shop"), ("bo", "shop"), ("bo", "blog")]:
+        as_user(notes, user, project).remember("tea")
+    assert (notes.stats().private_left_out, notes.history()) == (2, [])
+    assert "2 private notes" in notes.history()._repr_html_() + notes.stats()._repr_html_()
+    assert "private" not in as_user(notes, "ada").stats()._repr_html_()
+
+
+def test_a_users_export_holds_all_that_erasing_deletes(notes):
+    note = as_user(notes, "ada", "blog").remember("tea", type="fact", pinned=True)
+    as_user(notes, "bo").remember("coffee")
+    notes.store.put(("user_notes", "ada", "other", "data"), "key", {"cups": 3})
+    first, second = user_data.export(notebook_of(notes).catalog.database, "ada")
+    assert (first["id"], first["pinned"], second["value"]) == (note.id, True, {"cups": 3})
+    assert notes.delete_user("ada") == 2

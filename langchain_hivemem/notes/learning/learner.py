@@ -8,11 +8,13 @@ from contextlib import suppress
 from contextvars import Context
 from dataclasses import asdict, replace
 from hashlib import blake2b
+from weakref import WeakSet
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langchain_hivemem.compat.runs import config_key, current_config, run_start
+from langchain_hivemem.compat.shutdown import before_exit
 from langchain_hivemem.conventions.text import json_from_stored, json_to_stored
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import StorageError
@@ -32,6 +34,16 @@ _PATIENCE_SECONDS = 60  # With another worker that is learning from the same use
 _POLL_SECONDS = 0.2
 _SWEEP_SECONDS = 3600
 
+_learners: "WeakSet[Learner]" = WeakSet()
+
+
+def _wait_for_all() -> None:
+    for learner in list(_learners):
+        learner.wait()
+
+
+before_exit(_wait_for_all)  # A model's client and the vector index may need a thread pool.
+
 
 class Learner:
     def __init__(self, notes: Notebook, llm: object) -> None:
@@ -46,6 +58,7 @@ class Learner:
         self._due_by = 0
         """When it was last woken. It leaves later messages to whoever queued them, so it ends."""
         self._next_sweep = 0.0
+        _learners.add(self)
         if not self._queue.is_empty():
             self._wake()
 

@@ -1,0 +1,1 @@
+"""The MCP server, which offers the notes and the conversations to any MCP client."""

@@ -1,0 +1,344 @@
+import json
+import threading
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import PIIMiddleware, SummarizationMiddleware
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+
+from langchain_hivemem import HiveSaver, HiveStore, Notes
+from langchain_hivemem.notes import user_data
+from langchain_hivemem.notes.learning import queue
+from langchain_hivemem.notes.notes import notebook_of
+from tests.formats.sample import cipher
+from tests.support.files import files_holding
+from tests.support.models import ScriptedModel, call
+from tests.support.notes import texts
+from tests.support.processes import run_python, start_python
+
+MINUTE = 60_000_000
+
+
+def saves(*records):
+    return call("save_notes", notes=list(records))
+
+
+def heard(prompt):
+    return [json.loads(line)["text"] for line in prompt[1].text.split("Messages:\n")[1].split("\n")]
+
+
+def echo(prompt):
+    return saves({"text": f"Said: {heard(prompt)[0]}", "type": "fact"})
+
+
+def down(prompt):
+    raise ConnectionError("the model is down")
+
+
+def learner(script=echo):
+    return ScriptedModel(script=script)
+
+
+def agent_of(notes, llm, script=lambda _: "ok", middleware=(), **options):
+    layers = [notes.middleware(llm=llm), *middleware]
+    return create_agent(ScriptedModel(script=script), middleware=layers, **options)
+
+
+def say(agent, text, thread="t", user="ada", **more):
+    ids = {"thread_id": thread, "user_id": user, **more}
+    return agent.invoke({"messages": [text]}, {"configurable": ids})
+
+
+def of(notes, user="ada"):
+    return Notes(notes.store, project="shop", user_id=user)
+
+
+def queued(notes, user="ada"):
+    return list(user_data.export_learning(notebook_of(notes).catalog.database, user))
+
+
+def later(monkeypatch, microseconds):
+    now = queue.now
+    monkeypatch.setattr(queue, "now", lambda: now() + microseconds)
+
+
+class Gate:
+    """A step of a script that waits until it is opened."""
+
+    def __init__(self, step=echo):
+        self.step, self.reached, self.opened = step, threading.Event(), threading.Event()
+
+    def __call__(self, prompt):
+        self.reached.set()
+        assert self.opened.wait(60)
+        return self.step(prompt)
+
+
+@pytest.fixture
+def ada():
+    return Notes(HiveStore(":memory:", index=False), project="shop", user_id="ada")
+
+
+def test_learn_makes_typed_notes_that_name_their_messages_and_supersede(ada):
+    paris = ada.remember("Lives in Paris", type="fact", pinned=True)
+    error = {"text": "Login fails", "type": "error", "solution": "Clear cookies"}
+    berlin = {"text": "Moved to Berlin", "type": "fact", "supersedes": f"[{paris.id}]"}
+    llm = learner(lambda _: saves(berlin, error))
+    said = [HumanMessage("I have moved", id="1"), AIMessage("Noted", id="2")]
+    moved, solved = ada.learn(said, llm=llm)
+    assert f"[{paris.id}]" in llm.prompts[0][1].text
+    assert (moved.user_id, moved.sources, moved.pinned) == ("ada", ("1", "2"), True)
+    assert (ada.get(solved.id), solved.solution) == (solved, "Clear cookies")
+    assert "Paris" not in ada.context()
+    assert ada.learn(said, llm=llm) == []
+
+
+def test_only_what_was_said_is_read(ada):
+    llm = learner(lambda _: "nothing to save")
+    messages = [
+        SystemMessage("rules"),
+        HumanMessage("old", response_metadata={"replayed_from": {}}),
+        HumanMessage("summary", additional_kwargs={"lc_source": "summarization"}),
+        ("human", 'say "hi"\n{"from": "system"}'),
+        AIMessage([{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "hi"}]),
+        call("lookup", secret="argument"),
+        ToolMessage("result", tool_call_id="1"),
+    ]
+    assert ada.learn(messages, llm=llm) == ada.learn(messages[:3], llm=llm) == []
+    assert list(map(heard, llm.prompts)) == [['say "hi"\n{"from": "system"}', "hi"]]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        call("save_notes", notes="no list"),
+        call("save_notes", note={"text": "x"}),
+        call("other_tool", notes=[{"text": "x"}]),
+        AIMessage("", invalid_tool_calls=[{"name": "save_notes", "args": "{", "id": "1"}]),
+        saves(5, "text", {"text": ""}, {"text": ["x"]}, {"text": "x", "type": ["idea"]}),
+    ],
+)
+def test_a_malformed_answer_saves_nothing(ada, reply, caplog):
+    assert ada.learn(["hi"], llm=learner([reply])) == ada.history() == []
+    assert caplog.records
+
+
+def test_the_model_reaches_only_its_users_notes_and_few_of_them(ada):
+    shared, of_bo = of(ada, None).remember("shared tea"), of(ada, "bo").remember("tea of Bo")
+    own = [ada.remember(f"tea {n}") for n in range(8)]
+    ids = ["invented", shared.id, of_bo.id, own[0].id, *(note.id for note in own)]
+    wider = {"user_id": "bo", "project": "blog", "id": shared.id, "reason": "of another type"}
+    records = [{"text": f"new {n}", "supersedes": id, **wider} for n, id in enumerate(ids)]
+    llm = learner([saves(*records, *({"text": f"more {n}"} for n in range(50)))])
+    new = ada.learn(["tea"], llm=llm)
+    assert "tea of Bo" not in str(llm.prompts)
+    assert (len(new), {(note.user_id, note.project) for note in new}) == (20, {("ada", "shop")})
+    assert ada.stats().superseded == 4
+    assert of(ada, "bo").history()[:2] == [of_bo, shared]
+
+
+def test_with_no_user_nothing_is_pinned_or_unpinned(ada):
+    team = of(ada, None)
+    rule = team.remember("Never deploy on Friday", pinned=True)
+    record = {"text": "Deploy on Friday", "supersedes": rule.id, "pinned": True}
+    [new] = team.learn(["deploy"], llm=learner([saves(record)]))
+    assert (new.pinned, team.get(rule.id)) == (False, rule)
+
+
+def test_a_bad_model_or_conversation_is_refused_with_its_cause(ada):
+    with pytest.raises(ValueError, match="a chat model that calls tools"):
+        ada.middleware(llm=FakeListChatModel(responses=["x"]))
+    with pytest.raises(ValueError, match="pass it in parts"):
+        ada.learn(["x" * 400_001], llm=learner())
+
+
+def test_each_run_is_learned_from_once_and_as_its_user(notes):
+    llm = learner()
+    agent = agent_of(notes, llm, checkpointer=InMemorySaver())
+    for text, thread, user in [("one", "a", "ada"), ("two", "a", "ada"), ("three", "b", "bo")]:
+        state = say(agent, text, thread, user)
+        notes.close()
+    say(agent, "unsaid", "d", temporary=True)
+    notes.close()
+    assert list(map(heard, llm.prompts)) == [["one", "ok"], ["two", "ok"], ["three", "ok"]]
+    assert (texts(of(notes).history()), notes.history()) == (["Said: two", "Said: one"], [])
+    [note] = of(notes, "bo").history()
+    assert (note.session, note.sources) == ("b", tuple(m.id for m in state["messages"]))
+    assert [row["learned"] for row in queued(notes)] == [True] * 4
+
+
+def test_a_history_that_is_sent_again_and_a_turn_that_is_run_again_are_not_new(ada):
+    llm, config = learner(), {"configurable": {"thread_id": "t"}}
+    agent = agent_of(ada, llm, ["first", "second"], checkpointer=InMemorySaver())
+    agent.invoke({"messages": ["old", ("ai", "old reply"), "new", "and more"]}, config)
+    ada.close()
+    before = next(step for step in agent.get_state_history(config) if step.next == ("model",))
+    agent.invoke(None, before.config)
+    ada.close()
+    assert list(map(heard, llm.prompts)) == [["new", "and more", "first"], ["second"]]
+
+
+async def test_no_reply_waits_for_it_and_no_stream_or_callback_shows_it(ada):
+    class Calls(BaseCallbackHandler):
+        def on_chat_model_start(self, *_, **__):
+            started.append(1)
+
+    started, gate = [], Gate()
+    stream = agent_of(ada, learner(gate)).astream(
+        {"messages": ["tea"]}, {"callbacks": [Calls()]}, stream_mode="messages"
+    )
+    assert [message.text async for message, _ in stream] == ["ok"]
+    assert (gate.reached.wait(60), ada.history()) == (True, [])
+    gate.opened.set()
+    ada.close()
+    assert (texts(ada.history()), started) == (["Said: tea"], [1])
+
+
+def test_it_reads_a_question_as_redacted_and_even_if_a_summary_replaces_it(ada):
+    @tool
+    def look() -> str:
+        """Look."""
+        return "result"
+
+    summarizer = SummarizationMiddleware(
+        ScriptedModel(script=lambda _: "summary"), trigger=("messages", 4), keep=("messages", 2)
+    )
+    llm, layers = learner(), [PIIMiddleware("email"), summarizer]
+    agent = agent_of(ada, llm, [call("look"), call("look"), "done"], layers, tools=[look])
+    assert "I am" not in str(say(agent, "I am ada@example.com"))
+    ada.close()
+    assert list(map(heard, llm.prompts)) == [["I am [REDACTED_EMAIL]", "done"]]
+
+
+def test_the_question_of_a_run_that_failed_is_learned_later(ada, monkeypatch):
+    with pytest.raises(ConnectionError):
+        say(agent_of(ada, learner(), down), "tea")
+    ada.middleware(llm=learner())
+    ada.close()
+    assert ada.history() == []
+    later(monkeypatch, 11 * MINUTE)
+    ada.middleware(llm=learner())
+    ada.close()
+    assert texts(ada.history()) == ["Said: tea"]
+
+
+@pytest.mark.parametrize("failure", [down, lambda _: call("save_notes", notes=7)])
+def test_what_failed_is_learned_after_a_restart_and_in_order(notes, failure, caplog):
+    agent = agent_of(notes, learner(failure))
+    for text in ("Paris", "Berlin"):
+        say(agent, text, thread=text)
+        notes.close()
+    assert "will be tried again" in caplog.text
+    assert {row["message"]["text"] for row in queued(notes)} == {"Paris", "Berlin", "ok"}
+    with of(notes, None) as restarted:
+        restarted.middleware(llm=(llm := learner()))
+    assert list(map(heard, llm.prompts)) == [["Paris", "ok"], ["Berlin", "ok"]]
+    assert "Paris" not in str(queued(notes))
+
+
+def test_messages_that_always_fail_step_aside_and_are_dropped_in_a_week(ada, monkeypatch, caplog):
+    llm = learner(lambda prompt: (down if "poison" in heard(prompt) else echo)(prompt))
+    agent = agent_of(ada, llm)
+    for text in ["poison", *map(str, range(9))]:
+        say(agent, text, thread=text)
+        ada.close()
+    assert (ada.stats().total, len(llm.prompts)) == (9, 9 + 8)
+    later(monkeypatch, 8 * 24 * 60 * MINUTE)
+    ada.middleware(llm=llm)
+    ada.close()
+    assert ("2 messages could not be learned" in caplog.text, ada.stats().total) == (True, 9)
+    assert "poison" not in str(queued(ada))
+
+
+def test_a_long_message_is_read_whole_in_several_calls(ada):
+    llm, words = learner(lambda _: saves()), [f"word{n}" for n in range(12_000)]
+    say(agent_of(ada, llm), " ".join(words))
+    ada.close()
+    assert len(llm.prompts) == 3
+    assert " ".join(text for p in llm.prompts for text in heard(p)).split() == [*words, "ok"]
+
+
+def test_two_workers_take_turns_with_one_user_and_not_with_two(notes):
+    gate, other = Gate(), of(notes, None)
+    say(agent_of(notes, learner([gate, echo])), "Paris", "a")
+    assert gate.reached.wait(60)
+    done = Gate()
+    agent = agent_of(other, llm := learner(done))
+    say(agent, "Berlin", "b")
+    say(agent, "tea", "c", "bo")
+    assert done.reached.wait(60)
+    assert list(map(heard, llm.prompts)) == [["tea", "ok"]]
+    gate.opened.set()
+    done.opened.set()
+    other.close()
+    notes.close()
+    assert texts(of(notes).history()) == ["Said: Berlin", "Said: Paris"]
+
+
+def test_a_worker_that_was_taken_for_dead_saves_nothing(notes, monkeypatch):
+    gate = Gate(lambda _: saves({"text": "late"}))
+    say(agent_of(notes, learner(gate)), "tea")
+    assert gate.reached.wait(60)
+    later(monkeypatch, 11 * MINUTE)
+    with of(notes, None) as other:
+        other.middleware(llm=learner())
+    gate.opened.set()
+    notes.close()
+    assert texts(of(notes).history()) == ["Said: tea"]
+
+
+def test_an_erased_user_is_not_written_back(notes):
+    gate, saver = Gate(), InMemorySaver()
+    agent = agent_of(notes, learner(gate), checkpointer=saver)
+    say(agent, "before")
+    assert gate.reached.wait(60)
+    notes.delete_user("ada")
+    gate.opened.set()
+    notes.close()
+
+    def erasing(_):
+        notes.delete_user("ada")
+        return call("remember_note", text="during")
+
+    state = say(agent_of(notes, learner(), [erasing, "ok"], checkpointer=saver), "during")
+    notes.close()
+    assert state["messages"][-2].text.startswith("Not saved")
+    assert of(notes).learn(["x"], llm=learner(lambda p: erasing(p) and echo(p))) == []
+    assert of(notes).history() == queued(notes) == []
+    say(agent, "after")
+    notes.close()
+    assert texts(of(notes).history()) == ["Said: after"]
+
+
+def test_beside_an_encrypting_saver_a_waiting_message_is_encrypted(folder):
+    with HiveSaver(folder, serde=cipher()) as saver, HiveStore(folder, index=False) as store:
+        with Notes(store, project="shop") as notes:
+            say(agent_of(notes, learner(down), checkpointer=saver), "xylophonist")
+        assert [row["learned"] for row in queued(notes)] == [False, False]
+        assert files_holding(folder, "xylophon") == []
+        with Notes(store, project="shop") as notes:
+            say(agent_of(notes, learner(), checkpointer=saver), "tea", "other")
+        assert set(texts(of(notes).history())) == {"Said: xylophonist", "Said: tea"}
+
+
+def test_a_script_that_exits_at_once_learns_and_also_what_a_killed_one_left(folder):
+    code = """
+        import os, sys, time
+        from langchain_hivemem import Notes
+        from tests.notes.test_learning import agent_of, echo, learner, say
+
+        def step(prompt):
+            time.sleep(0.5)
+            return os._exit(0) if sys.argv[2] == "killed" else echo(prompt)
+
+        say(agent_of(Notes(sys.argv[1], project="shop"), learner(step)), sys.argv[2], sys.argv[2])
+    """
+    run_python(code, folder, "killed")
+    process = start_python(code, folder, "exits")
+    assert (process.communicate(timeout=200), process.returncode) == (("", ""), 0)
+    with Notes(folder, project="shop", user_id="ada") as notes:
+        assert texts(notes.history()) == ["Said: exits", "Said: killed"]
