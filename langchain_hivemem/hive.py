@@ -44,7 +44,7 @@ from langchain_hivemem.history.window import MessageWindow, for_hive
 from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.notes import user_data as user_notes
 from langchain_hivemem.notes.namespaces import owner
-from langchain_hivemem.notes.notes import Notes, hive_middleware, notebook_of
+from langchain_hivemem.notes.notes import Notes, hive_middleware, project_of, wait_for_learning
 from langchain_hivemem.search.erasure import erase_vectors
 from langchain_hivemem.store import user_data as items
 from langchain_hivemem.store.namespaces import Namespace, check
@@ -143,9 +143,7 @@ class Hive(Closeable):
                 HiveSaver(
                     here,
                     lookback_days=lookback_days,
-                    history_key=history_key
-                    if history_key is not None
-                    else notebook_of(self._notes).project,
+                    history_key=history_key if history_key is not None else project_of(self._notes),
                     retention=retention,
                     check_owner="runs",
                     **shared,
@@ -266,7 +264,8 @@ class Hive(Closeable):
 
     def close(self) -> None:
         """Wait for learning to finish, and close the parts that were not given."""
-        self._opened.close()
+        with self._opened:
+            wait_for_learning(self._notes)
 
     def _warn_of_other_items(self, user_id: str, prefixes: Sequence[Namespace]) -> None:
         for left in items.labelled(self._database, user_id):

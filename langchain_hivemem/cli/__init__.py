@@ -4,14 +4,17 @@ import atexit
 import gc
 import logging
 import warnings
+from typing import Annotated
 
 import typer
 
 from langchain_hivemem.cli import (
     config,
+    conversations,
     deleting,
     demo,
     doctor,
+    mcp,
     migrate,
     note_files,
     notes,
@@ -21,7 +24,6 @@ from langchain_hivemem.cli import (
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 
 app = typer.Typer(
-    help="Memory for LangChain and LangGraph agents.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -31,10 +33,30 @@ app.add_typer(demo.commands)
 app.add_typer(notes.commands)
 app.add_typer(note_files.commands)
 app.add_typer(threads.commands)
+app.add_typer(conversations.commands)
 app.add_typer(deleting.commands)
+app.add_typer(mcp.commands)
 app.add_typer(migrate.commands)
 app.add_typer(doctor.commands)
 app.add_typer(config.commands, name="config")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        output.say(f"hivemem {version('langchain-hivemem')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Memory for LangChain and LangGraph agents."""
 
 
 def run() -> None:

@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 
 import pytest
 
@@ -80,3 +81,7 @@ def test_a_fault_in_the_file_is_named(config_file, content, message):
 def test_a_wrong_setting_is_wrong_usage_and_nothing_is_saved(config_file, args):
     assert hivemem("config", "set", *args).returncode == 2
     assert not config_file.exists()
+
+
+def test_the_version_is_the_packages():
+    assert hivemem("--version").stdout == f"hivemem {version('langchain-hivemem')}\n"
