@@ -1,0 +1,190 @@
+"""An agent under `Hive`, with no LLM: `python -m benchmarks.hive [DATA]`.
+
+- Evidence: each conversation of DATA is stored as `conversations` describes. Each question is asked
+  in a new, temporary thread, and its evidence counts if the prompt of 4,000 tokens holds the whole
+  message. The tools' schemas take their share of those tokens.
+- Repetition: the share of a prompt's characters that are the start of the prompt before it, which
+  is what a provider's cache can serve. The mean is over all model calls of 300 turns, beside 200
+  notes. The agent's turns are those of `agent_loop`; the chat's are a conversation of DATA.
+- Time: copies of the agent's thread go on from turn 300, each with one more part than the last.
+"""
+
+import json
+import logging
+import statistics
+import sys
+from datetime import UTC, datetime
+from functools import partial
+from itertools import count, pairwise
+from pathlib import Path
+
+from langchain.agents import create_agent
+from langchain_core.messages import HumanMessage
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+from benchmarks import agent_loop
+from benchmarks.conversations import index_all, store_conversation
+from benchmarks.measure import in_turns, medians, new_folder, report
+from langchain_hivemem import Hive, MessageWindow
+from tests.checkpoints.graphs import on
+from tests.support.models import ScriptedModel, call
+
+TURNS, TOKENS = 300, 4000
+
+
+def agent_of(model, middleware, saver, tools=()):
+    return create_agent(model, tools, middleware=middleware, checkpointer=saver)
+
+
+def evidence_shares(conversation):
+    """Yield, for each question, the share of its evidence in each kind of prompt."""
+    clock, folder = [datetime.now(UTC)], new_folder()
+    options = {
+        "project": "chat",
+        "history_key": "k",
+        "max_tokens": TOKENS,
+        "clock": lambda: clock[0],
+    }
+    model = ScriptedModel(script=lambda prompt: "OK.")
+    with Hive(folder, **options) as fresh, Hive(folder, lookback_days=9999, **options) as replaying:
+        store_conversation(fresh.saver, clock, "k", conversation)
+        index_all(fresh.saver)
+        agents = [
+            agent_of(model, [MessageWindow(max_tokens=TOKENS).middleware()], replaying.saver),
+            agent_of(model, replaying.middleware(), replaying.saver),
+            agent_of(model, fresh.middleware(), fresh.saver),
+        ]
+        threads = count()
+        for asked in conversation["questions"]:
+            said = {
+                " ".join(conversation["notes"][n].partition(": ")[2].split())
+                for n in asked["evidence"]
+            }
+            shares = []
+            for agent in agents:
+                config = on(next(threads), temporary=True)
+                agent.invoke({"messages": [asked["question"]]}, config, durability="exit")
+                prompt = " ".join(word for m in model.prompts.pop() for word in m.text.split())
+                shares.append(statistics.mean(text in prompt for text in said))
+            yield shares
+
+
+def report_evidence(conversations):
+    shares = [each for conversation in conversations for each in evidence_shares(conversation)]
+    names = [
+        "A window alone, on the whole conversation",
+        "`Hive`, on the whole conversation",
+        "`Hive`, in a new chat",
+    ]
+    report(
+        f"Evidence in a prompt of {TOKENS:,} tokens, {len(shares)} questions",
+        ["Prompt", "Share"],
+        [
+            [name, f"{statistics.mean(one):.3f}"]
+            for name, one in zip(names, zip(*shares, strict=True), strict=True)
+        ],
+    )
+
+
+def search(page: int) -> str:
+    """Fetch a page."""
+    return agent_loop.text_of(page, agent_loop.QUESTION, agent_loop.RESULT)
+
+
+def working_model():
+    turns = count()
+
+    def reply(prompt):
+        if prompt[-1].type != "tool":
+            return call("search", page=next(turns) % TURNS)
+        page = prompt[-2].tool_calls[0]["args"]["page"]
+        return agent_loop.text_of(page, agent_loop.QUESTION + agent_loop.RESULT, agent_loop.ANSWER)
+
+    return ScriptedModel(script=reply)
+
+
+def with_notes(hive):
+    start = TURNS + 20
+    hive.notes.remember_many({"text": agent_loop.text_of(start, n * 100, 100)} for n in range(200))
+    return hive
+
+
+def shared_start(one, other):
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def repeated(hive, model, questions, tools=()):
+    middleware = hive.middleware()
+    agent = agent_of(model, middleware, hive.saver, tools)
+    for question in questions:
+        agent.invoke({"messages": [HumanMessage(question)]}, on("t", user_id="u"))
+    offered = [*tools, *(tool for each in middleware for tool in getattr(each, "tools", ()))]
+    schemas = json.dumps([convert_to_openai_tool(tool) for tool in offered])
+    prompts = [
+        schemas + "".join(f"{m.type}{m.text}{getattr(m, 'tool_calls', '')}" for m in prompt)
+        for prompt in model.prompts
+    ]
+    model.prompts.clear()
+    return statistics.mean(shared_start(*pair) / len(pair[1]) for pair in pairwise(prompts))
+
+
+def report_time(hive, model):
+    task_memory, notes, _, window = hive.middleware()
+    unsaved = agent_loop.NoSaver()
+    unsaved.latest = hive.saver.get_tuple(on("t"))
+    agents = {
+        "LangChain alone, with nothing stored": agent_of(model, [], unsaved, [search]),
+        "The saver": agent_of(model, [], hive.saver, [search]),
+        "The window": agent_of(model, [window], hive.saver, [search]),
+        "Task memory": agent_of(model, [task_memory, window], hive.saver, [search]),
+        "Notes": agent_of(model, [task_memory, notes, window], hive.saver, [search]),
+        "Recall": agent_of(model, hive.middleware(), hive.saver, [search]),
+    }
+
+    def turn(agent, thread, turns):
+        agent.invoke(agent_loop.question(next(turns)), on(thread, user_id="u", history_key=thread))
+        model.prompts.clear()
+
+    for name in list(agents)[1:-1]:
+        hive.saver.copy_thread("t", name)
+    actions = {name: partial(turn, agent, name, count()) for name, agent in agents.items()}
+    actions["Recall"] = partial(turn, agents["Recall"], "t", count())
+    in_turns(actions, 2)
+    times = {name: spent * 1000 for name, spent in medians(in_turns(actions, 21)).items()}
+    rows = [
+        [name, f"{times[name]:.0f}", f"{times[name] - times[last]:+.0f}"]
+        for last, name in pairwise(times)
+    ]
+    first, *_, last = times
+    report(
+        f"A turn of two model calls after {TURNS} turns, in milliseconds",
+        ["With", "Turn", "Added"],
+        [
+            [first, f"{times[first]:.0f}", ""],
+            *rows,
+            ["All of `Hive`", "", f"{times[last] - times[first]:+.0f}"],
+        ],
+    )
+
+
+def main(data):
+    logging.getLogger("langchain_hivemem.history").setLevel(logging.ERROR)  # Of dropped replays.
+    conversations, rows = json.loads(data.read_bytes()) if data else [], []
+    with with_notes(Hive(new_folder(), project="work")) as hive:
+        questions = [agent_loop.text_of(turn, 0, agent_loop.QUESTION) for turn in range(TURNS)]
+        share = repeated(hive, model := working_model(), questions, [search])
+        rows.append(["An agent with a tool", f"{share:.1%}"])
+        report_time(hive, model)
+    if conversations:
+        said = max((each["notes"] for each in conversations), key=len)[: 2 * TURNS]
+        with with_notes(Hive(new_folder(), project="chat")) as hive:
+            share = repeated(hive, ScriptedModel(script=said[1::2]), said[::2])
+        rows.append(["A chat", f"{share:.1%}"])
+    report(f"Each prompt's repetition of the last, over {TURNS} turns", ["Turns", "Share"], rows)
+    if conversations:
+        report_evidence(conversations)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]) if sys.argv[1:] else None)
