@@ -9,6 +9,7 @@ from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.database import Database
 from langchain_hivemem.search import keyword_search
 from langchain_hivemem.search.keyword_search import Matches
+from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.scope import Scope
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ Mode = Literal["hybrid", "keyword", "semantic"]
 CANDIDATES = 100
 """How many of each side's best results are worth fusing."""
 _MAX_QUERY_CHARACTERS = 10_000
+_MARGIN = 5
+_FEW_ITEMS = 5000
 _COSINE_ERROR = 1e-5  # The index works in single precision.
 
 
@@ -52,9 +55,15 @@ def rank(
     meaning = semantic.prepare(query, progress) if semantic and mode != "keyword" else None
     if meaning and mode == "semantic":
         return Ranking(meaning.nearest(scope, wanted), Matches())
-    depth = max(wanted, CANDIDATES)
+    depth, near = max(wanted * _MARGIN if paged and meaning else wanted, CANDIDATES), {}
     while True:
-        near = meaning.nearest(scope, depth) if meaning else {}
+        # The index misses a few of the further items, which would shift the later pages.
+        if meaning and paged and depth > CANDIDATES and scope.items <= _FEW_ITEMS:
+            with database.read() as tx:
+                near = dict.fromkeys(vectors.in_scope(tx, meaning.model, scope).values(), 0.0)
+            depth = scope.items
+        elif meaning:
+            near = meaning.nearest(scope, depth)
         with database.read() as tx:
             weights = keyword_search.weigh(tx, scope, query)
             bounded = bool(near) and not paged

@@ -13,7 +13,7 @@ from langchain_hivemem.store.queries import items, parts
 
 Found = Mapping[Namespace, list[StoredItem]]
 
-_MAX_CHECKED = 1000
+_MAX_CHECKED = 5000
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,10 @@ def look_up(
 
     def verify(tx: Transaction) -> None:
         # An item that is written again gets a new id, and ids rise in the order of commits.
-        newer = [each for each, namespace in items.after(tx, last_id) if namespace in lookups]
-        if len(newer) > most or items.count_of(tx, ids) != len(ids):
+        written = items.after(tx, last_id, most)
+        if len(written) == most or items.count_of(tx, ids) != len(ids):
             raise Outdated
+        newer = [item_id for item_id, namespace in written if namespace in lookups]
         if any(lookups[item.namespace].finds(item) for item in items.by_id(tx, newer)):
             raise Outdated
 

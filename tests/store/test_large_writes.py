@@ -79,6 +79,7 @@ def test_no_transaction_changes_more_than_a_step_of_postings(location, words, mo
             assert 0 < largest <= 70
             assert made == index_made_at_once(ops, monkeypatch)
             assert len(rows(store, "SELECT id FROM store_vectors")) == 31
+            assert rows(store, "SELECT * FROM store_parts") == []
             sizes.clear()
         store.delete(("a",), "long")
         assert store.delete_namespace(("a",)) == 30

@@ -6,6 +6,7 @@ from langgraph.store.base import PutOp
 from langgraph.store.memory import InMemoryStore
 
 from langchain_hivemem import HiveStore, LocalEmbeddings
+from langchain_hivemem.search import ranking
 from tests.support.notes import keys
 
 
@@ -46,6 +47,17 @@ def test_pages_neither_repeat_nor_skip(location, embeds):
         assert len(set(keys(found))) == len(found) == 150
         assert keys(found) == keys(store.search(("a",), query="report", limit=150))
         assert [item.score for item in found] == sorted((i.score for i in found), reverse=True)
+
+
+def test_an_item_that_leads_on_neither_side_is_on_the_first_page(folder, monkeypatch):
+    monkeypatch.setattr(ranking, "CANDIDATES", 5)
+    monkeypatch.setattr(ranking, "_FEW_ITEMS", 0)
+    vectors = {"report": [1, 0], "report report": [0, 1], "near": [3, 1], "a report": [2, 1]}
+    index = {"embed": lambda texts: [vectors[text] for text in texts], "fields": ["t"]}
+    with HiveStore(folder, index=index) as store:
+        texts = ["a report", *["report report", "near"] * 6]
+        store.batch([PutOp(("a",), str(n), {"t": text}) for n, text in enumerate(texts)])
+        assert keys(store.search(("a",), query="report", limit=1)) == ["0"]
 
 
 def test_words_are_found_in_their_other_forms(store):

@@ -192,7 +192,7 @@ def _insert(tx: Transaction, table: str, rows: Sequence[Row], on_conflict: str =
         marks = ", ".join("?" * len(rows[0]))
         tx.run_many(f"INSERT INTO {table} VALUES ({marks}) {on_conflict}", rows)
         return
-    tx.send(f"INSERT INTO {table} {_select(rows[0])} {on_conflict}", json.dumps(rows))
+    tx.send(f"INSERT INTO {table} {_select(rows[0])} {on_conflict}", _as_json(rows))
 
 
 def _delete(
@@ -209,7 +209,7 @@ def _delete(
     where = " AND ".join(f"found.{column} = gone.{column}" for column in columns)
     place = f"SELECT found.ctid FROM {table} found WHERE {where} AND {also}"
     places = f"SELECT ({place}) FROM ({_select(rows[0])}) gone ({', '.join(columns)})"
-    tx.send(f"DELETE FROM {table} WHERE ctid = ANY(ARRAY({places}))", json.dumps(rows))
+    tx.send(f"DELETE FROM {table} WHERE ctid = ANY(ARRAY({places}))", _as_json(rows))
 
 
 def _select(example: Row) -> str:
@@ -219,3 +219,7 @@ def _select(example: Row) -> str:
         for position, cell in enumerate(example)
     )
     return f"SELECT {columns} FROM jsonb_array_elements(CAST(? AS JSONB)) cells"
+
+
+def _as_json(rows: Sequence[Row]) -> str:
+    return json.dumps(rows, ensure_ascii=False)  # A SQL_ASCII database refuses escapes.

@@ -130,9 +130,9 @@ def last_id(tx: Transaction) -> int:
     return int(tx.value("SELECT last_id FROM store_counters WHERE name = 'items'"))
 
 
-def after(tx: Transaction, item_id: int) -> list[tuple[int, Namespace]]:
-    """Return the id and the namespace of each item that was written after another."""
-    rows = tx.all(f"SELECT id, {_PATH} FROM store_items item WHERE id > ?", item_id)
+def after(tx: Transaction, item_id: int, limit: int) -> list[tuple[int, Namespace]]:
+    """Return the id and the namespace of items that were written after another."""
+    rows = tx.all(f"SELECT id, {_PATH} FROM store_items item WHERE id > ? LIMIT ?", item_id, limit)
     return [(later, _namespace(path)) for later, path in rows]
 
 

@@ -18,6 +18,7 @@ STEP = 10_000
 
 _STEP_BYTES = 100_000
 _IS_LEFTOVER = "(part < 0 OR (SELECT 1 FROM store_items WHERE id = store_parts.item_id) IS NULL)"
+_HAS_PARTS = "EXISTS (SELECT 1 FROM store_parts WHERE item_id = item.id)"
 _IS_UNINDEXED = f"(SELECT 1 {posting_of(STORE, 'item')}) IS NULL"
 
 
@@ -79,7 +80,7 @@ def sources(tx: Transaction, item_ids: Collection[int]) -> list[Row]:
     where, parameters = among(tx, "id", item_ids)
     return tx.all(
         "SELECT id, namespace_id, created_at, terms, length, value, texts,"
-        " EXISTS (SELECT 1 FROM store_parts WHERE item_id = item.id) FROM store_items item"
+        f" {_HAS_PARTS} FROM store_items item"
         f" WHERE {where} AND {_IS_UNINDEXED} ORDER BY id",
         *parameters,
         INDEXED,
@@ -103,11 +104,7 @@ def replace(tx: Transaction, jobs: Sequence[Reindexing]) -> None:
 def strip(tx: Transaction, job: Reindexing) -> None:
     """Leave the old postings of a large item to be removed."""
     if job.old_terms and _unchanged(tx, [job]):
-        tx.run(
-            "UPDATE store_parts SET part = -1 - part WHERE item_id = ? AND part >= 0", job.item_id
-        )
-        lowest = tx.value("SELECT MIN(part) FROM store_parts WHERE item_id = ?", job.item_id)
-        retire(tx, [(job.item_id, job.namespace_id, job.created_at, job.old_terms, lowest)])
+        retire(tx, [(job.item_id, job.namespace_id, job.created_at, job.old_terms, None)])
         tx.run("UPDATE store_items SET terms = ? WHERE id = ?", b"", job.item_id)
 
 
@@ -121,10 +118,11 @@ def add(tx: Transaction, job: Reindexing, part: int, terms: Sequence[str]) -> No
 
 
 def finish(tx: Transaction, job: Reindexing) -> None:
-    """Mark an item as indexed, once all its parts are added."""
+    """Mark an item as indexed once all its parts are added, and list them in its own row."""
     if _is_stripped(tx, job):
         postings.add(tx, STORE, [], job.rows([INDEXED]))
-        _list(tx, [(job, listed([INDEXED]))])
+        tx.run("DELETE FROM store_parts WHERE item_id = ? AND part >= 0", job.item_id)
+        _list(tx, [(job, listed(job.new.repeats))])
 
 
 def retire(tx: Transaction, items: Iterable[Row]) -> None:
@@ -173,7 +171,10 @@ def remove_leftovers(tx: Transaction) -> bool:
 def _unchanged(tx: Transaction, jobs: Sequence[Reindexing]) -> list[Reindexing]:
     where, parameters = among(tx, "id", [job.item_id for job in jobs])
     now: dict[int, bytes] = dict(
-        tx.all(f"SELECT id, terms FROM store_items WHERE {where}", *parameters)
+        tx.all(
+            f"SELECT id, terms FROM store_items item WHERE {where} AND NOT {_HAS_PARTS}",
+            *parameters,
+        )
     )
     return [job for job in jobs if now.get(job.item_id) == job.old_terms]
 
