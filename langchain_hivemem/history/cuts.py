@@ -14,6 +14,7 @@ from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.selection import Plan, Selection
 from langchain_hivemem.history.shrinking import Edge
 from langchain_hivemem.history.summaries import Section, Summarizer
+from langchain_hivemem.messages.counting import NO_LIMIT
 
 # A cut frees what this many model calls would add, within these shares of the room.
 _CALLS_BETWEEN_CUTS = 24
@@ -61,7 +62,9 @@ def advance(
     selection = choose(Plan(edge, summary))
     while True:
         if not edge.covers(selection.edge):
-            selection = choose(Plan(Edge(), summary, _slack(conversation, options, budget)))
+            room = budget.tokens - budget.cost(selection.head) - selection.reserve
+            slack = _slack(conversation, options.capacity, budget, max(1, room))
+            selection = choose(Plan(Edge(), summary, slack))
             edge = selection.edge
         extended, is_behind = summarizer.extend(sections, conversation, selection.changed)
         if extended == sections and not is_behind:
@@ -74,13 +77,12 @@ def advance(
     return selection, replace(cut, edge=edge, sections=sections)
 
 
-def _slack(conversation: Conversation, options: WindowOptions, budget: Budget) -> float:
+def _slack(conversation: Conversation, capacity: int | None, budget: Budget, room: int) -> float:
     """Return the share of the room that a cut frees, from how fast the conversation grows."""
     end = len(conversation.messages)
     recent = [
         conversation.messages[at] for at in range(max(conversation.start, end - _SAMPLE), end)
     ]
     calls = max(1, sum(message.type == "ai" for message in recent))
-    room = max(1, budget.tokens)
-    filled = max(budget.cost(recent, room) / room, len(recent) / (options.capacity or room * room))
+    filled = max(budget.cost(recent, room) / room, len(recent) / (capacity or NO_LIMIT))
     return min(max(_CALLS_BETWEEN_CUTS * filled / calls, _LEAST_FREED), _MOST_FREED)

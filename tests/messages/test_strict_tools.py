@@ -2,7 +2,7 @@
 
 import pytest
 
-from langchain_hivemem import HiveSaver, Notes, TaskMemory
+from langchain_hivemem import Hive, TaskMemory
 from tests.support.models import ScriptedModel
 
 # What both Claude and OpenAI take. OpenAI also wants every property to be required.
@@ -15,11 +15,12 @@ CLAUDES_MOST = {"tools": 20, "optional": 24, "unions": 16}
 def tools(folder, tmp_path):
     llm = ScriptedModel(script=[])
     with (
-        HiveSaver(folder) as saver,
-        Notes(folder, project="p") as notes,
         TaskMemory(folder, llm=llm, save_dir=tmp_path) as memory,
+        Hive(folder, project="p", task_memory=memory) as hive,
     ):
-        yield [*saver.tools(), *notes.tools(), *memory.tools()]
+        tools = [tool for each in hive.middleware() for tool in getattr(each, "tools", ())]
+        assert {"forget_note", "read_conversation", "memory_save"} < {tool.name for tool in tools}
+        yield tools
 
 
 def schemas_in(schema):
