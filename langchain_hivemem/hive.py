@@ -61,7 +61,7 @@ _EXPIRING = {"threads": threads, "histories": histories, "artifacts": artifacts}
 _PARTS = {**_EXPIRING, "notes": user_notes}
 # Notes and recalled messages each get one in so many of a prompt's tokens, up to a limit.
 _NOTES_SHARE, _MAX_NOTES_TOKENS = 12, 1000
-_RECALL_SHARE, _MAX_RECALL_TOKENS = 6, 800
+_RECALL_SHARE, _MAX_RECALL_TOKENS = 6, 700
 
 
 class Hive(Closeable):

@@ -21,7 +21,7 @@ Request = ModelRequest[Any]
 Response = ModelResponse[Any]
 
 # What is recalled is new in each prompt, where no provider's cache holds it. So it is little.
-_MAX_MESSAGES = 16
+_MAX_MESSAGES = 10
 _MIN_SHARE_OF_BEST = 0.5
 _PATIENCE_SECONDS = 1.0
 _MAX_TURNS = 256
