@@ -1,152 +1,177 @@
-"""The table in CSV or TSV text, without what people put around and between its rows.
+"""The table in CSV, TSV or Markdown text, without what people put around and between its rows.
 
+Python finds the layout in the first and the last lines, and DuckDB reads the rows between them.
 DuckDB's own sniffer is not used, because it misreads in silence: it takes `Title,,` for the
 header, a header of years for data, and a ragged row for a new layout.
 """
 
+import csv
 import re
-from collections.abc import Iterator
-from itertools import islice, zip_longest
+from contextlib import suppress
+from dataclasses import replace
+from itertools import zip_longest
+from mmap import mmap
+from pathlib import Path
 
-from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.tables.dialects import Row, dialect_of
-from langchain_hivemem.tables.grid import (
-    Batch,
-    Grid,
-    TableError,
-    check_width,
-    distinct_names,
-    excerpt,
-)
-from langchain_hivemem.tables.headers import figures, find_header, labels, usual_width
+import duckdb
 
-_BATCH_CELLS = 40_000
-_RULE = re.compile(r":?-{3,}:?")
-_TOTAL = re.compile(
-    r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt(?:summe)?|totaal|totale|итого|合计|合計|总计):?",
-    re.IGNORECASE,
-)
-_MAYBE_TOTAL = re.compile(
-    rf"{_TOTAL.pattern}|(?:grand |sub-?)?total\b.{{1,30}}|.{{1,30}} total|(?:average|mean):?",
-    re.IGNORECASE,
-)
-_PROSE = re.compile(r"<[!a-z]|# |(?:\S++\s++){4}\S", re.IGNORECASE)
+from langchain_hivemem.tables.conversion import RawColumn, write_table
+from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS, Dialect, dialect_of, lines_of
+from langchain_hivemem.tables.errors import TableError, excerpt
+from langchain_hivemem.tables.footers import RULE, TOTAL, Footer, doubt_of, find_footer, is_total
+from langchain_hivemem.tables.formats import separator_if_tabular as separator_if_tabular
+from langchain_hivemem.tables.headers import Header, find_header
+from langchain_hivemem.tables.names import check_width, literal, quoted
+from langchain_hivemem.tables.outline import Table
+from langchain_hivemem.tables.readings import PADDING
+from langchain_hivemem.tables.survey import Survey
+from langchain_hivemem.tables.workspace import PIECE, Workspace, cut, mapped, path_sql
+
+_TAIL_BYTES = 50_000
+_SAMPLE_CELLS = 20_000
+_LINE_BYTES = 500_000
+_PADDING = f"[{PADDING}]"
 
 
-def separator_if_tabular(text: str) -> str | None:
-    """Return the separator of text that is plainly a table, as prose and code are not."""
-    dialect = dialect_of(text)
-    sample = dialect.sample(text)
-    if not any(len(cells) > 1 for _, cells in sample):
-        return None
-    header = find_header(sample)
-    width = len(header.names)
-    body = [cells for _, cells in sample[header.rows_before_data :] if cells]
-    named = all(len(name) <= 80 and len(name.split()) <= 8 for name in header.names)
-    regular = sum(1 < len(cells) <= width for cells in body) >= 0.9 * len(body)
-    # A log's lines split in two at the comma in their time: "12:00:01,250 started".
-    named = named and (any(header.names) or width > 2)
-    named = named and not header.names[-1].endswith((".", "!", "?"))
-    # A survey's columns are named by whole questions, but one of figures shows it to be a table.
-    named = named or (any(header.names) and _has_figure_column(body))
-    filled = width > 4 or usual_width(body) * 2 > width
-    tabular = body and named and regular and filled
-    return dialect.separator if tabular else None
+def read_delimited(workspace: Workspace, dialect: Dialect | None = None) -> Table:
+    with mapped(workspace.source) as data:
+        lines = _first_lines(data)
+        dialect = dialect or dialect_of(lines)
+        header = find_header(dialect, lines)
+        check_width(len(header.names))
+        start = _size(lines[: header.last_line])
+        newline = b"\r" if lines[0].endswith("\r") else b"\n"
+        footer, end = _footer(data, start, dialect, header, newline)
+        # DuckDB takes a quote after more than one space for a part of the cell.
+        is_regular = not dialect.is_markdown and data.find(b'  "', start) < 0
+        # It fills out short rows only where no cell can hold a line's end.
+        actual = replace(dialect, quoted=dialect.quoted and data.find(b'"', start) >= 0)
+    cut(workspace.source, start, end)
+    table = None
+    if is_regular and dialect.separator.isascii():
+        with suppress(duckdb.InvalidInputException):  # The rewrite mends the fault, or names it.
+            rows = _rows(workspace.source, actual, header)
+            table = _typed(workspace, rows, header, dialect)
+    if table is None:
+        longest = _rewrite(workspace, dialect, header)
+        rows = _rows(workspace.rewritten, Dialect(","), header, longest)
+        table = _typed(workspace, rows, header, dialect)
+    doubt = footer.doubt or (_subtotal(workspace, table) if end - start > _TAIL_BYTES else None)
+    doubts = [*header.doubts, *filter(None, [doubt, footer.note])]
+    return replace(table, row_doubts=doubts, layout=header.title)
 
 
-def read_delimited(text: str) -> Grid:
-    dialect = dialect_of(text)
-    sample = dialect.sample(text)
-    if not any(cells for _, cells in sample):
-        dialect.check(text)
-        raise TableError("it is empty, so it holds no table")
-    header = find_header(sample)
-    if _is_prose([cells for _, cells in sample if cells], len(header.names)):
-        raise TableError("it is prose or markup and holds no table; search it or read it instead")
-    check_width(len(header.names))
-    names = distinct_names(header.names)
-    doubts = {"header": " ".join(header.doubts)} if header.doubts else {}
-
-    def batches() -> Iterator[tuple[int, Batch]]:
-        if any(header.names):
-            yield 0, {name: () for name, own in zip(names, header.names, strict=True) if own}
-        rows = islice(dialect.rows(text), header.rows_before_data, None)
-        for batch in batched(_data_rows(rows, header.names, doubts), _BATCH_CELLS // len(names)):
-            columns = zip(names, zip_longest(*batch, fillvalue=""), strict=False)
-            yield len(batch), {name: cells for name, cells in columns if any(cells)}
-
-    return Grid(batches, names, dialect.separator, layout=header.title, doubts=doubts)
+def _first_lines(data: mmap | bytes) -> list[str]:
+    size = SAMPLE_CHARACTERS
+    while len(lines := _lines(data[:size])) < 10 and size < len(data):
+        size *= 4
+    return lines if size >= len(data) else lines[:-1]
 
 
-def _has_figure_column(body: list[list[str]]) -> bool:
-    return bool(body and set.intersection(*map(figures, body)))
+def _lines(data: bytes) -> list[str]:
+    return lines_of(data.decode(errors="surrogateescape"))
 
 
-def _is_prose(rows: list[list[str]], width: int) -> bool:
-    """Say whether most rows, the first too, hold sentences or tags that form no columns."""
-    wordy = [any(map(_PROSE.match, cells)) for cells in rows]
-    in_columns = sum(1 < len(cells) <= width for cells in rows)
-    return wordy[0] and sum(wordy) * 2 > len(rows) and in_columns <= max(1, len(rows) / 2)
+def _size(lines: list[str]) -> int:
+    return len("".join(lines).encode(errors="surrogateescape"))
 
 
-def _data_rows(
-    rows: Iterator[Row], header: list[str], doubts: dict[str, str]
-) -> Iterator[list[str]]:
-    """Leave out empty rows, repeats of the header, and the totals and remarks at the end."""
-    width = len(header)
-    held: list[Row] = []  # Rows that are data only if more data follows them.
-    last: Row | None = None
-    unlabelled = 0
-    after_gap = False
-    for row in rows:
-        line, cells = row
-        if len(cells) > width:
-            raise TableError(
-                f"line {line:,} has {len(cells)} cells but the header has {width}; name every "
-                "column, and put quotes around a value that holds the separator"
-            )
-        if not cells:
-            after_gap = True
-        elif (cells == header and width > 1) or ("---" in cells[-1] and _is_rule(cells)):
-            continue
-        elif _is_total(cells) or (len(cells) == 1 < width and _is_remark(cells, after_gap, held)):
-            held.append(row)
+def _footer(
+    data: mmap | bytes, start: int, dialect: Dialect, header: Header, newline: bytes
+) -> tuple[Footer, int]:
+    """Return the footer, and the offset at which the rows end."""
+    offset = max(start, len(data) - _TAIL_BYTES)
+    lines = _lines(data[offset:])
+    if offset > start:
+        # Start at a line that is outside quotes: one with an even number of them after it.
+        quotes = sum(line.count('"') for line in lines) if dialect.quoted else 0
+        while lines:
+            quotes -= (dropped := lines.pop(0)).count('"') * dialect.quoted
+            offset += _size([dropped])
+            if quotes % 2 == 0:
+                break
+    pieces = (data[at : min(at + PIECE, offset)] for at in range(0, offset, PIECE))
+    first = 1 + sum(piece.count(newline) for piece in pieces)
+    for one in (dialect, replace(dialect, quoted=False)):
+        with suppress(TableError):  # Reading the rows names the fault, if it is one.
+            footer = find_footer(one.rows(lines, first), header)
+            return footer, offset + _size(lines[: footer.line - first] if footer.line else lines)
+    return Footer(), len(data)
+
+
+def _rows(file: Path, dialect: Dialect, header: Header, longest: int | None = None) -> str:
+    """Return the SQL of the rows' cells, without empty rows, rules and repeats of the header.
+
+    `longest` is known of a rewritten file, whose lines end in LF. DuckDB finds how another's end:
+    told that it is CRLF, it loses rows.
+    """
+    cells = [f"c{position}" for position in range(len(header.names))]
+    quote, line_bytes = literal('"' * dialect.quoted), max(longest or 0, _LINE_BYTES)
+    line_end = "" if longest is None else r", new_line = '\n'"
+    scan = f"""read_csv(
+        {path_sql(file)}, columns = {dict.fromkeys(cells, "VARCHAR")}, auto_detect = false,
+        header = false, delim = {literal(dialect.separator)}, quote = {quote}, escape = {quote},
+        null_padding = {not dialect.quoted}, compression = 'none',
+        max_line_size = {line_bytes}, buffer_size = {4 * line_bytes}{line_end}
+    )"""
+    repeat = re.sub(_PADDING, "", "".join(header.names)) if len(cells) > 1 else ""
+    squeezed = f"regexp_replace(concat({', '.join(cells)}), {literal(_PADDING)}, '', 'g')"
+    is_blank = f"regexp_full_match({squeezed}, {literal(f'|{RULE}|{_escaped(repeat)}')})"
+    # The first cell shows most rows to be data at no cost.
+    starts = "|".join([f"{_PADDING}*$", " *:?---", *filter(None, [_escaped(header.names[0])])])
+    is_suspect = f"c0 IS NULL OR regexp_matches(c0, {literal(f'^{_PADDING}*(?:{starts})')})"
+    return f"(FROM {scan} WHERE CASE WHEN {is_suspect} THEN NOT {is_blank} ELSE true END)"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[!-/:-@\[-^`{-~]", r"\\\g<0>", text)
+
+
+def _typed(workspace: Workspace, rows: str, header: Header, dialect: Dialect) -> Table:
+    limit = max(20, _SAMPLE_CELLS // len(header.names))
+    sample = workspace.connection.execute(f"FROM {rows} LIMIT {limit}").fetchall()
+    columns = []
+    for name, cells in zip_longest(header.names, zip(*sample, strict=True), fillvalue=()):
+        columns.append(RawColumn(str(name), f"c{len(columns)}", survey := Survey()))
+        survey.see(cells)
+    return write_table(workspace, rows, columns, dialect.separator, surveyed=len(sample) < limit)
+
+
+def _rewrite(workspace: Workspace, dialect: Dialect, header: Header) -> int:
+    """Write the rows as regular CSV. Return a bound on the bytes of the longest."""
+    width, longest = len(header.names), 0
+    with (
+        workspace.source.open(encoding="utf-8", errors="replace", newline="") as source,
+        workspace.rewritten.open("w", encoding="utf-8", newline="") as target,
+    ):
+        writer = csv.writer(target, quoting=csv.QUOTE_ALL, lineterminator="\n")
+        try:
+            for line, _, cells, _ in dialect.rows(source, header.last_line + 1):
+                if len(cells) > width:
+                    raise TableError(
+                        f"line {line:,} has {len(cells)} cells but the header has {width}; name "
+                        "every column, and put quotes around a value that holds the separator"
+                    )
+                longest = max(longest, writer.writerow(cells + [""] * (width - len(cells))))
+        except TableError:
+            if dialect.separator != "\t" or not dialect.quoted:
+                raise
         else:
-            if held:
-                doubts.setdefault("row", _doubt(held[0]))
-                yield from (kept for _, kept in held)
-            held, after_gap, last = [], False, row
-            unlabelled += not cells[0]
-            yield cells
-    if held:
-        doubts["below"] = f"{_quoted(held[0])} starts totals or remarks, which are left out."
-    elif last and _may_sum_up(last[1], width, others_labelled=unlabelled == 1):
-        doubts.setdefault("row", _doubt(last))
+            return 4 * longest
+    return _rewrite(workspace, replace(dialect, quoted=False), header)
 
 
-def _may_sum_up(last: list[str], width: int, *, others_labelled: bool) -> bool:
-    """Say whether the last row could be a remark, or a total with an odd label or with none."""
-    bare = others_labelled and not last[0] and not labels(last)
-    return bare or len(last) == 1 < width or any(map(_MAYBE_TOTAL.fullmatch, last[:2]))
-
-
-def _is_rule(cells: list[str]) -> bool:
-    return all(_RULE.fullmatch(cell) for cell in cells if cell)
-
-
-def _is_total(cells: list[str]) -> bool:
-    if not _TOTAL.fullmatch(cells[0] or next(filter(None, cells))):
-        return False
-    return len(labels(cells)) == 1 and bool(figures(cells))
-
-
-def _is_remark(cells: list[str], after_gap: bool, held: list[Row]) -> bool:
-    return (after_gap or bool(held) or cells[0].startswith("#")) and not figures(cells)
-
-
-def _doubt(row: Row) -> str:
-    return f"{_quoted(row)} is counted as a row, but may be a total or a remark."
-
-
-def _quoted(row: Row) -> str:
-    return f"Line {row[0]:,} ({excerpt(next(filter(None, row[1])))})"
+def _subtotal(workspace: Workspace, table: Table) -> str | None:
+    """Return the doubt of a total among the rows, which the last lines alone do not show."""
+    texts = [quoted(name) for name, column in table.columns.items() if column.type == "VARCHAR"]
+    if not texts:
+        return None
+    found = workspace.connection.execute(
+        f"SELECT COLUMNS(*)::VARCHAR FROM read_parquet({path_sql(workspace.typed)}) WHERE "
+        + " OR ".join(f"regexp_full_match({name}, '{TOTAL}')" for name in texts[:2])
+        + " LIMIT 100"
+    )
+    for cells in found.fetchall():
+        if is_total([cell or "" for cell in cells]):
+            return doubt_of(f"A line that starts with {excerpt(next(filter(None, cells)))}")
+    return None

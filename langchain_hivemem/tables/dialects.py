@@ -1,89 +1,138 @@
-"""Splitting CSV or TSV text into rows of cells, whichever separator it has."""
+"""Splitting lines of CSV, TSV or Markdown into rows of cells, whichever separator they have."""
 
 import csv
+import io
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
+from typing import NamedTuple
 
-from langchain_hivemem.tables.grid import TableError
-
-Row = tuple[int, list[str]]
-"""The line on which a row starts, and its cells up to the last one that is filled."""
+from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.readings import PADDING
 
 SAMPLE_CHARACTERS = 200_000
 _SAMPLE_ROWS = 200
 # In order of preference: a comma is the one most often found inside a value.
 _SEPARATORS = "\t;|,"
-_PADDING = " \t\r\n\xa0\u202f\ufeff\0\x1a"
-_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
-_EXCEL_HINT = re.compile(r'\s*"?sep=([^\r\n"])"?(?=[\r\n])', re.IGNORECASE)
+_EXCEL_HINT = re.compile(r'\s*"?sep=([^\r\n"])"?[\r\n]', re.IGNORECASE)
 _ONE_NUMBER = re.compile(r"-?[\d.]+(?:,\d+)?|")
+# Not a column called #, a rank or a colour.
+_COMMENT = re.compile(r'"?#(?![,;|\t\d]|[0-9a-fA-F]{6}\b)')
+_MARKDOWN_RULE = re.compile(r"(?=.*\|)\s*+\|?(?:\s*+:?-++:?\s*+(?:\||$))++\s*+")
+_BAR = re.compile(r"(?<!\\)\|")
+
+
+class Row(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+    """Up to the last one that is filled."""
+    width: int
+    """The number of cells, the empty ones at the end included."""
 
 
 @dataclass(frozen=True)
 class Dialect:
     separator: str
     quoted: bool = True
-    start: int = 0
+    is_markdown: bool = False
+    skipped: int = 0
+    """The lines at the top that are not split: Excel's `sep=`, or comments."""
 
-    def rows(self, text: str) -> Iterator[Row]:
-        reader = csv.reader(
-            (line[0] for line in _LINE.finditer(text, self.start)),
-            delimiter=self.separator,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,  # Otherwise a quote that is never closed swallows the rows after it.
-        )
-        line = 1
+    def rows(self, lines: Iterable[str], line: int = 1) -> Iterator[Row]:
+        """Split lines, the first of which has the number `line`."""
+        before = line - 1
         try:
-            for row in reader:
-                cells = [cell.strip(_PADDING) for cell in row]
+            for count, written in self._split(lines):
+                cells = [cell.strip(PADDING) for cell in written]
                 while cells and not cells[-1]:
                     cells.pop()
-                yield line, cells
-                line = reader.line_num + 1
+                yield Row(line, before + count, cells, len(written))
+                line = before + count + 1
         except csv.Error as error:
             raise TableError(
                 f"the row on line {line:,} has a quote that is not closed where its cell ends "
                 f'({error}); write a quote inside a quoted cell as ""'
             ) from None
 
-    def sample(self, text: str) -> list[Row]:
+    def sample(self, lines: list[str]) -> list[Row]:
         """Return the first rows, as far as they can be read."""
         rows: list[Row] = []
         with suppress(TableError):
-            rows.extend(islice(self.rows(text), _SAMPLE_ROWS))
+            rows.extend(islice(self.rows(lines[self.skipped :], self.skipped + 1), _SAMPLE_ROWS))
         return rows
 
-    def check(self, text: str) -> None:
-        deque(self.rows(text), maxlen=0)
+    def check(self, lines: list[str]) -> None:
+        deque(self.rows(lines[self.skipped :], self.skipped + 1), maxlen=0)
+
+    def _split(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+        """Give each row's cells, after the number of lines that have been read."""
+        if self.is_markdown:
+            return enumerate(map(_markdown_cells, lines), 1)
+        reader = csv.reader(
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,  # Otherwise a quote that is never closed swallows the rows after it.
+        )
+        return ((reader.line_num, cells) for cells in reader)
 
 
-def dialect_of(text: str) -> Dialect:
-    if hint := _EXCEL_HINT.match(text):
-        return Dialect(hint[1], start=hint.end())
-    start = text[:SAMPLE_CHARACTERS]
-    first, *rest = start.strip().splitlines()[:_SAMPLE_ROWS] or [""]
-    if set(first).isdisjoint(_SEPARATORS) and all(map(_ONE_NUMBER.fullmatch, rest)):
-        return Dialect(";" if "," in start else ",")  # One column, with commas in its numbers.
-    separator = _separator(start)
-    if separator == "\t" and '"' in text:
-        try:
-            Dialect(separator).check(text)
-        except TableError:
-            return Dialect(separator, quoted=False)  # Many writers of TSV never quote.
-    return Dialect(separator)
+def lines_of(text: str) -> list[str]:
+    return io.StringIO(text, newline="").readlines()
 
 
-def _separator(text: str) -> str:
+def dialect_of(lines: list[str]) -> Dialect:
+    """Return the dialect of a text, given its first lines."""
+    if hint := _EXCEL_HINT.match("".join(lines[:5])):
+        return Dialect(hint[1], skipped=len(lines_of(hint[0])))
+    # The last comment is kept, since it may be the header.
+    above = (at for at, line in enumerate(lines) if line.strip() and not _COMMENT.match(line))
+    comments = [at for at in range(next(above, 0)) if lines[at].strip()]
+    skipped = comments[-1] if comments else 0
+    top = [line.strip() for line in lines[skipped : skipped + _SAMPLE_ROWS] if line.strip()]
+    for names, rule in pairwise(top[:30]):
+        if "|" in names and _MARKDOWN_RULE.fullmatch(rule):
+            return Dialect("|", is_markdown=True, skipped=skipped)
+    # One column, with commas in its numbers, and perhaps with a title.
+    titled = len(top) > 3 and not _ONE_NUMBER.fullmatch(top[1])
+    name, *rest = top[titled:] or [""]
+    if set(name).isdisjoint(_SEPARATORS) and all(map(_ONE_NUMBER.fullmatch, rest)):
+        return Dialect(";" if "," in "".join(top) else ",", skipped=skipped)
+    separator = _separator(lines[skipped + (len(top) > 2 and bool(comments)) :])
+    # Many writers of TSV never quote.
+    quoted, unquoted = (Dialect(separator, one, skipped=skipped) for one in (True, False))
+    if separator == "\t" and not _samples_whole(quoted, lines):
+        return unquoted
+    return quoted
+
+
+def _samples_whole(dialect: Dialect, lines: list[str]) -> bool:
+    """Say whether no stray quote ends the sample. The lines themselves may end inside a cell."""
+    rows = dialect.sample(lines)
+    read = rows[-1].last_line if rows else dialect.skipped
+    cut_short = sum(map(len, lines[:read])) > SAMPLE_CHARACTERS // 8
+    return read == len(lines) or len(rows) == _SAMPLE_ROWS or cut_short
+
+
+def _markdown_cells(line: str) -> list[str]:
+    line = line.strip()
+    if _MARKDOWN_RULE.fullmatch(line) and ("--" in line or ":" in line):
+        return []
+    cells = _BAR.split(line.removeprefix("|"))
+    return [cell.replace("\\|", "|") for cell in (cells if cells[-1] else cells[:-1])]
+
+
+def _separator(lines: list[str]) -> str:
     """Of the separators that split most rows, return the one that gives the best table."""
     rows = {
-        mark: [cells for _, cells in Dialect(mark, quoted=mark != "\t").sample(text) if cells]
+        mark: [row.cells for row in Dialect(mark, quoted=mark != "\t").sample(lines) if row.cells]
         for mark in _SEPARATORS
-        if mark in text
+        if any(mark in line for line in lines)
     }
     split = {mark: sum(len(cells) > 1 for cells in rows[mark]) for mark in rows}
     likely = [mark for mark in rows if split[mark] * 2 > max(split.values())]

@@ -5,22 +5,29 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from langchain_hivemem.tables.dialects import Row
-from langchain_hivemem.tables.grid import excerpt
+from langchain_hivemem.tables.dialects import Dialect
+from langchain_hivemem.tables.errors import TableError, excerpt
 from langchain_hivemem.tables.readings import MISSING
 
-_MAX_ROWS_ABOVE = 30
-_FIGURE = re.compile(r"[-+−($€£¥ ]{0,3}\d[\d.,:/ \xa0\u202f-]*(?:[eET][-+\d:.Z]+)?[)%€ ]{0,2}")
+EMPTY = "it is empty, so it holds no table"
+_MAX_ROWS_ABOVE = 100
+_FIGURE = re.compile(
+    r"[-+−($¢-¥₠-⃀ ]{0,3}\d[\d.,:/ \xa0\u202f-]*(?:[eET][-+\d:.Z]+)?[)%$¢-¥₠-⃀ \xa0]{0,2}"
+)
 _DATE = re.compile(r"\d[-/]\d|\d\.\d+\.\d{4}")
 _YEAR = re.compile(r"(?:18|19|20|21)\d\d")
 _UNIT = re.compile(r"[(\[].{1,12}[)\]]|[$€£¥%]|°[CF]")
+_PROSE = re.compile(r"<[!a-z]|# |(?:\S++\s++){4}\S", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Header:
     names: list[str]
     """As written. All are empty if the table has no header."""
-    rows_before_data: int
+    last_line: int
+    """The last line before the data."""
+    body: list[list[str]]
+    """The first rows of data."""
     doubts: list[str]
     title: str | None = None
     """A note of what is above the header, if that is surely no part of the table."""
@@ -41,11 +48,20 @@ def usual_width(rows: list[list[str]]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=1)
 
 
-def find_header(sample: list[Row]) -> Header:
-    rows = [cells for _, cells in sample]
-    position = _position(rows)
-    line, names = sample[position]
-    above = [cells for cells in rows[:position] if cells]
+def find_header(dialect: Dialect, lines: list[str]) -> Header:
+    """Find the header among a text's first lines, or raise `TableError` if they hold no table."""
+    sample = dialect.sample(lines)
+    rows = [row.cells for row in sample]
+    if not any(rows):
+        dialect.check(lines)
+        raise TableError(EMPTY)
+    spaced = [f"{dialect.separator} " in lines[row.line - 1] for row in sample]
+    position = _position(rows, spaced)
+    line, last_line, names, width = sample[position]
+    if _is_prose(list(filter(None, rows)), len(names)):
+        raise TableError("it is prose or markup and holds no table; search it or read it instead")
+    comments = [[one.strip()] for one in lines[: dialect.skipped] if one.startswith("#")]
+    above = comments + [cells for cells in rows[:position] if cells]
     below = rows[position + 1 :]
     body = [cells for cells in below if cells]
     doubts, title = [], None
@@ -58,29 +74,75 @@ def find_header(sample: list[Row]) -> Header:
             doubts.append(note)
     if _is_data(names, body):
         doubts.append(f"Line {line} holds data and not names, so the columns are numbered.")
-        return Header([""] * max(map(len, [names, *body])), position, doubts)
+        width = max(width, *map(len, [names, *body]))
+        return Header([""] * width, line - 1, [names, *body], doubts)
     if len(body) > 1 and _is_units(below[0], body[1:]):
         units = excerpt(" ".join(filter(None, below[0])))
-        doubts.append(f"Line {line + 1} holds units ({units}) and is left out.")
-        return Header(names, position + 2, doubts, title)
-    return Header(names, position + 1, doubts, title)
+        doubts.append(f"Line {last_line + 1} holds units ({units}) and is left out.")
+        last_line, body = sample[position + 1].last_line, body[1:]
+    return Header(names + [""] * (width - len(names)), last_line, body, doubts, title)
 
 
-def _position(rows: list[list[str]]) -> int:
-    """Return the position of the first row that is not a title, a comment or export details."""
+def _is_prose(rows: list[list[str]], width: int) -> bool:
+    """Say whether most rows, the first too, hold sentences or tags that form no columns."""
+    wordy = [any(map(_PROSE.match, cells)) for cells in rows]
+    in_columns = sum(1 < len(cells) <= width for cells in rows)
+    return wordy[0] and sum(wordy) * 2 > len(rows) and in_columns <= max(1, len(rows) / 2)
+
+
+def _position(rows: list[list[str]], spaced: list[bool]) -> int:
+    """Return the position of the first row that is not a title, a comment or export details.
+
+    `spaced` says of each row whether a space follows a separator in it, as in a sentence.
+    """
     width = usual_width(rows)
+    filled = [at for at, cells in enumerate(rows) if cells]
+    if width == 1 or sum(len(rows[at]) > 1 for at in filled[2:]) == 0 < len(filled) - 3:
+        return _position_in_one_column(rows, filled)
     full = [at for at, cells in enumerate(rows[:_MAX_ROWS_ABOVE]) if _is_full(cells, width)]
     if not full:
-        return next(at for at, cells in enumerate(rows) if cells)
+        return filled[0]
     for previous, at in pairwise(full):
         cells, following = rows[at], rows[at + 1 : at + 2]
-        if len(cells) < width or figures(cells) or not any(map(figures, following)):
+        if len(cells) < width or figures(cells):
             continue
         above = [row for row in rows[full[0] : previous + 1] if row]
+        sentence = len(above) == 1 and spaced[previous] and not any(spaced[at : at + 2])
+        commented = all(row[0].startswith("# ") for row in above)
+        if not any(map(figures, following)):
+            if commented or (sentence and width == 2 and at > previous + 1):
+                return at
+            continue
         if cells not in above and _is_preamble(above, cells, gap=at > previous + 1):
+            return at
+        if sentence and figures(following[0]) <= _names_in(cells):
             return at
         break
     return full[0]
+
+
+def _position_in_one_column(rows: list[list[str]], filled: list[int]) -> int:
+    """Return the position of the name. A title is set off by a gap, or by the figures below."""
+    first, top = filled[0], filled[:5]
+    for previous, at in pairwise(top):
+        below = [rows[one] for one in filled if one > at]
+        if not below or len(rows[at]) > 1 or not _names_in(rows[at]):
+            break
+        gapless = filled[-1] - at == len(below)
+        if all(map(figures, below[:20])):
+            return at
+        if at > previous + 1 and gapless and not rows[at][0].endswith("."):
+            return at
+    return first
+
+
+def _names_in(cells: list[str]) -> set[int]:
+    """Return the positions of the cells that could name a column of figures."""
+    return {
+        at
+        for at, cell in enumerate(cells)
+        if cell[:1].isalpha() and not MISSING.fullmatch(cell) and not re.search(r" \d{1,3}$", cell)
+    }
 
 
 def _is_full(cells: list[str], width: int) -> bool:
@@ -92,16 +154,16 @@ def _is_full(cells: list[str], width: int) -> bool:
 def _is_preamble(above: list[list[str]], names: list[str], *, gap: bool) -> bool:
     """Say whether rows are comments, details or group names, given a row of names below them."""
     return (
-        all(cells[0].startswith("# ") or cells[0].endswith(":") for cells in above)
+        all(re.match("#.|.*:$", cells[0]) for cells in above)
         or all(sum(map(bool, cells)) < len(names) - (not cells[0]) for cells in above)
         or (len(above) == 1 and len(set(above[0])) < len(above[0]) == len(set(names)))
-        or (gap and len(names) <= 2)
+        or (len(names) == 2 and (gap or all(not cells[0] for cells in above)))
     )
 
 
 def _is_title(above: list[list[str]], names: list[str], body: list[list[str]]) -> bool:
     """Say whether rows are lone cells, above names that the figures below them prove."""
-    lone = all(sum(map(bool, cells)) == 1 for cells in above)
+    lone = all(sum(map(bool, cells)) == 1 or cells[0].startswith("# ") for cells in above)
     return lone and len(names) > 1 and not figures(names) and any(map(figures, body[:1]))
 
 

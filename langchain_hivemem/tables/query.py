@@ -1,28 +1,27 @@
-"""Running a query in a process of its own.
+"""Answering a query: finding the tables that it names, and handing them to the confined process."""
 
-DuckDB's own limits on time and memory are soft, so only a process that can be ended holds them.
-"""
-
-import pickle
-import subprocess
-import sys
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
-from langchain_hivemem.errors import ArgumentError, HiveMemError
-from langchain_hivemem.tables.grid import TableError
+from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.tables import process
+from langchain_hivemem.tables.errors import TableError, refusal
+from langchain_hivemem.tables.formats import unwrapped
+from langchain_hivemem.tables.names import as_typed
+from langchain_hivemem.tables.outline import Outline, Table
+from langchain_hivemem.tables.parsing import parse
 
-OUT_OF_TIME, OUT_OF_MEMORY = 71, 72
 _MAX_QUERY_CHARACTERS = 100_000
-# Not `multiprocessing`, which would run a script that has no `__main__` guard a second time.
-_START = (
-    "import sys; sys.path += sys.argv[1:];from langchain_hivemem.tables.worker import main; main()"
-)
+_MAX_HANDLES = 100
+_NUMBERED = re.compile(r"data(?:_(\d{1,4}))?")
+_TRY_LINES = "Any text can be queried as the table lines (number, text)."
 
 
 @dataclass(frozen=True)
 class Limits:
-    load_seconds: float = 300
     query_seconds: float = 20
     megabytes: int = 2000
     rows: int = 1_000_000
@@ -33,44 +32,110 @@ LIMITS = Limits()
 
 
 @dataclass(frozen=True)
+class TableSource:
+    """An artifact as a query sees it. Each part is asked for only if the query needs it."""
+
+    outline: Callable[[], Outline]
+    table: Callable[[int], process.Content]
+    """Gives the Parquet of the table at a position in the outline."""
+    text: Callable[[], process.Content]
+
+
+@dataclass(frozen=True)
 class Answer:
     columns: list[str]
     rows: list[tuple[Any, ...]]
-    doubts: list[str]
+    doubts: list[str] = field(default_factory=list)
 
 
-def run_query(text: str, query: str) -> Answer:
-    """Answer one SELECT over `text` as the table `data`, or raise `TableError`."""
+@dataclass(frozen=True)
+class View:
+    """What the confined process makes of one file: a table, or lines if there is none."""
+
+    name: str
+    table: Table | None = None
+
+
+def answer_query(
+    query: str, source: TableSource, open_handle: Callable[[str], TableSource]
+) -> Answer:
+    """Answer one SELECT over the tables of `source` and of other handles, or raise `TableError`."""
     if not isinstance(query, str) or not 0 < len(query.strip()) <= _MAX_QUERY_CHARACTERS:
         raise ArgumentError(
             f"query must be one SELECT of at most {_MAX_QUERY_CHARACTERS:,} characters, "
             "such as SELECT count(*) FROM data"
         )
+    query = as_typed(unwrapped(query))
+    allowance = process.Allowance(
+        LIMITS.query_seconds,
+        LIMITS.megabytes,
+        "the query was stopped {}; filter or aggregate sooner, and avoid cross joins",
+    )
+    names: list[str] = process.run("names", (query,), [], allowance)
+    handles = [name for name in names if name.lower().startswith("hive://")]
+    if len(handles) > _MAX_HANDLES:
+        raise refusal(f"a query can name at most {_MAX_HANDLES} handles")
+    others = {handle: open_handle(handle) for handle in handles}
+    own = [name for name in names if name not in others]
+    views, files = _own_views(own, source, is_alone=not others)
+    for handle, other in others.items():
+        views.append(View(handle, _tables(other, f"{handle}: ")[0]))
+        files.append(other.table(0))
+    answer: Answer = process.run("answer", (query, views, LIMITS), files, allowance)
+    return answer
+
+
+def _own_views(
+    names: list[str], source: TableSource, *, is_alone: bool
+) -> tuple[list[View], list[process.Content]]:
+    views, files = [], []
+    if lines := [name for name in names if name.lower() == "lines"]:
+        views.append(View("lines"))
+        files.append(source.text())
+    names = [name for name in names if name not in lines]
+    if not names and (lines or not is_alone):
+        return views, files
+    tables = _tables(source)
+    positions = {name: _position(name, tables) for name in names}
+    if not names or None in positions.values():
+        # Such as SHOW TABLES, or a name that is mistyped, for which DuckDB offers the nearest.
+        positions = {
+            table.label if at and table.label else table.name: at for at, table in enumerate(tables)
+        } | positions
+    for name, position in {name.lower(): (name, at) for name, at in positions.items()}.values():
+        if position is not None:
+            views.append(View(name, tables[position]))
+            files.append(source.table(position))
+    return views, files
+
+
+def _tables(source: TableSource, prefix: str = "") -> list[Table]:
     try:
-        done = subprocess.run(
-            # -P keeps a file in the working folder from being imported in place of a library.
-            [sys.executable, "-P", "-c", _START, *filter(None, sys.path)],
-            input=pickle.dumps((text, query, LIMITS)),
-            capture_output=True,
-            timeout=LIMITS.load_seconds + LIMITS.query_seconds + 10,
-        )
-    except subprocess.TimeoutExpired:
-        raise stopped(OUT_OF_TIME, LIMITS) from None
-    if done.returncode == 1:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise HiveMemError(f"the process that runs SQL could not start: {reason}")
-    if done.returncode:
-        raise stopped(done.returncode, LIMITS)
-    reply: Answer | TableError = pickle.loads(done.stdout)
-    if isinstance(reply, TableError):
-        raise reply
-    return reply
+        tables = source.outline().tables
+    except TableError as error:
+        hint = f". {_TRY_LINES}" if "no table" in str(error) and not prefix else ""
+        raise TableError(f"{prefix}{error}{hint}", discreet=prefix + error.discreet) from None
+    if not tables:
+        raise refusal(f"{prefix}it holds no table. {_TRY_LINES}")
+    return tables
 
 
-def stopped(status: int, limits: Limits) -> TableError:
-    cause = {
-        OUT_OF_TIME: f"at its limit of {limits.query_seconds:g} seconds",
-        OUT_OF_MEMORY: f"at its limit of {limits.megabytes:,} MB of memory",
-    }.get(status, f"by the system (status {status})")
-    message = f"the query was stopped {cause}; filter or aggregate sooner, and avoid cross joins"
-    return TableError(message, discreet=message)
+def _position(name: str, tables: list[Table]) -> int | None:
+    for position, table in enumerate(tables):
+        if table.label and table.label.lower() == name.lower() != "data":
+            return position
+    if numbered := _NUMBERED.fullmatch(name.lower()):
+        position = int(numbered[1] or 1) - 1
+        return position if 0 <= position < len(tables) else None
+    return None
+
+
+def run_query(text: str, query: str) -> Answer:
+    """Answer one SELECT over text that is parsed for it."""
+    parsed = cache(lambda: parse(text, "text/plain"))
+    source = TableSource(lambda: parsed().outline, lambda at: parsed().tables[at], lambda: text)
+
+    def no_other(handle: str) -> TableSource:
+        raise refusal("a query can read only the table data")
+
+    return answer_query(query, source, no_other)

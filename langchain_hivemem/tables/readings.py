@@ -1,21 +1,51 @@
-"""The ways in which a cell's text can be a number, a date or a truth value."""
+"""The ways in which a cell's text can be a number, a date or a truth value.
+
+Each reading says in Python whether a cell fits it, and gives the SQL that converts a column of
+cells that do. Patterns that both use keep to what Python and DuckDB's RE2 have in common.
+"""
 
 import re
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-UNIT = re.compile(r"[$€£¥₹₩₽%]")
-MISSING = re.compile(
-    r"|n/?a|nan|nat|null|none|nil|\\N|[-–—?.]|--|#(?:n/a|div/0!|value!|ref!|num!|name\?|null!)",
-    re.IGNORECASE,
-)
+from langchain_hivemem.tables.names import bound, literal
 
-# A leading zero marks a code, and a plus before many digits a phone number. Both stay text.
-_PLAIN = r"(?:-|\+(?!\d{7}))?(?:0|[1-9]\d{0,%d})"
+PADDING = " \t\r\n\xa0\u202f\ufeff\0\x1a"
+# Unicode's currency signs, then those that are written in letters.
+UNIT = re.compile(
+    "(?:US|AU|CA|NZ|HK|MX|NT|[ACRS])?\\$|[%¢-¥֏؋৲৳૱௹฿៛₠-⃀﷼﹩＄￠￡￥￦円元원]"
+    r"|zł|Kč|Ft|lei|kr\.?|Rs\.?|Rp|RM|руб\.?|грн|лв\.?"
+    "|USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|NZD|INR|BRL|MXN|SEK|NOK|DKK|PLN|CZK|HUF|ZAR|KRW|SGD|HKD"
+)
+MISSING = re.compile(
+    r"(?i)|n/?a|nan|nat|null|none|nil|\\N|[-–—?.]|--|#(?:n/a|div/0!|value!|ref!|num!|name\?|null!)"
+)
+_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
+_WHOLE = r"-?(?:0|[1-9]\d{0,%d})"
+_ISO_DAY = r"[1-9]\d{3}-\d\d-\d\d"
+_ISO_MOMENT = rf"{_ISO_DAY}[T ]{_CLOCK}:[0-5]\d(?:\.\d+)?"
+PLAIN = {
+    "BOOLEAN": "(?i:true|false)",
+    "BIGINT": _WHOLE % 17,
+    "DECIMAL": _WHOLE % 17 + r"(?:\.\d{1,4})?",
+    "HUGEINT": _WHOLE % 37,
+    "DOUBLE": _WHOLE % 37 + r"(?:\.\d+)?(?:[eE][-+]?\d{1,3})?",
+    "DATE": _ISO_DAY,
+    "TIMESTAMP": _ISO_MOMENT,
+    "TIMESTAMPTZ": _ISO_MOMENT + r"(?:Z|[+-](?:0\d|1[0-4]):[0-5]\d)",
+}
+"""The cells of each type as programs write them, which need only a cast. Narrow types are first."""
+TIME_OF_DAY = rf"(?:{_CLOCK}|\b\d:[0-5]\d)(?::[0-5]\d(?:\.\d+)?)?"
+
+_TYPESET, _KEYED = (
+    "０１２３４５６７８９．，－＋（）％−–’\xa0\u202f\u2009",
+    "0123456789.,-+()%--'   ",
+)
+_AS_KEYED = str.maketrans(_TYPESET, _KEYED)
 _ACCOUNTED = re.compile(r"\((.+)\)|(.+)-")
+_SPACED_SIGN = re.compile(r"^([-+]) +")
 # Not the calendar module's names, which follow the locale.
 _MONTH_NAMES = (
     *("january", "february", "march", "april", "may", "june"),
@@ -28,7 +58,7 @@ _MONTHS = {
 }
 _TIME = (
     r"(?:(?:T|,? )(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?P<fraction>\.\d+)?)?"
-    r" ?(?P<half>[AP]M)?(?P<zone>Z|UTC|[+-]\d\d(?::?\d\d)?)?)?"
+    r" ?(?P<half>[AP]M)?(?P<zone>Z|UTC|[+-](?:0\d|1[0-4])(?::?[0-5]\d)?)?)?"
 )
 
 
@@ -36,101 +66,113 @@ _TIME = (
 class Reading:
     """One way to read a whole column."""
 
-    read: Callable[[str], str | None]
-    """Returns a cell as SQL writes it, or None if it cannot be read this way."""
-    type_of: Callable[[str], str]
-    """Returns the narrowest SQL type for what `read` returned."""
-    by_shape: bool = False
-    """Whether cells that differ only in their digits from 1 to 9 are read alike."""
+    type_of: Callable[[str], str | None]
+    """Returns the narrowest SQL type of a cell, or None if it cannot be read this way."""
+    to_sql: Callable[[str], str]
+    """Given the SQL of a cell that fits, returns that of the text which DuckDB can cast."""
 
 
 def _numbers(decimal: str, groups: str) -> Reading:
+    # A leading zero marks a code, and a plus before many digits a phone number. Both stay text.
+    ungrouped = r"(?:-|\+(?!\d{7,}\Z))?(?:0|[1-9]\d{0,37})"
     grouped = rf"[-+]?[1-9]\d{{0,2}}(?P<mark>[{groups}])(?:\d{{2,3}}(?P=mark))*\d{{3}}"
     point = re.escape(decimal)
     pattern = re.compile(
-        rf"(?:{_PLAIN % 37}|{grouped}|[-+]?(?={point}\d))(?:{point}\d+)?(?:e[-+]?\d{{1,3}})?"
-        r"|[-+]?inf(?:inity)?",
+        rf"(?P<whole>{ungrouped}|{grouped}|[-+]?(?={point}\d))(?:{point}(?P<fraction>\d+))?"
+        r"(?P<power>e[-+]?\d{1,3})?|[-+]?inf(?:inity)?",
         re.ASCII | re.IGNORECASE,
     )
-    # Lakhs are grouped by two, but only with commas: 10.20.300 is no number.
-    address = re.compile(r"\.\d\d\.")
-    to_sql = str.maketrans(dict.fromkeys(groups + "+") | {decimal: "."})
 
-    def read(cell: str) -> str | None:
-        if not pattern.fullmatch(cell) and not pattern.fullmatch(cell := _without_currency(cell)):
+    def type_of(cell: str) -> str | None:
+        found = pattern.fullmatch(cell) or pattern.fullmatch(cell := _without_unit(cell))
+        # Lakhs are grouped by two, but only with commas: 10.20.300 is no number.
+        if not found or re.search(r"\.\d\d\.", cell):
             return None
-        return None if address.search(cell) else cell.translate(to_sql)
+        if found["whole"] is None or found["power"]:
+            return "DOUBLE"
+        digits = sum(map(str.isdigit, found["whole"]))
+        if found["fraction"] is None:
+            return "BIGINT" if digits <= 18 else "HUGEINT" if digits <= 38 else "DOUBLE"
+        # Amounts are decimals, so that their sum has no rounding error.
+        return "DECIMAL" if len(found["fraction"]) <= 4 and digits <= 18 else "DOUBLE"
 
-    return Reading(read, _number_type, by_shape=True)
+    def to_sql(cell: str) -> str:
+        keyed = f"translate({cell}, {literal(_TYPESET)}, {literal(_KEYED)})"
+        keyed = f"CASE WHEN strlen({cell}) = length({cell}) THEN {cell} ELSE {keyed} END"
+        bare = f"regexp_replace({keyed}, {literal(f'{UNIT.pattern}|[{groups}+)]')}, '', 'g')"
+        return rf"replace(regexp_replace({bare}, '^\((.*)|^(.*)-$', '-\1\2'), ',', '.')"
+
+    return Reading(type_of, to_sql)
 
 
-def _without_currency(cell: str) -> str:
+def _without_unit(cell: str) -> str:
     """Return a number without its currency, and with its sign as programs write it."""
-    cell = UNIT.sub("", unicodedata.normalize("NFKC", cell)).strip()
-    cell = cell.replace("−", "-").replace("–", "-").replace("’", "'")
+    before, *after = UNIT.split(cell.translate(_AS_KEYED), maxsplit=1)
+    if after and any(map(str.isdigit, before)) and any(map(str.isdigit, after[0])):
+        return cell
+    cell = (before.removeprefix("+") + after[0] if after else before).strip(" ")
     if negative := _ACCOUNTED.fullmatch(cell):
-        return "-" + (negative[1] or negative[2]).strip()
-    return cell
-
-
-def _number_type(number: str) -> str:
-    whole, point, fraction = number.lstrip("-").partition(".")
-    if not (whole + fraction).isdigit():
-        return "DOUBLE"
-    if not point:
-        return "BIGINT" if len(whole) <= 18 else "HUGEINT"
-    # Amounts are decimals, so that their sum has no rounding error.
-    return "DECIMAL" if len(fraction) <= 4 and len(whole) <= 18 else "DOUBLE"
+        return "-" + (negative[1] or negative[2]).strip(" ")
+    return _SPACED_SIGN.sub(r"\1", cell)
 
 
 def _dates(pattern: str) -> Reading:
-    compiled = re.compile(pattern + _TIME, re.ASCII | re.IGNORECASE)
-    return Reading(partial(_read_date, compiled), _date_type)
+    compiled = re.compile(f"(?i)^{pattern}{_TIME}$", re.ASCII)
+    return Reading(partial(_date_type, compiled), partial(_date_sql, compiled))
 
 
-def _read_date(pattern: re.Pattern[str], cell: str) -> str | None:
+def _date_type(pattern: re.Pattern[str], cell: str) -> str | None:
     found = pattern.fullmatch(cell)
     if not found or not (month := _MONTHS.get(found["month"].lower())):
         return None
-    hour = int(found["hour"] or 0)
-    if found["half"]:
-        hour = hour % 12 + 12 * (found["half"].upper() == "PM")
+    clock = (int(found[part] or 0) for part in ("hour", "minute", "second"))
     try:
-        moment = datetime(
-            int(found["year"]),
-            month,
-            int(found["day"]),
-            hour,
-            int(found["minute"] or 0),
-            int(found["second"] or 0),
-        )
+        datetime(int(found["year"]), month, int(found["day"]), *clock)  # type: ignore[arg-type]
     except ValueError:
         return None
-    if not found["hour"]:
-        return moment.date().isoformat()
-    zone = (found["zone"] or "").upper().replace("UTC", "Z")
-    return moment.isoformat() + (found["fraction"] or "") + zone
+    return "TIMESTAMPTZ" if found["zone"] else "TIMESTAMP" if found["hour"] else "DATE"
 
 
-def _date_type(moment: str) -> str:
-    if len(moment) == len("2024-01-31"):
-        return "DATE"
-    return "TIMESTAMPTZ" if moment[19:].strip(".0123456789") else "TIMESTAMP"
+def _date_sql(pattern: re.Pattern[str], cell: str) -> str:
+    months = [name[:3] for name in _MONTH_NAMES]
+    iso = f"""concat(
+        p.year, '-', coalesce(list_position({months}, lower(p.month[:3])), p.month::INT),
+        '-', p.day,
+        CASE WHEN p.hour <> '' THEN concat(
+            ' ', CASE upper(p.half) WHEN '' THEN p.hour::INT
+                WHEN 'AM' THEN p.hour::INT % 12 ELSE p.hour::INT % 12 + 12 END,
+            ':', p.minute, ':', lpad(p.second, 2, '0'), p.fraction,
+            replace(upper(p.zone), 'UTC', 'Z')
+        ) END
+    )"""
+    parts = f"regexp_extract({cell}, {literal(pattern.pattern)}, {list(pattern.groupindex)})"
+    return bound(parts, "p", iso)
 
 
-def _read_truth(cell: str) -> str | None:
-    return cell.lower() if cell.lower() in ("true", "false") else None
-
-
-_YEAR, _DAY = r"(?P<year>\d{4})", r"(?P<day>\d\d?)"
+_YEAR, _MONTH, _DAY = r"(?P<year>\d{4})", r"(?P<month>\d\d?)", r"(?P<day>\d\d?)"
+_NAMED_MONTH = r"(?P<month>[a-z]{3,9})\.?"
 POINT = _numbers(".", ", '")
 COMMA = _numbers(",", ". '")
-TRUTH = Reading(_read_truth, lambda _: "BOOLEAN")
+TRUTH = Reading(lambda cell: "BOOLEAN" if cell.lower() in ("true", "false") else None, str)
 # A year of two digits has no reading: its century would be a guess.
 DATES = (
-    _dates(rf"{_YEAR}([-/.])(?P<month>\d\d?)\2{_DAY}"),
-    _dates(rf"{_DAY}([-/.])(?P<month>\d\d?)\2{_YEAR}"),
-    _dates(rf"(?P<month>\d\d?)([-/.]){_DAY}\2{_YEAR}"),
-    _dates(rf"{_DAY}\.?[- ](?P<month>[a-z]{{3,9}})\.?[- ]{_YEAR}"),
-    _dates(rf"(?P<month>[a-z]{{3,9}})\.? {_DAY},? {_YEAR}"),
+    _dates(f"{_YEAR}[-/.]{_MONTH}[-/.]{_DAY}"),
+    _dates(f"{_DAY}[-/.]{_MONTH}[-/.]{_YEAR}"),
+    _dates(f"{_MONTH}[-/.]{_DAY}[-/.]{_YEAR}"),
+    _dates(rf"{_DAY}\.?[- ]{_NAMED_MONTH}[- ]{_YEAR}"),
+    _dates(f"{_NAMED_MONTH} {_DAY},? {_YEAR}"),
 )
+
+
+def to_number_macro() -> str:
+    """Return the SQL that defines `to_number`, which notes advise for numbers in a text column.
+
+    It gives NULL for a cell whose other mark does not group thousands, as in `2,5` or `1.2.3`.
+    """
+
+    def number(reading: Reading, groups: str) -> str:
+        misgrouped = literal(rf"\d[{groups}](?:\d|\d{{4,}})(?:\D|$)|\d[{groups}]\d\d(?:[^\d,]|$)")
+        return f"CASE WHEN NOT regexp_matches(cell, {misgrouped}) THEN {reading.to_sql('cell')} END"
+
+    text = f"CASE mark WHEN '.' THEN {number(POINT, ', ')} WHEN ',' THEN {number(COMMA, '. ')} END"
+    return f"CREATE MACRO to_number(cell, mark := '.') AS TRY_CAST({text} AS DECIMAL(38,10))"

@@ -1,38 +1,47 @@
-"""Finding the rows in JSON or JSON Lines. They are parsed one at a time, to bound memory."""
+"""The table in JSON or JSON Lines. Python finds where the rows are, and DuckDB reads them."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from langchain_hivemem.tables.grid import (
-    Batch,
-    Grid,
-    Number,
-    TableError,
-    check_width,
-    excerpt,
-)
+import duckdb
+
+from langchain_hivemem.conventions.text import printable
+from langchain_hivemem.tables.conversion import RawColumn, write_table
+from langchain_hivemem.tables.errors import TableError, excerpt
+from langchain_hivemem.tables.formats import has_json_lines as has_json_lines
+from langchain_hivemem.tables.formats import starts_as_json as starts_as_json
+from langchain_hivemem.tables.names import MAX_COLUMNS, check_width
+from langchain_hivemem.tables.nesting import NestedSurvey, Number, members, see_objects
+from langchain_hivemem.tables.outline import Table
+from langchain_hivemem.tables.workspace import PIECE, Workspace, mapped, path_sql
 
 _MAX_DEPTH = 3
-_BATCH_CHARACTERS = 300_000
+_MAX_WRAPPER_ITEMS = 4
+_SAMPLE_BYTES = 300_000
+_SAMPLE_ROWS = 500
+_ROW_BYTES = 2_000_000
+_BESIDE_CHARACTERS = 300
 _ONE_ROW = "The whole object is one row; unnest(column) turns a list in it into rows."
-_DECODER = json.JSONDecoder(
-    parse_float=Number, parse_int=Number, parse_constant=Number, strict=False
-)
-_SPACE = re.compile(r"(?:[\s\ufeff]|//[^\r\n]*)*+")
-# A log's "[12:00] started" and a template's "{name}" do not pass.
-_START = re.compile(
-    _SPACE.pattern + r'(?:\{\s*(?:"[^"\n]*"\s*:|\})|\[\s*[\[{"\]]'
-    r"|\[\s*(?:-?\d[\d.eE+-]*|true|false|null)\s*(?:,|\]\s*\Z))"
-)
+_TOO_DEEP = "It is nested too deeply"
+_PAGING = re.compile(r"more|next|cursor|page|total|count|offset|token|trunc|incomplete", re.I)
+_DECODER = json.JSONDecoder(strict=False)
+_AS_WRITTEN = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number)
+_SPACE = re.compile(r"(?:\s|\xef\xbb\xbf|//[^\r\n]*)*+", re.ASCII)
+_LIST_OF_OBJECTS = re.compile(r"\[(?:\s|null\s*,)*+\{")
+# A list with up to eight levels in it. This passes over one much faster than a decoder does.
+_TOKEN = r'[^"\[\]{}]++|"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_LIST = re.compile(rf"[\[{{](?:{_TOKEN}|" * 8 + "(?!)" + r")*+[\]}]" * 8)
 
 
 class _Cursor:
+    """A position in JSON whose characters are its bytes, so that offsets are those in the file."""
+
     def __init__(self, text: str, position: int = 0) -> None:
         self.text, self.position = text, position
 
@@ -46,15 +55,27 @@ class _Cursor:
         self.position += found
         return found
 
+    def skip(self) -> None:
+        if self.peek() == "[" and (found := _LIST.match(self.text, self.position)):
+            self.position = found.end()
+        elif self.peek() == "[" and _LIST_OF_OBJECTS.match(self.text, self.position):
+            for _ in self.entries():
+                self.value()
+        else:
+            self.value()
+
     def value(self) -> Any:
         self.peek()
+        start = self.position
         try:
-            value, self.position = _DECODER.raw_decode(self.text, self.position)
+            value, self.position = _DECODER.raw_decode(self.text, start)
+            if (written := self.text[start : self.position]).isascii():
+                return value
+            return _DECODER.decode(written.encode("latin-1").decode(errors="replace"))
         except json.JSONDecodeError as error:
             raise self._error(error.msg, error.pos) from None
         except RecursionError:
-            raise self._error("It is nested too deeply", self.position) from None
-        return value
+            raise self._error(_TOO_DEEP, start) from None
 
     def entries(self) -> Iterator[str]:
         """Enter an array or an object. Stop at each value, for the caller to read, with its key."""
@@ -73,88 +94,170 @@ class _Cursor:
         return TableError(f"it is not valid JSON. {where}")
 
 
-@dataclass(frozen=True)
-class _List:
-    path: str
-    start: int
-    length: int
+@dataclass
+class _Wrapper:
+    """What is in JSON such as `{"items": [...], "has_more": true}`, by each value's path."""
+
+    lists: list[tuple[str, range]] = field(default_factory=list)
+    scalars: dict[str, Any] = field(default_factory=dict)
+
+    def scan(self, cursor: _Cursor, path: tuple[str, ...] = ()) -> None:
+        opener, start = cursor.peek(), cursor.position
+        if opener == "{" and len(path) < _MAX_DEPTH:
+            for key in cursor.entries():
+                self.scan(cursor, (*path, key))
+        elif opener in ("{", "["):
+            cursor.skip()
+            if _LIST_OF_OBJECTS.match(cursor.text, start):
+                self.lists.append((".".join(path), range(start, cursor.position)))
+        else:
+            self.scalars[".".join(path)] = cursor.value()
+
+    def beside(self) -> str | None:
+        shown: list[str] = []
+        for key in sorted(self.scalars, key=lambda key: not _PAGING.search(key))[:50]:
+            one = f"{key}: {json.dumps(self.scalars[key], ensure_ascii=False)}"
+            # Half of a cursor is of no use, so a value that does not fit is only named.
+            for form in (one, f"{key}: …"):
+                if len(", ".join([*shown, form])) <= _BESIDE_CHARACTERS:
+                    shown.append(form)
+                    break
+        return printable(", ".join(shown)) or None
 
 
-def starts_as_json(text: str) -> bool:
-    return bool(_START.match(text))
+def read_records(workspace: Workspace) -> Table:
+    with mapped(workspace.source) as data:
+        start = str(data[:_SAMPLE_BYTES], "latin-1")
+    if has_json_lines(start):
+        return _read(workspace, workspace.source, "newline_delimited", _lines)
+    if _Cursor(start).peek() == "[" and not _may_wrap(start):
+        return _read(workspace, workspace.source, "array", _top_level_rows)
+    wrapper, cursor = _Wrapper(), _cursor(workspace)
+    is_object = cursor.peek() == "{"
+    if is_object:
+        wrapper.scan(cursor)
+    else:
+        for _ in islice(cursor.entries(), _MAX_WRAPPER_ITEMS + 1):
+            wrapper.scan(cursor)
+    is_whole = not cursor.peek()
+    del cursor  # It holds a copy of the content.
+    lists = sorted(wrapper.lists, key=lambda found: -len(found[1]))
+    if is_whole and lists and len(lists[0][1]) >= 5 * sum(len(other) for _, other in lists[1:]):
+        path, span = lists[0]
+        with mapped(workspace.source) as data, workspace.rewritten.open("wb") as target:
+            target.writelines(data[at : min(at + PIECE, span.stop)] for at in span[::PIECE])
+        table = _read(workspace, workspace.rewritten, "array", _items, span.start)
+        note = f"The rows are the items of {excerpt(path) if path else 'the inner list'}."
+        table = replace(table, beside=wrapper.beside())
+        return replace(table, row_doubts=[note]) if lists[1:] else replace(table, layout=note)
+    if not is_whole or not is_object:
+        return _read_rewritten(workspace, _top_level_rows)
+    if _is_keyed(start):
+        table = _read_rewritten(workspace, _keyed_rows)
+        return replace(table, layout="The rows are the object's values, each with its key.")
+    table = _read_rewritten(workspace, _lines)
+    has_list = any("[]" in column.type for column in table.columns.values())
+    return replace(table, is_one_object=True, row_doubts=[_ONE_ROW] * has_list)
 
 
-def has_json_lines(text: str) -> bool:
-    """Say whether text that starts as JSON has a whole value on its first line, and more below."""
-    return bool(re.match(r"\s*[\[{][^\r\n]*[\]}][ \t]*[\r\n]\s*[\[{]", text))
+def _cursor(workspace: Workspace, position: int = 0) -> _Cursor:
+    with mapped(workspace.source) as data:
+        return _Cursor(str(data, "latin-1"), position)
 
 
-def read_records(text: str) -> Grid:
-    cursor, whole = _Cursor(text), Grid(partial(_batches, text, 0, _top_level_rows))
-    if cursor.peek() == "[":
-        return whole
-    lists = sorted(_lists(cursor, ()), key=lambda found: -found.length)
-    if cursor.peek():
-        return whole
-    if lists and lists[0].length >= 5 * sum(other.length for other in lists[1:]):
-        items = partial(_batches, text, lists[0].start, _items)
-        note = f"The rows are the items of {excerpt(lists[0].path)}."
-        return Grid(items, doubts={"rows": note}) if lists[1:] else Grid(items, layout=note)
-    if _is_keyed(text):
-        keyed = partial(_batches, text, 0, _keyed_rows)
-        return Grid(keyed, layout="The rows are the object's values, each with its key.")
-    return replace(whole, is_one_object=True, doubts={"rows": _ONE_ROW} if "[" in text else {})
+def _read(
+    workspace: Workspace,
+    file: Path,
+    form: str,
+    rows: Callable[[_Cursor], Iterator[Any]],
+    position: int = 0,
+) -> Table:
+    """Have DuckDB read a file as it is. If it cannot, the rewrite mends the fault or names it."""
+    with suppress(duckdb.InvalidInputException):
+        return _typed(workspace, file, form, _ROW_BYTES)
+    return _read_rewritten(workspace, rows, position)
 
 
-def _batches(
-    text: str, start: int, rows: Callable[[_Cursor], Iterator[Any]]
-) -> Iterator[tuple[int, Batch]]:
-    cursor = _Cursor(text, start)
-    records: list[dict[str, Any]] = []
-    full_at = start + _BATCH_CHARACTERS
-    for row in rows(cursor):
-        records.append(row if isinstance(row, dict) else {"value": row})
-        if cursor.position > full_at:
-            yield _by_column(records)
-            records, full_at = [], cursor.position + _BATCH_CHARACTERS
-    yield _by_column(records)
+def _read_rewritten(
+    workspace: Workspace, rows: Callable[[_Cursor], Iterator[Any]], position: int = 0
+) -> Table:
+    longest = _ROW_BYTES
+    with workspace.rewritten.open("wb") as target:
+        for row in rows(_cursor(workspace, position)):
+            line = json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n"
+            longest = max(longest, target.write(line))
+    return _typed(workspace, workspace.rewritten, "newline_delimited", longest)
 
 
-def _by_column(records: list[dict[str, Any]]) -> tuple[int, Batch]:
-    keys = dict.fromkeys(key for record in records for key in record)
-    check_width(len(keys))
-    return len(records), {key: [record.get(key) for record in records] for key in keys}
+def _typed(workspace: Workspace, file: Path, form: str, row_bytes: int) -> Table:
+    records = f"""(
+        SELECT CASE WHEN json::VARCHAR ^@ '{{' THEN json ELSE json_object('value', json) END
+            AS record
+        FROM read_json_objects(
+            {path_sql(file)}, format = '{form}', compression = 'uncompressed',
+            maximum_object_size = {row_bytes}
+        )
+    )"""
+    fields: dict[str, NestedSurvey] = {}
+    surveyed = _see(workspace, fields, f"FROM {records} LIMIT {_SAMPLE_ROWS}") < _SAMPLE_ROWS
+    if not surveyed:
+        # One record of each structure shows every key, and every kind of value under it.
+        by_structure = "GROUP BY json_structure(record) ORDER BY 1"
+        _see(workspace, fields, f"SELECT min(record::VARCHAR) FROM {records} {by_structure}")
+    texts, cells = members(fields, "record", "texts")
+    columns = [RawColumn(key, cell, fields[key]) for key, cell in zip(fields, cells, strict=True)]
+    rows = f"(SELECT record, {texts} AS texts FROM {records})"
+    return write_table(workspace, rows, columns, None, surveyed=surveyed)
 
 
-def _lists(cursor: _Cursor, path: tuple[str, ...]) -> Iterator[_List]:
-    """Pass over a value, giving the lists of objects in it, as in `{"items": [...]}`."""
-    opener, start = cursor.peek(), cursor.position
-    if opener == "{" and len(path) < _MAX_DEPTH:
-        for key in cursor.entries():
-            yield from _lists(cursor, (*path, key))
-    elif opener != "[":
-        cursor.value()
-    elif sum(isinstance(item, dict) for item in _items(cursor)):
-        yield _List(".".join(path), start, cursor.position - start)
+def _see(workspace: Workspace, fields: dict[str, NestedSurvey], query: str) -> int:
+    """Survey the records that a query gives, and count them."""
+    found, count = workspace.connection.execute(query), 0
+    while batch := found.fetchmany(_SAMPLE_ROWS):
+        try:
+            records = [_AS_WRITTEN.decode(record) for (record,) in batch]
+        except json.JSONDecodeError:  # DuckDB takes more for JSON than Python does.
+            raise duckdb.InvalidInputException from None
+        except RecursionError:
+            raise TableError(f"it is not valid JSON. {_TOO_DEEP}") from None
+        see_objects(fields, records, 0, MAX_COLUMNS)
+        check_width(len(fields))
+        count += len(batch)
+    return count
 
 
 def _items(cursor: _Cursor) -> Iterator[Any]:
     return (cursor.value() for _ in cursor.entries())
 
 
-def _top_level_rows(cursor: _Cursor) -> Iterator[Any]:
-    if cursor.peek() == "[" and not has_json_lines(cursor.text):
-        yield from _items(cursor)
+def _lines(cursor: _Cursor) -> Iterator[Any]:
     while cursor.peek():
         yield cursor.value()
         cursor.take(",")
 
 
-def _is_keyed(text: str) -> bool:
+def _top_level_rows(cursor: _Cursor) -> Iterator[Any]:
+    if cursor.peek() == "[":
+        yield from _items(cursor)
+    yield from _lines(cursor)
+
+
+def _may_wrap(start: str) -> bool:
+    """Say whether a list's first items hold a list of records, as `[{"page": 1}, [...]]` does."""
+    cursor = _Cursor(start)
+    with suppress(TableError):  # The sample may end inside a value.
+        for _ in islice(cursor.entries(), _MAX_WRAPPER_ITEMS):
+            if cursor.peek() and _LIST_OF_OBJECTS.match(start, cursor.position):
+                return True
+            cursor.skip()
+    return False
+
+
+def _is_keyed(start: str) -> bool:
     """Say whether an object maps ids to records, as `{"a1": {...}, "a2": {...}}` does."""
     values: list[Any] = []
     with suppress(TableError):  # The sample may end inside a value.
-        values.extend(islice(_items(_Cursor(text[:_BATCH_CHARACTERS])), 20))
+        values.extend(islice(_items(_Cursor(start)), 20))
     if len(values) < 2 or not all(isinstance(value, dict) for value in values):
         return False
     return bool(set(values[0]).intersection(*values))

@@ -1,31 +1,33 @@
 """Deciding a column's type from every one of its cells.
 
-A column that can be read in two ways stays text, and a note says why.
+Python sees a sample. Of the other cells, DuckDB passes over those that could not change the
+decision, and hands over one of each form. A column that can be read in two ways stays text, and a
+note says why.
 """
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from langchain_hivemem.tables.columns import Column, cell_text, quoted
-from langchain_hivemem.tables.grid import distinct_names, excerpt
+from langchain_hivemem.tables.errors import excerpt
+from langchain_hivemem.tables.names import literal
+from langchain_hivemem.tables.outline import Column
 from langchain_hivemem.tables.readings import (
     COMMA,
     DATES,
     MISSING,
+    PADDING,
+    PLAIN,
     POINT,
+    TIME_OF_DAY,
     TRUTH,
     UNIT,
     Reading,
 )
 
-_MAX_FIELDS = 100
-_MAX_DEPTH = 6
-_NARROW_TO_WIDE = (
-    *("BOOLEAN", "BIGINT", "DECIMAL", "HUGEINT", "DOUBLE"),
-    *("DATE", "TIMESTAMP", "TIMESTAMPTZ"),
-)
+UNSURVEYED = "a cell has not been surveyed"
+_STORED_AS = {"DECIMAL": "DECIMAL(38,4)", "HUGEINT": "DECIMAL(38,0)"}  # Parquet has no HUGEINT.
+_ANY_PLAIN = re.compile("|".join(PLAIN.values()), re.ASCII)
 _SHAPE = str.maketrans("23456789", "11111111")
 _FIGURE = re.compile(r"\W{0,3}\d[\d., ]{0,30}(?:\W{0,2}| ?[^\W\d]{1,4})")
 _DATE_NAME = re.compile(r"(?<![a-z])(?:date|day|datum)(?![a-z])", re.IGNORECASE)
@@ -35,173 +37,242 @@ _ADDRESS = re.compile(r"(?:(?:25[0-5]|2[0-4]\d|1?\d?\d)(?:\.(?!\Z)|\Z)){4}")
 _CODE = re.compile(rf"[0+][\d ]+|\d+\.\d\d?\.\d{{1,3}}|{_ADDRESS.pattern}")
 _PADDED = re.compile(r" \S.{0,60}|.{0,60}\S ")
 _SHORT_DATE = re.compile(r"\d\d?([-/.])\w{1,3}\1\d\d(?: .*)?")
+_EITHER_MARK = "to_number({0}) takes a point for the decimal mark, and to_number({0}, ',') a comma"
+
+
+@dataclass(frozen=True)
+class Style:
+    """What the rest of a table says about how its cells are written."""
+
+    separator: str | None
+    """None for JSON."""
+    proven_marks: frozenset[Reading] = frozenset()
+    checked: bool = False
+    """Whether the conversion is to fail at any cell that the survey would have to see."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    column: Column
+    sql: str
 
 
 class Survey:
-    """What has been seen of a column so far."""
+    """What has been seen of a column of text so far."""
 
-    def __init__(self, depth: int = 0) -> None:
-        self._depth = depth
-        self._kinds: set[type] = set()
+    def __init__(self) -> None:
+        self.is_empty = True
         self._types: dict[Reading, set[str]] = {
             reading: set() for reading in (POINT, COMMA, TRUTH, *DATES)
         }
+        self._marks = {POINT, COMMA}  # Those that fit its numbers, whatever else it holds.
+        self._has_numbers = self._has_unmarked = self._has_round = self._mostly_figures = False
+        self._is_plain = True
         self._units: set[str] = set()
         self._example: str | None = None
-        self.disputed: str | None = None
+        self._disputed: str | None = None
         self._missing: str | None = None
         self._misfit: str | None = None
-        self._mostly_figures = False
         self._padded: str | None = None
-        self._item: Survey | None = None
-        self._fields: dict[str, Survey] = {}
 
-    def see(self, cells: Sequence[Any]) -> None:
-        self._kinds |= set(map(type, cells)) - {type(None)}
-        if not self._kinds & {list, dict}:
-            distinct = set(cells) - {None}
-            self._see_texts(set(map(cell_text, distinct)) if bool in self._kinds else distinct)
-        elif self._kinds == {list} and self._depth < _MAX_DEPTH:
-            self._item = self._item or Survey(self._depth + 1)
-            self._item.see([item for cell in cells if cell for item in cell])
-        elif self._kinds == {dict} and self._depth < _MAX_DEPTH:
-            self._see_objects([cell for cell in cells if cell])
+    def see(self, written: Iterable[str | None]) -> None:
+        raw = {cell for cell in written if cell is not None}
+        cells = {cell.strip(PADDING) for cell in raw}
+        self.is_empty = self.is_empty and not any(cells)
+        self._padded = self._padded or min(filter(_PADDED.fullmatch, raw - cells), default=None)
+        if not self._is_open():
+            return
+        self._is_plain = self._is_plain and all(map(_ANY_PLAIN.fullmatch, raw))
+        missing = set(filter(MISSING.fullmatch, cells))
+        self._missing = self._missing or max(missing, default=None)
+        if cells := cells - missing:
+            self._see_values(cells)
+
+    def unsettled(self, cell: str, surveys: "list[Survey]") -> list[str]:
+        """Return the SQL of a list that holds `cell` if it has to be seen, with its form.
+
+        The survey adds itself to `surveys`, and the list names it by its position there.
+        """
+        if not self._is_open():
+            return []
+        # Numbers that differ only in their digits from 1 to 9 are read alike. Days are not.
+        form = f"translate({cell}, '23456789', '11111111')"
+        if self._types.keys() & DATES:
+            form = f"regexp_replace({cell}, {literal(TIME_OF_DAY)}, 'T')"
+        surveys.append(self)
+        entry = f"{{survey: {len(surveys) - 1}, form: {form}, cell: {cell}}}"
+        return [f"CASE WHEN NOT ({self._settled(cell)}) THEN [{entry}] END"]
 
     def decimal_mark(self) -> Reading | None:
         """Return the reading of numbers that this column proves, if it proves one."""
         fitting = self._types.keys() & {POINT, COMMA}
         return fitting.pop() if len(fitting) == 1 else None
 
-    def decide(self, name: str, decimal_mark: Reading | None, *, from_json: bool) -> Column:
-        if self._kinds & {list, dict}:
-            return self._nested(name)
-        column = self._scalar(decimal_mark, from_json=from_json)
-        if column.type == "VARCHAR" and self._padded and not column.doubt:
-            return replace(column, doubt=f"has spaces around values, as in {excerpt(self._padded)}")
-        if (
-            column.type == "BIGINT"
-            and _DATE_NAME.search(name)
-            and _SERIAL.fullmatch(self._example or "")
-        ):
-            return replace(column, doubt="may count days from 1899-12-30, as spreadsheets do")
-        return column
+    def decide(self, name: str, cell: str, style: Style, *, in_quotes: bool = False) -> Conversion:
+        """Return the column that a query types as `name`, and the SQL that makes it of `cell`."""
+        reading, doubt = self._reading(name, style, in_quotes)
+        if reading:
+            decided = self._typed(name, cell, reading, doubt)
+        else:
+            doubt = doubt and f"is text, because {doubt}"
+            if self._padded and not doubt and not style.separator:
+                doubt = f"has spaces around values, as in {excerpt(self._padded)}"
+            decided = Conversion(Column("VARCHAR", doubt), _text(cell, trim=bool(style.separator)))
+        if not (style.checked and self._is_open()):
+            return decided
+        settled, failure = self._settled(cell), f"error('{UNSURVEYED}')"
+        return replace(decided, sql=f"CASE WHEN {settled} THEN {decided.sql} ELSE {failure} END")
 
-    def _scalar(self, decimal_mark: Reading | None, *, from_json: bool) -> Column:
-        if self._example is None:
-            return Column("VARCHAR")
-        example, fitting = excerpt(self._example), list(self._types)
-        if from_json and self._kinds == {str} and not self._types.keys() & set(DATES):
-            quoted = POINT in fitting or COMMA in fitting
-            return _as_text(f"its numbers are in quotes, as {example}; cast it" if quoted else None)
-        if fitting == [POINT, COMMA]:
-            if self.disputed and not decimal_mark:
-                return _as_text(
-                    f"{excerpt(self.disputed)} may have a decimal mark or a thousands mark; "
-                    "replace() the mark and cast it"
-                )
-            fitting = [decimal_mark or POINT]
-        if len(fitting) > 1:
-            return _as_text(f"{example} may be day first or month first; use strptime()")
-        if not fitting or len(self._units) > 1:
-            return _as_text(self._why_unreadable())
-        return self._typed(fitting[0])
+    def _is_open(self) -> bool:
+        return bool(self._types) or self._mostly_figures
 
-    def _see_objects(self, objects: list[dict[str, Any]]) -> None:
-        for key in dict.fromkeys(key for cell in objects for key in cell):
-            if len(self._fields) > _MAX_FIELDS:
-                return
-            if key not in self._fields:
-                self._fields[key] = Survey(self._depth + 1)
-            self._fields[key].see([cell.get(key) for cell in objects])
+    def _settled(self, cell: str) -> str:
+        """Return the SQL that says whether a cell would leave the survey as it is."""
+        reading = next(iter(self._types), POINT)
+        if self._example is None or reading in DATES[1:]:
+            return f"{cell} IS NULL"
+        kind = self._widest(reading) if self._types else "DOUBLE"
+        if reading in (POINT, COMMA) and self._marks != {POINT}:
+            kind = "BIGINT"  # A point would be news.
+        fits = f"regexp_full_match({cell}, '{PLAIN[kind]}')"
+        if reading in DATES:
+            fits += f" AND TRY_CAST({cell} AS {kind}) IS NOT NULL"
+        return f"{cell} IS NULL OR {fits}"
 
-    def _see_texts(self, cells: set[str]) -> None:
-        stripped = set(map(str.strip, cells))
-        self._padded = self._padded or min(
-            filter(_PADDED.fullmatch, cells - stripped), default=None
-        )
-        if self._types:
-            self._see_scalars(stripped)
-
-    def _see_scalars(self, cells: set[str]) -> None:
-        missing = set(filter(MISSING.fullmatch, cells))
-        self._missing = self._missing or max(missing, default=None)
-        if not (cells := cells - missing):
-            return
+    def _see_values(self, cells: set[str]) -> None:
         earlier, self._example = self._example, self._example or min(cells)
         if earlier is None and all(map(_ADDRESS.fullmatch, cells)):
             # 192.168.100.200 would pass for a number with points between its thousands.
             self._types, self._misfit = {}, self._example
             return
-        joined = "\n".join(cells)
-        shapes = set(joined.translate(_SHAPE).split("\n"))
-        by_shape = shapes if joined.count("\n") < len(cells) else cells
+        shapes = {cell.translate(_SHAPE): cell for cell in sorted(cells, reverse=True)}.values()
         before = list(self._types)
         for reading in before:
-            self._try(reading, by_shape if reading.by_shape else cells)
-        self._units.update(UNIT.findall("".join(shapes)))
-        if not self._types:
+            self._try(reading, cells if reading in DATES else shapes)
+        if before and not self._types:
             self._find_misfit(before, cells, fitted_before=earlier is not None)
-        elif self._types.keys() == {POINT, COMMA} and any(map(_is_disputed, shapes)):
-            self.disputed = self.disputed or min(filter(_is_disputed, cells))
+        if POINT in self._types or COMMA in self._types or self._mostly_figures:
+            self._see_numbers(sorted(shapes))
 
     def _try(self, reading: Reading, cells: Iterable[str]) -> None:
         for cell in cells:
-            if (value := reading.read(cell)) is None:
+            if (kind := reading.type_of(cell)) is None:
                 del self._types[reading]
                 return
-            self._types[reading].add(reading.type_of(value))
+            self._types[reading].add(kind)
+
+    def _see_numbers(self, cells: list[str]) -> None:
+        for cell in cells:
+            if not (marks := {mark for mark in (POINT, COMMA) if mark.type_of(cell)}):
+                continue
+            self._has_numbers = True
+            self._marks &= marks
+            self._units.update(UNIT.findall(cell))
+            if len(marks) == 2 and re.search(r"\d[.,]\d", cell):
+                self._disputed = self._disputed or cell
+                self._has_round = self._has_round or bool(re.search(r"\.\d\d0", cell))
+            elif len(marks) == 2:
+                self._has_unmarked = True
 
     def _find_misfit(
         self, readings: list[Reading], cells: set[str], *, fitted_before: bool
     ) -> None:
         misfits = min(
-            ([cell for cell in cells if reading.read(cell) is None] for reading in readings),
+            ([cell for cell in cells if reading.type_of(cell) is None] for reading in readings),
             key=len,
         )
         self._misfit = min(misfits)
         figures = max(len(cells) - len(misfits), sum(map(bool, map(_FIGURE.fullmatch, cells))))
         self._mostly_figures = fitted_before or figures * 2 >= len(cells)
 
-    def _why_unreadable(self) -> str | None:
-        if self._misfit is None:
-            return f"it mixes the units {' and '.join(sorted(self._units))}"
-        if _SHORT_DATE.fullmatch(self._misfit):
-            return f"{excerpt(self._misfit)} fits several dates; use strptime()"
-        if not self._mostly_figures or _CODE.fullmatch(self._misfit):
-            return None
-        return f"{excerpt(self._misfit)} is not a plain number or date; use TRY_CAST"
+    def _reading(
+        self, name: str, style: Style, in_quotes: bool
+    ) -> tuple[Reading | None, str | None]:
+        """Return how to read the cells and any doubt of it, or None and why they stay text."""
+        if self._example is None:
+            return None, None
+        example, fitting = excerpt(self._example), list(self._types)
+        if in_quotes and not self._types.keys() & DATES:
+            if self._types.keys() & {POINT, COMMA}:
+                return None, f"its numbers are in quotes, as {example}; {self._advice(name)}"
+            return None, None
+        if fitting and len(self._units) > 1:
+            return None, self._advice(name)
+        if fitting == [POINT, COMMA]:
+            return self._disputed_reading(name, style) if self._disputed else (POINT, None)
+        if len(fitting) > 1:
+            return None, f"{example} may be day first or month first; use strptime()"
+        if fitting:
+            return fitting[0], None
+        misfit = self._misfit or ""
+        if _SHORT_DATE.fullmatch(misfit):
+            return None, f"{excerpt(misfit)} fits several dates; use strptime()"
+        if not self._mostly_figures or _CODE.fullmatch(misfit):
+            return None, None
+        return None, f"{excerpt(misfit)} is not a plain number or date; {self._advice(name)}"
 
-    def _typed(self, reading: Reading) -> Column:
+    def _disputed_reading(self, name: str, style: Style) -> tuple[Reading | None, str | None]:
+        """Read a column such as `1.234`, `5.678`, which cannot tell by itself what its mark is."""
+        disputed = self._disputed or ""
+        if not style.separator:
+            return POINT, None
+        if len(style.proven_marks) == 1:
+            return next(iter(style.proven_marks)), None
+        shown = excerpt(disputed)
+        # Semicolons are what spreadsheets write where a point groups thousands.
+        if style.proven_marks or style.separator == ";" or "," in disputed:
+            why = f"{shown} may have a decimal mark or a thousands mark"
+            return None, f"{why}; {_EITHER_MARK.format(name)}"
+        # Whatever writes 1.2 as 1.200 also writes 950 as 950.000.
+        if self._has_unmarked and self._has_round and style.separator != ",":
+            return COMMA, f"is read with the point in {shown} as a thousands mark"
+        if self._has_unmarked or style.separator != ",":
+            return POINT, f"is read with the point in {shown} as a decimal mark, not for thousands"
+        return POINT, None
+
+    def _advice(self, name: str) -> str:
+        """Say how to get at the values of a column that stays text."""
+        if len(self._units) > 1:
+            return f"it mixes the units {' and '.join(sorted(self._units))}"
+        if not self._has_numbers:
+            return "use regexp_extract() or try_strptime()"
+        if not self._marks:
+            return "it mixes decimal points and decimal commas"
+        if len(self._marks) == 2 and self._disputed:
+            return _EITHER_MARK.format(name)
+        call = f"to_number({name})" if POINT in self._marks else f"to_number({name}, ',')"
+        return f"{call} gives its numbers, and NULL for the rest"
+
+    def _widest(self, reading: Reading) -> str:
         types = self._types[reading]
-        widest = max(types, key=_NARROW_TO_WIDE.index)
-        if {"DECIMAL", "HUGEINT"} <= types:
-            widest = "DOUBLE"
+        return "DOUBLE" if {"DECIMAL", "HUGEINT"} <= types else max(types, key=list(PLAIN).index)
+
+    def _typed(self, name: str, cell: str, reading: Reading, doubt: str | None) -> Conversion:
+        kind = self._widest(reading)
         remarks = [f"is read without its {unit}" for unit in self._units - {"%"}]
         if self._missing:
             remarks.append(f"has NULL for {excerpt(self._missing)}")
-        doubt = "is read without its %, so 5% is 5" if "%" in self._units else None
-        sql_type = "DECIMAL(38,4)" if widest == "DECIMAL" else widest
-        return Column(sql_type, reading, doubt, " and ".join(remarks) or None)
-
-    def _nested(self, name: str) -> Column:
-        if self._kinds == {list} and self._item:
-            item = self._item.decide(name, POINT, from_json=True)
-            return Column(f"{item.type}[]", item=item, doubt=item.doubt)
-        if self._kinds != {dict} or not 0 < len(self._fields) <= _MAX_FIELDS:
-            return Column("JSON")
-        names = distinct_names(list(self._fields))
-        fields = {
-            key: (name, survey.decide(name, POINT, from_json=True))
-            for name, (key, survey) in zip(names, self._fields.items(), strict=True)
-        }
-        listed = ", ".join(f"{quoted(name)} {column.type}" for name, column in fields.values())
-        doubts = (f"has a field {name} that {c.doubt}" for name, c in fields.values() if c.doubt)
-        return Column(f"STRUCT({listed})", fields=fields, doubt=next(doubts, None))
+        if "%" in self._units:
+            doubt = " and ".join(filter(None, [doubt, "is read without its %, so 5% is 5"]))
+        if kind == "BIGINT" and _DATE_NAME.search(name) and _SERIAL.fullmatch(self._example or ""):
+            doubt = doubt or "may count days from 1899-12-30, as spreadsheets do"
+        if not self._is_plain or reading is COMMA:
+            plain = PLAIN["BIGINT" if reading is COMMA else kind]
+            trimmed = f"trim({cell}, {literal(PADDING)})"
+            cell = f"""CASE WHEN regexp_full_match({cell}, '{plain}') THEN {cell}
+                WHEN NOT regexp_full_match({trimmed}, {literal(MISSING.pattern)})
+                THEN {reading.to_sql(trimmed)} END"""
+        stored = _STORED_AS.get(kind, kind)
+        column = Column(kind if kind == "HUGEINT" else stored, doubt, " and ".join(remarks) or None)
+        return Conversion(column, f"CAST({cell} AS {stored})")
 
 
-def _as_text(reason: str | None) -> Column:
-    return Column("VARCHAR", doubt=reason and f"is text, because {reason}")
-
-
-def _is_disputed(cell: str) -> bool:
-    return POINT.read(cell) != COMMA.read(cell)
+def _text(cell: str, *, trim: bool) -> str:
+    """Return the SQL of a text cell as `as_typed` gives it. Most need nothing done to them."""
+    untidy, tidied = f"strlen({cell}) <> length({cell})", cell
+    if trim:
+        untidy += f" OR {cell} < '!' OR {cell}[-1] < '!'"
+        tidied = f"nullif(trim({cell}, {literal(PADDING)}), '')"
+    return (
+        f"CASE WHEN {untidy} THEN replace(nfc_normalize({tidied}), chr(160), ' ') ELSE {cell} END"
+    )

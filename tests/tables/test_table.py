@@ -1,4 +1,4 @@
-"""Tables as people save them. These read in this process; test_query.py goes through DuckDB."""
+"""Tables as people save them. These read in this process; test_query.py uses the confined one."""
 
 import csv
 import io
@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from langchain_hivemem.tables.grid import TableError
-from langchain_hivemem.tables.table import read_table
+from langchain_hivemem.tables.errors import TableError
+from tests.tables.reading import read, read_table
 
 CLEAN = "name,amount,day\nJosé Roy,1234.5,2024-03-04\nBob,-20.25,2024-03-15\nEve,7,2024-12-01\n"
 HEADER, *ROWS = CLEAN.splitlines(keepends=True)
@@ -20,17 +20,6 @@ RECORDS = [
     {"name": "Bob", "amount": -20.25, "day": "2024-03-15"},
     {"name": "Eve", "amount": 7, "day": "2024-12-01"},
 ]
-
-
-def read(text):
-    """Return each column's type and cells by its name, and the notes."""
-    table = read_table(text)
-    columns = {name: (column.type, []) for name, column in table.columns.items()}
-    for batch in table.batches():
-        for (_, cells), more in zip(columns.values(), batch, strict=True):
-            cells += more
-    assert {len(cells) for _, cells in columns.values()} == {table.row_count}
-    return columns, " ".join(table.notes())
 
 
 def column(*cells, separator="\t"):
@@ -150,12 +139,12 @@ def test_codes_stay_as_they_are_written(cells):
     [
         (["1", "", "n/a"], "BIGINT", ["1", None, None]),
         (["12345678901234567890123"], "HUGEINT", ["12345678901234567890123"]),
-        (["1.5e3", "2"], "DOUBLE", ["1.5e3", "2"]),
+        (["1.5e3", "2"], "DOUBLE", ["1500.0", "2.0"]),
         (["1.234", "5.678"], "DECIMAL(38,4)", ["1.234", "5.678"]),
         (["TRUE", "false"], "BOOLEAN", ["true", "false"]),
         (["1/31/2024 2:05 PM"], "TIMESTAMP", ["2024-01-31T14:05:00"]),
         (["4 Mar 2024"], "DATE", ["2024-03-04"]),
-        (["2024-03-04T10:00:00+02:00"], "TIMESTAMPTZ", ["2024-03-04T10:00:00+02:00"]),
+        (["2024-03-04T10:00:00+02:00"], "TIMESTAMPTZ", ["2024-03-04T08:00:00+00:00"]),
     ],
 )
 def test_a_column_gets_the_type_that_all_its_cells_have(cells, kind, values):
@@ -287,7 +276,7 @@ def test_addresses_are_no_numbers_and_say_nothing_of_the_decimal_mark():
     columns, _ = read("host,load\n192.168.100.200,1.250\n172.160.100.100,2.500\n")
 
     assert columns["host"] == ("VARCHAR", ["192.168.100.200", "172.160.100.100"])
-    assert columns["load"] == ("DECIMAL(38,4)", ["1.250", "2.500"])
+    assert columns["load"] == ("DECIMAL(38,4)", ["1.25", "2.5"])
 
 
 @pytest.mark.parametrize(

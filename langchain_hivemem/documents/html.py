@@ -1,0 +1,64 @@
+"""A web page as Markdown, and its tables as rows of cells."""
+
+import re
+from typing import Any
+
+from langchain_hivemem.documents.document import (
+    MAX_CELLS,
+    Document,
+    Sheet,
+    check_size,
+    fill_down,
+    title_of,
+)
+
+_FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.DOTALL)
+_INLINE_TAGS = ["a", "b", "strong", "i", "em", "u", "code", "mark", "abbr", "small"]
+# Such as [1] or [note 2]. Any other raised text stays, so that 10² does not become 102.
+_FOOTNOTE_MARK = re.compile(r"\s*\^\\?\[[\w ]{1,12}\\?\]\^")
+
+
+def read_html(html: str) -> Document:
+    page = _convert(html, inline_data_media="alt_text_only")
+    text = _FRONT_MATTER.sub("", page.content or "").strip() + "\n"
+    title = title_of(page.metadata.document.title)
+    if not re.search("<table", html, re.IGNORECASE):
+        return Document(text, title)
+    # Once more, for cells that hold no links or emphasis.
+    tables = _convert(
+        html, include_document_structure=True, strip_tags=_INLINE_TAGS, skip_images=True
+    ).tables
+    grids = [table.grid for table in tables if table.grid.rows > 1]
+    check_size(sum(grid.rows * grid.cols for grid in grids), MAX_CELLS, "cells")
+    return Document(text, title, sheets=[Sheet(_rows(grid)) for grid in grids])
+
+
+def _convert(html: str, **options: Any) -> Any:
+    from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
+
+    # Some sites put the whole page in a form.
+    cleaning = PreprocessingOptions(remove_forms=False)
+    return convert(
+        html,
+        ConversionOptions(preprocessing=cleaning, compact_tables=True, sup_symbol="^", **options),
+    )
+
+
+def _rows(grid: Any) -> list[list[str]]:
+    """Return a table's rows, with several rows of headings joined into one."""
+    rows = [[""] * grid.cols for _ in range(grid.rows)]
+    cells = grid.cells
+    headings = min((cell.row for cell in cells if not cell.is_header and cell.content), default=1)
+    for cell in cells:
+        text = _FOOTNOTE_MARK.sub("", cell.content).replace("\\|", "|").strip()
+        is_group = cell.row < headings - 1 and cell.col_span < grid.cols
+        for column in range(
+            cell.col, min(cell.col + (cell.col_span if is_group else 1), grid.cols)
+        ):
+            rows[cell.row][column] = text
+        if cell.row >= headings and cell.row_span > 1:
+            fill_down(rows, cell.row, cell.row + cell.row_span - 1, cell.col)
+    titles = [row for row in rows[: max(headings - 1, 0)] if not any(row[1:])]
+    names = zip(*(row for row in rows[:headings] if row not in titles), strict=True)
+    header = [" ".join(filter(None, parts)) for parts in names]
+    return [*titles, *filter(None, [header]), *rows[headings:]]

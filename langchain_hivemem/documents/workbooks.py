@@ -1,0 +1,73 @@
+"""The sheets of an Excel or OpenDocument workbook as rows of cells."""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from langchain_hivemem.documents.document import (
+    MAX_CELLS,
+    MAX_CHARACTERS,
+    DocumentError,
+    Sheet,
+    check_size,
+    fill_down,
+)
+
+_MAX_UNZIPPED_BYTES = 1_000_000_000
+_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+
+
+def read_workbook(data: bytes) -> Iterator[Sheet]:
+    """Give the sheets that hold anything, the hidden ones last."""
+    import python_calamine as calamine
+
+    cells = characters = 0
+    try:
+        if data.startswith(b"PK"):
+            members = zipfile.ZipFile(io.BytesIO(data)).infolist()
+            check_size(sum(member.file_size for member in members), _MAX_UNZIPPED_BYTES, "bytes")
+        book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
+        listed = [
+            (one.visible != calamine.SheetVisibleEnum.Visible, position, one.name)
+            for position, one in enumerate(book.sheets_metadata)
+            if one.typ == calamine.SheetTypeEnum.WorkSheet
+        ]
+        for is_hidden, _, name in sorted(listed):
+            sheet = book.get_sheet_by_name(name)
+            if not sheet.start:
+                continue
+            check_size(cells := cells + sheet.height * sheet.width, MAX_CELLS, "cells")
+            rows = []
+            for values in sheet.iter_rows():
+                rows.append(row := list(map(_text, values[-sheet.width :])))
+                check_size(
+                    characters := characters + sum(map(len, row)), MAX_CHARACTERS, "characters"
+                )
+            _fill_merged(rows, sheet)
+            yield Sheet(rows, name, "The sheet is hidden." if is_hidden else None)
+    except (calamine.CalamineError, zipfile.BadZipFile) as error:
+        is_encrypted = "EncryptedPackage".encode("utf-16-le") in data
+        if is_encrypted or isinstance(error, calamine.PasswordError):
+            raise DocumentError("it is locked with a password; get a copy without one") from None
+        raise DocumentError("it is damaged, or is not a workbook; get the file again") from None
+
+
+def _fill_merged(rows: list[list[str]], sheet: Any) -> None:
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        if top < len(rows) and 0 <= left - sheet.start[1] < sheet.width:
+            fill_down(rows, top, bottom, left - sheet.start[1])
+
+
+def _text(value: object) -> str:
+    if isinstance(value, float):
+        # A spreadsheet shows 15 digits, so that 0.1 + 0.2 is 0.3.
+        text = str(int(value)) if value.is_integer() and abs(value) < 1e18 else f"{value:.15g}"
+        # A fourth decimal shows the point to be no thousands mark.
+        return text + "0" if _LIKE_THOUSANDS.fullmatch(text) else text
+    if isinstance(value, timedelta):
+        minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
+        return f"{'-' * (value.days < 0)}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+    return str(value).lower() if isinstance(value, bool) else str(value)

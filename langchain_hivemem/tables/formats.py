@@ -1,0 +1,104 @@
+"""The formats that can be parsed, and how to tell them by their content."""
+
+import io
+import re
+import zipfile
+from contextlib import suppress
+
+from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS, dialect_of, lines_of
+from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.headers import figures, find_header, usual_width
+
+CSV, TSV = "text/csv", "text/tab-separated-values"
+JSON, JSON_LINES = "application/json", "application/jsonl"
+PARQUET, PDF, HTML = "application/vnd.apache.parquet", "application/pdf", "text/html"
+XHTML = "application/xhtml+xml"
+_XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
+_XLSB = "application/vnd.ms-excel.sheet.binary.macroenabled.12"
+_XLS, _ODS = "application/vnd.ms-excel", "application/vnd.oasis.opendocument.spreadsheet"
+WORKBOOKS = {
+    _XLSX: "xlsx",
+    "application/vnd.ms-excel.sheet.macroenabled.12": "xlsm",
+    _XLSB: "xlsb",
+    _XLS: "xls",
+    _ODS: "ods",
+}
+OFFICE_FILE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
+
+FENCE = re.compile(r"\s*```[\w-]*[ \t]*(?=[\r\n])")
+# A log's "[12:00] started" and a template's "{name}" do not pass.
+_JSON = re.compile(
+    r'(?:[\s\ufeff]|//[^\r\n]*)*+(?:\{\s*(?:"[^"\n]*"\s*:|\})|\[\s*[\[{"\]]'
+    r"|\[\s*(?:-?\d[\d.eE+-]*|true|false|null)\s*(?:,|\]\s*\Z))"
+)
+_HTML = re.compile(
+    r"(?:\s|<\?xml[^>]*>|<!--.*?-->)*+<(?:!doctype html|(?:html|head|body|table|div|main|article"
+    r"|section|meta|style|script|h1|h2|ul|p)[\s>])",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def kind_of_file(data: bytes) -> str | None:
+    """Return the media type of Parquet or of a workbook, and None for other bytes."""
+    if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or data[4:5] == b"\x15"):
+        return PARQUET
+    if data.startswith(OFFICE_FILE):
+        return _XLS if "Workbook\0".encode("utf-16-le") in data else None
+    if not data.startswith(b"PK\3\4"):
+        return None
+    if _ODS.encode() in data[:200]:
+        return _ODS
+    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError):
+        names = zipfile.ZipFile(io.BytesIO(data)).namelist()
+        return (
+            _XLSX if "xl/workbook.xml" in names else _XLSB if "xl/workbook.bin" in names else None
+        )
+    return _XLSX if b"xl/" in data[:8192] else None  # A download that was cut short.
+
+
+def kind_of_text(text: str) -> str:
+    start = unwrapped(text[:SAMPLE_CHARACTERS])
+    if starts_as_json(start):
+        return JSON_LINES if has_json_lines(start) else JSON
+    if _HTML.match(start):
+        return HTML
+    if separator := separator_if_tabular(start):
+        return TSV if separator == "\t" else CSV
+    return "text/plain"
+
+
+def unwrapped(text: str) -> str:
+    """Return text without a byte-order mark, or the code fence that a chat puts around it."""
+    text = text.removeprefix("\ufeff")
+    if fence := FENCE.match(text):
+        return text[fence.end() :].rstrip().removesuffix("```")
+    return text
+
+
+def starts_as_json(text: str) -> bool:
+    return bool(_JSON.match(text))
+
+
+def has_json_lines(text: str) -> bool:
+    """Say whether text that starts as JSON has a whole value on its first line, and more below."""
+    return bool(re.match(r"\s*[\[{][^\r\n]*[\]}][ \t]*[\r\n]\s*[\[{]", text))
+
+
+def separator_if_tabular(text: str) -> str | None:
+    """Return the separator of text that is plainly a table, as prose and code are not."""
+    lines = lines_of(text)
+    dialect = dialect_of(lines)
+    try:
+        header = find_header(dialect, lines)
+    except TableError:
+        return None
+    names, body = list(filter(None, header.names)), header.body
+    width = len(header.names)
+    named = all(len(name) <= 80 and len(name.split()) <= 8 for name in names)
+    regular = sum(1 < len(cells) <= width for cells in body) >= 0.9 * len(body)
+    # A log's lines split in two at the comma in their time: "12:00:01,250 started".
+    named = named and (not names[-1].endswith((".", "!", "?")) if names else width > 2)
+    # A survey's columns are named by whole questions, but one of figures shows it to be a table.
+    named = named or bool(names and body and set.intersection(*map(figures, body)))
+    filled = width > 4 or usual_width(body) * 2 > width
+    return dialect.separator if body and named and regular and filled else None
