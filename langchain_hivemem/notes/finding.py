@@ -1,4 +1,4 @@
-"""Which notes a read returns: by a query, by age, or by usefulness."""
+"""Which notes a read returns: by a query, by age, or by importance."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -48,11 +48,8 @@ def pinned(catalog: Catalog, selection: ItemFilter, expected: int) -> Iterator[S
     return filter(is_current, found)
 
 
-def by_usefulness(
-    catalog: Catalog, selection: ItemFilter, query: str, expected: int
-) -> Iterator[StoredItem]:
-    """Yield each current note once: matches, then facts, decisions and solved errors, the rest."""
-    hits = search(catalog, selection, query, "hybrid", expected) if query.strip() else []
+def by_importance(catalog: Catalog, selection: ItemFilter, expected: int) -> Iterator[StoredItem]:
+    """Yield each current note once: facts, decisions and solved errors, then the rest."""
     facts, decisions, errors = (
         newest(catalog, replace(selection, filter={"type": kind}), expected)
         for kind in ("fact", "decision", "error")
@@ -62,7 +59,7 @@ def by_usefulness(
         facts, decisions, solved, key=lambda item: (item.created_at, item.id), reverse=True
     )
     seen = set()
-    for item in chain((hit[0] for hit in hits), settled, newest(catalog, selection, expected)):
+    for item in chain(settled, newest(catalog, selection, expected)):
         if is_current(item) and item.id not in seen:
             seen.add(item.id)
             yield item

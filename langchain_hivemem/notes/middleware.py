@@ -114,7 +114,8 @@ class NotesMiddleware(AgentMiddleware[Any, Any, Any]):
         with self._lock:
             recalled = self._turns.get(turn)
         if recalled is None or question is None or question is messages[-1]:
-            recalled = _Recalled(notes.recall(query, self._max_tokens), len(messages))
+            lines = notes.recall(query, self._max_tokens, lean=self._rules is not None)
+            recalled = _Recalled(lines, len(messages))
         with self._lock:
             self._turns[turn] = recalled
             self._turns.move_to_end(turn)

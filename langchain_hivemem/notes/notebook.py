@@ -1,7 +1,7 @@
 """A project's notes as one user sees them. `Notes`, its tools and the command line all use this."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from math import inf, isnan
@@ -16,6 +16,7 @@ from langchain_hivemem.conventions.display import Listing
 from langchain_hivemem.conventions.users import thread_of
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.notes import attribution, drafts, finding, prompt, stats
+from langchain_hivemem.notes.context import ContextChoice
 from langchain_hivemem.notes.namespaces import of_all_users, of_notes, owner
 from langchain_hivemem.notes.note import Note, NoteType, checked_type, from_item, is_note
 from langchain_hivemem.notes.saving import SavedNote, each, save
@@ -110,36 +111,24 @@ class Notebook:
         return [from_item(item, self.clock) for item, _, _ in hits]
 
     def own_profile(self, limit: int) -> list[Note]:
-        """Return the most useful of the notes that a save reaches, for no query."""
-        useful = finding.by_usefulness(self.catalog, self._own(), "", limit)
+        """Return the most important of the notes that a save reaches."""
+        useful = finding.by_importance(self.catalog, self._own(), limit)
         return [from_item(item, self.clock) for item in islice(useful, limit)]
 
     def context(self, query: str | None, max_tokens: int) -> str:
         return prompt.block(self.recall(query, max_tokens))
 
-    def recall(self, query: str | None, max_tokens: int) -> list[prompt.NoteLine]:
-        """Return the lines of the pinned notes and the most useful others."""
+    def recall(
+        self, query: str | None, max_tokens: int, lean: bool = False
+    ) -> list[prompt.NoteLine]:
+        """Return the lines of a context. A `lean` one has few that the query is not about."""
         if not isinstance(query, str | None):
             raise ArgumentError(f"the query must be text, not {query!r}")
-        most = whole_number(max_tokens, "max_tokens", minimum=1) // prompt.MIN_LINE_TOKENS + 1
-        read: dict[tuple[str | None, str], StoredItem] = {}
-
-        def notes(found: Iterable[StoredItem]) -> Iterator[Note]:
-            for item in found:
-                note = from_item(item, self.clock)
-                read[note.user_id, note.id] = item
-                yield note
-
-        def useful(selection: ItemFilter) -> Iterator[Note]:
-            return notes(finding.by_usefulness(self.catalog, selection, query or "", most))
-
-        lines = prompt.context_lines(
-            pinned=notes(finding.pinned(self.catalog, self.selection(), most)),
-            useful=useful(self.selection()),
-            own=useful(self._own()) if self.user_id else iter(()),
-            max_tokens=max_tokens,
-        )
-        self._renew([read[line.note.user_id, line.note.id] for line in lines])
+        max_tokens = whole_number(max_tokens, "max_tokens", minimum=1)
+        scopes = self.selection(), self._own() if self.user_id else None
+        choice = ContextChoice(self.catalog, self.clock, *scopes, query or "", max_tokens)
+        lines = choice.lines(lean=lean)
+        self._renew([choice.item_of(line) for line in lines])
         return lines
 
     def history(self, since: Since | None, limit: int) -> stats.NoteHistory:

@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.messages.tokens import count_tokens
@@ -42,39 +42,14 @@ def tokens(lines: Sequence[NoteLine]) -> int:
 
 def fitted(notes: Iterable[Note], max_tokens: int) -> list[NoteLine]:
     """Return the lines of as many of `notes` as fit in a block, in order."""
-    page = _Page(max_tokens)
+    page = NotePage(max_tokens)
     for note in notes:
         if not page.add(note):
             break
     return page.lines
 
 
-def context_lines(
-    *,
-    pinned: Iterable[Note],
-    useful: Iterator[Note],
-    own: Iterator[Note],
-    max_tokens: int,
-) -> list[NoteLine]:
-    """Return the pinned notes, in up to half of the room, and then the `useful` ones.
-
-    Whenever shared notes have taken more of that rest than the user's, one of `own` is next.
-    """
-    page = _Page(max_tokens)
-    for note in pinned:
-        if not page.add(note, max_tokens // 2):
-            break
-    leading = len(page.lines)
-    own, useful = filter(page.lacks, own), filter(page.lacks, useful)
-    owed = 0
-    while next_note := (next(own, None) if owed > 0 else None) or next(useful, None):
-        if not (cost := page.add(next_note)):
-            break
-        owed += cost if next_note.user_id is None else -cost
-    return [replace(line, leads=n < leading) for n, line in enumerate(page.lines)]
-
-
-class _Page:
+class NotePage:
     """Lines within a budget. A very long note is cut short, so that others have room too."""
 
     def __init__(self, max_tokens: int) -> None:

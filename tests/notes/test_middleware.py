@@ -192,3 +192,14 @@ def test_a_hives_rules_keep_a_run_from_being_learned_or_remembered(notes):
     assert "temporary" in agent.invoke({"messages": ["tea"]})["messages"][2].text
     notes.close()
     assert llm.prompts == notes.history() == []
+
+
+def test_for_a_hive_notes_that_the_question_is_not_about_take_little_room(notes):
+    notes.remember_many({"text": f"Parcel class {n}"} for n in range(40))
+    Notes(notes.store, project="shop", user_id="ada").remember("Allergic to nuts", type="fact")
+    agent, prompts = hive_agent(notes, "ok", "ok")
+    for question in ("A dessert, please", "parcel class"):
+        agent.invoke({"messages": [question]}, user("ada"))
+    few, many = (str(prompt).count("Parcel class") for prompt in prompts)
+    assert 0 < few < 7 < many
+    assert all("Allergic" in str(prompt) for prompt in prompts)

@@ -85,10 +85,7 @@ class Learner:
         """Return once all that is due has been tried. What failed stays in the queue."""
         while threads := [thread for thread in self._threads if thread.is_alive()]:
             threads[0].join()
-        with self._lock:
-            if self._timer:
-                self._timer.cancel()
-            self._timer = None
+        self._stop_timer()
 
     def _encoded(self, remark: Remark) -> Iterator[QueuedMessage]:
         """Yield a remark in parts, encrypted if the run's checkpoints are."""
@@ -130,6 +127,12 @@ class Learner:
                 self._timer.daemon = True
                 self._timer.start()
 
+    def _stop_timer(self) -> None:
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+
     def _on_timer(self) -> None:
         self._timer = None
         with suppress(RuntimeError):
@@ -145,6 +148,7 @@ class Learner:
                     if due_by == self._due_by:  # Else a wake may have counted on this thread.
                         self._ending.add(threading.current_thread())
                         break
+            self._stop_timer()
             if not self._queue.is_empty():
                 self._wake_later()
         except StorageError as error:

@@ -246,7 +246,7 @@ def _delete(database: Database, condition: str, parameter: object) -> int:
 
 def _died(claim: str) -> bool:
     """Say whether a claim is that of a process on this host that is gone."""
-    import psutil
+    import psutil  # type: ignore[import-untyped]
 
     host, pid, _ = claim.rsplit(" ", 2)
     return host == socket.gethostname() and not psutil.pid_exists(int(pid))
