@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 
-from langchain_hivemem.conventions.interrupts import guarded
+from langchain_hivemem.conventions.interrupts import guarded, uninterrupted
 from langchain_hivemem.conventions.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -41,24 +41,10 @@ class Backlog:
 
         A job that was running already is waited for only if few items are `left` of it.
         """
-
-        def run() -> None:
-            try:
-                job(self._give_way)
-            finally:
-                del _jobs[key]
-                self._own.discard(thread)
-
-        thread = threading.Thread(target=run, name="hivemem-indexing", daemon=False)
-        has_room = len(_jobs) < _MAX_JOBS and not self._must_stop()
-        running = _jobs.setdefault(key, thread) if has_room else _jobs.get(key)
-        if running is thread:
-            self._own.add(thread)
-            try:
-                thread.start()
-            except RuntimeError:  # No more threads can be started.
-                del _jobs[key]
-        if running and running.is_alive() and (running is thread or left <= _WORTH_WAITING_FOR):
+        running = _jobs.get(key)
+        if running is None:
+            running, left = uninterrupted(lambda: self._begin(key, job)), 0
+        if running and running.is_alive() and left <= _WORTH_WAITING_FOR:
             running.join(max(wait, 0))
 
     def close(self) -> None:
@@ -66,6 +52,25 @@ class Backlog:
         for thread in list(self._own):
             if thread.is_alive():
                 thread.join()
+
+    def _begin(self, key: Hashable, job: Callable[[Progress], object]) -> threading.Thread | None:
+        def run() -> None:
+            try:
+                job(self._give_way)
+            finally:
+                del _jobs[key]
+                self._own.discard(thread)
+
+        if len(_jobs) >= _MAX_JOBS or self._must_stop():
+            return None
+        thread = threading.Thread(target=run, name="hivemem-indexing", daemon=False)
+        if (running := _jobs.setdefault(key, thread)) is thread:
+            self._own.add(thread)
+            try:
+                thread.start()
+            except RuntimeError:  # No more threads can be started.
+                del _jobs[key]
+        return running
 
     def _must_stop(self) -> bool:
         return self._closed or not threading.main_thread().is_alive()

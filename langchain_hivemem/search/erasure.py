@@ -1,7 +1,9 @@
 """Removing deleted vectors from Chroma's files."""
 
 from collections.abc import Iterable
+from functools import partial
 
+from langchain_hivemem.conventions.interrupts import uninterrupted
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search.chroma import address
@@ -25,7 +27,7 @@ def erase_vectors(
             with database.write() as tx:
                 vectors.lock(tx, corpus)
                 head = vectors.restart_log(tx, model)
-            _drop(database, model, chroma)
+            uninterrupted(partial(_drop, database, model, chroma))
             # Only now, so that an erasure which was cut short is seen to be owed.
             with database.write() as tx:
                 vectors.lock(tx, corpus)

@@ -11,6 +11,7 @@ import numpy as np
 from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem.conventions.batches import batched
+from langchain_hivemem.conventions.interrupts import uninterrupted
 from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.database import Database
 from langchain_hivemem.search import backlog
@@ -140,7 +141,8 @@ class SemanticSearch:
 
         answer = None
         if not backlog.is_running(key):
-            answer = self._index_outage.attempt(lambda: self._with_repairs(model, attempt))
+            repaired = partial(self._with_repairs, model, attempt)
+            answer = uninterrupted(lambda: self._index_outage.attempt(repaired))
         if answer is None:
             with backlog.paused():
                 answer = otherwise()

@@ -18,6 +18,9 @@ _ASKS_WHEN = re.compile(r"\b(?:when|how long|(?:what|which) (?:year|month|day|da
 _MODEL_SAID = re.compile(rf"\b(?:did you|you(?:'ve| had| have)? {_SPEECH}|your)\b", re.I)
 _PERSON_SAID = re.compile(r"\b(?:i|my|the user)\b", re.IGNORECASE)
 _RECALLING = re.compile(rf"\b{_SPEECH}\b", re.IGNORECASE)
+_NO_SUBJECT = re.compile(
+    rf"\b(?:{_SPEECH}|hi|hello|hey|thanks?|ok(?:ay)?|yes|sure|please|great|bye)\b", re.IGNORECASE
+)
 _FRAME = re.compile(rf"\b(?:{_TELLING})\b", re.IGNORECASE)
 
 
@@ -90,6 +93,6 @@ class Question:
 
 
 def _has_subject(text: str) -> bool:
-    """Say whether a text has more than stop words and words such as "tell"."""
+    """Say whether a text has more than stop words, greetings and words such as "tell"."""
     # Stop words are terms only where they stand alone, so a number is put beside them.
-    return len(keywords.query_terms(f"{_RECALLING.sub('', text)} {2**64}")) > 1
+    return len(keywords.query_terms(f"{_NO_SUBJECT.sub('', text)} {2**64}")) > 1

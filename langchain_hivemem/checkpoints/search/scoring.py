@@ -19,7 +19,7 @@ Mask = NDArray[np.bool_]
 
 _DAY = 86_400_000_000
 _FULL_LENGTH = 30
-_RELATED_WORDS = 0.4
+_RELATED_WORDS, _MOST_WORDS = 0.4, 0.7
 _RELATED_COSINE = 0.33
 
 
@@ -62,7 +62,9 @@ def by_meaning(
     ranked = np.sort(near[eligible])[::-1]
     best, floor = ranked[0], ranked[CANDIDATES] if len(ranked) > CANDIDATES else 0
     places = np.clip(1 - (best - near) / max(1.5 * (best - floor), 1e-6), 0, 1) * (near > 0)
-    return Signal(places, np.asarray((own - baseline) / (1 - baseline), np.float32))
+    return Signal(
+        places, np.where(own, (own - baseline) / (1 - baseline), np.nan).astype(np.float32)
+    )
 
 
 def by_date(rows: Numbers, question: Question) -> Floats:
@@ -114,5 +116,7 @@ def related(rows: Numbers, question: Question, words: Signal, meaning: Signal | 
         return np.asarray((by_date(rows, question) == 1) & question.asks_what_was_said)
     found = words.evidence >= _RELATED_WORDS
     if meaning:
+        # Some of the words may be there in another sense. NaN, for no vector, does not object.
+        found &= (words.evidence >= _MOST_WORDS) | ~(meaning.evidence < _RELATED_COSINE / 2)
         found |= meaning.evidence >= _RELATED_COSINE
     return found

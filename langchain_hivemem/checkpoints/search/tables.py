@@ -13,6 +13,7 @@ from langchain_hivemem.checkpoints.search.queries import IndexState
 from langchain_hivemem.checkpoints.storage.blocks import Cache
 from langchain_hivemem.conventions.text import from_stored
 from langchain_hivemem.database import Row, Transaction
+from langchain_hivemem.search.embedder import from_bytes
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.vectors import EmbeddingModel
 
@@ -24,6 +25,7 @@ ID, THREAD, NUMBER, START, STOP, TIME, LENGTH, TRAITS, ID_DIGEST, TEXT_DIGEST, S
 
 _NEIGHBOURS = {-2: 0.25, -1: 0.5, 1: 0.25, 2: 0.25}
 """How much the passages before and after one count towards it. A reply leans on its question."""
+_REACH = max(_NEIGHBOURS)
 _TABLE_BYTES = 1500
 
 
@@ -48,19 +50,18 @@ def load(
 ) -> list[ThreadTable]:
     """Return the tables of some threads, reading only what the cache lacks."""
     keys = {thread: ("search", thread, model and model.id) for thread in states}
-    tables: dict[int, ThreadTable] = {thread: cache.get(key) for thread, key in keys.items()}
-    changed = [t for t, table in tables.items() if not table or table.stamp != states[t].stamp]
-    if changed:
-        orders, new = queries.numbers(tx, changed), _new_items(tx, changed, tables)
-        for thread in changed:
-            old, stamp = tables[thread], states[thread].stamp
-            tables[thread] = _updated(old, new[thread], orders[thread], stamp, model)
+    empty = _empty(model.dimensions if model else 0)
+    tables: dict[int, ThreadTable] = {t: cache.get(key) or empty for t, key in keys.items()}
+    if changed := [t for t, table in tables.items() if table.stamp != states[t].stamp]:
+        orders = queries.numbers(tx, changed)
+        new = _new_items(tx, {thread: tables[thread] for thread in changed})
+        for t in changed:
+            tables[t] = _updated(tables[t], new[t], orders[t], states[t].stamp)
     lacking = [item_id for table in tables.values() for item_id in table.unembedded]
     made: dict[int, bytes] = dict(vectors.of_items(tx, model, lacking)) if model and lacking else {}
-    for thread, table in tables.items():
-        if (made and table.unembedded) or len(table.norms) != len(table.rows):
-            tables[thread] = _with_vectors(table, made)
-        cache.put(keys[thread], tables[thread])
+    for thread, key in keys.items():
+        tables[thread] = _with_vectors(tables[thread], made)
+        cache.put(key, tables[thread])
     return list(tables.values())
 
 
@@ -76,14 +77,16 @@ def with_neighbours(values: Floats, threads: Numbers) -> Floats:
     return total
 
 
-def _new_items(
-    tx: Transaction, threads: Sequence[int], tables: Mapping[int, ThreadTable | None]
-) -> dict[int, list[Row]]:
+def _empty(dimensions: int) -> ThreadTable:
+    rows, held = np.zeros((0, len(COLUMNS)), np.int64), np.zeros((0, dimensions), np.float32)
+    return ThreadTable(-1, rows, frozenset(), held, np.zeros(0, np.float32), [])
+
+
+def _new_items(tx: Transaction, tables: Mapping[int, ThreadTable]) -> dict[int, list[Row]]:
     # Ids rise in the order of commits, so a table lacks only items past its last.
     by_last: dict[int, list[int]] = defaultdict(list)
-    for thread in threads:
-        table = tables[thread]
-        by_last[int(table.rows[:, ID].max(initial=0)) if table else 0].append(thread)
+    for thread, table in tables.items():
+        by_last[int(table.rows[:, ID].max(initial=0))].append(thread)
     found: dict[int, list[Row]] = defaultdict(list)
     for last, some in by_last.items():
         for row in queries.items(tx, some, last):
@@ -91,37 +94,46 @@ def _new_items(
     return found
 
 
-def _updated(
-    old: ThreadTable | None,
-    new: Sequence[Row],
-    order: Sequence[int],
-    stamp: int,
-    model: EmbeddingModel | None,
-) -> ThreadTable:
+def _updated(old: ThreadTable, new: Sequence[Row], order: Sequence[int], stamp: int) -> ThreadTable:
     names = {stored: from_stored(stored) for stored in {row[SPEAKER] for row in new}}
     digests = {stored: digest(name) for stored, name in names.items()}
     listed = [(*row[:SPEAKER], digests[row[SPEAKER]]) for row in new]
     rows = np.array(listed, np.int64).reshape(len(new), len(COLUMNS))
-    held = np.zeros((len(new), model.dimensions if model else 0), np.float32)
-    speakers = frozenset(filter(None, names.values()))
-    if old:
-        # A message that was indexed again has new rows.
-        kept = ~np.isin(old.rows[:, NUMBER], rows[:, NUMBER])
-        rows, held = np.vstack([old.rows[kept], rows]), np.vstack([old.vectors[kept], held])
-        speakers |= old.speakers
-    place_of = {number: place for place, number in enumerate(order)}
-    places = np.array([place_of.get(number, -1) for number in rows[:, NUMBER].tolist()], np.int64)
+    speakers = frozenset(filter(None, names.values())) | old.speakers
+    # A message that was indexed again has new rows.
+    sources = np.flatnonzero(~np.isin(old.rows[:, NUMBER], rows[:, NUMBER]))
+    rows = np.vstack([old.rows[sources], rows])
+    sources = np.concatenate([sources, np.full(len(new), -1)])
+    place_of = np.full(max(max(order, default=0), rows[:, NUMBER].max(initial=0)) + 1, -1)
+    place_of[list(order)] = np.arange(len(order))
+    places = place_of[rows[:, NUMBER]]
     ordered = np.lexsort((rows[:, START], places))[np.count_nonzero(places < 0) :]
-    rows, held = rows[ordered], held[ordered]
-    unembedded = rows[~held.any(axis=1), ID].tolist() if model else []
-    return ThreadTable(stamp, rows, speakers, held, np.zeros(0, np.float32), unembedded)
+    rows, sources = rows[ordered], sources[ordered]
+
+    same = int(np.argmin([*(sources == np.arange(len(rows))).tolist(), False]))
+    held = np.zeros((len(rows), old.vectors.shape[1]), np.float32)
+    moved = same + np.flatnonzero(sources[same:] >= 0)
+    held[:same], held[moved] = old.vectors[:same], old.vectors[sources[moved]]
+    lacks = (sources < 0) | np.isin(rows[:, ID], old.unembedded)
+    unembedded = rows[lacks, ID].tolist() if held.shape[1] else []
+    norms = _norms(held, old.norms[:same])
+    return ThreadTable(stamp, rows, speakers, held, norms, unembedded)
 
 
 def _with_vectors(table: ThreadTable, made: Mapping[int, bytes]) -> ThreadTable:
-    held = table.vectors.copy()
-    for place in np.flatnonzero(np.isin(table.rows[:, ID], table.unembedded)):
-        if vector := made.get(table.rows[place, ID]):
-            held[place] = np.frombuffer(vector, "<f4")
-    norms = np.linalg.norm(with_neighbours(held, table.rows[:, THREAD]), axis=1)
+    ids = [item_id for item_id in table.unembedded if item_id in made]
+    if not ids:
+        return table
+    held, places = table.vectors.copy(), np.flatnonzero(np.isin(table.rows[:, ID], ids))
+    held[places] = from_bytes([made[item_id] for item_id in ids])
     unembedded = [item_id for item_id in table.unembedded if item_id not in made]
-    return replace(table, vectors=held, norms=np.maximum(norms, 1e-6), unembedded=unembedded)
+    norms = _norms(held, table.norms[: places[0]])
+    return replace(table, vectors=held, norms=norms, unembedded=unembedded)
+
+
+def _norms(held: Floats, unchanged: Floats) -> Floats:
+    """Return a thread's norms, given the old ones of the rows before the first that changed."""
+    kept = max(len(unchanged) - _REACH, 0)
+    start = max(kept - _REACH, 0)
+    near = with_neighbours(held[start:], np.zeros(len(held) - start, np.int64))[kept - start :]
+    return np.concatenate([unchanged[:kept], np.maximum(np.linalg.norm(near, axis=1), 1e-6)])

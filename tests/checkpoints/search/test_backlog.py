@@ -12,7 +12,8 @@ from tests.support.processes import run_python
 @pytest.fixture
 def held_back(monkeypatch):
     """Keeps background jobs from working until it is called, and then waits for them."""
-    free = threading.Event()
+    free, start = threading.Event(), backlog.Backlog.start
+    monkeypatch.setattr(backlog.Backlog, "start", lambda *given: start(*given[:3]))
     monkeypatch.setattr(backlog.Backlog, "_give_way", lambda *_: free.wait(30))
 
     def release():

@@ -1,8 +1,16 @@
 import asyncio
+import random
 from datetime import date, timedelta
 
 import pytest
-from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    ChatMessage,
+    HumanMessage,
+    RemoveMessage,
+    SystemMessage,
+    ToolMessage,
+)
 
 from langchain_hivemem import HiveSaver
 from langchain_hivemem.checkpoints.search import finder, passages
@@ -182,6 +190,28 @@ def test_only_what_is_new_is_indexed(folder, open_saver, words, channel):
         write(saver := open_saver(folder), "a", text, channel=channel)
         saver.search("tea")
     assert words.documents == ["green tea", "black coffee"]
+
+
+def test_a_saver_that_followed_the_changes_ranks_as_a_new_one(folder, open_saver):
+    saver, chance = open_saver(folder), random.Random(0)
+    for step in range(15):
+        edits = [
+            HumanMessage(" ".join(chance.choices(["tea", "milk", "cake", "jam"], k=3)), id=str(n))
+            for n in chance.sample(range(20), 3)
+        ]
+        write(saver, "a", *edits)
+        if step % 3 == 0:
+            write(saver, "a", RemoveMessage(chance.choice(saver.messages("a")).id))
+        assert saver.search("tea jam", limit=30) == open_saver(folder).search("tea jam", limit=30)
+
+
+def test_other_forms_of_a_word_are_found(open_saver):
+    write(saver := open_saver(":memory:", None), "a", "Die Rechnungen sind offen")
+    write(saver, "b", "猫的名字叫小白")
+    assert [saver.search(query)[0].thread_id for query in ("Rechnung", "我的猫叫什么")] == [
+        "a",
+        "b",
+    ]
 
 
 def test_another_way_of_splitting_words_indexes_again(folder, open_saver, monkeypatch):
