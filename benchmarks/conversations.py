@@ -193,7 +193,13 @@ def report_backlog(users):
     report(
         "The first search, with nothing indexed",
         ["Messages", "Time", "Finds the oldest message"],
-        [[f"{users * 200:,}", f"{spent:.1f} s", "yes" if found[0].message.id == "fact" else "no"]],
+        [
+            [
+                f"{users * 200:,}",
+                f"{spent:.1f} s",
+                "yes" if found and found[0].message.id == "fact" else "no",
+            ]
+        ],
     )
 
 

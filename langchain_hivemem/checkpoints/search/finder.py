@@ -62,7 +62,7 @@ class MessageFinder:
         """
         start, question = monotonic(), Question.of(query, self._storage.clock, since, until)
         with backlog.paused():
-            coverage, has_words = self.index.current(scope, question.words, start + patience / 2)
+            coverage, has_words = self.index.current(scope, question.words, start + patience * 0.75)
             if has_words and not coverage.scope.items:
                 return Findings([])
             meaning = self.index.semantic.query(question.text) if self.index.semantic else None
@@ -106,7 +106,9 @@ class MessageFinder:
                 scope, meaning.model if meaning else None, deadline, sys.maxsize
             )
             coverage = self.index.coverage(scope)
-            return coverage, "words" if coverage.stale else self._lacking(coverage, meaning)
+            if coverage.stale:
+                return coverage, "words and meaning" if meaning else "words"
+            return coverage, self._lacking(coverage, meaning)
         if meaning and (missing := self._unembedded(coverage, meaning)):
             if len(missing) > FEW_TEXTS:
                 self.index.complete_behind(scope, meaning.model, deadline, len(missing))

@@ -10,7 +10,7 @@ from time import monotonic
 
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.lookback import DatedMessage
-from langchain_hivemem.checkpoints.search import passages, queries
+from langchain_hivemem.checkpoints.search import passages, queries, scanning
 from langchain_hivemem.checkpoints.search.passages import SaidPassage
 from langchain_hivemem.checkpoints.search.queries import IndexState, SearchedThread
 from langchain_hivemem.checkpoints.storage import pruning
@@ -20,7 +20,6 @@ from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.search import keywords
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.vectors import CONVERSATIONS
 
@@ -31,7 +30,7 @@ _FEW_CHARACTERS = 400_000
 _CHARACTERS_PER_WRITE = 60_000
 _MESSAGE_COST, _THREAD_COST = 50, 500
 _THREADS_PER_READ = 200
-_MAX_SCANS = 16
+_GRACE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,8 @@ class _Plan:
     version: str
     messages_key: str
     numbers: Sequence[int]
-    known: set[int]
+    unread: set[int]
+    """Those that the index had already, or that are left for later."""
     new: Sequence[DatedMessage]
     stamp: int | None
     """The index's, before the thread was read."""
@@ -72,20 +72,26 @@ class Indexer:
 
     def catch_up(self, stale: Sequence[SearchedThread], query: str, deadline: float) -> bool:
         """Index threads, and return True. Of too much text, index what may answer `query`."""
-        plans, cost = [], 0
-        for plan in self._plans(stale):
+        plans, cost = [], _THREAD_COST * len(stale)
+        for plan in self._plans(stale) if cost <= _FEW_CHARACTERS else ():
             plans.append(plan)
-            cost += _THREAD_COST + sum(map(_cost, plan.new))
-            if cost > _FEW_CHARACTERS and monotonic() > deadline:
+            if (cost := cost + sum(map(_cost, plan.new))) > _FEW_CHARACTERS:
                 break
-        is_all = cost <= _FEW_CHARACTERS
-        for work in _in_parts([(p, p.new) for p in plans] if is_all else _likeliest(plans, query)):
+        if cost <= _FEW_CHARACTERS:
+            for work in _in_parts(plans):
+                self._write(work)
+            return True
+        chosen = scanning.likeliest(self._storage, stale, query, deadline)
+        listed = {thread.id: thread for thread in stale}
+        for work in _in_parts(self._plans([listed[thread] for thread in chosen], chosen)):
             self._write(work)
-        return is_all
+            if monotonic() > deadline + _GRACE_SECONDS:
+                break
+        return False
 
     def complete(self, stale: Sequence[SearchedThread], progress: Progress) -> None:
         for done, threads in enumerate(batched(stale, _THREADS_PER_READ)):
-            for work in _in_parts((plan, plan.new) for plan in self._plans(threads)):
+            for work in _in_parts(self._plans(threads)):
                 progress("Indexing threads", done * _THREADS_PER_READ, len(stale))
                 self._write(work)
 
@@ -93,7 +99,9 @@ class Indexer:
         """A thread keeps the key under which it had messages, whichever saver searches it."""
         return state.messages_key if state and state.items else self._key
 
-    def _plans(self, stale: Sequence[SearchedThread]) -> Iterator[_Plan]:
+    def _plans(
+        self, stale: Sequence[SearchedThread], only: Mapping[int, set[int]] | None = None
+    ) -> Iterator[_Plan]:
         for threads in batched(stale, _THREADS_PER_READ):
             ids = [thread.id for thread in threads]
             with self._index.read() as tx:
@@ -103,13 +111,15 @@ class Indexer:
                 state = states.get(thread.id)
                 key = self._key_for(state)
                 known = set(done[thread.id] if state and _continues(state, key) else ())
-                if found := self._read(thread, key, known):
+                wanted = None if only is None else only[thread.id]
+                if found := self._read(thread, key, known, wanted):
                     version, numbers, new = found
+                    unread = known if wanted is None else known | (set(numbers) - wanted)
                     stamp = state.stamp if state else None
-                    yield _Plan(thread.id, version, key, numbers, known, new, stamp, deletions)
+                    yield _Plan(thread.id, version, key, numbers, unread, new, stamp, deletions)
 
     def _read(
-        self, listed: SearchedThread, key: str, known: Collection[int]
+        self, listed: SearchedThread, key: str, known: Collection[int], wanted: set[int] | None
     ) -> tuple[str, list[int], list[DatedMessage]] | None:
         try:
             with self._storage.existing(listed.thread_id) as thread:
@@ -119,7 +129,8 @@ class Indexer:
                 conversation = ThreadConversation(thread, saved, key, self._storage.clock)
                 try:
                     numbers = list(dict.fromkeys(conversation.numbers()))
-                    new = conversation.entries([n for n in numbers if n not in known])
+                    taken = numbers if wanted is None else filter(wanted.__contains__, numbers)
+                    new = conversation.entries([n for n in taken if n not in known])
                 except ArgumentError:  # Another graph's state holds something else under the key.
                     return version, [], []
         except UnreadableThread as error:
@@ -200,7 +211,7 @@ def _apply(
         done.clear()
     if gone := done.difference(plan.numbers):
         queries.remove(tx, plan.thread, gone)
-    waiting = plan.known.union(entry.number for entry in plan.new) - done - new.keys()
+    waiting = plan.unread.union(entry.number for entry in plan.new) - done - new.keys()
     dealt_with = [number for number in plan.numbers if number not in waiting]
     queries.save_state(
         tx,
@@ -217,13 +228,13 @@ def _cost(entry: DatedMessage) -> int:
     return _MESSAGE_COST + min(len(entry.message.text), passages.MAX_CHARACTERS)
 
 
-def _in_parts(work: Iterable[tuple[_Plan, Sequence[DatedMessage]]]) -> Iterator[_Work]:
+def _in_parts(plans: Iterable[_Plan]) -> Iterator[_Work]:
     """Divide work into short transactions. None has a thread twice."""
     part: _Work = []
     cost = 0
-    for plan, entries in work:
+    for plan in plans:
         taken: list[DatedMessage] = []
-        for entry in entries:
+        for entry in plan.new:
             if cost > _CHARACTERS_PER_WRITE:
                 yield [*part, (plan, taken)]
                 part, taken, cost = [], [], 0
@@ -233,26 +244,3 @@ def _in_parts(work: Iterable[tuple[_Plan, Sequence[DatedMessage]]]) -> Iterator[
         cost += _THREAD_COST
     if part:
         yield part
-
-
-def _likeliest(plans: Sequence[_Plan], query: str) -> _Work:
-    """Choose the messages that a scan for the query's words ranks first, and then the newest."""
-    listed = [(plan, entry) for plan in plans for entry in reversed(plan.new)]
-    texts = [keywords.folded(entry.message.text) for _, entry in listed]
-    scores = [0.0] * len(listed)
-    for term in keywords.query_terms(query)[:_MAX_SCANS]:
-        # A stem can end in a letter that its word lacks: "happi" for happy.
-        needle = term[:-1] if len(term) > 3 and term[-1] in "ie" else term
-        holders = [place for place, text in enumerate(texts) if needle in text]
-        rarity = keywords.rarity(len(holders), len(texts))
-        for place in holders:
-            scores[place] += rarity
-    chosen: dict[int, tuple[_Plan, list[DatedMessage]]] = {}
-    cost = 0
-    for place in sorted(range(len(listed)), key=lambda place: -scores[place]):
-        plan, entry = listed[place]
-        cost += _cost(entry) + _THREAD_COST * (plan.thread not in chosen)
-        chosen.setdefault(plan.thread, (plan, []))[1].append(entry)
-        if cost > _FEW_CHARACTERS / 2:
-            break
-    return list(chosen.values())

@@ -62,7 +62,7 @@ class Findings:
     is_related: bool = False
     """Something that was said is about the query, and is not merely the nearest to it."""
     behind: str | None = None
-    """What does not cover all of the scope yet: "words" or "meaning"."""
+    """What does not cover all of the scope yet: "words", "meaning" or "words and meaning"."""
 
 
 def speaker_of(message: BaseMessage) -> str:

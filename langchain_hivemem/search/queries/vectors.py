@@ -108,10 +108,8 @@ def has_removals(tx: Transaction, model: EmbeddingModel) -> bool:
     return bool(tx.one(f"SELECT 1 {_removals(model)} LIMIT 1", model.id))
 
 
-def restart_log(tx: Transaction, model: EmbeddingModel | None = None) -> Position:
+def restart_log(tx: Transaction, model: EmbeddingModel) -> Position:
     """Make every index of a model, on any machine, start again. Return the log's head."""
-    if model is None:
-        return max([Position(), *(restart_log(tx, each) for each in models(tx))], key=id)
     sql = f"UPDATE {model.corpus.name}_changes SET stamp = ? WHERE model_id = ?"
     tx.run(sql, secrets.randbits(63), model.id)
     return head(tx, model)

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from langchain_hivemem.checkpoints.search import indexing
+from langchain_hivemem.checkpoints.search import indexing, scanning
 from langchain_hivemem.search import backlog
 from tests.checkpoints.graphs import on
 from tests.checkpoints.search.chats import index_rows, said, write
@@ -42,12 +42,14 @@ def test_a_large_backlog_is_scanned_and_then_completed(
     monkeypatch.setattr(indexing, "_FEW_CHARACTERS", 2000)
     monkeypatch.setattr(indexing, "_CHARACTERS_PER_WRITE", 1000)
     monkeypatch.setattr(indexing, "monotonic", lambda: 0)
+    for name, value in [("monotonic", lambda: 0), ("_MATCHES", 3), ("_NEWEST", 3)]:
+        monkeypatch.setattr(scanning, name, value)
     saver = open_saver(location)
     write(saver, "a", "The vault code is 7731", *(f"code{n}" for n in range(59)))
     write(saver, "b", *(f"note{n}" for n in range(60)))
     assert said(saver.search("vault codes", limit=1)) == ["The vault code is 7731"]
     assert index_rows(location)["items"] < 30
-    assert "words does not cover" in caplog.text
+    assert "words and meaning does not cover" in caplog.text
     held_back()
     assert index_rows(location)["items"] == index_rows(location)["vectors"] == 120
 
