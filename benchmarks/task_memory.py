@@ -3,17 +3,16 @@
 Reach. A real agent's tool returns 1 MB of generated prose, CSV or one-line JSON. A scripted model
 knows a word of a planted fact, and uses each product's own tools as well as they allow: search for
 the word, then read where that points. A fact is reached if its value, which the model never
-sends, comes back in a tool's result. For the sum of a column, task memory runs SQL. deepagents'
-default backend cannot compute, so its row gives the tokens of paging through every line, after
-which the model would still have to add them up. Tokens are o200k_base tokens of tool results.
+sends, comes back in a tool's result. Tokens are o200k_base tokens of tool results.
 
 Wrapping. The median time of a tool that returns its argument, in turns with its wrapped copy.
 The copy can be quicker: it looks up once a signature that LangChain looks up for every call.
 
 Size. The time to divert 10 MB and 100 MB to SQLite, and the growth of the process's peak resident
-memory over what it used with the output already in hand. Each is a new process.
+memory over what it used with the output already in hand. Each is a new process. A table is parsed
+in the confined process, whose time counts here, and whose memory `benchmarks.tables` measures.
 
-Answers. One slice, one first search with the default embedding model, and one sum, by size.
+Answers. One slice, and one first search with the default embedding model, by size.
 """
 
 import json
@@ -24,7 +23,6 @@ import subprocess
 import sys
 import threading
 import tracemalloc
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 
@@ -50,23 +48,22 @@ def sentence(rng):
 
 
 def sample(kind, size=1_000_000):
-    """Return text of about `size` bytes with one planted fact, and the sum of its amounts."""
+    """Return text of about `size` bytes with one planted fact."""
     rng, fact = random.Random(0), f"The key of the {CLUE} is numbered {VALUE}."
     if kind == "prose":
         paragraphs = [" ".join(sentence(rng) for _ in range(5)) for _ in range(size // 440)]
         paragraphs[len(paragraphs) * 2 // 3] += f" {fact}"
-        return "\n\n".join(paragraphs), None
+        return "\n\n".join(paragraphs)
     rows = [
         {"id": n, "day": f"2026-01-{n % 28 + 1:02}", "amount": rng.randint(1, 99_999) / 100}
         | {"note": sentence(rng)}
         for n in range(size // (111 if kind == "CSV" else 151))
     ]
     rows[len(rows) * 2 // 3]["note"] = fact
-    total = float(sum(Decimal(str(row["amount"])) for row in rows))
     if kind == "JSON":
-        return json.dumps({"items": rows}), total
+        return json.dumps({"items": rows})
     lines = [rows[0].keys(), *(row.values() for row in rows)]
-    return "".join(",".join(map(str, line)) + "\n" for line in lines), total
+    return "".join(",".join(map(str, line)) + "\n" for line in lines)
 
 
 def fetching(text):
@@ -100,11 +97,6 @@ def our_fact(seen):
     yield call("memory_search", handle=HANDLE.search(seen[0])[0], query=CLUE)
 
 
-def our_sum(seen):
-    query = "SELECT sum(amount) FROM data"
-    yield call("memory_sql", handle=HANDLE.search(seen[0])[0], query=query)
-
-
 def their_path(seen):
     return re.search(r"path: (\S+)", seen[0])[1]
 
@@ -117,14 +109,6 @@ def their_fact(seen):
         yield call("read_file", file_path=their_path(seen), offset=offset, limit=1)
 
 
-def their_pages(text):
-    def steps(seen):
-        for offset in range(0, len(text.splitlines()), 500):
-            yield call("read_file", file_path=their_path(seen), offset=offset, limit=500)
-
-    return steps
-
-
 def reach():
     from deepagents.middleware import FilesystemMiddleware
 
@@ -132,29 +116,19 @@ def reach():
     sealed = TaskMemory(new_folder(), off_prompt=True).middleware()
     rows, stand_ins = [], []
     for kind in ("prose", "CSV", "JSON"):
-        text, total = sample(kind)
-        runs = [
-            ("fact", VALUE, results(ours, text, our_fact), results(theirs, text, their_fact)),
-        ]
-        if total:
-            paged = results(theirs, text, their_pages(text))
-            runs.append(("sum", str(total), results(ours, text, our_sum), paged))
-        for task, wanted, *both in runs:
-            cells = [
-                cell
-                for seen in both
-                for cell in (
-                    f"{sum(map(count_tokens, seen)):,}",
-                    "yes" if wanted in "".join(seen[1:]) else "no",
-                )
-            ]
-            rows.append([f"{kind}, {len(text) / 1e6:.2f} MB", task, *cells])
-        own, other = (count_tokens(seen[0]) for seen in runs[0][2:])
+        text = sample(kind)
+        both = results(ours, text, our_fact), results(theirs, text, their_fact)
+        row = [f"{kind}, {len(text) / 1e6:.2f} MB"]
+        for seen in both:
+            reached = "yes" if VALUE in "".join(seen[1:]) else "no"
+            row += [f"{sum(map(count_tokens, seen)):,}", reached]
+        rows.append(row)
+        own, other = (count_tokens(seen[0]) for seen in both)
         hidden = count_tokens(results(sealed, text, lambda _: iter(()))[0])
         stand_ins.append([kind, own, hidden, f"{other:,}", verdict(own <= 250 and hidden <= 60)])
     headings = ["Output", "Task memory", "Sealed", "deepagents", "At most 250 and 60"]
     report("Tokens in the message that stands in for 1 MB", headings, stand_ins)
-    headings = ["Output", "Wanted", "Task memory", "Reached", "deepagents", "Reached"]
+    headings = ["Output", "Task memory", "Reached", "deepagents", "Reached"]
     report("Tokens in all tool results, that message included", headings, rows)
     schemas = [
         [name, count_tokens(json.dumps([convert_to_openai_tool(t) for t in tools]))]
@@ -197,7 +171,7 @@ def wrapping():
 def divert(path):
     """Print the seconds and the bytes of memory that diverting the text in a file takes."""
     memory = TaskMemory(new_folder())
-    memory.wrap(fetching(sample("CSV", 50_000)[0])).invoke({})
+    memory.wrap(fetching(sample("CSV", 50_000))).invoke({})
     wrapped, process = memory.wrap(fetching(path.read_text())), psutil.Process()
     used, done = [process.memory_info().rss], threading.Event()
 
@@ -212,7 +186,7 @@ def divert(path):
 
 
 def repeated(kind, megabytes):
-    text = sample(kind)[0]
+    text = sample(kind)
     if kind == "JSON":
         return '{"items": [' + ", ".join([text[len('{"items": [') : -2]] * megabytes) + "]}"
     first, _, rest = text.partition("\n")
@@ -248,10 +222,9 @@ def answers():
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         searching = seconds(lambda h=handle: memory.search(h, f"key of the {CLUE}"))
-        summing = seconds(lambda h=handle: memory.sql(h, "SELECT sum(amount) FROM data"))
         slice_cells = [f"{reading * 1000:.1f} ms", f"{peak / 1e6:.2f} MB"]
-        rows.append([f"{megabytes} MB", *slice_cells, f"{searching:.1f} s", f"{summing:.1f} s"])
-    headings = ["CSV", "Read a slice", "Its peak memory", "First search", "SQL sum"]
+        rows.append([f"{megabytes} MB", *slice_cells, f"{searching:.1f} s"])
+    headings = ["CSV", "Read a slice", "Its peak memory", "First search"]
     report("Working with an artifact", headings, rows)
 
 

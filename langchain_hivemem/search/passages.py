@@ -5,7 +5,7 @@ import logging
 import re
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -146,8 +146,11 @@ def _keyword_scores(text: str, query: str) -> dict[int, float]:
     Splitting all of a large text into terms takes too long. A scan for the terms as substrings
     picks a shortlist, and only that is split.
     """
-    wanted, total = keywords.query_terms(query), _count(text)
-    holders = _scan(text, wanted)
+    wanted, total = keywords.query_words(query), _count(text)
+    # A stem can end in a letter that its word lacks: "happi" for happy, "hope" for hoping.
+    holders = _scan(text, {t: t[:-1] if len(t) > 3 and t[-1] in "ie" else t for t in wanted})
+    roots = {term: root for term, word in wanted.items() if (root := keywords.root(word))}
+    holders |= _scan(text, {term: root for term, root in roots.items() if not holders[term]})
     rarity = {term: keywords.rarity(len(holders[term]), total) for term in wanted}
     rough: dict[int, float] = {}
     for term in wanted:
@@ -156,6 +159,11 @@ def _keyword_scores(text: str, query: str) -> dict[int, float]:
     shortlist = heapq.nlargest(_SHORTLIST, rough, key=rough.__getitem__)
     counts = {n: Counter(keywords.terms(text[slice(*_span(text, n))])) for n in shortlist}
     average = sum(found.total() for found in counts.values()) / (len(counts) or 1) or 1
+    for term, root in roots.items():
+        if not any(term in found for found in counts.values()):  # Its other forms stand for it.
+            for found in counts.values():
+                similar = [other for other in found if other.startswith(root)]
+                found[term] = sum(found[t] for t in similar if keywords.is_form(t, wanted[term]))
     phrase = keywords.folded(query.strip())
     scores = {
         number: sum(
@@ -171,16 +179,14 @@ def _keyword_scores(text: str, query: str) -> dict[int, float]:
     return dict(shares.most_common(ranking.CANDIDATES))
 
 
-def _scan(text: str, wanted: Sequence[str]) -> dict[str, dict[int, float]]:
+def _scan(text: str, needles: Mapping[str, str]) -> dict[str, dict[int, float]]:
     """Return the passages that may hold each term, weighted by how likely that is."""
-    # A stem can end in a letter that its word lacks: "happi" for happy, "hope" for hoping.
-    needles = {term: term[:-1] if len(term) > 3 and term[-1] in "ie" else term for term in wanted}
     whole = {
         term: re.compile(rf"(?<![a-z0-9]){re.escape(needle)}" + r"(?!\d)" * needle[-1].isdigit())
         for term, needle in needles.items()
     }
-    holders: dict[str, dict[int, float]] = {term: {} for term in wanted}
-    for number in range(_count(text)):
+    holders: dict[str, dict[int, float]] = {term: {} for term in needles}
+    for number in range(_count(text) if needles else 0):
         start = number * _STRIDE
         window = keywords.folded(text[start : start + _STRIDE + _OVERLAP * 3 // 2])
         for term, needle in needles.items():

@@ -2,7 +2,8 @@
 
 import base64
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -12,17 +13,23 @@ from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_function
 
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.tables.grid import unwrapped
+from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.formats import unwrapped
+from langchain_hivemem.tables.query import answer_query
+from langchain_hivemem.task_memory import exports
 from langchain_hivemem.task_memory.archive import Archive, parse_handle
-from langchain_hivemem.task_memory.artifact import ArtifactRow, UnknownHandle
+from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, UnknownHandle
+from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.runs import ToolRun
 
-Form = Literal["text", "bytes", "base64", "json"]
+Form = Literal["text", "bytes", "base64", "json", "list"]
 Wants = frozenset[Form]
 
 _HINT = "Takes a hive:// handle, and then receives its content."
 _ANYTHING: Wants = frozenset({"text", "bytes"})
-_JSON_TYPES: dict[str, Form] = {"string": "text", "object": "json", "array": "json"}
+_PARSED: Wants = frozenset({"json", "list"})
+_VALUE = re.compile(r"\S")
+_JSON_TYPES: dict[str, Form] = {"string": "text", "object": "json", "array": "list"}
 
 
 def wants_of(tool: BaseTool, names: Iterable[str]) -> dict[str, Wants]:
@@ -71,30 +78,67 @@ def expand(value: Any, wants: Wants, archive: Archive, run: ToolRun) -> tuple[An
                 raise
         else:
             return _content(entry, wants, archive), bool(entry.sealed)
-    if wants == {"json"}:  # The model was told that this is a string.
+    if wants <= _PARSED:  # The model was told that this is a string.
         with suppress(ValueError, RecursionError):
             return json.loads(value), False
     return value, False
 
 
 def _content(entry: ArtifactRow, wants: Wants, archive: Archive) -> Any:
-    if entry.characters is not None and "json" in wants:
+    artifact = archive.parsed(entry)
+    if entry.characters is not None and wants & _PARSED:
         with suppress(ValueError, RecursionError):
-            return _parsed(unwrapped(archive.text(entry)), entry)
+            value = _from_json(unwrapped(archive.text(entry)), entry)
+            is_wrapper = isinstance(value, dict) and wants == {"list"}
+            return _rows_in(value, artifact) if is_wrapper else value
     if entry.characters is not None and "text" in wants:
         return archive.text(entry)
     if "bytes" in wants:
         return archive.data(entry)
     if "base64" in wants:
         return base64.b64encode(archive.data(entry)).decode()
-    needed = "text" if "text" in wants else "JSON"
-    raise ArgumentError(f"{entry.handle} does not hold {needed}, which that argument needs")
+    reason = ""
+    try:
+        if "text" in wants:
+            return artifact.text()
+        if "list" in wants:
+            return _rows(artifact)
+    except TableError as error:
+        reason = f" ({error.discreet if entry.sealed else error})"
+    except NotText:
+        pass
+    needed = "text" if "text" in wants else "JSON" + " or a table" * ("list" in wants)
+    raise ArgumentError(f"{entry.handle} does not hold {needed}, which that argument needs{reason}")
 
 
-def _parsed(text: str, entry: ArtifactRow) -> Any:
+def _from_json(text: str, entry: ArtifactRow) -> Any:
+    """Parse one value, or a list of several, as JSON Lines and an MCP tool's text blocks are."""
+    decode, values, at = json.JSONDecoder().raw_decode, [], 0
+    while found := _VALUE.search(text, at):
+        value, at = decode(text, found.start())
+        values.append(value)
     if entry.media_type.endswith(("jsonl", "ndjson")):
-        return [json.loads(line) for line in text.split("\n") if line.strip()]
-    return json.loads(text)
+        return values
+    if len(values) > 1 and all(isinstance(value, dict | list) for value in values):
+        return values
+    [value] = values
+    return value
+
+
+def _rows_in(value: dict[str, Any], artifact: ParsedArtifact) -> list[Any]:
+    """Return the rows that SQL finds in an object, such as those under its "items"."""
+    [table] = artifact.outline().tables
+    if table.is_one_object:
+        return [value]
+    lists = [one for one in value.values() if isinstance(one, list) and len(one) == table.row_count]
+    return lists[0] if len(lists) == 1 else _rows(artifact)
+
+
+def _rows(artifact: ParsedArtifact) -> list[Any]:
+    """Return an artifact's first table as JSON values, which any tool can take."""
+    source = artifact.source()
+    answer = answer_query("SELECT * FROM data", source, lambda _: source)
+    return list(json.loads(exports.as_json(answer.columns, answer.rows)))
 
 
 def _annotations(tool: BaseTool) -> dict[str, Any]:
@@ -116,6 +160,8 @@ def _from_annotation(annotation: Any) -> Wants:
         return _ANYTHING
     if annotation in (bytes, bytearray):
         return frozenset({"bytes"})
+    if (origin or annotation) in (list, Sequence):
+        return frozenset({"list"})
     return frozenset({"text" if annotation is str else "json"})
 
 

@@ -1,8 +1,9 @@
 """What each of the model's tools does with an artifact."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.messages.llm import ChatModel
 from langchain_hivemem.messages.tokens import MAX_CHARACTERS_PER_TOKEN, fits, head
 from langchain_hivemem.search.passages import Finder
-from langchain_hivemem.tables.query import run_query
+from langchain_hivemem.tables.formats import CSV, JSON
+from langchain_hivemem.tables.query import answer_query
 from langchain_hivemem.task_memory import exports, summaries
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import ArtifactRow
-from langchain_hivemem.task_memory.content import CSV, JSON
+from langchain_hivemem.task_memory.content import Content, from_text
+from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.passages import Passage, passages_of
 
 _MAX_IMAGE_SIDE = 1024
@@ -33,7 +36,10 @@ class Product:
     media_type: str = "text/plain"
     remark: str = ""
     """Goes to the model with the text or its handle, unless that is sealed."""
-    for_storage: Callable[[], str] | None = None
+    for_storage: Callable[[], Content] | None = None
+
+    def content(self) -> Content:
+        return self.for_storage() if self.for_storage else from_text(self.text, self.media_type)
 
 
 @dataclass(frozen=True)
@@ -43,85 +49,102 @@ class Actions:
     answer_tokens: int
     llm: ChatModel | None
     save_dir: Path | None
+    offered: Sequence[str]
+    """The names of the tools that the model has."""
 
-    def read(self, entry: ArtifactRow, offset: int | None, limit: int | None) -> Any:
-        if entry.characters is None:
-            return self._picture(entry)
-        total, tokens = entry.characters, self.answer_tokens - _FOOTER_TOKENS
+    def read(self, artifact: ParsedArtifact, offset: int | None, limit: int | None) -> Any:
+        if artifact.entry.characters is None and artifact.entry.media_type.startswith("image/"):
+            return self._picture(artifact.entry)
+        total, tokens = artifact.characters, self.answer_tokens - _FOOTER_TOKENS
         start = offset or 0
         if start < 0:
             start = max(total + start, 0)
         if start >= max(total, 1):
             raise ArgumentError(f"offset {start} is past the end; it has {total} characters")
         most = tokens * MAX_CHARACTERS_PER_TOKEN
-        text = head(self.archive.text(entry, start, start + min(limit or most, most)), tokens)
+        text = head(artifact.text(start, start + min(limit or most, most)), tokens)
         stop = start + len(text)
+        place = f"characters {start} to {stop} of {total}{_pages(artifact, start, text)}"
         rest = "this is the end" if stop == total else f"next offset: {stop}"
-        return f"{printable(text)}\n[characters {start} to {stop} of {total}; {rest}]"
+        return f"{printable(text)}\n[{place}; {rest}]"
 
-    def search(self, entry: ArtifactRow, query: str) -> Product:
-        text = self.archive.text(entry)
-        found = self.finder.find(entry.namespace, text, query, _SHOWN_PASSAGES)
+    def search(self, artifact: ParsedArtifact, query: str) -> Product:
+        text = artifact.text()
+        found = self.finder.find(artifact.entry.namespace, text, query, _SHOWN_PASSAGES)
         if not found.spans:
             return Product("No passage has those words; try others.")
         room = self.answer_tokens - _FOOTER_TOKENS
         shown = [
-            f"[offset {passage.offset}]\n{passage.text}" for passage in passages_of(text, found)
+            f"[offset {one.offset}{_pages(artifact, one.offset, one.text)}]\n{one.text}"
+            for one in passages_of(artifact, text, found)
         ]
         while len(shown) > 1 and not fits("".join(shown), room):
             shown.pop()
-        remark = "memory_read from an offset shows more."
+        remarks = ["memory_read from an offset shows more."] * ("memory_read" in self.offered)
         if found.unread:
-            remark += f" {found.unread:.0%} of the text was searched by its words alone."
-        return Product(head("\n\n".join(shown), room), remark=f"[{remark}]")
+            remarks.append(f"{found.unread:.0%} of the text was searched by its words alone.")
+        return Product(head("\n\n".join(shown), room), remark=_bracketed(remarks))
 
-    def sql(self, entry: ArtifactRow, query: str) -> Product:
-        answer = run_query(self.archive.text(entry), query)
-        rows = [answer.columns, *answer.rows]
-        notes = answer.doubts if answer.rows else ["No rows.", *answer.doubts]
+    def sql(
+        self, artifact: ParsedArtifact, query: str, open_handle: Callable[[str], ParsedArtifact]
+    ) -> Product:
+        answer = answer_query(query, artifact.source(), lambda other: open_handle(other).source())
         return Product(
-            exports.as_csv(rows, for_spreadsheets=False),
-            CSV,
-            remark=f"[{head(' '.join(notes), 150)}]" if notes else "",
-            for_storage=lambda: exports.as_csv(rows, for_spreadsheets=True),
+            exports.as_csv([answer.columns, *answer.rows], for_spreadsheets=False),
+            remark=_bracketed(answer.doubts if answer.rows else ["No rows.", *answer.doubts]),
+            for_storage=partial(_table, answer.columns, answer.rows),
         )
 
-    def query(self, entry: ArtifactRow, question: str) -> Product:
-        text = self.archive.text(entry)
-        passages = [Passage(0, text, 1.0)]
+    def query(self, artifact: ParsedArtifact, question: str) -> Product:
+        text = artifact.text()
+        passages = [Passage(0, text, 1.0, artifact.page_at(0))]
         if len(text) > _READ_WHOLE:
-            passages = passages_of(
-                text, self.finder.find(entry.namespace, text, question, _READ_PASSAGES)
-            )
+            found = self.finder.find(artifact.entry.namespace, text, question, _READ_PASSAGES)
+            passages = passages_of(artifact, text, found)
         if not passages:
             return Product("No passage has the question's words; try others.")
         return Product(summaries.answer(self._model(), question, passages))
 
-    def summarize(self, entry: ArtifactRow) -> Product:
-        return Product(
-            summaries.summarize(self._model(), self.archive.text(entry)) or "It is empty."
-        )
+    def summarize(self, artifact: ParsedArtifact) -> Product:
+        summary = summaries.summarize(self._model(), artifact.text(), artifact.page_at)
+        return Product(summary or "It is empty.")
 
-    def extract(self, entry: ArtifactRow, format: str, fields: list[str]) -> Product:
+    def extract(self, artifact: ParsedArtifact, format: str, fields: list[str]) -> Product:
         names = list(dict.fromkeys(fields))
-        records = summaries.extract(self._model(), self.archive.text(entry), names)
+        records = summaries.extract(self._model(), artifact.text(), names, artifact.page_at)
         if format == "json":
             return Product(json.dumps(records, ensure_ascii=False), JSON)
         rows = [names, *(list(record.values()) for record in records)]
         return Product(exports.as_csv(rows, for_spreadsheets=True), CSV)
 
-    def save(self, entry: ArtifactRow, path: str) -> str:
+    def save(self, artifact: ParsedArtifact, path: str) -> str:
         assert self.save_dir is not None
-        return f"Saved as {exports.save(self.save_dir, path, self.archive.data(entry))}."
+        return f"Saved as {exports.save(self.save_dir, path, self.archive.data(artifact.entry))}."
 
     def _model(self) -> ChatModel:
         assert self.llm is not None
         return self.llm
 
     def _picture(self, entry: ArtifactRow) -> list[dict[str, Any]]:
-        if not entry.media_type.startswith("image/"):
-            raise entry.not_text()
         picture = image_blocks.scale_down(self.archive.data(entry), _MAX_IMAGE_SIDE)
         if picture is None:
             raise ArgumentError(f"{entry.handle} is damaged, or too large to show as an image")
         return [picture.block()]
+
+
+def _pages(artifact: ParsedArtifact, start: int, text: str) -> str:
+    if (first := artifact.page_at(start)) is None:
+        return ""
+    last = artifact.page_at(start + max(len(text) - 1, 0))
+    return f", page {first}" if first == last else f", pages {first} to {last}"
+
+
+def _bracketed(remarks: Sequence[str]) -> str:
+    return f"[{head(' '.join(remarks), 150)}]" if remarks else ""
+
+
+def _table(columns: list[str], rows: Sequence[Sequence[Any]]) -> Content:
+    """Return a query's rows as CSV to save, with their own values for other queries and tools."""
+    content = from_text(exports.as_csv([columns, *rows], for_spreadsheets=True), CSV)
+    typed = (lambda: (exports.as_json(columns, rows), JSON)) if rows else None
+    return replace(content, typed=typed)

@@ -15,8 +15,9 @@ from langchain_hivemem.database import Database, erasures
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.handles import MEMORY_NAME
 from langchain_hivemem.task_memory import chunks, deletion, queries
-from langchain_hivemem.task_memory.artifact import ArtifactRow, UnknownHandle
+from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, UnknownHandle
 from langchain_hivemem.task_memory.content import Content
+from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.queries import ArtifactFilter
 from langchain_hivemem.task_memory.runs import ToolRun
 
@@ -72,6 +73,8 @@ class Archive:
             with suppress(StorageError):  # A draft may be what fills the disk.
                 deletion.delete_rows(self.database, ArtifactFilter("", entry.namespace))
             raise
+        if content.typed:
+            self.parsed(entry).keep_types(content.typed)
         return entry
 
     def namespace(self, handle: object) -> str:
@@ -110,12 +113,15 @@ class Archive:
         with self.database.read() as tx:
             return queries.entries(tx, replace(selection, live_at=self.clock.now()))
 
-    def text(self, entry: ArtifactRow, start: int = 0, stop: int | None = None) -> str:
-        """Return a slice of an artifact's text, loading only the chunks that hold it."""
+    def parsed(self, entry: ArtifactRow) -> ParsedArtifact:
+        return ParsedArtifact(self.database, entry)
+
+    def text(self, entry: ArtifactRow, stop: int | None = None) -> str:
+        """Return the text as it was given, or its start."""
         if entry.characters is None:
-            raise entry.not_text()
+            raise NotText(entry)
         stop = entry.characters if stop is None else min(stop, entry.characters)
-        return "".join(chunks.read_text(self.database, entry, chunks.TEXT, stop, start))
+        return "".join(chunks.read_text(self.database, entry, chunks.TEXT, stop))
 
     def data(self, entry: ArtifactRow) -> bytes:
         return b"".join(chunks.read_data(self.database, entry))

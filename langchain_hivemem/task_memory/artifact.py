@@ -6,7 +6,7 @@ from datetime import datetime
 
 from langchain_hivemem.conventions.display import Displayed
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.task_memory.content import Content
+from langchain_hivemem.task_memory.content import FILES, Content
 
 
 class UnknownHandle(ArgumentError):
@@ -36,11 +36,16 @@ class ArtifactRow:
     def handle(self) -> str:
         return f"hive://{self.memory}/{self.namespace}"
 
-    def not_text(self) -> ArgumentError:
-        return ArgumentError(
-            f"{self.handle} holds {self.media_type}, which is not text; "
-            "save it, or pass it to a tool that takes bytes"
-        )
+
+class NotText(ArgumentError):
+    """An artifact has nothing to read. What to do with it depends on who asks."""
+
+    def __init__(self, entry: ArtifactRow, is_table: bool = False) -> None:
+        super().__init__(entry, is_table)
+        self.entry, self.is_table = entry, is_table
+
+    def __str__(self) -> str:
+        return f"{self.entry.handle} holds {self.entry.media_type}, which is not text"
 
 
 @dataclass(frozen=True)
@@ -60,13 +65,20 @@ class Artifact(Displayed):
     _created_at: datetime = field(repr=False, compare=False)
     _start: str | None = field(repr=False, compare=False)
     _content: Callable[[], Content] = field(repr=False, compare=False)
+    _readable: Callable[[], str] = field(repr=False, compare=False)
 
     @property
     def text(self) -> str:
         """The content as text. An image or other binary content has none, which is an error."""
         if self._entry.characters is None:
-            raise ArgumentError(f"{self.handle} holds {self.media_type}, not text; use .data")
+            others = ".data" + " or .readable" * (self.media_type in FILES)
+            raise ArgumentError(f"{self.handle} holds {self.media_type}, not text; use {others}")
         return self._content().text or ""
+
+    @property
+    def readable(self) -> str:
+        """What is read and searched: a PDF's text, a page as Markdown, or else the text itself."""
+        return self._readable()
 
     @property
     def data(self) -> bytes:

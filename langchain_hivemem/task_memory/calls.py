@@ -59,6 +59,7 @@ class Wrapping:
     """The tool as it was given. It does the work, so any state of its own stays in one place."""
     off_prompt: Level | None
     accepts: Mapping[str, Wants]
+    media_type: str | None
 
     @property
     def level(self) -> Level:
@@ -190,7 +191,7 @@ class Call:
         """Return what the run gets for the tool's result."""
         if self._passes(result):
             return result
-        diverter = self._diverter()
+        diverter = replace(self._diverter(), media_type=self._wrapping.media_type)
         try:
             if self._has_attachment and isinstance(result, tuple) and len(result) == 2:
                 return diverter.with_attachment(*result)

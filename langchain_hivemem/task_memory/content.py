@@ -5,8 +5,9 @@ import json
 import mimetypes
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from email.message import Message
 from pathlib import Path
 from typing import Any
@@ -16,22 +17,27 @@ from pydantic_core import to_jsonable_python
 
 from langchain_hivemem.conventions.text import decode, to_stored
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.tables.delimited import separator_if_tabular
-from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS
-from langchain_hivemem.tables.grid import unwrapped
-from langchain_hivemem.tables.records import has_json_lines, starts_as_json
+from langchain_hivemem.tables import formats
+from langchain_hivemem.tables.formats import CSV, JSON, JSON_LINES, PARQUET, PDF, TSV, WORKBOOKS
+from langchain_hivemem.tables.frames import frame_as_csv, frame_as_parquet, is_frame
+
+Typed = Callable[[], tuple[str | bytes, str]]
+"""Gives a table in a form that holds its types, and that form's media type."""
 
 MAX_BYTES = 250_000_000
 
-CSV, TSV = "text/csv", "text/tab-separated-values"
-JSON, JSON_LINES = "application/json", "application/jsonl"
 TABLES = {CSV: "CSV", TSV: "TSV", JSON: "JSON", JSON_LINES: "JSON Lines"}
+PAGES = {formats.HTML, formats.XHTML}
+FILES = {PDF, PARQUET, *WORKBOOKS}
+"""The kinds of bytes that can be parsed."""
 BINARY = (bytes, bytearray, memoryview)
 MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
 
 _UNKNOWN = "application/octet-stream"
-_NEVER_TEXT = re.compile(r"(?:image|audio|video|font)/(?!svg)|application/(?:pdf|g?zip)")
-_HTML = re.compile(r"\s*<(?:!doctype html|html)", re.IGNORECASE)
+_MEDIA = re.compile(r"(?:image|audio|video|font)/(?!svg)")
+_ARCHIVES = {"application/zip", "application/gzip"}
+_MAY_HOLD_TABLES = re.compile("zip|excel|spreadsheet|parquet")
+_EXCEL = "application/vnd.ms-excel"  # Windows and many servers call a CSV file that too.
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a]")
 _PIECE = 1 << 20
 
@@ -52,24 +58,36 @@ class Content:
     original: bytes | None = None
     """The bytes, unless they are simply the text in UTF-8."""
     encoding: str | None = None
+    needs_charset: bool = False
+    """Whether it seems to be text whose encoding is a guess, or unknown."""
+    typed: Typed | None = None
 
     @property
     def data(self) -> bytes:
         return to_stored(self.text or "") if self.original is None else self.original
 
 
-def from_argument(data: object, media_type: str | None) -> Content:
-    """Return the content of text, bytes, a file or a JSON value that a developer gives."""
+def from_argument(data: object, media_type: str | None, keep: Callable[[Content], str]) -> Content:
+    """Return the content of text, bytes, a file or a JSON value that a developer gives.
+
+    `keep` stores a data frame that is inside a JSON value, and returns its handle.
+    """
+
+    def plain(value: object) -> object:
+        if isinstance(value, Iterator):  # An open file would be read as a list of its lines.
+            raise TypeError("read it first")
+        return keep(from_frame(value)) if is_frame(value) else to_jsonable_python(value)
+
     if isinstance(data, os.PathLike):
         return _from_file(Path(data).expanduser(), media_type)
     if isinstance(data, BINARY):
         return from_bytes(bytes(data), media_type)
     if isinstance(data, str):
         return from_text(data, media_type)
-    if _is_frame(data):
-        return from_text(_frame_as_csv(data), media_type or CSV)
+    if is_frame(data):
+        return from_frame(data, media_type)
     try:
-        text = json.dumps(data, ensure_ascii=False, default=_jsonable)
+        text = json.dumps(data, ensure_ascii=False, default=plain)
     except (TypeError, ValueError, RecursionError) as error:
         reason = "its recursion is too deep" if isinstance(error, RecursionError) else error
         raise ArgumentError(
@@ -84,21 +102,49 @@ def from_text(text: str, media_type: str | None = None) -> Content:
     if size <= MAX_BYTES and not text.isascii():
         size = sum(len(to_stored(text[at : at + _PIECE])) for at in range(0, size, _PIECE))
     _check_size(size)
-    return Content(_parse(media_type)[0] or _kind_of_text(text), size, text)
+    return Content(split_media_type(media_type)[0] or formats.kind_of_text(text), size, text)
+
+
+def from_frame(frame: Any, media_type: str | None = None) -> Content:
+    content = from_text(frame_as_csv(frame), media_type or CSV)
+    return replace(content, typed=lambda: (frame_as_parquet(frame), PARQUET))
 
 
 def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     _check_size(len(data))
-    declared, charset = _parse(media_type)
+    declared, charset = split_media_type(media_type)
+    if (not declared or _MAY_HOLD_TABLES.search(declared)) and (file := formats.kind_of_file(data)):
+        return Content(file, len(data), original=data)
+    if declared == _EXCEL and not data.startswith(formats.OFFICE_FILE):
+        declared = None
     kind = declared or _kind_of_bytes(data)
-    binary = _NEVER_TEXT.match(declared) if declared else kind
-    decoded = None if binary else decode(data, charset)
+    if kind and (not declared or is_media(kind) or kind in FILES | _ARCHIVES):
+        return Content(kind, len(data), original=data)
+    decoded = decode(data, charset)
     if decoded is None or (not declared and _is_full_of_nuls(decoded.text)):
-        return Content(kind or _UNKNOWN, len(data), original=data)
+        like_text = decoded is None and not _CONTROL.search(data[:8192])
+        return Content(kind or _UNKNOWN, len(data), original=data, needs_charset=like_text)
     original = None if to_stored(decoded.text) == data else data
     encoding = None if original is None or decoded.encoding == "utf_8" else decoded.encoding
-    kind = kind or _kind_of_text(decoded.text)
-    return Content(kind, len(data), decoded.text, original, encoding)
+    kind = kind or formats.kind_of_text(decoded.text)
+    is_guess = encoding == "cp1252" and not charset
+    return Content(kind, len(data), decoded.text, original, encoding, is_guess)
+
+
+def warn_of_encoding(content: Content, tool: str | None) -> None:
+    """Tell the developer how to declare an encoding that had to be guessed, or could not be."""
+    if content.needs_charset:
+        source, call = (f"{tool} returned", f"wrap({tool}") if tool else ("put got", "put(data")
+        outcome = "were stored as binary" if content.text is None else "were read as Windows-1252"
+        warnings.warn(
+            f"{source} bytes that are not UTF-8, and they {outcome}; declare their encoding, as "
+            f'in memory.{call}, media_type="text/csv; charset=cp1250")',
+            stacklevel=3,
+        )
+
+
+def is_media(media_type: str) -> bool:
+    return bool(_MEDIA.match(media_type))
 
 
 def _from_file(path: Path, media_type: str | None) -> Content:
@@ -114,16 +160,16 @@ def _from_file(path: Path, media_type: str | None) -> Content:
     return from_bytes(data, media_type or (None if packed or named == "text/plain" else named))
 
 
-def as_text(value: object, keep_bytes: Callable[[bytes], str]) -> str:
-    """Return a value as text: CSV for a data frame, else JSON with handles for any bytes in it."""
+def as_text(value: object, keep: Callable[[Content], str]) -> str:
+    """Return a value as text or JSON. `keep` gives the text for bytes or a data frame in it."""
     if isinstance(value, str):
         return value
-    if _is_frame(value):
-        return _frame_as_csv(value)
 
     def plain(item: Any) -> object:
         if isinstance(item, BINARY):
-            return keep_bytes(bytes(item))
+            return keep(from_bytes(bytes(item)))
+        if is_frame(item):
+            return keep(from_frame(item))
         if isinstance(item, BaseModel):
             return item.model_dump(warnings=False)
         if is_dataclass(item) and not isinstance(item, type):
@@ -134,23 +180,10 @@ def as_text(value: object, keep_bytes: Callable[[bytes], str]) -> str:
 
     try:
         return json.dumps(value, ensure_ascii=False, default=plain)
+    except TooLarge:
+        raise
     except (TypeError, ValueError, RecursionError):  # Such as a tuple for a key, or a cycle.
         return str(value)
-
-
-def _jsonable(value: object) -> object:
-    if isinstance(value, Iterator):  # An open file would be read as a list of its lines.
-        raise TypeError("read it first")
-    return to_jsonable_python(value)
-
-
-def _is_frame(value: object) -> bool:
-    """Say whether a value is a pandas table, whose `str` leaves out most of its rows."""
-    return hasattr(value, "to_csv") and hasattr(value, "index")
-
-
-def _frame_as_csv(frame: Any) -> str:
-    return str(frame.to_csv(index=any(frame.index.names) or frame.index.dtype.kind != "i"))
 
 
 def _check_size(size: int) -> None:
@@ -158,7 +191,7 @@ def _check_size(size: int) -> None:
         raise TooLarge
 
 
-def _parse(media_type: str | None) -> tuple[str | None, str | None]:
+def split_media_type(media_type: str | None) -> tuple[str | None, str | None]:
     """Split `text/csv; charset=latin-1` into its type and its charset."""
     if media_type is None:
         return None, None
@@ -181,21 +214,10 @@ def _kind_of_bytes(data: bytes) -> str | None:
 
     kind: str | None = filetype.guess_mime(data[:8192])
     # Some signatures are two letters, with which a table can start too: "BMI,age".
-    return kind if kind == "application/pdf" or _CONTROL.search(data[:1024]) else None
+    return kind if kind == PDF or _CONTROL.search(data[:1024]) else None
 
 
 def _is_full_of_nuls(text: str) -> bool:
     """Say whether "text" is really binary data that happens to be valid in some encoding."""
     start = text[:1000]
     return start.count("\0") * 100 > len(start)
-
-
-def _kind_of_text(text: str) -> str:
-    start = unwrapped(text[:SAMPLE_CHARACTERS])
-    if starts_as_json(start):
-        return JSON_LINES if has_json_lines(start) else JSON
-    if _HTML.match(start):
-        return "text/html"
-    if separator := separator_if_tabular(start):
-        return TSV if separator == "\t" else CSV
-    return "text/plain"

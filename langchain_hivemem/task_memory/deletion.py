@@ -4,6 +4,7 @@ One transaction hides all that are selected, so a deletion is all or nothing. Th
 in short ones, and a sweep finishes what a crash leaves.
 """
 
+from collections.abc import Mapping
 from datetime import timedelta
 
 from langchain_hivemem.conventions.arguments import duration, identifier
@@ -11,7 +12,7 @@ from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.chunks import in_batches
-from langchain_hivemem.task_memory.queries import ArtifactFilter
+from langchain_hivemem.task_memory.queries import ArtifactFilter, ChunkKey
 
 # It keeps two deletions from taking PostgreSQL's rows in opposite orders.
 _LOCK = "artifacts"
@@ -46,6 +47,13 @@ def delete_rows(database: Database, selection: ArtifactFilter) -> int:
         with database.write(_LOCK) as tx:
             done = _purge_some(tx)
     return deleted
+
+
+def delete_chunks(database: Database, sizes: Mapping[ChunkKey, int]) -> None:
+    """Delete chunks that their artifact no longer uses."""
+    for keys, _ in in_batches(sizes, sizes.__getitem__) if sizes else ():
+        with database.write(_LOCK) as tx:
+            queries.delete_chunks(tx, keys)
 
 
 def _purge_some(tx: Transaction) -> bool:

@@ -1,4 +1,4 @@
-"""Exporting content: rows as CSV, and files under `save_dir`."""
+"""Exporting content: rows as CSV or JSON, and files under `save_dir`."""
 
 import csv
 import io
@@ -6,6 +6,8 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from datetime import date, time
+from decimal import Decimal
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -30,6 +32,30 @@ def as_csv(rows: Iterable[Sequence[Any]], *, for_spreadsheets: bool) -> str:
         out.write("\n")
     out.truncate()
     return out.getvalue()
+
+
+def as_json(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Write rows as an array of objects. Unlike CSV, it tells text from numbers and from NULL."""
+    encode = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
+    keys = [f"{encode(column)}:" for column in columns]
+
+    def record(row: Sequence[Any]) -> str:
+        # Through a float, a long decimal would lose digits.
+        cells = (_digits(cell) if isinstance(cell, Decimal) else encode(cell) for cell in row)
+        return "{" + ",".join(map(str.__add__, keys, cells)) + "}"
+
+    return "[" + ",\n".join(map(record, rows)) + "]"
+
+
+def _digits(number: Decimal) -> str:
+    text = f"{number:f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return float(value) if isinstance(value, Decimal) else str(value)
 
 
 def _cell(value: Any, for_spreadsheets: bool) -> Any:

@@ -45,7 +45,7 @@ def with_message(error: Exception, message: str) -> Exception:
 
 
 def is_control_flow(error: BaseException) -> bool:
-    return isinstance(error, GraphBubbleUp | CannotSeal) or is_invalid_resume(error)
+    return isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
 
 
 def sealed_error(error: Exception, archive: Archive, run: ToolRun) -> Exception:
@@ -53,8 +53,8 @@ def sealed_error(error: Exception, archive: Archive, run: ToolRun) -> Exception:
 
     Raise it outside the `except` block, or Python attaches the first as its context.
     """
-    if type(error).__module__ == __name__:  # A tool within this one has sealed it.
-        return error
+    if isinstance(error, CannotSeal):  # It is the developer's to read, without its context.
+        return CannotSeal(*error.args)
     message = f"{run.tool} failed with {type(error).__name__}"
     details = from_text(_described(error), "text/plain")
     try:

@@ -44,7 +44,7 @@ class _Guard(BaseCallbackHandler):
 
 
 _guard: ContextVar[_Guard | None] = ContextVar("hivemem_guard", default=None)
-register_configure_hook(_guard, inheritable=False)  # type: ignore[arg-type]
+register_configure_hook(_guard, inheritable=False)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from langchain_hivemem.conventions.users import user_filter
 from langchain_hivemem.database import Closeable, Database, Location, erasures
 from langchain_hivemem.messages.llm import chat_model
 from langchain_hivemem.search.passages import Finder
-from langchain_hivemem.tables.query import run_query
+from langchain_hivemem.tables.query import TableSource, answer_query
 from langchain_hivemem.task_memory import content, deletion, options, user_data
 from langchain_hivemem.task_memory.actions import Actions
 from langchain_hivemem.task_memory.archive import Archive
@@ -88,8 +88,8 @@ class TaskMemory(Closeable):
         self._archive = Archive(Database(location), name, time, kept_for)
         self._policy = Policy(self._archive, off_prompt, threshold, bool(require_user))
         answer_tokens = max(threshold, _MIN_ANSWER_TOKENS)
-        actions = Actions(self._archive, self._finder, answer_tokens, model, folder)
-        self._toolbox = Toolbox(self._policy, actions, names)
+        actions = Actions(self._archive, self._finder, answer_tokens, model, folder, names)
+        self._toolbox = Toolbox(self._policy, actions)
 
     def wrap(
         self,
@@ -97,16 +97,19 @@ class TaskMemory(Closeable):
         *,
         off_prompt: Level | None = None,
         accepts: Iterable[str] = (),
+        media_type: str | None = None,
     ) -> BaseTool:
         """Return a copy of a tool whose output is diverted here.
 
         The arguments named in `accepts` may be given a handle, and then receive its content.
+        `media_type` declares what the tool returns, such as `"text/csv; charset=shift_jis"`.
 
         ```python
         ToolNode([memory.wrap(fetch, off_prompt=True), memory.wrap(send, accepts=["body"])])
         ```
         """
-        return wrap_tool(tool, self._policy, off_prompt, options.names(accepts, "accepts"))
+        arguments = options.names(accepts, "accepts")
+        return wrap_tool(tool, self._policy, off_prompt, arguments, media_type)
 
     def tools(self, *, off_prompt: Level | None = None) -> list[BaseTool]:
         """Return the tools with which a model works on handles.
@@ -118,7 +121,7 @@ class TaskMemory(Closeable):
         ```
         """
         toolbox = replace(self._toolbox, off_prompt=level(off_prompt, default="auto"))
-        return [toolbox.tool(name) for name in toolbox.names]
+        return [toolbox.tool(name) for name in toolbox.actions.offered]
 
     def middleware(
         self,
@@ -144,7 +147,7 @@ class TaskMemory(Closeable):
         off_prompt: Level | None = None,
         user_id: str | None = None,
     ) -> str:
-        """Store text, bytes, the file at a `Path` or a JSON value, and return its handle.
+        """Store text, bytes, a `Path`'s file, a data frame or a JSON value, and return its handle.
 
         It belongs to `user_id`. Inside a run, the default is the run's user.
 
@@ -157,11 +160,16 @@ class TaskMemory(Closeable):
             run = replace(run, user_id=identifier(user_id, "user_id"))
         own = level(off_prompt, default=self._policy.off_prompt)
         sealed = tightest(own, run.off_prompt) is True
-        given = content.from_argument(data, media_type)
-        try:
-            return self._archive.add(given, run, sealed=sealed).handle
-        except erasures.UserErased:  # The run goes on, as if this had been erased with the rest.
-            return f"hive://{self._archive.name}/{secrets.token_hex(16)}"
+
+        def keep(given: content.Content) -> str:
+            try:
+                return self._archive.add(given, run, sealed=sealed).handle
+            except erasures.UserErased:  # The run goes on, as if this were erased with the rest.
+                return f"hive://{self._archive.name}/{secrets.token_hex(16)}"
+
+        given = content.from_argument(data, media_type, keep)
+        content.warn_of_encoding(given, None)
+        return keep(given)
 
     def load(self, handle: str) -> Artifact:
         """Return an artifact with its content, even a sealed one: `memory.load(handle).text`."""
@@ -177,19 +185,26 @@ class TaskMemory(Closeable):
         ```
         """
         limit, entry = whole_number(limit, "limit", minimum=1), self._archive.open(handle, None)
-        text = self._archive.text(entry)
-        return Listing(passages_of(text, self._finder.find(entry.namespace, text, query, limit)))
+        artifact = self._archive.parsed(entry)
+        text = artifact.text()
+        found = self._finder.find(entry.namespace, text, query, limit)
+        return Listing(passages_of(artifact, text, found))
 
     def sql(self, handle: str, query: str) -> list[dict[str, Any]]:
-        """Run one SELECT over a CSV, TSV, JSON or JSON Lines artifact, as the table `data`.
+        """Run one SELECT over an artifact's table, `data`, or its text, `lines`.
 
+        A query names its other tables as `data_2` or `"Sheet"`, and another's as `'hive://…'`.
         It warns where the table can be read in another way, as when a row may be a total.
 
         ```python
         memory.sql(handle, "SELECT region, sum(amount) AS total FROM data GROUP BY region")
         ```
         """
-        answer = run_query(self._archive.text(self._archive.open(handle, None)), query)
+
+        def source(handle: str) -> TableSource:
+            return self._archive.parsed(self._archive.open(handle, None)).source()
+
+        answer = answer_query(query, source(handle), source)
         if answer.doubts:
             warnings.warn(" ".join(answer.doubts), stacklevel=2)
         return [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]
@@ -243,10 +258,13 @@ class TaskMemory(Closeable):
     ) -> Artifact:
         start = None
         if shown and entry.characters and not entry.sealed:
-            start = self._archive.text(entry, 0, _SHOWN_CHARACTERS)
+            start = self._archive.text(entry, _SHOWN_CHARACTERS)
             start += "…" * (entry.characters > _SHOWN_CHARACTERS)
         created_at = self._archive.clock.moment(entry.created_at)
-        return Artifact(entry.handle, entry.media_type, entry.size, entry, created_at, start, load)
+        readable = cache(lambda: self._archive.parsed(entry).text())
+        return Artifact(
+            entry.handle, entry.media_type, entry.size, entry, created_at, start, load, readable
+        )
 
 
 def archive_of(memory: TaskMemory) -> Archive:

@@ -14,9 +14,19 @@ from pydantic import BaseModel
 from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.tokens import fits
+from langchain_hivemem.tables.frames import is_frame
 from langchain_hivemem.task_memory import content_blocks, previews
 from langchain_hivemem.task_memory.archive import Archive
-from langchain_hivemem.task_memory.content import BINARY, Content, as_text, from_bytes, from_text
+from langchain_hivemem.task_memory.artifact import ArtifactRow
+from langchain_hivemem.task_memory.content import (
+    BINARY,
+    Content,
+    as_text,
+    from_bytes,
+    from_frame,
+    from_text,
+    warn_of_encoding,
+)
 from langchain_hivemem.task_memory.runs import ToolRun
 
 # What a sealed message keeps if it is written as a dict. LangChain keeps any other key as metadata.
@@ -36,6 +46,8 @@ class Diverter:
     derived: bool = False
     """Whether the output was made from sealed content."""
     call_id: str | None = None
+    media_type: str | None = None
+    """What the tool's text or bytes are declared to be."""
 
     def result(self, result: Any) -> Any:
         if isinstance(result, ToolMessage):
@@ -63,10 +75,10 @@ class Diverter:
 
     def keep(self, content: Content) -> str:
         """Store content, and return what stands in for it."""
-        entry = self.archive.add(content, self.run, sealed=self.sealed)
+        entry = self._add(content)
         if self.sealed:
             return previews.sealed_stand_in(entry, derived=self.derived)
-        return previews.stand_in(entry, content)
+        return previews.stand_in(self.archive.parsed(entry), content)
 
     def _attachment(self, attachment: Any) -> Any:
         is_handle = isinstance(attachment, str) and HANDLE.fullmatch(attachment)
@@ -118,32 +130,45 @@ class Diverter:
         if image_blocks.is_image(item) and not self.sealed:
             return item
         data, media_type = content_blocks.payload(item)
-        return self.keep(from_bytes(data, media_type)) if data else self._value(item)
+        return (
+            self.keep(from_bytes(data, media_type or self.media_type))
+            if data
+            else self._value(item)
+        )
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, BINARY):
-            return self.keep(from_bytes(bytes(value)))
+            return self.keep(from_bytes(bytes(value), self.media_type))
+        if is_frame(value):
+            return self._table(from_frame(value))
         if self.sealed and previews.is_sealed_stand_in(value):  # From a tool within this one.
             return value
-        handles: list[str] = []
+        parts: list[str] = []
 
-        def keep_bytes(data: bytes) -> str:
-            handles.append(self._handle_for(data))
-            return handles[-1]
+        def keep_part(part: Content) -> str:
+            parts.append(self._table(part) if part.typed else self._add(part).handle)
+            return parts[-1]
 
-        text = as_text(value, keep_bytes)
+        text = as_text(value, keep_part)
         if self.sealed or not fits(text, self.threshold):
-            return self.keep(from_text(text))
-        return text if handles else value
+            return self.keep(from_text(text, self.media_type if text is value else None))
+        return text if parts else value
+
+    def _table(self, frame: Content) -> str:
+        """Return every row of a data frame, or its stand-in. Its own `str` leaves rows out."""
+        text = frame.text or ""
+        return self.keep(frame) if self.sealed or not fits(text, self.threshold) else text
 
     def _handle_of(self, value: Any) -> str:
         if isinstance(value, BINARY):
-            return self._handle_for(bytes(value))
-        content = from_text(as_text(value, self._handle_for))
-        return self.archive.add(content, self.run, sealed=self.sealed).handle
+            return self._add(from_bytes(bytes(value))).handle
+        if is_frame(value):
+            return self._add(from_frame(value)).handle
+        return self._add(from_text(as_text(value, lambda part: self._add(part).handle))).handle
 
-    def _handle_for(self, data: bytes) -> str:
-        return self.archive.add(from_bytes(data), self.run, sealed=self.sealed).handle
+    def _add(self, content: Content) -> ArtifactRow:
+        warn_of_encoding(content, self.run.tool)
+        return self.archive.add(content, self.run, sealed=self.sealed)
 
 
 def map_tool_messages(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:

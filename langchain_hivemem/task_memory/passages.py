@@ -5,19 +5,26 @@ from dataclasses import dataclass
 
 from langchain_hivemem.conventions.display import Displayed
 from langchain_hivemem.search.passages import Found
+from langchain_hivemem.task_memory.parsed import ParsedArtifact
 
 
 @dataclass(frozen=True)
 class Passage(Displayed):
-    """A part of an artifact's text, which starts at the character `offset`."""
+    """A part of an artifact's `readable` text, which starts at the character `offset`."""
 
     offset: int
     text: str
     score: float
+    page: int | None = None
+    """The page of a PDF on which it starts."""
 
     def _cells(self) -> Mapping[str, object]:
-        return {"offset": self.offset, "score": self.score, "text": self.text}
+        page = {"page": self.page} if self.page else {}
+        return {"offset": self.offset, **page, "score": self.score, "text": self.text}
 
 
-def passages_of(text: str, found: Found) -> list[Passage]:
-    return [Passage(start, text[start:stop], score) for (start, stop), score in found.spans.items()]
+def passages_of(artifact: ParsedArtifact, text: str, found: Found) -> list[Passage]:
+    return [
+        Passage(start, text[start:stop], score, artifact.page_at(start))
+        for (start, stop), score in found.spans.items()
+    ]

@@ -1,23 +1,29 @@
 """The short message that stands in for an artifact in the prompt."""
 
 import re
-from contextlib import suppress
 
 from langchain_hivemem.conventions.text import printable
+from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.tokens import count_tokens, head
-from langchain_hivemem.tables.columns import quoted
-from langchain_hivemem.tables.grid import TableError
-from langchain_hivemem.tables.table import Table, read_table
+from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.formats import PARQUET, PDF, WORKBOOKS
+from langchain_hivemem.tables.outline import Outline, Table
 from langchain_hivemem.task_memory.artifact import ArtifactRow, size_text
-from langchain_hivemem.task_memory.content import TABLES, Content
+from langchain_hivemem.task_memory.content import FILES, PAGES, TABLES, Content
+from langchain_hivemem.task_memory.parsed import ParsedArtifact
 
 # Below the promised 250, which must hold when tokens are estimated too.
 _TOKENS = 200
 _START_TOKENS = 60
-_KINDS = TABLES | {"text/plain": "text", "text/html": "HTML"}
+_LARGE_OBJECT = 1_000_000
+_KINDS = {
+    **TABLES,
+    **dict.fromkeys(PAGES, "HTML"),
+    **{kind: f"{name} workbook" for kind, name in WORKBOOKS.items()},
+    **{"text/plain": "text", PDF: "PDF", PARQUET: "Parquet"},
+}
 _ENCODINGS = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}
-_NEEDLESS_QUOTES = re.compile(r'"([A-Za-z_]\w*)"')
 _OPENING = re.compile(rf"(?:Stored|Sealed) as (?P<handle>{HANDLE.pattern})")
 _SEALED = re.compile(
     rf"Sealed as {HANDLE.pattern}(?: \([\w .+/-]{{1,30}}, [\d.]+ \w+\))?\. "
@@ -42,40 +48,94 @@ def sealed_stand_in(entry: ArtifactRow, *, derived: bool) -> str:
     return f"Sealed as {entry.handle}{facts}. Pass this handle to a tool."
 
 
-def stand_in(entry: ArtifactRow, content: Content) -> str:
-    facts = [_kind(entry), size_text(entry.size)]
-    if content.encoding:
-        facts.append(f"read as {_ENCODINGS.get(content.encoding, content.encoding)}")
-    message = f"Stored as {entry.handle} ({', '.join(facts)})."
-    if content.text is None:
-        return message
-    if entry.media_type in TABLES:
-        with suppress(TableError):  # A query will say what is wrong with it.
-            message += _table_preview(
-                read_table(content.text, frugal=True), _TOKENS - count_tokens(message)
-            )
-    room = min(_START_TOKENS, _TOKENS - count_tokens(message))
-    if room < 15:
-        return message
-    start = head(content.text, room)
-    if entry.media_type in TABLES and start.count("\n") > 1:  # Half a cell reads as another value.
-        start = start[: start.rindex("\n") + 1]
-    return f"{message}\nIt starts:\n{printable(start)}…"
+def stand_in(artifact: ParsedArtifact, content: Content) -> str:
+    entry, kind = artifact.entry, content.media_type
+    outline, start, problem = Outline(), content.text or "", ""
+    try:
+        if kind in TABLES.keys() | PAGES | FILES:
+            outline = artifact.outline()
+        if kind in PAGES | FILES and kind != PARQUET:
+            start = artifact.text(0, 2000)
+    except HiveMemError as error:  # It is stored, and the model needs its handle all the same.
+        if isinstance(error, TableError) and kind not in TABLES:  # For those, a query will say.
+            problem = f"It cannot be read: {error}."
+    lines = [f"Stored as {entry.handle} ({', '.join(_facts(entry, content, outline))})."]
+    if outline.title:
+        lines.append(f"Title: {_clipped(' '.join(outline.title.split()), 25)}")
+    if remarks := problem or " ".join(outline.notes):
+        lines.append(_clipped(remarks, 80 if problem else 35))
+    tables = [t for t in outline.tables if not (t.is_one_object and entry.size > _LARGE_OBJECT)]
+    # A page is mostly read, so its opening comes before the columns of its tables.
+    room = _room(lines) - (_START_TOKENS if kind in PAGES else 0)
+    lines += _table_lines(tables, room)
+    room = min(_START_TOKENS, _room(lines))
+    if start and room >= 15:
+        start = head(start, room)
+        if tables and start.count("\n") > 1:  # Half a cell reads as another value.
+            start = start[: start.rindex("\n") + 1]
+        lines.append(f"It starts:\n{start}…")
+    return printable("\n".join(lines))
 
 
 def _kind(entry: ArtifactRow) -> str:
     return _KINDS.get(entry.media_type, entry.media_type[:30])
 
 
-def _table_preview(table: Table, tokens: int) -> str:
-    notes = " ".join(table.notes())
-    if len(shown := head(notes, tokens // 3)) < len(notes):
-        notes = shown + "…"
-    opening = f"\nTable data, {table.row_count:,} row{'s' * (table.row_count != 1)}: "
-    columns = ", ".join(f"{quoted(name)} {column.type}" for name, column in table.columns.items())
-    columns = _NEEDLESS_QUOTES.sub(r"\1", columns).replace("(38,4)", "")
-    listed = head(columns, tokens - count_tokens(opening + notes) - 15)
-    if len(listed) < len(columns):
-        listed = listed.rpartition(", ")[0]
-        listed += f"… ({len(table.columns)} columns; DESCRIBE data lists them)"
-    return f"{opening}{listed}. {printable(notes)}".rstrip()
+def _facts(entry: ArtifactRow, content: Content, outline: Outline) -> list[str]:
+    facts, text = [_kind(entry), size_text(entry.size)], content.text
+    if outline.pages:
+        facts.append(_counted(len(outline.pages), "page"))
+    elif text and content.media_type not in TABLES.keys() | PAGES:
+        facts.append(_counted(text.count("\n") + (not text.endswith("\n")), "line"))
+    if content.encoding:
+        name = _ENCODINGS.get(content.encoding, content.encoding)
+        facts.append(f"read as {name}" + ", which is a guess" * content.needs_charset)
+    elif content.needs_charset:
+        facts.append("perhaps text, but not in UTF-8, UTF-16 or Windows-1252")
+    return facts
+
+
+def _table_lines(tables: list[Table], tokens: int) -> list[str]:
+    """Name as many tables as fit, and then share out what is left among their columns."""
+    openings: list[str] = []
+    for table in tables:
+        sheet = f" (sheet {table.label})" if table.label and table.name == "data" else ""
+        opening = f"Table {_clipped(table.name + sheet, 25)}, {_counted(table.row_count, 'row')}"
+        if openings and count_tokens("\n".join([*openings, opening])) > tokens // 2:
+            break
+        openings.append(opening)
+    more = [f"SHOW TABLES lists all {len(tables)}."] * (len(openings) < len(tables))
+    tokens -= count_tokens(".\n".join([*openings, *more]))
+    lines = []
+    for position, opening in enumerate(openings):
+        left = len(openings) - position
+        details = _details(tables[position], tokens // (left if position else min(left, 2)))
+        tokens -= count_tokens(details)
+        lines.append(opening + details)
+    return lines + more
+
+
+def _details(table: Table, tokens: int) -> str:
+    beside = f" Beside the rows: {_clipped(table.beside, tokens // 3)}" if table.beside else ""
+    notes = f" {_clipped(' '.join(table.notes()), tokens // 3)}".rstrip()
+    tokens -= count_tokens(notes + beside)
+    columns = ", ".join(table.listing())
+    if len(head(columns, tokens)) < len(columns):
+        advice = f"… ({len(table.columns)} columns; DESCRIBE {table.name} lists them)"
+        if tokens < count_tokens(advice):
+            return f".{notes}{beside}"
+        columns = head(columns, tokens - count_tokens(advice)).rpartition(", ")[0] + advice
+    return f": {columns}.{notes}{beside}"
+
+
+def _room(lines: list[str]) -> int:
+    return _TOKENS - count_tokens("\n".join(lines))
+
+
+def _clipped(text: str, tokens: int) -> str:
+    shown = head(text, max(tokens, 0))
+    return shown if len(shown) == len(text) else f"{shown}…"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -13,6 +13,8 @@ from langchain_hivemem.task_memory.artifact import ArtifactRow
 
 Chunk = tuple[str, int, bytes]
 """Its form, its number and its data."""
+ChunkKey = tuple[str, str, int]
+"""Its artifact's namespace, its form and its number."""
 
 _COLUMNS = ", ".join(column.name for column in fields(ArtifactRow))
 _MARKS = ", ".join("?" for _ in fields(ArtifactRow))
@@ -133,8 +135,12 @@ def chunks(tx: Transaction, namespace: str, form: str, numbers: range) -> list[b
     return [data for (data,) in rows]
 
 
-def chunk_sizes(tx: Transaction, namespaces: Sequence[str]) -> dict[tuple[str, str, int], int]:
-    """Return the size of each chunk of some artifacts, by its namespace, form and number."""
+def chunk(tx: Transaction, namespace: str, form: str) -> bytes | None:
+    """Return the chunk of a form that has only one."""
+    return next(iter(chunks(tx, namespace, form, range(1))), None)
+
+
+def chunk_sizes(tx: Transaction, namespaces: Sequence[str]) -> dict[ChunkKey, int]:
     rows = tx.all_in(
         "SELECT namespace, form, number, length(data) FROM artifact_chunks"
         " WHERE namespace IN (...)",
@@ -143,5 +149,5 @@ def chunk_sizes(tx: Transaction, namespaces: Sequence[str]) -> dict[tuple[str, s
     return {(namespace, form, number): size for namespace, form, number, size in rows}
 
 
-def delete_chunks(tx: Transaction, keys: Sequence[tuple[str, str, int]]) -> None:
+def delete_chunks(tx: Transaction, keys: Sequence[ChunkKey]) -> None:
     tx.run_many("DELETE FROM artifact_chunks WHERE namespace = ? AND form = ? AND number = ?", keys)

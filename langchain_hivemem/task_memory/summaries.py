@@ -1,7 +1,7 @@
 """Asking the developer's model about text of any length, a part at a time."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from langchain_hivemem.conventions.batches import batched
@@ -9,11 +9,14 @@ from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.llm import ChatModel, ask, parts
 from langchain_hivemem.task_memory.passages import Passage
 
+PageAt = Callable[[int], int | None]
+
 _SUMMARY_PART = 24_000
 _EXTRACTION_PART = 8000  # Smaller, because the reply can be as long as the part.
 _SUMMARIZE = "Summarize the text in at most 300 words. Keep the key facts, names and figures."
 _MERGE = "These summarize consecutive parts of one text. Merge them in at most 300 words."
 _ANSWER = "Answer the question from the passages alone. If they do not answer it, say so."
+_CITE = " Give the page of each fact; a line such as [Page 3] starts one."
 _EXTRACT = (
     "List every record in the text as a JSON array of objects with exactly these keys: {}. "
     "Use null for a value that the text does not give, and [] if it has no record. "
@@ -23,23 +26,27 @@ _EXTRACT = (
 
 def answer(llm: ChatModel, question: str, passages: Sequence[Passage]) -> str:
     ordered = sorted(passages, key=lambda passage: passage.offset)
-    material = "\n\n".join(f"<passage>\n{passage.text}\n</passage>" for passage in ordered)
-    return ask(llm, _ANSWER, [f"{material}\n\nQuestion: {question}"])[0]
+    material = "\n\n".join(f"<passage>\n{_on_page(p.text, p.page)}\n</passage>" for p in ordered)
+    cite = _CITE if ordered[0].page else ""
+    return ask(llm, _ANSWER + cite, [f"{material}\n\nQuestion: {question}"])[0]
 
 
-def summarize(llm: ChatModel, text: str) -> str:
-    summaries = ask(llm, _SUMMARIZE, list(parts(text, _SUMMARY_PART)))
+def summarize(llm: ChatModel, text: str, page_at: PageAt) -> str:
+    cite, keep = (_CITE, " Keep the page numbers.") if page_at(0) else ("", "")
+    summaries = ask(llm, _SUMMARIZE + cite, _parts(text, _SUMMARY_PART, page_at))
     while len(summaries) > 1:
         # At least two go into each merge, so this ends however long the model's replies are.
         size = max(2, _SUMMARY_PART // (max(map(len, summaries)) + 2))
         groups = batched(summaries, size)
-        summaries = ask(llm, _MERGE, ["\n\n".join(group) for group in groups])
+        summaries = ask(llm, _MERGE + keep, ["\n\n".join(group) for group in groups])
     return "".join(summaries)
 
 
-def extract(llm: ChatModel, text: str, fields: Sequence[str]) -> list[dict[str, Any]]:
+def extract(
+    llm: ChatModel, text: str, fields: Sequence[str], page_at: PageAt
+) -> list[dict[str, Any]]:
     instruction = _EXTRACT.format(json.dumps(list(fields), ensure_ascii=False))
-    pieces = list(parts(text, _EXTRACTION_PART))
+    pieces = _parts(text, _EXTRACTION_PART, page_at)
     records: list[dict[str, Any]] = []
     for number, reply in enumerate(ask(llm, instruction, pieces)):
         found = _records(reply, fields)
@@ -52,6 +59,21 @@ def extract(llm: ChatModel, text: str, fields: Sequence[str]) -> list[dict[str, 
             )
         records += found
     return records
+
+
+def _parts(text: str, size: int, page_at: PageAt) -> list[str]:
+    labelled, offset = [], 0
+    for part in parts(text, size):
+        offset = text.index(part, offset)
+        labelled.append(_on_page(part, page_at(offset)))
+        offset += len(part)
+    return labelled
+
+
+def _on_page(text: str, page: int | None) -> str:
+    """Return text that names its page, even if it starts in the middle of one."""
+    mark = f"[Page {page}]"
+    return text if page is None or text.startswith(mark) else f"{mark}\n{text}"
 
 
 def _records(reply: str, fields: Sequence[str]) -> list[dict[str, Any]] | None:

@@ -84,7 +84,8 @@ TOOLS = {
         Actions.search,
     ),
     "memory_sql": Spec(
-        "Run one DuckDB SELECT over the CSV or JSON behind a hive:// handle, as the table `data`.",
+        "Run one DuckDB SELECT over what is behind a hive:// handle. Its table is `data`, and any "
+        "text is `lines` (number, text). To join another handle's table, write 'hive://…' as one.",
         _Sql,
         Actions.sql,
     ),

@@ -1,7 +1,6 @@
 """The model's tools: checking access to a handle, and sealing or bounding each answer."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +13,14 @@ from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.tokens import fits
-from langchain_hivemem.tables.grid import TableError
+from langchain_hivemem.tables.errors import TableError
 from langchain_hivemem.task_memory.actions import Actions, Product
-from langchain_hivemem.task_memory.artifact import ArtifactRow
+from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
 from langchain_hivemem.task_memory.calls import Policy
-from langchain_hivemem.task_memory.content import from_text
+from langchain_hivemem.task_memory.content import FILES
 from langchain_hivemem.task_memory.failures import is_control_flow, sealed_error
 from langchain_hivemem.task_memory.outputs import Diverter
+from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.runs import Level, ToolRun, run_of, tightest
 from langchain_hivemem.task_memory.threads import in_own_thread
 from langchain_hivemem.task_memory.tool_schemas import TOOLS
@@ -34,7 +34,6 @@ class ToolRefusal(ToolException, HiveMemError):
 class Toolbox:
     policy: Policy
     actions: Actions
-    names: Sequence[str]
     off_prompt: Level = "auto"
 
     def tool(self, name: str) -> "MemoryTool":
@@ -52,23 +51,33 @@ class Toolbox:
         run = run_of(config, name, require_user=self.policy.require_user)
         level = tightest(self.off_prompt, run.off_prompt)
         as_handle = bool(arguments.pop("as_handle", False))
-        quiet = False
+        archive, opened = self.policy.archive, list[ArtifactRow]()
+
+        def open_handle(handle: str) -> ParsedArtifact:
+            opened.append(archive.open(handle, run))
+            return archive.parsed(opened[-1])
+
+        def has_sealed() -> bool:
+            return any(entry.sealed for entry in opened)
+
+        def is_quiet() -> bool:
+            return has_sealed() or level is True
+
+        if name == "memory_sql":
+            arguments["open_handle"] = open_handle
         try:
-            entry = self.policy.archive.open(handle, run)
-            quiet = bool(entry.sealed) or level is True
-            if quiet and name == "memory_read":
-                return self._alternatives(entry)
-            call = quiet_context(quiet_config(config)).run if quiet else operator.call
-            made = call(TOOLS[name].action, self.actions, entry, **arguments)
+            artifact = open_handle(handle)
+            if is_quiet() and name == "memory_read":
+                return self._alternatives(artifact.entry)
+            call = quiet_context(quiet_config(config)).run if is_quiet() else operator.call
+            made = call(TOOLS[name].action, self.actions, artifact, **arguments)
             if not isinstance(made, Product):
                 return made
-            sealed = quiet and level is not False
-            diverter = Diverter(
-                self.policy.archive, run, self.actions.answer_tokens, sealed, bool(entry.sealed)
-            )
+            sealed = is_quiet() and level is not False
+            diverter = Diverter(archive, run, self.actions.answer_tokens, sealed, has_sealed())
             return _shown(made, diverter, as_handle=as_handle)
         except Exception as error:
-            failure = self._failure(error, run, quiet, released=level is False)
+            failure = self._failure(error, run, is_quiet(), released=level is False)
         raise failure
 
     def _failure(
@@ -76,17 +85,30 @@ class Toolbox:
     ) -> Exception:
         if isinstance(error, TableError) and sealed and not released:
             return ToolRefusal(f"Error: {error.discreet}")
+        if isinstance(error, NotText):
+            return ToolRefusal(f"Error: {error}; {self._advice(error, sealed)}")
         if isinstance(error, ArgumentError | UserErased):
             return ToolRefusal(printable(f"Error: {error}"))
         if sealed and not is_control_flow(error):
             return sealed_error(error, self.policy.archive, run)
         return error
 
+    def _advice(self, error: NotText, sealed: bool) -> str:
+        """Say what the model can do with bytes, with the tools that it has."""
+        offered = self.actions.offered
+        if error.is_table and "memory_sql" in offered:
+            return "query it with memory_sql"
+        if error.entry.media_type.startswith("image/") and "memory_read" in offered and not sealed:
+            return "see it with memory_read"
+        last = "use memory_save" if "memory_save" in offered else "give the user its handle"
+        return f"pass it to a tool that takes a handle, if there is one, or {last}"
+
     def _alternatives(self, entry: ArtifactRow) -> str:
+        readable = entry.characters is not None or entry.media_type in FILES
         usable = [
             name
-            for name in self.names
-            if name == "memory_save" or (name != "memory_read" and entry.characters is not None)
+            for name in self.actions.offered
+            if name == "memory_save" or (name != "memory_read" and readable)
         ]
         others = "".join(f"{name}, " for name in usable) + "or " * bool(usable)
         return (
@@ -98,8 +120,7 @@ class Toolbox:
 def _shown(made: Product, diverter: Diverter, *, as_handle: bool) -> str:
     text = printable(made.text)
     if diverter.sealed or as_handle or not fits(text + made.remark, diverter.threshold):
-        stored = made.for_storage() if made.for_storage else made.text
-        text = diverter.keep(from_text(stored, made.media_type))
+        text = diverter.keep(made.content())
     if diverter.sealed or not made.remark:
         return text
     return f"{text.rstrip()}\n{printable(made.remark)}"

@@ -10,6 +10,7 @@ from langchain_hivemem.compat.tools import intercepted, interceptor_of
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.accepts import advertised_schema, wants_of
 from langchain_hivemem.task_memory.calls import Policy, Wrapping
+from langchain_hivemem.task_memory.content import split_media_type
 from langchain_hivemem.task_memory.failures import HandleOnce
 from langchain_hivemem.task_memory.runs import Level, level
 from langchain_hivemem.task_memory.tools import MemoryTool, with_level
@@ -20,22 +21,25 @@ def wrap_tool(
     policy: Policy,
     off_prompt: Level | None,
     accepts: Iterable[str],
+    media_type: str | None = None,
 ) -> BaseTool:
     """Return `tool` with these settings on top of any that it has."""
     if off_prompt is not None:
         off_prompt = level(off_prompt, default=policy.off_prompt)
+    split_media_type(media_type)
     if not isinstance(tool, BaseTool):
         tool = _from_function(tool)
     if isinstance(tool, MemoryTool):
         return tool if off_prompt is None else with_level(tool, off_prompt)
     if (earlier := wrapping_of(tool)) is None:
-        return _copy(tool, Wrapping(policy, tool, off_prompt, wants_of(tool, accepts)))
+        return _copy(tool, Wrapping(policy, tool, off_prompt, wants_of(tool, accepts), media_type))
     if off_prompt is None:
         off_prompt = earlier.off_prompt
     if off_prompt is None and earlier.policy.off_prompt is True:
         off_prompt = True  # Moving a tool to another memory must not unseal it.
     wants = {**earlier.accepts, **wants_of(earlier.tool, accepts)}
-    return _copy(tool, Wrapping(policy, earlier.tool, off_prompt, wants))
+    declared = media_type or earlier.media_type
+    return _copy(tool, Wrapping(policy, earlier.tool, off_prompt, wants, declared))
 
 
 def _from_function(function: Callable[..., Any]) -> BaseTool:

@@ -6,7 +6,7 @@ from langchain_core.tools import StructuredTool, Tool, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel
 
-from tests.task_memory.samples import NOWHERE, handle_in, png, run
+from tests.task_memory.samples import NOWHERE, handle_in, png, run, use
 
 
 class Order(BaseModel):
@@ -39,6 +39,10 @@ def taking(annotation):
         (Order, '\ufeff{"id": 1}', Order(id=1)),
         (str | bytes, png(), png()),
         (Any, "text", "text"),
+        (list[dict], {"items": [{"id": 1}, {"a": "2"}], "page": 1}, [{"id": 1}, {"a": "2"}]),
+        (list[dict], {"id": 1}, [{"id": 1}]),
+        (list[dict], "day;sum\n2026-01-31;1,5\n", [{"day": "2026-01-31", "sum": 1.5}]),
+        (list[dict] | str, "a,b\n1,2\n", "a,b\n1,2\n"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -49,6 +53,19 @@ def test_the_tool_receives_the_content_as_its_annotation_asks(memory, annotation
     run(memory.wrap(send, accepts=["body"]), body=handle, subject=handle)
 
     assert received == [expected, handle]
+
+
+def test_a_querys_rows_arrive_as_a_list(memory):
+    send, received = taking(list[dict])
+    handle, query = (
+        memory.put("who,n\n@ann,2\n@ann,3\n"),
+        "SELECT who, sum(n) AS n FROM data GROUP BY 1",
+    )
+    rows = use(memory, "memory_sql", handle=handle, query=query, as_handle=True)
+
+    run(memory.wrap(send, accepts=["body"]), body=handle_in(rows))
+
+    assert received[0] == [{"who": "@ann", "n": 5}]
 
 
 def test_the_argument_is_advertised_as_a_string(memory):
@@ -84,6 +101,7 @@ def test_a_value_that_is_no_handle_arrives_as_it_is(memory, annotation, given, e
         (str, lambda _: NOWHERE[:-5], "not a handle"),
         (str, lambda memory: memory.put(png()), "does not hold text"),
         (dict, lambda memory: memory.put("prose"), "does not hold JSON"),
+        (list, lambda memory: memory.put(png()), "does not hold JSON or a table"),
     ],
 )
 def test_a_handle_that_will_not_do_is_an_error_and_the_tool_does_not_run(

@@ -13,6 +13,8 @@ from tests.support.models import call
 from tests.task_memory.samples import LONG, MARKER, handle_in, request
 from tests.task_memory.test_sealing import Observed
 
+pytestmark = pytest.mark.filterwarnings("ignore:The logging capability")
+
 ROWS = [{"id": number, "name": f"Customer {number}"} for number in range(1500)]
 
 
@@ -101,3 +103,13 @@ async def test_other_structured_content_is_diverted_only_with_its_text(memory, t
 
     assert summary.artifact == {"structured_content": {"items": ROWS}}
     assert json.loads(memory.load(both.artifact["structured_content"]).text) == {"items": ROWS}
+
+
+@pytest.mark.parametrize("shape", ["object", "list", "block for each row"])
+async def test_rows_are_queried_and_passed_on_by_handle(memory, tools, shape):
+    handle = handle_in(await answer(memory.wrap(tools["give"]), shape=shape))
+
+    total = await answer(memory.wrap(tools["add_up"], accepts=["rows"]), rows=handle)
+
+    assert total.text == str(sum(range(1500)))
+    assert memory.sql(handle, "SELECT count(*) AS n FROM data") == [{"n": 1500}]

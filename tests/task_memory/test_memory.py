@@ -37,6 +37,7 @@ def test_a_handle_names_the_memory_and_opens_from_another_object(location):
         other.load(handle)
 
 
+@pytest.mark.filterwarnings("ignore:put got bytes")
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
 def test_a_file_in_another_encoding_keeps_its_bytes_and_reads_as_text(stored, tmp_path, encoding):
     text = "Name;Stadt\nMüller;Köln\nStraße;Zürich\n"

@@ -41,6 +41,11 @@ class Failing(Counting):
         ('a stray "unclosed (quote*', '"unclosed (quote*'),
         ("Line 31415 is here.", "line 31415"),
         ("The cat slept.", "cat"),
+        ("Die Rechnungen sind offen.", "Rechnung"),
+        ("Die Rechnung ist offen.", "Rechnungen"),
+        ("أرسل مُحَمَّد الفواتير", "محمد فواتير"),
+        ("猫的名字叫小白", "我的猫叫什么"),
+        ("see reloadSteps1514 there", "reloadSteps"),
     ],
 )
 def test_a_fact_is_found_by_its_words_at_its_offset(memory, fact, query):

@@ -51,7 +51,8 @@ def test_a_wide_table_says_how_to_see_all_its_columns(memory):
 
 
 def test_an_encoding_that_is_not_utf_8_is_named(memory):
-    assert "Windows-1252" in stand_in(memory, "Name;Stadt\nMüller;Köln\n".encode("cp1252"))
+    with pytest.warns(UserWarning, match="declare their encoding"):
+        assert "Windows-1252" in stand_in(memory, "Name;Stadt\nMüller;Köln\n".encode("cp1252"))
 
 
 def test_a_table_that_cannot_be_read_still_shows_its_start(memory):

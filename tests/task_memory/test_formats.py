@@ -1,0 +1,216 @@
+"""Workbooks, documents, frames and logs, from a tool's result to the model's answer."""
+
+import io
+import json
+import re
+from datetime import date
+from decimal import Decimal
+
+import pandas
+import polars
+import pyarrow
+import pytest
+from fpdf import FPDF
+from openpyxl import Workbook
+
+from langchain_hivemem import HiveMemError, TaskMemory
+from langchain_hivemem.messages.tokens import count_tokens
+from tests.support.models import ScriptedModel
+from tests.task_memory.samples import LONG, MARKER, handle_in, png, returning, run, use
+
+PAGE = (
+    "<html><head><title>Port  news</title><style>p { color: teal }</style></head><body>"
+    "<script>track()</script><h1>Arrivals</h1>"
+    "<table><tr><th>Ship<th>Tons<tr><td>Ida<td>1,200.50<tr><td>Vera<td>300</table>"
+    f"<p>{LONG[:20_000]}</p><p>The lighthouse is closed.</p></body></html>"
+)
+
+
+def workbook(**sheets):
+    book, file = Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+def pdf(*pages):
+    document = FPDF()
+    document.set_font("helvetica", size=6)
+    for text in pages:
+        document.add_page()
+        document.multi_cell(0, 2, text)
+    return bytes(document.output())
+
+
+SALES = workbook(
+    Sales=[["day", "group", "amount"], [date(2026, 1, 31), "a", 2.5], [date(2026, 2, 1), "b", 4]],
+    **{"Cost centres": [["group", "owner"], ["a", "Ann"], ["b", "Bob"]]},
+)
+REPORT = pdf(LONG[:5000], LONG[:5000], f"{LONG[:2000]}The vault code is 7741.\n{LONG[:2000]}")
+
+
+def shown(memory, value, **options):
+    return run(memory.wrap(returning(value), **options)).content
+
+
+def test_a_workbook_names_its_sheets_and_keeps_its_bytes(stored):
+    message = shown(stored, SALES)
+    handle = handle_in(message)
+    query = 'SELECT owner, day FROM data JOIN "Cost centres" USING ("group") WHERE amount > 3'
+
+    assert 'data (sheet Sales), 2 rows: day DATE, "group" VARCHAR' in message
+    assert 'Table "Cost centres", 2 rows' in message
+    assert stored.sql(handle, query) == [{"owner": "Bob", "day": date(2026, 2, 1)}]
+    assert stored.load(handle).data == SALES
+    assert "b,Bob" in stored.load(handle).readable
+
+
+def test_a_workbook_of_many_wide_sheets_has_a_short_stand_in(memory):
+    rows = [[f"Größe {n}" for n in range(30)], list(range(30))]
+    message = shown(memory, workbook(**{f"Region number {n}": rows for n in range(20)}))
+
+    assert count_tokens(message) <= 250
+    assert "SHOW TABLES lists all 20" in message
+
+
+def test_a_pdf_is_read_and_searched_with_page_numbers(stored):
+    message = shown(stored, REPORT)
+    handle = handle_in(message)
+    best = stored.search(handle, "vault code")[0]
+
+    assert re.search(r"\(PDF, .* kB, 3 pages\)\.\nIt starts:\n\[Page 1\]\s+Line 0 tells", message)
+    assert best.page == 3
+    assert stored.load(handle).readable[best.offset :].startswith(best.text)
+    assert ", page 3]" in use(stored, "memory_search", handle=handle, query="vault").content
+    assert ", pages 1 to 2; next" in use(stored, "memory_read", handle=handle).content
+    with pytest.raises(HiveMemError, match=r"\.readable"):
+        _ = stored.load(handle).text
+
+
+def test_each_part_of_a_pdf_that_the_llm_reads_names_its_page():
+    llm = ScriptedModel(script=lambda prompt: "[]")
+    memory = TaskMemory(":memory:", llm=llm, embeddings=False)
+    handle = memory.put(REPORT)
+
+    use(memory, "memory_extract", handle=handle, format="csv", fields=["code"])
+    starts = sorted(prompt[-1].text[:8] for prompt in llm.prompts)
+    use(memory, "memory_query", handle=handle, question="What is the vault code?")
+    use(memory, "memory_summarize", handle=handle)
+
+    assert starts == ["[Page 1]", "[Page 2]", "[Page 3]"]
+    assert re.search(r"<passage>\n\[Page 3\][^<]*7741", llm.prompts[-2][-1].text)
+    assert all("Give the page" in prompt[0].text for prompt in llm.prompts[-2:])
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [(REPORT[:600], "damaged"), (SALES[:2500], "damaged"), (pdf(""), "scan")],
+    ids=["pdf", "workbook", "scan"],
+)
+def test_a_file_that_cannot_be_read_says_why_and_is_still_stored(memory, data, cause):
+    message = shown(memory, data)
+
+    assert cause in message
+    assert cause in use(memory, "memory_read", handle=handle_in(message)).content
+    assert memory.load(handle_in(message)).data == data
+
+
+def test_a_page_is_read_as_markdown_and_its_tables_are_queried(memory):
+    message = shown(memory, PAGE)
+    handle = handle_in(message)
+    artifact, best = memory.load(handle), memory.search(handle, "lighthouse")[0]
+
+    assert "Title: Port news" in message
+    assert "# Arrivals" in message
+    assert not re.search("teal|track", message + artifact.readable)
+    assert artifact.text == PAGE
+    assert artifact.readable[best.offset :].startswith(best.text)
+    assert memory.sql(handle, "SELECT sum(Tons) AS n FROM data") == [{"n": Decimal("1500.5")}]
+
+
+def test_a_log_is_counted_by_its_lines(memory):
+    message = shown(memory, LONG)
+    query = "SELECT count(*) AS n, max(number) AS last FROM lines WHERE text LIKE '%9 tells%'"
+
+    assert "2,000 lines" in message
+    assert use(memory, "memory_sql", handle=handle_in(message), query=query).text == (
+        "n,last\n200,2000\n"
+    )
+
+
+@pytest.mark.parametrize("make", [pandas.DataFrame, polars.DataFrame, pyarrow.table])
+@pytest.mark.parametrize("nested", [False, True], ids=["alone", "in a dict"])
+def test_a_frame_comes_whole_or_as_a_table_with_its_own_types(memory, make, nested):
+    def result(count):
+        frame = make({"code": [str(n) for n in range(count)], "n": list(range(count))})
+        return shown(memory, {"table": frame} if nested else frame)
+
+    small, large = result(100), result(5000)
+
+    assert all(f"{n},{n}" in small for n in range(100))
+    assert "5,000 rows: code VARCHAR, n BIGINT" in large
+    assert memory.sql(handle_in(large), "SELECT max(code) AS code FROM data") == [{"code": "999"}]
+
+
+def test_a_sealed_frame_in_a_dict_is_sealed_too(memory):
+    shown(memory, {"table": pandas.DataFrame({"name": [MARKER]})}, off_prompt=True)
+
+    answers = [use(memory, "memory_read", handle=one.handle).text for one in memory.artifacts()]
+
+    assert ["is sealed" in answer for answer in answers] == [True, True]
+
+
+def test_the_stand_in_shows_the_values_beside_the_rows(memory):
+    page = {"items": [{"id": n} for n in range(3000)], "has_more": True, "next_cursor": "c2"}
+    assert 'has_more: true, next_cursor: "c2"' in shown(memory, json.dumps(page))
+
+
+@pytest.mark.parametrize(
+    ("text", "charset", "guess"),
+    [
+        ("町,金額\n東京都港区、本社,120\n大阪　支店,80\n", "shift_jis", "perhaps text"),
+        ("Město,Částka\nBrno,120\nPlzeň,80\n", "cp1250", "Windows-1252, which is a guess"),
+    ],
+)
+def test_another_encoding_is_declared_or_else_warned_of(memory, recwarn, text, charset, guess):
+    data = text.encode(charset)
+
+    declared = shown(memory, data, media_type=f"text/csv; charset={charset}")
+
+    assert (text in declared, "guess" in declared, recwarn.list) == (True, False, [])
+    with pytest.warns(UserWarning, match=r"memory\.wrap\(fetch, media_type="):
+        assert guess in shown(memory, data)
+
+
+def test_a_bad_media_type_is_refused_when_the_tool_is_wrapped(memory):
+    with pytest.raises(ValueError, match="unknown charset"):
+        memory.wrap(returning(b""), media_type="text/csv; charset=none")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_csv_file_that_is_called_excel_is_text(memory, encoding):
+    handle = memory.put("a,b\n1,2\n".encode(encoding), media_type="application/vnd.ms-excel")
+    assert memory.load(handle).media_type == "text/csv"
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "advice"),
+    [
+        (b"\0\1\2", {}, "give the user its handle"),
+        (b"\0\1\2", {"save_dir": "out"}, "use memory_save"),
+        (png(), {}, "see it with memory_read"),
+        (pandas.DataFrame({"n": [1]}).to_parquet(), {}, "query it with memory_sql"),
+    ],
+    ids=["bytes", "bytes to save", "image", "parquet"],
+)
+def test_the_advice_for_bytes_names_only_a_tool_that_is_offered(data, options, advice):
+    memory = TaskMemory(":memory:", embeddings=False, **options)
+
+    answer = use(memory, "memory_search", handle=memory.put(data), query="a").text
+
+    assert answer.endswith(advice)
+    assert ("save" in answer) == bool(options)

@@ -1,0 +1,139 @@
+"""Keeping an artifact's tables, and joining them."""
+
+import pandas
+import pytest
+
+from langchain_hivemem import TaskMemory
+from langchain_hivemem.database import Database
+from langchain_hivemem.tables import outline
+from langchain_hivemem.task_memory import chunks, parsed
+from langchain_hivemem.task_memory.content import Content
+from langchain_hivemem.task_memory.memory import archive_of
+from langchain_hivemem.task_memory.runs import ToolRun
+from tests.task_memory.samples import MARKER, NOWHERE, handle_in, use
+from tests.task_memory.test_formats import REPORT, SALES
+
+SUM = "SELECT sum(n) AS n FROM data"
+TABLE = "id,n\n1,10\n2,20\n"
+PARQUET = pandas.DataFrame({"n": [10, 20]}).to_parquet()
+
+
+@pytest.fixture
+def parses(monkeypatch):
+    """The kinds that were parsed. A test can add work to do during the next parse."""
+    kinds, parse = [], parsed.parse
+
+    def watched(content, kind):
+        result = parse(content, kind)
+        if kinds and callable(kinds[-1]):
+            kinds.pop()()
+        kinds.append(kind)
+        return result
+
+    monkeypatch.setattr(parsed, "parse", watched)
+    return kinds
+
+
+def forms(location):
+    with Database(location).read() as tx:
+        rows = tx.all("SELECT DISTINCT form FROM artifact_chunks")
+    return sorted(form.rpartition("/")[2] for (form,) in rows)
+
+
+def test_a_table_is_parsed_once_for_all_and_goes_with_its_artifact(stored, location, parses):
+    handle = stored.put(TABLE)
+
+    with TaskMemory(location) as other:
+        assert stored.sql(handle, SUM) == other.sql(handle, SUM) == [{"n": 30}]
+
+    assert (parses, forms(location)) == (["text/csv"], ["0", "parsed", "text"])
+    stored.delete(handle)
+    assert forms(location) == []
+
+
+def test_parquet_is_not_stored_twice(stored, location):
+    handle = stored.put(PARQUET)
+
+    assert stored.sql(handle, SUM) == stored.sql(handle, SUM) == [{"n": 30}]
+    assert forms(location) == ["original", "parsed"]
+
+
+def test_nothing_is_kept_of_an_artifact_that_is_deleted_as_it_is_parsed(stored, location, parses):
+    handle = stored.put(TABLE)
+    parses.append(lambda: stored.delete(handle))
+
+    stored.sql(handle, SUM)
+
+    assert forms(location) == []
+
+
+def test_of_two_parses_at_once_one_is_kept(stored, location, parses, monkeypatch):
+    monkeypatch.setattr(chunks, "TRANSACTION_BYTES", 1)
+    handle = stored.put(SALES)
+    parses.append(lambda: stored.load(handle).readable)
+
+    assert stored.load(handle).readable == stored.load(handle).readable
+    assert (len(parses), forms(location)) == (2, ["0", "1", "original", "parsed", "text"])
+
+
+def test_newer_readers_replace_a_kept_table_and_keep_a_frames_types(stored, location, monkeypatch):
+    handle = stored.put(pandas.DataFrame({"n": ["10", "9"]}))
+    monkeypatch.setattr(outline, "_VERSION", -1)
+
+    for _ in range(2):
+        assert stored.sql(handle, "SELECT max(n) AS n FROM data") == [{"n": "9"}]
+    assert forms(location) == ["0", "parsed", "text"]
+
+
+@pytest.mark.parametrize(
+    ("data", "media_type", "query"),
+    [
+        (SALES, "application/zip", "FROM data_2"),
+        (PARQUET, "application/octet-stream", "FROM data"),
+        (REPORT, "application/pdf", "FROM lines WHERE text LIKE '[Page%' LIMIT 2"),
+    ],
+    ids=["workbook", "parquet", "pdf"],
+)
+def test_a_file_as_format_1_stored_it_can_be_queried(memory, data, media_type, query):
+    old = Content(media_type, len(data), original=data)
+    handle = archive_of(memory).add(old, ToolRun(), sealed=False).handle
+    assert len(memory.sql(handle, query)) == 2
+
+
+def joined(memory, other, configurable=None, select="sum(n)", **options):
+    query = f"SELECT {select} AS n FROM data JOIN '{other}' USING (id)"
+    return use(memory, "memory_sql", configurable, handle=memory.put(TABLE), query=query, **options)
+
+
+def test_a_joined_handle_is_checked_for_its_user(memory):
+    hers = memory.put("id,name\n2,Ann\n", user_id="ann")
+
+    refused = joined(memory, hers, {"user_id": "bob"})
+
+    assert joined(memory, hers, {"user_id": "ann"}).text == "n\n20\n"
+    assert refused.text == joined(memory, NOWHERE).text.replace(NOWHERE, hers)
+    assert refused.status == "error"
+
+
+def test_a_sealed_handle_seals_the_answer_and_the_errors_of_a_join(memory):
+    sealed = memory.put(f"id,name\n2,{MARKER}\n", off_prompt=True)
+
+    answer = joined(memory, sealed, select="name")
+    error = joined(memory, sealed, select="name::INT")
+
+    assert answer.text == f"Sealed as {handle_in(answer)}. Pass this handle to a tool."
+    assert memory.load(handle_in(answer)).text == f"n\n{MARKER}\n"
+    assert (error.status, MARKER in error.text) == ("error", False)
+    assert MARKER in joined(memory, sealed, select="name::INT", off_prompt=False).text
+
+
+@pytest.mark.filterwarnings("ignore:code is text")
+def test_a_stored_answer_keeps_its_values_for_the_next_query(memory):
+    rows = "('+1 555', '12', 1.25), ('@ann', '7', NULL), ('Total', '19', 1.25)"
+    query = f"FROM (VALUES {rows}) AS t(who, code, n)"
+    handle = memory.put(TABLE)
+
+    stored = use(memory, "memory_sql", handle=handle, query=query, as_handle=True)
+
+    assert memory.sql(handle_in(stored), "FROM data") == memory.sql(handle, query)
+    assert "'@ann" in memory.load(handle_in(stored)).text
