@@ -138,22 +138,22 @@ class LearningNotesMiddleware(NotesMiddleware):
         self._learner = learner
 
     def after_agent(self, state: Any, runtime: Runtime[Any]) -> None:
-        self._hear(newest_turn(state["messages"]), run_ended=True)
+        self._hear(state["messages"], run_ended=True)
 
     async def aafter_agent(self, state: Any, runtime: Runtime[Any]) -> None:
         await asyncio.to_thread(self.after_agent, state, runtime)
 
     def _prepared(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         # The question is queued now, because the run may fail, or a summary replace it.
-        turn = newest_turn(request.state["messages"])
-        if not any(isinstance(message, AIMessage) for message in turn):
-            self._hear(turn, run_ended=False)
+        messages = request.state["messages"]
+        if not any(isinstance(message, AIMessage) for message in newest_turn(messages)):
+            self._hear(messages, run_ended=False)
         return super()._prepared(request)
 
-    def _hear(self, turn: Sequence[BaseMessage], *, run_ended: bool) -> None:
+    def _hear(self, messages: Sequence[BaseMessage], *, run_ended: bool) -> None:
         notes, config = self._for_run(), current_config() or {}
         if not is_temporary(config) and (self._rules is None or self._rules.may_learn(config)):
-            self._learner.hear(notes, turn, run_ended=run_ended)
+            self._learner.hear(notes, messages, run_ended=run_ended)
 
 
 def _extended(system: SystemMessage | None, context: str) -> SystemMessage | None:

@@ -182,6 +182,19 @@ def test_a_history_that_is_sent_again_and_a_turn_that_is_run_again_are_not_new(a
     assert list(map(heard, llm.prompts)) == [["new", "and more", "first"], ["second"]]
 
 
+def test_a_deep_agent_learns_from_repeated_words_and_not_from_its_subagent(ada):
+    from deepagents import create_deep_agent  # Not in the processes that import this module.
+
+    llm, task = learner(), call("task", description="job", subagent_type="general-purpose")
+    model = ScriptedModel(script=[task, "result", "done", "again", "elsewhere"])
+    layers = [ada.middleware(llm=llm)]
+    agent = create_deep_agent(model, middleware=layers, checkpointer=InMemorySaver())
+    for thread in "aab":
+        say(agent, "yes", thread)
+        ada.close()
+    assert list(map(heard, llm.prompts)) == [["yes", end] for end in ("done", "again", "elsewhere")]
+
+
 async def test_no_reply_waits_for_it_and_no_stream_or_callback_shows_it(ada):
     class Calls(BaseCallbackHandler):
         def on_chat_model_start(self, *_, **__):

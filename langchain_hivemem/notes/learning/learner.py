@@ -16,12 +16,13 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langchain_hivemem.compat.runs import config_key, current_config, run_start
 from langchain_hivemem.compat.shutdown import before_exit
 from langchain_hivemem.conventions.text import json_from_stored, json_to_stored
+from langchain_hivemem.conventions.users import thread_of
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.llm import parts
 from langchain_hivemem.notes.learning import lessons, queue
 from langchain_hivemem.notes.learning.queue import Batch, LearningQueue, QueuedMessage
-from langchain_hivemem.notes.learning.remarks import Remark, remarks
+from langchain_hivemem.notes.learning.remarks import Remark, newest_turn, remarks
 from langchain_hivemem.notes.notebook import Notebook
 
 logger = logging.getLogger(__name__)
@@ -62,11 +63,14 @@ class Learner:
         if not self._queue.is_empty():
             self._wake()
 
-    def hear(self, notes: Notebook, turn: Sequence[BaseMessage], *, run_ended: bool) -> None:
-        """Queue a turn of the current run. Once the run has ended, start to learn."""
+    def hear(self, notes: Notebook, messages: Sequence[BaseMessage], *, run_ended: bool) -> None:
+        """Queue the newest turn of the current run. Once the run has ended, start to learn."""
+        turn, config = newest_turn(messages), current_config()
+        began = run_start(config)
+        # This stands for the id of a message that has none, as text given to a deep agent.
+        place = [thread_of(config) or began, len(messages) - len(turn)]
         said = remarks(turn, notes.clock.moment(notes.clock.now()))
-        queued = [message for remark in said for message in self._encoded(remark)]
-        began = run_start(current_config())
+        queued = [message for one in said for message in self._encoded(one, one.id or place)]
         try:
             self._queue.add(
                 notes.user_id, notes.session_now(), queued, began=began, run_ended=run_ended
@@ -87,12 +91,12 @@ class Learner:
             threads[0].join()
         self._stop_timer()
 
-    def _encoded(self, remark: Remark) -> Iterator[QueuedMessage]:
+    def _encoded(self, remark: Remark, key: object) -> Iterator[QueuedMessage]:
         """Yield a remark in parts, encrypted if the run's checkpoints are."""
         configurable = (current_config() or {}).get("configurable") or {}
         serde = getattr(configurable.get(config_key("CHECKPOINTER")), "serde", None)
         for number, text in enumerate(parts(remark.text, _PART_CHARACTERS)):
-            identity = json_to_stored([self._notes.project, remark.id, number, text])
+            identity = json_to_stored([self._notes.project, key, number, text])
             encoding, data = queue.PLAIN, json_to_stored(asdict(replace(remark, text=text)))
             if serde is not None:
                 encoding, data = serde.dumps_typed(data)
