@@ -1,6 +1,7 @@
 """A web page as Markdown, and its tables as rows of cells."""
 
 import re
+from itertools import groupby
 from typing import Any
 
 from langchain_hivemem.documents.document import (
@@ -46,19 +47,35 @@ def _convert(html: str, **options: Any) -> Any:
 
 def _rows(grid: Any) -> list[list[str]]:
     """Return a table's rows, with several rows of headings joined into one."""
-    rows = [[""] * grid.cols for _ in range(grid.rows)]
-    cells = grid.cells
-    headings = min((cell.row for cell in cells if not cell.is_header and cell.content), default=1)
-    for cell in cells:
+    placed = _placed(grid)
+    width = max((column + max(cell.col_span, 1) for cell, column in placed), default=0)
+    check_size(grid.rows * width, MAX_CELLS, "cells")
+    rows = [[""] * width for _ in range(grid.rows)]
+    headings = min((one.row for one, _ in placed if not one.is_header and one.content), default=1)
+    for cell, column in placed:
         text = _FOOTNOTE_MARK.sub("", cell.content).replace("\\|", "|").strip()
-        is_group = cell.row < headings - 1 and cell.col_span < grid.cols
-        for column in range(
-            cell.col, min(cell.col + (cell.col_span if is_group else 1), grid.cols)
-        ):
-            rows[cell.row][column] = text
+        is_group = cell.row < headings - 1 and cell.col_span < width
+        span = max(cell.col_span, 1) if is_group else 1
+        rows[cell.row][column : column + span] = [text] * span
         if cell.row >= headings and cell.row_span > 1:
-            fill_down(rows, cell.row, cell.row + cell.row_span - 1, cell.col)
+            fill_down(rows, cell.row, cell.row + cell.row_span - 1, column)
     titles = [row for row in rows[: max(headings - 1, 0)] if not any(row[1:])]
     names = zip(*(row for row in rows[:headings] if row not in titles), strict=True)
     header = [" ".join(filter(None, parts)) for parts in names]
     return [*titles, *filter(None, [header]), *rows[headings:]]
+
+
+def _placed(grid: Any) -> list[tuple[Any, int]]:
+    """Return each cell with its column. The library's own leave out the spans from rows above."""
+    placed = []
+    taken_until: dict[int, int] = {}
+    for row, cells in groupby(grid.cells, lambda cell: cell.row):
+        column = 0
+        for cell in cells:
+            while taken_until.get(column, 0) > row:
+                column += 1
+            placed.append((cell, column))
+            end = column + max(cell.col_span, 1)
+            taken_until.update(dict.fromkeys(range(column, end), row + cell.row_span))
+            column = end
+    return placed

@@ -1,4 +1,5 @@
-"""Reading CSV and JSON as people save them, and querying them in a confined process.
+"""Reading tables as people save them, and querying them, in a confined process.
 
-That process imports this package, so nothing in it may import LangChain.
+`parsing` and `query` hand work to that process. It starts in `worker`, and goes on in `readers` or
+`answering`. It imports this package, so nothing here may import LangChain.
 """

@@ -19,7 +19,6 @@ from langchain_hivemem.tables.conversion import RawColumn, write_table
 from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS, Dialect, dialect_of, lines_of
 from langchain_hivemem.tables.errors import TableError, excerpt
 from langchain_hivemem.tables.footers import RULE, TOTAL, Footer, doubt_of, find_footer, is_total
-from langchain_hivemem.tables.formats import separator_if_tabular as separator_if_tabular
 from langchain_hivemem.tables.headers import Header, find_header
 from langchain_hivemem.tables.names import check_width, literal, quoted
 from langchain_hivemem.tables.outline import Table
@@ -130,7 +129,7 @@ def _escaped(text: str) -> str:
 def _typed(workspace: Workspace, rows: str, header: Header, dialect: Dialect) -> Table:
     limit = max(20, _SAMPLE_CELLS // len(header.names))
     sample = workspace.connection.execute(f"FROM {rows} LIMIT {limit}").fetchall()
-    columns = []
+    columns: list[RawColumn] = []
     for name, cells in zip_longest(header.names, zip(*sample, strict=True), fillvalue=()):
         columns.append(RawColumn(str(name), f"c{len(columns)}", survey := Survey()))
         survey.see(cells)

@@ -62,7 +62,7 @@ def kind_of_text(text: str) -> str:
         return JSON_LINES if has_json_lines(start) else JSON
     if _HTML.match(start):
         return HTML
-    if separator := separator_if_tabular(start):
+    if separator := _separator_if_tabular(start):
         return TSV if separator == "\t" else CSV
     return "text/plain"
 
@@ -84,7 +84,7 @@ def has_json_lines(text: str) -> bool:
     return bool(re.match(r"\s*[\[{][^\r\n]*[\]}][ \t]*[\r\n]\s*[\[{]", text))
 
 
-def separator_if_tabular(text: str) -> str | None:
+def _separator_if_tabular(text: str) -> str | None:
     """Return the separator of text that is plainly a table, as prose and code are not."""
     lines = lines_of(text)
     dialect = dialect_of(lines)

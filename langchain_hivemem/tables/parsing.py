@@ -3,8 +3,6 @@
 from langchain_hivemem.tables import process
 from langchain_hivemem.tables.outline import Parsed
 
-__all__ = ["Parsed", "parse"]
-
 ALLOWANCE = process.Allowance(
     seconds=120,
     megabytes=2000,

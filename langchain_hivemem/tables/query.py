@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 from langchain_hivemem.errors import ArgumentError
@@ -12,7 +11,6 @@ from langchain_hivemem.tables.errors import TableError, refusal
 from langchain_hivemem.tables.formats import unwrapped
 from langchain_hivemem.tables.names import as_typed
 from langchain_hivemem.tables.outline import Outline, Table
-from langchain_hivemem.tables.parsing import parse
 
 _MAX_QUERY_CHARACTERS = 100_000
 _MAX_HANDLES = 100
@@ -113,7 +111,8 @@ def _tables(source: TableSource, prefix: str = "") -> list[Table]:
     try:
         tables = source.outline().tables
     except TableError as error:
-        hint = f". {_TRY_LINES}" if "no table" in str(error) and not prefix else ""
+        # Only the readers of text quote it. A damaged file has no lines either.
+        hint = f". {_TRY_LINES}" if str(error) != error.discreet and not prefix else ""
         raise TableError(f"{prefix}{error}{hint}", discreet=prefix + error.discreet) from None
     if not tables:
         raise refusal(f"{prefix}it holds no table. {_TRY_LINES}")
@@ -128,14 +127,3 @@ def _position(name: str, tables: list[Table]) -> int | None:
         position = int(numbered[1] or 1) - 1
         return position if 0 <= position < len(tables) else None
     return None
-
-
-def run_query(text: str, query: str) -> Answer:
-    """Answer one SELECT over text that is parsed for it."""
-    parsed = cache(lambda: parse(text, "text/plain"))
-    source = TableSource(lambda: parsed().outline, lambda at: parsed().tables[at], lambda: text)
-
-    def no_other(handle: str) -> TableSource:
-        raise refusal("a query can read only the table data")
-
-    return answer_query(query, source, no_other)

@@ -14,8 +14,7 @@ import duckdb
 from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.tables.conversion import RawColumn, write_table
 from langchain_hivemem.tables.errors import TableError, excerpt
-from langchain_hivemem.tables.formats import has_json_lines as has_json_lines
-from langchain_hivemem.tables.formats import starts_as_json as starts_as_json
+from langchain_hivemem.tables.formats import has_json_lines
 from langchain_hivemem.tables.names import MAX_COLUMNS, check_width
 from langchain_hivemem.tables.nesting import NestedSurvey, Number, members, see_objects
 from langchain_hivemem.tables.outline import Table

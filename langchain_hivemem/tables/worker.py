@@ -27,12 +27,12 @@ def main() -> None:
     sys.modules.update(dict.fromkeys(("numpy", "pandas", "pyarrow", "polars")))  # type: ignore[arg-type]
     connection = connect()
     # Nothing that a library prints may pass for a reply, which is unpickled.
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     while True:
         _end_after(IDLE_SECONDS)
-        if not requests.peek(1):  # type: ignore[attr-defined]
+        if not requests.peek(1):
             os._exit(0)
         _end_after(SENDING_SECONDS)
         request: Request = pickle.load(requests)

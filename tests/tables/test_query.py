@@ -144,8 +144,9 @@ def test_a_script_with_no_main_guard_runs_once_beside_a_file_named_like_a_librar
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "duckdb.py").write_text("raise SystemExit('the wrong duckdb')")
     (tmp_path / "script.py").write_text(
-        "from langchain_hivemem.tables.query import run_query\n"
-        f"print(run_query({SMALL!r}, 'SELECT sum(n) FROM data').rows)\n"
+        "from langchain_hivemem.tables.query import TableSource, answer_query\n"
+        f"source = TableSource(None, None, lambda: {SMALL!r})\n"
+        "print(answer_query('SELECT count(*) FROM lines', source, None).rows)\n"
     )
 
     printed = subprocess.check_output([sys.executable, "../script.py"], cwd=tmp_path / "work")
@@ -154,7 +155,9 @@ def test_a_script_with_no_main_guard_runs_once_beside_a_file_named_like_a_librar
 
 
 def test_the_sql_process_does_not_import_langchain():
-    modules = run_python("import sys, langchain_hivemem.tables.worker; print(*sys.modules)").split()
+    modules = run_python(
+        "import sys; from langchain_hivemem.tables import readers, worker; print(*sys.modules)"
+    ).split()
     assert not {"langchain_core", "langgraph", "pydantic", "numpy"} & set(modules)
 
 

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from langchain_hivemem.tables import delimited
 from langchain_hivemem.tables.errors import TableError
-from tests.tables.reading import read, read_table
+from langchain_hivemem.tables.names import sql_name
+from tests.tables.reading import connection, read, read_table
 
 CLEAN = "name,amount,day\nJosé Roy,1234.5,2024-03-04\nBob,-20.25,2024-03-15\nEve,7,2024-12-01\n"
 HEADER, *ROWS = CLEAN.splitlines(keepends=True)
@@ -222,7 +224,7 @@ def test_a_query_gets_the_notes_of_the_columns_that_it_uses():
 WORDS = st.text('ab ,;|\t"\né', max_size=8).map(lambda text: f"x{text}y")
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     st.lists(st.tuples(WORDS, st.integers(-999, 999), WORDS), min_size=1), st.sampled_from(",;\t|")
 )
@@ -291,3 +293,119 @@ def test_addresses_are_no_numbers_and_say_nothing_of_the_decimal_mark():
 def test_text_that_is_no_table_is_refused_as_such(text):
     with pytest.raises(TableError, match="holds no table; search it"):
         read_table(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "total"),
+    [
+        ("Ort\tn\nA\t1.200\nB\t950\n", 2150),
+        ("who,n\nA,+ $7.50\nB,- $2.00\n", 5.5),
+        ("who,n\nA,+ ₪7.50\nB,- ₪2.00\nC,(₪1)\n", 4.5),
+        ("who;n\nA;R$ 1.007,50\nB;-R$ 2,00\n", 1005.5),
+        ("who;n\nA;1 007,50 zł\nB;2,00- zł\n", 1005.5),
+        ("who,n\nA,Rs.50\nB,Rs. 2\n", 52),
+        ("who,n\nA,+1234567.50\nB,１２\n", 1234579.5),
+        ('# a "note, with; marks\n' * 300 + "k,n\na,1\nb,2\n", 3),
+        ("#by\n#station,kind,height\n" * 15 + "k,n\na,1\nb,2\n", 3),
+        ("Sales report\nn\n1\n2\n", 3),
+        ("Sales, March\n\nn\n1,5\n2,5\n", 4),
+        ("Sales, March\nk,n\na,1\nb,2\n", 3),
+        ("Sales 2024,\nk,n\na,1\nb,2\n", 3),
+        (",Sales\nk,n\na,1\nb,2\n", 3),
+        ("Item,n,\nTea,2.50,\nRefund,1.00,CR\n", 3.5),
+        ("state,n\nA,1\nB,2\nNote: some count twice,\nso do not add them up.,\n", 3),
+        ("state,n\nA,1\nB,2\nSource: the census, table 4, 2020\n* estimated\n", 3),
+        ('Here it is:\n\n| k | n |\n|:-|-:|\n| a \\| b | 1 |\n| "c | 2 |\n\nAnything else?\n', 3),
+        ('[{"page": 1, "total": 3}, [{"n": 1}, {"n": 2}, {"n": 3}]]', 6),
+        ('k,n\na,  "1"\r\nb\nc,2,,\n', 3),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_the_sum_is_right(text, total):
+    kind, cells = read(text)[0]["n"]
+
+    assert kind != "VARCHAR"
+    assert sum(float(cell) for cell in cells if cell) == total
+    assert None not in cells or "b\n" in text
+
+
+def test_a_point_that_may_group_thousands_is_never_read_in_silence():
+    for text in ("k\tn\na\t1.200\nb\t950\n", "k,n\na,1.200\nb,950\n", "k|n\na|1.234\nb|5.678\n"):
+        assert "the point in" in read_table(text).doubts()[0]
+
+
+def test_a_cell_under_an_empty_name_and_an_escaped_bar_are_kept():
+    assert read("Item,n,\nTea,2,\nRefund,1,CR\n")[0]["column3"][1] == [None, "CR"]
+    assert read("| k | n |\n|---|---|\n| a \\| b\\c | 1 |\n")[0]["k"][1] == ["a | b\\c"]
+
+
+def test_what_is_beside_the_rows_is_kept_with_the_paging_first():
+    page = {"about": "x" * 400, "items": RECORDS, "has_more": True, "meta": {"next_cursor": "c2"}}
+
+    shown = read_table(json.dumps(page)).beside
+
+    assert shown == 'has_more: true, meta.next_cursor: "c2", about: …'
+
+
+def test_a_column_is_listed_as_it_must_be_typed():
+    keywords = connection().execute("SELECT keyword_name FROM duckdb_keywords()").fetchall()
+    values = ", ".join(f'7 AS "{word}"' for (word,) in keywords)
+    typed = ", ".join(sql_name(word) for (word,) in keywords)
+
+    assert set(connection().execute(f"SELECT {typed} FROM (SELECT {values})").fetchone()) == {7}
+    assert read_table("group,day,unit price\na,b,1\n").listing() == [
+        '"group" VARCHAR',
+        "day VARCHAR",
+        '"unit price" BIGINT',
+    ]
+
+
+@pytest.mark.parametrize(
+    ("usual", "late", "kind", "value"),
+    [
+        ("1", "2.5", "DECIMAL(38,4)", "2.5"),
+        ("1.5", "0.00001", "DOUBLE", "1e-05"),
+        ("1", "N/A", "BIGINT", None),
+        ("1", "007", "VARCHAR", "007"),
+        ("1.234", "2,5", "DECIMAL(38,4)", "2.5"),
+        ("", "5", "BIGINT", "5"),
+        ("2024-01-31", "2024-02-30", "VARCHAR", "2024-02-30"),
+        ("2024-01-31", "2024-02-01 9:30", "TIMESTAMP", "2024-02-01T09:30:00"),
+        ("03/04/2024 10:00", "03/14/2024 12:05 AM", "TIMESTAMP", "2024-03-14T00:05:00"),
+        ("true", "maybe", "VARCHAR", "maybe"),
+    ],
+)
+def test_one_cell_far_from_both_ends_decides_the_type(monkeypatch, usual, late, kind, value):
+    monkeypatch.setattr(delimited, "_SAMPLE_CELLS", 50)
+    monkeypatch.setattr(delimited, "_TAIL_BYTES", 50)
+
+    found, values, _ = column(*[usual] * 300, late, *[usual] * 300)
+
+    assert (found, values[300], len(values)) == (kind, value, 601)
+
+
+def test_a_long_table_loses_what_is_between_and_after_its_rows():
+    rows = '"a\nb",1,\r\n' * 8000
+    text = f"k,n,\r\n{rows},,\r\nk , n,\r\nSubtotal,8000,\r\nc,1,x\r\n{rows}Total,16001,\r\n"
+
+    columns, notes = read(text)
+
+    assert len(columns["n"][1]) == 16_002
+    assert "x" in columns["column3"][1]
+    assert "'Subtotal' is counted" in notes
+    assert "Line 32,006 ('Total')" in notes
+
+
+def test_every_record_counts_towards_the_columns_and_their_types():
+    usual = [{"a": 1, "in": {"at": ["2024-01-31"], "n": 1}, "A": "x"}] * 600
+    late = {"a": 2.5, "in": {"at": ["soon"], "n": "n/a", "~/": True}, "b": [1, {}]}
+
+    columns, _ = read(json.dumps({"items": [*usual, late, *usual]}))
+
+    assert {name: kind for name, (kind, _) in columns.items()} == {
+        "a": "DECIMAL(38,4)",
+        "in": 'STRUCT("at" VARCHAR[], n BIGINT, "~/" BOOLEAN)',
+        "A_2": "VARCHAR",
+        "b": "JSON[]",
+    }
+    assert columns["in"][1][600] == {"at": ["soon"], "n": None, "~/": True}

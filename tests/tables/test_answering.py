@@ -1,0 +1,147 @@
+"""What a query can name, and the process that answers it."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import duckdb
+import psutil
+import pytest
+
+from langchain_hivemem.tables import parsing, process
+from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.formats import kind_of_file
+from langchain_hivemem.tables.query import TableSource, answer_query
+from langchain_hivemem.tables.workspace import confine, connect, temporary_file
+from tests.tables.files import xlsx
+from tests.tables.reading import parse
+
+SALES = "k,n\na,1\nb,2\n"
+OTHER = "hive://TaskMemory/" + "a" * 32
+
+
+def source(content, asked=None):
+    kind = kind_of_file(content) if isinstance(content, bytes) else "text/plain"
+    parsed = cache(lambda: parse(content, kind)[0])
+
+    def table(position):
+        ([] if asked is None else asked).append(position)
+        return parsed().tables[position]
+
+    return TableSource(lambda: parsed().outline, table, lambda: content)
+
+
+def rows(query, content, other=None):
+    return answer_query(query, source(content), lambda handle: source(other)).rows
+
+
+def test_a_query_joins_another_handle_and_gets_the_doubts_of_each_by_name():
+    opened = []
+
+    def open_handle(handle):
+        opened.append(handle)
+        return source("k,price\na,10\nb,100\nTotal,110\n")
+
+    query = f"SELECT sum(n * price) FROM data JOIN '{OTHER}' USING (k) WHERE k <> 'hive://x/y'"
+    answer = answer_query(query, source(SALES), open_handle)
+
+    assert (answer.rows, opened) == ([(210,)], [OTHER])
+    assert answer.doubts[0].startswith(f"In \"{OTHER}\": Line 4 ('Total')")
+
+
+def test_pages_are_put_together_under_a_name_that_the_query_defines():
+    query = f'WITH data AS (FROM data UNION ALL BY NAME FROM "{OTHER}") SELECT sum(n) FROM data'
+
+    assert rows(query, SALES, other='{"items": [{"n": 4}]}') == [(7,)]
+
+
+def test_only_the_sheets_that_a_query_names_are_loaded():
+    book = xlsx({name: [["n"], [n]] for n, name in enumerate(["Sales", "Cost centres", "Rest"])})
+    asked = []
+
+    answer = answer_query('FROM "cost centres", data_3', source(book, asked), None)
+
+    assert (answer.rows, sorted(asked)) == ([(1, 2)], [1, 2])
+    assert rows("SHOW TABLES", book) == [("Cost centres",), ("Rest",), ("data",)]
+
+
+def test_any_text_has_numbered_lines_even_if_it_is_no_table():
+    log = '"started, at last\r\n\r\n' + "12:01 ERROR disk, full\n" * 60_000 + "end"
+    query = (
+        "WITH RECURSIVE one(n) AS (SELECT 1 UNION SELECT n FROM one)"
+        " SELECT count(*) FILTER (text ~ '.*ERROR.*full'), min(number) FILTER (text = ''),"
+        " max(number) FILTER (text = 'end') FROM lines, one"
+    )
+
+    assert rows(query, log) == [(60_000, 2, 60_003)]
+    with pytest.raises(TableError, match="the table lines"):
+        rows("FROM data", log)
+
+
+@pytest.mark.parametrize(
+    ("text", "total"),
+    [
+        ('town,n\nA,"1,200,000"\nB,50\nC,(D)\n', 1_200_050),
+        ("Ort;n\nA;1.200,50 €\nB;(50)\nC;k. A.\n", 1150.5),
+        ('[{"n": "$1,200.50"}, {"n": "2"}]', 1202.5),
+    ],
+)
+def test_following_the_note_of_a_text_column_gives_its_sum(text, total):
+    [note] = parse(text)[0].outline.tables[0].doubts()
+    advised = note[note.index("to_number(") :].partition(")")[0] + ")"
+
+    assert rows(f"SELECT sum({advised}) FROM data", text) == [(total,)]
+
+
+def test_to_number_gives_null_for_what_it_would_misread():
+    query = "SELECT to_number(text) FROM lines"
+
+    assert rows(query, "2,5\n1,23\n12 kg\n1,00,000\n") == [(None,), (None,), (None,), (100_000,)]
+
+
+def test_a_number_too_long_for_parquet_keeps_every_digit():
+    assert rows("SELECT n + 1 FROM data", f"n\n{10**30}\n") == [(10**30 + 1,)]
+
+
+def test_a_confined_connection_opens_no_other_temporary_file(tmp_path):
+    folder = None if process.HAS_MEMORY_FILES else tmp_path
+    with temporary_file(folder) as own, temporary_file(folder) as other, connect() as connection:
+        confine(connection, [own], 100)
+        connection.execute(f"FROM read_text('{own}')")
+        with pytest.raises(duckdb.PermissionException):
+            connection.execute(f"FROM read_text('{other}')")
+
+
+@pytest.mark.parametrize("in_memory", {process.HAS_MEMORY_FILES, False})
+def test_the_waiting_process_keeps_no_table_and_no_file(monkeypatch, tmp_path, in_memory):
+    monkeypatch.setattr(process, "HAS_MEMORY_FILES", in_memory)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    process.end_idle()
+
+    assert parsing.parse(SALES, "text/csv").outline.tables[0].row_count == 2
+    assert rows(f"SELECT sum(n) FROM '{OTHER}'", "", other=SALES) == [(3,)]
+
+    assert rows("SHOW TABLES", SALES) == [("data",)]
+    [worker] = [one for one in psutil.Process().children() if "tables.worker" in str(one.cmdline())]
+    assert not any(
+        "memfd" in str(one.resolve()) for one in Path(f"/proc/{worker.pid}/fd").glob("*")
+    )
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_reading_is_stopped_at_its_limit_and_the_next_request_is_answered(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(parsing, "ALLOWANCE", process.Allowance(60, 20, "stopped {}"))
+        with pytest.raises(TableError, match="20 MB of memory"):
+            parsing.parse(SALES + "c,3\n" * 500_000, "text/csv")
+
+    assert rows("SELECT sum(n) FROM data", SALES) == [(3,)]
+
+
+def test_queries_in_several_threads_get_their_own_answers():
+    def count(n):
+        return rows("SELECT count(*) FROM lines", "x\n" * n)[0][0]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(count, range(9))) == list(range(9))

@@ -1,0 +1,181 @@
+"""Workbooks, Parquet, frames, PDFs and web pages."""
+
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from langchain_hivemem.documents import workbooks
+from langchain_hivemem.tables import readers
+from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.formats import (
+    HTML,
+    PARQUET,
+    PDF,
+    WORKBOOKS,
+    kind_of_file,
+    kind_of_text,
+)
+from langchain_hivemem.tables.frames import frame_as_csv, frame_as_parquet, is_frame
+from langchain_hivemem.tables.outline import Outline
+from tests.tables.files import ods, pdf, xls, xlsx
+from tests.tables.reading import parse, read
+
+SALES = [
+    ["Sales, first quarter"],
+    [],
+    [None, "town", "amount", "day", "zip"],
+    [None, "Köln", 0.1 + 0.2, date(2024, 3, 4), "01234"],
+    [None, "Ulm", 1200, date(2024, 4, 3), "89073"],
+    [None, "Total", 1200.3],
+]
+
+
+def sheets_of(data):
+    return parse(data, kind_of_file(data))
+
+
+@pytest.mark.parametrize("save", [xlsx, xls, ods])
+def test_a_workbook_has_real_dates_and_loses_its_title_and_total(save):
+    data = save({"Sales": SALES, "Empty": [], "Cost centres": [["k", "n"], ["a", 1.234]]})
+
+    parsed, (sales, costs) = sheets_of(data)
+
+    assert WORKBOOKS[kind_of_file(data)] == save.__name__
+    assert sales == {
+        "town": ("VARCHAR", ["Köln", "Ulm"]),
+        "amount": ("DECIMAL(38,4)", ["0.3", "1200"]),
+        "day": ("DATE", ["2024-03-04", "2024-04-03"]),
+        "zip": ("VARCHAR", ["01234", "89073"]),
+    }
+    assert costs["n"] == ("DECIMAL(38,4)", ["1.234"])
+    first, second = parsed.outline.tables
+    assert (first.name, first.label, second.name) == ("data", "Sales", '"Cost centres"')
+    assert "Line 6 ('Total')" in first.doubts()[-1]
+    assert "Köln" in parsed.text
+    assert Outline.from_bytes(parsed.outline.to_bytes()) == parsed.outline
+
+
+def test_a_real_number_is_not_misread_beside_text_with_decimal_commas():
+    _, [table] = sheets_of(xlsx({"S": [["typed", "real"], ["2,50", 1.234], ["1,5", 5.678]]}))
+
+    assert (table["typed"][1], table["real"][1]) == (["2.5", "1.5"], ["1.234", "5.678"])
+
+
+def test_a_merged_label_fills_its_rows_and_a_merged_amount_counts_once():
+    def merge(book):
+        for cells in ("B3:B4", "D3:D4"):
+            book["S"].merge_cells(cells)
+
+    rows = [[], [None, "region", "n", "fee"], [None, "north", 1, 50], [None, None, 2, None]]
+    _, [table] = sheets_of(xlsx({"S": rows}, merge))
+
+    assert (table["region"][1], table["fee"][1]) == (["north", "north"], ["50", None])
+
+
+def test_the_first_table_is_no_hidden_sheet_or_prose_and_odd_names_stay_apart():
+    table = [["at", "took"], [datetime(2024, 1, 2, 3, 4), timedelta(hours=26)]]
+    about = [["These figures were gathered over many years."]]
+    sheets = {"old": table, "Read me": about, "lines": table, "Data": table}
+
+    parsed, tables = sheets_of(
+        xlsx(sheets, lambda book: setattr(book["old"], "sheet_state", "hidden"))
+    )
+
+    named = [(table.name, table.label) for table in parsed.outline.tables]
+    assert named == [("data", "lines_2"), ("data_2", "Data"), ("old", "old")]
+    assert "'Read me' is left out" in parsed.outline.notes[0]
+    assert tables[0]["at"] == ("TIMESTAMP", ["2024-01-02T03:04:00"])
+    assert tables[0]["took"] == ("VARCHAR", ["26:00:00"])
+
+
+FRAME = {"zip": ["01234", "10115"], "price": [Decimal("1.50"), None], "tags": [[1], [2, 3]]}
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch])
+def test_a_frame_keeps_its_own_types(make):
+    frame = make(FRAME)
+    data = frame_as_parquet(frame)
+
+    columns, _ = read(data, kind_of_file(data))
+
+    assert is_frame(frame)
+    assert not is_frame(FRAME)
+    assert frame_as_csv(frame).startswith("zip,price,tags\n01234,1.50,[1]\n")
+    assert columns["zip"] == ("VARCHAR", ["01234", "10115"])
+    assert columns["price"][0].startswith("DECIMAL")
+    assert columns["tags"] == ("BIGINT[]", [[1], [2, 3]])
+
+
+def test_a_pandas_index_with_labels_becomes_columns():
+    frame = pd.DataFrame({"k": ["a", "a"], "n": [1, 2]}).groupby("k").agg({"n": ["sum", "max"]})
+
+    assert list(read(frame_as_parquet(frame), PARQUET)[0]) == ["k", "n sum", "n max"]
+    assert list(read(frame_as_parquet(pd.Series([1], name="n")), PARQUET)[0]) == ["n"]
+
+
+def test_a_pdf_has_its_pages_and_names_those_with_no_text():
+    parsed, _ = parse(pdf("Revenue rose.", "", "Costs fell."), PDF)
+
+    assert parsed.text.startswith("[Page 1]\nRevenue rose.")
+    assert parsed.outline.page_at(parsed.text.index("Costs")) == 3
+    assert parsed.outline.title == "Annual report"
+    assert parsed.outline.notes == ["Pages with no text, which may be scans: 2."]
+
+
+PAGE = """<!doctype html><html><head><title>Towns &amp; trade</title><style>p {color: red}</style>
+<script>track()</script></head><body><form><h1>Trade</h1><p>It <b>grew</b>.</p></form>
+<img src="data:image/png;base64,AAAA" alt="A chart">
+<table><tr><th rowspan=2>Region</th><th colspan=2>Sales</th></tr><tr><th>2023</th><th>2024</th></tr>
+<tr><td rowspan=2><a href="/n">North|East</a></td><td><b>1,200.5</b><sup>[1]</sup></td><td>3</td>
+</tr><tr><td>7</td><td>10<sup>2</sup></td></tr><tr><th>Total</th><td>1,207.5</td><td>103</td></tr>
+</table><table><tr><td>k</td><td>n</td></tr><tr><td>a_b*</td><td>-1</td></tr></table></body></html>"""
+
+
+def test_a_page_is_markdown_and_its_tables_are_typed():
+    parsed, (first, second) = parse(PAGE, kind_of_text(PAGE))
+
+    assert parsed.outline.title == "Towns & trade"
+    assert parsed.text.startswith("# Trade\n\nIt **grew**.")
+    assert not any(word in parsed.text for word in ("color", "track", "base64"))
+    assert first == {
+        "Region": ("VARCHAR", ["North|East", "North|East"]),
+        "Sales 2023": ("DECIMAL(38,4)", ["1200.5", "7"]),
+        "Sales 2024": ("VARCHAR", ["3", "10^2^"]),
+    }
+    assert second == {"k": ("VARCHAR", ["a_b*"]), "n": ("BIGINT", ["-1"])}
+    assert [table.name for table in parsed.outline.tables] == ["data", "data_2"]
+    assert kind_of_text("<table><tr><td>1</td></tr></table>") == HTML
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: pdf("", ""), "a scan"),
+        (lambda: pdf("Secret", password="key"), "locked with a password"),
+        (lambda: pdf("Revenue")[:300], "damaged"),
+        (lambda: xlsx({"S": SALES})[:3000], "damaged"),
+        (lambda: xls({"S": SALES})[:-600], "damaged"),
+        (lambda: frame_as_parquet(pa.table(FRAME))[:-20], "damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_read_says_why(make, cause):
+    data = make()
+    with pytest.raises(TableError, match=cause) as refused:
+        parse(data, kind_of_file(data) or (PDF if b"%PDF" in data else next(iter(WORKBOOKS))))
+    assert cause in refused.value.discreet
+
+
+@pytest.mark.parametrize(
+    ("module", "limit"),
+    [(workbooks, "_MAX_UNZIPPED_BYTES"), (workbooks, "MAX_CELLS"), (readers, "_MAX_PARQUET_CELLS")],
+)
+def test_a_file_that_expands_past_a_limit_is_refused(monkeypatch, module, limit):
+    monkeypatch.setattr(module, limit, 5)
+    data = xlsx({"S": SALES}) if module is workbooks else frame_as_parquet(pa.table(FRAME))
+
+    with pytest.raises(TableError, match="expands to more than 5 "):
+        sheets_of(data)
