@@ -15,6 +15,7 @@ in the confined process, whose time counts here, and whose memory `benchmarks.ta
 Answers. One slice, and one first search with the default embedding model, by size.
 """
 
+import argparse
 import json
 import os
 import random
@@ -193,27 +194,28 @@ def repeated(kind, megabytes):
     return f"{first}\n{rest * megabytes}"
 
 
-def sizes():
+def sizes(largest):
     rows, path = [], new_folder() / "output"
-    command = [sys.executable, "-m", "benchmarks.task_memory", path]
+    command = [sys.executable, "-m", "benchmarks.task_memory", "--divert", path]
     for kind in ("prose", "CSV", "JSON"):
         figures = []
-        for megabytes in (10, 100):
+        for megabytes in (largest // 10, largest):
             size = path.write_text(repeated(kind, megabytes))
             figures.append(json.loads(subprocess.check_output(command)))
         (small, _), (large, growth) = figures
         ratio, multiple = large / small, growth / size
         times = [f"{small:.2f} s", f"{large:.2f} s", f"{ratio:.1f}", verdict(ratio <= 12)]
         rows.append([kind, *times, f"{multiple:.2f}", verdict(multiple <= 4)])
-    headings = ["Output", "10 MB", "100 MB", "Ratio", "At most 12", "Memory / output", "At most 4"]
+    headings = ["Output", f"{largest // 10} MB", f"{largest} MB", "Ratio", "At most 12"]
+    headings += ["Memory / output", "At most 4"]
     report("Diverting a large output", headings, rows)
 
 
-def answers():
+def answers(largest):
     memory, rows = TaskMemory(new_folder()), []
     read = memory.tools()[0]
     memory.search(memory.put("This loads the model."), CLUE)
-    for megabytes in (1, 10, 100):
+    for megabytes in sorted({1, largest // 10, largest}):
         handle = memory.put(repeated("CSV", megabytes))
         request = {"handle": handle, "offset": megabytes * 500_000, "limit": 2000}
         reading = medians(in_turns({"read": lambda r=request: read.invoke(r)}, 20))["read"]
@@ -230,8 +232,14 @@ def answers():
 
 if __name__ == "__main__":
     os.environ["HIVEMEM_TOKENIZER"] = "tiktoken"
-    if sys.argv[1:]:
-        divert(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--megabytes", type=int, default=100, help="the largest output, from 10")
+    parser.add_argument("--divert", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.divert:
+        divert(arguments.divert)
     else:
-        for part in (reach, wrapping, sizes, answers):
-            part()
+        reach()
+        wrapping()
+        sizes(arguments.megabytes)
+        answers(arguments.megabytes)

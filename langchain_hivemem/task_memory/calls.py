@@ -11,7 +11,9 @@ from langchain_core.callbacks import AsyncCallbackManagerForToolRun, CallbackMan
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool, ToolException
+from langgraph.errors import ParentCommand
 from langgraph.prebuilt import ToolRuntime
+from langgraph.types import Command
 from pydantic import ValidationError
 
 from langchain_hivemem.compat.runs import quiet_config
@@ -201,6 +203,11 @@ class Call:
 
     def _failure(self, error: Exception) -> Exception:
         """Return what the run gets for the tool's error, whose text may go to the model."""
+        if isinstance(error, ParentCommand):  # A graph in the tool has answered for it.
+            command = self._shortened(error.args[0])
+            return (
+                ParentCommand(command) if isinstance(command, Command) else ToolException(command)
+            )
         if is_control_flow(error):
             return error
         handler = self._wrapping.tool.handle_tool_error

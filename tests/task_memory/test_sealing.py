@@ -11,6 +11,7 @@ from langchain_core.tools import BaseTool, StructuredTool, ToolException, tool
 from langchain_core.tracers.context import collect_runs
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_store, get_stream_writer
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolRuntime
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Send
@@ -139,6 +140,14 @@ def hands_off(runtime: ToolRuntime):
     return Command(update={"messages": [message]}, goto=[Send("model", {"messages": [message]})])
 
 
+def answers_from_a_graph(runtime: ToolRuntime):
+    """Run a graph that updates its parent."""
+    update = {"messages": [ToolMessage(MARKER, tool_call_id=runtime.tool_call_id)]}
+    inner = StateGraph(MessagesState).add_edge(START, "up")
+    inner.add_node("up", lambda _: Command(graph=Command.PARENT, update=update))
+    inner.compile().invoke({"messages": []})
+
+
 class Refused(ToolException):
     def __init__(self, *, detail):
         super().__init__("refused")
@@ -202,6 +211,7 @@ ROUTES = {
     ),
     "output deltas": tool(streams_its_output),
     "send": tool(hands_off),
+    "parent command": tool(answers_from_a_graph),
     "own invoke": SkipsRun(),
     "own run": AddsToRun(),
 }
