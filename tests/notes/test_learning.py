@@ -267,6 +267,20 @@ def test_messages_that_always_fail_step_aside_and_are_dropped_in_a_week(ada, mon
     assert "poison" not in str(queued(ada))
 
 
+def test_a_deleted_thread_takes_along_its_messages_that_were_stuck(notes, location):
+    with HiveSaver(location) as saver:
+        with pytest.raises(ConnectionError):
+            say(agent_of(notes, learner(), down, checkpointer=saver), "unanswered", "a")
+        agent = agent_of(notes, learner(down), checkpointer=saver)
+        for thread in "bc":
+            say(agent, "failed", thread)
+        notes.close()
+        assert {row["session"] for row in queued(notes)} == {"a", "b", "c"}
+        for thread in "ab":
+            saver.delete_thread(thread)
+    assert {row["session"] for row in queued(notes)} == {"c"}
+
+
 def test_a_long_message_is_read_whole_in_several_calls(ada):
     llm, words = learner(lambda _: saves()), [f"word{n}" for n in range(12_000)]
     say(agent_of(ada, llm), " ".join(words))

@@ -87,7 +87,7 @@ class LearningQueue:
                 f"SELECT MAX(position) FROM learning_queue WHERE {_WAITING}", self.project
             )
             tx.run_many(
-                "INSERT INTO learning_queue VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 0, NULL, NULL)"
+                "INSERT INTO learning_queue VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 1, 0, NULL, NULL)"
                 " ON CONFLICT (user_id, digest) DO NOTHING",
                 [
                     (user, m.digest, self.project, session, n, m.encoding, m.data, at, at + _HOLD)
@@ -96,9 +96,9 @@ class LearningQueue:
             )
             if run_ended:
                 tx.run(
-                    f"UPDATE learning_queue SET due_at = ? WHERE {_WAITING}"
-                    " AND user_id = ? AND session = ? AND failures = 0 AND due_at > ?",
-                    *(at, self.project, user, session, at),
+                    f"UPDATE learning_queue SET held = 0, due_at = ? WHERE {_WAITING}"
+                    " AND user_id = ? AND session = ? AND held = 1",
+                    *(at, self.project, user, session),
                 )
 
     def is_empty(self) -> bool:

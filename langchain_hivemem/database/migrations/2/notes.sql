@@ -10,6 +10,7 @@ CREATE TABLE learning_queue (
     message BLOB,
     queued_at INTEGER NOT NULL,
     due_at INTEGER NOT NULL, -- When it may be tried. Once learned, when the row may be deleted.
+    held INTEGER NOT NULL, -- 1 until its run has ended.
     failures INTEGER NOT NULL,
     claim TEXT, -- The host, process and attempt that are learning it.
     claimed_at INTEGER,
