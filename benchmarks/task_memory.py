@@ -1,9 +1,10 @@
 """Task memory beside deepagents' file tools, and what it costs in time and memory.
 
-Reach. A real agent's tool returns 1 MB of generated prose, CSV or one-line JSON. A scripted model
-knows a word of a planted fact, and uses each product's own tools as well as they allow: search for
-the word, then read where that points. A fact is reached if its value, which the model never
-sends, comes back in a tool's result. Tokens are o200k_base tokens of tool results.
+Reach. A real agent's tool returns 1 MB of generated prose, CSV or JSON. Each record or paragraph
+has its own line, because deepagents' tools work by lines. A scripted model knows a word of a
+planted fact, and uses each product's own tools as well as they allow: search for the word, then
+read where that points. A fact is reached if its value, which the model never sends, comes back in a
+tool's result. Tokens are o200k_base tokens of tool results.
 
 Wrapping. The median time of a tool that returns its argument, in turns with its wrapped copy.
 The copy can be quicker: it looks up once a signature that LangChain looks up for every call.
@@ -62,7 +63,7 @@ def sample(kind, size=1_000_000):
     ]
     rows[len(rows) * 2 // 3]["note"] = fact
     if kind == "JSON":
-        return json.dumps({"items": rows})
+        return '{"items": [' + ",\n".join(map(json.dumps, rows)) + "]}"
     lines = [rows[0].keys(), *(row.values() for row in rows)]
     return "".join(",".join(map(str, line)) + "\n" for line in lines)
 

@@ -42,7 +42,7 @@ class Interceptor(Protocol):
     def enclose(
         self, invoke: Callable[..., Any], call_id: str | None, config: RunnableConfig | None
     ) -> Any:
-        """Run around an `invoke` that may never reach `run`. That takes a config."""
+        """Call `invoke(config)`, which is the tool's own override and may never reach `run`."""
 
     async def aenclose(
         self,
@@ -53,7 +53,7 @@ class Interceptor(Protocol):
 
 
 class _Intercepted:
-    """Goes before a tool's own class."""
+    """A mixin that hands a tool's calls to its interceptor."""
 
     @property
     def _interceptor(self) -> Interceptor:
@@ -101,7 +101,7 @@ class _Intercepted:
 
 
 class _Enclosed(_Intercepted):
-    """Goes before a class with its own `invoke` or `run`, which may skip `_run` or add to it."""
+    """The mixin for a class with its own `invoke` or `run`, which may skip `_run` or add to it."""
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         invoke = partial(cast(Any, super()).invoke, input, **kwargs)
