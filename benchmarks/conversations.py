@@ -216,7 +216,10 @@ def report_unsearched(turns=300):
         name: partial(say, chat_graph(saver), "look at this", "chat")
         for name, saver in savers.items()
     }
-    times = in_turns(actions, turns)
+    times = {name: [] for name in actions}
+    for turn in range(turns):  # Each goes first as often as the other.
+        for name in sorted(actions, reverse=turn % 2):
+            times[name].append(seconds(actions[name]))
     added = statistics.median(a / b for a, b in zip(*times.values(), strict=True)) - 1
     report(
         f"A saver that is never searched, over {turns} turns",

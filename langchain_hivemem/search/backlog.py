@@ -20,11 +20,13 @@ PATIENCE_SECONDS = 1.6
 
 _WORTH_WAITING_FOR = 2000
 _MAX_JOBS = 4
-_MAX_PAUSE_SECONDS = 1.0
+_MAX_PAUSE_SECONDS, _BREATH_SECONDS = 1.0, 0.01
+_AFTER_SEARCH_SECONDS = 0.1  # For the rest of the search, and what its caller does next.
 
 # For the whole process, because a server may build an object for each request.
 _jobs: dict[Hashable, threading.Thread] = {}
 _searches: set[object] = set()
+_quiet_until = 0.0
 
 
 class Backlog:
@@ -77,8 +79,9 @@ class Backlog:
 
     def _give_way(self, task: str, done: int, total: int) -> None:
         until = time.monotonic() + _MAX_PAUSE_SECONDS
-        while _searches and time.monotonic() < until and not self._closed:
-            time.sleep(0.01)
+        time.sleep(_BREATH_SECONDS)
+        while time.monotonic() < (until if _searches else min(until, _quiet_until)):
+            time.sleep(_BREATH_SECONDS)
         if self._must_stop():
             raise SystemExit  # It ends this thread in silence.
 
@@ -99,11 +102,13 @@ def is_running(key: Hashable) -> bool:
 @guarded
 def paused() -> Iterator[None]:
     """Hold the jobs back. Beside a busy thread, each row that SQLite reads waits for the GIL."""
+    global _quiet_until
     search = object()
     try:
         _searches.add(search)
         yield
     finally:
+        _quiet_until = time.monotonic() + _AFTER_SEARCH_SECONDS
         _searches.discard(search)
 
 

@@ -33,6 +33,8 @@ _FEW_VECTORS = {"sqlite": 2000, "postgres": 200}
 # What a search does itself, in about a second. More than this is a backlog.
 FEW_TEXTS = 32
 _FEW_CHANGES = 2000
+# Embedded Chroma holds the GIL through a call, which stops every other thread of the program.
+_BACKGROUND_BATCH = 64
 
 
 def index_for(database: Database, chroma: object) -> Index:
@@ -109,12 +111,14 @@ class SemanticSearch:
             if self._index_outage.attempt(partial(self.index.exists, model)):
                 self.with_index(model, unreported, lambda *_: True, lambda: False)
 
-    def complete(self, model: EmbeddingModel, progress: Progress = unreported) -> None:
+    def complete(
+        self, model: EmbeddingModel, progress: Progress = unreported, size: int = BATCH
+    ) -> None:
         """Bring the index up to date, however long that takes."""
 
         def follow() -> None:
             with self.index.open(model, wait=True) as session:
-                session.follow(self.database, model, progress)
+                session.follow(self.database, model, progress, size=size)
 
         self._with_repairs(model, follow)
 
@@ -131,13 +135,13 @@ class SemanticSearch:
         def attempt() -> Answer | None:
             nonlocal is_behind
             with suppress(Busy), self.index.open(model) as session:
-                if position := session.follow(self.database, model, progress, _FEW_CHANGES):
+                if position := session.follow(self.database, model, progress, most=_FEW_CHANGES):
                     return ask(session, position)
                 is_behind = True
             return None
 
         def fill(progress: Progress) -> None:
-            self._index_outage.attempt(lambda: self.complete(model, progress))
+            self._index_outage.attempt(lambda: self.complete(model, progress, _BACKGROUND_BATCH))
 
         answer = None
         if not backlog.is_running(key):

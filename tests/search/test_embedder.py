@@ -1,6 +1,10 @@
+import threading
+
 import pytest
 
-from langchain_hivemem.search import outage
+from langchain_hivemem import HiveStore, Notes
+from langchain_hivemem.search import backlog, outage
+from langchain_hivemem.store.store import catalog_of
 from tests.support.embeddings import WordEmbeddings
 from tests.support.notes import texts
 
@@ -61,6 +65,32 @@ def test_ready_made_vectors_need_none_for_other_texts(folder, open_notes):
     notes = open_notes(folder, lambda some: [table[text] for text in some])
     notes.remember_many([{"text": "tea"}, {"text": "coffee"}])
     assert texts(notes.search("espresso")) == ["coffee", "tea"]
+
+
+def test_a_search_does_not_wait_for_a_large_backlog(folder, open_notes, words, monkeypatch, caplog):
+    with HiveStore(folder, index=False) as store:
+        Notes(store, project="shop").remember_many({"text": f"note{n}"} for n in range(40))
+    free, embed = threading.Event(), words.embed_documents
+    words.embed_documents = lambda some: free.wait(30) and embed(some)
+    monkeypatch.setattr(backlog, "PATIENCE_SECONDS", 0)
+    notes = open_notes(folder)
+    assert texts(notes.search("note7"))[0] == "note7"
+    assert "meaning does not cover all of the store yet" in caplog.text
+    [job] = backlog._jobs.values()
+    free.set()
+    job.join()
+    assert best(notes, "note9") == ("note9", 1)
+
+
+def test_the_cosine_of_unrelated_texts_is_the_models_own(open_notes, words):
+    def crowded(some):
+        return [[*vector, 12] for vector in words.embed_documents(some)]
+
+    spread, close = (
+        catalog_of(open_notes(":memory:", embed).store).semantic.embedder.baseline
+        for embed in (words, crowded)
+    )
+    assert spread < 0.2 < 0.7 < close
 
 
 def test_a_slow_failure_is_not_tried_again_at_once(monkeypatch):

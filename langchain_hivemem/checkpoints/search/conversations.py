@@ -7,7 +7,7 @@ from langchain_core.embeddings import Embeddings
 from langchain_core.runnables import RunnableConfig
 
 from langchain_hivemem.checkpoints.runs import SaverOptions
-from langchain_hivemem.checkpoints.search.periods import end_of
+from langchain_hivemem.checkpoints.search.periods import bound
 from langchain_hivemem.checkpoints.search.results import Findings
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.storage.thread import Storage
@@ -61,8 +61,8 @@ class Conversations:
         if not isinstance(query, str) or not query.strip():
             raise ArgumentError(f"query must be text that says what to look for, not {query!r}")
         clock = self.storage.clock
-        start = None if since is None else clock.since(since)
-        stop = None if until is None else end_of(until, clock)
+        start = None if since is None else bound(since, "since", clock)
+        stop = None if until is None else bound(until, "until", clock)
         if start is not None and stop is not None and start >= stop:
             raise ArgumentError(f"since ({since}) is later than until ({until}); swap them")
         return self.finder.find(scope, query, limit=limit, since=start, until=stop)

@@ -11,6 +11,7 @@ from langchain_hivemem.checkpoints.search.indexing import Indexer
 from langchain_hivemem.checkpoints.search.queries import IndexState, SearchedThread
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.storage.thread import Storage
+from langchain_hivemem.conventions.clock import SweepTimer
 from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.database import Database
 from langchain_hivemem.search.backlog import Backlog
@@ -56,6 +57,8 @@ class ConversationIndex:
         )
         self.has_server = chroma is not None
         self._backlog = Backlog()
+        self._checks = SweepTimer(storage.clock)
+        self._deletions: int | None = None
         self._outage = Outage("A later search goes on with the index of conversations.")
 
     def coverage(self, scope: SearchScope) -> Coverage:
@@ -67,6 +70,8 @@ class ConversationIndex:
 
     def current(self, scope: SearchScope, query: str, deadline: float) -> tuple[Coverage, bool]:
         """Index the words that a scope lacks, as far as there is time. Say if that was all."""
+        if self._checks.due():
+            self._notice_deletions()
         coverage = self.coverage(scope)
         if not coverage.stale:
             return coverage, True
@@ -111,6 +116,13 @@ class ConversationIndex:
             self.semantic.close()
         if self.in_memory:
             self.database.close()
+
+    def _notice_deletions(self) -> None:
+        """Follow what retention or another process has deleted."""
+        with self._storage.database.read() as tx:
+            before, self._deletions = self._deletions, queries.deletions(tx)
+        if before not in (None, self._deletions):
+            self.tidy()
 
     def _drop_deleted(self) -> None:
         with self.database.read() as tx:

@@ -17,7 +17,7 @@ from langchain_hivemem.checkpoints.storage import pruning
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.thread import Storage, Thread
 from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.conventions.progress import Progress
+from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search.queries import vectors
@@ -78,8 +78,9 @@ class Indexer:
             if (cost := cost + sum(map(_cost, plan.new))) > _FEW_CHARACTERS:
                 break
         if cost <= _FEW_CHARACTERS:
-            for work in _in_parts(plans):
-                self._write(work)
+            refused = {thread for work in _in_parts(plans) for thread in self._write(work)}
+            # Another search has written an older version meanwhile, or a deletion came between.
+            self.complete([thread for thread in stale if thread.id in refused], unreported)
             return True
         chosen = scanning.likeliest(self._storage, stale, query, deadline)
         listed = {thread.id: thread for thread in stale}
@@ -140,7 +141,8 @@ class Indexer:
             return None
         return version, numbers, [entry for entry in new if passages.is_said(entry.message)]
 
-    def _write(self, work: _Work) -> None:
+    def _write(self, work: _Work) -> list[int]:
+        """Return the threads whose plans no longer hold."""
         split = [
             (plan, {entry.number: passages.passages_of(entry) for entry in entries})
             for plan, entries in work
@@ -150,13 +152,16 @@ class Indexer:
             vectors.lock(tx, CONVERSATIONS)
             deletions = queries.deletions(tx)
             states, done = queries.states(tx, ids), queries.numbers(tx, ids)
-            added = []
+            added, refused = [], []
             for plan, new in split:
                 state = states.get(plan.thread)
                 if _still_holds(tx, plan, state, deletions):
                     known = done[plan.thread] if state else []
                     added += [(plan.thread, each) for each in _apply(tx, plan, new, state, known)]
+                else:
+                    refused.append(plan.thread)
             queries.add(tx, added)
+        return refused
 
 
 def prune(thread: Thread, step: pruning.Step) -> object:

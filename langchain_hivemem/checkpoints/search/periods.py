@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
+from typing import Literal
 
 from langchain_hivemem.conventions.clock import Clock, Since
 from langchain_hivemem.errors import ArgumentError
@@ -51,17 +52,21 @@ def period_in(query: str, today: date) -> Period | None:
     return None
 
 
-def end_of(until: Since, clock: Clock) -> int:
-    """Return the first time past an `until` argument. A day with no time is included whole."""
-    if isinstance(until, str):
+def bound(value: Since, name: Literal["since", "until"], clock: Clock) -> int:
+    """Return the first time of a `since`, or the first past an `until`. A day is included whole."""
+    if isinstance(value, str):
         with suppress(ValueError):
-            until = date.fromisoformat(until.strip())
-    if isinstance(until, date) and not isinstance(until, datetime):
-        until = datetime.combine(until, time.max)
+            value = date.fromisoformat(value.strip())
+    if isinstance(value, date) and not isinstance(value, datetime):
+        # A model writes "no limit" as the first or the last date, which a zone cannot shift.
+        day = min(max(value, date(1970, 1, 2)), date(3000, 1, 1))
+        value = datetime.combine(day, time.min if name == "since" else time.max)
     try:
-        return clock.since(until) + 1
+        return clock.since(value) + (name == "until")
     except ArgumentError as error:
-        raise ArgumentError(str(error).replace("since", "until", 1)) from None
+        raise ArgumentError(str(error).replace("since", name, 1)) from None
+    except (OverflowError, ValueError):
+        raise ArgumentError(f"{name} is {value}, which is out of range; leave it out") from None
 
 
 def _on_calendar(parts: dict[str, str], today: date) -> Days:

@@ -26,11 +26,11 @@ def likeliest(
     words = list(keywords.query_words(query).items())[:_MAX_WORDS]
     holders: dict[str, list[tuple[int, int]]] = {_needle(*pair): [] for pair in words}
     chosen: dict[int, set[int]] = defaultdict(set)
+    newest: dict[int, list[int]] = {}
     total = 0
     for thread in threads:
         texts = _texts(storage, thread)
-        if not total:
-            chosen[thread.id].update(list(texts)[:_NEWEST])
+        newest = newest or {thread.id: list(texts)[:_NEWEST]}
         total += len(texts)
         for needle, found in holders.items():
             found += [(thread.id, number) for number, text in texts.items() if needle in text]
@@ -45,6 +45,8 @@ def likeliest(
         if thread_id in chosen or len(chosen) < _THREADS:
             reach = _REACH if rank < _WITH_NEIGHBOURS else 0
             chosen[thread_id].update(range(number - reach, number + reach + 1))
+    for thread_id, numbers in newest.items():
+        chosen[thread_id].update(numbers)
     return chosen
 
 

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from chromadb import Collection
 
 BATCH = 2000  # Chroma takes at most 5,461 ids in a call.
-_CHANGES_AT_ONCE = 1000  # Closing waits for these to be applied.
 
 
 class Unavailable(StorageError):
@@ -64,9 +63,15 @@ class OpenIndex(ABC):
         """Surround the writes that bring the collection to `position`."""
 
     def follow(
-        self, database: Database, model: EmbeddingModel, progress: Progress, most: int | None = None
+        self,
+        database: Database,
+        model: EmbeddingModel,
+        progress: Progress,
+        *,
+        most: int | None = None,
+        size: int = BATCH,
     ) -> Position | None:
-        """Apply every change that has been committed by now, and return the last.
+        """Apply every change committed by now, `size` at a time, and return the last.
 
         If there are more than `most`, apply none and return None.
         """
@@ -89,9 +94,7 @@ class OpenIndex(ABC):
             with database.read() as tx:
                 if not vectors.is_in_log(tx, model, position):
                     raise Faulty("a user was erased while the index was being filled")
-                changes = vectors.changes(
-                    tx, model, position, min(self.max_records, _CHANGES_AT_ONCE)
-                )
+                changes = vectors.changes(tx, model, position, min(self.max_records, size))
             if not changes:
                 break
             position = Position(*changes[-1][:2])

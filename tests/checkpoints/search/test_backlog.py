@@ -71,6 +71,22 @@ def test_savers_that_index_together_index_each_message_once(location, open_saver
     assert index_rows(location)["items"] == index_rows(location)["vectors"] == 12
 
 
+def test_a_search_that_another_overtakes_still_finds_the_newest(folder, open_saver, monkeypatch):
+    write(saver := open_saver(folder), "a", "tea")
+    write_index, held = indexing.Indexer._write, []
+    monkeypatch.setattr(indexing.Indexer, "_write", lambda *given: held.append(given) or [])
+    open_saver(folder).search("tea")
+    write(saver, "a", "coffee")
+
+    def overtaken(*given):
+        while held:
+            write_index(*held.pop())
+        return write_index(*given)
+
+    monkeypatch.setattr(indexing.Indexer, "_write", overtaken)
+    assert said(saver.search("coffee", limit=1)) == ["coffee"]
+
+
 def test_a_program_ends_without_finishing_the_backlog(folder, open_saver):
     write(open_saver(folder), "a", *(f"note{n}" for n in range(640)))
     code = """

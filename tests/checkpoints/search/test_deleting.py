@@ -109,7 +109,7 @@ def test_a_thread_that_is_deleted_while_it_is_indexed_stays_out(location, open_s
 
     def after_deletion(*arguments):
         saver.delete_thread("a")
-        write_index(*arguments)
+        return write_index(*arguments)
 
     monkeypatch.setattr(indexing.Indexer, "_write", after_deletion)
     assert saver.search(SECRET) == []
@@ -137,7 +137,7 @@ class Reversing(JsonPlusSerializer):
 
 @pytest.mark.parametrize("serde", [sample.cipher, Reversing])
 def test_with_encryption_no_word_or_vector_is_on_disk(
-    folder, open_saver, words, monkeypatch, serde
+    folder, open_saver, words, monkeypatch, serde, clock
 ):
     monkeypatch.setattr(finder, "NARROW", 1)
     saver = open_saver(folder, serde=serde())
@@ -155,6 +155,11 @@ def test_with_encryption_no_word_or_vector_is_on_disk(
     saver.delete_thread("a")
     with index.database.read() as tx:
         assert tx.all("SELECT term FROM conversation_postings") == [("tea",)]
+    open_saver(folder).delete_thread("b")
+    clock.advance(minutes=2)
+    assert saver.search("tea") == []
+    with index.database.read() as tx:
+        assert tx.all("SELECT term FROM conversation_postings") == []
 
 
 def test_threads_of_the_last_release_are_found(location, open_saver, clock, caplog):

@@ -119,6 +119,7 @@ def test_filters_narrow_and_none_means_any(location, open_saver, clock):
     assert [threads(thread_id="b"), threads(thread_id="d"), threads(limit=0)] == ["b", "", ""]
     assert [threads(since="36h"), threads(until=timedelta(hours=36))] == ["bc", "a"]
     assert threads(since=date(2026, 3, 3), until="2026-03-03") == "b"
+    assert threads(since="0001-01-01", until="9999-12-31") == "abc"
 
 
 @pytest.mark.parametrize(
