@@ -48,6 +48,7 @@ def test_locations_on_one_server_stay_apart(folder, postgres_url, client, open_n
         notes.remember(text)
         [found] = notes.search(text, mode="semantic")
         assert (found.text, found.score) == (text, pytest.approx(1))
+    Notes(one.store, user_id="someone").remember("warm milk")
     one.delete_user("someone")
     assert [collection.count() for collection in client.list_collections()] == [1]
 
@@ -77,8 +78,10 @@ def test_work_goes_on_while_the_server_is_down_and_the_index_catches_up(
         notes.remember("black coffee")
         for mode in ("hybrid", "keyword", "semantic"):
             assert notes.search("coffee", mode=mode)[0].text == "black coffee"
-        with pytest.raises(HiveMemError, match="erase the user again"):
-            notes.delete_user("someone")
+        Notes(notes.store, user_id="someone").remember("warm milk")
+        for _ in range(2):  # It stays owed, though no row is left.
+            with pytest.raises(HiveMemError, match="erase the user again"):
+                notes.delete_user("someone")
     finally:
         chroma_server.start()
     assert nearest(notes, "coffee") == "black coffee"
