@@ -40,6 +40,23 @@ def quote_note(messages):
     return AIMessage(f"From the notes ({note[1]}):\n" + note[2].replace(" | ", "\n"))
 
 
+def answer_from_prompt(messages):
+    """Answer a question with the line of the prompt that shares the most words with it."""
+    question, *supplied = messages[-1].text.splitlines()
+    if not question.endswith("?"):
+        return AIMessage("Noted. I have added that to the plan.")
+    asked = set(re.findall(r"\w{4,}", question.lower()))
+    lines = [*(line for message in messages[:-1] for line in message.text.splitlines()), *supplied]
+    best = max(lines, key=lambda line: len(asked & set(re.findall(r"\w+", line.lower()))))
+    return AIMessage(f"You said: {best.partition('user: ')[2] or best}")
+
+
+def name_topics(messages):
+    """Summarize a text as the list of the capitalized names in it. It keeps no detail."""
+    names = dict.fromkeys(re.findall(r"(?<=in )[A-Z][a-z]+", messages[-1].text))
+    return AIMessage(f"The user planned stops in {', '.join(names)}.")
+
+
 def watch_screens(messages):
     """Measure how much of each screenshot is red."""
     blocks = [block for message in messages for block in message.content_blocks]
