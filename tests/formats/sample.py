@@ -9,13 +9,22 @@ import tempfile
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from langchain_hivemem import HiveChatMessageHistory, HiveSaver, Notes, TaskMemory
+from langchain_hivemem import (
+    Hive,
+    HiveChatMessageHistory,
+    HiveSaver,
+    MessageWindow,
+    Notes,
+    TaskMemory,
+)
 from langchain_hivemem.database.migrations import FORMAT
 from tests.checkpoints.graphs import CHANNELS, chat_graph, on, say
 from tests.support import environment
+from tests.support.models import ScriptedModel, call
 from tests.support.servers import Postgres, find_program
 
 TODAY = datetime(2026, 3, 2, 9, tzinfo=UTC)
@@ -58,8 +67,43 @@ def write(location):
         n.store.put(("users", "u1"), "drink", {"text": "Black tea", "cups": 3})
         n.search("logins", mode="semantic")
     with TaskMemory(location, clock=lambda: TODAY) as memory:
-        memory.put(TABLE.encode("cp1252"), media_type="text/csv")
+        memory.put(TABLE.encode("cp1252"), media_type="text/csv; charset=cp1252")
         memory.put(b"\0\xff", off_prompt=True, user_id="u1")
+    write_since_format_2(location)
+
+
+def open_hive(location, **options):
+    window = MessageWindow(capacity=6, summarizer=ScriptedModel(script=lambda _: "They counted."))
+    return Hive(location, project="two", window=window, clock=lambda: TODAY, **options)
+
+
+def agent_under(hive, model):
+    return create_agent(model, checkpointer=hive.saver, middleware=hive.middleware())
+
+
+def summarized_history(location):
+    window = MessageWindow(capacity=4, summarizer=ScriptedModel(script=["They counted."] * 9))
+    options = {"user_id": "u2", "retention": timedelta(days=36_500), "clock": lambda: TODAY}
+    return HiveChatMessageHistory("of u2", location, window=window, **options)
+
+
+def write_since_format_2(location):
+    def save_notes(prompt):
+        return call("save_notes", notes=[{"text": "The user keeps bees", "type": "fact"}])
+
+    with open_hive(location, llm=ScriptedModel(script=save_notes)) as hive:
+        agent = agent_under(hive, ScriptedModel(script=lambda _: "Noted."))
+        for text in ["I keep bees", *(f"Count {n}" for n in range(5))]:
+            agent.invoke({"messages": [text]}, on("two"), context={"user_id": "u2"})
+        agent.invoke({"messages": ["I keep wasps"]}, on("passing", user_id="u2", temporary=True))
+        Notes(hive.store, project="two", author="a", user_id="u2").remember("Brief", pinned=True)
+        assert hive.saver.search("insects", user_id="u2")
+    with TaskMemory(location, name="two", clock=lambda: TODAY) as memory:
+        page = "<html><title>Hives</title><table><tr><th>n<tr><td>2<tr><td>3</table></html>"
+        memory.sql(memory.put(page, user_id="u2"), "SELECT * FROM data")
+    with summarized_history(location) as history:
+        history.add_messages([(role, str(n)) for n in range(5) for role in ("human", "ai")])
+        assert "They counted." in history.messages[0].text
 
 
 def main(target):

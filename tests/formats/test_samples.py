@@ -1,16 +1,27 @@
 """What each release stored opens, whole, in this one."""
 
 import shutil
+from datetime import timedelta
 from pathlib import Path
 
 import psycopg
 import pytest
 from langgraph.types import Command
 
-from langchain_hivemem import HiveChatMessageHistory, Notes, TaskMemory
+from langchain_hivemem import Hive, HiveChatMessageHistory, Notes, TaskMemory
 from langchain_hivemem.database.migrations import FORMAT
 from tests.checkpoints.graphs import CHANNELS, chat_graph, on, say, shown, texts
-from tests.formats.sample import HISTORY, TABLE, TODAY, cipher, open_saver
+from tests.formats.sample import (
+    HISTORY,
+    TABLE,
+    TODAY,
+    agent_under,
+    cipher,
+    open_hive,
+    open_saver,
+    summarized_history,
+)
+from tests.support.models import ScriptedModel
 
 
 @pytest.fixture(params=range(1, FORMAT + 1), ids="format {}".format)
@@ -63,3 +74,36 @@ def test_artifacts_come_back_exactly(sample):
     assert (sealed.data, table.text, table.data) == (b"\0\xff", TABLE, TABLE.encode("cp1252"))
     assert memory.sql(table.handle, "SELECT sum(Betrag) AS total FROM data") == [{"total": 1300}]
     assert memory.delete_user("u1") == 1
+
+
+def test_old_threads_are_searched_and_their_user_is_erased(sample):
+    with Hive(sample, project="next.js") as hive:
+        found = hive.saver.search("old", user_id="u1", until=TODAY - timedelta(days=5))
+        assert {(one.thread_id, one.message.text) for one in found} == {
+            (channel, text) for channel in CHANNELS for text in ("old", "re old")
+        }
+        erased = hive.delete_user("u1", namespaces=[("users", "u1")])
+        assert list(erased.values()) == [len(CHANNELS), 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("sample", range(2, FORMAT + 1), indirect=True, ids="format {}".format)
+def test_summaries_profiles_and_indexes_come_back(sample):
+    with open_hive(sample) as hive:
+        model = ScriptedModel(script=["Bees."])
+        question = {"messages": ["Which bees do I keep?"]}
+        agent_under(hive, model).invoke(question, on("two", user_id="u2"))
+        prompt = " ".join(message.text for message in model.prompts[0])
+        held = ["Brief", "They counted.", "The user keeps bees", "user: I keep bees"]
+        assert ([text in prompt for text in held], "wasps" in prompt) == ([True] * 4, False)
+        [learned] = Notes(hive.store, project="two", user_id="u2").search("bees", type="fact")
+        assert hive.saver.messages("two")[0].id in learned.sources
+
+        memory = TaskMemory(sample, name="two")
+        [page] = memory.artifacts(user_id="u2")
+        assert memory.sql(page.handle, "SELECT sum(n) AS n FROM data") == [{"n": 5}]
+        history = summarized_history(sample)
+        assert ("They counted." in history.messages[0].text, len(history.transcript())) == (
+            True,
+            10,
+        )
+        assert list(hive.delete_user("u2").values()) == [2, 1, 1, 2, 0]
