@@ -27,14 +27,20 @@ test-tokenizers: $(VENV)/.dev
 	$(INSTALL) --no-deps --target $(VENV)/tokenizers-0 "tokenizers<1"
 	PYTHONPATH=$(abspath $(VENV))/tokenizers-0 $(BIN)/pytest tests/search/embeddings
 
-# LOCOMO names the data for the recall table, as docs/benchmarks.md describes it.
+# LOCOMO names the data for the recall tables, as docs/benchmarks.md describes it.
 bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.hive $(LOCOMO)
+	$(BIN)/python -m benchmarks.conversations $(LOCOMO)
 	$(BIN)/python -m benchmarks.history
 	$(BIN)/python -m benchmarks.checkpoints
-	$(BIN)/python -m benchmarks.notes $(LOCOMO)
+	$(BIN)/python -m benchmarks.notes
+	$(BIN)/python -m benchmarks.notes_store
 	$(BIN)/python -m benchmarks.task_memory
+	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python -m benchmarks.teams
+	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m benchmarks.stress
+	$(if $(LOCOMO),$(BIN)/python -m benchmarks.notes_recall $(LOCOMO))
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python -m tests.test_notebooks

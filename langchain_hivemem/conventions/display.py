@@ -84,3 +84,9 @@ def cell_text(value: object) -> str:
         case float():
             return f"{value:.2f}"
     return str(value).encode(errors="backslashreplace").decode()
+
+
+def size_text(size: int) -> str:
+    if size < 1000:
+        return f"{size} bytes"
+    return f"{size / 1000:.1f} kB" if size < 999_950 else f"{size / 1_000_000:.1f} MB"
