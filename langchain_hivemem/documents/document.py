@@ -18,6 +18,8 @@ class Sheet:
     rows: list[list[str]]
     name: str | None = None
     remark: str | None = None
+    doubt: str | None = None
+    """Why a query on it may not mean what it seems to."""
 
 
 @dataclass(frozen=True)

@@ -23,15 +23,18 @@ def read_html(html: str) -> Document:
     page = _convert(html, inline_data_media="alt_text_only")
     text = _FRONT_MATTER.sub("", page.content or "").strip() + "\n"
     title = title_of(page.metadata.document.title)
+    notes = [] if text.strip() else ["The page has no text; its scripts may be what draws it."]
+    if any("depth" in str(warning.kind).lower() for warning in page.warnings):
+        notes = ["Part of the page is nested too deeply, and is left out."]
     if not re.search("<table", html, re.IGNORECASE):
-        return Document(text, title)
+        return Document(text, title, notes=notes)
     # Once more, for cells that hold no links or emphasis.
     tables = _convert(
         html, include_document_structure=True, strip_tags=_INLINE_TAGS, skip_images=True
     ).tables
     grids = [table.grid for table in tables if table.grid.rows > 1]
     check_size(sum(grid.rows * grid.cols for grid in grids), MAX_CELLS, "cells")
-    return Document(text, title, sheets=[Sheet(_rows(grid)) for grid in grids])
+    return Document(text, title, sheets=[Sheet(_rows(grid)) for grid in grids], notes=notes)
 
 
 def _convert(html: str, **options: Any) -> Any:

@@ -3,6 +3,7 @@
 import io
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -17,6 +18,8 @@ from langchain_hivemem.documents.document import (
 )
 
 _MAX_UNZIPPED_BYTES = 1_000_000_000
+# Libraries that write workbooks save a formula, and leave its value to the spreadsheet.
+_UNCOMPUTED = re.compile(rb'(?<!t="str")><f>[^<]*+</f>(?:<v ?/>|<v></v>)?</c>')
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
@@ -26,9 +29,7 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
 
     cells = characters = 0
     try:
-        if data.startswith(b"PK"):
-            members = zipfile.ZipFile(io.BytesIO(data)).infolist()
-            check_size(sum(member.file_size for member in members), _MAX_UNZIPPED_BYTES, "bytes")
+        doubt = _check_zip(zipfile.ZipFile(io.BytesIO(data))) if data.startswith(b"PK") else None
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
         listed = [
             (one.visible != calamine.SheetVisibleEnum.Visible, position, one.name)
@@ -47,12 +48,24 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
                     characters := characters + sum(map(len, row)), MAX_CHARACTERS, "characters"
                 )
             _fill_merged(rows, sheet)
-            yield Sheet(rows, name, "The sheet is hidden." if is_hidden else None)
-    except (calamine.CalamineError, zipfile.BadZipFile) as error:
+            yield Sheet(rows, name, "The sheet is hidden." if is_hidden else None, doubt)
+    except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError) as error:
         is_encrypted = "EncryptedPackage".encode("utf-16-le") in data
         if is_encrypted or isinstance(error, calamine.PasswordError):
             raise DocumentError("it is locked with a password; get a copy without one") from None
         raise DocumentError("it is damaged, or is not a workbook; get the file again") from None
+
+
+def _check_zip(archive: zipfile.ZipFile) -> str | None:
+    """Refuse a file that unzips too far. Return the doubt of formulas that have no value."""
+    members = archive.infolist()
+    check_size(sum(member.file_size for member in members), _MAX_UNZIPPED_BYTES, "bytes")
+    for member in members:
+        if member.filename.startswith("xl/worksheets/"):
+            with archive.open(member) as sheet:
+                if _UNCOMPUTED.search(sheet.read(1_000_000)):
+                    return "The workbook has formulas that were never computed, which are NULL."
+    return None
 
 
 def _fill_merged(rows: list[list[str]], sheet: Any) -> None:

@@ -43,7 +43,7 @@ def write_table(
             if UNSURVEYED not in str(error):
                 raise
         _survey_the_rest(workspace, rows, columns)
-    return _write(workspace, rows, columns, Style(separator))
+    return _write(workspace, rows, columns, Style(separator, all_seen=surveyed))
 
 
 def _survey_the_rest(workspace: Workspace, rows: str, columns: Sequence[RawColumn]) -> None:
@@ -79,6 +79,7 @@ def _write(workspace: Workspace, rows: str, columns: Sequence[RawColumn], style:
         raise TableError(EMPTY)
     [(row_count,)] = workspace.connection.execute(
         f"COPY (SELECT {', '.join(values)} FROM {rows}) TO {path_sql(workspace.typed)}"
-        " (FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, USE_TMP_FILE false)"
+        " (FORMAT parquet, PARQUET_VERSION v2, COMPRESSION zstd, COMPRESSION_LEVEL 1,"
+        " WRITE_BLOOM_FILTER false, USE_TMP_FILE false)"
     ).fetchall()
     return Table(decided, row_count)

@@ -20,7 +20,7 @@ from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS, Dialect, dialec
 from langchain_hivemem.tables.errors import TableError, excerpt
 from langchain_hivemem.tables.footers import RULE, TOTAL, Footer, doubt_of, find_footer, is_total
 from langchain_hivemem.tables.headers import Header, find_header
-from langchain_hivemem.tables.names import check_width, literal, quoted
+from langchain_hivemem.tables.names import literal, quoted
 from langchain_hivemem.tables.outline import Table
 from langchain_hivemem.tables.readings import PADDING
 from langchain_hivemem.tables.survey import Survey
@@ -37,19 +37,18 @@ def read_delimited(workspace: Workspace, dialect: Dialect | None = None) -> Tabl
         lines = _first_lines(data)
         dialect = dialect or dialect_of(lines)
         header = find_header(dialect, lines)
-        check_width(len(header.names))
         start = _size(lines[: header.last_line])
         newline = b"\r" if lines[0].endswith("\r") else b"\n"
         footer, end = _footer(data, start, dialect, header, newline)
+        has_quotes = dialect.quoted and data.find(b'"', start) >= 0
         # DuckDB takes a quote after more than one space for a part of the cell.
-        is_regular = not dialect.is_markdown and data.find(b'  "', start) < 0
-        # It fills out short rows only where no cell can hold a line's end.
-        actual = replace(dialect, quoted=dialect.quoted and data.find(b'"', start) >= 0)
+        is_regular = not (dialect.is_markdown or (has_quotes and data.find(b'  "', start) >= 0))
     cut(workspace.source, start, end)
     table = None
     if is_regular and dialect.separator.isascii():
-        with suppress(duckdb.InvalidInputException):  # The rewrite mends the fault, or names it.
-            rows = _rows(workspace.source, actual, header)
+        # The rewrite mends the fault, or names it.
+        with suppress(duckdb.InvalidInputException, duckdb.NotImplementedException):
+            rows = _rows(workspace.source, replace(dialect, quoted=has_quotes), header)
             table = _typed(workspace, rows, header, dialect)
     if table is None:
         longest = _rewrite(workspace, dialect, header)
@@ -102,7 +101,7 @@ def _rows(file: Path, dialect: Dialect, header: Header, longest: int | None = No
     """Return the SQL of the rows' cells, without empty rows, rules and repeats of the header.
 
     `longest` is known of a rewritten file, whose lines end in LF. DuckDB finds how another's end:
-    told that it is CRLF, it loses rows.
+    told that it is CRLF, it loses rows. It can fill out short rows only where nothing is quoted.
     """
     cells = [f"c{position}" for position in range(len(header.names))]
     quote, line_bytes = literal('"' * dialect.quoted), max(longest or 0, _LINE_BYTES)
@@ -115,9 +114,9 @@ def _rows(file: Path, dialect: Dialect, header: Header, longest: int | None = No
     )"""
     repeat = re.sub(_PADDING, "", "".join(header.names)) if len(cells) > 1 else ""
     squeezed = f"regexp_replace(concat({', '.join(cells)}), {literal(_PADDING)}, '', 'g')"
-    is_blank = f"regexp_full_match({squeezed}, {literal(f'|{RULE}|{_escaped(repeat)}')})"
+    is_blank = f"({squeezed} = {literal(repeat)} OR regexp_full_match({squeezed}, '|{RULE}'))"
     # The first cell shows most rows to be data at no cost.
-    starts = "|".join([f"{_PADDING}*$", " *:?---", *filter(None, [_escaped(header.names[0])])])
+    starts = "|".join([f"{_PADDING}*$", " *:?---", *filter(None, [_escaped(header.names[0][:20])])])
     is_suspect = f"c0 IS NULL OR regexp_matches(c0, {literal(f'^{_PADDING}*(?:{starts})')})"
     return f"(FROM {scan} WHERE CASE WHEN {is_suspect} THEN NOT {is_blank} ELSE true END)"
 

@@ -121,7 +121,7 @@ def _samples_whole(dialect: Dialect, lines: list[str]) -> bool:
 
 def _markdown_cells(line: str) -> list[str]:
     line = line.strip()
-    if _MARKDOWN_RULE.fullmatch(line) and ("--" in line or ":" in line):
+    if _MARKDOWN_RULE.fullmatch(line):
         return []
     cells = _BAR.split(line.removeprefix("|"))
     return [cell.replace("\\|", "|") for cell in (cells if cells[-1] else cells[:-1])]

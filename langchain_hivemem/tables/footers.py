@@ -22,7 +22,7 @@ _LABELLED_REMARK = re.compile(
     re.IGNORECASE,
 )
 _FOOTNOTE = re.compile(r"[#*†‡©]|[(\[]?\w[)\]] \S")
-_SENTENCE = re.compile(r"(?:\S++\s++){4}\S")
+_SENTENCE = re.compile(r"(?:\S++\s++){4}\S|[a-z]\S*+ .*\.$")
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,12 @@ def find_footer(rows: Iterable[Row], header: Header) -> Footer:
             doubt = doubt or (doubt_of(_quoted(held[0])) if held else None)
             held, after_gap, last = [], False, row
             unlabelled += not cells[0]
-    if held:
-        note = f"{_quoted(held[0])} starts totals or remarks, which are left out."
-        return Footer(held[0].line, note, doubt)
     if last and _may_sum_up(last.cells, width, others_labelled=unlabelled == 1):
         doubt = doubt or doubt_of(_quoted(last))
-    return Footer(doubt=doubt)
+    if not held:
+        return Footer(doubt=doubt)
+    note = f"{_quoted(held[0])} starts totals or remarks, which are left out."
+    return Footer(held[0].line, note, doubt)
 
 
 def is_total(cells: list[str]) -> bool:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS, dialect_of, lines_of
 from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.footers import find_footer
 from langchain_hivemem.tables.headers import figures, find_header, usual_width
 
 CSV, TSV = "text/csv", "text/tab-separated-values"
@@ -94,6 +95,9 @@ def _separator_if_tabular(text: str) -> str | None:
         return None
     names, body = list(filter(None, header.names)), header.body
     width = len(header.names)
+    rows = [row for row in dialect.sample(lines) if row.line > header.last_line]
+    if (end := find_footer(rows, header).line) and any(map(figures, body[:1])):
+        body = [row.cells for row in rows if row.cells and row.line < end]
     named = all(len(name) <= 80 and len(name.split()) <= 8 for name in names)
     regular = sum(1 < len(cells) <= width for cells in body) >= 0.9 * len(body)
     # A log's lines split in two at the comma in their time: "12:00:01,250 started".

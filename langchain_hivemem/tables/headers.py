@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from langchain_hivemem.tables.dialects import Dialect
 from langchain_hivemem.tables.errors import TableError, excerpt
+from langchain_hivemem.tables.names import MAX_COLUMNS, check_width
 from langchain_hivemem.tables.readings import MISSING
 
 EMPTY = "it is empty, so it holds no table"
@@ -17,6 +18,11 @@ _FIGURE = re.compile(
 _DATE = re.compile(r"\d[-/]\d|\d\.\d+\.\d{4}")
 _YEAR = re.compile(r"(?:18|19|20|21)\d\d")
 _UNIT = re.compile(r"[(\[].{1,12}[)\]]|[$€£¥%]|°[CF]")
+# What stands in for a figure: "about 3", or a word for one that is not there.
+_NO_NAME = re.compile(
+    r" [\d.,]*\d(?<!\d{4})$|^(?:unknown|missing|pending|tb[acd]|n\.[ad]\.?|not? .*|free|error)$",
+    re.IGNORECASE,
+)
 _PROSE = re.compile(r"<[!a-z]|# |(?:\S++\s++){4}\S", re.IGNORECASE)
 
 
@@ -55,9 +61,11 @@ def find_header(dialect: Dialect, lines: list[str]) -> Header:
     if not any(rows):
         dialect.check(lines)
         raise TableError(EMPTY)
+    check_width(max(map(len, rows)))
     spaced = [f"{dialect.separator} " in lines[row.line - 1] for row in sample]
     position = _position(rows, spaced)
     line, last_line, names, width = sample[position]
+    width = min(width, MAX_COLUMNS)  # A spreadsheet may save thousands of empty ones.
     if _is_prose(list(filter(None, rows)), len(names)):
         raise TableError("it is prose or markup and holds no table; search it or read it instead")
     comments = [[one.strip()] for one in lines[: dialect.skipped] if one.startswith("#")]
@@ -115,8 +123,13 @@ def _position(rows: list[list[str]], spaced: list[bool]) -> int:
             continue
         if cells not in above and _is_preamble(above, cells, gap=at > previous + 1):
             return at
-        if sentence and figures(following[0]) <= _names_in(cells):
-            return at
+        # Names stand above the figures, so the row before them is a title or names their groups.
+        numeric = figures(following[0])
+        if len(above) == 1 and numeric <= _names_in(cells) and len(set(cells)) == len(cells):
+            later = [row for row in rows[at + 1 :] if row]
+            is_only = len(later) > 1 and not any(numeric & _names_in(row) for row in later)
+            if sentence or (is_only and (width == 2 or len(numeric) > 1)):
+                return at
         break
     return full[0]
 
@@ -141,7 +154,7 @@ def _names_in(cells: list[str]) -> set[int]:
     return {
         at
         for at, cell in enumerate(cells)
-        if cell[:1].isalpha() and not MISSING.fullmatch(cell) and not re.search(r" \d{1,3}$", cell)
+        if cell[:1].isalpha() and not MISSING.fullmatch(cell) and not _NO_NAME.search(cell)
     }
 
 
@@ -188,7 +201,10 @@ def _is_units(cells: list[str], body: list[list[str]]) -> bool:
     filled, numeric = labels(cells), set().union(*map(figures, body[:5]))
     if figures(cells) or not filled & numeric:
         return False
-    if all(_UNIT.fullmatch(cells[at]) for at in filled):
+    # A dash is the unit of a count.
+    if (units := [cells[at] for at in filled if cells[at] != "-"]) and all(
+        map(_UNIT.fullmatch, units)
+    ):
         return True
     short = all(len(cells[at]) <= 6 and not MISSING.fullmatch(cells[at]) for at in filled)
     return short and filled <= numeric and not any(filled & labels(row) for row in body)

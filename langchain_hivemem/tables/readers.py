@@ -33,7 +33,9 @@ def read(workspace: Workspace, media_type: str) -> Parsed:
         if media_type in (formats.HTML, formats.XHTML):
             page = read_html(workspace.source.read_text("utf-8-sig", "replace"))
             parsed = _read_sheets(workspace, page.sheets)
-            return Parsed(replace(parsed.outline, title=page.title), parsed.tables, page.text)
+            notes = [*page.notes, *parsed.outline.notes]
+            outline = replace(parsed.outline, title=page.title, notes=notes)
+            return Parsed(outline, parsed.tables, page.text)
         if media_type == formats.PDF:
             pdf = read_pdf(workspace.source.read_bytes())
             return Parsed(Outline([], pdf.title, pdf.pages, pdf.notes), [], pdf.text)
@@ -84,7 +86,8 @@ def _read_sheets(workspace: Workspace, sheets: Iterable[Sheet]) -> Parsed:
             label = labels[-1]
             name = sql_name(label) if tables and label.lower() != "data" else name
         layout = " ".join(filter(None, [sheet.remark, table.layout])) or None
-        tables.append(replace(table, name=name, label=label, layout=layout))
+        doubts = [*table.row_doubts, *filter(None, [sheet.doubt])]
+        tables.append(replace(table, name=name, label=label, layout=layout, row_doubts=doubts))
         files.append(workspace.typed.read_bytes())
     return Parsed(Outline(tables, notes=list(dict.fromkeys(notes))), files, "\n".join(texts))
 

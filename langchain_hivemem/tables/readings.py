@@ -21,6 +21,7 @@ UNIT = re.compile(
 )
 MISSING = re.compile(
     r"(?i)|n/?a|nan|nat|null|none|nil|\\N|[-–—?.]|--|#(?:n/a|div/0!|value!|ref!|num!|name\?|null!)"
+    r"|[$£¥€] *-|- *€"  # A spreadsheet's accounting format shows nothing this way.
 )
 _CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
 _WHOLE = r"-?(?:0|[1-9]\d{0,%d})"

@@ -30,6 +30,8 @@ _STORED_AS = {"DECIMAL": "DECIMAL(38,4)", "HUGEINT": "DECIMAL(38,0)"}  # Parquet
 _ANY_PLAIN = re.compile("|".join(PLAIN.values()), re.ASCII)
 _SHAPE = str.maketrans("23456789", "11111111")
 _FIGURE = re.compile(r"\W{0,3}\d[\d., ]{0,30}(?:\W{0,2}| ?[^\W\d]{1,4})")
+# What statistics print for a figure that is withheld.
+_FLAG = re.compile(r"[(\[][A-Za-z]{1,3}[)\]]|\W{1,3}|[xX]")
 _DATE_NAME = re.compile(r"(?<![a-z])(?:date|day|datum)(?![a-z])", re.IGNORECASE)
 _SERIAL = re.compile(r"[2-5]\d{4}")
 _ADDRESS = re.compile(r"(?:(?:25[0-5]|2[0-4]\d|1?\d?\d)(?:\.(?!\Z)|\Z)){4}")
@@ -47,6 +49,8 @@ class Style:
     separator: str | None
     """None for JSON."""
     proven_marks: frozenset[Reading] = frozenset()
+    all_seen: bool = False
+    """Whether the survey has seen every cell itself, and not only one of each form."""
     checked: bool = False
     """Whether the conversion is to fail at any cell that the survey would have to see."""
 
@@ -67,7 +71,7 @@ class Survey:
         }
         self._marks = {POINT, COMMA}  # Those that fit its numbers, whatever else it holds.
         self._has_numbers = self._has_unmarked = self._has_round = self._mostly_figures = False
-        self._is_plain = True
+        self._is_plain = self._is_tidy = True
         self._units: set[str] = set()
         self._example: str | None = None
         self._disputed: str | None = None
@@ -79,6 +83,7 @@ class Survey:
         raw = {cell for cell in written if cell is not None}
         cells = {cell.strip(PADDING) for cell in raw}
         self.is_empty = self.is_empty and not any(cells)
+        self._is_tidy = self._is_tidy and raw == cells and all(map(str.isascii, raw))
         self._padded = self._padded or min(filter(_PADDED.fullmatch, raw - cells), default=None)
         if not self._is_open():
             return
@@ -117,7 +122,10 @@ class Survey:
             doubt = doubt and f"is text, because {doubt}"
             if self._padded and not doubt and not style.separator:
                 doubt = f"has spaces around values, as in {excerpt(self._padded)}"
-            decided = Conversion(Column("VARCHAR", doubt), _text(cell, trim=bool(style.separator)))
+            # In a wide table, planning the SQL takes longer than running it.
+            as_it_is = style.all_seen and self._is_tidy
+            sql = cell if as_it_is else _text(cell, trim=bool(style.separator))
+            decided = Conversion(Column("VARCHAR", doubt), sql)
         if not (style.checked and self._is_open()):
             return decided
         settled, failure = self._settled(cell), f"error('{UNSURVEYED}')"
@@ -183,7 +191,8 @@ class Survey:
         )
         self._misfit = min(misfits)
         figures = max(len(cells) - len(misfits), sum(map(bool, map(_FIGURE.fullmatch, cells))))
-        self._mostly_figures = fitted_before or figures * 2 >= len(cells)
+        flags = sum(map(bool, map(_FLAG.fullmatch, misfits)))
+        self._mostly_figures = fitted_before or 0 < figures * 2 >= len(cells) - flags
 
     def _reading(
         self, name: str, style: Style, in_quotes: bool

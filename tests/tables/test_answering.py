@@ -83,6 +83,7 @@ def test_any_text_has_numbered_lines_even_if_it_is_no_table():
     ("text", "total"),
     [
         ('town,n\nA,"1,200,000"\nB,50\nC,(D)\n', 1_200_050),
+        ('k,n\nA,(D)\nB,"1,200,000"\nC,(S)\nD,x\n', 1_200_000),
         ("Ort;n\nA;1.200,50 €\nB;(50)\nC;k. A.\n", 1150.5),
         ('[{"n": "$1,200.50"}, {"n": "2"}]', 1202.5),
     ],

@@ -92,6 +92,12 @@ def test_the_first_table_is_no_hidden_sheet_or_prose_and_odd_names_stay_apart():
     assert tables[0]["took"] == ("VARCHAR", ["26:00:00"])
 
 
+def test_formulas_that_were_never_computed_raise_a_doubt():
+    parsed, _ = sheets_of(xlsx({"S": [["n", "twice"], [1, "=A2*2"], [2, 4]]}))
+
+    assert "never computed" in parsed.outline.tables[0].doubts()[0]
+
+
 FRAME = {"zip": ["01234", "10115"], "price": [Decimal("1.50"), None], "tags": [[1], [2, 3]]}
 
 
@@ -149,6 +155,15 @@ def test_a_page_is_markdown_and_its_tables_are_typed():
     assert second == {"k": ("VARCHAR", ["a_b*"]), "n": ("BIGINT", ["-1"])}
     assert [table.name for table in parsed.outline.tables] == ["data", "data_2"]
     assert kind_of_text("<table><tr><td>1</td></tr></table>") == HTML
+
+
+@pytest.mark.parametrize(
+    ("page", "note"),
+    [("<script>draw()</script>", "no text"), ("<div>" * 5000 + "a", "too deeply")],
+    ids=["scripts", "nesting"],
+)
+def test_a_page_whose_text_is_missing_says_so(page, note):
+    assert note in parse(page, HTML)[0].outline.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from langchain_hivemem.tables import delimited
 from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.formats import kind_of_text
 from langchain_hivemem.tables.names import sql_name
 from tests.tables.reading import connection, read, read_table
 
@@ -78,6 +79,7 @@ SAME_WITH_A_NOTE = {
     "comment": ("# made by a, b, c\n" + CLEAN, "made by"),
     "group names": ("Who,What,What\n" + CLEAN, "Who"),
     "units": (HEADER + ",EUR,\n" + BODY, "EUR"),
+    "units with a dash": (HEADER + "-,$,\n" + BODY, "$"),
     "total": (CLEAN + "Total,1221.25,\n", "Total"),
     "remark": (CLEAN + "\nSource: the ledger\n", "Source"),
     "currency": (CLEAN.replace("1234.5", "$1234.5").replace("-20", "-$20"), "$"),
@@ -173,6 +175,8 @@ def test_another_column_settles_what_a_point_means_among_semicolons():
         ("firm,sales\nTotal,5\nShell,6\n", ["firm", "sales"], 2),
         ("Ort;Preis, EUR;Art\nUlm;1,5;\nHof;2,5;x\n", ["Ort", "Preis, EUR", "Art"], 2),
         ("a,b\n", ["a", "b"], 0),
+        ("who,n\nAnn,unknown\nBob,1\nEve,2\n", ["who", "n"], 3),
+        ("n\nabout 3\n1\n2\n", ["n"], 3),
         ('{"a1": {"n": 1}, "a2": {"n": 2}}', ["key", "n"], 2),
         ('{"a": [{"n": 1}], "b": [{"n": 2}]}', ["a", "b"], 1),
         ("[1, 2, 3]", ["value"], 3),
@@ -311,6 +315,7 @@ def test_text_that_is_no_table_is_refused_as_such(text):
         ("Sales, March\n\nn\n1,5\n2,5\n", 4),
         ("Sales, March\nk,n\na,1\nb,2\n", 3),
         ("Sales 2024,\nk,n\na,1\nb,2\n", 3),
+        ("Details,Values\nk,n\na,1\nb,2\n", 3),
         (",Sales\nk,n\na,1\nb,2\n", 3),
         ("Item,n,\nTea,2.50,\nRefund,1.00,CR\n", 3.5),
         ("state,n\nA,1\nB,2\nNote: some count twice,\nso do not add them up.,\n", 3),
@@ -337,6 +342,17 @@ def test_a_point_that_may_group_thousands_is_never_read_in_silence():
 def test_a_cell_under_an_empty_name_and_an_escaped_bar_are_kept():
     assert read("Item,n,\nTea,2,\nRefund,1,CR\n")[0]["column3"][1] == [None, "CR"]
     assert read("| k | n |\n|---|---|\n| a \\| b\\c | 1 |\n")[0]["k"][1] == ["a | b\\c"]
+
+
+def test_a_cell_may_be_longer_than_duckdbs_buffers():
+    assert read_table("k,n\n" + "x" * 2_100_000 + ",1\ny,2\n").row_count == 2
+
+
+def test_a_short_table_with_remarks_is_still_taken_for_one():
+    text = "state,n\nA,1\nB,2\nNote: some count twice,\nso do not add them up.,\n"
+
+    assert kind_of_text(text) == "text/csv"
+    assert "Line 4 ('Note: some count twice') starts" in read_table(text).doubts()[0]
 
 
 def test_what_is_beside_the_rows_is_kept_with_the_paging_first():
