@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import reduce
 from typing import Any
 
 from langchain_hivemem.documents.document import (
@@ -18,6 +19,8 @@ from langchain_hivemem.documents.document import (
 )
 
 _MAX_UNZIPPED_BYTES = 1_000_000_000
+_SAMPLE_BYTES = 1_000_000
+_FILLED = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,7})"[^<>/]*+><(?:v|is)>')
 # Libraries that write workbooks save a formula, and leave its value to the spreadsheet.
 _UNCOMPUTED = re.compile(rb'(?<!t="str")><f>[^<]*+</f>(?:<v ?/>|<v></v>)?</c>')
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
@@ -58,14 +61,26 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
 
 def _check_zip(archive: zipfile.ZipFile) -> str | None:
     """Refuse a file that unzips too far. Return the doubt of formulas that have no value."""
-    members = archive.infolist()
+    members, doubt = archive.infolist(), None
     check_size(sum(member.file_size for member in members), _MAX_UNZIPPED_BYTES, "bytes")
     for member in members:
         if member.filename.startswith("xl/worksheets/"):
             with archive.open(member) as sheet:
-                if _UNCOMPUTED.search(sheet.read(1_000_000)):
-                    return "The workbook has formulas that were never computed, which are NULL."
-    return None
+                start = sheet.read(_SAMPLE_BYTES)
+            # The library makes room for every cell up to the farthest before it can be asked.
+            check_size(_area(_FILLED.findall(start)), MAX_CELLS, "cells")
+            if _UNCOMPUTED.search(start):
+                doubt = "The workbook has formulas that were never computed, which are NULL."
+    return doubt
+
+
+def _area(cells: list[tuple[bytes, bytes]]) -> int:
+    """Return the size of the rectangle around some cells, each given by its column and row."""
+    if not cells:
+        return 0
+    columns = {reduce(lambda n, letter: n * 26 + letter - 64, one, 0) for one, _ in cells}
+    rows = {int(row) for _, row in cells}
+    return (max(columns) - min(columns) + 1) * (max(rows) - min(rows) + 1)
 
 
 def _fill_merged(rows: list[list[str]], sheet: Any) -> None:

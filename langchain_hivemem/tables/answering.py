@@ -23,7 +23,8 @@ def table_names(connection: Connection, query: str) -> list[str]:
     try:
         statements = connection.extract_statements(query)
     except duckdb.Error as error:
-        raise refusal(brief(error)) from None
+        is_bare = re.search(r"""(?<!['"])hive://""", query)
+        raise refusal(brief(error) + ". Put a handle in quotes." * bool(is_bare)) from None
     if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
         raise refusal(
             "only one SELECT statement is allowed, over the table data; a PIVOT needs IN (...)"

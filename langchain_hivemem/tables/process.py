@@ -37,7 +37,7 @@ _START = (
 
 
 @dataclass(frozen=True)
-class Allowance:
+class JobLimits:
     seconds: float
     megabytes: int
     message: str
@@ -57,7 +57,7 @@ class Allowance:
 class Request:
     job: str
     arguments: tuple[Any, ...]
-    allowance: Allowance
+    limits: JobLimits
     files: int
     """How many files follow, each as pickled pieces and then None."""
     folder: str | None
@@ -96,16 +96,16 @@ class _Worker:
         requests = cast(IO[bytes], self._process.stdin)
         self._deadline = time.monotonic() + SENDING_SECONDS
         done = threading.Event()
-        watch = threading.Thread(target=self._watch, args=(request.allowance, done), daemon=True)
+        watch = threading.Thread(target=self._watch, args=(request.limits, done), daemon=True)
         watch.start()
         try:
             for message in _messages(request, files):
                 pickle.dump(message, requests)
             requests.flush()
-            self._deadline = time.monotonic() + request.allowance.seconds
+            self._deadline = time.monotonic() + request.limits.seconds
             return pickle.load(cast(IO[bytes], self._process.stdout))
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            raise self._stopped or self._failure(request.allowance) from None
+            raise self._stopped or self._failure(request.limits) from None
         finally:
             done.set()
             watch.join()
@@ -118,38 +118,36 @@ class _Worker:
                 pass
             self._process.wait()
 
-    def _watch(self, allowance: Allowance, done: threading.Event) -> None:
+    def _watch(self, limits: JobLimits, done: threading.Event) -> None:
         while not done.wait(0.01):
             if time.monotonic() > self._deadline:
-                self._stopped = allowance.out_of_time()
-            elif self.memory() > allowance.megabytes * 1_000_000:
-                self._stopped = allowance.out_of_memory()
+                self._stopped = limits.out_of_time()
+            elif self.memory() > limits.megabytes * 1_000_000:
+                self._stopped = limits.out_of_memory()
             if self._stopped:
                 self._process.kill()
                 self._process.wait()
                 return
 
-    def _failure(self, allowance: Allowance) -> HiveMemError:
+    def _failure(self, limits: JobLimits) -> HiveMemError:
         # The process writes to its standard error only until it has started.
         printed = cast(IO[bytes], self._process.stderr).read().decode(errors="replace").strip()
         if printed and self._process.wait() == 1:
             reason = printed.rpartition("\n")[2]
             return HiveMemError(f"the process that runs SQL could not start: {reason}")
-        return allowance.stopped(f"by the system (status {self._process.wait()})")
+        return limits.stopped(f"by the system (status {self._process.wait()})")
 
 
 _idle: list[_Worker] = []
 
 
-def run(
-    job: str, arguments: tuple[Any, ...], files: Sequence[Content], allowance: Allowance
-) -> Any:
+def run(job: str, arguments: tuple[Any, ...], files: Sequence[Content], limits: JobLimits) -> Any:
     """Have a confined process do one of its jobs. Return the reply, or raise `TableError`."""
     with ExitStack() as stack:
         folder = None if HAS_MEMORY_FILES else stack.enter_context(TemporaryDirectory())
         worker = _take()
         try:
-            reply = worker.ask(Request(job, arguments, allowance, len(files), folder), files)
+            reply = worker.ask(Request(job, arguments, limits, len(files), folder), files)
         except BaseException:
             worker.end()
             raise

@@ -64,12 +64,12 @@ def answer_query(
             "such as SELECT count(*) FROM data"
         )
     query = as_typed(unwrapped(query))
-    allowance = process.Allowance(
+    limits = process.JobLimits(
         LIMITS.query_seconds,
         LIMITS.megabytes,
         "the query was stopped {}; filter or aggregate sooner, and avoid cross joins",
     )
-    names: list[str] = process.run("names", (query,), [], allowance)
+    names: list[str] = process.run("names", (query,), [], limits)
     handles = [name for name in names if name.lower().startswith("hive://")]
     if len(handles) > _MAX_HANDLES:
         raise refusal(f"a query can name at most {_MAX_HANDLES} handles")
@@ -79,7 +79,7 @@ def answer_query(
     for handle, other in others.items():
         views.append(View(handle, _tables(other, f"{handle}: ")[0]))
         files.append(other.table(0))
-    answer: Answer = process.run("answer", (query, views, LIMITS), files, allowance)
+    answer: Answer = process.run("answer", (query, views, LIMITS), files, limits)
     return answer
 
 

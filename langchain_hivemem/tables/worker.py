@@ -38,7 +38,7 @@ def main() -> None:
         request: Request = pickle.load(requests)
         with ExitStack() as stack:
             files = [_receive(requests, request, stack) for _ in range(request.files)]
-            _end_after(request.allowance.seconds + 5)
+            _end_after(request.limits.seconds + 5)
             reply = _reply(connection, request, files, stack)
         pickle.dump(reply, replies)
         replies.flush()
@@ -70,12 +70,12 @@ def _reply(connection: Connection, request: Request, files: list[Path], stack: E
             from langchain_hivemem.tables.readers import read  # A query needs none of the readers.
 
             files += [stack.enter_context(temporary_file(request.folder)) for _ in range(2)]
-            confine(connection, files, request.allowance.megabytes)
+            confine(connection, files, request.limits.megabytes)
             return read(Workspace(connection, *files), *request.arguments)
     except TableError as error:
         return error.with_traceback(None)
     except (MemoryError, duckdb.OutOfMemoryException):
-        return request.allowance.out_of_memory()
+        return request.limits.out_of_memory()
     except Exception as error:
         what = "it cannot be read" if request.job == "parse" else "the query failed"
         return TableError(f"{what}: {brief(error)}", discreet=what)

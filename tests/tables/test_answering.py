@@ -133,7 +133,7 @@ def test_the_waiting_process_keeps_no_table_and_no_file(monkeypatch, tmp_path, i
 
 def test_reading_is_stopped_at_its_limit_and_the_next_request_is_answered(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(parsing, "ALLOWANCE", process.Allowance(60, 20, "stopped {}"))
+        patch.setattr(parsing, "LIMITS", process.JobLimits(60, 20, "stopped {}"))
         with pytest.raises(TableError, match="20 MB of memory"):
             parsing.parse(SALES + "c,3\n" * 500_000, "text/csv")
 

@@ -116,6 +116,13 @@ def test_a_frame_keeps_its_own_types(make):
     assert columns["tags"] == ("BIGINT[]", [[1], [2, 3]])
 
 
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_duration_has_its_unit_in_its_name(make):
+    columns, _ = read(frame_as_parquet(make({"took": [timedelta(seconds=1.5)]})), PARQUET)
+
+    assert columns == {"took_seconds": ("DOUBLE", ["1.5"])}
+
+
 def test_a_pandas_index_with_labels_becomes_columns():
     frame = pd.DataFrame({"k": ["a", "a"], "n": [1, 2]}).groupby("k").agg({"n": ["sum", "max"]})
 
@@ -170,6 +177,7 @@ def test_a_page_whose_text_is_missing_says_so(page, note):
     ("make", "cause"),
     [
         (lambda: pdf("", ""), "a scan"),
+        (lambda: xlsx({"S": SALES}, lambda book: book["S"].cell(10**6, 999, 1)), "expands to"),
         (lambda: pdf("Secret", password="key"), "locked with a password"),
         (lambda: pdf("Revenue")[:300], "damaged"),
         (lambda: xlsx({"S": SALES})[:3000], "damaged"),

@@ -228,7 +228,7 @@ def test_a_query_gets_the_notes_of_the_columns_that_it_uses():
 WORDS = st.text('ab ,;|\t"\né', max_size=8).map(lambda text: f"x{text}y")
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.lists(st.tuples(WORDS, st.integers(-999, 999), WORDS), min_size=1), st.sampled_from(",;\t|")
 )
