@@ -80,6 +80,6 @@ def _write(workspace: Workspace, rows: str, columns: Sequence[RawColumn], style:
     [(row_count,)] = workspace.connection.execute(
         f"COPY (SELECT {', '.join(values)} FROM {rows}) TO {path_sql(workspace.typed)}"
         " (FORMAT parquet, PARQUET_VERSION v2, COMPRESSION zstd, COMPRESSION_LEVEL 1,"
-        " WRITE_BLOOM_FILTER false, USE_TMP_FILE false)"
+        " WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE 40960, USE_TMP_FILE false)"
     ).fetchall()
     return Table(decided, row_count)
