@@ -19,7 +19,7 @@ import zlib
 from contextlib import closing
 from datetime import UTC, datetime
 from functools import partial
-from itertools import count, cycle, groupby
+from itertools import count, cycle, groupby, product
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +36,8 @@ from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.conventions.progress import unreported
 from tests.checkpoints.graphs import chat_graph, on, say
 from tests.support.servers import Postgres
+
+WORDS = ["".join(letters) for letters in product("bcdfgklmnprt", repeat=4)]
 
 
 class Arbitrary(Embeddings):
@@ -141,14 +143,11 @@ def report_transcripts(embeddings):
 
 
 def store_users(saver, users):
-    vocabulary = [f"w{number:x}" for number in range(20_000)]
-    weights = np.cumsum(1 / np.arange(1, len(vocabulary) + 1)).tolist()
+    weights = np.cumsum(1 / np.arange(1, len(WORDS) + 1)).tolist()
     for chat in range(4):  # In turns, so that no user's rows lie together.
         for user in range(users):
             chance = random.Random(f"{user} {chat}")
-            texts = [
-                " ".join(chance.choices(vocabulary, cum_weights=weights, k=12)) for _ in range(50)
-            ]
+            texts = [" ".join(chance.choices(WORDS, cum_weights=weights, k=8)) for _ in range(50)]
             messages = [
                 kind(text, id=f"{user}-{chat}-{n}")
                 for n, kind, text in zip(count(), cycle([HumanMessage, AIMessage]), texts)
@@ -164,7 +163,7 @@ def among_users(places, users):
     for number, saver in savers.items():
         store_users(saver, number)
         index_all(saver)
-        queries = cycle(f"w{n:x} w{n + 30:x} w{n + 300:x}" for n in range(50))
+        queries = cycle(f"{WORDS[n]} {WORDS[n + 30]} {WORDS[n + 300]}" for n in range(50))
         actions[number] = lambda s=saver, q=queries: s.search(next(q), user_id=0)
     alone, among = medians(in_turns(actions, 200)).values()
     for saver in savers.values():

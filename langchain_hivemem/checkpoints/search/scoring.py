@@ -89,7 +89,7 @@ def total(rows: Numbers, question: Question, words: Signal, meaning: Signal | No
     length = np.log1p(np.minimum(rows[:, tables.LENGTH], _FULL_LENGTH)) / np.log1p(_FULL_LENGTH)
     parts: list[tuple[float, Floats | Mask]] = [
         # Where no passage holds much of the query, the best by words is no good match.
-        (0.5 + covered if meaning else 1, words.scores),
+        (0.5 + (covered if meaning else 1), words.scores),
         (0.1, words.evidence / np.float32(covered or 1)),
         # An answer tends to be a statement with some substance.
         (0.1, length),
