@@ -7,13 +7,14 @@ from operator import itemgetter
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, PendingWrite
+from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, DeltaChannelHistory, PendingWrite
 
 from langchain_hivemem.checkpoints import seeds, trimming
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
-from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_in
+from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_in, text_version
 from langchain_hivemem.checkpoints.storage import deltas, queries
 from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread, Write
+from langchain_hivemem.compat.checkpoints import is_served
 from langchain_hivemem.compat.runs import is_run
 
 _CHECKPOINTS_PER_TRANSACTION = 20
@@ -25,8 +26,10 @@ def get(storage: Storage, run: Run) -> CheckpointTuple | None:
         if thread:
             run.check(thread)
             saved = thread.checkpoint(run.namespace, run.checkpoint_id)
-            if saved and not saved.hidden:
+            if saved and (not saved.hidden or is_served()):
                 view = _whole(thread, saved, run)
+                if is_served():
+                    _make_versions_text(view.checkpoint)
                 key, clock = run.options.messages_key, storage.clock
                 conversation = ThreadConversation(thread, saved, key, clock)
                 if days is not None and run.user_id and run.claims(thread.row):
@@ -144,6 +147,12 @@ def _whole(thread: Thread, saved: StoredCheckpoint, run: Run) -> CheckpointTuple
         run.config(saved.parent_id) if saved.parent_id else None,
         _loaded(thread, thread.writes(saved.namespace, [saved.id])[saved.id]),
     )
+
+
+def _make_versions_text(checkpoint: Checkpoint) -> None:
+    seen = [v for node, v in checkpoint["versions_seen"].items() if node != trimming.MARK]
+    for versions in (checkpoint["channel_versions"], *seen):
+        versions |= {name: text_version(v) for name, v in versions.items() if type(v) is int}
 
 
 def _loaded(thread: Thread, writes: list[Write]) -> list[PendingWrite]:

@@ -38,6 +38,11 @@ def checkpoint_id_in(config: RunnableConfig | None) -> str | None:
     return identifier(found, "checkpoint_id") if found else None
 
 
+def text_version(number: int) -> str:
+    """Return a channel's version in the form of LangGraph's own savers, which sorts as text."""
+    return f"{number:032}"
+
+
 class _ThreadIdWithUser(str):
     """A thread id that carries the user whose access to the thread was checked.
 

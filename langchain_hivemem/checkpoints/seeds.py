@@ -13,7 +13,7 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, Checkpoint
 
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
-from langchain_hivemem.checkpoints.runs import Run
+from langchain_hivemem.checkpoints.runs import Run, text_version
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.thread import Storage
@@ -74,7 +74,7 @@ def build(storage: Storage, run: Run) -> CheckpointTuple:
         id=seed_id(run.thread_id),
         ts=storage.clock.moment(storage.clock.now()).astimezone(UTC).isoformat(),
         channel_values={key: _replayed(storage, run)},
-        channel_versions={key: 1},
+        channel_versions={key: text_version(1)},  # LangGraph Server compares it with text.
         versions_seen={},
         updated_channels=None,
     )

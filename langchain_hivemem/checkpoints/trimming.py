@@ -15,7 +15,7 @@ from langchain_hivemem.checkpoints.seeds import SNAPSHOT_NOW
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
 from langchain_hivemem.compat.checkpoints import holds_message_position
 
-_MARK, _START, _COUNT = "__lookback__", "__start_of_period__", "__times_trimmed__"
+MARK, _START, _COUNT = "__lookback__", "__start_of_period__", "__times_trimmed__"
 
 
 def trim(
@@ -49,7 +49,7 @@ def _show(
     key, numbers = conversation.key, [entry.number for entry in kept]
     view.checkpoint["channel_values"][key] = conversation.thread.items.load(numbers)
     count = _mark(view.checkpoint).get(_COUNT, 0)
-    view.checkpoint["versions_seen"][_MARK] = {_START: start, _COUNT: count + 1}
+    view.checkpoint["versions_seen"][MARK] = {_START: start, _COUNT: count + 1}
     view.metadata.setdefault("counters_since_delta_snapshot", {})[key] = SNAPSHOT_NOW
 
 
@@ -60,7 +60,7 @@ def trimmed_at(checkpoint: Checkpoint, parent: Checkpoint) -> int | None:
 
 
 def _mark(checkpoint: Checkpoint) -> dict[str, Any]:
-    return checkpoint.get("versions_seen", {}).get(_MARK, {})
+    return checkpoint.get("versions_seen", {}).get(MARK, {})
 
 
 def _holds_position(thread: Thread, saved: StoredCheckpoint) -> bool:

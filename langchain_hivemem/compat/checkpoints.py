@@ -67,6 +67,15 @@ def is_stock_serializer(serde: object) -> bool:
     return type(serde) is JsonPlusSerializer and not has_hook
 
 
+def is_served() -> bool:
+    """Say whether LangGraph Server runs in this process, with a custom checkpointer.
+
+    Its adapter makes its own versions, as text, and rebuilds delta channels through `get_tuple`.
+    """
+    adapter = sys.modules.get("langgraph_api._checkpointer._adapter")
+    return getattr(adapter, "CUSTOM_CHECKPOINTER", None) is not None
+
+
 def has_next_step(channels: Collection[str], load: Callable[[str], Any]) -> bool:
     """Say whether a node is due to run, from the channels that have a value in a checkpoint."""
     _check_channel_names()

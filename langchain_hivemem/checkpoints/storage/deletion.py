@@ -66,14 +66,14 @@ def delete(database: Database, now: int, *selections: ThreadFilter, rewrite: boo
     return deleted
 
 
-def sweep(database: Database, now: int) -> None:
-    """Delete the threads whose retention has run out, and the marks that are no longer needed."""
+def sweep(database: Database, now: int) -> int:
+    """Delete old marks, and the threads whose retention has run out. Return how many threads."""
     with database.read() as tx:
         has_old_marks = queries.has_old_marks(tx, now - _MARK_LIFETIME)
     if has_old_marks:
         with database.write(_LOCK) as tx:
             queries.drop_old_marks(tx, now - _MARK_LIFETIME)
-    delete(database, now, ThreadFilter(expired_at=now))
+    return delete(database, now, ThreadFilter(expired_at=now))
 
 
 def delete_rows(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> list[int]:
