@@ -12,7 +12,7 @@ from langchain_core.messages import BaseMessage
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.messages.reasoning import without_bound_reasoning
 from langchain_hivemem.messages.repair import repair
-from langchain_hivemem.messages.turns import is_system, split_turns
+from langchain_hivemem.messages.turns import is_summary, is_system, split_turns
 
 WAITING = (
     "[This call is waiting in another conversation, for approval or for its result. "
@@ -46,10 +46,6 @@ class Source:
 def is_replayed(message: BaseMessage) -> bool:
     # An edit can drop the metadata, but it has to keep the id.
     return "replayed_from" in message.response_metadata or str(message.id).startswith(_REPLAYED_ID)
-
-
-def is_summary(message: BaseMessage) -> bool:
-    return message.additional_kwargs.get("lc_source") == "summarization"
 
 
 def source_of(message: object) -> str | None:

@@ -138,7 +138,7 @@ class Cache:
             if size <= self.limit:
                 self._threads[key] = (thread, size)
                 self._size += size
-            while self._size > self.limit:
+            while self._size > self.limit and self._threads:
                 self._size -= self._threads.popitem(last=False)[1][1]
 
 

@@ -3,7 +3,6 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +21,7 @@ from langchain_hivemem.checkpoints.storage.items import Items, Packed
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.values import Reference
 from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.conventions.interrupts import guarded
 from langchain_hivemem.database import Database, Row, Transaction, erasures
 
 _ANCESTORS_PER_QUERY = 100
@@ -247,7 +247,7 @@ class Storage:
     cache: Cache
     codec: Codec
 
-    @contextmanager
+    @guarded
     def existing(
         self, thread_id: str, *, write: bool = False, expired: bool = False
     ) -> Iterator[Thread | None]:
@@ -264,7 +264,7 @@ class Storage:
             yield (thread := Thread(tx, row, self.cache, self.codec, now))
             thread.finish()
 
-    @contextmanager
+    @guarded
     def saving(
         self, thread_id: str, origin: ThreadOrigin, continues: tuple[str, str] | None
     ) -> Iterator[Thread]:
