@@ -24,6 +24,7 @@ from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Threa
 from langchain_hivemem.compat.checkpoints import has_failed, has_next_step
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.replays import is_replayed
 from langchain_hivemem.messages.turns import is_summary, is_system, starts_turn
 
 
@@ -259,7 +260,7 @@ class ThreadConversation:
 def _kind_of(message: BaseMessage) -> _Kind:
     if isinstance(message, RemoveMessage):
         return _Kind.REMOVAL_OF_ALL if message.id == REMOVE_ALL_MESSAGES else _Kind.REMOVAL
-    if lookback.is_replayed(message):
+    if is_replayed(message):
         return _Kind.REPLAYED
     if is_summary(message):
         return _Kind.SUMMARY

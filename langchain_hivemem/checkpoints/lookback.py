@@ -1,9 +1,7 @@
 """The rules of lookback: which turns a thread still shows, and which a new one is given."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from hashlib import blake2b
 from itertools import accumulate, islice, takewhile
 
@@ -12,14 +10,13 @@ from langchain_core.messages import BaseMessage
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.messages.reasoning import without_bound_reasoning
 from langchain_hivemem.messages.repair import repair
+from langchain_hivemem.messages.replays import ID_PREFIX, ORIGIN, first_said, is_replayed
 from langchain_hivemem.messages.turns import is_summary, is_system, split_turns
 
 WAITING = (
     "[This call is waiting in another conversation, for approval or for its result. "
     "Its outcome is unknown here, so do not make it again unless asked to.]"
 )
-
-_REPLAYED_ID = "replayed-"
 
 
 @dataclass(frozen=True)
@@ -43,26 +40,10 @@ class Source:
     """Its last run has not ended."""
 
 
-def is_replayed(message: BaseMessage) -> bool:
-    # An edit can drop the metadata, but it has to keep the id.
-    return "replayed_from" in message.response_metadata or str(message.id).startswith(_REPLAYED_ID)
-
-
-def source_of(message: object) -> str | None:
-    """Return the id of the thread that a message was replayed from, if it was."""
-    match getattr(message, "response_metadata", None):
-        case {"replayed_from": {"thread_id": str(thread_id)}}:
-            return thread_id
-    return None
-
-
 def time_of(message: BaseMessage, stored_at: int, clock: Clock) -> int:
     """Return when a message was first said, which for a replayed one was in another thread."""
-    match message.response_metadata.get("replayed_from"):
-        case {"at": str(at)}:
-            with suppress(ValueError):
-                return clock.stamp(datetime.fromisoformat(at))
-    return stored_at
+    at = first_said(message)
+    return stored_at if at is None else clock.stamp(at)
 
 
 def instructions(entries: Iterable[DatedMessage]) -> list[DatedMessage]:
@@ -121,10 +102,10 @@ def _copies(turn: list[DatedMessage], source: Source, clock: Clock) -> Iterable[
         at = clock.moment(times.get(id(original), _end_of(turn))).isoformat()
         # A new id, or a run that reuses one would overwrite the copy. It is the same on each read.
         digest = blake2b(turn[0].identity + place.to_bytes(4), digest_size=12).hexdigest()
-        origin = {"replayed_from": {"thread_id": source.thread_id, "at": at}}
+        origin = {ORIGIN: {"thread_id": source.thread_id, "at": at}}
         yield message.model_copy(
             update={
-                "id": _REPLAYED_ID + digest,
+                "id": ID_PREFIX + digest,
                 "response_metadata": message.response_metadata | origin,
             }
         )

@@ -26,7 +26,13 @@ from langchain_hivemem.checkpoints import importing, reading, user_data, writing
 from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.listing import ThreadSummary
-from langchain_hivemem.checkpoints.runs import OwnerCheck, Run, SaverOptions, checkpoint_id_in, text_version
+from langchain_hivemem.checkpoints.runs import (
+    OwnerCheck,
+    Run,
+    SaverOptions,
+    checkpoint_id_in,
+    text_version,
+)
 from langchain_hivemem.checkpoints.search import indexing
 from langchain_hivemem.checkpoints.search.conversations import Conversations
 from langchain_hivemem.checkpoints.search.methods import SearchMethods
@@ -271,7 +277,9 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
     def get_next_version(self, current: Any, channel: None = None) -> Any:
         # A counter is enough. Savers that file values by version need a random part, or forks
         # collide; here a checkpoint takes an unchanged value only from its own parent.
-        if isinstance(current, str):  # The thread began with a replay, in a server or another saver.
+        if isinstance(
+            current, str
+        ):  # The thread began with a replay, in a server or another saver.
             return text_version(int(current.partition(".")[0]) + 1)
         return (current or 0) + 1
 

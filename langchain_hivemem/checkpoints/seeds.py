@@ -19,6 +19,7 @@ from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.thread import Storage
 from langchain_hivemem.compat.checkpoints import DeltaSnapshot
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.replays import source_of
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +59,8 @@ def without_withdrawn(checkpoint: Checkpoint, seed: CheckpointTuple, key: str) -
     messages = value.value if isinstance(value, DeltaSnapshot) else value
     if not isinstance(messages, list):
         return checkpoint
-    sources = {None, *map(lookback.source_of, seed.checkpoint["channel_values"][key])}
-    kept = [message for message in messages if lookback.source_of(message) in sources]
+    sources = {None, *map(source_of, seed.checkpoint["channel_values"][key])}
+    kept = [message for message in messages if source_of(message) in sources]
     values = {
         **checkpoint["channel_values"],
         key: kept if messages is value else DeltaSnapshot(kept),

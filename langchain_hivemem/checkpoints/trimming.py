@@ -14,6 +14,7 @@ from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.checkpoints.seeds import SNAPSHOT_NOW
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
 from langchain_hivemem.compat.checkpoints import holds_message_position
+from langchain_hivemem.messages.replays import is_replayed
 
 MARK, _START, _COUNT = "__lookback__", "__start_of_period__", "__times_trimmed__"
 
@@ -38,7 +39,7 @@ def trim(
 def drop_replay(view: CheckpointTuple, conversation: ThreadConversation) -> None:
     """Take the replayed turns out of `view`, and let nothing age out."""
     entries = conversation.current()
-    own = [entry for entry in entries if not lookback.is_replayed(entry.message)]
+    own = [entry for entry in entries if not is_replayed(entry.message)]
     if len(own) < len(entries):
         _show(view, conversation, own, start=0)
 

@@ -11,7 +11,7 @@ from langchain_hivemem.history.budget import Budget
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.options import WindowOptions
-from langchain_hivemem.history.pieces import is_replayed, opening
+from langchain_hivemem.history.pieces import opening
 from langchain_hivemem.history.selection import Plan, Selection, head_of, select
 from langchain_hivemem.history.tracking import Digests, RecentCuts
 from langchain_hivemem.messages.additions import Addition
@@ -19,6 +19,7 @@ from langchain_hivemem.messages.conversion import Converted
 from langchain_hivemem.messages.counting import NO_LIMIT, CallableMeter, Meter
 from langchain_hivemem.messages.images import within_request_limits
 from langchain_hivemem.messages.reasoning import without_bound_reasoning
+from langchain_hivemem.messages.replays import is_replayed
 from langchain_hivemem.messages.turns import is_system
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import partial
 
 from langchain_core.messages import BaseMessage, HumanMessage, add_notification_metadata
@@ -12,6 +11,7 @@ from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.messages import images
 from langchain_hivemem.messages.counting import NO_LIMIT
 from langchain_hivemem.messages.repair import Group
+from langchain_hivemem.messages.replays import ORIGIN, first_said, is_replayed
 from langchain_hivemem.messages.turns import starts_turn
 
 
@@ -60,10 +60,6 @@ def turns_of(
         yield turn, pieces
 
 
-def is_replayed(message: BaseMessage) -> bool:
-    return "replayed_from" in message.response_metadata
-
-
 def opening() -> BaseMessage:
     """Return a human message for a window that needs one to begin with."""
     message = HumanMessage("[The conversation continues.]", id=None)
@@ -82,8 +78,8 @@ def _opened(turn: Turn, conversation: Conversation, options: WindowOptions) -> l
         return groups
     message = opening()
     is_first = options.start_on == "human" and not options.examples
-    if is_replayed(first):
-        message.response_metadata["replayed_from"] = first.response_metadata["replayed_from"]
+    if origin := first.response_metadata.get(ORIGIN):
+        message.response_metadata[ORIGIN] = origin
     elif not (is_first or any(group.is_exchange for group in groups)):
         return groups
     return [Group([message], []), *groups]
@@ -103,8 +99,5 @@ def _dated(groups: list[Group]) -> list[Group]:
 
 
 def _date_label(message: BaseMessage) -> str | None:
-    try:
-        at = datetime.fromisoformat(message.response_metadata["replayed_from"]["at"])
-    except (KeyError, TypeError, ValueError):
-        return None
-    return f"[Earlier conversation, {at:%A %Y-%m-%d}]" if starts_turn(message) else None
+    at = first_said(message)
+    return f"[Earlier conversation, {at:%A %Y-%m-%d}]" if at and starts_turn(message) else None

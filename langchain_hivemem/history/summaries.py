@@ -14,11 +14,11 @@ from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.history.budget import Budget
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.options import WindowOptions
-from langchain_hivemem.history.pieces import is_replayed
 from langchain_hivemem.messages import llm, tokens
 from langchain_hivemem.messages.counting import as_json
 from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.images import count_images
+from langchain_hivemem.messages.replays import is_replayed
 from langchain_hivemem.messages.turns import SUMMARY, answered_calls, is_system, starts_turn
 
 _MOST_TOKENS = 4000

@@ -12,7 +12,6 @@ import numpy as np
 from langchain_core.embeddings import Embeddings
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.search import queries, scoring, tables
 from langchain_hivemem.checkpoints.search.index import NARROW, ConversationIndex, Coverage, scope_of
@@ -26,6 +25,7 @@ from langchain_hivemem.checkpoints.search.tables import Numbers
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.thread import Storage
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.replays import is_replayed
 from langchain_hivemem.search import backlog, keyword_search
 from langchain_hivemem.search.queries import postings, vectors
 from langchain_hivemem.search.queries.scope import Scope
@@ -222,7 +222,7 @@ class MessageFinder:
 
 def _is_among(rows: Numbers, messages: Sequence[BaseMessage]) -> scoring.Mask:
     """Match by id, or by text where the id is another: a replayed copy's, or none."""
-    texts = [digest(m.text) for m in messages if not m.id or lookback.is_replayed(m)]
+    texts = [digest(m.text) for m in messages if not m.id or is_replayed(m)]
     ids = [digest(message.id) for message in messages if message.id]
     return np.isin(rows[:, tables.ID_DIGEST], ids) | np.isin(rows[:, tables.TEXT_DIGEST], texts)
 

@@ -8,9 +8,9 @@ from hashlib import blake2b
 
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage
 
-from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.conventions.text import to_stored
+from langchain_hivemem.messages.replays import is_replayed
 from langchain_hivemem.messages.turns import is_summary, is_system, starts_turn
 from langchain_hivemem.search import keywords
 
@@ -65,7 +65,7 @@ def is_said(message: BaseMessage) -> bool:
         has_voice = isinstance(message, AIMessage) or starts_turn(message)
     return (
         has_voice
-        and not lookback.is_replayed(message)
+        and not is_replayed(message)
         and not is_summary(message)
         and bool(message.text.strip())
     )

@@ -7,6 +7,7 @@ from datetime import datetime
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage
 
 from langchain_hivemem.conventions.text import printable
+from langchain_hivemem.messages.replays import is_replayed
 from langchain_hivemem.messages.turns import starts_turn
 
 
@@ -39,7 +40,7 @@ def newest_turn(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
 
 def _role(message: BaseMessage) -> str | None:
     # Middleware marks the messages that it writes, such as summaries, with `lc_source`.
-    if "lc_source" in message.additional_kwargs or "replayed_from" in message.response_metadata:
+    if "lc_source" in message.additional_kwargs or is_replayed(message):
         return None
     if starts_turn(message):
         return "user"
