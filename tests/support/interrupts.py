@@ -129,9 +129,10 @@ def _storm(outcome, actions, interrupts, chance):
     def handle(_, frame):
         # From 0.1 to 30 ms: some land in the clean-up after the last, and some let a call finish.
         signal.setitimer(signal.ITIMER_REAL, 0.0001 * 300 ** chance.random())
-        while frame and frame.f_code is not _exposed.__code__:
+        while frame and frame.f_code not in (_exposed.__code__, handle.__code__):
             frame = frame.f_back
-        if frame and outcome.interrupts < interrupts:
+        # One that lands in this handler is skipped: it would replace one that has been counted.
+        if frame and frame.f_code is _exposed.__code__ and outcome.interrupts < interrupts:
             outcome.interrupts += 1
             kept.append(next(kinds)())  # With its traceback, as Jupyter keeps it.
             raise kept[-1]
