@@ -119,7 +119,7 @@ class Story:
         """Ask for a sum over a table that no prompt could hold."""
         tool, total = tools.orders_tool()
         turn = self._ask("What is the total amount of all orders?", DAYS, [tool])
-        scene = [("You", turn.messages[0].text)]
+        scene: Scene = [("You", turn.messages[0].text)]
         for message in turn.messages[1:-1]:
             if message.name == tool.name:
                 scene.append(("Tool", message.text.partition("\nIt starts:")[0]))
