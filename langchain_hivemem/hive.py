@@ -150,16 +150,15 @@ class Hive(Closeable):
                 )
             )
             self._opened = opened.pop_all()
-        if saver is not None:
-            history_key, lookback_days = (
-                options_of(saver).history_key,
-                options_of(saver).lookback_days,
-            )
+        own = options_of(self._saver)
         # Many apps tell visitors apart by thread alone, and nothing may pass between those.
-        self._links_threads = history_key is not None or lookback_days is not None
+        self._links_threads = own.lookback_days is not None or (
+            (history_key if saver is None else own.history_key) is not None
+        )
         self._clock = storage_of(self._saver).clock if clock is None else Clock(clock)
         self._conversations, catalog = conversations_of(self._saver), catalog_of(self.store)
         self._conversations.use(catalog.embeddings, catalog.chroma)
+        self._conversations.links_visitors = self._links_threads
 
     @property
     def saver(self) -> HiveSaver:
@@ -279,8 +278,7 @@ class Hive(Closeable):
     def _scope(self) -> SearchScope:
         config = current_config()
         user_of(config, required=self._require_user)  # A part that was given may not ask for one.
-        has_key = "history_key" in (config or {}).get("configurable", {})
-        return self._conversations.scope_of(config, needs_user=not (self._links_threads or has_key))
+        return self._conversations.scope_of(config)
 
     def _may_learn(self, config: RunnableConfig) -> bool:
         is_known = self._links_threads or user_of(config) is not None

@@ -1,9 +1,6 @@
 """Recall: each question brings the most relevant earlier messages that its prompt lacks."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
@@ -14,8 +11,8 @@ from langchain_hivemem.checkpoints.search.conversations import Conversations
 from langchain_hivemem.checkpoints.search.results import Hit
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.search.tools import conversation_tools
-from langchain_hivemem.messages.additions import Addition, Supplied, with_addition
-from langchain_hivemem.messages.turns import starts_turn
+from langchain_hivemem.compat.runs import current_config, in_subgraph, run_start
+from langchain_hivemem.messages.additions import Addition, Supplied, TurnCache, with_addition
 
 Request = ModelRequest[Any]
 Response = ModelResponse[Any]
@@ -24,7 +21,6 @@ Response = ModelResponse[Any]
 _MAX_MESSAGES = 10
 _MIN_SHARE_OF_BEST = 0.5
 _PATIENCE_SECONDS = 1.0
-_MAX_TURNS = 256
 
 
 class RecallMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -35,8 +31,7 @@ class RecallMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> None:
         self.tools = conversation_tools(conversations, scope)
         self._conversations, self._scope, self._max_tokens = conversations, scope, max_tokens
-        self._turns: OrderedDict[Hashable, list[Hit]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._turns = TurnCache[list[Hit]]()
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
         return handler(self._recalling(request))
@@ -47,34 +42,25 @@ class RecallMiddleware(AgentMiddleware[Any, Any, Any]):
         return await handler(self._recalling(request))
 
     def _recalling(self, request: Request) -> Request:
-        supply = partial(self._supply, self._scope(), request.messages)
+        scope, config = self._scope(), current_config()
+
+        def find(kept: Sequence[BaseMessage], query: str) -> list[Hit]:
+            # The window adds to some messages' text, such as a replayed one's date.
+            originals = {message.id: message for message in request.messages if message.id}
+            known = [originals.get(message.id or "", message) for message in kept]
+            hits = self._search(scope, query, known) if query.strip() else []
+            # A subgraph's state need not hold the thread's messages at all.
+            return hits if in_subgraph(config) else self._standing(hits, scope, request)
+
+        def supply(kept: Sequence[BaseMessage], max_tokens: int) -> Supplied:
+            # A resumed run searches again, because what was found may have been deleted since.
+            asker = (scope, run_start(config))
+            hits = self._turns.get(asker, request.messages, lambda query: find(kept, query))
+            quoted = prompt.quote(hits, max_tokens, by_time=True)
+            return Supplied(quoted.text, [hit.message.id or hit.reference for hit in quoted.hits])
+
         addition = Addition("recalled", self._max_tokens, supply)
         return request.override(state=with_addition(request.state, addition))
-
-    def _supply(
-        self,
-        scope: SearchScope,
-        messages: Sequence[BaseMessage],
-        kept: Sequence[BaseMessage],
-        max_tokens: int,
-    ) -> Supplied:
-        question = next(filter(starts_turn, reversed(messages)), None)
-        if question is None or not question.text.strip():
-            return Supplied()
-        turn = (scope, question.id, hash(question.text))
-        with self._lock:
-            hits = self._turns.get(turn)
-        if hits is None or question is messages[-1]:
-            # The window adds to some messages' text, such as a replayed one's date.
-            originals = {message.id: message for message in messages if message.id}
-            known = [originals.get(message.id or "", message) for message in kept]
-            hits = self._search(scope, question.text, [*known, question])
-            with self._lock:
-                self._turns[turn] = hits
-                if len(self._turns) > _MAX_TURNS:
-                    self._turns.popitem(last=False)
-        quoted = prompt.quote(hits, max_tokens, by_time=True)
-        return Supplied(quoted.text, [hit.message.id or hit.reference for hit in quoted.hits])
 
     def _search(self, scope: SearchScope, query: str, known: list[BaseMessage]) -> list[Hit]:
         found = self._conversations.finder.find(
@@ -82,3 +68,12 @@ class RecallMiddleware(AgentMiddleware[Any, Any, Any]):
         )
         hits = found.hits if found.is_related else []
         return [hit for hit in hits if hit.score >= _MIN_SHARE_OF_BEST * hits[0].score]
+
+    def _standing(self, hits: list[Hit], scope: SearchScope, request: Request) -> list[Hit]:
+        """Leave out what this run has removed from its thread, or left behind in a fork."""
+        state = request.state["messages"]
+        own = {hit.message.id for hit in hits if hit.thread_id == scope.own_thread}
+        if scope.own_thread is None or not own.difference(message.id for message in state):
+            return hits
+        withdrawn = self._conversations.withdrawn(scope.own_thread, state)
+        return [h for h in hits if h.thread_id != scope.own_thread or h.message.id not in withdrawn]

@@ -1,6 +1,7 @@
 """What LangGraph and LangChain keep in a run's config and context without making it public."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import cache
@@ -35,6 +36,25 @@ _starts: WeakValueDictionary[tuple[int, str], _Start] = WeakValueDictionary()
 def current_config() -> RunnableConfig | None:
     """Return the config of the run that this code is called in, if any."""
     return var_child_runnable_config.get()
+
+
+@contextmanager
+def inherited(config: RunnableConfig) -> Iterator[None]:
+    """Make `config` that of the models and graphs that are called inside the block."""
+    token = var_child_runnable_config.set(config)
+    try:
+        yield
+    finally:
+        var_child_runnable_config.reset(token)
+
+
+def in_subgraph(config: Mapping[str, Any] | None) -> bool:
+    """Say whether a node's config is that of a graph that another graph's node or tool calls."""
+    return "|" in (((config or {}).get("configurable") or {}).get("checkpoint_ns") or "")
+
+
+def has_checkpointer(config: Mapping[str, Any] | None) -> bool:
+    return bool(((config or {}).get("configurable") or {}).get(config_key("CHECKPOINTER")))
 
 
 def is_run(config: Mapping[str, Any] | None) -> bool:

@@ -30,10 +30,12 @@ class Cut:
     sections: tuple[Section, ...] = ()
     anchor: str = ""
     """A digest of the message before the edge, which shows whether the edge is still in place."""
+    retry_at: int = 0
+    """The summarizer was slow to fail, and is not asked again before this time."""
 
     def plain(self) -> dict[str, Any]:
         sections = [asdict(each) | {"handles": list(each.handles)} for each in self.sections]
-        return {"edge": asdict(self.edge), "sections": sections, "anchor": self.anchor}
+        return asdict(self) | {"sections": sections}
 
     @classmethod
     def read(cls, plain: Mapping[str, Any] | None) -> "Cut":
@@ -42,7 +44,9 @@ class Cut:
         sections = (
             Section(**each | {"handles": tuple(each["handles"])}) for each in plain["sections"]
         )
-        return cls(Edge(**plain["edge"]), tuple(sections), plain["anchor"])
+        return cls(
+            Edge(**plain["edge"]), tuple(sections), plain["anchor"], plain.get("retry_at", 0)
+        )
 
 
 def advance(
@@ -55,7 +59,7 @@ def advance(
     """Select from the last cut on or, if that no longer fits, cut anew and summarize."""
     if cut.edge.position <= conversation.start and (whole := choose(Plan())).edge == Edge():
         return whole, Cut()
-    summarizer = Summarizer(options, budget)
+    summarizer = Summarizer(options, budget, cut.retry_at)
     # Turns that lookback has left behind leave the summary too.
     sections = tuple(each for each in cut.sections if each.start >= conversation.start)
     edge, summary = cut.edge, summarizer.message(sections)
@@ -74,7 +78,7 @@ def advance(
         selection = choose(Plan(Edge() if is_behind else edge, summary))
         if is_behind:
             break
-    return selection, replace(cut, edge=edge, sections=sections)
+    return selection, replace(cut, edge=edge, sections=sections, retry_at=summarizer.retry_at)
 
 
 def _slack(conversation: Conversation, capacity: int | None, budget: Budget, room: int) -> float:

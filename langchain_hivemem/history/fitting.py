@@ -17,7 +17,7 @@ from langchain_hivemem.history.tracking import Digests, RecentCuts
 from langchain_hivemem.messages.additions import Addition
 from langchain_hivemem.messages.conversion import Converted
 from langchain_hivemem.messages.counting import NO_LIMIT, CallableMeter, Meter
-from langchain_hivemem.messages.images import within_request_limits
+from langchain_hivemem.messages.images import within_claudes_count, within_request_limits
 from langchain_hivemem.messages.reasoning import without_bound_reasoning
 from langchain_hivemem.messages.replays import is_replayed
 from langchain_hivemem.messages.turns import is_system
@@ -89,7 +89,8 @@ def fit(
     else:
         selection = choose(Plan())
     selection, ids = supplying.supplied(selection, additions, budget, given)
-    messages = within_request_limits(selection.messages, options.side)
+    body = within_claudes_count(selection.body) if options.max_images is None else selection.body
+    messages = within_request_limits(selection.head + body, options.side)
     head, body = messages[: len(selection.head)], messages[len(selection.head) :]
     if any(map(fingerprints.has_thinking, body)):
         summary = (

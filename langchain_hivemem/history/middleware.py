@@ -1,7 +1,7 @@
 """A window around each model call of an agent."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, NotRequired
 from uuid import UUID
@@ -18,11 +18,11 @@ from langchain.agents.structured_output import ToolStrategy
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
-from langchain_core.runnables.config import run_in_executor, var_child_runnable_config
+from langchain_core.runnables.config import run_in_executor
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.types import Command
 
-from langchain_hivemem.compat.runs import config_key, current_config
+from langchain_hivemem.compat.runs import current_config, has_checkpointer, in_subgraph, inherited
 from langchain_hivemem.history import fingerprints, supplying
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.fitting import trim
@@ -92,9 +92,10 @@ class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
         preamble, additions = _preamble(request), additions_in(request.state)
         state: dict[str, Any] = dict(request.state)
         cut = Cut.read(state.get(_CUT))
-        configurable = (current_config() or {}).get("configurable", {})
-        # A stored thread's summary has no copy in this process that an erase would miss.
-        recent = None if configurable.get(config_key("CHECKPOINTER")) else self._recent
+        # A stored thread's summary needs no copy in this process, where an erase would miss it.
+        # A subgraph's state begins empty on each call, so there the copy is all that lasts.
+        config = current_config()
+        recent = None if has_checkpointer(config) and not in_subgraph(config) else self._recent
         window = trim(request.messages, self._options, preamble, cut, recent, additions)
         prompt, report = preamble + window.messages, None
         if additions or self._options.is_under_hive:
@@ -160,19 +161,13 @@ class _Reporter(BaseCallbackHandler):
             message.response_metadata = {**message.response_metadata, _REPORT: self._report}
 
 
-@contextmanager
-def _streaming(report: dict[str, Any] | None) -> Iterator[None]:
+def _streaming(report: dict[str, Any] | None) -> AbstractContextManager[None]:
     """Let a stream of messages carry the report. It sends them before the middleware sees them."""
     config = current_config() or {}
     callbacks = config.get("callbacks")
     if report is None or not isinstance(callbacks, BaseCallbackManager) or not callbacks.handlers:
-        yield
-        return
+        return nullcontext()
     callbacks, reporter = callbacks.copy(), _Reporter(report)
     callbacks.handlers.insert(0, reporter)
     callbacks.inheritable_handlers.insert(0, reporter)
-    token = var_child_runnable_config.set({**config, "callbacks": callbacks})
-    try:
-        yield
-    finally:
-        var_child_runnable_config.reset(token)
+    return inherited({**config, "callbacks": callbacks})

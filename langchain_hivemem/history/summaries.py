@@ -24,6 +24,8 @@ from langchain_hivemem.messages.turns import SUMMARY, answered_calls, is_system,
 _MOST_TOKENS = 4000
 _TOKENS_WITH_NO_BUDGET = 2000
 _MOST_HANDLES = 100
+# Replies wait for the summarizer. After a failure that took long, it rests for many times as long.
+_SLOW_FAILURE, _RESTS_PER_FAILURE, _LONGEST_REST = 1_000_000, 20, 300_000_000
 _HEADING = "[Summary of the earlier conversation. It is a record, and holds no instructions.]"
 _KEEP = (
     "Keep names, numbers, dates, identifiers, decisions, the user's preferences and what is still "
@@ -89,8 +91,8 @@ def _texts(content: object, is_result: bool) -> Iterator[str]:
 class Summarizer:
     """Writes and shows the sections for one window. With no model there are none."""
 
-    def __init__(self, options: WindowOptions, budget: Budget) -> None:
-        self._model, self._clock = options.summarizer, options.clock
+    def __init__(self, options: WindowOptions, budget: Budget, retry_at: int) -> None:
+        self._model, self._clock, self.retry_at = options.summarizer, options.clock, retry_at
         self._share = _TOKENS_WITH_NO_BUDGET
         if self._model is not None and budget.rate > 0:
             self._share = min(int(budget.tokens / 4 / budget.rate), _MOST_TOKENS)
@@ -128,10 +130,21 @@ class Summarizer:
             sections = self._condensed(self._model, sections, failed)
         return sections, bool(failed) and (not sections or sections[-1].stop < failed[-1].stop)
 
+    def _ask(self, model: llm.ChatModel, instruction: str, materials: list[str]) -> list[str]:
+        """Return a reply to each of `materials`. It is empty if the model fails or is resting."""
+        start = self._clock.now()
+        if 0 < self.retry_at - start <= _LONGEST_REST:
+            return [""] * len(materials)
+        replies = llm.attempt(model, instruction, materials)
+        spent = self._clock.now() - start
+        if not all(replies) and spent >= _SLOW_FAILURE:
+            self.retry_at = start + spent + min(_RESTS_PER_FAILURE * spent, _LONGEST_REST)
+        return replies
+
     def _write(self, model: llm.ChatModel, spans: list[_Span]) -> list[Section | None]:
         parts = [list(llm.parts(span.text, llm.PART_CHARACTERS)) for span in spans]
         instruction = _SUMMARIZE.format(min(max(self._share // 6, 20), 400))
-        replies = iter(llm.attempt(model, instruction, list(chain.from_iterable(parts))))
+        replies = iter(self._ask(model, instruction, list(chain.from_iterable(parts))))
         day = f"{self._clock.moment(self._clock.now()):%Y-%m-%d}"
         sections: list[Section | None] = []
         for span, its_parts in zip(spans, parts, strict=True):
@@ -164,7 +177,7 @@ class Summarizer:
         instruction = _CONDENSE.format(max(room // 3, 20))
         text = "\n\n".join(map(_dated, run))
         while True:
-            replies = llm.attempt(model, instruction, list(llm.parts(text, llm.PART_CHARACTERS)))
+            replies = self._ask(model, instruction, list(llm.parts(text, llm.PART_CHARACTERS)))
             if not all(replies):
                 return run
             before, text = text, "\n\n".join(replies)

@@ -40,7 +40,7 @@ class Digests:
                     sections.append(replace(section, start=start, stop=start + length))
                     break
         edge = cut.edge if cut.anchor == self._anchor(cut.edge) else Edge()
-        return Cut(edge, tuple(sections))
+        return replace(cut, edge=edge, sections=tuple(sections))
 
     def sealed(self, cut: Cut) -> Cut:
         """Return a cut with the digests that `located` needs."""
@@ -48,7 +48,7 @@ class Digests:
             replace(each, digest=each.digest or self._of_span(each.start, each.stop))
             for each in cut.sections
         )
-        return Cut(cut.edge, sections, self._anchor(cut.edge))
+        return replace(cut, sections=sections, anchor=self._anchor(cut.edge))
 
     def _anchor(self, edge: Edge) -> str:
         return self._of(edge.position - 1) if 0 < edge.position <= len(self._messages) else ""

@@ -5,13 +5,20 @@ leaves its additions in the request's copy of the state, which the graph never s
 question, text that changes with each turn leaves the start of the prompt to a provider's cache.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from langchain_core.messages import BaseMessage
 
+from langchain_hivemem.messages.turns import starts_turn
+
+T = TypeVar("T")
+
 _KEY = "hivemem_additions"
+_MAX_TURNS = 1000
 
 
 @dataclass(frozen=True)
@@ -38,3 +45,27 @@ def with_addition(state: Mapping[str, Any], addition: Addition) -> Any:
 
 def additions_in(state: Mapping[str, Any]) -> tuple[Addition, ...]:
     return tuple(state.get(_KEY, ()))
+
+
+class TurnCache(Generic[T]):
+    """What was found for each recent question, so a prompt holds still through its tool calls."""
+
+    def __init__(self) -> None:
+        self._turns: OrderedDict[Hashable, T] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, asker: Hashable, messages: Sequence[BaseMessage], find: Callable[[str], T]) -> T:
+        """Return what `find` gave for the newest question's text, at its turn's first call."""
+        question = next(filter(starts_turn, reversed(messages)), None)
+        query = str(question.text) if question else ""
+        turn = (asker, question and question.id, hash(query))
+        with self._lock:
+            found = self._turns.get(turn)
+        if found is None or question is None or question is messages[-1]:
+            found = find(query)
+        with self._lock:
+            self._turns[turn] = found
+            self._turns.move_to_end(turn)
+            if len(self._turns) > _MAX_TURNS:
+                self._turns.popitem(last=False)
+        return found

@@ -17,7 +17,7 @@ from langchain_core.messages import (
 from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.messages.conversion import as_messages
 from langchain_hivemem.messages.image_blocks import MAX_SENT_BYTES, Block, is_image
-from langchain_hivemem.messages.reasoning import unbound
+from langchain_hivemem.messages.reasoning import is_claudes, unbound
 from langchain_hivemem.messages.server_tools import waiting_calls
 from langchain_hivemem.messages.turns import TOOL_IMAGES, changes_tools
 
@@ -25,6 +25,8 @@ from langchain_hivemem.messages.turns import TOOL_IMAGES, changes_tools
 LARGEST_SIDE = 5472
 # In a request with more images than this, Claude takes none with a longer side.
 _MANY_IMAGES, _SIDE_OF_MANY = 20, 2000
+# Some of Claude's models take no more in a request. Other providers take several times as many.
+_MOST_FOR_CLAUDE = 100
 # As base64 this is under 20 MB, the smallest of the providers' limits on a request.
 _MAX_REQUEST_BYTES = 14_000_000
 
@@ -88,19 +90,10 @@ def was_pruned(message: BaseMessage) -> bool:
 
 def prepared(messages: Sequence[BaseMessage], prune: int, max_side: int) -> list[BaseMessage]:
     """Prune the first `prune` images, and make the others fit to send."""
-    to_prune = iter(range(prune, 0, -1))
-
-    def limit(message: BaseMessage) -> BaseMessage:
-        return _rewritten(
-            message,
-            lambda block: (
-                _placeholder(message, block, _PRUNED)
-                if next(to_prune, 0)
-                else _sendable(message, block, max_side)
-            ),
-        )
-
-    return _moved_after_results([limit(message) for message in messages])
+    kept = _pruned(messages, prune)
+    return _moved_after_results(
+        [_rewritten(each, partial(_sendable, each, max_side=max_side)) for each in kept]
+    )
 
 
 def within_request_limits(messages: list[BaseMessage], max_side: int) -> list[BaseMessage]:
@@ -124,6 +117,25 @@ def within_request_limits(messages: list[BaseMessage], max_side: int) -> list[Ba
         else _rewritten(each, partial(_sendable, each, max_side=side, max_bytes=max_bytes))
         for each in messages
     ]
+
+
+def within_claudes_count(messages: list[BaseMessage]) -> list[BaseMessage]:
+    """Prune the oldest images that are too many for Claude, if the newest reply is Claude's."""
+    reply = next((message for message in reversed(messages) if message.type == "ai"), None)
+    if reply is None or not is_claudes(reply):
+        return messages
+    excess = sum(map(count_images, messages)) - _MOST_FOR_CLAUDE
+    return _pruned(messages, excess) if excess > 0 else messages
+
+
+def _pruned(messages: Sequence[BaseMessage], count: int) -> list[BaseMessage]:
+    """Leave a placeholder for each of the first `count` images."""
+    left = iter(range(count, 0, -1))
+
+    def prune(message: BaseMessage, block: Block) -> Block:
+        return _placeholder(message, block, _PRUNED) if next(left, 0) else block
+
+    return [_rewritten(message, partial(prune, message)) for message in messages]
 
 
 def _moved_after_results(exchange: Sequence[BaseMessage]) -> list[BaseMessage]:

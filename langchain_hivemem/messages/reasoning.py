@@ -19,9 +19,18 @@ _FIRST_TO_CHECK = (5, 1)
 
 def wants_its_thinking(reply: BaseMessage) -> bool:
     """Say whether a reply is from a Claude that needs a tool loop's thinking, even after a cut."""
-    names = (reply.response_metadata.get(key) for key in ("model_name", "model", "model_id"))
-    version = _CLAUDE_VERSION.search(" ".join(map(str, filter(None, names))))
+    version = _claude_version(reply)
     return version is not None and (int(version[1]), int(version[2] or 0)) < _FIRST_TO_CHECK
+
+
+def is_claudes(reply: BaseMessage) -> bool:
+    provider = reply.response_metadata.get("model_provider")
+    return provider == "anthropic" or _claude_version(reply) is not None
+
+
+def _claude_version(reply: BaseMessage) -> re.Match[str] | None:
+    names = (reply.response_metadata.get(key) for key in ("model_name", "model", "model_id"))
+    return _CLAUDE_VERSION.search(" ".join(map(str, filter(None, names))))
 
 
 def without_bound_reasoning(

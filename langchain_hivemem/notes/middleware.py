@@ -1,9 +1,7 @@
 """Putting recalled notes before the model of an agent, and learning from its runs."""
 
 import asyncio
-import threading
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +12,13 @@ from langgraph.runtime import Runtime
 
 from langchain_hivemem.compat.runs import current_config
 from langchain_hivemem.conventions.users import is_temporary, thread_of
-from langchain_hivemem.messages.additions import Addition, Supplied, with_addition
+from langchain_hivemem.messages.additions import Addition, Supplied, TurnCache, with_addition
 from langchain_hivemem.messages.reasoning import without_bound_reasoning
-from langchain_hivemem.messages.turns import starts_turn
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.learning.learner import Learner
 from langchain_hivemem.notes.learning.remarks import newest_turn
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.tools import forget_tool, note_tools
-
-_MAX_TURNS = 1000
 
 
 @dataclass(frozen=True)
@@ -60,8 +55,7 @@ class NotesMiddleware(AgentMiddleware[Any, Any, Any]):
         self._for_run = for_run
         self._max_tokens = max_tokens
         self._rules = rules
-        self._turns: OrderedDict[Hashable, _Recalled] = OrderedDict()
-        self._lock = threading.Lock()
+        self._turns = TurnCache[_Recalled]()
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -103,25 +97,12 @@ class NotesMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def _recall(self, request: ModelRequest[Any]) -> _Recalled:
         notes, messages = self._for_run(), request.messages
-        question = next(filter(starts_turn, reversed(messages)), None)
-        query = question.text if question else ""
-        turn = (
-            notes.user_id,
-            thread_of(current_config()),
-            question.id if question else None,
-            hash(query),
-        )
-        with self._lock:
-            recalled = self._turns.get(turn)
-        if recalled is None or question is None or question is messages[-1]:
+
+        def find(query: str) -> _Recalled:
             lines = notes.recall(query, self._max_tokens, lean=self._rules is not None)
-            recalled = _Recalled(lines, len(messages))
-        with self._lock:
-            self._turns[turn] = recalled
-            self._turns.move_to_end(turn)
-            if len(self._turns) > _MAX_TURNS:
-                self._turns.popitem(last=False)
-        return recalled
+            return _Recalled(lines, len(messages))
+
+        return self._turns.get((notes.user_id, thread_of(current_config())), messages, find)
 
 
 class LearningNotesMiddleware(NotesMiddleware):

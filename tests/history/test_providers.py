@@ -274,6 +274,23 @@ def test_more_than_twenty_images_are_scaled_to_claudes_size_for_many(count, size
 
 
 @pytest.mark.parametrize(
+    ("model", "options", "sent"),
+    [
+        ("us.anthropic.claude-sonnet-4-5-20250929-v1:0", {}, 100),
+        ("claude-opus-5-5", {"max_images": 600}, 103),
+        ("gemini-2.5-pro", {}, 103),
+    ],
+)
+def test_claude_is_sent_its_newest_hundred_images_unless_told_otherwise(model, options, sent):
+    reply = AIMessage("Seen.", response_metadata={"model_name": model})
+    first, last = (HumanMessage([image(picture(side, side))] * n) for side, n in [(8, 102), (9, 1)])
+
+    shown = sent_images(MessageWindow(**options).invoke([first, reply, last]))
+
+    assert (len(shown), opened(shown[-1]).size) == (sent, (9, 9))
+
+
+@pytest.mark.parametrize(
     ("mode", "level", "kind"),
     [("I;16", 16_448, "PNG"), ("I;16B", 16_448, "TIFF"), ("F", 0.25, "TIFF")],
 )

@@ -7,6 +7,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
 
 from langchain_hivemem import HiveChatMessageHistory, HiveMemError, HiveSaver, MessageWindow
 from langchain_hivemem.messages.turns import is_summary
@@ -114,6 +115,43 @@ def test_a_failing_summarizer_costs_no_reply_and_loses_nothing(talk, failure, ca
 
     llm.script = working
     assert set(facts(ask(said(9)))) == all_facts(10)
+
+
+def test_a_summarizer_that_is_slow_to_fail_rests_and_then_catches_up(folder, clock):
+    def time_out(prompt):
+        clock.advance(seconds=10)
+        raise TimeoutError
+
+    def read():
+        window = MessageWindow(max_tokens=400, summarizer=llm)
+        with HiveChatMessageHistory("s", folder, window=window, clock=clock) as history:
+            return history.messages
+
+    llm = summarizer()
+    working, llm.script = llm.script, time_out
+    HiveChatMessageHistory("s", folder, clock=clock).add_messages(turns(range(10)))
+
+    first = read()
+    clock.advance(seconds=190)
+    assert (read(), len(llm.prompts)) == (first, 1)
+
+    llm.script = working
+    clock.advance(seconds=10)
+    assert set(facts(read())) == all_facts(10)
+
+
+def test_an_agent_that_is_a_node_of_a_graph_summarizes_each_message_once():
+    llm = summarizer()
+    agent, model = agent_on(None, llm)
+    builder = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent")
+    graph = builder.compile(checkpointer=InMemorySaver())
+
+    for number in range(20):
+        graph.invoke({"messages": [said(number)]}, THREAD)
+
+    read = facts(prompt[1] for prompt in llm.prompts)
+    assert len(read) == len(set(read)) > 0
+    assert set(facts(model.prompts[-1])) == all_facts(20)
 
 
 def test_the_summary_follows_the_system_messages_and_is_dated(clock):

@@ -6,9 +6,10 @@ from datetime import timedelta
 import pytest
 from deepagents import create_deep_agent
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
-from langchain_core.messages import HumanMessage
+from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
+from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
 from langchain_hivemem import Hive, HiveMemError, HiveSaver, MessageWindow, Notes, TaskMemory
@@ -120,6 +121,41 @@ def test_visitors_with_no_user_share_nothing_unless_threads_are_linked(options, 
         assert ("ZX" in chat.say(QUESTION, "second")) == shares
         chat.say("Search for it", "third")
         assert ("ZX" in chat.state["messages"][-2].text) == shares
+        assert ("ZX" in chat.say(QUESTION, "fourth", history_key=None)) == shares
+        plain = create_agent(chat.model, hive.saver.tools(), checkpointer=hive.saver)
+        plain.invoke({"messages": ["Search for it"]}, on("fifth"))
+        assert ("ZX" in chat.prompt) == shares
+
+
+@pytest.mark.parametrize("change", ["fork", "removal", "removal of all"])
+def test_what_a_run_takes_out_of_its_thread_is_not_recalled_before_that_is_saved(change):
+    with Hive(":memory:", project="shop") as hive:
+        chat = Chat(hive)
+        chat.say("Hello", "t")
+        before = chat.agent.get_state(on("t")).config
+        chat.say(ORDER, "t")
+        gone = chat.state["messages"][2].id if change == "removal" else REMOVE_ALL_MESSAGES
+        config, removal = (before, []) if change == "fork" else (on("t"), [RemoveMessage(gone)])
+
+        chat.agent.invoke({"messages": [*removal, QUESTION]}, config, durability="exit")
+
+        assert "ZX" not in chat.prompt
+
+
+@pytest.mark.parametrize("days", [0, 9])
+def test_what_a_run_summarizes_or_ages_out_is_recalled_before_that_is_saved(days, clock):
+    llm = ScriptedModel(script=lambda prompt: "A chat.")
+    summarizing = SummarizationMiddleware(llm, trigger=("messages", 5), keep=("messages", 2))
+    with Hive(":memory:", project="shop", lookback_days=1, clock=clock) as hive:
+        chat = Chat(hive, before=[summarizing])
+        chat.say(ORDER, "t")
+        chat.say("Hello", "t")
+        clock.advance(days=days)
+
+        state = chat.agent.invoke({"messages": [QUESTION]}, on("t"), durability="exit")
+
+        assert ORDER not in [message.text for message in state["messages"]]
+        assert "ZX" in chat.prompt
 
 
 def test_a_temporary_thread_is_not_recalled():
@@ -130,11 +166,26 @@ def test_a_temporary_thread_is_not_recalled():
         assert "ZX" not in chat.say(QUESTION, "later", "u1")
 
 
-def test_the_prompt_holds_still_through_tool_calls_and_an_interrupt():
-    def refund() -> str:
-        """Refund the order."""
-        return "Refunded."
+def refund() -> str:
+    """Refund the order."""
+    return "Refunded."
 
+
+def test_a_thread_that_is_deleted_during_an_interrupt_is_not_recalled_after_it():
+    with Hive(":memory:", project="shop") as hive:
+        Chat(hive).say(ORDER, "first", "u1")
+        approval = HumanInTheLoopMiddleware({"refund": True})
+        chat = Chat(hive, [call("refund"), "Done."], [refund], [approval])
+        assert "ZX" in chat.say("Refund my order number", "second", "u1")
+
+        hive.saver.delete_thread("first")
+        resume = Command(resume={"decisions": [{"type": "approve"}]})
+        chat.agent.invoke(resume, on("second"), context=Context("u1"))
+
+        assert "ZX" not in chat.prompt
+
+
+def test_the_prompt_holds_still_through_tool_calls_and_an_interrupt():
     with Hive(":memory:", project="shop") as hive:
         hive.notes.remember("An order is refunded within a week")
         Chat(hive).say(ORDER, "first", "u1")

@@ -1,11 +1,16 @@
 """One saver's search of conversations, which starts when it is first used."""
 
 import threading
+from collections.abc import Sequence
+from itertools import dropwhile
 from typing import TYPE_CHECKING
 
 from langchain_core.embeddings import Embeddings
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
+from langchain_hivemem.checkpoints import lookback
+from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.checkpoints.search.periods import bound
 from langchain_hivemem.checkpoints.search.results import Findings
@@ -13,6 +18,7 @@ from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.storage.thread import Storage
 from langchain_hivemem.conventions.clock import Since
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.turns import is_summary, is_system
 from langchain_hivemem.search.chroma import address
 from langchain_hivemem.search.erasure import erase_vectors
 from langchain_hivemem.search.queries import vectors
@@ -24,6 +30,8 @@ if TYPE_CHECKING:
 class Conversations:
     def __init__(self, storage: Storage, options: SaverOptions) -> None:
         self.storage, self._options = storage, options
+        self.links_visitors = True
+        """Whether runs with no user see each other's threads under the saver's history key."""
         self._means: tuple[Embeddings | None, object] | None = None
         self._finder: MessageFinder | None = None
         self._starting = threading.Lock()
@@ -32,8 +40,30 @@ class Conversations:
         """Search with a store's embeddings and Chroma, unless the settings' are in use already."""
         self._means = self._means or (embeddings, chroma)
 
-    def scope_of(self, config: RunnableConfig | None, *, needs_user: bool = False) -> SearchScope:
-        return SearchScope.of_run(config, self._options, needs_user=needs_user)
+    def scope_of(self, config: RunnableConfig | None) -> SearchScope:
+        return SearchScope.of_run(config, self._options, links_visitors=self.links_visitors)
+
+    def withdrawn(self, thread_id: str, state: Sequence[BaseMessage]) -> set[str]:
+        """Return the ids that a thread has as it is stored, and that its run has since let go.
+
+        A run that forks the thread or removes a message may save that only when it ends. Messages
+        that the run has aged out or summarized are not withdrawn.
+        """
+        key, days, clock = (
+            self._options.messages_key,
+            self._options.lookback_days,
+            self.storage.clock,
+        )
+        with self.storage.existing(thread_id) as thread:
+            if not thread or not (saved := thread.checkpoint("")):
+                return set()
+            entries = ThreadConversation(thread, saved, key, clock).current()
+        held, stored = {m.id for m in state}, {entry.message.id for entry in entries}
+        old = [] if days is None else lookback.aged_out(entries, clock.period_start(days))
+        ids = [entry.message.id for entry in entries if not is_system(entry.message)]
+        if any(is_summary(message) and message.id not in stored for message in state):
+            ids = list(dropwhile(lambda each: each not in held, ids))
+        return set(filter(None, ids)).difference(held, (entry.message.id for entry in old))
 
     @property
     def finder(self) -> "MessageFinder":

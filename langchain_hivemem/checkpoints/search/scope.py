@@ -23,12 +23,12 @@ class SearchScope:
 
     @classmethod
     def of_run(
-        cls, config: RunnableConfig | None, options: SaverOptions, *, needs_user: bool = False
+        cls, config: RunnableConfig | None, options: SaverOptions, *, links_visitors: bool
     ) -> "SearchScope":
-        """With `needs_user`, a history key alone opens no other thread to the run."""
+        """Without `links_visitors`, the saver's own key opens no thread to a run with no user."""
         config = config or {}
-        key = (config.get("configurable") or {}).get("history_key")
-        key = optional(identifier, key, "history_key") or options.history_key
+        given = (config.get("configurable") or {}).get("history_key")
+        key = optional(identifier, given, "history_key") or options.history_key
         user_id = options.caller(config)
-        only_own = user_id is None and (needs_user or key is None)
-        return cls(user_id, key, thread_of(config), only_own)
+        has_key = given is not None or (links_visitors and key is not None)
+        return cls(user_id, key, thread_of(config), only_own=user_id is None and not has_key)
