@@ -125,8 +125,10 @@ class Notebook:
         if not isinstance(query, str | None):
             raise ArgumentError(f"the query must be text, not {query!r}")
         max_tokens = whole_number(max_tokens, "max_tokens", minimum=1)
-        scopes = self.selection(), self._own() if self.user_id else None
-        choice = ContextChoice(self.catalog, self.clock, *scopes, query or "", max_tokens)
+        # No turn waits for a large import to be indexed.
+        visible = replace(self.selection(), may_lag=True)
+        own = replace(self._own(), may_lag=True) if self.user_id else None
+        choice = ContextChoice(self.catalog, self.clock, visible, own, query or "", max_tokens)
         lines = choice.lines(lean=lean)
         self._renew([choice.item_of(line) for line in lines])
         return lines

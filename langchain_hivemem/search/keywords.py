@@ -40,6 +40,12 @@ _IGNORED = re.compile(
     "\u0610-\u061a\u0640\u064b-\u065f\u0670\u06d6-\u06ed\u0730-\u074a"
     "\xad\u200c\u200d\u2060\ufe00-\ufe0f](?<![\u0418\u0438]\u0306)"
 )
+# Letters that Unicode does not decompose, and that people type plain: Latin ones with a stroke or
+# in a ligature, and the Persian shapes of two Arabic ones.
+_PLAIN_LETTERS = str.maketrans(
+    dict(zip("\u0131łŁøØđĐħĦ\u06a9\u06cc", "ilLoOdDhH\u0643\u064a", strict=True))
+    | {"æ": "ae", "Æ": "AE", "œ": "oe", "Œ": "OE"}
+)
 _OTHER_DIGIT = re.compile(r"[^\D0-9]")
 _HAN = "[\u3400-\u9fff\U00020000-\U000323af]"
 _HAN_WORD = re.compile(f"(?![的了是在我你他她它们这那什么吗呢吧和有不一个]){_HAN}")
@@ -160,7 +166,7 @@ _cached_terms = lru_cache(maxsize=50_000)(_terms)
 def _unaccented(text: str) -> str:
     if text.isascii():
         return text
-    bare = _IGNORED.sub("", normalize("NFKD", text)).replace("\u0131", "i")
+    bare = _IGNORED.sub("", normalize("NFKD", text)).translate(_PLAIN_LETTERS)
     return normalize("NFC", _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), bare))
 
 

@@ -1,6 +1,7 @@
 """The items of one location: saving, listing and searching them. `HiveStore` and `Notes` use it."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,8 @@ from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.database import Database, Transaction, erasures
 from langchain_hivemem.errors import ArgumentError, StorageError
+from langchain_hivemem.search import backlog
+from langchain_hivemem.search.outage import Outage
 from langchain_hivemem.search.queries.scope import Scope
 from langchain_hivemem.search.ranking import Mode, Ranking, rank
 from langchain_hivemem.store import filters, indexing, user_data
@@ -45,6 +48,8 @@ class ItemFilter:
     prefixes: Sequence[Namespace]
     filter: Mapping[str, Any] = field(default_factory=dict)
     since: int | None = None
+    may_lag: bool = False
+    """Whether the filter may miss items that are not indexed yet, rather than read them all."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,9 @@ class Catalog:
         self._many_expired = False
         self._semantic: SemanticSearch | None = None
         self._starting = threading.Lock()
+        self._backlog = backlog.Backlog()
+        self._indexing_outage = Outage("Search by words goes on without what is not indexed.")
+        self._warned_of_backlog = False
 
     @property
     def semantic(self) -> "SemanticSearch | None":
@@ -180,6 +188,7 @@ class Catalog:
             self._many_expired = deleted >= user_data.STEP
 
     def close(self) -> None:
+        self._backlog.close()
         if self._semantic:
             self._semantic.close()
         self.database.close()
@@ -190,12 +199,31 @@ class Catalog:
         for is_last in (False, True):
             with self.database.read() as tx:
                 scope = items.scope_of(tx, selection.prefixes, self.clock.now())
-                uses_index = (needs or by_words) and scope.items
-                if is_last or not (uses_index and parts.is_behind(tx, scope)):
-                    scope, is_whole = items.tagged(tx, replace(scope, since=selection.since), needs)
+                scope = replace(scope, since=selection.since)
+                is_behind = (needs or by_words) and scope.items and parts.is_behind(tx, scope)
+                if is_last and is_behind and needs and not selection.may_lag:
+                    return scope, False
+                if is_last or not is_behind:
+                    scope, is_whole = items.tagged(tx, scope, needs)
                     break
-            indexing.catch_up(self.database, scope, self.progress)
+            self._catch_up(scope, warn=by_words)
         return scope, is_enough and is_whole
+
+    def _catch_up(self, scope: Scope, *, warn: bool) -> None:
+        """Index the words that a scope lacks: now if they are few, else in the background."""
+        if indexing.is_quick(self.database, scope):
+            indexing.catch_up(self.database, scope, self.progress)
+            self._warned_of_backlog = False
+            return
+
+        def job(progress: Progress) -> None:
+            self._indexing_outage.attempt(lambda: indexing.catch_up(self.database, scope, progress))
+
+        key = ("words", self.database.location)
+        self._backlog.start(key, job, backlog.PATIENCE_SECONDS, left=sys.maxsize)
+        if warn and not self._warned_of_backlog:
+            self._warned_of_backlog = True
+            backlog.warn("words", "the store")
 
     def _walk(
         self, scope: Scope, selection: ItemFilter, size: int, by_creation: bool

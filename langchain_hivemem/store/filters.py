@@ -1,7 +1,9 @@
 """A search's `filter`: what it matches, and the part of it that the index can answer."""
 
+import math
 import operator
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from hashlib import blake2b
 from typing import Any
 
@@ -152,7 +154,10 @@ def _compares(field: Any, name: str, operand: Any) -> bool:
 
 def _number(value: Any) -> Any:
     """Return a number, or text that spells one, as a number. Return None for anything else."""
-    try:
-        return value if isinstance(value, int) else float(value)
-    except (TypeError, ValueError):
-        return None
+    if not isinstance(value, str):
+        return value if isinstance(value, int | float) else None
+    with suppress(ValueError):
+        return int(value)  # A float would round a long id.
+    with suppress(ValueError):
+        return number if math.isfinite(number := float(value)) else None  # "Nan" is a name.
+    return None

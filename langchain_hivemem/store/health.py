@@ -12,8 +12,9 @@ from langchain_hivemem.search.embeddings.local import DEFAULT_MODEL
 from langchain_hivemem.search.health import FIX, PROBE, Finding, check_index, finding
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.semantic_search import SemanticQuery
+from langchain_hivemem.store import indexing
 from langchain_hivemem.store.catalog import Catalog
-from langchain_hivemem.store.queries import items
+from langchain_hivemem.store.queries import items, parts
 
 _SAMPLE = 500
 _WORD = re.compile(r"[^\W\d_]+")
@@ -36,6 +37,7 @@ def examine(catalog: Catalog, *, fix: bool) -> Iterator[Finding]:
     yield (database := finding("database", partial(_check_database, catalog.database)))
     if not database.ok:
         return
+    yield from _check_words(catalog, fix)
     if not (semantic := catalog.semantic):
         yield Finding("model", True, "embedding.provider is none, so search is by keyword alone")
         return
@@ -57,6 +59,22 @@ def _check_database(database: Database) -> str:
         if verdict != "ok":
             raise StorageError(f"{database.name} is damaged ({verdict}); restore it from a backup")
         return f"{database.name}, with {items.scope_of(tx, [()], 0).items:,} in the store"
+
+
+def _check_words(catalog: Catalog, fix: bool) -> Iterator[Finding]:
+    """Words that are not indexed are no problem: that is so after an upgrade, until a search."""
+    with catalog.database.read() as tx:
+        scope = items.scope_of(tx, [()], items.EVER)
+        is_behind = parts.is_behind(tx, scope)
+
+    def complete() -> str:
+        if not fix:
+            return f"some items are not indexed yet; searches or {FIX} complete the index"
+        indexing.catch_up(catalog.database, scope, catalog.progress)
+        return "all items are indexed"
+
+    if is_behind:
+        yield finding("words", complete)
 
 
 def _check_vectors(probe: SemanticQuery, fix: bool) -> str:

@@ -25,6 +25,8 @@ from langchain_hivemem.search.keywords import query_terms, rarity, saturation, t
         ("किताब", "किताबें"),
         ("2026", "سنة ٢٠٢٦"),
         ("ISI", "ısı"),
+        ("Lodz smorrebrod oeuvre", "ŁÓDŹ, smørrebrød, Œuvre"),
+        ("كتاب علي", "کتاب علی"),
         ("Rechnung", "Rech\xadnung"),
         ("reloadSteps", "reloadSteps1514"),
         ("error 404", "Error404"),

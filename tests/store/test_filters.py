@@ -50,3 +50,12 @@ def test_a_bad_filter_is_refused_even_when_nothing_is_stored(store):
     ]:
         with pytest.raises(ValueError, match=message):
             store.search(("a",), filter=wanted)
+
+
+@pytest.mark.parametrize("location", ["sqlite"], indirect=True)
+def test_a_range_takes_no_name_for_a_number_and_rounds_no_long_id(store):
+    store.put(("a",), "nan", {"name": "Nan", "id": "9007199254740993"})
+    store.put(("a",), "infinity", {"name": "Infinity", "id": "9007199254740992"})
+    assert keys(store.search(("a",), filter={"name": {"$gte": "Nan"}})) == ["nan"]
+    assert keys(store.search(("a",), filter={"name": {"$gt": 5}})) == []
+    assert keys(store.search(("a",), filter={"id": {"$gt": "9007199254740992"}})) == ["nan"]

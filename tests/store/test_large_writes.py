@@ -1,12 +1,14 @@
 """Writes that are indexed after they commit. The limits are lowered, so that small ones are."""
 
+import threading
+
 import pytest
 from langgraph.store.base import PutOp
 
 from langchain_hivemem import HiveStore, Notes
-from langchain_hivemem.search import keywords
+from langchain_hivemem.search import backlog, keywords
 from langchain_hivemem.search.queries import postings
-from langchain_hivemem.store import entries, indexing
+from langchain_hivemem.store import entries, health, indexing
 from langchain_hivemem.store.queries import parts, writes
 from tests.support.notes import keys
 
@@ -143,3 +145,33 @@ def test_a_note_is_known_again_before_its_import_is_indexed(store, monkeypatch):
     assert notes.remember_many(records) == 30
     assert notes.remember_many(records[-1:]) == notes.remember_many(records) == 0
     assert rows(store, "SELECT id FROM store_items WHERE LENGTH(terms) = 0")
+
+
+@pytest.mark.parametrize("limit", ["_FEW_ITEMS", "_FEW_BYTES"])
+def test_no_search_waits_for_much_indexing_and_a_filter_misses_nothing(
+    store, monkeypatch, caplog, limit
+):
+    notes, real, may_go = Notes(store, project="shop"), indexing.catch_up, threading.Event()
+    pinned = notes.remember("Wants tea", pinned=True)
+    monkeypatch.setattr(indexing, limit, 5)
+    monkeypatch.setattr(backlog, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(indexing, "index_new", lambda *_: None)
+    monkeypatch.setattr(indexing, "catch_up", lambda *args: may_go.wait(60) and real(*args))
+    notes.remember_many({"text": f"tea n{n}", "type": "fact"} for n in range(30))
+    assert len(store.search(("notes",), filter={"type": "fact"}, limit=99)) == 30
+    assert pinned.id in notes.context("tea")
+    assert len(notes.search("tea", limit=99)) < 31
+    assert caplog.text.count("Search by words does not cover") == 1
+    may_go.set()
+    for job in list(backlog._jobs.values()):
+        job.join()
+    monkeypatch.delattr(indexing, "catch_up")
+    assert len(notes.search("tea", limit=99)) == 31
+
+
+def test_doctor_completes_the_keyword_index(store, monkeypatch):
+    monkeypatch.setattr(indexing, "index_new", lambda *_: None)
+    store.batch(ops := many("tea"))
+    assert "not indexed yet" in str(list(health.examine(store._catalog, fix=False)))
+    assert all(finding.ok for finding in health.examine(store._catalog, fix=True))
+    assert index_of(store) == index_made_at_once(ops, monkeypatch)

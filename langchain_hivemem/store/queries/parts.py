@@ -65,6 +65,10 @@ def is_behind(tx: Transaction, scope: Scope) -> bool:
     return bool(has_leftovers) or (indexed or 0) != scope.items
 
 
+def count_indexed(tx: Transaction, scope: Scope) -> int:
+    return postings.frequencies(tx, scope, [INDEXED]).get(INDEXED, 0)
+
+
 def unindexed(tx: Transaction, where: Sql) -> list[Row]:
     """Return the id and the size of each `item` that passes `where` and is yet to be indexed."""
     return tx.all(
@@ -137,6 +141,10 @@ def retire(tx: Transaction, items: Iterable[Row]) -> None:
 
 def has_leftovers(tx: Transaction) -> bool:
     return bool(tx.one(f"SELECT 1 FROM store_parts WHERE {_IS_LEFTOVER} LIMIT 1"))
+
+
+def leftover_bytes(tx: Transaction) -> int:
+    return int(tx.value(f"SELECT SUM(LENGTH(terms)) FROM store_parts WHERE {_IS_LEFTOVER}") or 0)
 
 
 def remove_leftovers(tx: Transaction) -> bool:
