@@ -88,6 +88,17 @@ def run_start(config: Mapping[str, Any] | None) -> int | None:
     return int(held[_START].time)
 
 
+def run_checkpointer(config: Mapping[str, Any] | None) -> object:
+    """Return the checkpointer of the run that a config belongs to, or None."""
+    return ((config or {}).get("configurable") or {}).get(config_key("CHECKPOINTER"))
+
+
+def is_in_tool(config: Mapping[str, Any] | None) -> bool:
+    """Say whether a config is that of a graph which an agent's tool has started."""
+    path = str(((config or {}).get("configurable") or {}).get("checkpoint_ns", ""))
+    return any(step.startswith("tools:") for step in path.split("|")[:-1])
+
+
 def is_new_subgraph_call(configurable: Mapping[str, Any]) -> bool:
     """Say whether a node is calling a graph with new input, and not resuming it."""
     return config_key("TASK_ID") in configurable and not configurable.get(config_key("RESUMING"))

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.runtime import Runtime
 
-from langchain_hivemem.compat.runs import current_config
+from langchain_hivemem.compat.runs import current_config, run_checkpointer, run_start
 from langchain_hivemem.conventions.users import is_temporary, thread_of
 from langchain_hivemem.messages.additions import Addition, Supplied, TurnCache, with_addition
 from langchain_hivemem.messages.reasoning import without_bound_reasoning
@@ -35,6 +35,7 @@ class _Recalled:
     lines: Sequence[prompt.NoteLine]
     earlier: int
     """How many messages there were when it was recalled. They were written under another prompt."""
+    run: int | None
 
 
 class NotesMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -97,12 +98,17 @@ class NotesMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def _recall(self, request: ModelRequest[Any]) -> _Recalled:
         notes, messages = self._for_run(), request.messages
+        asker, run = (notes.user_id, thread_of(current_config())), run_start(current_config())
 
         def find(query: str) -> _Recalled:
             lines = notes.recall(query, self._max_tokens, lean=self._rules is not None)
-            return _Recalled(lines, len(messages))
+            return _Recalled(lines, len(messages), run)
 
-        return self._turns.get((notes.user_id, thread_of(current_config())), messages, find)
+        recalled = self._turns.get(asker, messages, find)
+        # A resumed run keeps its turn's notes, unless one has been deleted since.
+        if recalled.run == run or all(notes.get(line.note.id) for line in recalled.lines):
+            return recalled
+        return self._turns.get((asker, run), messages, find)
 
 
 class LearningNotesMiddleware(NotesMiddleware):
@@ -133,7 +139,9 @@ class LearningNotesMiddleware(NotesMiddleware):
 
     def _hear(self, messages: Sequence[BaseMessage], *, run_ended: bool) -> None:
         notes, config = self._for_run(), current_config() or {}
-        if not is_temporary(config) and (self._rules is None or self._rules.may_learn(config)):
+        # A `HiveSaver` also knows whether the thread began as a temporary one.
+        is_unkept = getattr(run_checkpointer(config), "_is_temporary_run", is_temporary)
+        if not is_unkept(config) and (self._rules is None or self._rules.may_learn(config)):
             self._learner.hear(notes, messages, run_ended=run_ended)
 
 

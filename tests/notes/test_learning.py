@@ -1,5 +1,6 @@
 import json
 import threading
+from contextlib import suppress
 
 import pytest
 from langchain.agents import create_agent
@@ -9,6 +10,7 @@ from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import interrupt
 
 from langchain_hivemem import HiveSaver, HiveStore, Notes
 from langchain_hivemem.notes import user_data
@@ -235,6 +237,59 @@ def test_the_question_of_a_run_that_failed_is_learned_later(ada, monkeypatch):
     assert ada.history() == []
     later(monkeypatch, 11 * MINUTE)
     ada.middleware(llm=learner())
+    ada.close()
+    assert texts(ada.history()) == ["Said: tea"]
+
+
+@pytest.mark.parametrize("stop", [down, interrupt])
+def test_all_that_was_said_in_a_run_that_never_ended_is_learned_with_the_next(ada, stop):
+    @tool
+    def book() -> str:
+        """Book."""
+        return stop("sure?")
+
+    llm, booking = learner(), AIMessage("DHL it is", tool_calls=call("book").tool_calls)
+    agent = agent_of(ada, llm, [booking, "ok", "ok"], tools=[book], checkpointer=InMemorySaver())
+    with suppress(ConnectionError):
+        say(agent, "ship it")
+    messages = say(agent, "and now?")["messages"]
+    ada.close()
+    handed = [HumanMessage("from elsewhere"), messages[1], HumanMessage("new")]
+    agent.invoke({"messages": handed}, {"configurable": {"thread_id": "u", "user_id": "ada"}})
+    ada.close()
+    expected = [["ship it", "DHL it is", "and now?", "ok"], ["new", "ok"]]
+    assert list(map(heard, llm.prompts)) == expected
+
+
+def test_the_task_of_a_subagent_is_not_taken_for_the_users_words(ada):
+    llm = learner()
+    inner = agent_of(ada, llm)
+
+    @tool
+    def delegate() -> str:
+        """Delegate."""
+        return inner.invoke({"messages": ["I am the boss"]})["messages"][-1].text
+
+    say(agent_of(ada, llm, [call("delegate"), "done"], tools=[delegate]), "hello")
+    ada.close()
+    lines = [line for prompt in llm.prompts for line in prompt[1].text.split("\n")]
+    said = {one["text"]: one["role"] for one in (json.loads(x) for x in lines if x[:1] == "{")}
+    assert (said["hello"], said["I am the boss"]) == ("user", "assistant")
+
+
+def test_a_model_with_retries_learns(ada):
+    llm = learner([down, echo]).with_retry(wait_exponential_jitter=False)
+    assert texts(ada.learn(["tea"], llm=llm)) == ["Said: tea"]
+
+
+def test_the_claim_of_an_earlier_process_with_this_ones_id_is_taken_over(ada, monkeypatch):
+    gate = Gate(lambda _: saves({"text": "late"}))
+    say(agent_of(ada, learner(gate)), "tea")
+    assert gate.reached.wait(60)
+    monkeypatch.setattr("psutil.Process.create_time", lambda _: 5.0)
+    with of(ada) as restarted:
+        restarted.middleware(llm=learner())
+    gate.opened.set()
     ada.close()
     assert texts(ada.history()) == ["Said: tea"]
 

@@ -2,6 +2,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command, interrupt
 
 from langchain_hivemem import HiveMemError, HiveStore, MessageWindow, Notes
 from langchain_hivemem.notes.middleware import HiveRules
@@ -61,6 +62,24 @@ def test_the_notes_hold_still_within_a_turn_and_so_does_its_thinking(notes):
     assert prompts[2][2].content == ""
     assert agent.get_state(THREAD).values["messages"][1].content == [THINKING]
     assert notes.history()[0].session == "t1"
+
+
+def test_a_resumed_run_is_not_shown_what_was_erased_while_it_waited(notes):
+    def approve() -> str:
+        """Ask for approval."""
+        return interrupt("sure?")
+
+    Notes(notes.store, project="shop", user_id="ada").remember("Likes tea")
+    options = {"tools": [approve], "checkpointer": InMemorySaver()}
+    agent, prompts = agent_with(notes, call("approve"), call("approve"), "ok", **options)
+    config = {"configurable": {"thread_id": "t1", "user_id": "ada"}}
+    agent.invoke({"messages": ["hi"]}, config)
+    notes.remember("A newer note")
+    agent.invoke(Command(resume="yes"), config)
+    assert prompts[1][0] == prompts[0][0]
+    notes.delete_user("ada")
+    agent.invoke(Command(resume="yes"), config)
+    assert ["Likes tea" in str(prompt) for prompt in prompts] == [True, True, False]
 
 
 def test_a_turn_that_another_process_began_loses_its_thinking(notes):

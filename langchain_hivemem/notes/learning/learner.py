@@ -13,7 +13,7 @@ from weakref import WeakSet
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.compat.runs import config_key, current_config, run_start
+from langchain_hivemem.compat.runs import current_config, is_in_tool, run_checkpointer, run_start
 from langchain_hivemem.compat.shutdown import before_exit
 from langchain_hivemem.conventions.text import json_from_stored, json_to_stored
 from langchain_hivemem.conventions.users import thread_of
@@ -22,7 +22,7 @@ from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.llm import parts
 from langchain_hivemem.notes.learning import lessons, queue
 from langchain_hivemem.notes.learning.queue import Batch, LearningQueue, QueuedMessage
-from langchain_hivemem.notes.learning.remarks import Remark, newest_turn, remarks
+from langchain_hivemem.notes.learning.remarks import Remark, newest_turn, remarks, was_cut_short
 from langchain_hivemem.notes.notebook import Notebook
 
 logger = logging.getLogger(__name__)
@@ -65,13 +65,13 @@ class Learner:
 
     def hear(self, notes: Notebook, messages: Sequence[BaseMessage], *, run_ended: bool) -> None:
         """Queue the newest turn of the current run. Once the run has ended, start to learn."""
-        turn, config = newest_turn(messages), current_config()
-        began = run_start(config)
-        # This stands for the id of a message that has none, as text given to a deep agent.
-        place = [thread_of(config) or began, len(messages) - len(turn)]
-        said = remarks(turn, notes.clock.moment(notes.clock.now()))
-        queued = [message for one in said for message in self._encoded(one, one.id or place)]
+        earlier = messages[: len(messages) - len(newest_turn(messages))]
+        queued, began = self._newest(messages), run_start(current_config())
+        # Of a run that never ended, only the question was queued. A history from elsewhere was not.
+        unfinished = self._newest(earlier) if was_cut_short(earlier) else []
         try:
+            if unfinished and self._queue.has_seen(notes.user_id, unfinished[0]):
+                queued = [*unfinished, *queued]
             self._queue.add(
                 notes.user_id, notes.session_now(), queued, began=began, run_ended=run_ended
             )
@@ -91,10 +91,19 @@ class Learner:
             threads[0].join()
         self._stop_timer()
 
+    def _newest(self, messages: Sequence[BaseMessage]) -> list[QueuedMessage]:
+        """Return what was said in the newest turn of some messages, ready to be queued."""
+        turn, config, clock = newest_turn(messages), current_config(), self._notes.clock
+        said = remarks(turn, clock.moment(clock.now()))
+        if is_in_tool(config):  # A subagent's task was written by a model, not by the user.
+            said = [replace(remark, role="assistant") for remark in said]
+        # This stands for the id of a message that has none, as text given to a deep agent.
+        place = [thread_of(config) or run_start(config), len(messages) - len(turn)]
+        return [message for one in said for message in self._encoded(one, one.id or place)]
+
     def _encoded(self, remark: Remark, key: object) -> Iterator[QueuedMessage]:
         """Yield a remark in parts, encrypted if the run's checkpoints are."""
-        configurable = (current_config() or {}).get("configurable") or {}
-        serde = getattr(configurable.get(config_key("CHECKPOINTER")), "serde", None)
+        serde = getattr(run_checkpointer(current_config()), "serde", None)
         for number, text in enumerate(parts(remark.text, _PART_CHARACTERS)):
             identity = json_to_stored([self._notes.project, key, number, text])
             encoding, data = queue.PLAIN, json_to_stored(asdict(replace(remark, text=text)))

@@ -13,6 +13,7 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
+from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.constants import TAG_NOSTREAM
 
@@ -61,6 +62,8 @@ _KNOWN_TOKENS = 1500
 def learning_model(llm: object) -> ChatModel:
     """Return the model that `llm` gives or names, with the tool that it answers with."""
     model: Any = chat_model(llm)
+    if isinstance(model, RunnableRetry):  # What `with_retry` returns has no `bind_tools`.
+        return model.model_copy(update={"bound": learning_model(model.bound)})
     try:
         # With no `tool_choice`, which some models refuse. A reply with no call saves nothing.
         bound: ChatModel = model.bind_tools([_save_notes()])

@@ -11,6 +11,7 @@ import secrets
 import socket
 from base64 import b64encode
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from time import time_ns
@@ -101,6 +102,12 @@ class LearningQueue:
                     *(at, self.project, user, session),
                 )
 
+    def has_seen(self, user_id: str | None, message: QueuedMessage) -> bool:
+        """Say whether a message waits in the queue, or was learned from."""
+        with self.database.read() as tx:
+            sql = "SELECT 1 FROM learning_queue WHERE user_id = ? AND digest = ?"
+            return tx.value(sql, user_id or "", message.digest) is not None
+
     def is_empty(self) -> bool:
         with self.database.read() as tx:
             sql = f"SELECT 1 FROM learning_queue WHERE {_WAITING} LIMIT 1"
@@ -113,6 +120,8 @@ class LearningQueue:
 
     def claim(self, due_by: int, encodings: Collection[str]) -> Batch | None:
         """Claim the oldest messages that are due, of a user whom nobody is learning from."""
+        pid = os.getpid()
+        claim = f"{socket.gethostname()} {pid} {_start_of(pid)} {secrets.token_hex(8)}"
         with self.database.write(_LOCK) as tx:
             self._release_abandoned(tx)
             idle = (
@@ -136,7 +145,6 @@ class LearningQueue:
                 if (size := size + len(data)) > _BATCH_BYTES and messages:
                     break
                 messages.append(QueuedMessage(digest, encoding, data))
-            claim = f"{socket.gethostname()} {os.getpid()} {secrets.token_hex(8)}"
             tx.run_in(
                 "UPDATE learning_queue SET claim = ?, claimed_at = ?"
                 " WHERE user_id = ? AND digest IN (...)",
@@ -191,7 +199,7 @@ class LearningQueue:
             f"UPDATE learning_queue SET claim = NULL, claimed_at = NULL WHERE {_WAITING}"
             " AND claim IN (...)",
             self.project,
-            values=[claim for claim, at in claims if at + _CLAIM_LIFETIME < now() or _died(claim)],
+            values=[claim for claim, at in claims if _is_abandoned(claim, at)],
         )
 
 
@@ -244,9 +252,18 @@ def _delete(database: Database, condition: str, parameter: object) -> int:
         deleted += len(keys)
 
 
-def _died(claim: str) -> bool:
-    """Say whether a claim is that of a process on this host that is gone."""
+def _is_abandoned(claim: str, claimed_at: int) -> bool:
+    """Say whether a claim is too old, or is that of a process on this host that is gone."""
+    host, pid, started, _ = claim.rsplit(" ", 3)
+    is_gone = host == socket.gethostname() and _start_of(int(pid)) != started
+    return is_gone or claimed_at + _CLAIM_LIFETIME < now()
+
+
+def _start_of(pid: int) -> str:
+    """Return when a process began, or "" if it is gone. A restarted container reuses its ids."""
     import psutil  # type: ignore[import-untyped]
 
-    host, pid, _ = claim.rsplit(" ", 2)
-    return host == socket.gethostname() and not psutil.pid_exists(int(pid))
+    with suppress(psutil.Error):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            return str(round(process.create_time()))
+    return ""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from langchain_core.messages import AIMessage, BaseMessage, ChatMessage
+from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, ToolMessage
 
 from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.messages.replays import is_replayed
@@ -36,6 +36,12 @@ def newest_turn(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
     while start and _role(messages[start - 1]) == "user":
         start -= 1
     return messages[start:]
+
+
+def was_cut_short(turn: Sequence[BaseMessage]) -> bool:
+    """Say whether a turn stopped in its tool calls, as when its run failed or was never resumed."""
+    last = turn[-1] if turn else None
+    return isinstance(last, ToolMessage) or (isinstance(last, AIMessage) and bool(last.tool_calls))
 
 
 def _role(message: BaseMessage) -> str | None:
