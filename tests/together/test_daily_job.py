@@ -1,4 +1,4 @@
-"""The README's first example, with a new process for each day."""
+"""The four parts, put together by hand, with a new process for each day."""
 
 import re
 from datetime import UTC, datetime, timedelta
