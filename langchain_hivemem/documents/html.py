@@ -17,6 +17,9 @@ _FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.DOTALL)
 _INLINE_TAGS = ["a", "b", "strong", "i", "em", "u", "code", "mark", "abbr", "small"]
 # Such as [1] or [note 2]. Any other raised text stays, so that 10² does not become 102.
 _FOOTNOTE_MARK = re.compile(r"\s*\^\\?\[[\w ]{1,12}\\?\]\^")
+_BREAK = re.compile(r"\s*(?:<br>\s*)+")
+# With a space in its place, 100 above 200 would be read as 100 200.
+_BREAK_IN_FIGURES = re.compile(rf"(?<=\d){_BREAK.pattern}(?=\d)")
 
 
 def read_html(html: str) -> Document:
@@ -30,7 +33,11 @@ def read_html(html: str) -> Document:
         return Document(text, title, notes=notes)
     # Once more, for cells that hold no links or emphasis.
     tables = _convert(
-        html, include_document_structure=True, strip_tags=_INLINE_TAGS, skip_images=True
+        html,
+        include_document_structure=True,
+        strip_tags=_INLINE_TAGS,
+        skip_images=True,
+        br_in_tables=True,
     ).tables
     grids = [table.grid for table in tables if table.grid.rows > 1]
     check_size(sum(grid.rows * grid.cols for grid in grids), MAX_CELLS, "cells")
@@ -54,9 +61,10 @@ def _rows(grid: Any) -> list[list[str]]:
     width = max((column + max(cell.col_span, 1) for cell, column in placed), default=0)
     check_size(grid.rows * width, MAX_CELLS, "cells")
     rows = [[""] * width for _ in range(grid.rows)]
-    headings = min((one.row for one, _ in placed if not one.is_header and one.content), default=1)
+    headings = _heading_rows(placed)
     for cell, column in placed:
         text = _FOOTNOTE_MARK.sub("", cell.content).replace("\\|", "|").strip()
+        text = _BREAK.sub(" ", _BREAK_IN_FIGURES.sub("; ", text)).strip()
         is_group = cell.row < headings - 1 and cell.col_span < width
         span = max(cell.col_span, 1) if is_group else 1
         rows[cell.row][column : column + span] = [text] * span
@@ -66,6 +74,14 @@ def _rows(grid: Any) -> list[list[str]]:
     names = zip(*(row for row in rows[:headings] if row not in titles), strict=True)
     header = [" ".join(filter(None, parts)) for parts in names]
     return [*titles, *filter(None, [header]), *rows[headings:]]
+
+
+def _heading_rows(placed: list[tuple[Any, int]]) -> int:
+    """Count the rows above the data. Below the names, a heading on the left alone is a row's."""
+    filled = [(cell, column) for cell, column in placed if cell.content]
+    end = min((cell.row for cell, _ in filled if not cell.is_header), default=1)
+    named = max((cell.row for cell, column in filled if column and cell.row < end), default=end)
+    return int(min(end, named + 1))
 
 
 def _placed(grid: Any) -> list[tuple[Any, int]]:

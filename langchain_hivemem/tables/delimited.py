@@ -17,10 +17,10 @@ import duckdb
 
 from langchain_hivemem.tables.conversion import RawColumn, write_table
 from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS, Dialect, dialect_of, lines_of
-from langchain_hivemem.tables.errors import TableError, excerpt
-from langchain_hivemem.tables.footers import RULE, TOTAL, Footer, doubt_of, find_footer, is_total
+from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.footers import RULE, Footer, find_footer
 from langchain_hivemem.tables.headers import Header, find_header
-from langchain_hivemem.tables.names import literal, quoted
+from langchain_hivemem.tables.names import literal
 from langchain_hivemem.tables.outline import Table
 from langchain_hivemem.tables.readings import PADDING
 from langchain_hivemem.tables.survey import Survey
@@ -54,8 +54,7 @@ def read_delimited(workspace: Workspace, dialect: Dialect | None = None) -> Tabl
         longest = _rewrite(workspace, dialect, header)
         rows = _rows(workspace.rewritten, Dialect(","), header, longest)
         table = _typed(workspace, rows, header, dialect)
-    doubt = footer.doubt or (_subtotal(workspace, table) if end - start > _TAIL_BYTES else None)
-    doubts = [*header.doubts, *filter(None, [doubt, footer.note])]
+    doubts = [*header.doubts, *filter(None, [footer.doubt, footer.note])]
     return replace(table, row_doubts=doubts, layout=header.title)
 
 
@@ -116,7 +115,9 @@ def _rows(file: Path, dialect: Dialect, header: Header, longest: int | None = No
     squeezed = f"regexp_replace(concat({', '.join(cells)}), {literal(_PADDING)}, '', 'g')"
     is_blank = f"({squeezed} = {literal(repeat)} OR regexp_full_match({squeezed}, '|{RULE}'))"
     # The first cell shows most rows to be data at no cost.
-    starts = "|".join([f"{_PADDING}*$", " *:?---", *filter(None, [_escaped(header.names[0][:20])])])
+    starts = "|".join(
+        [f"{_PADDING}*$", "[ :+]*[-=_]{3}", *filter(None, [_escaped(header.names[0][:20])])]
+    )
     is_suspect = f"c0 IS NULL OR regexp_matches(c0, {literal(f'^{_PADDING}*(?:{starts})')})"
     return f"(FROM {scan} WHERE CASE WHEN {is_suspect} THEN NOT {is_blank} ELSE true END)"
 
@@ -157,19 +158,3 @@ def _rewrite(workspace: Workspace, dialect: Dialect, header: Header) -> int:
         else:
             return 4 * longest
     return _rewrite(workspace, replace(dialect, quoted=False), header)
-
-
-def _subtotal(workspace: Workspace, table: Table) -> str | None:
-    """Return the doubt of a total among the rows, which the last lines alone do not show."""
-    texts = [quoted(name) for name, column in table.columns.items() if column.type == "VARCHAR"]
-    if not texts:
-        return None
-    found = workspace.connection.execute(
-        f"SELECT COLUMNS(*)::VARCHAR FROM read_parquet({path_sql(workspace.typed)}) WHERE "
-        + " OR ".join(f"regexp_full_match({name}, '{TOTAL}')" for name in texts[:2])
-        + " LIMIT 100"
-    )
-    for cells in found.fetchall():
-        if is_total([cell or "" for cell in cells]):
-            return doubt_of(f"A line that starts with {excerpt(next(filter(None, cells)))}")
-    return None

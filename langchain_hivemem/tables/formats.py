@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS, dialect_of, lines_of
 from langchain_hivemem.tables.errors import TableError
-from langchain_hivemem.tables.footers import find_footer
+from langchain_hivemem.tables.footers import RULE, find_footer
 from langchain_hivemem.tables.headers import figures, find_header, usual_width
 
 CSV, TSV = "text/csv", "text/tab-separated-values"
@@ -93,11 +93,17 @@ def _separator_if_tabular(text: str) -> str | None:
         header = find_header(dialect, lines)
     except TableError:
         return None
-    names, body = list(filter(None, header.names)), header.body
-    width = len(header.names)
+    names, width = list(filter(None, header.names)), len(header.names)
     rows = [row for row in dialect.sample(lines) if row.line > header.last_line]
-    if (end := find_footer(rows, header).line) and any(map(figures, body[:1])):
-        body = [row.cells for row in rows if row.cells and row.line < end]
+    end = find_footer(rows, header).line
+    rows = [row for row in rows if row.cells and not re.fullmatch(RULE, "".join(row.cells))]
+    if end and rows and figures(rows[0].cells):
+        rows = [row for row in rows if row.line < end]
+    body = [row.cells for row in rows]
+    # A lone cell between rows of figures is the heading of a section.
+    wide = [cells for cells in body if len(cells) > 1]
+    if len(wide) >= max(4, len(body) * 2 / 3) and set.intersection(*map(figures, wide)) - {0}:
+        body = wide
     named = all(len(name) <= 80 and len(name.split()) <= 8 for name in names)
     regular = sum(1 < len(cells) <= width for cells in body) >= 0.9 * len(body)
     # A log's lines split in two at the comma in their time: "12:00:01,250 started".

@@ -3,17 +3,18 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile, zip_longest
 
 from langchain_hivemem.tables.dialects import Dialect
 from langchain_hivemem.tables.errors import TableError, excerpt
 from langchain_hivemem.tables.names import MAX_COLUMNS, check_width
-from langchain_hivemem.tables.readings import MISSING
+from langchain_hivemem.tables.readings import MISSING, UNIT
 
 EMPTY = "it is empty, so it holds no table"
 _MAX_ROWS_ABOVE = 100
 _FIGURE = re.compile(
-    r"[-+−($¢-¥₠-⃀ ]{0,3}\d[\d.,:/ \xa0\u202f-]*(?:[eET][-+\d:.Z]+)?[)%$¢-¥₠-⃀ \xa0]{0,2}"
+    rf"[-+−( ]{{0,2}}(?:{UNIT.pattern})?[-+−( \xa0]{{0,2}}\d[\d.,:/'’ \xa0\u202f-]*"
+    rf"(?:[eET][-+\d:.Z]+)?\)?(?:{UNIT.pattern})?\)?"
 )
 _DATE = re.compile(r"\d[-/]\d|\d\.\d+\.\d{4}")
 _YEAR = re.compile(r"(?:18|19|20|21)\d\d")
@@ -64,27 +65,29 @@ def find_header(dialect: Dialect, lines: list[str]) -> Header:
     check_width(max(map(len, rows)))
     spaced = [f"{dialect.separator} " in lines[row.line - 1] for row in sample]
     position = _position(rows, spaced)
-    line, last_line, names, width = sample[position]
+    first, position, names = _headings(rows, position)
+    line, last_line = sample[first].line, sample[position].last_line
+    width = max(row.width for row in sample[first : position + 1])
     width = min(width, MAX_COLUMNS)  # A spreadsheet may save thousands of empty ones.
     if _is_prose(list(filter(None, rows)), len(names)):
         raise TableError("it is prose or markup and holds no table; search it or read it instead")
     comments = [[one.strip()] for one in lines[: dialect.skipped] if one.startswith("#")]
-    above = comments + [cells for cells in rows[:position] if cells]
+    above = comments + [cells for cells in rows[:first] if cells]
     below = rows[position + 1 :]
     body = [cells for cells in below if cells]
     doubts, title = [], None
     if above:
-        first = excerpt(next(filter(None, above[0])))
-        note = f"What is above line {line} ({first}) is not part of the table."
+        opening = excerpt(next(filter(None, above[0])))
+        note = f"What is above line {line} ({opening}) is not part of the table."
         if _is_title(above, names, body):
             title = note
         else:
             doubts.append(note)
-    if _is_data(names, body):
+    if first == position and _is_data(names, body):
         doubts.append(f"Line {line} holds data and not names, so the columns are numbered.")
         width = max(width, *map(len, [names, *body]))
         return Header([""] * width, line - 1, [names, *body], doubts)
-    if len(body) > 1 and _is_units(below[0], body[1:]):
+    if len(body) > 1 and _is_units(below[0], list(takewhile(bool, below[1:])) or body[1:]):
         units = excerpt(" ".join(filter(None, below[0])))
         doubts.append(f"Line {last_line + 1} holds units ({units}) and is left out.")
         last_line, body = sample[position + 1].last_line, body[1:]
@@ -149,6 +152,60 @@ def _position_in_one_column(rows: list[list[str]], filled: list[int]) -> int:
     return first
 
 
+def _headings(rows: list[list[str]], position: int) -> tuple[int, int, list[str]]:
+    """Return the first and the last row of the header around a position, and its names.
+
+    Rows are joined where one does not tell the columns apart, as `Sales` above `2023` and `2024`.
+    """
+    first = last = position
+    names = rows[position]
+    while len(body := list(filter(None, rows[last + 2 : last + 12]))) > 1:
+        if not _is_lower_heading(names, rows[last + 1], body):
+            break
+        last += 1
+        names = _joined(names, rows[last])
+    while first and _has_repeats(names) and 1 < len(rows[first - 1]) <= len(names):
+        if figures(names) and _is_data(names, rows[last + 1 :]):
+            break
+        first -= 1
+        names = _joined(rows[first], names)
+    return first, last, names
+
+
+def _is_lower_heading(upper: list[str], lower: list[str], body: list[list[str]]) -> bool:
+    """Say whether a row of names or years, with no label of its own, stands above the figures."""
+    if len(lower) < 2 or (lower[0] and upper[0] not in ("", lower[0])) or lower == upper:
+        return False
+    numeric = set().union(*map(figures, body))
+    own = {at for at, cell in enumerate(lower) if cell and at}
+    if not own & numeric or not all(row[0] for row in body) or _is_data(upper, body):
+        return False
+    for at in own & numeric:
+        below = [row[at] for row in body if row[at:]]
+        if _YEAR.fullmatch(lower[at]):
+            if any(map(_YEAR.fullmatch, below)):
+                return False
+        elif at not in _names_in(lower) or _names_in(below):
+            return False
+    is_grouped = _has_repeats(upper) or not all(upper[1:]) or len(upper) < len(lower)
+    return is_grouped or (bool(figures(lower)) and lower[0] in ("", upper[0]))
+
+
+def _has_repeats(names: list[str]) -> bool:
+    filled = list(filter(None, names))
+    return len(set(filled)) < len(filled)
+
+
+def _joined(upper: list[str], lower: list[str]) -> list[str]:
+    """Join two rows of headings. A merged heading is written once, above its first column."""
+    names, group = [], ""
+    for position, (above, below) in enumerate(zip_longest(upper, lower, fillvalue="")):
+        above = above or (group if below else "")
+        names.append(" ".join(dict.fromkeys(filter(None, [above, below]))))
+        group = above if below and position else ""
+    return names
+
+
 def _names_in(cells: list[str]) -> set[int]:
     """Return the positions of the cells that could name a column of figures."""
     return {
@@ -198,6 +255,12 @@ def _is_data(first: list[str], body: list[list[str]]) -> bool:
 
 
 def _is_units(cells: list[str], body: list[list[str]]) -> bool:
+    """Say whether a row holds the columns' units, or their numbers: (1), (2) and so on."""
+    written = list(filter(None, cells))
+    if len(written) > 1 and written == [f"({n})" for n in range(1, len(written) + 1)]:
+        return True
+    if len(cells) > 2 and cells == [str(n) for n in range(1, len(cells) + 1)]:
+        return all(0 in labels(row) for row in body)
     filled, numeric = labels(cells), set().union(*map(figures, body[:5]))
     if figures(cells) or not filled & numeric:
         return False
@@ -206,5 +269,6 @@ def _is_units(cells: list[str], body: list[list[str]]) -> bool:
         map(_UNIT.fullmatch, units)
     ):
         return True
-    short = all(len(cells[at]) <= 6 and not MISSING.fullmatch(cells[at]) for at in filled)
+    longest = 6 if cells[0] or not all(row[0] for row in body) else 30
+    short = all(len(cells[at]) <= longest and not MISSING.fullmatch(cells[at]) for at in filled)
     return short and filled <= numeric and not any(filled & labels(row) for row in body)

@@ -18,6 +18,7 @@ from langchain_hivemem.tables.errors import TableError, excerpt, refusal
 from langchain_hivemem.tables.names import check_width, distinct_names, sql_name
 from langchain_hivemem.tables.outline import Column, Outline, Parsed, Table
 from langchain_hivemem.tables.records import read_records
+from langchain_hivemem.tables.suspects import with_suspects
 from langchain_hivemem.tables.workspace import Workspace, cut, mapped, path_sql
 
 _MAX_TABLES = 200
@@ -56,8 +57,9 @@ def _read_text(workspace: Workspace) -> Table:
             text, tail = text[fence.end() :], data[-1000:]
             end -= len(tail) - len(tail.rstrip().removesuffix(b"```"))
     cut(workspace.source, len(head[: len(head) - len(text)].encode()), end)
-    is_json = formats.starts_as_json(formats.unwrapped(head))
-    return read_records(workspace) if is_json else read_delimited(workspace)
+    if not formats.starts_as_json(formats.unwrapped(head)):
+        return with_suspects(workspace, read_delimited(workspace))
+    return with_suspects(workspace, read_records(workspace))
 
 
 def _read_sheets(workspace: Workspace, sheets: Iterable[Sheet]) -> Parsed:
@@ -75,7 +77,7 @@ def _read_sheets(workspace: Workspace, sheets: Iterable[Sheet]) -> Parsed:
             continue
         workspace.source.write_bytes(text.encode(errors="replace"))
         try:
-            table = read_delimited(workspace, Dialect(","))
+            table = with_suspects(workspace, read_delimited(workspace, Dialect(",")))
         except TableError as error:
             if sheet.name:
                 notes.append(f"The sheet {excerpt(sheet.name)} is left out: {error}.")

@@ -16,11 +16,12 @@ PADDING = " \t\r\n\xa0\u202f\ufeff\0\x1a"
 # Unicode's currency signs, then those that are written in letters.
 UNIT = re.compile(
     "(?:US|AU|CA|NZ|HK|MX|NT|[ACRS])?\\$|[%¢-¥֏؋৲৳૱௹฿៛₠-⃀﷼﹩＄￠￡￥￦円元원]"
-    r"|zł|Kč|Ft|lei|kr\.?|Rs\.?|Rp|RM|руб\.?|грн|лв\.?"
+    r"|zł|Kč|Ft|lei|kr\.?|Rs\.?|Rp\.?|RM|руб\.?|грн|лв\.?|S?Fr\.|TL|KSh"
     "|USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|NZD|INR|BRL|MXN|SEK|NOK|DKK|PLN|CZK|HUF|ZAR|KRW|SGD|HKD"
+    "|AED|ILS|TRY|RUB|UAH|THB|IDR|MYR|VND|TWD|PKR|NGN|KES|EGP|ARS|CLP"
 )
 MISSING = re.compile(
-    r"(?i)|n/?a|nan|nat|null|none|nil|\\N|[-–—?.]|--|#(?:n/a|div/0!|value!|ref!|num!|name\?|null!)"
+    r"(?i)|n/?a|nan|nat|null|none|nil|\\N|[-–—?.:…]|--|\.\.\.?|#(?:n/a|div/0!|value!|ref!|num!|name\?|null!)"
     r"|[$£¥€] *-|- *€"  # A spreadsheet's accounting format shows nothing this way.
 )
 _CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
@@ -46,6 +47,7 @@ _TYPESET, _KEYED = (
 )
 _AS_KEYED = str.maketrans(_TYPESET, _KEYED)
 _ACCOUNTED = re.compile(r"\((.+)\)|(.+)-")
+_NO_CENTS = "[.,]--?"  # As in 12,- and 12.-
 _SPACED_SIGN = re.compile(r"^([-+]) +")
 # Not the calendar module's names, which follow the locale.
 _MONTH_NAMES = (
@@ -100,7 +102,8 @@ def _numbers(decimal: str, groups: str) -> Reading:
     def to_sql(cell: str) -> str:
         keyed = f"translate({cell}, {literal(_TYPESET)}, {literal(_KEYED)})"
         keyed = f"CASE WHEN strlen({cell}) = length({cell}) THEN {cell} ELSE {keyed} END"
-        bare = f"regexp_replace({keyed}, {literal(f'{UNIT.pattern}|[{groups}+)]')}, '', 'g')"
+        marks = literal(f"{UNIT.pattern}|{_NO_CENTS}|[{groups}+)]")
+        bare = f"regexp_replace({keyed}, {marks}, '', 'g')"
         return rf"replace(regexp_replace({bare}, '^\((.*)|^(.*)-$', '-\1\2'), ',', '.')"
 
     return Reading(type_of, to_sql)
@@ -112,6 +115,7 @@ def _without_unit(cell: str) -> str:
     if after and any(map(str.isdigit, before)) and any(map(str.isdigit, after[0])):
         return cell
     cell = (before.removeprefix("+") + after[0] if after else before).strip(" ")
+    cell = re.sub(rf"(?<=\d){_NO_CENTS}$", "", cell)
     if negative := _ACCOUNTED.fullmatch(cell):
         return "-" + (negative[1] or negative[2]).strip(" ")
     return _SPACED_SIGN.sub(r"\1", cell)
@@ -168,12 +172,16 @@ DATES = (
 def to_number_macro() -> str:
     """Return the SQL that defines `to_number`, which notes advise for numbers in a text column.
 
-    It gives NULL for a cell whose other mark does not group thousands, as in `2,5` or `1.2.3`.
+    It gives NULL for a cell whose other mark does not group thousands, as in `2,5` or `1.2.3`,
+    and for one with two numbers in it.
     """
 
     def number(reading: Reading, groups: str) -> str:
-        misgrouped = literal(rf"\d[{groups}](?:\d|\d{{4,}})(?:\D|$)|\d[{groups}]\d\d(?:[^\d,]|$)")
-        return f"CASE WHEN NOT regexp_matches(cell, {misgrouped}) THEN {reading.to_sql('cell')} END"
+        misfit = literal(
+            rf"\d[{groups}](?:\d|\d{{4,}})(?:\D|$)|\d[{groups}]\d\d(?:[^\d,]|$)"
+            rf"|\d *(?:[+)]|{_NO_CENTS}|{UNIT.pattern}) *\d"
+        )
+        return f"CASE WHEN NOT regexp_matches(cell, {misfit}) THEN {reading.to_sql('cell')} END"
 
     text = f"CASE mark WHEN '.' THEN {number(POINT, ', ')} WHEN ',' THEN {number(COMMA, '. ')} END"
     return f"CREATE MACRO to_number(cell, mark := '.') AS TRY_CAST({text} AS DECIMAL(38,10))"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,13 @@ from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.tables.conversion import RawColumn, write_table
 from langchain_hivemem.tables.errors import TableError, excerpt
 from langchain_hivemem.tables.formats import has_json_lines
-from langchain_hivemem.tables.names import MAX_COLUMNS, check_width
+from langchain_hivemem.tables.headers import figures
+from langchain_hivemem.tables.names import MAX_COLUMNS, check_width, distinct_names
 from langchain_hivemem.tables.nesting import NestedSurvey, Number, members, see_objects
 from langchain_hivemem.tables.outline import Table
 from langchain_hivemem.tables.workspace import PIECE, Workspace, mapped, path_sql
 
-_MAX_DEPTH = 3
+_MAX_DEPTH = 6
 _MAX_WRAPPER_ITEMS = 4
 _SAMPLE_BYTES = 300_000
 _SAMPLE_ROWS = 500
@@ -29,10 +30,15 @@ _BESIDE_CHARACTERS = 300
 _ONE_ROW = "The whole object is one row; unnest(column) turns a list in it into rows."
 _TOO_DEEP = "It is nested too deeply"
 _PAGING = re.compile(r"more|next|cursor|page|total|count|offset|token|trunc|incomplete", re.I)
+# What APIs call their rows, and the lists beside the rows, which may be the longer ones.
+_ROWS = re.compile(r"(?:^|\.)(?:data|items|results?|records|rows|values?|edges|hits|features)$")
+_ASIDE = re.compile(r"(?:^|\.)_?(?:links|included|includes|errors|warnings|facets|meta)(?:\.|$)")
+_COLUMNS = re.compile(r"columns|cols|fields|headers?|column_?(?:names|headers)", re.IGNORECASE)
 _DECODER = json.JSONDecoder(strict=False)
 _AS_WRITTEN = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=Number)
 _SPACE = re.compile(r"(?:\s|\xef\xbb\xbf|//[^\r\n]*)*+", re.ASCII)
 _LIST_OF_OBJECTS = re.compile(r"\[(?:\s|null\s*,)*+\{")
+_LIST_OF_LISTS = re.compile(r"\[\s*\[\s*[^\s\[\]{]")
 # A list with up to eight levels in it. This passes over one much faster than a decoder does.
 _TOKEN = r'[^"\[\]{}]++|"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _LIST = re.compile(rf"[\[{{](?:{_TOKEN}|" * 8 + "(?!)" + r")*+[\]}]" * 8)
@@ -99,6 +105,9 @@ class _Wrapper:
 
     lists: list[tuple[str, range]] = field(default_factory=list)
     scalars: dict[str, Any] = field(default_factory=dict)
+    grids: list[tuple[str, int]] = field(default_factory=list)
+    """Where each list starts whose rows are lists too."""
+    columns: Any = None
 
     def scan(self, cursor: _Cursor, path: tuple[str, ...] = ()) -> None:
         opener, start = cursor.peek(), cursor.position
@@ -109,8 +118,21 @@ class _Wrapper:
             cursor.skip()
             if _LIST_OF_OBJECTS.match(cursor.text, start):
                 self.lists.append((".".join(path), range(start, cursor.position)))
+            elif _LIST_OF_LISTS.match(cursor.text, start) and _ROWS.search(".".join(path)):
+                self.grids.append((".".join(path), start))
+            if self.columns is None and path and _COLUMNS.fullmatch(path[-1]):
+                self.columns = _Cursor(cursor.text, start).value()
         else:
             self.scalars[".".join(path)] = cursor.value()
+
+    def rows(self) -> tuple[str, range] | None:
+        """Return the list that holds the rows: the one that is named so, or by far the longest."""
+        lists = sorted(self.lists, key=lambda found: -len(found[1]))
+        main = [found for found in lists if not _ASIDE.search(found[0])]
+        if len(main) == 1 and _ROWS.search(main[0][0]):
+            return main[0]
+        is_longest = lists and len(lists[0][1]) >= 5 * sum(len(span) for _, span in lists[1:])
+        return lists[0] if is_longest else None
 
     def beside(self) -> str | None:
         shown: list[str] = []
@@ -130,6 +152,8 @@ def read_records(workspace: Workspace) -> Table:
     if has_json_lines(start):
         return _read(workspace, workspace.source, "newline_delimited", _lines)
     if _Cursor(start).peek() == "[" and not _may_wrap(start):
+        if grid := _read_grid(workspace, _Cursor(start), None):
+            return grid
         return _read(workspace, workspace.source, "array", _top_level_rows)
     wrapper, cursor = _Wrapper(), _cursor(workspace)
     is_object = cursor.peek() == "{"
@@ -139,16 +163,20 @@ def read_records(workspace: Workspace) -> Table:
         for _ in islice(cursor.entries(), _MAX_WRAPPER_ITEMS + 1):
             wrapper.scan(cursor)
     is_whole = not cursor.peek()
+    if is_whole and len(wrapper.grids) == 1:
+        path, cursor.position = wrapper.grids[0]
+        if grid := _read_grid(workspace, cursor, wrapper.columns):
+            return replace(grid, beside=wrapper.beside(), layout=_rows_note(path))
     del cursor  # It holds a copy of the content.
-    lists = sorted(wrapper.lists, key=lambda found: -len(found[1]))
-    if is_whole and lists and len(lists[0][1]) >= 5 * sum(len(other) for _, other in lists[1:]):
-        path, span = lists[0]
+    if is_whole and (found := wrapper.rows()):
+        path, span = found
         with mapped(workspace.source) as data, workspace.rewritten.open("wb") as target:
             target.writelines(data[at : min(at + PIECE, span.stop)] for at in span[::PIECE])
         table = _read(workspace, workspace.rewritten, "array", _items, span.start)
-        note = f"The rows are the items of {excerpt(path) if path else 'the inner list'}."
-        table = replace(table, beside=wrapper.beside())
-        return replace(table, row_doubts=[note]) if lists[1:] else replace(table, layout=note)
+        table, note = replace(table, beside=wrapper.beside()), _rows_note(path)
+        return (
+            replace(table, row_doubts=[note]) if wrapper.lists[1:] else replace(table, layout=note)
+        )
     if not is_whole or not is_object:
         return _read_rewritten(workspace, _top_level_rows)
     if _is_keyed(start):
@@ -157,6 +185,38 @@ def read_records(workspace: Workspace) -> Table:
     table = _read_rewritten(workspace, _lines)
     has_list = any("[]" in column.type for column in table.columns.values())
     return replace(table, is_one_object=True, row_doubts=[_ONE_ROW] * has_list)
+
+
+def _rows_note(path: str) -> str:
+    return f"The rows are the items of {excerpt(path) if path else 'the inner list'}."
+
+
+def _read_grid(workspace: Workspace, cursor: _Cursor, columns: Any) -> Table | None:
+    """Read a list of lists if `columns` names their cells, or else its first row does."""
+    position, top = cursor.position, []
+    with suppress(TableError):  # The sample may end inside a value.
+        if cursor.peek() and _LIST_OF_LISTS.match(cursor.text, cursor.position):
+            top.extend(islice(_items(cursor), 2))
+    if not top or not all(isinstance(row, list) for row in top):
+        return None
+    if isinstance(columns, list):
+        names = [one.get("name") if isinstance(one, dict) else one for one in columns]
+        skipped = 0
+    else:
+        names, skipped = top[0], 1
+    if not all(isinstance(name, str) for name in names) or len(names) < len(top[-1]):
+        return None
+    if skipped and (figures(names) or not figures(list(map(str, top[-1])))):
+        return None
+    keys = distinct_names(names)
+
+    def rows(cursor: _Cursor) -> Iterator[Any]:
+        for number, row in enumerate(islice(_items(cursor), skipped, None), 1):
+            if not isinstance(row, list) or len(row) > len(keys):
+                raise TableError(f"row {number:,} is not a list of at most {len(keys)} cells")
+            yield dict(zip_longest(keys, row))
+
+    return _read_rewritten(workspace, rows, position)
 
 
 def _cursor(workspace: Workspace, position: int = 0) -> _Cursor:

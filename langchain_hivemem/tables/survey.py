@@ -78,6 +78,7 @@ class Survey:
         self._missing: str | None = None
         self._misfit: str | None = None
         self._padded: str | None = None
+        self._annotated: str | None = None  # A figure with more beside it, such as `110 p`.
 
     def see(self, written: Iterable[str | None]) -> None:
         raw = {cell for cell in written if cell is not None}
@@ -172,6 +173,8 @@ class Survey:
     def _see_numbers(self, cells: list[str]) -> None:
         for cell in cells:
             if not (marks := {mark for mark in (POINT, COMMA) if mark.type_of(cell)}):
+                if any(map(str.isdigit, cell)):
+                    self._annotated = self._annotated or cell
                 continue
             self._has_numbers = True
             self._marks &= marks
@@ -250,6 +253,11 @@ class Survey:
         if len(self._marks) == 2 and self._disputed:
             return _EITHER_MARK.format(name)
         call = f"to_number({name})" if POINT in self._marks else f"to_number({name}, ',')"
+        if self._annotated:
+            return (
+                f"{call} gives NULL for {excerpt(self._annotated)} too, so first remove what is "
+                "beside such a figure with regexp_replace()"
+            )
         return f"{call} gives its numbers, and NULL for the rest"
 
     def _widest(self, reading: Reading) -> str:

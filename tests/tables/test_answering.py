@@ -99,6 +99,7 @@ def test_to_number_gives_null_for_what_it_would_misread():
     query = "SELECT to_number(text) FROM lines"
 
     assert rows(query, "2,5\n1,23\n12 kg\n1,00,000\n") == [(None,), (None,), (None,), (100_000,)]
+    assert rows(query, "1+2\n$1 $200\n3.-\n(3)\n") == [(None,), (None,), (3,), (-3,)]
 
 
 def test_a_number_too_long_for_parquet_keeps_every_digit():
