@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+
 
 @dataclass(frozen=True)
 class Decoded:
@@ -41,7 +43,7 @@ def printable(text: str) -> str:
 
 
 def json_to_stored(value: object) -> bytes:
-    return to_stored(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+    return to_stored(_COMPACT.encode(value))
 
 
 def json_from_stored(data: bytes) -> Any:

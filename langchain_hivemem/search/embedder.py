@@ -1,6 +1,7 @@
 """Making the vectors of items and queries, and never mixing those of two models."""
 
 import asyncio
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +13,7 @@ from langchain_core.embeddings import Embeddings
 from langgraph.store.base.embed import EmbeddingsLambda
 from numpy.typing import NDArray
 
+from langchain_hivemem.compat.runs import current_config, run_start
 from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
@@ -34,6 +36,8 @@ _UNRELATED = (
 )
 _SAME_MODEL_COSINE = 0.98  # One quantized model differs a little from one processor to another.
 
+_recent: deque[tuple[object, Vectors]] = deque(maxlen=64)
+
 
 class Embedder:
     def __init__(self, database: Database, embeddings: Embeddings, corpus: Corpus) -> None:
@@ -43,7 +47,14 @@ class Embedder:
         self._models: dict[int, EmbeddingModel] = {}
 
     def query(self, text: str) -> tuple[EmbeddingModel, Vectors]:
-        [vector] = unit_vectors([self._call("embed_query", text)], 1)
+        """Embed a query. A run that searches notes and conversations for it asks the model once."""
+        run = run_start(current_config())
+        key = (run, id(self._embeddings), hash(text))
+        vector = next((known for each, known in _recent.copy() if each == key), None)
+        if vector is None:
+            [vector] = unit_vectors([self._call("embed_query", text)], 1)
+            if run is not None:
+                _recent.append((key, vector))
         return self._model(len(vector)), vector
 
     @cached_property

@@ -1,11 +1,14 @@
+import re
 import threading
 
 import pytest
+from langchain.agents import create_agent
 
-from langchain_hivemem import HiveStore, Notes
+from langchain_hivemem import Hive, HiveStore, Notes
 from langchain_hivemem.search import backlog, outage
 from langchain_hivemem.store.store import catalog_of
 from tests.support.embeddings import WordEmbeddings
+from tests.support.models import ScriptedModel
 from tests.support.notes import texts
 
 
@@ -107,3 +110,17 @@ def test_a_slow_failure_is_not_tried_again_at_once(monkeypatch):
         now[0] = moment
         assert attempts.attempt(time_out) is None
     assert calls == [0, 110]
+
+
+def test_a_run_embeds_its_question_once_for_notes_and_conversations(folder, words, monkeypatch):
+    asked, real = [], words.embed_query
+    monkeypatch.setattr(words, "embed_query", lambda text: asked.append(text) or real(text))
+    with HiveStore(folder, index={"embed": words}) as store, Hive(notes=Notes(store)) as hive:
+        hive.notes.remember("Likes tea")
+        model = ScriptedModel(script=lambda _: "ok")
+        agent = create_agent(model, middleware=hive.middleware(), checkpointer=hive.saver)
+        for thread, text in enumerate(["I like green tea", "which tea"]):
+            ids = {"thread_id": str(thread), "user_id": "ada"}
+            agent.invoke({"messages": [text]}, {"configurable": ids})
+    assert {"Likes tea", "green tea"} <= set(re.findall("\\w+ tea", str(model.prompts[-1])))
+    assert asked.count("which tea") - words.documents.count("which tea") == 1

@@ -15,12 +15,12 @@ from langchain_hivemem.store.queries import parts
 
 _MAX_LOCKS = 16
 _LARGE_ITEM_BYTES = 1_000_000
-_NO_TERMS = Terms({}, 0)
 
 
 @dataclass(frozen=True)
 class EncodedItem:
     item: NewItem
+    key: bytes
     value: bytes
     texts: bytes | None
     terms: Terms | None
@@ -36,7 +36,9 @@ def encode(entries: Iterable[NewItem]) -> list[EncodedItem]:
             terms = terms_of(entry.value, entry.texts)
             room -= len(terms.repeats)
         texts = json_to_stored(entry.texts) if entry.texts else None
-        encoded.append(EncodedItem(entry, value, texts, terms if room >= 0 else None))
+        encoded.append(
+            EncodedItem(entry, to_stored(entry.key), value, texts, terms if room >= 0 else None)
+        )
     return encoded
 
 
@@ -55,28 +57,30 @@ def write(
 
     Return the new ids, and whether postings of the old items are left to be removed.
     """
-    addresses = [(each.item.namespace, each.item.key) for each in encoded]
     keys: defaultdict[Namespace, set[bytes]] = defaultdict(set)
-    for namespace, key in [*addresses, *deleted]:
+    for each in encoded:
+        keys[each.item.namespace].add(each.key)
+    written = set(keys)
+    for namespace, key in deleted:
         keys[namespace].add(to_stored(key))
     spaces = _namespaces(tx, keys)
     old = _existing(tx, [(*spaces[namespace], keys[namespace]) for namespace in spaces])
     has_leftovers = delete(tx, [row[0] for row in old])
-    created = {row[1:3]: row[3] for row in old if row[4] is None or row[4] > now}
-    space_ids = _namespace_ids(tx, {address[0] for address in addresses}, None if old else spaces)
+    names = {row[0]: namespace for namespace, row in spaces.items()}
+    created = {(names[row[1]], row[2]): row[3] for row in old if row[4] is None or row[4] > now}
+    space_ids = _namespace_ids(tx, written, None if old else spaces)
     # From here on a server's writers take turns, so the rest travels with the commit.
     ids = next_ids(tx, "items", len(encoded))
     items, rows = [], []
     for item_id, each in zip(ids, encoded, strict=True):
-        item, terms = each.item, each.terms or _NO_TERMS
-        space, name = space_ids[item.namespace], to_stored(item.key)
-        before = spaces[item.namespace][0] if item.namespace in spaces else None
-        start = _given(item.created_at, created.get((before, name), now))
+        item, space, length, listed = each.item, space_ids[each.item.namespace], 0, b""
+        start = _given(item.created_at, created.get((item.namespace, each.key), now))
         end = None if item.ttl is None else now + item.ttl
         times = (start, _given(item.updated_at, now), item.ttl, item.expires_at or end)
-        content = (each.value, each.texts, parts.listed(terms.repeats))
-        items.append((item_id, space, name, *times, terms.length, *content))
-        rows += [(space, t, start, item_id, n, terms.length) for t, n in terms.repeats.items()]
+        if terms := each.terms:
+            length, listed = terms.length, parts.listed(terms.repeats)
+            rows += [(space, term, start, item_id, n, length) for term, n in terms.repeats.items()]
+        items.append((item_id, space, each.key, *times, length, each.value, each.texts, listed))
     tx.load("store_items", items)
     postings.add(tx, STORE, [(item[1], item[7]) for item in items], rows)
     return ids, has_leftovers
