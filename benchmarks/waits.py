@@ -1,0 +1,225 @@
+"""Waits: the longest that a small call takes beside each heavy operation, on each database.
+
+    python -m benchmarks.waits [--percent 100] [--only SQLite]
+
+The operations run one after another on one location, which grows past 500 MB. Meanwhile another
+process writes to each of the four parts in turn, with a pause of 20 ms after each call, and reads
+from each in the same way. A thread of the busy process does the same. Their notes are in the
+project that the import goes to. Every commit reaches the disk, and nothing is embedded.
+
+`--percent` scales every size.
+"""
+
+import argparse
+import os
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import count, cycle
+from multiprocessing import get_context
+from unittest import mock
+
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.base import empty_checkpoint
+from langgraph.checkpoint.memory import InMemorySaver
+
+from benchmarks.measure import new_folder, report, seconds
+from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, HiveStore, Notes, TaskMemory
+from langchain_hivemem.database import survey
+from tests.checkpoints.graphs import on
+from tests.checkpoints.search.chats import write
+from tests.support.processes import hivemem
+from tests.support.servers import Postgres
+
+SPAWN = get_context("spawn")
+PAUSE = 0.02
+CHANCE = random.Random(0)
+WORDS = [CHANCE.randbytes(4).hex() for _ in range(20_000)]
+
+
+@contextmanager
+def opened(location, **options):
+    with HiveStore(location, index=False) as store:
+        notes = Notes(store, project="bench", author="Ada")
+        with Hive(notes=notes, **options) as hive:
+            yield hive
+
+
+def small_calls(hive, history, name):
+    """Return a write and a read for each part."""
+    numbers, note = count(), hive.notes.remember(f"{name} was here")
+    handle = hive.task_memory.put(b"\0")
+
+    def save_step():
+        config = on(f"{name} {next(numbers)}", checkpoint_ns="")
+        hive.saver.put(config, empty_checkpoint(), {"source": "input", "step": -1}, {})
+
+    writes = [
+        save_step,
+        lambda: history.add_user_message("Hello"),
+        lambda: hive.notes.remember(f"Small note {next(numbers)} of {name}"),
+        lambda: hive.task_memory.put(b"\0"),
+    ]
+    reads = [
+        lambda: hive.saver.get_tuple(on(f"{name} 0")),
+        lambda: history.messages,
+        lambda: hive.notes.get(note.id),
+        lambda: hive.task_memory.load(handle),
+    ]
+    return writes, reads
+
+
+def stand_by(location, name, pipe):
+    """Make small calls. When asked, answer with the longest write and read since the last time."""
+
+    def longest(calls, asked):
+        turns = cycle(calls)
+        worst = seconds(next(turns))
+        while not asked.wait(PAUSE):
+            worst = max(worst, seconds(next(turns)))
+        return worst
+
+    with (
+        pipe,
+        opened(location) as hive,
+        HiveChatMessageHistory(name, location, capacity=4) as history,
+        ThreadPoolExecutor(2) as threads,
+    ):
+        kinds = small_calls(hive, history, name)
+        for call in (call for calls in kinds for call in calls):
+            call()
+        pipe.send("ready")
+        while pipe.recv() == "begin":
+            asked = threading.Event()
+            results = [threads.submit(longest, calls, asked) for calls in kinds]
+            pipe.recv()
+            asked.set()
+            pipe.send([result.result() for result in results])
+
+
+@contextmanager
+def bystanders(location):
+    """Yield a function that runs an action, and returns its time and the bystanders' longest."""
+    pipes, workers = [], []
+    for kind in (SPAWN.Process, threading.Thread):
+        ours, theirs = SPAWN.Pipe()
+        workers.append(kind(target=stand_by, args=(location, kind.__name__, theirs), daemon=True))
+        workers[-1].start()
+        if kind is SPAWN.Process:
+            theirs.close()  # If it fails, the wait for its answer ends.
+        ours.recv()
+        pipes.append(ours)
+
+    def tell(word):
+        for pipe in pipes:
+            pipe.send(word)
+
+    def beside(action):
+        tell("begin")
+        try:
+            taken = seconds(action)
+        finally:
+            tell("report")
+            longest = [figure for pipe in pipes for figure in pipe.recv()]
+        return [taken, *longest]
+
+    try:
+        yield beside
+    finally:
+        tell("stop")
+        for worker in workers:
+            worker.join()
+
+
+def sentence():
+    return " ".join(CHANCE.choices(WORDS, k=12))
+
+
+def messages(number):
+    kinds = zip(range(number), cycle([HumanMessage, AIMessage]))
+    return [kind(sentence(), id=str(place)) for place, kind in kinds]
+
+
+def migrate(source, target):
+    with mock.patch.dict(
+        os.environ, HIVEMEM_LOCATION=str(target), HIVEMEM_EMBEDDING_PROVIDER="none"
+    ):
+        done = hivemem("migrate", source)
+    assert done.returncode == 0, done.stderr
+
+
+def operations(hive, location, scaled):
+    """Yield each operation's name and action. What lies between two is not measured."""
+    store, saver, memory = hive.store, hive.saver, hive.task_memory
+    yield "Nothing", partial(time.sleep, 1)
+
+    text = CHANCE.randbytes(scaled(4_000_000)).hex(" ", 4)
+    put = partial(store.put, ("large",), "k", {"text": text})
+    yield f"Put a store value of {len(text) / 1e6:.0f} MB of distinct words", put
+    yield "Delete it", partial(store.delete, ("large",), "k")
+    records = [{"text": f"Parcel {n} left on day {n % 365}"} for n in range(scaled(100_000))]
+    yield f"Import {len(records):,} notes", partial(hive.notes.remember_many, records)
+
+    said = messages(scaled(100_000))
+    with HiveChatMessageHistory("long", location) as history:
+        yield f"Add {len(said):,} messages to a history", partial(history.add_messages, said)
+        yield "Clear it", history.clear
+
+    said, source = said[: scaled(20_000)], InMemorySaver()
+    write(source, "long", *said, user_id="u1")
+    yield f"Import a thread of {len(said):,} messages", partial(saver.import_from, source)
+    yield "Copy it", partial(saver.copy_thread, "long", "copy")
+    yield "The first search of it", partial(saver.search, WORDS[0], thread_id="long")
+    yield "Delete it, with its index", partial(saver.delete_thread, "long")
+
+    data, long_ago = CHANCE.randbytes(scaled(250_000_000)), datetime.now(UTC) - timedelta(days=99)
+    with TaskMemory(location, embeddings=False, clock=lambda: long_ago) as earlier:
+        yield f"Put an artifact of {len(data) / 1e6:.0f} MB", partial(earlier.put, data)
+    with TaskMemory(other := new_folder(), embeddings=False) as elsewhere:
+        elsewhere.put(data)
+    yield "Migrate a location that holds another", partial(migrate, other, location)
+
+    with HiveChatMessageHistory("short", location) as history:
+        history.add_user_message("Hello")
+        size = survey(location).size / 1e6
+        yield f"Clear a history of one message, in {size:.0f} MB", history.clear
+    yield "Erase an unknown user", partial(hive.delete_user, "nobody")
+    memory.put(b"\0", user_id="u1")
+    yield "Export a user", partial(hive.export_user, "u1", new_folder() / "u1.zip")
+    yield "Erase that user", partial(hive.delete_user, "u1")
+
+    threads = scaled(2000)
+    with HiveSaver(location, clock=lambda: long_ago) as earlier:
+        write(earlier, "old", *said[:10])
+        for number in range(1, threads):
+            earlier.copy_thread("old", f"old {number}")
+    yield f"The first search of {threads:,} short threads", partial(saver.search, WORDS[0])
+    yield "Expire them, and the first artifact", partial(hive.expire, timedelta(days=30))
+
+
+def waits(location, percent):
+    with opened(location) as hive, bystanders(location) as beside:
+        for name, action in operations(hive, location, lambda size: size * percent // 100):
+            yield [name, *(f"{figure:.2f}" for figure in beside(action))]
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--percent", type=int, default=100)
+    parser.add_argument("--only", choices=["SQLite", "PostgreSQL"])
+    options = parser.parse_args()
+    headings = ["Operation", "Takes", "Write, another process", "Read", "Write, a thread", "Read"]
+    with Postgres(durable=True) as server:
+        for name, new in {"SQLite": new_folder, "PostgreSQL": server.create_database}.items():
+            if options.only in (None, name):
+                report(
+                    f"Longest waits on {name}, in seconds", headings, waits(new(), options.percent)
+                )
+
+
+if __name__ == "__main__":
+    main()
