@@ -19,6 +19,7 @@ from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 from langchain_core.runnables.config import run_in_executor
+from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.types import Command
 
@@ -38,6 +39,7 @@ Result = ModelResponse[Any] | ExtendedModelResponse[Any]
 _CUT = "hivemem_window"
 _REPORT = "hivemem"
 _MOST_CACHE_POINTS = 4
+_MOST_SCHEMAS = 256
 
 
 class WindowState(AgentState[Any]):
@@ -72,6 +74,7 @@ class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
     def __init__(self, options: WindowOptions, recent: RecentCuts) -> None:
         self._options = options
         self._recent = recent
+        self._schemas: dict[tuple[int, str, str], tuple[BaseTool, dict[str, Any]]] = {}
         if options.is_steady:
             self.state_schema = WindowState
 
@@ -89,7 +92,7 @@ class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
             return trimmed.finished(await handler(trimmed.request))
 
     def _trim(self, request: Request) -> _Trimmed:
-        preamble, additions = _preamble(request), additions_in(request.state)
+        preamble, additions = self._preamble(request), additions_in(request.state)
         state: dict[str, Any] = dict(request.state)
         cut = Cut.read(state.get(_CUT))
         # A stored thread's summary needs no copy in this process, where an erase would miss it.
@@ -114,17 +117,23 @@ class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
         new_cut = window.cut if self._options.is_steady and window.cut != cut else None
         return _Trimmed(request.override(messages=messages), prompt, report, new_cut)
 
+    def _preamble(self, request: Request) -> list[BaseMessage]:
+        """Return the schemas and the system prompt, as messages that a token counter can read."""
+        schemas = [tool if isinstance(tool, dict) else self._schema(tool) for tool in request.tools]
+        if request.response_format is not None:
+            specs = ToolStrategy(request.response_format.schema).schema_specs
+            schemas += [spec.json_schema for spec in specs]
+        tools: list[BaseMessage] = [SystemMessage(as_json(schemas))] if schemas else []
+        return [*tools, request.system_message] if request.system_message else tools
 
-def _preamble(request: Request) -> list[BaseMessage]:
-    """Return the schemas and the system prompt, as messages that a token counter can read."""
-    schemas = [
-        tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools
-    ]
-    if request.response_format is not None:
-        specs = ToolStrategy(request.response_format.schema).schema_specs
-        schemas += [spec.json_schema for spec in specs]
-    tools: list[BaseMessage] = [SystemMessage(as_json(schemas))] if schemas else []
-    return [*tools, request.system_message] if request.system_message else tools
+    def _schema(self, tool: BaseTool) -> dict[str, Any]:
+        """Convert a tool once. The entry holds the tool, so that no other can get its id."""
+        key = (id(tool), tool.name, tool.description)
+        if (known := self._schemas.get(key)) is None:
+            if len(self._schemas) >= _MOST_SCHEMAS:  # Middleware may make new tools for each call.
+                self._schemas.clear()
+            known = self._schemas[key] = tool, convert_to_openai_tool(tool)
+        return known[1]
 
 
 def _cache_points(request: Request, prompt: list[BaseMessage]) -> int:

@@ -35,17 +35,21 @@ as_json = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encod
 
 
 class ModelMeter:
-    """Counts with a model's vocabulary and its provider's formula for images."""
+    """Counts one request, with a model's vocabulary and its provider's formula for images."""
 
     def __init__(self, model: str | None) -> None:
         self._model = model
         self._count = cache(text_counter(model))  # Stubs and tool names repeat.
+        # By id. Each entry holds its message, so that no other can get that id.
+        self._costs: dict[int, tuple[BaseMessage, int]] = {}
 
     def total(self, messages: Sequence[BaseMessage]) -> int:
         return _PER_REQUEST + sum(self.cost(message) for message in messages)
 
     def cost(self, message: BaseMessage, limit: int = NO_LIMIT) -> int:
         """Return what `message` adds to a request, or any figure over `limit` if it is more."""
+        if known := self._costs.get(id(message)):
+            return known[1]
         tokens = _PER_MESSAGE
         for part in _parts(message):
             if isinstance(part, str):
@@ -54,6 +58,8 @@ class ModelMeter:
                 tokens += part
             else:
                 tokens += image_tokens(*(size_of(part) or USUAL_SIZE), self._model)
+        if tokens <= limit:
+            self._costs[id(message)] = message, tokens
         return tokens
 
     def _text(self, text: str, limit: int) -> int:

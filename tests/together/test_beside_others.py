@@ -170,3 +170,20 @@ def test_langmems_memories_are_named_by_an_erase_until_it_is_given_them(hive):
     with pytest.warns(UserWarning, match="memories"):
         hive.delete_user("u1")
     assert hive.delete_user("u1", namespaces=[("memories", "u1")])["items"] == 1
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_what_a_guard_blocked_reaches_no_model_by_recall_or_search(hive, durability):
+    chat = Chat(hive, before=[theirs.PIIMiddleware("email", strategy="block")])
+    chat.say(ORDER, "first", "u1")
+    blocked = {"messages": ["Send the order to ada@example.com"]}
+    with pytest.raises(theirs.PIIDetectionError):
+        chat.agent.invoke(blocked, on("first"), context=Context("u1"), durability=durability)
+    search = call("search_conversations", query="send the order")
+    read = call("read_conversation", id=chat.state["messages"][0].id)
+
+    prompt = Chat(hive, [search, read, "Done."]).say("Where do we send my order?", "second", "u1")
+
+    assert prompt.count("ZX-48213") == 3
+    assert "ada@" not in prompt
+    assert "ada@" in hive.saver.search("send the order", thread_id="first")[0].passage

@@ -10,7 +10,7 @@ from time import monotonic
 
 import numpy as np
 from langchain_core.embeddings import Embeddings
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage
 
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.search import queries, scoring, tables
@@ -191,9 +191,8 @@ class MessageFinder:
         listed = {thread.id: thread for thread in coverage.threads}
         messages: dict[tuple[int, int], BaseMessage] = {}
         for thread, pairs in groupby(by_thread, key=lambda pair: pair[0]):
-            state = coverage.states[thread]
             with suppress(UnreadableThread, ArgumentError):
-                found = self._messages(listed[thread], state, [number for _, number in pairs])
+                found = self._messages(coverage, listed[thread], [number for _, number in pairs])
                 messages |= {(thread, number): message for number, message in found.items()}
         return [
             Hit(
@@ -207,8 +206,9 @@ class MessageFinder:
         ]
 
     def _messages(
-        self, listed: SearchedThread, state: queries.IndexState, numbers: Collection[int]
+        self, coverage: Coverage, listed: SearchedThread, numbers: Collection[int]
     ) -> Mapping[int, BaseMessage]:
+        state = coverage.states[listed.id]
         with self._storage.existing(listed.thread_id) as thread:
             if not thread or thread.row.id != listed.id or not (saved := thread.checkpoint("")):
                 return {}
@@ -217,7 +217,19 @@ class MessageFinder:
             )
             if state.version != version_of(thread.row.revision, saved.id):
                 numbers = set(numbers).intersection(conversation.numbers())
+            if not coverage.is_operator:
+                numbers = set(numbers).difference(_refused(conversation))
             return {entry.number: entry.message for entry in conversation.entries(list(numbers))}
+
+
+def _refused(conversation: ThreadConversation) -> Iterator[int]:
+    """Yield what a failed run left unanswered. A guard may have kept it from the model."""
+    if not conversation.has_next_step() or conversation.is_waiting():
+        return
+    for number in reversed(conversation.numbers()):
+        if isinstance(conversation.entries([number])[0].message, AIMessage):
+            return
+        yield number
 
 
 def _is_among(rows: Numbers, messages: Sequence[BaseMessage]) -> scoring.Mask:

@@ -32,6 +32,7 @@ class Coverage:
     threads: Sequence[SearchedThread]
     states: Mapping[int, IndexState]
     stale: Sequence[SearchedThread]
+    is_operator: bool
 
     @property
     def scope(self) -> Scope:
@@ -66,7 +67,7 @@ class ConversationIndex:
             threads = queries.threads_in(tx, scope, self._storage.clock.now())
         with self.database.read() as tx:
             states = queries.states(tx, [thread.id for thread in threads])
-        return Coverage(threads, states, self.indexer.stale(threads, states))
+        return Coverage(threads, states, self.indexer.stale(threads, states), scope.is_operator)
 
     def current(self, scope: SearchScope, query: str, deadline: float) -> tuple[Coverage, bool]:
         """Index the words that a scope lacks, as far as there is time. Say if that was all."""

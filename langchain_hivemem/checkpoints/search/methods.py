@@ -45,7 +45,7 @@ class SearchMethods:
             history_key=optional(identifier, history_key, "history_key"),
             user_id=user_filter(user_id),
         )
-        config, scope = current_config(), SearchScope()
+        config, scope = current_config(), SearchScope(is_operator=True)
         if is_run(config) or user_of(config) or thread_of(config):
             scope = self._conversations.scope_of(config)
         found = self._conversations.search(

@@ -20,6 +20,8 @@ class SearchScope:
     only_own: bool = False
     narrowed: ThreadFilter = field(default_factory=ThreadFilter)
     """Leaves out every thread that it does not match, even the run's own."""
+    is_operator: bool = False
+    """No model reads the results, so they include what a failed run left unanswered."""
 
     @classmethod
     def of_run(
