@@ -287,6 +287,13 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
     def _storage(self) -> Storage:
         return Storage(self._database, self._clock, self._cache, Codec(self.serde))
 
+    def _is_temporary_run(self, config: RunnableConfig | None) -> bool:
+        """The notes' middleware, which cannot import this module, asks for it by this name."""
+        if is_temporary(config) or (thread_id := thread_of(config)) is None:
+            return is_temporary(config)
+        with self._storage.existing(thread_id) as thread:
+            return bool(thread and thread.row.is_temporary)
+
     def _delete(self, *selections: ThreadFilter, rewrite: bool = False) -> int:
         deleted = deletion.delete(self._database, self._clock.now(), *selections, rewrite=rewrite)
         self._conversations.tidy(erase=rewrite)
@@ -322,10 +329,7 @@ def encrypts(saver: HiveSaver) -> bool:
 
 def is_temporary_run(saver: HiveSaver, config: RunnableConfig | None) -> bool:
     """Say whether a run is temporary, by its own config or by how its thread began."""
-    if is_temporary(config) or (thread_id := thread_of(config)) is None:
-        return is_temporary(config)
-    with saver._storage.existing(thread_id) as thread:
-        return bool(thread and thread.row.is_temporary)
+    return saver._is_temporary_run(config)
 
 
 def _identifiers(values: Sequence[str], name: str) -> list[str]:

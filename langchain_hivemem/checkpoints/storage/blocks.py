@@ -28,6 +28,7 @@ from langchain_hivemem.checkpoints.storage.codec import (
 from langchain_hivemem.database import Transaction
 
 LARGE_BYTES = 1_000_000  # An item of this size is compressed between transactions.
+GROUP_SIZE = 16
 _ITEMS_PER_BLOCK = 64
 _MAX_MERGED_BYTES = 32_768  # A larger block stays alone, so that reading its neighbours skips it.
 _MERGED_LEVEL = 12
@@ -36,6 +37,7 @@ _MERGED_LEVEL = 12
 _THREAD_BYTES = 8000
 _LABEL_BYTES = 420
 _ENTRY_BYTES = 200
+_GROUP_BYTES = 600
 
 
 @dataclass
@@ -84,6 +86,8 @@ class ThreadCache:
     """By digest."""
     digests: dict[bytes, bytes] = field(default_factory=dict)
     """By the bytes of a plain message."""
+    groups: dict[object, tuple[bytes, list[bytes]]] = field(default_factory=dict)
+    """The bytes of a group of plain messages, and their digests."""
     kinds: dict[bytes, Any] = field(default_factory=dict)
     """By digest, what a message is to the conversation."""
     replacements: dict[bytes, Any] = field(default_factory=dict)
@@ -91,10 +95,12 @@ class ThreadCache:
     admitted: int | None = None
     """When the run began that last passed the check for an erased user."""
     _held: int = 0
+    _held_by_groups: int = 0
 
     @property
     def size(self) -> int:
-        return _THREAD_BYTES + _LABEL_BYTES * len(self.labels.digests) + self._held
+        held = self._held + self._held_by_groups
+        return _THREAD_BYTES + _LABEL_BYTES * len(self.labels.digests) + held
 
     def keep_payload(self, digest: bytes, payload: Typed) -> None:
         if self._make_room(len(payload[1])):
@@ -106,10 +112,31 @@ class ThreadCache:
         if packed not in self.digests and self._make_room(0 if shared else len(packed)):
             self.digests[payload[1] if payload and shared else packed] = digest
 
+    def group_digests(self, packed: bytes) -> list[bytes]:
+        """Return the digests of a group's messages, or none if it is not known."""
+        known, digests = self.groups.get(_group_key(packed), (b"", []))
+        return digests if known == packed else []
+
+    def keep_group(self, packed: bytes, digests: list[bytes]) -> None:
+        # A list that loses messages at its start falls into new groups each time.
+        if len(self.groups) * GROUP_SIZE > 2 * len(self.labels.digests):
+            self.groups, self._held_by_groups = {}, 0
+        key, size = _group_key(packed), len(packed) + _GROUP_BYTES
+        if key in self.groups:
+            self.groups[key] = (packed, digests)
+        elif 2 * (self.size + size) <= self.limit:  # Payloads save more, so they get most room.
+            self.groups[key] = (packed, digests)
+            self._held_by_groups += size
+
     def _make_room(self, size: int) -> bool:
         if fits := self.size + size + _ENTRY_BYTES <= self.limit:
             self._held += size + _ENTRY_BYTES
         return fits
+
+
+def _group_key(packed: bytes) -> object:
+    """Tell most groups apart by a sample, as hashing all their bytes is slower than comparing."""
+    return len(packed), packed[:: len(packed) // 64 + 1]
 
 
 class Sized(Protocol):

@@ -7,6 +7,7 @@ other values and writes that arrive out of order break the runs, so each 16 beco
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from time import monotonic
@@ -15,7 +16,13 @@ from typing import Any
 import ormsgpack
 
 from langchain_hivemem.checkpoints.storage import deletion, plain_messages
-from langchain_hivemem.checkpoints.storage.blocks import LARGE_BYTES, Blocks, Labels, ThreadCache
+from langchain_hivemem.checkpoints.storage.blocks import (
+    GROUP_SIZE,
+    LARGE_BYTES,
+    Blocks,
+    Labels,
+    ThreadCache,
+)
 from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, decoding
 from langchain_hivemem.checkpoints.storage.plain_messages import id_of
 from langchain_hivemem.conventions.text import to_stored
@@ -25,6 +32,7 @@ _PLAIN_MESSAGE = "hivemem-message"
 NUMBERS = "hivemem-numbers"
 
 PART_SECONDS = 0.25
+_MANY = 100
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,26 @@ Piece = bytes | Serialized
 
 
 def pieces_of(values: Sequence[object], codec: Codec) -> Sequence[Piece]:
-    return plain_messages.pack_all(values) or [
+    return [
         plain_messages.pack(value) or Serialized(codec.dumps(value), id_of(value))
         for value in values
     ]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Consecutive plain messages. Most of a conversation is recognised a group at a time."""
+
+    packed: bytes
+
+
+def grouped_pieces_of(values: Sequence[object], codec: Codec) -> list[Piece | Group]:
+    pieces: list[Piece | Group] = []
+    for start in range(0, len(values), GROUP_SIZE):
+        part = values[start : start + GROUP_SIZE]
+        packed = len(part) == GROUP_SIZE and plain_messages.pack_together(part)
+        pieces += [Group(packed)] if packed else pieces_of(part, codec)
+    return pieces
 
 
 class Unfinished(Exception):
@@ -89,11 +113,17 @@ class Items:
     def labels(self) -> Labels:
         return self.blocks.labels
 
-    def numbers(self, pieces: Sequence[Piece]) -> list[int]:
-        """Return the number of each piece, storing those that are new."""
+    def numbers(self, pieces: Sequence[Piece | Group]) -> list[int]:
+        """Return the number of each value, storing those that are new."""
         digest_of: Mapping[Any, bytes] = self.cache.digests
         number_of: Mapping[Any, int] = self.labels.number_by_digest
-        return [number_of.get(digest_of.get(piece)) or self.number(piece) for piece in pieces]
+        numbers = []
+        for piece in pieces:
+            if isinstance(piece, Group):
+                numbers += self._group_numbers(piece.packed)
+            else:
+                numbers.append(number_of.get(digest_of.get(piece)) or self.number(piece))
+        return numbers
 
     def distinct_numbers(self, pieces: Sequence[Piece], taken: Collection[int]) -> list[int]:
         """As `numbers`, but no number comes twice, or is in `taken`.
@@ -137,7 +167,10 @@ class Items:
                     payloads[place] = payload
                     self.cache.keep_payload(digests[place], payload)
         unpack, decode = plain_messages.unpack, self._decode
-        with decoding:
+        with (
+            decoding,
+            plain_messages.fewer_collections() if len(numbers) > _MANY else nullcontext(),
+        ):
             return [
                 unpack(data) if encoding == _PLAIN_MESSAGE else decode(encoding, data)
                 for encoding, data in payloads
@@ -146,6 +179,14 @@ class Items:
     def digests(self, numbers: Sequence[int]) -> list[bytes]:
         with decoding:
             return list(map(self.labels.digests.__getitem__, numbers))
+
+    def _group_numbers(self, packed: bytes) -> list[int]:
+        digests = self.cache.group_digests(packed)
+        numbers: list[Any] = list(map(self.labels.number_by_digest.get, digests))
+        if not numbers or None in numbers:
+            numbers = self.numbers(plain_messages.split(packed))
+            self.cache.keep_group(packed, self.digests(numbers))
+        return numbers
 
     def _decode(self, encoding: str, data: bytes) -> Any:
         if encoding == NUMBERS:

@@ -4,13 +4,15 @@ Each step hands the saver the whole conversation, and each run asks for all of i
 serializer takes about five times as long as this, in both directions.
 """
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ormsgpack
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
 from langchain_hivemem.compat import models
+from langchain_hivemem.conventions.interrupts import guarded
 
 _CLASSES: dict[str, type[BaseMessage]] = {
     "human": HumanMessage,
@@ -30,26 +32,37 @@ _ONLY_PLAIN = (
 )
 _build, _extra_of = models.fastest()
 _unpackb = ormsgpack.unpackb
+_RAISED_THRESHOLD = 50_021  # Unlike any that a program would choose.
 
 
-def pack_all(messages: Iterable[Any]) -> list[bytes] | None:
-    """Return the bytes of each message, or None if one of them is not plain.
+def pack(message: Any) -> bytes | None:
+    """Return a message's bytes, or None if it is not plain.
 
     Equal bytes mean an unchanged message. Comparing objects would miss a change made in place,
     and `==` takes `1` for `True`.
     """
-    packb, kinds, extra_of = ormsgpack.packb, _KINDS, _extra_of
-    try:
-        return [
-            packb((kinds[type(m)], m.__dict__, extra_of(m)), None, _ONLY_PLAIN) for m in messages
-        ]
-    except (KeyError, ormsgpack.MsgpackEncodeError):
+    kind = _KINDS.get(type(message))
+    return _packed((kind, message.__dict__, _extra_of(message))) if kind else None
+
+
+def pack_together(messages: Sequence[Any]) -> bytes | None:
+    """As `pack`, for several messages in one call, which takes a quarter of the time."""
+    kinds = list(map(_KINDS.get, map(type, messages)))
+    if None in kinds:
         return None
+    return _packed((kinds, [m.__dict__ for m in messages], list(map(_extra_of, messages))))
 
 
-def pack(message: object) -> bytes | None:
-    packed = pack_all([message])
-    return packed[0] if packed else None
+def split(together: bytes) -> list[bytes]:
+    """Return what `pack` would have given for each message."""
+    return list(map(ormsgpack.packb, zip(*_unpackb(together), strict=True)))
+
+
+def _packed(record: object) -> bytes | None:
+    try:
+        return ormsgpack.packb(record, None, _ONLY_PLAIN)
+    except ormsgpack.MsgpackEncodeError:
+        return None
 
 
 def validated(packed: bytes) -> tuple[bytes | None, str | None]:
@@ -68,6 +81,25 @@ def validated(packed: bytes) -> tuple[bytes | None, str | None]:
 def id_of(message: object) -> str | None:
     found = message.get("id") if isinstance(message, dict) else getattr(message, "id", None)
     return found if isinstance(found, str) else None
+
+
+@guarded
+def fewer_collections() -> Iterator[None]:
+    """Hold back Python's garbage collector while many messages are made.
+
+    Each 150 would start a collection and age the others, and old objects bring on full collections.
+    Raising the threshold leaves `gc.enable` and `gc.disable` to the program, and a threshold that
+    it sets meanwhile stays. Of threads that overlap here, only one that raised it puts it back.
+    """
+    usual = gc.get_threshold()[0]
+    raises = 0 < usual < _RAISED_THRESHOLD
+    try:
+        if raises:
+            gc.set_threshold(_RAISED_THRESHOLD)
+        yield
+    finally:
+        if raises and gc.get_threshold()[0] == _RAISED_THRESHOLD:
+            gc.set_threshold(usual)
 
 
 def unpack(packed: bytes) -> BaseMessage:

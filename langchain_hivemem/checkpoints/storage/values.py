@@ -14,6 +14,7 @@ from langchain_hivemem.checkpoints.storage.codec import Codec
 from langchain_hivemem.checkpoints.storage.items import (
     Items,
     Serialized,
+    grouped_pieces_of,
     numbers_used,
     pack_numbers,
     pieces_of,
@@ -36,7 +37,7 @@ _OVERWRITE_KEY = "__overwrite__"
 def draft(value: object, codec: Codec, *, conversation: bool = False) -> Draft:
     """`conversation` says that the value is messages, even as dicts, tuples or text."""
     if type(value) is list and (conversation or (value and isinstance(value[0], BaseMessage))):
-        pieces = pieces_of(value, codec)
+        pieces = grouped_pieces_of(value, codec)
         return lambda items: [MESSAGES, pack_numbers(items.numbers(pieces), items)]
     if isinstance(value, DeltaSnapshot | Overwrite):
         inner = draft(value.value, codec, conversation=conversation)

@@ -1,0 +1,119 @@
+"""The shortcuts for long lists of messages: groups, and fewer garbage collections."""
+
+import gc
+from contextlib import ExitStack
+from datetime import date
+
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.base import empty_checkpoint
+
+from langchain_hivemem import HiveSaver
+from langchain_hivemem.checkpoints.saver import storage_of
+from langchain_hivemem.checkpoints.storage.plain_messages import fewer_collections
+from tests.checkpoints.graphs import on
+
+
+def conversation(length=150):
+    return [
+        HumanMessage(f"message {n}", id=str(n), additional_kwargs={"n": 1}) for n in range(length)
+    ]
+
+
+def save(saver, messages):
+    checkpoint = empty_checkpoint() | {"channel_values": {"messages": messages}}
+    return saver.put(on("a"), checkpoint, {}, {"messages": 1})
+
+
+def read(saver, config):
+    return saver.get(config)["channel_values"]["messages"]
+
+
+def items_in(saver):
+    with storage_of(saver).existing("a") as thread:
+        return len(thread.items.labels.digests) - 1
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda message: message.additional_kwargs.update(n=True),
+        lambda message: message.additional_kwargs.update(n=date(2026, 1, 1)),
+        lambda message: setattr(message, "content", message.content.replace("m", "M")),
+        lambda message: setattr(message, "more", 1),
+    ],
+    ids=["equal value", "not plain", "same length", "extra field"],
+)
+def test_a_change_in_place_is_noticed_anywhere_in_a_long_list(folder, edit):
+    saver, messages, saved = HiveSaver(folder), conversation(36), []
+    for message in messages:
+        saved.append((save(saver, messages), repr(messages)))
+        edit(message)
+    for reader in (saver, HiveSaver(folder)):
+        assert [repr(read(reader, config)) for config, _ in saved] == [shown for _, shown in saved]
+
+
+@pytest.mark.parametrize("cache_mb", [0, 64])
+def test_a_message_is_stored_once_wherever_it_falls_in_a_list(folder, cache_mb):
+    saver, messages = HiveSaver(folder, cache_mb=cache_mb), conversation(80)
+    messages[40] = AIMessage("dated", id="40", additional_kwargs={"on": date(2026, 1, 1)})
+    for start in range(40):
+        assert read(saver, save(saver, messages[start:])) == messages[start:]
+    assert items_in(saver) == 80
+    with storage_of(saver).existing("a") as thread:
+        assert len(thread.items.cache.groups) <= 11
+
+
+def test_messages_that_were_pruned_are_stored_again(location):
+    saver, messages = HiveSaver(location), conversation()
+    save(saver, messages)
+    save(saver, messages[:5])
+    saver.prune(["a"])
+    assert read(HiveSaver(location), save(saver, messages)) == messages
+
+
+def test_two_readers_of_a_long_list_share_nothing(folder):
+    saver = HiveSaver(folder)
+    config = save(saver, conversation())
+    for message in read(saver, config):
+        message.additional_kwargs["n"] = 2
+        message.model_fields_set.clear()
+    assert read(saver, config) == conversation()
+    assert all(message.model_fields_set for message in read(saver, config))
+
+
+@pytest.fixture
+def collector():
+    before = gc.get_threshold()
+    yield
+    gc.set_threshold(*before)
+    gc.enable()
+
+
+@pytest.mark.parametrize("threshold", [0, 700, 10**6])
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_a_read_leaves_the_collector_as_it_was(folder, collector, threshold, switch):
+    saver = HiveSaver(folder)
+    config = save(saver, conversation())
+    gc.set_threshold(threshold)
+    switch()
+    before = gc.get_threshold(), gc.isenabled()
+    read(saver, config)
+    assert (gc.get_threshold(), gc.isenabled()) == before
+
+
+def test_what_a_program_sets_during_a_read_stays(collector):
+    with fewer_collections():
+        gc.set_threshold(123)
+        gc.disable()
+    assert (gc.get_threshold()[0], gc.isenabled()) == (123, False)
+
+
+def test_reads_that_overlap_put_the_threshold_back(collector):
+    gc.set_threshold(700)
+    with ExitStack() as first, ExitStack() as second:
+        first.enter_context(fewer_collections())
+        second.enter_context(fewer_collections())
+        assert gc.get_threshold()[0] > 700
+        first.close()
+    assert gc.get_threshold()[0] == 700
