@@ -14,6 +14,7 @@ from langchain_hivemem.database.transaction import Transaction
 from langchain_hivemem.errors import StorageError
 
 _LOCK_LINES = 256
+_WRITERS_WITHOUT_LOCK = 4
 
 
 class Pool:
@@ -34,8 +35,10 @@ class Pool:
         """Return the lines that a loan waits in, one after another."""
         if not write:
             return [self.borrowers]
-        if lock is None or self.backend.max_writers == 1:
+        if self.backend.max_writers == 1:
             return [self.writers, self.borrowers]
+        if lock is None:  # These may all come to wait for one row, such as the store's counter.
+            return [self._without_lock, self.writers, self.borrowers]
         # Of the writes that want one lock, one holds it and one waits at the server. The rest wait
         # here, so that a lock that is stuck leaves connections for other writes.
         same_lock = self._lock_lines.setdefault(hash(lock) % _LOCK_LINES, Line(2))
@@ -65,6 +68,7 @@ class Pool:
         self.borrowers = Line(self.backend.max_connections)
         self.writers = Line(self.backend.max_writers)
         self._lock_lines: dict[int, Line] = {}
+        self._without_lock = Line(_WRITERS_WITHOUT_LOCK)
         self._pauses: list[Ticket] = []
 
     def _pause(self) -> None:

@@ -34,7 +34,6 @@ _TIMEOUTS = {"lock_timeout": _LOCK_SECONDS, "idle_in_transaction_session_timeout
 _CONNECTION_DEFAULTS = {
     "connect_timeout": 10,
     "application_name": "hivemem",
-    "client_encoding": "utf8",
     # A server that has vanished is noticed within a minute.
     "keepalives_idle": 30,
     "keepalives_interval": 10,
@@ -65,6 +64,9 @@ _ADVICE: dict[type, str] = {
     ),
     errors.DuplicateTable: (
         'the schema "{schema}" holds another program\'s tables; choose another with ?schema=NAME'
+    ),
+    errors.UndefinedTable: (
+        'the schema "{schema}" or a table of it has been dropped, or the role has lost USAGE on it'
     ),
     errors.UntranslatableCharacter: "create the database with ENCODING 'UTF8'",
 }
@@ -148,6 +150,7 @@ class Postgres(Backend):
 
     def connect(self) -> Connection:
         options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(self._url)
+        options["client_encoding"] = "utf8"
         driver = psycopg.connect(autocommit=True, prepare_threshold=None, **options)
         try:
             connection = _Connection(driver)

@@ -65,8 +65,10 @@ def test_a_paused_client_is_dropped_and_told_so(postgres_url):
     assert total(database) == 1
 
 
-@pytest.mark.parametrize("locks", [["counter"] * 12, [str(n) for n in range(12)]])
-def test_reads_go_on_while_writers_wait(postgres_url, locks):
+@pytest.mark.parametrize(
+    ("locks", "at_server"), [(["counter"] * 12, 2), ([None] * 12, 4), (list("abcdefghijkl"), 7)]
+)
+def test_reads_go_on_while_writers_wait(postgres_url, locks, at_server):
     database, began = with_counter(postgres_url), threading.Semaphore(0)
     waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
 
@@ -78,10 +80,10 @@ def test_reads_go_on_while_writers_wait(postgres_url, locks):
     with ThreadPoolExecutor(13) as threads, Database(f"{postgres_url}?").write("counter"):
         writes = [threads.submit(write, lock) for lock in locks]
         assert all(began.acquire(timeout=30) for _ in locks)
-        wait_until(lambda: administer(postgres_url, waiting) == [(2 if "counter" in locks else 7,)])
+        wait_until(lambda: administer(postgres_url, waiting) == [(at_server,)])
         assert threads.submit(total, database).result(10) == 0
-        if "counter" in locks:  # So do the writes that need another lock.
-            with database.write() as tx:
+        if len(set(locks)) == 1:  # So do the writes that need another lock.
+            with database.write(None if locks[0] else "another") as tx:
                 tx.run("UPDATE counter SET n = 1")
         assert not any(write.done() for write in writes)
     assert [write.exception() for write in writes] == [None] * 12
@@ -134,8 +136,8 @@ def in_encoding(postgres, encoding):
     return postgres.url(name)
 
 
-def test_a_sql_ascii_database_works(postgres):
-    parts = Parts(in_encoding(postgres, "SQL_ASCII"))
+def test_a_sql_ascii_database_works_whatever_encoding_its_url_names(postgres):
+    parts = Parts(in_encoding(postgres, "SQL_ASCII") + "?client_encoding=SQL_ASCII")
     assert parts.lost(list(islice(parts.writes("Zoë猫"), 4))) == []
 
 
@@ -163,3 +165,14 @@ def test_a_role_with_no_rights_is_told_which_it_needs(postgres_url, prepared):
         administer(postgres_url, "CREATE SCHEMA IF NOT EXISTS hivemem")
         administer(postgres_url, f"GRANT USAGE, CREATE ON SCHEMA hivemem TO {role}")
         assert total(with_counter(url)) == 0
+
+
+def test_a_role_that_loses_its_rights_or_its_schema_is_told_so(postgres_url):
+    role = f"r{uuid4().hex}"
+    administer(postgres_url, f"CREATE ROLE {role} LOGIN; CREATE SCHEMA hivemem")
+    administer(postgres_url, f"GRANT USAGE, CREATE ON SCHEMA hivemem TO {role}")
+    database = with_counter(postgres_url.replace("hivemem@", f"{role}@"))
+    for change in (f"REVOKE USAGE ON SCHEMA hivemem FROM {role}", "DROP SCHEMA hivemem CASCADE"):
+        administer(postgres_url, change)
+        with pytest.raises(HiveMemError, match="has been dropped, or the role has lost USAGE"):
+            total(database)
