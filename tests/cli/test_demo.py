@@ -20,7 +20,7 @@ def file(tmp_path):
 
 def table(done):
     assert done.returncode == 0, done.stderr
-    return [line.split(maxsplit=6) for line in re.findall(r"^\d+ .*", done.stdout, re.MULTILINE)]
+    return [line.split() for line in re.findall(r"^\d+ .*", done.stdout, re.MULTILINE)]
 
 
 def test_the_scripted_demo_shows_each_part_at_work_and_leaves_nothing(

@@ -171,4 +171,4 @@ def test_with_no_network_notes_save_and_are_found_with_one_warning(tmp_path, sil
     assert out == "Sessions live in Redis\n"
     [warning] = err.splitlines()
     assert f"cannot download the embedding model {DEFAULT_MODEL}" in warning
-    assert "keyword search finds them" in warning
+    assert "keyword search finds it" in warning
