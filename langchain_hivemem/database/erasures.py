@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from time import time_ns
 
 from langchain_hivemem.conventions.users import user_digest
+from langchain_hivemem.database.backend import LockTimeout
 from langchain_hivemem.database.database import Database
+from langchain_hivemem.database.migrations import users_with_rows
 from langchain_hivemem.database.transaction import Transaction
 from langchain_hivemem.errors import AccessError, StorageError
 
@@ -42,8 +44,8 @@ def erase(database: Database, user_id: str, deletions: Sequence[Callable[[], int
         had_traces, _ = _state(tx, user_id)
         # If this erasure is cut short, the next one finds no rows and must still rewrite.
         tx.run(_SAVE, user_digest(user_id), 1, now)
-    counts = [delete() for delete in deletions]
-    if had_traces or any(counts):
+    counts = _delete_all(deletions)
+    if is_known := had_traces or any(counts):
         try:
             database.scrub(rewrite=True)
         except StorageError as error:
@@ -52,8 +54,27 @@ def erase(database: Database, user_id: str, deletions: Sequence[Callable[[], int
                 f"their traces is owed: {error}; erase the user again to do it"
             ) from error
     with database.write(_lock_name(user_id)) as tx:
-        tx.run(_SAVE, user_digest(user_id), 0, None)
+        # One part's erasure leaves the other parts' rows, whose deletion can leave traces later.
+        has_rows = is_known and tx.dialect == "sqlite" and user_id in users_with_rows(tx)
+        tx.run(_SAVE, user_digest(user_id), int(has_rows), None)
         tx.run("DELETE FROM users WHERE has_traces = 0 AND erased_at < ?", now - _MARK_LIFETIME)
+    return counts
+
+
+def _delete_all(deletions: Sequence[Callable[[], int]]) -> list[int]:
+    """Try each, because a nearly full disk that stops a large deletion has room for small ones."""
+    counts, failure = [], None
+    for delete in deletions:
+        try:
+            counts.append(delete())
+        except StorageError as error:
+            failure = error
+            if isinstance(error, LockTimeout):  # The others would wait as long.
+                break
+    if failure:
+        raise StorageError(
+            f"some of the user's rows are not deleted yet: {failure}; erase the user again"
+        ) from failure
     return counts
 
 

@@ -29,6 +29,7 @@ _ADVICE = {
     sqlite3.SQLITE_NOTADB: "move that file away, or choose another location",
     sqlite3.SQLITE_CORRUPT: "restore it from a backup",
     sqlite3.SQLITE_FULL: "free some space; what was saved before is safe",
+    sqlite3.SQLITE_IOERR: "its disk may be full or failing",
     sqlite3.SQLITE_BUSY: f"another process held it for {_BUSY_SECONDS:.0f} seconds; try again",
 }
 

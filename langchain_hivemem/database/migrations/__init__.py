@@ -56,14 +56,16 @@ def _scripts(version: int, dialect: str) -> list[str]:
 
 def _record_users(tx: Transaction) -> None:
     """Note whose data a format 1 file holds, so that erasing any of them rewrites it."""
-    users = {
-        user
-        for (user,) in tx.all("SELECT user_id FROM threads UNION SELECT user_id FROM artifacts")
-    }
+    tx.run_many(
+        "INSERT INTO users (digest, has_traces) VALUES (?, 1)",
+        [(user_digest(user),) for user in users_with_rows(tx)],
+    )
+
+
+def users_with_rows(tx: Transaction) -> set[str]:
+    tables = ("threads", "history_sessions", "artifacts", "learning_queue")
+    users = {user for (user,) in tx.all(" UNION ".join(f"SELECT user_id FROM {t}" for t in tables))}
     for (path,) in tx.all("SELECT path FROM store_namespaces"):
         if path.startswith(b"user_notes."):
             users.add(unquote(path.split(b".")[1]))
-    tx.run_many(
-        "INSERT INTO users (digest, has_traces) VALUES (?, 1)",
-        [(user_digest(user),) for user in users if user],
-    )
+    return users - {None, ""}
