@@ -6,7 +6,7 @@ random moment. A start is four processes that open a new location together and w
 After every round, each reported write is read back, notes by keyword and by meaning.
 
 For interrupts, two threads write like that while the main one writes, reads, opens and closes the
-same parts. A timer's signal handler raises an exception in it every 0.1 to 30 ms, and each
+same parts. A timer's signal handler raises an exception in it every 0.1 to 100 ms, and each
 exception is kept, as Jupyter keeps it. After each 500, no transaction may still be open.
 
 The full form is `--kills 500 --starts 50 --interrupts 10000`.

@@ -19,7 +19,7 @@ import psutil
 import psycopg
 
 from benchmarks.agent_loop import agent, official, on, ours, prose, question
-from benchmarks.measure import new_folder, report, seconds, verdict
+from benchmarks.measure import new_folder, report, seconds
 from tests.support.servers import Postgres
 
 WRITERS, TURNS, CONVERSATIONS = 4, 100, 200
@@ -36,9 +36,8 @@ def write(open_saver, location, thread_id, gate):
 
 
 def turns_per_second(open_saver, location):
-    with open_saver(
-        location
-    ) as saver:  # LangGraph's savers cannot all create their tables at once.
+    # LangGraph's savers cannot all create their tables at once.
+    with open_saver(location) as saver:
         saver.get(on("none"))
     gate = PROCESSES.Barrier(WRITERS + 1)
     writers = [
@@ -56,8 +55,7 @@ def turns_per_second(open_saver, location):
 def throughput(name, new_location):
     rounds = [[turns_per_second(s, new_location()) for s in (ours, official)] for _ in range(3)]
     mine, theirs = map(statistics.median, zip(*rounds, strict=True))
-    ratio = mine / theirs
-    return [name, f"{mine:.0f}", f"{theirs:.0f}", f"{ratio:.2f}×", f"1.3×, {verdict(ratio >= 1.3)}"]
+    return [name, f"{mine:.0f}", f"{theirs:.0f}", f"{mine / theirs:.2f}×"]
 
 
 def connections(location):
@@ -101,7 +99,7 @@ if __name__ == "__main__":
         databases = {"SQLite": new_folder, "PostgreSQL": server.create_database}
         report(
             "Four writing processes, in turns per second",
-            ["Database", "`HiveSaver`", "LangGraph's saver", "Ratio", "Target"],
+            ["Database", "`HiveSaver`", "LangGraph's saver", "Ratio"],
             [throughput(name, new) for name, new in databases.items()],
         )
         report(

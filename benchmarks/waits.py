@@ -7,7 +7,7 @@ process writes to each of the four parts in turn, with a pause of 20 ms after ea
 from each in the same way. A thread of the busy process does the same. Their notes are in the
 project that the import goes to. Every commit reaches the disk, and nothing is embedded.
 
-`--percent` scales every size.
+The thread's figures include its waits for Python's interpreter lock. `--percent` scales every size.
 """
 
 import argparse
@@ -21,14 +21,13 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import count, cycle
 from multiprocessing import get_context
-from unittest import mock
 
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 
 from benchmarks.measure import new_folder, report, seconds
-from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, HiveStore, Notes, TaskMemory
+from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, TaskMemory
 from langchain_hivemem.database import survey
 from tests.checkpoints.graphs import on
 from tests.checkpoints.search.chats import write
@@ -40,19 +39,12 @@ PAUSE = 0.02
 CHANCE = random.Random(0)
 WORDS = [CHANCE.randbytes(4).hex() for _ in range(20_000)]
 
-
-@contextmanager
-def opened(location, **options):
-    with HiveStore(location, index=False) as store:
-        notes = Notes(store, project="bench", author="Ada")
-        with Hive(notes=notes, **options) as hive:
-            yield hive
+os.environ["HIVEMEM_EMBEDDING_PROVIDER"] = "none"
 
 
 def small_calls(hive, history, name):
     """Return a write and a read for each part."""
-    numbers, note = count(), hive.notes.remember(f"{name} was here")
-    handle = hive.task_memory.put(b"\0")
+    numbers, handle = count(), hive.task_memory.put(b"\0")
 
     def save_step():
         config = on(f"{name} {next(numbers)}", checkpoint_ns="")
@@ -67,14 +59,14 @@ def small_calls(hive, history, name):
     reads = [
         lambda: hive.saver.get_tuple(on(f"{name} 0")),
         lambda: history.messages,
-        lambda: hive.notes.get(note.id),
+        lambda: hive.notes.history(limit=1),
         lambda: hive.task_memory.load(handle),
     ]
     return writes, reads
 
 
 def stand_by(location, name, pipe):
-    """Make small calls. When asked, answer with the longest write and read since the last time."""
+    """Make small calls. Between each two words from the pipe, note the longest write and read."""
 
     def longest(calls, asked):
         turns = cycle(calls)
@@ -85,7 +77,7 @@ def stand_by(location, name, pipe):
 
     with (
         pipe,
-        opened(location) as hive,
+        Hive(location, project="bench") as hive,
         HiveChatMessageHistory(name, location, capacity=4) as history,
         ThreadPoolExecutor(2) as threads,
     ):
@@ -144,11 +136,9 @@ def messages(number):
     return [kind(sentence(), id=str(place)) for place, kind in kinds]
 
 
-def migrate(source, target):
-    with mock.patch.dict(
-        os.environ, HIVEMEM_LOCATION=str(target), HIVEMEM_EMBEDDING_PROVIDER="none"
-    ):
-        done = hivemem("migrate", source)
+def command(location, *arguments):
+    os.environ["HIVEMEM_LOCATION"] = str(location)
+    done = hivemem(*arguments)
     assert done.returncode == 0, done.stderr
 
 
@@ -163,6 +153,7 @@ def operations(hive, location, scaled):
     yield "Delete it", partial(store.delete, ("large",), "k")
     records = [{"text": f"Parcel {n} left on day {n % 365}"} for n in range(scaled(100_000))]
     yield f"Import {len(records):,} notes", partial(hive.notes.remember_many, records)
+    yield "Delete them", partial(store.delete_namespace, ("notes",))
 
     said = messages(scaled(100_000))
     with HiveChatMessageHistory("long", location) as history:
@@ -172,16 +163,17 @@ def operations(hive, location, scaled):
     said, source = said[: scaled(20_000)], InMemorySaver()
     write(source, "long", *said, user_id="u1")
     yield f"Import a thread of {len(said):,} messages", partial(saver.import_from, source)
+    yield "The first search of it", partial(saver.search, WORDS[0])
+    yield "Complete its index", partial(command, location, "doctor", "--fix")
     yield "Copy it", partial(saver.copy_thread, "long", "copy")
-    yield "The first search of it", partial(saver.search, WORDS[0], thread_id="long")
     yield "Delete it, with its index", partial(saver.delete_thread, "long")
 
     data, long_ago = CHANCE.randbytes(scaled(250_000_000)), datetime.now(UTC) - timedelta(days=99)
-    with TaskMemory(location, embeddings=False, clock=lambda: long_ago) as earlier:
+    with TaskMemory(location, clock=lambda: long_ago) as earlier:
         yield f"Put an artifact of {len(data) / 1e6:.0f} MB", partial(earlier.put, data)
-    with TaskMemory(other := new_folder(), embeddings=False) as elsewhere:
+    with TaskMemory(other := new_folder()) as elsewhere:
         elsewhere.put(data)
-    yield "Migrate a location that holds another", partial(migrate, other, location)
+    yield "Migrate a location that holds another", partial(command, location, "migrate", other)
 
     with HiveChatMessageHistory("short", location) as history:
         history.add_user_message("Hello")
@@ -202,7 +194,7 @@ def operations(hive, location, scaled):
 
 
 def waits(location, percent):
-    with opened(location) as hive, bystanders(location) as beside:
+    with Hive(location, project="bench") as hive, bystanders(location) as beside:
         for name, action in operations(hive, location, lambda size: size * percent // 100):
             yield [name, *(f"{figure:.2f}" for figure in beside(action))]
 

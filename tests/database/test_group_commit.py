@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 
@@ -94,11 +95,10 @@ def test_a_write_that_hides_the_loss_does_not_get_the_others_acknowledged(databa
 
 
 def test_a_failed_commit_fails_every_write_that_shared_it(database, monkeypatch):
-    def refuse(*_):
-        raise sqlite3.OperationalError("disk I/O error")
-
+    refuse = mock.Mock(side_effect=sqlite3.OperationalError("disk I/O error"))
     monkeypatch.setattr(SQLite, "commit", refuse)
     assert ["disk I/O error" in str(error) for error in in_line(database, None, None)] == [True] * 2
+    assert refuse.call_count == 1
 
 
 def test_the_main_thread_shares_no_commit(database, commits):

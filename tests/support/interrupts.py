@@ -127,8 +127,8 @@ def _storm(outcome, actions, interrupts, chance):
     kinds, kept = cycle([KeyboardInterrupt, Deadline, SystemExit]), []
 
     def handle(_, frame):
-        # From 0.1 to 30 ms: some land in the clean-up after the last, and some let a call finish.
-        signal.setitimer(signal.ITIMER_REAL, 0.0001 * 300 ** chance.random())
+        # From 0.1 to 100 ms: some land in the clean-up after the last, and some let a call end.
+        signal.setitimer(signal.ITIMER_REAL, 0.0001 * 1000 ** chance.random())
         while frame and frame.f_code not in (_exposed.__code__, handle.__code__):
             frame = frame.f_back
         # One that lands in this handler is skipped: it would replace one that has been counted.
