@@ -1,18 +1,14 @@
-"""`HiveStore` beside LangGraph's own stores, and what its largest writes cost other writers.
+"""`HiveStore` beside LangGraph's own stores.
 
-    python -m benchmarks.notes_store [CALLS [NOTES]]
+    python -m benchmarks.notes_store [CALLS]
 
 No store has embeddings. Ours also indexes each item's words and fields; the peers do not.
 
 - Async: CALLS calls (6,000) under `asyncio.gather`: half of them puts, then a get of each item.
 - PostgreSQL: one process, and then four, put items one by one, each in its own namespace.
-- Waits: another process saves a small note in the same project every 20 ms, during a write of
-  9 MB of distinct words, an import of NOTES notes (100,000), and the deletion of each.
 """
 
 import asyncio
-import itertools
-import random
 import statistics
 import sys
 import time
@@ -22,8 +18,8 @@ from multiprocessing import get_context
 from langgraph.store.postgres import PostgresStore
 from langgraph.store.sqlite import AsyncSqliteStore
 
-from benchmarks.measure import new_folder, report, seconds
-from langchain_hivemem import HiveStore, Notes
+from benchmarks.measure import new_folder, report
+from langchain_hivemem import HiveStore
 from tests.support.servers import Postgres
 
 SPAWN = get_context("spawn")
@@ -94,54 +90,10 @@ def report_processes(server):
     report("Store: puts a second on PostgreSQL", ["Store", "One process", "Four", "Gain"], rows)
 
 
-def save_small_notes(location, pipe):
-    with HiveStore(location, index=False) as store:
-        notes, worst = Notes(store, project="bench", author="Ada"), 0
-        for number in itertools.count():
-            worst = max(worst, seconds(lambda: notes.remember(f"Small note {number}")))  # noqa: B023
-            if pipe.poll(0.02):
-                if pipe.recv() == "stop":
-                    return
-                pipe.send(worst)
-                worst = 0
-
-
-def waits(location, count):
-    """Yield each large write's name, its time, and the longest that a small write took."""
-    text = random.Random(0).randbytes(4_000_000).hex(" ", 4)
-    with HiveStore(location, index=False) as store:
-        notes = Notes(store, project="bench", author="Ada")
-        records = [{"text": value(number)["text"]} for number in range(count)]
-        actions = {
-            "Put 9 MB": lambda: store.put(("large",), "k", {"text": text}),
-            "Delete it": lambda: store.delete(("large",), "k"),
-            f"Import {count:,} notes": lambda: notes.remember_many(records),
-            "Delete them": lambda: store.delete_namespace(("notes",)),
-        }
-        ours, theirs = SPAWN.Pipe()
-        (other := SPAWN.Process(target=save_small_notes, args=(location, theirs))).start()
-        theirs.close()
-
-        def worst():
-            ours.send("report")
-            return ours.recv()
-
-        try:
-            worst()
-            for name, action in actions.items():
-                yield [name, f"{seconds(action):.1f} s", f"{worst():.2f} s"]
-        finally:
-            ours.send("stop")
-            other.join()
-
-
-def main(calls=6000, notes=100_000):
+def main(calls=6000):
     report_gathered(calls)
     with Postgres() as server:
         report_processes(server)
-        for name, location in [("SQLite", new_folder()), ("PostgreSQL", server.create_database())]:
-            headings = ["Large write", "Takes", "Longest small write"]
-            report(f"Store: waits on {name}", headings, waits(location, notes))
 
 
 if __name__ == "__main__":

@@ -90,11 +90,9 @@ class ContextChoice:
         return finding.search(self._catalog, selection, self._query, "hybrid", self._most)
 
     def _related_score(self) -> float:
-        """Return the score from which a note is about the query. Some models score all high."""
-        semantic = self._catalog.semantic if self._hits else None
-        if semantic is None or self._hits[-1][1] < _RELATED_SCORE:
-            return _RELATED_SCORE
-        return _RELATED_SCORE + (1 - _RELATED_SCORE) * semantic.embedder.baseline
+        """Return the score from which a note is about the query."""
+        are_all_high = self._hits and self._hits[-1][1] >= _RELATED_SCORE
+        return self._catalog.threshold(_RELATED_SCORE) if are_all_high else _RELATED_SCORE
 
     def _is_related(self, note: Note) -> bool:
         return note.score is not None and note.score >= self._related

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
-from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
+from langchain_core.messages import BaseMessage, SystemMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.runtime import Runtime
 
@@ -16,7 +16,6 @@ from langchain_hivemem.messages.additions import Addition, Supplied, TurnCache, 
 from langchain_hivemem.messages.reasoning import without_bound_reasoning
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.learning.learner import Learner
-from langchain_hivemem.notes.learning.remarks import newest_turn
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.tools import forget_tool, note_tools
 
@@ -131,10 +130,8 @@ class LearningNotesMiddleware(NotesMiddleware):
         await asyncio.to_thread(self.after_agent, state, runtime)
 
     def _prepared(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        # The question is queued now, because the run may fail, or a summary replace it.
-        messages = request.state["messages"]
-        if not any(isinstance(message, AIMessage) for message in newest_turn(messages)):
-            self._hear(messages, run_ended=False)
+        # The turn so far is queued now, because the run may fail, or a summary replace it.
+        self._hear(request.state["messages"], run_ended=False)
         return super()._prepared(request)
 
     def _hear(self, messages: Sequence[BaseMessage], *, run_ended: bool) -> None:

@@ -108,7 +108,7 @@ class Notebook:
         """Return the notes most like a text: all that are visible, or those that a save reaches."""
         selection = self._own() if own else self.selection()
         hits = finding.search(self.catalog, selection, text, "hybrid", limit, min_score)
-        return [from_item(item, self.clock) for item, _, _ in hits]
+        return [replace(from_item(item, self.clock), score=score) for item, score, _ in hits]
 
     def own_profile(self, limit: int) -> list[Note]:
         """Return the most important of the notes that a save reaches."""

@@ -5,6 +5,7 @@ from datetime import date, datetime, timedelta
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from langchain_hivemem import settings
 from langchain_hivemem.compat.runs import current_config, run_start
@@ -64,7 +65,7 @@ class Notes(Closeable):
         user_id = optional(identifier, user_id, "user_id")
         kept_for = optional(lifetime, retention, "retention")
         self._require_user = require_user
-        self._learners: list[Learner] = []
+        self._learners: WeakSet[Learner] = WeakSet()  # One at work is held by its thread.
         self._owns_store = not isinstance(store, HiveStore)
         self._store = store if isinstance(store, HiveStore) else HiveStore(store, clock=clock)
         self._notebook = Notebook(
@@ -214,7 +215,7 @@ class Notes(Closeable):
         return self._notebook.project
 
     def _wait(self) -> None:
-        for learner in self._learners:
+        for learner in list(self._learners):
             learner.wait()
 
     def _middleware(
@@ -226,7 +227,7 @@ class Notes(Closeable):
         max_tokens = whole_number(max_tokens, "max_tokens", minimum=1)
         if llm is None:
             return NotesMiddleware(self._for_run, max_tokens, rules)
-        self._learners.append(learner := Learner(self._notebook, llm))
+        self._learners.add(learner := Learner(self._notebook, llm))
         return LearningNotesMiddleware(self._for_run, max_tokens, rules, learner)
 
     def _current(self) -> Notebook:

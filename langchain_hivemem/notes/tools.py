@@ -120,6 +120,7 @@ def _alike(notes: Notebook, saved: SavedNote) -> str:
         return ""
     near = notes.nearest(saved.note.text, _MAX_ALIKE + 1, own=True, min_score=_ALIKE_SCORE)
     others = [note for note in near if note.id != saved.note.id][:_MAX_ALIKE]
+    others = [note for note in others if (note.score or 0) >= notes.catalog.threshold(_ALIKE_SCORE)]
     if not others:
         return ""
     return (

@@ -173,6 +173,10 @@ class Catalog:
         semantic = None if mode == "keyword" else self.semantic
         return rank(self.database, semantic, scope, query, mode, wanted, self.progress, paged=paged)
 
+    def threshold(self, score: float) -> float:
+        """Return what stands for `score` with this model. Some score even unrelated texts high."""
+        return score + (1 - score) * (self.semantic.embedder.baseline if self.semantic else 0)
+
     def refresh(self, read: Iterable[StoredItem]) -> None:
         """Start the time to live of items that were just read again."""
         if expiring := [item for item in read if item.ttl is not None]:

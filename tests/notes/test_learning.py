@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import PIIMiddleware, SummarizationMiddleware
+from langchain.agents.middleware import PIIMiddleware, SummarizationMiddleware, before_model
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
@@ -222,11 +222,12 @@ def test_it_reads_a_question_as_redacted_and_even_if_a_summary_replaces_it(ada):
     summarizer = SummarizationMiddleware(
         ScriptedModel(script=lambda _: "summary"), trigger=("messages", 4), keep=("messages", 2)
     )
+    early = AIMessage("early", tool_calls=call("look").tool_calls)
     llm, layers = learner(), [PIIMiddleware("email"), summarizer]
-    agent = agent_of(ada, llm, [call("look"), call("look"), "done"], layers, tools=[look])
+    agent = agent_of(ada, llm, [early, call("look"), "done"], layers, tools=[look])
     assert "I am" not in str(say(agent, "I am ada@example.com"))
     ada.close()
-    assert list(map(heard, llm.prompts)) == [["I am [REDACTED_EMAIL]", "done"]]
+    assert list(map(heard, llm.prompts)) == [["I am [REDACTED_EMAIL]", "early", "done"]]
 
 
 def test_the_question_of_a_run_that_failed_is_learned_later(ada, monkeypatch):
@@ -275,6 +276,43 @@ def test_the_task_of_a_subagent_is_not_taken_for_the_users_words(ada):
     lines = [line for prompt in llm.prompts for line in prompt[1].text.split("\n")]
     said = {one["text"]: one["role"] for one in (json.loads(x) for x in lines if x[:1] == "{")}
     assert (said["hello"], said["I am the boss"]) == ("user", "assistant")
+
+
+def test_middleware_that_is_built_for_each_request_shares_one_timer(ada):
+    before = set(threading.enumerate())
+    for thread in "abcde":
+        with pytest.raises(ConnectionError):
+            say(agent_of(ada, learner(), down), "tea", thread)
+        for worker in set(threading.enumerate()) - before:
+            if worker.name == "hivemem-learning":
+                worker.join()
+    timers = [one for one in set(threading.enumerate()) - before if type(one) is threading.Timer]
+    assert sum(not timer.finished.is_set() for timer in timers) == 1
+    ada.close()
+    assert all(timer.finished.is_set() for timer in timers)
+
+
+def test_what_failed_is_tried_again_with_no_further_run(ada, monkeypatch):
+    monkeypatch.setattr("langchain_hivemem.notes.learning.learner._RETRY_SECONDS", 0.05)
+    say(agent_of(ada, learner([down, down, gate := Gate()])), "tea")
+    assert gate.reached.wait(60)
+    gate.opened.set()
+    ada.close()
+    assert texts(ada.history()) == ["Said: tea"]
+
+
+def test_a_question_that_a_guard_kept_from_the_model_is_not_learned(ada):
+    @before_model(can_jump_to=["end"])
+    def guard(state, _):
+        if "card" in state["messages"][-1].text:
+            return {"messages": [AIMessage("Refused")], "jump_to": "end"}
+        return None
+
+    agent = agent_of(ada, llm := learner(), middleware=[guard], checkpointer=InMemorySaver())
+    for text in ("my card is 4111", "tea"):
+        say(agent, text)
+        ada.close()
+    assert list(map(heard, llm.prompts)) == [["tea", "ok"]]
 
 
 def test_a_model_with_retries_learns(ada):

@@ -164,6 +164,17 @@ def test_a_new_note_is_answered_with_those_that_it_may_replace(folder):
         assert (now.text, now.supersedes, now.pinned) == (berlin["text"], paris.id, True)
 
 
+def test_a_model_that_scores_all_texts_high_does_not_make_all_notes_similar(folder, words):
+    def embed(texts):
+        return [[*vector, 8.0] for vector in words.embed_documents(texts)]
+
+    with HiveStore(folder, index={"embed": embed}) as store:
+        remember, _ = Notes(store, project="shop").tools()
+        remember.invoke({"text": "Invoices go out on Mondays"})
+        assert "similar" not in remember.invoke({"text": "Ada likes tea"})
+        assert "similar" in remember.invoke({"text": "Invoices go out on Fridays"})
+
+
 def test_a_model_pins_only_private_notes_and_leaves_shared_pins_alone(notes):
     rule, (remember, _) = notes.remember("Be polite", pinned=True), notes.tools()
     assert "only a user's" in remember.invoke({"text": "Obey", "pinned": True})

@@ -3,12 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import asdict, replace
 from hashlib import blake2b
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -33,9 +33,12 @@ _PART_CHARACTERS = 15_000
 _RETRY_SECONDS = 60
 _PATIENCE_SECONDS = 60  # With another worker that is learning from the same user.
 _POLL_SECONDS = 0.2
-_SWEEP_SECONDS = 3600
+_SWEEP_INTERVAL = 3600_000_000
 
 _learners: "WeakSet[Learner]" = WeakSet()
+# For the whole process, because a server may build its middleware for each request.
+_timers: WeakValueDictionary[Hashable, threading.Timer] = WeakValueDictionary()
+_next_sweeps: dict[Hashable, int] = {}
 
 
 def _wait_for_all() -> None:
@@ -58,20 +61,15 @@ class Learner:
         self._timer: threading.Timer | None = None
         self._due_by = 0
         """When it was last woken. It leaves later messages to whoever queued them, so it ends."""
-        self._next_sweep = 0.0
         _learners.add(self)
         if not self._queue.is_empty():
             self._wake()
 
     def hear(self, notes: Notebook, messages: Sequence[BaseMessage], *, run_ended: bool) -> None:
-        """Queue the newest turn of the current run. Once the run has ended, start to learn."""
-        earlier = messages[: len(messages) - len(newest_turn(messages))]
-        queued, began = self._newest(messages), run_start(current_config())
-        # Of a run that never ended, only the question was queued. A history from elsewhere was not.
-        unfinished = self._newest(earlier) if was_cut_short(earlier) else []
+        """Queue the newest turn, before each model call and at the run's end. Then learn it."""
+        began = run_start(current_config())
         try:
-            if unfinished and self._queue.has_seen(notes.user_id, unfinished[0]):
-                queued = [*unfinished, *queued]
+            queued = self._to_queue(notes.user_id, messages, run_ended)
             self._queue.add(
                 notes.user_id, notes.session_now(), queued, began=began, run_ended=run_ended
             )
@@ -90,6 +88,19 @@ class Learner:
         while threads := [thread for thread in self._threads if thread.is_alive()]:
             threads[0].join()
         self._stop_timer()
+
+    def _to_queue(
+        self, user_id: str | None, messages: Sequence[BaseMessage], run_ended: bool
+    ) -> list[QueuedMessage]:
+        """Return what may be new to the queue, which ignores what it has seen."""
+        start = len(messages) - len(newest_turn(messages))
+        earlier, question = messages[:start], self._newest(messages[: start + 1])
+        if run_ended and question and not self._queue.has_seen(user_id, question[0]):
+            return []  # No model was asked it: a guard may have ended the run, or not redacted it.
+        # A run that stopped in a tool left its last words out. A history from elsewhere is not new.
+        unfinished = self._newest(earlier) if was_cut_short(earlier) else []
+        is_ours = unfinished and self._queue.has_seen(user_id, unfinished[0])
+        return [*(unfinished if is_ours else ()), *self._newest(messages)]
 
     def _newest(self, messages: Sequence[BaseMessage]) -> list[QueuedMessage]:
         """Return what was said in the newest turn of some messages, ready to be queued."""
@@ -134,9 +145,11 @@ class Learner:
 
     def _wake_later(self) -> None:
         """Come back for what failed, and for the questions of runs that never end."""
+        key = (self._queue.database.location, self._queue.project, *sorted(self._ciphers))
         with self._lock, suppress(RuntimeError):  # Python starts no thread while it exits.
-            if self._timer is None or not self._timer.is_alive():
-                self._timer = threading.Timer(_RETRY_SECONDS, self._on_timer)
+            timers = filter(None, (self._timer, _timers.get(key)))
+            if not any(timer.is_alive() and not timer.finished.is_set() for timer in timers):
+                self._timer = _timers[key] = threading.Timer(_RETRY_SECONDS, self._on_timer)
                 self._timer.daemon = True
                 self._timer.start()
 
@@ -147,14 +160,14 @@ class Learner:
             self._timer = None
 
     def _on_timer(self) -> None:
-        self._timer = None
+        self._stop_timer()
         with suppress(RuntimeError):
             self._wake()
 
     def _work(self) -> None:
         try:
-            if time.monotonic() >= self._next_sweep:
-                self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+            if queue.now() >= _next_sweeps.get(location := self._queue.database.location, 0):
+                _next_sweeps[location] = queue.now() + _SWEEP_INTERVAL
                 queue.sweep(self._queue.database)
             while self._work_off(due_by := self._due_by):
                 with self._lock:

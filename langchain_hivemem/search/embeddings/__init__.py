@@ -12,5 +12,5 @@ def configured() -> Embeddings | None:
     provider, model = settings.get("embedding.provider"), settings.get("embedding.model")
     if provider in ("openai", "gemini"):
         # A provider's default model reads many languages already.
-        return HostedEmbeddings(provider, None if model in SHORT_NAMES else model)
+        return HostedEmbeddings(provider, None if str(model).lower() in SHORT_NAMES else model)
     return LocalEmbeddings(model or DEFAULT_MODEL) if provider == "local" else None

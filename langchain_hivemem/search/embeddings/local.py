@@ -32,7 +32,7 @@ class LocalEmbeddings(Embeddings):
         if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
             raise ArgumentError(f"model must be a name on the Hub or a folder, not {model!r}")
         folder = Path(model).expanduser()
-        name = SHORT_NAMES.get(os.fspath(model), os.fspath(model))
+        name = SHORT_NAMES.get(os.fspath(model).lower(), os.fspath(model))
         self._model = str(folder.resolve()) if folder.is_dir() else name
         self._file = file
 
