@@ -4,6 +4,7 @@ Each thread is rebuilt in memory, checked against the source, and then stored in
 So an import that is stopped leaves whole threads, and the next one goes on from there.
 """
 
+from asyncio import InvalidStateError
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -78,7 +79,13 @@ def import_threads(
     progress: Progress = unreported,
 ) -> Tally:
     """Copy the threads that the target lacks, or has only the start of."""
-    imported, thread_ids = Tally(), source.thread_ids()
+    try:
+        imported, thread_ids = Tally(), source.thread_ids()
+    except InvalidStateError:
+        raise ArgumentError(
+            "an async saver cannot be read on its own event loop; "
+            "use: await asyncio.to_thread(saver.import_from, source)"
+        ) from None
     with closing(Database(MEMORY)) as scratch:
         draft = _ThreadDraft(scratch, options, serde, checking_serde or serde)
         for done, thread_id in enumerate(thread_ids):

@@ -17,6 +17,7 @@ from langchain_core.prompt_values import PromptValue
 from langchain_hivemem.errors import ArgumentError
 
 _REPLIES = frozenset({AIMessage, AIMessageChunk, ToolMessage})
+_REPLY_ROLES = ("ai", "assistant", "tool")
 
 
 class Converted:
@@ -55,7 +56,14 @@ class Converted:
     def before_replies(self, position: int) -> int:
         """Return the last position up to `position` that may hold no AI or tool message, or -1."""
         backward = islice(reversed(self._given), len(self) - 1 - position, None)
-        return position - len(list(takewhile(_REPLIES.__contains__, map(type, backward))))
+        return position - len(list(takewhile(_is_reply, backward)))
+
+
+def _is_reply(given: Any) -> bool:
+    """Say whether this is plainly an AI or a tool message, without converting it."""
+    if (kind := type(given)) is dict:
+        return given.get("role", given.get("type")) in _REPLY_ROLES
+    return kind in _REPLIES or (kind is tuple and len(given) == 2 and given[0] in _REPLY_ROLES)
 
 
 def as_messages(given: object, name: str = "messages") -> list[BaseMessage]:

@@ -104,7 +104,9 @@ def is_attachment(block: object) -> TypeGuard[Block]:
             return True
         case {"type": "file" | "input_file" | "document" | "media" | "file_data"}:
             return not is_image(block)
-        case {"type": "audio" | "input_audio" | "video"}:
+        case {"type": "audio" | "input_audio" | "audio_url" | "video" | "video_url"}:
+            return True
+        case {"inline_data": {"data": _}} | {"type": "resource", "resource": {"blob": _}}:
             return True
     return False
 

@@ -1,3 +1,4 @@
+import asyncio
 import sqlite3
 from contextlib import closing
 from datetime import datetime
@@ -8,6 +9,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
@@ -139,3 +141,12 @@ def test_a_thread_that_does_not_read_back_is_left_out_and_named(folder):
 def test_only_a_checkpointer_can_be_imported(folder):
     with pytest.raises(ValueError, match="hivemem migrate"):
         HiveSaver(folder).import_from("old.db")
+
+
+async def test_an_async_saver_is_imported_from_another_thread():
+    saver = HiveSaver(":memory:")
+    async with AsyncSqliteSaver.from_conn_string(":memory:") as source:
+        await chat_graph(source).ainvoke({"messages": ["hi"]}, on("t"))
+        with pytest.raises(ValueError, match=r"asyncio\.to_thread"):
+            saver.import_from(source)
+        assert await asyncio.to_thread(saver.import_from, source) == 1

@@ -170,3 +170,12 @@ def test_the_budget_holds_by_a_users_own_counter(counter, budget, kept):
 def test_a_counter_that_returns_no_count_is_named():
     with pytest.raises(HiveMemError, match="token_counter returned None"):
         MessageWindow(max_tokens=10, token_counter=lambda messages: None).invoke(["q"])
+
+
+@pytest.mark.parametrize(
+    "form", [lambda text: ("ai", text), lambda t: {"role": "ai", "content": t}]
+)
+def test_replies_far_out_of_reach_are_not_converted(form):
+    replies = [form(object()), *map(form, ["a"] * 200)]
+
+    assert [each.text for each in MessageWindow(capacity=2).invoke(["q", *replies])] == ["q", "a"]
