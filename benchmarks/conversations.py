@@ -28,7 +28,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 
 from benchmarks import transcripts
-from benchmarks.measure import in_turns, medians, new_folder, report, seconds, verdict
+from benchmarks.measure import in_turns, medians, new_folder, report, seconds
 from benchmarks.notes_recall import Remembered
 from langchain_hivemem import HiveSaver, LocalEmbeddings
 from langchain_hivemem.checkpoints.search.methods import conversations_of
@@ -96,17 +96,14 @@ def recall(location, embeddings, conversations):
 
 def report_recall(path, embeddings, server):
     conversations = json.loads(path.read_bytes())
-    both = [recall(place, embeddings, conversations) for place in locations(server)]
+    places = [new_folder(), server.create_database()]
+    both = [recall(place, embeddings, conversations) for place in places]
     report(
         f"Evidence recall@10, {sum(len(each['questions']) for each in conversations)} questions",
-        ["Search", "SQLite", "PostgreSQL", "Must", "Aim"],
+        ["Search", "SQLite", "PostgreSQL"],
         [
-            [
-                "The defaults",
-                *(f"{share:.3f}" for share in both),
-                *(f"{target:.2f}: {verdict(min(both) >= target)}" for target in (0.8, 0.85)),
-            ],
-            ["Words alone", f"{recall(':memory:', None, conversations):.3f}", "", "", ""],
+            ["The defaults", *(f"{share:.3f}" for share in both)],
+            ["Words alone", f"{recall(':memory:', None, conversations):.3f}", ""],
         ],
     )
 
@@ -168,8 +165,7 @@ def among_users(places, users):
     alone, among = medians(in_turns(actions, 200)).values()
     for saver in savers.values():
         saver.close()
-    targets = [f"{target}×: {verdict(among / alone <= target)}" for target in (1.5, 1.1)]
-    return [f"{alone * 1000:.1f} ms", f"{among * 1000:.1f} ms", f"{among / alone:.2f}×", *targets]
+    return [f"{alone * 1000:.1f} ms", f"{among * 1000:.1f} ms", f"{among / alone:.2f}×"]
 
 
 def report_users(users, server):
@@ -178,7 +174,7 @@ def report_users(users, server):
         rows.append(["PostgreSQL", *among_users([server.create_database() for _ in "ab"], users)])
     report(
         f"One user's search among {users * 200:,} messages of {users:,} users",
-        ["Database", "Alone", "Among all", "Ratio", "Must", "Aim"],
+        ["Database", "Alone", "Among all", "Ratio"],
         rows,
     )
 
@@ -222,19 +218,9 @@ def report_unsearched(turns=300):
     added = statistics.median(a / b for a, b in zip(*times.values(), strict=True)) - 1
     report(
         f"A saver that is never searched, over {turns} turns",
-        ["A turn", "With no index in the database", "Added", "Must"],
-        [
-            [
-                *(f"{spent * 1000:.1f} ms" for spent in medians(times).values()),
-                f"{added:+.1%}",
-                f"3%: {verdict(added <= 0.03)}",
-            ]
-        ],
+        ["A turn", "With no index in the database", "Added"],
+        [[*(f"{spent * 1000:.1f} ms" for spent in medians(times).values()), f"{added:+.1%}"]],
     )
-
-
-def locations(server):
-    return [new_folder(), server.create_database()]
 
 
 def main():
