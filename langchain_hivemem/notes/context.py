@@ -12,7 +12,8 @@ from langchain_hivemem.store.catalog import Catalog, ItemFilter
 from langchain_hivemem.store.entries import StoredItem
 
 _RELATED_SCORE = 0.3
-# In a lean context, the tokens for notes that the query is not about. No cache holds those.
+# The room in a lean context for notes that the query is not about. A provider cannot cache such a
+# context, so each turn pays for all of it.
 _LEAN_SHARED_TOKENS = 120
 _LEAN_OWN_TOKENS = 200
 
@@ -40,7 +41,7 @@ class ContextChoice:
     def lines(self, *, lean: bool) -> list[prompt.NoteLine]:
         """Return the pinned notes, in up to half of the room, and then the most useful.
 
-        Whenever shared notes have taken more of that rest than the user's, one of theirs is next.
+        Past the pinned ones, a note of the user's own is next whenever theirs have had less room.
         """
         page = prompt.NotePage(self._max_tokens)
         for item in finding.pinned(self._catalog, self._visible, self._most):
@@ -75,7 +76,7 @@ class ContextChoice:
             return
         hits = [hit for hit in self._hits if hit[0].namespace in self._own.prefixes]
         yield from (self._note(item, score) for item, score, _ in hits if score >= self._related)
-        # Shared notes may have crowded related ones out of that search. Else one search will do.
+        # Search the user's notes alone only if shared ones may have crowded related ones out.
         relevant = [score for _, score, found_by in self._hits if found_by != "recency"]
         crowded = len(self._hits) == self._most and min(relevant) >= self._related
         yield from self._useful(self._own, self._search(self._own) if crowded else [])

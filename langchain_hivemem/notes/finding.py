@@ -15,8 +15,8 @@ from langchain_hivemem.store.entries import StoredItem
 Hit = tuple[StoredItem, float, FoundBy]
 
 _RECENCY_POOL = 30  # A recent note is among this many of the best, or is the newest match of all.
-_RECENCY_SHARE = 5  # One result in this many. Half of them cost much recall and gained nothing.
-_ON_OWN_MERIT = 4
+_RECENCY_SHARE = 5  # One result in this many goes to a recent note. More would cost recall.
+_ON_OWN_MERIT = 4  # So many of the best results are chosen without regard to their neighbours.
 _NEIGHBOURS = (-2, -1, 1, 2)
 _NEIGHBOUR_WEIGHT = 0.5
 
@@ -95,7 +95,7 @@ def choose(
 def _recent(
     ranked: list[int], items: Mapping[int, StoredItem], matches: Matches, limit: int
 ) -> list[int]:
-    if matches.newest is None:  # Every note is near a query to some degree, which makes no match.
+    if matches.newest is None:  # A match takes a word in common, not just some nearness.
         return []
     pool = [*ranked[: max(_RECENCY_POOL, limit)], *(one for one in ranked if one == matches.newest)]
     newest = _best_first(dict.fromkeys(pool, 0.0), items)[: limit // _RECENCY_SHARE]

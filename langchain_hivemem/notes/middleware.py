@@ -136,10 +136,14 @@ class LearningNotesMiddleware(NotesMiddleware):
 
     def _hear(self, messages: Sequence[BaseMessage], *, run_ended: bool) -> None:
         notes, config = self._for_run(), current_config() or {}
-        # A `HiveSaver` also knows whether the thread began as a temporary one.
-        is_unkept = getattr(run_checkpointer(config), "_is_temporary_run", is_temporary)
-        if not is_unkept(config) and (self._rules is None or self._rules.may_learn(config)):
+        may_learn = self._rules.may_learn if self._rules else _is_kept
+        if not is_temporary(config) and may_learn(config):
             self._learner.hear(notes, messages, run_ended=run_ended)
+
+
+def _is_kept(config: RunnableConfig) -> bool:
+    """Say whether a run is not temporary. A `HiveSaver` also knows if its thread began so."""
+    return not getattr(run_checkpointer(config), "_is_temporary_run", is_temporary)(config)
 
 
 def _extended(system: SystemMessage | None, context: str) -> SystemMessage | None:

@@ -105,13 +105,13 @@ class Notebook:
     def nearest(
         self, text: str, limit: int, *, own: bool = False, min_score: float = -inf
     ) -> list[Note]:
-        """Return the notes most like a text: all that are visible, or those that a save reaches."""
+        """Return the notes most like a text: all that are visible, or only the `own` ones."""
         selection = self._own() if own else self.selection()
         hits = finding.search(self.catalog, selection, text, "hybrid", limit, min_score)
         return [replace(from_item(item, self.clock), score=score) for item, score, _ in hits]
 
     def own_profile(self, limit: int) -> list[Note]:
-        """Return the most important of the notes that a save reaches."""
+        """Return the most important of the user's notes, or with no user of the shared ones."""
         useful = finding.by_importance(self.catalog, self._own(), limit)
         return [from_item(item, self.clock) for item in islice(useful, limit)]
 
@@ -169,7 +169,7 @@ class Notebook:
     def _find(self, id: str) -> list[StoredItem]:
         """Return the visible notes with an id, which an import can repeat: the nearest first."""
         prefixes = self.selection(all_projects=True).prefixes
-        found = filter(is_note, self.catalog.get(prefixes, identifier(id, "id"), nested=True))
+        found = filter(is_note, self.catalog.get(prefixes, identifier(id, "id")))
         home = of_notes(self.user_id, self.project)
         return sorted(found, key=lambda item: item.namespace != home)
 

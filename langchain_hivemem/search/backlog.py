@@ -101,7 +101,7 @@ def is_running(key: Hashable) -> bool:
 
 @guarded
 def paused() -> Iterator[None]:
-    """Hold the jobs back. Beside a busy thread, each row that SQLite reads waits for the GIL."""
+    """Pause the jobs during a search, which would otherwise wait for the GIL at each row."""
     global _quiet_until
     search = object()
     try:

@@ -141,9 +141,10 @@ class Catalog:
             with suppress(Outdated):
                 return self.write(plan(found), verified, lookups)
 
-    def get(self, prefixes: Sequence[Namespace], key: str, *, nested: bool) -> list[StoredItem]:
+    def get(self, prefixes: Sequence[Namespace], key: str) -> list[StoredItem]:
+        """Return the items that have a key, in and under some namespaces."""
         with self.database.read() as tx:
-            scope = items.scope_of(tx, prefixes, self.clock.now(), nested=nested)
+            scope = items.scope_of(tx, prefixes, self.clock.now())
             return items.by_key(tx, scope, [key])
 
     def get_many(self, addresses: Iterable[Address]) -> dict[Address, StoredItem]:

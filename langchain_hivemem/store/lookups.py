@@ -39,7 +39,7 @@ def look_up(
     found = {namespace: _find(tx, namespace, lookups[namespace], now) for namespace in lookups}
     ids = {item.id for each in found.values() for item in each}
     last_id = items.last_id(tx)
-    # To check much under the lock is worth it only if starting again would cost more.
+    # Past this many newer items, looking up again is quicker than checking them under the lock.
     most = max(_MAX_CHECKED, sum(len(one.keys) + len(one.texts) for one in lookups.values()))
 
     def verify(tx: Transaction) -> None:

@@ -315,6 +315,16 @@ def test_a_question_that_a_guard_kept_from_the_model_is_not_learned(ada):
     assert list(map(heard, llm.prompts)) == [["tea", "ok"]]
 
 
+def test_a_thread_that_began_as_temporary_is_never_learned_from(ada):
+    with HiveSaver(":memory:") as saver:
+        agent = agent_of(ada, llm := learner(), checkpointer=saver)
+        say(agent, "secret", "a", temporary=True)
+        say(agent, "more of it", "a")
+        say(agent, "tea", "b")
+        ada.close()
+    assert list(map(heard, llm.prompts)) == [["tea", "ok"]]
+
+
 def test_a_model_with_retries_learns(ada):
     llm = learner([down, echo]).with_retry(wait_exponential_jitter=False)
     assert texts(ada.learn(["tea"], llm=llm)) == ["Said: tea"]

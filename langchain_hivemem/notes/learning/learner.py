@@ -31,7 +31,7 @@ _MAX_THREADS = 4
 _MAX_FAILURES_IN_A_ROW = 3
 _PART_CHARACTERS = 15_000
 _RETRY_SECONDS = 60
-_PATIENCE_SECONDS = 60  # With another worker that is learning from the same user.
+_PATIENCE_SECONDS = 60  # How long to wait for another worker that has claimed the same user.
 _POLL_SECONDS = 0.2
 _SWEEP_INTERVAL = 3600_000_000
 
@@ -60,7 +60,7 @@ class Learner:
         self._ending: set[threading.Thread] = set()
         self._timer: threading.Timer | None = None
         self._due_by = 0
-        """When it was last woken. It leaves later messages to whoever queued them, so it ends."""
+        """When it was last woken. It takes no later messages, so `wait` ends on a busy server."""
         _learners.add(self)
         if not self._queue.is_empty():
             self._wake()
@@ -171,7 +171,8 @@ class Learner:
                 queue.sweep(self._queue.database)
             while self._work_off(due_by := self._due_by):
                 with self._lock:
-                    if due_by == self._due_by:  # Else a wake may have counted on this thread.
+                    # If it was woken meanwhile, no new thread may have started: go round again.
+                    if due_by == self._due_by:
                         self._ending.add(threading.current_thread())
                         break
             self._stop_timer()

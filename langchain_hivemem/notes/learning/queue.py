@@ -28,7 +28,7 @@ PLAIN = "bytes"
 
 _LOCK = "learning"
 _MINUTE = 60_000_000
-_HOLD = 10 * _MINUTE  # For which a question waits for its run to end.
+_HOLD = 10 * _MINUTE  # How long a message waits for its run to end.
 _CLAIM_LIFETIME = 10 * _MINUTE
 _MESSAGE_LIFETIME = 7 * 24 * 60 * _MINUTE
 _DIGEST_LIFETIME = 90 * 24 * 60 * _MINUTE
@@ -166,7 +166,7 @@ class LearningQueue:
             raise ClaimLost("these messages are no longer this worker's to learn from")
 
     def put_back(self, batch: Batch, due_by: int) -> None:
-        """Give up a batch that failed. It is due just after `due_by`, or later each time."""
+        """Release a batch that failed: until the next wake, or after many failures for longer."""
         slow = batch.failures + 1 - _QUICK_RETRIES
         due_at = due_by + 1 if slow < 0 else now() + _MINUTE * 2 ** min(slow, 10)
         with self.database.write(_LOCK) as tx:

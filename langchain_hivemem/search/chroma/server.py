@@ -83,7 +83,7 @@ class ServerIndex(Index):
             raise kind(f"cannot use Chroma at {self.name}: {reason}") from None
 
     def _was_refused(self, error: Exception) -> bool:
-        """After a first error, keep to small calls. Of later ones, few can mean damage."""
+        """Say whether an error is a refusal, not damage. A first one may be a limit on records."""
         from chromadb.errors import InternalError, NotFoundError
 
         was_limited, self._max_records = self._max_records == _LIMITED_RECORDS, _LIMITED_RECORDS
