@@ -58,7 +58,7 @@ class TurnCache(Generic[T]):
         """Return what `find` gave for the newest question's text, at its turn's first call."""
         question = next(filter(starts_turn, reversed(messages)), None)
         query = str(question.text) if question else ""
-        turn = (asker, question and question.id, hash(query))
+        turn = (asker, question.id if question else None, hash(query))
         with self._lock:
             found = self._turns.get(turn)
         if found is None or question is None or question is messages[-1]:

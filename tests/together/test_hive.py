@@ -98,6 +98,22 @@ def test_a_dropped_turn_is_recalled_within_max_tokens_and_a_kept_one_is_not():
         assert chat.report["kept"] + chat.report["dropped"] == len(chat.state["messages"]) - 1
 
 
+def test_what_was_said_many_times_is_recalled_once_and_crowds_nothing_out():
+    with Hive(":memory:", project="shop") as hive:
+        chat = Chat(hive, lambda prompt: "I cannot find your order number.")
+        chat.say(f"Hello. {ORDER} I bought a lamp, a desk and two chairs.", "first", "u1")
+        for thread in range(12):
+            prompt = chat.say(QUESTION, thread, "u1")
+
+        assert [prompt.count(text) for text in (ORDER, QUESTION, "cannot find")] == [1, 1, 1]
+
+
+def test_a_question_that_was_asked_before_recalls_its_answer():
+    with Hive(":memory:", project="shop") as hive:
+        Chat(hive, ["ZX-48213"]).say(QUESTION, "first", "u1")
+        assert "ZX-48213" in Chat(hive).say(QUESTION, "second", "u1")
+
+
 def test_a_replayed_turn_is_not_recalled_beside_itself():
     with Hive(":memory:", project="shop", lookback_days=1) as hive:
         chat = Chat(hive)

@@ -56,7 +56,7 @@ class MessageFinder:
         known: Iterable[BaseMessage] = (),
         patience: float = backlog.PATIENCE_SECONDS,
     ) -> Findings:
-        """Return the best messages, but none that is `known`, or that one of those is a copy of.
+        """Return the best messages. Beside the `known` ones of a prompt, no text is given twice.
 
         `patience` is about how many seconds to spend on what is not indexed yet.
         """
@@ -150,7 +150,9 @@ class MessageFinder:
             return Findings([])
         rows = np.concatenate([table.rows for table in loaded])
         times = rows[:, tables.TIME]
-        eligible = (times >= question.since) & (times < question.until) & ~_is_among(rows, known)
+        others = (times >= question.since) & (times < question.until) & ~_is_among(rows, known)
+        # The same question, asked before, is no result. It does show that its answer is related.
+        eligible = others & ~np.isin(rows[:, tables.TEXT_DIGEST], [digest(m.text) for m in known])
         if not eligible.any():
             return Findings([])
 
@@ -161,11 +163,11 @@ class MessageFinder:
             baseline = meaning.source.embedder.baseline
             near = scoring.by_meaning(rows, eligible, loaded, meaning.vector, baseline)
         scores = scoring.total(rows, named, words, near) * eligible
-        best = _best_of_each_message(rows, scores, coverage.threads)
+        best = _best_of_each_message(rows, scores, coverage.threads, by_text=bool(known))
         hits: list[Hit] = []
         while places := list(islice(best, min(limit, len(rows)) - len(hits))):
             hits += self._loaded(coverage, places)
-        return Findings(hits, bool((scoring.related(rows, named, words, near) & eligible).any()))
+        return Findings(hits, bool((scoring.related(rows, named, words, near) & others).any()))
 
     def _likeliest(
         self, scope: Scope, question: Question, meaning: SemanticQuery | None, depth: int
@@ -240,15 +242,19 @@ def _is_among(rows: Numbers, messages: Sequence[BaseMessage]) -> scoring.Mask:
 
 
 def _best_of_each_message(
-    rows: Numbers, scores: tables.Floats, threads: Sequence[SearchedThread]
+    rows: Numbers, scores: tables.Floats, threads: Sequence[SearchedThread], *, by_text: bool
 ) -> Iterator[_Place]:
-    """Yield passages, best and then newest first. A message in a copy of a thread counts once."""
+    """Yield passages, best and then newest first. A message in a copy of a thread counts once.
+
+    With `by_text`, so does one that was said again.
+    """
     owners, seen = {thread.id: thread.owner for thread in threads}, set()
     places = np.flatnonzero(scores > 0)
     order = (-rows[places, tables.NUMBER], rows[places, tables.THREAD], -rows[places, tables.TIME])
     for place in places[np.lexsort((*order, -scores[places].round(5)))].tolist():
         row = rows[place].tolist()
         identity = row[tables.ID_DIGEST] or (row[tables.TIME], row[tables.NUMBER])
-        if (key := (owners[row[tables.THREAD]], row[tables.TEXT_DIGEST], identity)) not in seen:
+        key = (owners[row[tables.THREAD]], row[tables.TEXT_DIGEST], None if by_text else identity)
+        if key not in seen:
             seen.add(key)
             yield row, place, round(float(scores[place]), 5)
