@@ -206,29 +206,28 @@ class Catalog:
                 scope = items.scope_of(tx, selection.prefixes, self.clock.now())
                 scope = replace(scope, since=selection.since)
                 is_behind = (needs or by_words) and scope.items and parts.is_behind(tx, scope)
-                if is_last and is_behind and needs and not selection.may_lag:
-                    return scope, False
                 if is_last or not is_behind:
-                    scope, is_whole = items.tagged(tx, scope, needs)
+                    by_index = not (is_behind and needs) or selection.may_lag
+                    scope, is_whole = items.tagged(tx, scope, needs) if by_index else (scope, False)
                     break
-            self._catch_up(scope, warn=by_words)
+            self._catch_up(scope)
+        if by_words and is_behind and not self._warned_of_backlog:
+            self._warned_of_backlog = True
+            backlog.warn("words", "the store")
         return scope, is_enough and is_whole
 
-    def _catch_up(self, scope: Scope, *, warn: bool) -> None:
+    def _catch_up(self, scope: Scope) -> None:
         """Index the words that a scope lacks: now if they are few, else in the background."""
         if indexing.is_quick(self.database, scope):
             indexing.catch_up(self.database, scope, self.progress)
-            self._warned_of_backlog = False
             return
 
         def job(progress: Progress) -> None:
             self._indexing_outage.attempt(lambda: indexing.catch_up(self.database, scope, progress))
+            self._warned_of_backlog = False
 
         key = ("words", self.database.location)
         self._backlog.start(key, job, backlog.PATIENCE_SECONDS, left=sys.maxsize)
-        if warn and not self._warned_of_backlog:
-            self._warned_of_backlog = True
-            backlog.warn("words", "the store")
 
     def _walk(
         self, scope: Scope, selection: ItemFilter, size: int, by_creation: bool

@@ -22,8 +22,8 @@ from langchain_hivemem.store.queries.parts import Reindexing
 _TASK = "Indexing words"
 _READ_BYTES = 1_000_000
 _ITEM_COST = 4  # Rewriting an item's row takes about as long as this many postings.
-# What a search indexes itself, in a few seconds.
-_FEW_ITEMS, _FEW_BYTES = 10_000, 2_000_000
+# What a search indexes itself, in a few seconds. One large item can hold many more distinct words.
+_FEW_ITEMS, _FEW_BYTES, _LARGE_BYTES = 10_000, 2_000_000, 100_000
 
 
 def is_quick(database: Database, scope: Scope) -> bool:
@@ -32,7 +32,8 @@ def is_quick(database: Database, scope: Scope) -> bool:
         if scope.items - parts.count_indexed(tx, scope) > _FEW_ITEMS:
             return False
         waiting = parts.unindexed(tx, among(tx, "namespace_id", scope.namespace_ids))
-        return sum(size for _, size in waiting) + parts.leftover_bytes(tx) <= _FEW_BYTES
+        sizes = [parts.leftover_bytes(tx), *(size for _, size in waiting)]
+    return sum(sizes) <= _FEW_BYTES and max(sizes) <= _LARGE_BYTES
 
 
 def catch_up(database: Database, scope: Scope, progress: Progress) -> None:

@@ -147,7 +147,7 @@ def test_a_note_is_known_again_before_its_import_is_indexed(store, monkeypatch):
     assert rows(store, "SELECT id FROM store_items WHERE LENGTH(terms) = 0")
 
 
-@pytest.mark.parametrize("limit", ["_FEW_ITEMS", "_FEW_BYTES"])
+@pytest.mark.parametrize("limit", ["_FEW_ITEMS", "_FEW_BYTES", "_LARGE_BYTES"])
 def test_no_search_waits_for_much_indexing_and_a_filter_misses_nothing(
     store, monkeypatch, caplog, limit
 ):
