@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -235,7 +235,10 @@ class Catalog:
         after = None
         while True:
             size = min(max(size, 1), _MAX_PAGE)
-            with self.database.read() as tx:
+            with (
+                backlog.paused() if size == _MAX_PAGE else nullcontext(),
+                self.database.read() as tx,
+            ):
                 page = items.page(tx, scope, size, by_creation=by_creation, after=after)
             yield from (item for item in page if filters.matches(item.value, selection.filter))
             if len(page) < size:

@@ -41,7 +41,8 @@ def catch_up(database: Database, scope: Scope, progress: Progress) -> None:
     remove_leftovers(database, partial(progress, _TASK, 0, 0))
     with database.read() as tx:
         waiting = parts.unindexed(tx, among(tx, "namespace_id", scope.namespace_ids))
-    _index(database, waiting, progress)
+    # Newest first. A writer that is still at work begins at the other end.
+    _index(database, waiting[::-1], progress)
 
 
 def index_new(database: Database, ids: range, progress: Progress) -> None:
