@@ -45,10 +45,11 @@ os.environ["HIVEMEM_EMBEDDING_PROVIDER"] = "none"
 def small_calls(hive, history, name):
     """Return a write and a read for each part."""
     numbers, handle = count(), hive.task_memory.put(b"\0")
+    steps = [on(name, checkpoint_ns="")]
 
     def save_step():
-        config = on(f"{name} {next(numbers)}", checkpoint_ns="")
-        hive.saver.put(config, empty_checkpoint(), {"source": "input", "step": -1}, {})
+        metadata = {"source": "loop", "step": len(steps)}
+        steps.append(hive.saver.put(steps[-1], empty_checkpoint(), metadata, {}))
 
     writes = [
         save_step,
@@ -57,7 +58,7 @@ def small_calls(hive, history, name):
         lambda: hive.task_memory.put(b"\0"),
     ]
     reads = [
-        lambda: hive.saver.get_tuple(on(f"{name} 0")),
+        lambda: hive.saver.get_tuple(on(name)),
         lambda: history.messages,
         lambda: hive.notes.history(limit=1),
         lambda: hive.task_memory.load(handle),
