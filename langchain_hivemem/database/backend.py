@@ -74,10 +74,6 @@ class Backend(ABC):
         """Take another named lock, until the write ends."""
 
     @abstractmethod
-    def insert(self, connection: Connection, sql: str, parameters: Sequence[object]) -> int:
-        """Run an INSERT of one row, and return the `id` that the database gave it."""
-
-    @abstractmethod
     def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
         """Add whole rows to a table, in the quickest way."""
 

@@ -210,9 +210,6 @@ class Postgres(Backend):
     def lock(self, connection: Connection, name: str, *, shared: bool) -> None:
         cast(_Connection, connection).held.append(self._lock_statement(name, shared=shared))
 
-    def insert(self, connection: Connection, sql: str, parameters: Sequence[object]) -> int:
-        return int(connection.execute(f"{sql} RETURNING id", parameters).fetchall()[0][0])
-
     def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
         if len(rows) > 1:
             cast(_Connection, connection).copy(table, rows)

@@ -129,9 +129,6 @@ class SQLite(Backend):
     def lock(self, connection: Connection, name: str, *, shared: bool) -> None:
         """A write already holds the whole file."""
 
-    def insert(self, connection: Connection, sql: str, parameters: Sequence[object]) -> int:
-        return cast(int, cast(sqlite3.Cursor, connection.execute(sql, parameters)).lastrowid)
-
     def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
         connection.executemany(f"INSERT INTO {table} VALUES ({','.join('?' * len(rows[0]))})", rows)
 

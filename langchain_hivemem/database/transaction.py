@@ -26,10 +26,6 @@ class Transaction:
         """As `run`, with no result. To a server, the last ones travel with the commit."""
         self._backend.send(self.connection, sql, parameters)
 
-    def insert(self, sql: str, *parameters: object) -> int:
-        """Run an INSERT of one row, and return its `id`. SQLite 3.34 has no RETURNING."""
-        return self._backend.insert(self.connection, sql, parameters)
-
     def load(self, table: str, rows: Sequence[Sequence[object]]) -> None:
         """Add whole rows to a table. To a server, this is far quicker than `run_many`."""
         if rows:

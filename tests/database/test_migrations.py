@@ -125,10 +125,6 @@ def test_the_users_of_a_format_1_file_are_recorded(folder):
 def test_no_statement_is_newer_than_sqlite_3_34():
     newer = re.compile(r"\b(RETURNING|MATERIALIZED|DROP COLUMN|STRICT|(RIGHT|FULL) JOIN)\b")
     package = Path(langchain_hivemem.__file__).parent
-    sources = [
-        file.read_text()
-        for file in package.rglob("*.py")
-        if "tables" not in file.parts and file.name not in ("postgres.py", "transaction.py")
-    ]
+    sources = [file.read_text() for file in package.rglob("*.py") if "tables" not in file.parts]
     sources += migrations._scripts(FORMAT, "sqlite")
     assert [line for text in sources for line in text.splitlines() if newer.search(line)] == []

@@ -104,15 +104,13 @@ def test_sent_statements_keep_their_order_their_text_and_their_transaction(locat
     assert total(database) == 1
 
 
-def test_a_row_is_given_an_id_and_whole_rows_are_loaded(location):
+def test_whole_rows_are_loaded(location):
     database, rows = Database(location), [(7, "a\tb\\N\n", b"\0\\"), (8, None, b"")]
     with database.write() as tx:
-        key = "BIGSERIAL" if tx.dialect == "postgres" else "INTEGER"
-        tx.run(f"CREATE TABLE t (id {key} PRIMARY KEY, text TEXT, data BYTEA)")
-        assert [tx.insert("INSERT INTO t (text) VALUES (?)", text) for text in "ab"] == [1, 2]
+        tx.run("CREATE TABLE t (id INTEGER PRIMARY KEY, text TEXT, data BYTEA)")
         for some in ([], rows, [(9, "é", None)]):
             tx.load("t", some)
-        assert tx.all("SELECT * FROM t WHERE id > 2 ORDER BY id") == [*rows, (9, "é", None)]
+        assert tx.all("SELECT * FROM t ORDER BY id") == [*rows, (9, "é", None)]
 
 
 def test_a_location_opens_the_same_database_even_in_memory():
