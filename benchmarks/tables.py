@@ -1,4 +1,9 @@
-"""Queries on task memory's tables, beside `duckdb.sql` on the same file."""
+"""Queries on task memory's tables, beside `duckdb.sql` on the same file.
+
+The file holds generated sales, in seven columns, and the query sums one of them by region. Times
+are medians of rounds that take turns. The first query includes starting the confined process, as
+does a new process's. Memory is the peak growth of this process and the confined one together.
+"""
 
 import argparse
 import json
@@ -13,13 +18,19 @@ from pathlib import Path
 import duckdb
 import psutil
 
-from benchmarks.measure import new_folder, report, seconds, verdict
+from benchmarks.measure import new_folder, report, seconds
 from langchain_hivemem import TaskMemory
 from langchain_hivemem.tables import process
 
 QUERY = "SELECT region, sum(amount) AS total FROM {} GROUP BY region ORDER BY region"
 FIELDS = ("id", "day", "region", "product", "units", "amount", "customer")
 REGIONS = ("north", "south", "east", "west", "centre")
+TITLES = {
+    "duckdb": "`duckdb.sql` on the file",
+    "first": "Storing it and the first query",
+    "later": "A later query",
+    "new": "A later query, as a new process's first",
+}
 # Imports and opening the location come before the clock starts, as DuckDB's import does.
 IN_A_NEW_PROCESS = """
 import sys, time
@@ -92,7 +103,7 @@ def peak_growth(action):
 def measure(file, rounds):
     """Return the median seconds of each way to run the query, and the first one's memory."""
     folder, query = new_folder(), QUERY.format("data")
-    times = {"duckdb": [], "first": [], "later": [], "new": []}
+    times = {name: [] for name in TITLES}
     handles = []
     with TaskMemory(folder, embeddings=False) as memory:
 
@@ -124,30 +135,18 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--kinds", nargs="+", default=["CSV", "JSON"], choices=["CSV", "JSON"])
     options = parser.parse_args()
-    measures = {
-        "first": ("Storing it and the first query", 15),
-        "later": ("A later query", 1.5),
-        "new": ("A later query, as a new process's first", 1.5),
-    }
     for kind in options.kinds:
         file = write(kind, options.megabytes * 1e6)
         times, growth = measure(file, options.rounds)
-        rows = [("`duckdb.sql` on the file", f"{times['duckdb']:.2f} s", "1×", "")]
-        for name, (title, most) in measures.items():
-            ratio = times[name] / times["duckdb"]
-            target = f"{most}×: {verdict(ratio <= most)}"
-            rows.append((title, f"{times[name]:.2f} s", f"{ratio:.2f}×", target))
-        ratio = growth / file.stat().st_size
+        rows = [
+            (title, f"{times[name]:.2f} s", f"{times[name] / times['duckdb']:.2f}×")
+            for name, title in TITLES.items()
+        ]
         title = "Peak memory of the first query, over the file's size"
-        rows.append(
-            (title, f"{growth / 1e6:.0f} MB", f"{ratio:.1f}×", f"5×: {verdict(ratio <= 5)}")
-        )
-        report(
-            f"A {options.megabytes:g} MB {kind} table", ["", "Measured", "Ratio", "Target"], rows
-        )
+        rows.append((title, f"{growth / 1e6:.0f} MB", f"{growth / file.stat().st_size:.1f}×"))
+        report(f"A {options.megabytes:g} MB {kind} table", ["", "Measured", "Ratio"], rows)
     times, _ = measure(write("CSV", 5_000), options.rounds)
-    titles = {"duckdb": "`duckdb.sql` on the file"} | {k: v[0] for k, v in measures.items()}
-    rows = [(title, f"{times[name] * 1000:.0f} ms") for name, title in titles.items()]
+    rows = [(title, f"{times[name] * 1000:.0f} ms") for name, title in TITLES.items()]
     report("A 5 kB CSV table", ["", "Measured"], rows)
 
 

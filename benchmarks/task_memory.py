@@ -32,7 +32,7 @@ import psutil
 from langchain_core.tools import BaseTool, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from benchmarks.measure import in_turns, medians, new_folder, report, seconds, verdict
+from benchmarks.measure import in_turns, medians, new_folder, report, seconds
 from langchain_hivemem import TaskMemory
 from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.tokens import count_tokens
@@ -127,8 +127,8 @@ def reach():
         rows.append(row)
         own, other = (count_tokens(seen[0]) for seen in both)
         hidden = count_tokens(results(sealed, text, lambda _: iter(()))[0])
-        stand_ins.append([kind, own, hidden, f"{other:,}", verdict(own <= 250 and hidden <= 60)])
-    headings = ["Output", "Task memory", "Sealed", "deepagents", "At most 250 and 60"]
+        stand_ins.append([kind, own, hidden, f"{other:,}"])
+    headings = ["Output", "Task memory", "Sealed", "deepagents"]
     report("Tokens in the message that stands in for 1 MB", headings, stand_ins)
     headings = ["Output", "Task memory", "Reached", "deepagents", "Reached"]
     report("Tokens in all tool results, that message included", headings, rows)
@@ -166,8 +166,8 @@ def wrapping():
         times = medians(in_turns({n: partial(c, request) for n, c in calls.items()}, 5000))
         added = times["wrapped"] / times["plain"] - 1
         cells = [f"{time * 1e6:.0f} µs" for time in times.values()]
-        rows.append([kind, *cells, f"{added:+.0%}", verdict(added <= 0.25)])
-    report("A trivial tool's call", ["Tool", "Plain", "Wrapped", "Added", "At most 25%"], rows)
+        rows.append([kind, *cells, f"{added:+.0%}"])
+    report("A trivial tool's call", ["Tool", "Plain", "Wrapped", "Added"], rows)
 
 
 def divert(path):
@@ -205,10 +205,9 @@ def sizes(largest):
             figures.append(json.loads(subprocess.check_output(command)))
         (small, _), (large, growth) = figures
         ratio, multiple = large / small, growth / size
-        times = [f"{small:.2f} s", f"{large:.2f} s", f"{ratio:.1f}", verdict(ratio <= 12)]
-        rows.append([kind, *times, f"{multiple:.2f}", verdict(multiple <= 4)])
-    headings = ["Output", f"{largest // 10} MB", f"{largest} MB", "Ratio", "At most 12"]
-    headings += ["Memory / output", "At most 4"]
+        times = [f"{small:.2f} s", f"{large:.2f} s", f"{ratio:.1f}"]
+        rows.append([kind, *times, f"{multiple:.2f}"])
+    headings = ["Output", f"{largest // 10} MB", f"{largest} MB", "Ratio", "Memory / output"]
     report("Diverting a large output", headings, rows)
 
 

@@ -65,7 +65,10 @@ def answer(
     except duckdb.OutOfMemoryException:
         raise
     except duckdb.Error as error:
-        raise _explained(error, _notes(views, query, doubts_only=False)) from None
+        notes = _notes(views, query, doubts_only=False)
+        if "Table with name" in str(error):
+            notes = [f"Its tables are {', '.join(sql_name(view.name) for view in views)}."[:400]]
+        raise _explained(error, notes) from None
     if len(found) > limits.rows:
         raise refusal(f"the result has more than {limits.rows:,} rows; aggregate, or add a LIMIT")
     names = distinct_names([column[0] for column in connection.description])

@@ -34,8 +34,13 @@ _JSON = re.compile(
 )
 _HTML = re.compile(
     r"(?:\s|<\?xml[^>]*>|<!--.*?-->)*+<(?:!doctype html|(?:html|head|body|table|div|main|article"
-    r"|section|meta|style|script|h1|h2|ul|p)[\s>])",
+    r"|section|header|nav|meta|title|style|script|h[1-3]|ul|ol|p|span)[\s>])",
     re.IGNORECASE | re.DOTALL,
+)
+# The comma in its time, or the bars around its level, would pass for separators.
+_LOG = re.compile(
+    r"\s*\[?\d{4}-\d\d-\d\d[ T][\d:.,+Z-]++\]? [^,;\t\r\n]{0,40}?"
+    r"\b(?:TRACE|DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|FATAL)\b"
 )
 
 
@@ -61,9 +66,9 @@ def kind_of_text(text: str) -> str:
     start = unwrapped(text[:SAMPLE_CHARACTERS])
     if starts_as_json(start):
         return JSON_LINES if has_json_lines(start) else JSON
-    if _HTML.match(start):
+    if starts_as_html(start):
         return HTML
-    if separator := _separator_if_tabular(start):
+    if not _LOG.match(start) and (separator := _separator_if_tabular(start)):
         return TSV if separator == "\t" else CSV
     return "text/plain"
 
@@ -78,6 +83,10 @@ def unwrapped(text: str) -> str:
 
 def starts_as_json(text: str) -> bool:
     return bool(_JSON.match(text))
+
+
+def starts_as_html(text: str) -> bool:
+    return bool(_HTML.match(text))
 
 
 def has_json_lines(text: str) -> bool:

@@ -91,4 +91,4 @@ def _table(frame: Any) -> Any:
 
 def _has_labels(frame: Any) -> bool:
     """Say whether a pandas index holds more than the rows' numbers."""
-    return any(frame.index.names) or frame.index.dtype.kind != "i"
+    return any(frame.index.names) or not frame.index.equals(frame.reset_index(drop=True).index)

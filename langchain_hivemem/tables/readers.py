@@ -28,6 +28,13 @@ _MAX_PARQUET_BYTES = 2_000_000_000
 
 def read(workspace: Workspace, media_type: str) -> Parsed:
     csv.field_size_limit(2**31 - 1)
+    if media_type == "text/plain":  # Format 1 gave this type to a part of a page.
+        with mapped(workspace.source) as data:
+            if (
+                formats.starts_as_html(data[:1000].decode(errors="replace"))
+                and data.find(b"<table") >= 0
+            ):
+                media_type = formats.HTML
     try:
         if media_type in formats.WORKBOOKS:
             return _read_sheets(workspace, read_workbook(workspace.source.read_bytes()))

@@ -193,12 +193,13 @@ def _rows_note(path: str) -> str:
 
 def _read_grid(workspace: Workspace, cursor: _Cursor, columns: Any) -> Table | None:
     """Read a list of lists if `columns` names their cells, or else its first row does."""
-    position, top = cursor.position, []
+    position, top = cursor.position, list[Any]()
     with suppress(TableError):  # The sample may end inside a value.
         if cursor.peek() and _LIST_OF_LISTS.match(cursor.text, cursor.position):
             top.extend(islice(_items(cursor), 2))
     if not top or not all(isinstance(row, list) for row in top):
         return None
+    names: list[Any]
     if isinstance(columns, list):
         names = [one.get("name") if isinstance(one, dict) else one for one in columns]
         skipped = 0

@@ -68,10 +68,10 @@ def _labelled_total(workspace: Workspace, rows: str, names: list[str]) -> str | 
     for position, name in enumerate(names):
         # Further right are descriptions, in which "Total cost" or "All day" is no total.
         pattern = literal(MAYBE_TOTAL if position < 2 else TOTAL)
-        found = workspace.connection.execute(
-            f"SELECT {quoted(name)} FROM {rows} WHERE regexp_full_match({quoted(name)}, {pattern})"
-            " LIMIT 1"
-        ).fetchall()
+        # A total in a later column is that of a group, and so recurs from the first rows on.
+        cells = f"SELECT {quoted(name)} AS cell FROM {rows}" + " LIMIT 100000" * (position > 0)
+        query = f"FROM ({cells}) WHERE regexp_full_match(cell, {pattern}) LIMIT 1"
+        found = workspace.connection.execute(query).fetchall()
         if found:
             return f"A line whose {sql_name(name)} is {excerpt(found[0][0])}"
     return None

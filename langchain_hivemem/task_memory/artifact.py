@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from langchain_hivemem.conventions.display import Displayed
+from langchain_hivemem.conventions.display import Displayed, size_text
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.content import FILES, Content
 
@@ -96,9 +96,3 @@ class Artifact(Displayed):
             "created": self._created_at,
             "content": "(sealed)" if self._entry.sealed else self._start,
         }
-
-
-def size_text(size: int) -> str:
-    if size < 1000:
-        return f"{size} bytes"
-    return f"{size / 1000:.1f} kB" if size < 999_950 else f"{size / 1_000_000:.1f} MB"

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import zstandard
 
+from langchain_hivemem.conventions.batches import batched_by_size
 from langchain_hivemem.conventions.text import from_stored, to_stored
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
@@ -32,14 +33,11 @@ def in_batches(
     items: Iterable[Item], size: Callable[[Item], int]
 ) -> Iterator[tuple[list[Item], bool]]:
     """Yield what each transaction takes, and whether it is the last. There is at least one."""
-    batch: list[Item] = []
-    total = 0
-    for item in items:
-        if total >= TRANSACTION_BYTES:
-            yield batch, False
-            batch, total = [], 0
-        batch.append(item)
-        total += size(item)
+    batches = batched_by_size(items, size, TRANSACTION_BYTES)
+    batch = next(batches, [])
+    for following in batches:
+        yield batch, False
+        batch = following
     yield batch, True
 
 

@@ -39,6 +39,7 @@ _ARCHIVES = {"application/zip", "application/gzip"}
 _MAY_HOLD_TABLES = re.compile("zip|excel|spreadsheet|parquet")
 _EXCEL = "application/vnd.ms-excel"  # Windows and many servers call a CSV file that too.
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a]")
+_META_CHARSET = re.compile(rb"""<meta\s[^<>]*charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
 _PIECE = 1 << 20
 
 
@@ -120,6 +121,7 @@ def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     kind = declared or _kind_of_bytes(data)
     if kind and (not declared or is_media(kind) or kind in FILES | _ARCHIVES):
         return Content(kind, len(data), original=data)
+    charset = charset or _charset_of_page(data)
     decoded = decode(data, charset)
     if decoded is None or (not declared and _is_full_of_nuls(decoded.text)):
         like_text = decoded is None and not _CONTROL.search(data[:8192])
@@ -209,12 +211,27 @@ def split_media_type(media_type: str | None) -> tuple[str | None, str | None]:
         ) from None
 
 
+def _charset_of_page(data: bytes) -> str | None:
+    """Return the encoding that a web page declares, unless it has since been saved as UTF-8."""
+    found = _META_CHARSET.search(data[:2048])
+    if not found or ((guess := decode(data)) and guess.encoding != "cp1252"):
+        return None
+    try:
+        name = codecs.lookup(found[1].decode()).name
+    except LookupError:
+        return None
+    name = "cp1252" if name in ("iso8859-1", "ascii") else name  # As browsers read them.
+    return name if decode(data, name) else None
+
+
 def _kind_of_bytes(data: bytes) -> str | None:
     import filetype  # type: ignore[import-untyped]
 
+    if re.match(rb"(?:\s|\xef\xbb\xbf){0,1000}%PDF-", data):  # Some servers print a line first.
+        return PDF
     kind: str | None = filetype.guess_mime(data[:8192])
     # Some signatures are two letters, with which a table can start too: "BMI,age".
-    return kind if kind == PDF or _CONTROL.search(data[:1024]) else None
+    return kind if _CONTROL.search(data[:1024]) else None
 
 
 def _is_full_of_nuls(text: str) -> bool:

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -57,7 +58,7 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         sealed = self._sealed_names(request)
         with guarding(sealed):
-            result = handler(self._running(request))
+            result = handler(self._running(request, sealed))
         return self._seal(request, result) if _is_exposed(request, result, sealed) else result
 
     async def awrap_tool_call(
@@ -65,7 +66,7 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> Any:
         sealed = self._sealed_names(request)
         with guarding(sealed):
-            result = await handler(self._running(request))
+            result = await handler(self._running(request, sealed))
         if _is_exposed(request, result, sealed):
             return await in_own_thread(self._seal, request, result)
         return result
@@ -83,7 +84,14 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         ]
         return request.override(tools=tools)
 
-    def _running(self, request: ToolCallRequest) -> ToolCallRequest:
+    def _running(self, request: ToolCallRequest, sealed: frozenset[str]) -> ToolCallRequest:
+        if sealed or self._accepts:
+            # Later middleware may run another of these, as when a reviewer edits the call.
+            tools = [
+                self._wrapped(tool) if tool.name in sealed or tool.name in self._accepts else tool
+                for tool in request.runtime.tools
+            ]
+            request = replace(request, runtime=replace(request.runtime, tools=tools))
         if request.tool is None:
             return request
         return request.override(tool=self._wrapped(request.tool))

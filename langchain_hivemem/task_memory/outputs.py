@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass, replace
+from io import BytesIO
 from operator import is_
 from typing import Any
 
@@ -137,6 +138,8 @@ class Diverter:
         )
 
     def _value(self, value: Any) -> Any:
+        if isinstance(value, BytesIO):
+            value = value.getvalue()
         if isinstance(value, BINARY):
             return self.keep(from_bytes(bytes(value), self.media_type))
         if is_frame(value):

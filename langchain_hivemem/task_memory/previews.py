@@ -2,6 +2,7 @@
 
 import re
 
+from langchain_hivemem.conventions.display import size_text
 from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.messages.handles import HANDLE
@@ -9,7 +10,7 @@ from langchain_hivemem.messages.tokens import count_tokens, head
 from langchain_hivemem.tables.errors import TableError
 from langchain_hivemem.tables.formats import PARQUET, PDF, WORKBOOKS
 from langchain_hivemem.tables.outline import Outline, Table
-from langchain_hivemem.task_memory.artifact import ArtifactRow, size_text
+from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.content import FILES, PAGES, TABLES, Content
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 
@@ -116,10 +117,12 @@ def _table_lines(tables: list[Table], tokens: int) -> list[str]:
 
 
 def _details(table: Table, tokens: int) -> str:
-    beside = f" Beside the rows: {_clipped(table.beside, tokens // 3)}" if table.beside else ""
     notes = f" {_clipped(' '.join(table.notes()), tokens // 3)}".rstrip()
-    tokens -= count_tokens(notes + beside)
     columns = ", ".join(table.listing())
+    # A cursor is often long, and is of no use if it is cut.
+    spare = max(tokens // 3, tokens - count_tokens(notes + head(columns, tokens)) - 10)
+    beside = f" Beside the rows: {_clipped(table.beside, spare)}" if table.beside else ""
+    tokens -= count_tokens(notes + beside)
     if len(head(columns, tokens)) < len(columns):
         advice = f"… ({len(table.columns)} columns; DESCRIBE {table.name} lists them)"
         if tokens < count_tokens(advice):

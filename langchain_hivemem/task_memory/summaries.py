@@ -6,13 +6,12 @@ from typing import Any
 
 from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.llm import ChatModel, ask, parts
+from langchain_hivemem.messages.llm import PART_CHARACTERS, ChatModel, ask, parts
 from langchain_hivemem.task_memory.passages import Passage
 
 PageAt = Callable[[int], int | None]
 
-_SUMMARY_PART = 24_000
-_EXTRACTION_PART = 8000  # Smaller, because the reply can be as long as the part.
+_EXTRACTION_PART = 8000  # Small, because the reply can be as long as the part.
 _SUMMARIZE = "Summarize the text in at most 300 words. Keep the key facts, names and figures."
 _MERGE = "These summarize consecutive parts of one text. Merge them in at most 300 words."
 _ANSWER = "Answer the question from the passages alone. If they do not answer it, say so."
@@ -33,10 +32,10 @@ def answer(llm: ChatModel, question: str, passages: Sequence[Passage]) -> str:
 
 def summarize(llm: ChatModel, text: str, page_at: PageAt) -> str:
     cite, keep = (_CITE, " Keep the page numbers.") if page_at(0) else ("", "")
-    summaries = ask(llm, _SUMMARIZE + cite, _parts(text, _SUMMARY_PART, page_at))
+    summaries = ask(llm, _SUMMARIZE + cite, _parts(text, PART_CHARACTERS, page_at))
     while len(summaries) > 1:
         # At least two go into each merge, so this ends however long the model's replies are.
-        size = max(2, _SUMMARY_PART // (max(map(len, summaries)) + 2))
+        size = max(2, PART_CHARACTERS // (max(map(len, summaries)) + 2))
         groups = batched(summaries, size)
         summaries = ask(llm, _MERGE + keep, ["\n\n".join(group) for group in groups])
     return "".join(summaries)

@@ -128,6 +128,7 @@ def test_a_pandas_index_with_labels_becomes_columns():
 
     assert list(read(frame_as_parquet(frame), PARQUET)[0]) == ["k", "n sum", "n max"]
     assert list(read(frame_as_parquet(pd.Series([1], name="n")), PARQUET)[0]) == ["n"]
+    assert frame_as_csv(pd.Series({2023: 5, 2024: 7}, name="n")) == ",n\n2023,5\n2024,7\n"
 
 
 def test_a_pdf_has_its_pages_and_names_those_with_no_text():

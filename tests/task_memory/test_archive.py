@@ -92,7 +92,7 @@ def test_a_wrong_handle_gets_a_short_error_that_says_what_to_do(memory, wrong):
 @pytest.fixture
 def large(monkeypatch):
     """Content that takes five transactions."""
-    monkeypatch.setattr(chunks, "TRANSACTION_BYTES", 100_000)
+    monkeypatch.setattr(chunks, "TRANSACTION_BYTES", 150_000)
     return random.Random(0).randbytes(600_000)
 
 

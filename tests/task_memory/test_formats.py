@@ -214,3 +214,42 @@ def test_the_advice_for_bytes_names_only_a_tool_that_is_offered(data, options, a
 
     assert answer.endswith(advice)
     assert ("save" in answer) == bool(options)
+
+
+@pytest.mark.parametrize("saved_as", ["shift_jis", "utf-8"])
+def test_a_page_is_read_in_the_encoding_that_it_declares(memory, recwarn, saved_as):
+    page = '<html><meta charset="Shift_JIS"><p>緑茶</p></html>'.encode(saved_as)
+
+    assert memory.load(memory.put(page)).text.count("緑茶") == 1
+    assert not recwarn.list
+
+
+def test_a_file_in_memory_is_stored_as_its_bytes(memory):
+    message = run(memory.wrap(returning(io.BytesIO(b"\0\1"))))
+
+    assert memory.load(handle_in(message)).data == b"\0\1"
+
+
+def test_a_long_cursor_is_shown_whole(memory):
+    page = {
+        "items": [{"id": n} for n in range(2000)],
+        "next": "https://a.example/?p=" + "aB3x" * 20,
+    }
+
+    assert page["next"] in run(memory.wrap(returning(page))).text
+
+
+@pytest.mark.parametrize("line", ["12:00:01,250 INFO took 5 ms, twice", "12:00:01 | INFO | done"])
+def test_a_log_with_separators_in_its_lines_is_no_table(memory, line):
+    assert memory.load(memory.put(f"2024-01-31 {line}\n" * 5)).media_type == "text/plain"
+
+
+def test_a_pdf_may_follow_an_empty_line(memory):
+    assert "Revenue" in memory.load(memory.put(b"\r\n" + pdf("Revenue"))).readable
+
+
+def test_a_page_that_was_stored_as_plain_text_has_its_tables_and_an_error_names_them(memory):
+    handle = memory.put("<div><table><tr><th>k<th>n<tr><td>a<td>3</table>", media_type="text/plain")
+
+    assert memory.sql(handle, "SELECT n FROM data") == [{"n": 3}]
+    assert "Its tables are data." in use(memory, "memory_sql", handle=handle, query="FROM t").text

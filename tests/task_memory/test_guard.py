@@ -5,13 +5,19 @@ import asyncio
 import pytest
 from deepagents import create_deep_agent
 from langchain.agents import create_agent
-from langchain.agents.middleware import AgentMiddleware, ToolRetryMiddleware
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    HumanInTheLoopMiddleware,
+    ToolRetryMiddleware,
+)
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 
 from langchain_hivemem import HiveMemError, TaskMemory
 from tests.support.models import ScriptedModel, call
-from tests.task_memory.samples import MARKER, handle_in
+from tests.task_memory.samples import MARKER, handle_in, returning
 
 
 @pytest.fixture
@@ -88,6 +94,22 @@ def test_a_tools_own_code_may_call_a_sealed_tool(memory, payroll):
     state = go(create_agent(model, [payroll, count], middleware=[middleware]))
 
     assert state["messages"][2].content == str(len(MARKER))
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
+def test_a_call_that_a_reviewer_turns_to_a_sealed_tool_is_sealed(memory, payroll, order):
+    sealing = memory.middleware(off_prompt={"payroll": True})
+    middleware = [sealing, HumanInTheLoopMiddleware({"fetch": True})][::order]
+    model, tools = ScriptedModel(script=[call("fetch"), "Done."]), [payroll, returning("Open.")]
+    agent = create_agent(model, tools, middleware=middleware, checkpointer=InMemorySaver())
+    config = {"configurable": {"thread_id": "t"}}
+    edit = {"type": "edit", "edited_action": {"name": "payroll", "args": {}}}
+
+    go(agent, config=config)
+    state = agent.invoke(Command(resume={"decisions": [edit]}), config)
+
+    assert MARKER not in repr(state)
+    assert memory.load(handle_in(state["messages"][2])).text == MARKER
 
 
 class Supplying(AgentMiddleware):
