@@ -14,7 +14,6 @@ from langchain_hivemem.tables.errors import TableError, refusal
 from langchain_hivemem.tables.names import as_typed, distinct_names, quoted, sql_name
 from langchain_hivemem.tables.outline import Table
 from langchain_hivemem.tables.query import Answer, Limits, View
-from langchain_hivemem.tables.readings import to_number_macro
 from langchain_hivemem.tables.workspace import PIECE, Connection, confine, path_sql
 
 
@@ -57,6 +56,8 @@ def answer(
         rows = _table(view.table, file) if view.table else _lines(connection, file)
         connection.execute(f"CREATE VIEW {quoted(view.name)} AS {rows}")
     if "to_number" in query.lower():
+        from langchain_hivemem.tables.readings import to_number_macro  # Slow to import.
+
         connection.execute(to_number_macro())
     # A DELETE inside WITH passes for a SELECT; the read-only transaction is what stops it.
     connection.execute("BEGIN TRANSACTION READ ONLY")

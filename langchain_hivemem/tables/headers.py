@@ -165,7 +165,8 @@ def _headings(rows: list[list[str]], position: int) -> tuple[int, int, list[str]
         last += 1
         names = _joined(names, rows[last])
     while first and _has_repeats(names) and 1 < len(rows[first - 1]) <= len(names):
-        if figures(names) and _is_data(names, rows[last + 1 :]):
+        corners = {names[0], rows[first - 1][0]} - {""}  # Headings name the first column once.
+        if len(corners) > 1 or _is_data(names, rows[last + 1 :]):
             break
         first -= 1
         names = _joined(rows[first], names)
@@ -179,6 +180,8 @@ def _is_lower_heading(upper: list[str], lower: list[str], body: list[list[str]])
     numeric = set().union(*map(figures, body))
     own = {at for at, cell in enumerate(lower) if cell and at}
     if not own & numeric or not all(row[0] for row in body) or _is_data(upper, body):
+        return False
+    if len(figures(lower)) == 1:  # Such as a count of 1987, for the rows that have no label.
         return False
     for at in own & numeric:
         below = [row[at] for row in body if row[at:]]

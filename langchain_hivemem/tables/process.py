@@ -66,8 +66,6 @@ class Request:
 
 class _Worker:
     def __init__(self) -> None:
-        import psutil  # type: ignore[import-untyped]
-
         self._process = subprocess.Popen(
             # -P keeps a file in the working folder from being imported in place of a library.
             [sys.executable, "-P", "-c", _START, *filter(None, sys.path)],
@@ -76,6 +74,8 @@ class _Worker:
             stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the program that started it.
         )
+        import psutil  # type: ignore[import-untyped]  # It loads while the process starts.
+
         self._usage = psutil.Process(self._process.pid)
         self._gone: type[Exception] = psutil.Error
         self._owner = os.getpid()

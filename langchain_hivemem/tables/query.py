@@ -8,7 +8,6 @@ from typing import Any
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.tables import process
 from langchain_hivemem.tables.errors import TableError, refusal
-from langchain_hivemem.tables.formats import unwrapped
 from langchain_hivemem.tables.names import as_typed
 from langchain_hivemem.tables.outline import Outline, Table
 
@@ -58,6 +57,9 @@ def answer_query(
     query: str, source: TableSource, open_handle: Callable[[str], TableSource]
 ) -> Answer:
     """Answer one SELECT over the tables of `source` and of other handles, or raise `TableError`."""
+    # The confined process imports this module, and starts sooner without the formats.
+    from langchain_hivemem.tables.formats import unwrapped
+
     if not isinstance(query, str) or not 0 < len(query.strip()) <= _MAX_QUERY_CHARACTERS:
         raise ArgumentError(
             f"query must be one SELECT of at most {_MAX_QUERY_CHARACTERS:,} characters, "

@@ -39,6 +39,7 @@ _ADDRESS = re.compile(r"(?:(?:25[0-5]|2[0-4]\d|1?\d?\d)(?:\.(?!\Z)|\Z)){4}")
 _CODE = re.compile(rf"[0+][\d ]+|\d+\.\d\d?\.\d{{1,3}}|{_ADDRESS.pattern}")
 _PADDED = re.compile(r" \S.{0,60}|.{0,60}\S ")
 _SHORT_DATE = re.compile(r"\d\d?([-/.])\w{1,3}\1\d\d(?: .*)?")
+_WRITTEN_WITH_A_POINT = {"$", "US$", "£", "¥", "￥", "円", "₹", "₩"}
 _EITHER_MARK = "to_number({0}) takes a point for the decimal mark, and to_number({0}, ',') a comma"
 
 
@@ -212,6 +213,8 @@ class Survey:
             return None, self._advice(name)
         if fitting == [POINT, COMMA]:
             return self._disputed_reading(name, style) if self._disputed else (POINT, None)
+        if fitting == [COMMA] and self._disputed and not style.separator:
+            return None, "it mixes JSON's numbers and decimal commas"
         if len(fitting) > 1:
             return None, f"{example} may be day first or month first; use strptime()"
         if fitting:
@@ -226,7 +229,9 @@ class Survey:
     def _disputed_reading(self, name: str, style: Style) -> tuple[Reading | None, str | None]:
         """Read a column such as `1.234`, `5.678`, which cannot tell by itself what its mark is."""
         disputed = self._disputed or ""
-        if not style.separator:
+        if not style.separator and "," not in disputed:
+            return POINT, None
+        if "," in disputed and self._units and self._units <= _WRITTEN_WITH_A_POINT:
             return POINT, None
         if len(style.proven_marks) == 1:
             return next(iter(style.proven_marks)), None
@@ -238,7 +243,7 @@ class Survey:
         # Whatever writes 1.2 as 1.200 also writes 950 as 950.000.
         if self._has_unmarked and self._has_round and style.separator != ",":
             return COMMA, f"is read with the point in {shown} as a thousands mark"
-        if self._has_unmarked or style.separator != ",":
+        if self._has_unmarked or style.separator != "," or self._units - {"%"}:
             return POINT, f"is read with the point in {shown} as a decimal mark, not for thousands"
         return POINT, None
 

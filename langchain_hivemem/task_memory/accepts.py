@@ -131,7 +131,8 @@ def _rows_in(value: dict[str, Any], artifact: ParsedArtifact) -> list[Any]:
     if table.is_one_object:
         return [value]
     lists = [one for one in value.values() if isinstance(one, list) and len(one) == table.row_count]
-    return lists[0] if len(lists) == 1 else _rows(artifact)
+    is_plain = len(lists) == 1 and all(isinstance(row, dict) for row in lists[0])
+    return lists[0] if is_plain else _rows(artifact)
 
 
 def _rows(artifact: ParsedArtifact) -> list[Any]:

@@ -104,7 +104,7 @@ class Archive:
         now = self.clock.now()
         if now - found[0].used_at >= _TOUCH_AFTER:
             # Reading must go on when the disk is full.
-            with suppress(StorageError), self.database.write() as tx:
+            with suppress(StorageError), self.database.write(queries.lock(namespace)) as tx:
                 queries.touch(tx, namespace, now)
         return found[0]
 
@@ -139,7 +139,7 @@ class Archive:
         batches = chunks.in_batches(packed, lambda chunk: len(chunk[2]))
         for number, (batch, is_last) in enumerate(batches):
             row = entry if is_last else queries.as_draft(entry, self.clock.now() + _DRAFT_LIFETIME)
-            with self.database.write() as tx:
+            with self.database.write(queries.lock(entry.namespace)) as tx:
                 erasures.admit(tx, run.user_id, run.began)
                 if number == 0:
                     queries.insert(tx, row)

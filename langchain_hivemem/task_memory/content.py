@@ -126,7 +126,8 @@ def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     if decoded is None or (not declared and _is_full_of_nuls(decoded.text)):
         like_text = decoded is None and not _CONTROL.search(data[:8192])
         return Content(kind or _UNKNOWN, len(data), original=data, needs_charset=like_text)
-    original = None if to_stored(decoded.text) == data else data
+    is_ascii = len(decoded.text) == len(data) and decoded.text.isascii() and not charset
+    original = None if is_ascii or to_stored(decoded.text) == data else data
     encoding = None if original is None or decoded.encoding == "utf_8" else decoded.encoding
     kind = kind or formats.kind_of_text(decoded.text)
     is_guess = encoding == "cp1252" and not charset

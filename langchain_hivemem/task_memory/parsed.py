@@ -156,7 +156,7 @@ class ParsedArtifact:
             *(chunks.packed(index.form(at), table) for at, table in enumerate(tables)),
         )
         for batch, is_last in chunks.in_batches(packed, lambda chunk: len(chunk[2])):
-            with self._database.write() as tx:
+            with self._database.write(queries.lock(namespace)) as tx:
                 # It may have been deleted, or another process may have kept its own parse.
                 if not queries.hold(tx, namespace):
                     return

@@ -47,6 +47,11 @@ class ArtifactFilter:
         return all_of(conditions)
 
 
+def lock(namespace: str) -> str:
+    """Name an artifact's lock. On PostgreSQL, writes that name none share a few connections."""
+    return f"artifact {namespace}"
+
+
 def insert(tx: Transaction, entry: ArtifactRow) -> None:
     tx.run(f"INSERT INTO artifacts ({_COLUMNS}) VALUES ({_MARKS})", *astuple(entry))
 

@@ -41,6 +41,7 @@ def taking(annotation):
         (Any, "text", "text"),
         (list[dict], {"items": [{"id": 1}, {"a": "2"}], "page": 1}, [{"id": 1}, {"a": "2"}]),
         (list[dict], {"id": 1}, [{"id": 1}]),
+        (list[dict], {"columns": ["a", "b"], "rows": [[1, 2]]}, [{"a": 1, "b": 2}]),
         (list[dict], "day;sum\n2026-01-31;1,5\n", [{"day": "2026-01-31", "sum": 1.5}]),
         (list[dict] | str, "a,b\n1,2\n", "a,b\n1,2\n"),
     ],

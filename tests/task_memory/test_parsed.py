@@ -127,7 +127,7 @@ def test_a_sealed_handle_seals_the_answer_and_the_errors_of_a_join(memory):
     assert MARKER in joined(memory, sealed, select="name::INT", off_prompt=False).text
 
 
-@pytest.mark.filterwarnings("ignore:code is text")
+@pytest.mark.filterwarnings("ignore:.*code is text")
 def test_a_stored_answer_keeps_its_values_for_the_next_query(memory):
     rows = "('+1 555', '12', 1.25), ('@ann', '7', NULL), ('Total', '19', 1.25)"
     query = f"FROM (VALUES {rows}) AS t(who, code, n)"
