@@ -38,6 +38,7 @@ from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.database import Closeable, Database, Location, erasures
 from langchain_hivemem.database.location import resolve
+from langchain_hivemem.database.sqlite import FILE_NAME
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.history import user_data as histories
 from langchain_hivemem.history.window import MessageWindow, for_hive
@@ -59,6 +60,7 @@ Counts = dict[str, int]
 
 _EXPIRING = {"threads": threads, "histories": histories, "artifacts": artifacts}
 _PARTS = {**_EXPIRING, "notes": user_notes}
+_MAX_TOKENS = 8000
 # Notes and recalled messages each get one in so many of a prompt's tokens, up to a limit.
 _NOTES_SHARE, _MAX_NOTES_TOKENS = 12, 1000
 _RECALL_SHARE, _MAX_RECALL_TOKENS = 6, 700
@@ -95,7 +97,7 @@ class Hive(Closeable):
         project: str | None = None,
         history_key: str | None = None,
         lookback_days: int | None = None,
-        max_tokens: int = 8000,
+        max_tokens: int = _MAX_TOKENS,
         llm: ChatModel | str | None = None,
         require_user: bool = False,
         retention: timedelta | None = None,
@@ -116,6 +118,8 @@ class Hive(Closeable):
         )
         self._window = window or self._steady
         self._max_tokens = self._window._options.max_tokens or max_tokens
+        if window is not None and max_tokens != _MAX_TOKENS:
+            _warn_unless_set(window._options, "window", max_tokens=max_tokens)
         if saver is not None:
             _warn_unless_set(
                 options_of(saver),
@@ -356,6 +360,8 @@ def _prefixes(namespaces: Sequence[Namespace]) -> list[Namespace]:
 @contextmanager
 def _new_zip(path: Path) -> Iterator[ZipFile]:
     """Write a zip that only its owner can read, and that appears only when it is whole."""
+    if path.resolve().name in (FILE_NAME, f"{FILE_NAME}-wal", f"{FILE_NAME}-shm"):
+        raise ArgumentError(f"{path} is a location's database; export to a file such as user.zip")
     try:
         with TemporaryDirectory(dir=path.parent, prefix=".hivemem-") as folder:
             draft = Path(folder, "export.zip")

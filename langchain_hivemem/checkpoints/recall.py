@@ -31,7 +31,7 @@ class RecallMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> None:
         self.tools = conversation_tools(conversations, scope)
         self._conversations, self._scope, self._max_tokens = conversations, scope, max_tokens
-        self._turns = TurnCache[list[Hit]]()
+        self._turns = TurnCache[tuple[int | None, list[Hit]]]()
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
         return handler(self._recalling(request))
@@ -43,6 +43,7 @@ class RecallMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def _recalling(self, request: Request) -> Request:
         scope, config = self._scope(), current_config()
+        run = run_start(config)
 
         def find(kept: Sequence[BaseMessage], query: str) -> list[Hit]:
             # The window adds to some messages' text, such as a replayed one's date.
@@ -50,12 +51,14 @@ class RecallMiddleware(AgentMiddleware[Any, Any, Any]):
             known = [originals.get(message.id or "", message) for message in kept]
             hits = self._search(scope, query, known) if query.strip() else []
             # A subgraph's state need not hold the thread's messages at all.
-            return hits if in_subgraph(config) else self._standing(hits, scope, request)
+            return hits if in_subgraph(config) else self._not_withdrawn(hits, scope, request)
 
         def supply(kept: Sequence[BaseMessage], max_tokens: int) -> Supplied:
-            # A resumed run searches again, because what was found may have been deleted since.
-            asker = (scope, run_start(config))
-            hits = self._turns.get(asker, request.messages, lambda query: find(kept, query))
+            found_in, hits = self._turns.get(
+                scope, request.messages, lambda query: (run, find(kept, query))
+            )
+            if found_in != run:  # It resumes after an interrupt, which may have lasted for days.
+                hits = [hit for hit in hits if self._still_exists(scope, hit)]
             quoted = prompt.quote(hits, max_tokens, by_time=True)
             return Supplied(quoted.text, [hit.message.id or hit.reference for hit in quoted.hits])
 
@@ -69,7 +72,11 @@ class RecallMiddleware(AgentMiddleware[Any, Any, Any]):
         hits = found.hits if found.is_related else []
         return [hit for hit in hits if hit.score >= _MIN_SHARE_OF_BEST * hits[0].score]
 
-    def _standing(self, hits: list[Hit], scope: SearchScope, request: Request) -> list[Hit]:
+    def _still_exists(self, scope: SearchScope, hit: Hit) -> bool:
+        found = self._conversations.finder.around(scope, hit.reference, 0, 0)
+        return [each.message for each in found] == [hit.message]
+
+    def _not_withdrawn(self, hits: list[Hit], scope: SearchScope, request: Request) -> list[Hit]:
         """Leave out what this run has removed from its thread, or left behind in a fork."""
         state = request.state["messages"]
         own = {hit.message.id for hit in hits if hit.thread_id == scope.own_thread}

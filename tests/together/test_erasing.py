@@ -165,6 +165,11 @@ def test_an_export_that_cannot_be_written_leaves_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_an_export_does_not_replace_the_database(folder):
+    with open_hive(folder) as hive, pytest.raises(ValueError, match="a location's database"):
+        hive.export_user("u1", folder / "hivemem.db")
+
+
 def test_expire_deletes_what_is_idle_and_keeps_notes(location, clock):
     hive = open_hive(location, clock=clock)
     run(hive, location, "u1", "marmalade")
