@@ -62,6 +62,11 @@ class Note(Displayed):
     score: float | None = None
     found_by: FoundBy | None = None
 
+    def __post_init__(self) -> None:
+        for name in _LISTS:  # A checkpoint hands a tuple back as a list.
+            if isinstance(value := getattr(self, name), list):
+                object.__setattr__(self, name, tuple(value))
+
     def _cells(self) -> Mapping[str, object]:
         return {
             "id": self.id,

@@ -1,6 +1,7 @@
 from datetime import UTC, date, datetime, timedelta
 
 import pytest
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_hivemem import HiveMemError, HiveStore, Note, Notes
 from langchain_hivemem.messages.tokens import count_tokens
@@ -228,3 +229,9 @@ def test_a_note_expires_once_it_has_not_been_recalled_for_its_retention(store, c
     assert texts(notes.history()) == ["kept for good"]
     with pytest.raises(ValueError, match="retention must be a timedelta"):
         Notes(store, project="shop", retention=30)
+
+
+def test_a_note_comes_back_equal_from_a_checkpoint(notes):
+    note = notes.remember("Use Redis", type="decision", alternatives=["SQL: slow"])
+    serde = JsonPlusSerializer(allowed_msgpack_modules=True)
+    assert serde.loads_typed(serde.dumps_typed(note)) == note

@@ -59,3 +59,12 @@ def test_a_range_takes_no_name_for_a_number_and_rounds_no_long_id(store):
     assert keys(store.search(("a",), filter={"name": {"$gte": "Nan"}})) == ["nan"]
     assert keys(store.search(("a",), filter={"name": {"$gt": 5}})) == []
     assert keys(store.search(("a",), filter={"id": {"$gt": "9007199254740992"}})) == ["nan"]
+
+
+def test_a_filter_can_have_any_number_of_fields(store):
+    wanted = {f"k{n}": n for n in range(1500)} | {"t": "pet"}
+    store.put(("a",), "match", wanted)
+    for name in ("k0", "k1499"):
+        store.put(("a",), name, wanted | {name: -1})
+    for query in (None, "pet"):
+        assert keys(store.search(("a",), query=query, filter=wanted)) == ["match"]

@@ -35,6 +35,7 @@ _LIVE = "(item.expires_at IS NULL OR item.expires_at > ?)"
 # Up to this many items with a tag are listed at once, instead of being picked out of the rest.
 _FEW = 5000
 _FEW_TEXTS = 20
+_MAX_TAGS = 20  # Each is a subquery, and SQLite limits the size of an expression.
 
 _namespace = lru_cache(maxsize=256)(from_path)
 
@@ -57,11 +58,12 @@ def tagged(tx: Transaction, scope: Scope, needs: Sequence[Need]) -> tuple[Scope,
     counts = postings.frequencies(tx, scope, set().union(*needs))
     sizes = {need: sum(counts.get(tag, 0) for tag in need) for need in needs}
     rarest, choices = min(sizes, key=sizes.__getitem__), {n for n in needs if len(n) != 1}
-    narrowed = replace(scope, tags=[tag for need in needs if len(need) == 1 for tag in need])
+    tags = [tag for need in sorted(sizes, key=sizes.__getitem__) if len(need) == 1 for tag in need]
+    narrowed, are_all = replace(scope, tags=tags[:_MAX_TAGS]), len(tags) <= _MAX_TAGS
     if sizes[rarest] > _FEW:
-        return narrowed, not choices
+        return narrowed, are_all and not choices
     ids = set(postings.holders(tx, narrowed, rarest))
-    return replace(narrowed, item_ids=list(ids)), choices <= {rarest}
+    return replace(narrowed, item_ids=list(ids)), are_all and choices <= {rarest}
 
 
 def by_id(tx: Transaction, ids: Collection[int]) -> list[StoredItem]:
