@@ -70,6 +70,8 @@ class Learner:
         began = run_start(current_config())
         try:
             queued = self._to_queue(notes.user_id, messages, run_ended)
+            if not run_ended and (not queued or self._queue.has_seen(notes.user_id, queued[-1])):
+                return  # Most calls in a tool loop add no words, and need no write.
             self._queue.add(
                 notes.user_id, notes.session_now(), queued, began=began, run_ended=run_ended
             )
