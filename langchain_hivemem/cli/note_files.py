@@ -27,8 +27,11 @@ def export(
     user: UserOption = None,
 ) -> None:
     """Write a project's notes as JSON Lines, with every field."""
+    from langchain_hivemem.database.sqlite import FILE_NAME
     from langchain_hivemem.notes import exchange
 
+    if file and file.resolve().name in (FILE_NAME + end for end in ("", "-wal", "-shm")):
+        raise ArgumentError(f"{file} is a location's database; export to another file")
     with opened(project, user) as notes:
         lines = exchange.export(notes, everything=everything)
     text = "".join(f"{line}\n" for line in lines)

@@ -117,3 +117,9 @@ def test_pins_and_sources_are_kept_and_an_export_without_them_is_read():
     assert (old["alternatives"], old["pinned"], old["sources"]) == (["SQL"], False, [])
     assert now.items() <= new.items()
     assert "true or false" in hivemem("import", "-", stdin='{"text": "x", "pinned": "no"}').stderr
+
+
+def test_an_export_does_not_overwrite_the_database(home):
+    hivemem("remember", "tea")
+    assert "is a location's database" in hivemem("export", home / ".hivemem/hivemem.db").stderr
+    assert saved() == ["tea"]

@@ -20,6 +20,7 @@ from langchain_hivemem.conventions.users import thread_of
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.llm import parts
+from langchain_hivemem.messages.turns import starts_turn
 from langchain_hivemem.notes.learning import lessons, queue
 from langchain_hivemem.notes.learning.queue import Batch, LearningQueue, QueuedMessage
 from langchain_hivemem.notes.learning.remarks import Remark, newest_turn, remarks, was_cut_short
@@ -96,10 +97,12 @@ class Learner:
     ) -> list[QueuedMessage]:
         """Return what may be new to the queue, which ignores what it has seen."""
         start = len(messages) - len(newest_turn(messages))
-        earlier, question = messages[:start], self._newest(messages[: start + 1])
+        earlier, first = messages[:start], messages[start : start + 1]
+        question = self._newest([*earlier, *first]) if any(map(starts_turn, first)) else []
         if run_ended and question and not self._queue.has_seen(user_id, question[0]):
-            return []  # No model was asked it: a guard may have ended the run, or not redacted it.
-        # A run that stopped in a tool left its last words out. A history from elsewhere is not new.
+            return []  # It reached no model: a guard may have refused it, or not redacted it yet.
+        # The last words of a run that stopped in a tool were not queued. Its question was, which
+        # tells it from a history that was handed in.
         unfinished = self._newest(earlier) if was_cut_short(earlier) else []
         is_ours = unfinished and self._queue.has_seen(user_id, unfinished[0])
         return [*(unfinished if is_ours else ()), *self._newest(messages)]
