@@ -1,18 +1,17 @@
-"""An agent under `Hive`, with no LLM: `python -m benchmarks.hive [DATA]`.
+"""An agent under `Hive`, with no LLM: `python -m benchmarks.hive [DATA] [--only PART]`.
 
 - Evidence: each conversation of DATA is stored as `conversations` describes. Each question is asked
   in a new, temporary thread, and its evidence counts if the prompt of 4,000 tokens holds the whole
-  message. The tools' schemas take their share of those tokens.
+  message. The tools' schemas take their share of those tokens. A window alone has no tools.
 - Repetition: the share of a prompt's characters that are the start of the prompt before it, which
   is what a provider's cache can serve. The mean is over all model calls of 300 turns, beside 200
   notes. The agent's turns are those of `agent_loop`; the chat's are a conversation of DATA.
 - Time: copies of the agent's thread go on from turn 300, each with one more part than the last.
 """
 
+import argparse
 import json
-import logging
 import statistics
-import sys
 from datetime import UTC, datetime
 from functools import partial
 from itertools import count, pairwise
@@ -49,24 +48,22 @@ def evidence_shares(conversation):
     with Hive(folder, **options) as fresh, Hive(folder, lookback_days=9999, **options) as replaying:
         store_conversation(fresh.saver, clock, "k", conversation)
         index_all(fresh.saver)
-        agents = [
-            agent_of(model, [MessageWindow(max_tokens=TOKENS).middleware()], replaying.saver),
-            agent_of(model, replaying.middleware(), replaying.saver),
-            agent_of(model, fresh.middleware(), fresh.saver),
-        ]
+        agents = [agent_of(model, hive.middleware(), hive.saver) for hive in (replaying, fresh)]
+        window, chats = MessageWindow(max_tokens=TOKENS), dict.fromkeys(conversation["threads"])
+        whole = [message for chat in chats for message in fresh.saver.messages(f"k-{chat}")]
         threads = count()
         for asked in conversation["questions"]:
             said = {
                 " ".join(conversation["notes"][n].partition(": ")[2].split())
                 for n in asked["evidence"]
             }
-            shares = []
             for agent in agents:
                 config = on(next(threads), temporary=True)
                 agent.invoke({"messages": [asked["question"]]}, config, durability="exit")
-                prompt = " ".join(word for m in model.prompts.pop() for word in m.text.split())
-                shares.append(statistics.mean(text in prompt for text in said))
-            yield shares
+            prompts = [window.invoke([*whole, asked["question"]]), *model.prompts]
+            model.prompts.clear()
+            texts = [" ".join(word for m in each for word in m.text.split()) for each in prompts]
+            yield [statistics.mean(one in text for one in said) for text in texts]
 
 
 def report_evidence(conversations):
@@ -168,9 +165,8 @@ def report_time(hive, model):
     )
 
 
-def main(data):
-    logging.getLogger("langchain_hivemem.history").setLevel(logging.ERROR)  # Of dropped replays.
-    conversations, rows = json.loads(data.read_bytes()) if data else [], []
+def report_turns(conversations):
+    rows = []
     with with_notes(Hive(new_folder(), project="work")) as hive:
         questions = [agent_loop.text_of(turn, 0, agent_loop.QUESTION) for turn in range(TURNS)]
         share = repeated(hive, model := working_model(), questions, [search])
@@ -182,9 +178,19 @@ def main(data):
             share = repeated(hive, ScriptedModel(script=said[1::2]), said[::2])
         rows.append(["A chat", f"{share:.1%}"])
     report(f"Each prompt's repetition of the last, over {TURNS} turns", ["Turns", "Share"], rows)
-    if conversations:
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", type=Path)
+    parser.add_argument("--only", choices=["turns", "evidence"])
+    arguments = parser.parse_args()
+    conversations = json.loads(arguments.data.read_bytes()) if arguments.data else []
+    if arguments.only != "evidence":
+        report_turns(conversations)
+    if arguments.only != "turns" and conversations:
         report_evidence(conversations)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else None)
+    main()
