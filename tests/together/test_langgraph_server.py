@@ -11,7 +11,7 @@ import httpx
 import pytest
 from langchain_core.messages import HumanMessage
 
-from langchain_hivemem import HiveSaver
+from langchain_hivemem import HiveSaver, HiveStore
 from tests.checkpoints.graphs import chat_graph, on
 from tests.support.processes import ROOT
 from tests.support.servers import free_port
@@ -54,6 +54,11 @@ async def own_runs(ctx, value):
     run = value["kwargs"]
     run["config"]["configurable"]["user_id"] = run["context"]["user_id"] = ctx.user.identity
     return await own_threads(ctx, value)
+
+
+@auth.on.store
+async def own_items(ctx, value):
+    value["namespace"] = ("clients", ctx.user.identity, *(value.get("namespace") or ()))
 """
 CONFIG = {
     "dependencies": ["."],
@@ -175,8 +180,19 @@ def test_a_thread_from_outside_the_server_goes_on_in_it_after_a_pruning(url, sav
     assert ada.say(ada.new_thread(thread_id=thread), "2", "delta") == ["1", "re 1", "2", "re 2"]
 
 
-def test_the_servers_store_is_the_hives(url):
+def test_the_servers_store_is_the_hives(url, project):
     ada = Client(url)
-    ada("PUT", "/store/items", namespace=[ada.user], key="k", value={"text": "a red kite"})
-    found = ada("POST", "/store/items/search", namespace_prefix=[ada.user], query="kites")
+    ada("PUT", "/store/items", namespace=["birds"], key="k", value={"text": "a red kite"})
+    found = ada("POST", "/store/items/search", namespace_prefix=["birds"], query="kites")
     assert [(item["key"], item["score"] > 0) for item in found["items"]] == [("k", True)]
+    with HiveStore(project / "memory", index=None) as store:
+        assert store.get(("clients", ada.user, "birds"), "k").value == {"text": "a red kite"}
+
+
+def test_a_client_reaches_neither_the_threads_nor_the_notes_of_another(url):
+    ada, bob = Client(url), Client(url)
+    assert ada.say(thread := ada.new_thread(), "note it")[-1] == "Takes tea black"
+    assert bob("POST", "/store/items/search", namespace_prefix=[])["items"] == []
+    assert bob("POST", "/store/namespaces", limit=9)["namespaces"] == []
+    with pytest.raises(AssertionError, match="not found"):
+        bob.shown(thread)
