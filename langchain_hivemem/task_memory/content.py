@@ -18,7 +18,7 @@ from pydantic_core import to_jsonable_python
 from langchain_hivemem.conventions.text import decode, to_stored
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.tables import formats
-from langchain_hivemem.tables.formats import CSV, JSON, JSON_LINES, PARQUET, PDF, TSV, WORKBOOKS
+from langchain_hivemem.tables.formats import CSV, JSON, PARQUET, PDF, WORKBOOKS
 from langchain_hivemem.tables.frames import frame_as_csv, frame_as_parquet, is_frame
 
 Typed = Callable[[], tuple[str | bytes, str]]
@@ -26,7 +26,6 @@ Typed = Callable[[], tuple[str | bytes, str]]
 
 MAX_BYTES = 250_000_000
 
-TABLES = {CSV: "CSV", TSV: "TSV", JSON: "JSON", JSON_LINES: "JSON Lines"}
 PAGES = {formats.HTML, formats.XHTML}
 FILES = {PDF, PARQUET, *WORKBOOKS}
 """The kinds of bytes that can be parsed."""
@@ -36,7 +35,9 @@ MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
 _UNKNOWN = "application/octet-stream"
 _MEDIA = re.compile(r"(?:image|audio|video|font)/(?!svg)")
 _ARCHIVES = {"application/zip", "application/gzip"}
-_MAY_HOLD_TABLES = re.compile("zip|excel|spreadsheet|parquet")
+_MAY_HOLD_TABLES = re.compile("zip|excel|xls|ods|spreadsheet|parquet")
+_ANY_FILE = re.compile(r".*/(?:octet-stream|(?:x-|force-)?download)")
+_TABLE = re.compile(r".*[/+-](?:csv|tsv|tab-separated-values|(?:nd)?json|jsonl)")
 _EXCEL = "application/vnd.ms-excel"  # Windows and many servers call a CSV file that too.
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a]")
 _META_CHARSET = re.compile(rb"""<meta\s[^<>]*charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
@@ -146,6 +147,11 @@ def warn_of_encoding(content: Content, tool: str | None) -> None:
         )
 
 
+def is_table(media_type: str) -> bool:
+    """Say whether text is CSV or JSON, by any of their names, such as `application/hal+json`."""
+    return bool(_TABLE.fullmatch(media_type))
+
+
 def is_media(media_type: str) -> bool:
     return bool(_MEDIA.match(media_type))
 
@@ -205,7 +211,7 @@ def split_media_type(media_type: str | None) -> tuple[str | None, str | None]:
     header["content-type"] = media_type
     charset = header.get_content_charset()
     try:
-        return None if kind == _UNKNOWN else kind, charset and codecs.lookup(charset).name
+        return None if _ANY_FILE.fullmatch(kind) else kind, charset and codecs.lookup(charset).name
     except LookupError:
         raise ArgumentError(
             f"media_type names the unknown charset {charset!r}; write one such as utf-8 or cp1252"

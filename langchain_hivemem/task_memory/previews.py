@@ -8,10 +8,10 @@ from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.tokens import count_tokens, head
 from langchain_hivemem.tables.errors import TableError
-from langchain_hivemem.tables.formats import PARQUET, PDF, WORKBOOKS
+from langchain_hivemem.tables.formats import CSV, JSON, JSON_LINES, PARQUET, PDF, TSV, WORKBOOKS
 from langchain_hivemem.tables.outline import Outline, Table
 from langchain_hivemem.task_memory.artifact import ArtifactRow
-from langchain_hivemem.task_memory.content import FILES, PAGES, TABLES, Content
+from langchain_hivemem.task_memory.content import FILES, PAGES, Content, is_table
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 
 # Below the promised 250, which must hold when tokens are estimated too.
@@ -19,7 +19,7 @@ _TOKENS = 200
 _START_TOKENS = 60
 _LARGE_OBJECT = 1_000_000
 _KINDS = {
-    **TABLES,
+    **{CSV: "CSV", TSV: "TSV", JSON: "JSON", JSON_LINES: "JSON Lines"},
     **dict.fromkeys(PAGES, "HTML"),
     **{kind: f"{name} workbook" for kind, name in WORKBOOKS.items()},
     **{"text/plain": "text", PDF: "PDF", PARQUET: "Parquet"},
@@ -53,12 +53,12 @@ def stand_in(artifact: ParsedArtifact, content: Content) -> str:
     entry, kind = artifact.entry, content.media_type
     outline, start, problem = Outline(), content.text or "", ""
     try:
-        if kind in TABLES.keys() | PAGES | FILES:
+        if is_table(kind) or kind in PAGES | FILES:
             outline = artifact.outline()
         if kind in PAGES | FILES and kind != PARQUET:
             start = artifact.text(0, 2000)
     except HiveMemError as error:  # It is stored, and the model needs its handle all the same.
-        if isinstance(error, TableError) and kind not in TABLES:  # For those, a query will say.
+        if isinstance(error, TableError) and not is_table(kind):  # For those, a query will say.
             problem = f"It cannot be read: {error}."
     lines = [f"Stored as {entry.handle} ({', '.join(_facts(entry, content, outline))})."]
     if outline.title:
@@ -86,7 +86,7 @@ def _facts(entry: ArtifactRow, content: Content, outline: Outline) -> list[str]:
     facts, text = [_kind(entry), size_text(entry.size)], content.text
     if outline.pages:
         facts.append(_counted(len(outline.pages), "page"))
-    elif text and content.media_type not in TABLES.keys() | PAGES:
+    elif text and not is_table(content.media_type) and content.media_type not in PAGES:
         facts.append(_counted(text.count("\n") + (not text.endswith("\n")), "line"))
     if content.encoding:
         name = _ENCODINGS.get(content.encoding, content.encoding)

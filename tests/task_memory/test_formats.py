@@ -253,3 +253,17 @@ def test_a_page_that_was_stored_as_plain_text_has_its_tables_and_an_error_names_
 
     assert memory.sql(handle, "SELECT n FROM data") == [{"n": 3}]
     assert "Its tables are data." in use(memory, "memory_sql", handle=handle, query="FROM t").text
+
+
+@pytest.mark.parametrize(
+    ("data", "media_type"),
+    [
+        (xlsx({"S": [["k", "n"], ["a", 1]]}), "application/xlsx"),
+        (b"k,n\na,1\n", "binary/octet-stream"),
+        (b"k,n\na,1\n", "application/csv"),
+        (b'{"data": [{"k": "a", "n": 1}]}', "application/vnd.api+json"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_table_is_shown_by_whichever_name_a_server_gives_its_type(memory, data, media_type):
+    assert "k VARCHAR, n BIGINT" in run(memory.wrap(returning(data), media_type=media_type)).text
