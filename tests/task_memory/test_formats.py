@@ -11,11 +11,11 @@ import polars
 import pyarrow
 import pytest
 from fpdf import FPDF
-from openpyxl import Workbook
 
 from langchain_hivemem import HiveMemError, TaskMemory
 from langchain_hivemem.messages.tokens import count_tokens
 from tests.support.models import ScriptedModel
+from tests.tables.files import xlsx
 from tests.task_memory.samples import LONG, MARKER, handle_in, png, returning, run, use
 
 PAGE = (
@@ -27,14 +27,7 @@ PAGE = (
 
 
 def workbook(**sheets):
-    book, file = Workbook(), io.BytesIO()
-    book.remove(book.active)
-    for name, rows in sheets.items():
-        sheet = book.create_sheet(name)
-        for row in rows:
-            sheet.append(row)
-    book.save(file)
-    return file.getvalue()
+    return xlsx(sheets)
 
 
 def pdf(*pages):

@@ -191,7 +191,8 @@ def test_the_servers_store_is_the_hives(url, project):
 
 def test_a_client_reaches_neither_the_threads_nor_the_notes_of_another(url):
     ada, bob = Client(url), Client(url)
-    assert ada.say(thread := ada.new_thread(), "note it")[-1] == "Takes tea black"
+    thread = ada.new_thread()
+    assert ada.say(thread, "note it")[-1] == "Takes tea black"
     assert bob("POST", "/store/items/search", namespace_prefix=[])["items"] == []
     assert bob("POST", "/store/namespaces", limit=9)["namespaces"] == []
     with pytest.raises(AssertionError, match="not found"):
