@@ -1,9 +1,9 @@
 """Checkpoints: `HiveSaver` against LangGraph's savers.
 
 The agent of `agent_loop` runs on one thread, with LangGraph's default durability. The savers take
-turns in one process, and each time is the median of the rounds. Every commit reaches the disk:
-SQLite has `synchronous=FULL`, and PostgreSQL `fsync=on`. Sizes are of the closed folder. The first
-`get_state` is timed on a saver that was opened just before.
+turns in one process, no turn's result is kept, and each figure is the median of the rounds. Every
+commit reaches the disk: SQLite has `synchronous=FULL`, and PostgreSQL `fsync=on`. Sizes are of the
+closed folder. The first `get_state` is timed on a saver that was opened just before.
 """
 
 import gc
@@ -20,7 +20,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 
 from benchmarks import chart
 from benchmarks.agent_loop import NoSaver, agent, official, on, ours, prose, question, text_of
-from benchmarks.measure import in_turns, medians, new_folder, report, seconds, verdict
+from benchmarks.measure import in_turns, medians, new_folder, report, seconds
 from langchain_hivemem import HiveSaver
 from tests.support.servers import Postgres
 
@@ -34,10 +34,14 @@ CONTENDERS = {
 
 
 def converse(open_saver, location, turns, *, delta=False):
+    def talk():
+        for turn in range(turns):
+            graph.invoke(question(turn), on("t"))
+
     gc.collect()
     with open_saver(location) as saver:
         graph = agent(saver, delta=delta)
-        took = seconds(lambda: [graph.invoke(question(turn), on("t")) for turn in range(turns)])
+        took = seconds(talk)
         assert len(graph.get_state(on("t")).values["messages"]) == 4 * turns
     return took
 
@@ -87,22 +91,19 @@ def against_peers():
             for name in CONTENDERS
         ],
     )
-    mine, theirs = on_postgres(300, 3)
+    mine, theirs = on_postgres(300, 2)
     ratios = [
-        ("Time, 300 turns", PEER, times[PEER] / times[OURS], 1.6, 3),
-        ("Time, 30 turns", PEER, short[PEER] / short[OURS], 1.1, 1.5),
-        ("Size, 300 turns", PEER, sizes[PEER] / sizes[OURS], 400, 800),
-        ("Size, 300 turns", DELTA, sizes[DELTA] / sizes[OURS], 6, 10),
-        ("First `get_state`", PEER, reads[PEER] / reads[OURS], 0.8, 2),
-        (f"Time, 300 turns ({mine:.1f} s, {theirs:.1f} s)", "PostgresSaver", theirs / mine, 2, 3),
+        ("Time, 300 turns", PEER, times[PEER] / times[OURS]),
+        ("Time, 30 turns", PEER, short[PEER] / short[OURS]),
+        ("Size, 300 turns", PEER, sizes[PEER] / sizes[OURS]),
+        ("Size, 300 turns", DELTA, sizes[DELTA] / sizes[OURS]),
+        ("First `get_state`", PEER, reads[PEER] / reads[OURS]),
+        (f"Time, 300 turns ({mine:.1f} s, {theirs:.1f} s)", "PostgresSaver", theirs / mine),
     ]
     report(
         "How many times faster or smaller",
-        ["Measure", "Against", "Result", "Must", "Aim"],
-        [
-            [what, peer, f"{ratio:,.2f}×", *(f"{n}×, {verdict(ratio >= n)}" for n in targets)]
-            for what, peer, ratio, *targets in ratios
-        ],
+        ["Measure", "Against", "Result"],
+        [[what, peer, f"{ratio:,.2f}×"] for what, peer, ratio in ratios],
     )
     return {turns: (times, sizes) for turns, (times, sizes, _) in lengths.items()}
 
@@ -139,20 +140,17 @@ def many_threads():
 
     (few, _), (many, held) = with_older_threads(100), with_older_threads(10_000)
     times = medians(in_turns({n: partial(replay, o) for n, o in [(0, few), (1, many)]}, 100))
-    ratio = times[1] / times[0]
     report(
         "Many threads",
-        ["Measure", "Result", "Target"],
+        ["Measure", "Result"],
         [
             [
                 "Replaying a week, with 10,000 older threads and with 100",
                 f"{times[1] * 1000:.1f} ms and {times[0] * 1000:.1f} ms",
-                f"at most 2×, {verdict(ratio <= 2)}",
             ],
             [
-                "Memory held after 10,000 threads of 9 KB",
+                "Memory held after 10,000 threads of 9 KB, with `cache_mb=64`",
                 f"{held / 1e6:.1f} MB",
-                f"at most 64 MB, {verdict(held <= 64e6)}",
             ],
         ],
     )

@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
@@ -110,10 +111,11 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
         )
         self._clock = Clock(clock)
         # The copies that `with_allowlist` makes share all of these.
-        self._cache = Cache(whole_number(cache_mb, "cache_mb") * 1_000_000)
+        cache = Cache(whole_number(cache_mb, "cache_mb") * 1_000_000)
         self._sweeps = SweepTimer(self._clock)
         self._pending_warnings = {_NO_KEY} if lookback_days is not None else set()
         self._database = Database(location)
+        self._last_storage = Storage(self._database, self._clock, cache, Codec(self.serde))
         self._conversations = Conversations(self._storage, self._options)
         self._sweep()
 
@@ -285,7 +287,10 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
 
     @property
     def _storage(self) -> Storage:
-        return Storage(self._database, self._clock, self._cache, Codec(self.serde))
+        # LangGraph swaps `serde` on copies of a saver, for its allowlist.
+        if self._last_storage.codec.given is not self.serde:
+            self._last_storage = replace(self._last_storage, codec=Codec(self.serde))
+        return self._last_storage
 
     def _is_temporary_run(self, config: RunnableConfig | None) -> bool:
         """The notes' middleware, which cannot import this module, asks for it by this name."""

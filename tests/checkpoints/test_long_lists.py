@@ -45,7 +45,7 @@ def items_in(saver):
     ids=["equal value", "not plain", "same length", "extra field"],
 )
 def test_a_change_in_place_is_noticed_anywhere_in_a_long_list(folder, edit):
-    saver, messages, saved = HiveSaver(folder), conversation(36), []
+    saver, messages, saved = HiveSaver(folder), conversation(34), []
     for message in messages:
         saved.append((save(saver, messages), repr(messages)))
         edit(message)
@@ -56,12 +56,12 @@ def test_a_change_in_place_is_noticed_anywhere_in_a_long_list(folder, edit):
 @pytest.mark.parametrize("cache_mb", [0, 64])
 def test_a_message_is_stored_once_wherever_it_falls_in_a_list(folder, cache_mb):
     saver, messages = HiveSaver(folder, cache_mb=cache_mb), conversation(80)
-    messages[40] = AIMessage("dated", id="40", additional_kwargs={"on": date(2026, 1, 1)})
+    messages[70] = AIMessage("dated", id="70", additional_kwargs={"on": date(2026, 1, 1)})
     for start in range(40):
         assert read(saver, save(saver, messages[start:])) == messages[start:]
     assert items_in(saver) == 80
     with storage_of(saver).existing("a") as thread:
-        assert len(thread.items.cache.groups) <= 11
+        assert len(thread.items.cache.groups) <= 6
 
 
 def test_messages_that_were_pruned_are_stored_again(location):

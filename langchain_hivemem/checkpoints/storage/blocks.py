@@ -18,6 +18,8 @@ from typing import Any, Protocol
 
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import (
+    QUICK,
+    TIGHT,
     Codec,
     Typed,
     Undecodable,
@@ -28,16 +30,15 @@ from langchain_hivemem.checkpoints.storage.codec import (
 from langchain_hivemem.database import Transaction
 
 LARGE_BYTES = 1_000_000  # An item of this size is compressed between transactions.
-GROUP_SIZE = 16
+GROUP_SIZE = 32
 _ITEMS_PER_BLOCK = 64
 _MAX_MERGED_BYTES = 32_768  # A larger block stays alone, so that reading its neighbours skips it.
-_MERGED_LEVEL = 12
 
 # What Python's objects take, beside the bytes that they hold.
 _THREAD_BYTES = 8000
 _LABEL_BYTES = 420
 _ENTRY_BYTES = 200
-_GROUP_BYTES = 600
+_GROUP_BYTES = 800
 
 
 @dataclass
@@ -241,7 +242,7 @@ class Blocks:
                 continue
             queries.delete_blocks(self._tx, self._thread, start, stop)
             payloads = [self._opened[n] if n in kept else () for n in range(start, stop)]
-            self._insert(start, payloads, _MERGED_LEVEL if _size(payloads) < LARGE_BYTES else 3)
+            self._insert(start, payloads, TIGHT if _size(payloads) < LARGE_BYTES else QUICK)
             if monotonic() > deadline:
                 is_done = False
                 break
@@ -287,12 +288,14 @@ class Blocks:
             if count > 1:
                 stop = start + len(payloads)
                 queries.delete_blocks(self._tx, self._thread, start, stop)
-                self._insert(start, payloads, _MERGED_LEVEL)
+                self._insert(start, payloads, TIGHT)
                 starts = self._starts
                 first, last = bisect_right(starts, start), bisect_left(starts, stop)
                 self._starts = starts[:first] + starts[last:]
 
-    def _insert(self, start: int, payloads: list[Typed], level: int = 3, body: bytes = b"") -> None:
+    def _insert(
+        self, start: int, payloads: list[Typed], level: int = QUICK, body: bytes = b""
+    ) -> None:
         labels = self.labels
         entries = [
             (labels.digests[n], labels.names[n], labels.times[n], labels.first_times[n])

@@ -27,6 +27,8 @@ Typed = Sequence[Any]
 
 MAGIC = zstandard.FRAME_HEADER
 _EXTENDED = "hivemem-msgpack"
+# Levels of compression. Twice `TIGHT` gains about a hundredth, and takes five times as long.
+QUICK, TIGHT = 3, 6
 
 # Part of the format: stored rows refer to these bytes, so they never change. Most rows are a few
 # hundred bytes of LangGraph's own field names, too short to compress without a dictionary.
@@ -93,9 +95,8 @@ decoding = _Decoding()
 
 
 class Codec:
-    """Make one for each call: LangGraph swaps `serde` on copies of a saver, for its allowlist."""
-
     def __init__(self, serde: SerializerProtocol) -> None:
+        self.given = serde
         self._cipher, self.encrypts = None, isinstance(serde, EncryptedSerializer)
         if type(serde) is EncryptedSerializer:
             self._cipher, serde = serde.cipher, serde.serde
@@ -128,7 +129,7 @@ class Codec:
                 ormsgpack.unpackb(data, ext_hook=_check_class, option=ormsgpack.OPT_NON_STR_KEYS)
             return value
 
-    def seal(self, record: object, level: int = 3) -> bytes:
+    def seal(self, record: object, level: int = QUICK) -> bytes:
         """Return a record of plain values as a row's body."""
         body = compress(record, level)
         return ormsgpack.packb(self._cipher.encrypt(body)) if self._cipher else body
@@ -155,7 +156,7 @@ def _warn_of_missing(name: str) -> None:
     logger.warning("%s cannot be imported, so a checkpoint gives its fields as a dict", name)
 
 
-def compress(record: object, level: int = 3) -> bytes:
+def compress(record: object, level: int = QUICK) -> bytes:
     """Return a record of plain values as bytes."""
     try:
         compressor = _compressors[level].pop()

@@ -53,18 +53,18 @@ def pieces_of(values: Sequence[object], codec: Codec) -> Sequence[Piece]:
 
 
 @dataclass(frozen=True)
-class Group:
+class PackedGroup:
     """Consecutive plain messages. Most of a conversation is recognised a group at a time."""
 
     packed: bytes
 
 
-def grouped_pieces_of(values: Sequence[object], codec: Codec) -> list[Piece | Group]:
-    pieces: list[Piece | Group] = []
+def grouped_pieces_of(values: Sequence[object], codec: Codec) -> list[Piece | PackedGroup]:
+    pieces: list[Piece | PackedGroup] = []
     for start in range(0, len(values), GROUP_SIZE):
         part = values[start : start + GROUP_SIZE]
         packed = len(part) == GROUP_SIZE and plain_messages.pack_together(part)
-        pieces += [Group(packed)] if packed else pieces_of(part, codec)
+        pieces += [PackedGroup(packed)] if packed else pieces_of(part, codec)
     return pieces
 
 
@@ -113,13 +113,13 @@ class Items:
     def labels(self) -> Labels:
         return self.blocks.labels
 
-    def numbers(self, pieces: Sequence[Piece | Group]) -> list[int]:
+    def numbers(self, pieces: Sequence[Piece | PackedGroup]) -> list[int]:
         """Return the number of each value, storing those that are new."""
         digest_of: Mapping[Any, bytes] = self.cache.digests
         number_of: Mapping[Any, int] = self.labels.number_by_digest
         numbers = []
         for piece in pieces:
-            if isinstance(piece, Group):
+            if isinstance(piece, PackedGroup):
                 numbers += self._group_numbers(piece.packed)
             else:
                 numbers.append(number_of.get(digest_of.get(piece)) or self.number(piece))
@@ -167,10 +167,8 @@ class Items:
                     payloads[place] = payload
                     self.cache.keep_payload(digests[place], payload)
         unpack, decode = plain_messages.unpack, self._decode
-        with (
-            decoding,
-            plain_messages.fewer_collections() if len(numbers) > _MANY else nullcontext(),
-        ):
+        is_long = len(numbers) > _MANY
+        with decoding, plain_messages.fewer_collections() if is_long else nullcontext():
             return [
                 unpack(data) if encoding == _PLAIN_MESSAGE else decode(encoding, data)
                 for encoding, data in payloads
