@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from itertools import repeat
 from typing import Any
 
 from langgraph.checkpoint.base import (
@@ -147,10 +146,10 @@ class _Draft:
         namespace, checkpoint_id = self._run.namespace, self._checkpoint["id"]
         channels, aged_out = self._inherited(thread, parent) if parent else ({}, None)
         for name, value in self._values.items():
-            if name == self._key and name not in channels and _lacks_ids(value):
-                channels[name] = self._without_ids(thread, value, aged_out)
-            elif name not in channels:
+            if name not in channels:
                 channels[name] = (self._drafts.get(name) or self._draft(name))(thread.items)
+                if name == self._key and type(value) is list and _lacks_ids(thread, channels[name]):
+                    channels[name] = self._without_ids(thread, value, aged_out)
         if self._transcripts:
             channels |= transcripts.store(
                 thread, namespace, checkpoint_id, parent, self._transcripts, self._changed
@@ -201,6 +200,6 @@ class _Draft:
         return [values.MESSAGES, pack_numbers(numbers, items)]
 
 
-def _lacks_ids(messages: object) -> bool:
+def _lacks_ids(thread: Thread, messages: values.Reference) -> bool:
     """`add_messages` gives every message an id. Other reducers, such as `operator.add`, do not."""
-    return type(messages) is list and not all(map(getattr, messages, repeat("id"), repeat(None)))
+    return thread.items.any_unnamed(messages[-1])

@@ -61,7 +61,7 @@ def test_a_message_is_stored_once_wherever_it_falls_in_a_list(folder, cache_mb):
         assert read(saver, save(saver, messages[start:])) == messages[start:]
     assert items_in(saver) == 80
     with storage_of(saver).existing("a") as thread:
-        assert len(thread.items.cache.groups) <= 6
+        assert len(thread.items.labels.groups) <= 6
 
 
 def test_messages_that_were_pruned_are_stored_again(location):

@@ -55,6 +55,9 @@ class Labels:
     block_starts: list[int] = field(default_factory=list)
     number_by_digest: dict[bytes, int] = field(default_factory=dict)
     time_by_name: dict[bytes, int] = field(default_factory=dict)
+    groups: dict[object, tuple[bytes, list[int]]] = field(default_factory=dict)
+    """The bytes of a group of plain messages, and their numbers."""
+    group_bytes: int = 0
     last_saved: Any = None
     """The checkpoint that this saver stored last. Pruning drops it, with these labels."""
 
@@ -77,6 +80,19 @@ class Labels:
         self.number_by_digest.update(zip(digests, range(start, len(self.digests)), strict=True))
         self.time_by_name.update(zip(names, first_times, strict=True))
 
+    def group_numbers(self, packed: bytes) -> list[int]:
+        """Return the numbers of a group's messages, or none if it is not known."""
+        known, numbers = self.groups.get(_group_key(packed), (b"", []))
+        return numbers if known == packed else []
+
+    def keep_group(self, packed: bytes, numbers: list[int]) -> None:
+        # A list that loses messages at its start falls into new groups each time.
+        if len(self.groups) * GROUP_SIZE > 2 * len(self.digests):
+            self.groups, self.group_bytes = {}, 0
+        if (key := _group_key(packed)) not in self.groups:
+            self.group_bytes += len(packed) + _GROUP_BYTES
+        self.groups[key] = (packed, numbers)
+
 
 @dataclass
 class ThreadCache:
@@ -87,8 +103,6 @@ class ThreadCache:
     """By digest."""
     digests: dict[bytes, bytes] = field(default_factory=dict)
     """By the bytes of a plain message."""
-    groups: dict[object, tuple[bytes, list[bytes]]] = field(default_factory=dict)
-    """The bytes of a group of plain messages, and their digests."""
     kinds: dict[bytes, Any] = field(default_factory=dict)
     """By digest, what a message is to the conversation."""
     replacements: dict[bytes, Any] = field(default_factory=dict)
@@ -96,11 +110,10 @@ class ThreadCache:
     admitted: int | None = None
     """When the run began that last passed the check for an erased user."""
     _held: int = 0
-    _held_by_groups: int = 0
 
     @property
     def size(self) -> int:
-        held = self._held + self._held_by_groups
+        held = self._held + self.labels.group_bytes
         return _THREAD_BYTES + _LABEL_BYTES * len(self.labels.digests) + held
 
     def keep_payload(self, digest: bytes, payload: Typed) -> None:
@@ -113,21 +126,8 @@ class ThreadCache:
         if packed not in self.digests and self._make_room(0 if shared else len(packed)):
             self.digests[payload[1] if payload and shared else packed] = digest
 
-    def group_digests(self, packed: bytes) -> list[bytes]:
-        """Return the digests of a group's messages, or none if it is not known."""
-        known, digests = self.groups.get(_group_key(packed), (b"", []))
-        return digests if known == packed else []
-
-    def keep_group(self, packed: bytes, digests: list[bytes]) -> None:
-        # A list that loses messages at its start falls into new groups each time.
-        if len(self.groups) * GROUP_SIZE > 2 * len(self.labels.digests):
-            self.groups, self._held_by_groups = {}, 0
-        key, size = _group_key(packed), len(packed) + _GROUP_BYTES
-        if key in self.groups:
-            self.groups[key] = (packed, digests)
-        elif 2 * (self.size + size) <= self.limit:  # Payloads save more, so they get most room.
-            self.groups[key] = (packed, digests)
-            self._held_by_groups += size
+    def has_room_for_group(self, packed: bytes) -> bool:
+        return 2 * (self.size + len(packed)) <= self.limit  # Payloads save more, so they get most.
 
     def _make_room(self, size: int) -> bool:
         if fits := self.size + size + _ENTRY_BYTES <= self.limit:

@@ -178,12 +178,16 @@ class Items:
         with decoding:
             return list(map(self.labels.digests.__getitem__, numbers))
 
+    def any_unnamed(self, packed: "Packed") -> bool:
+        """Say whether a list holds a value with no id."""
+        names = self.labels.names
+        return not all(all(names[start:stop]) for start, stop in _runs(packed, self))
+
     def _group_numbers(self, packed: bytes) -> list[int]:
-        digests = self.cache.group_digests(packed)
-        numbers: list[Any] = list(map(self.labels.number_by_digest.get, digests))
-        if not numbers or None in numbers:
+        if not (numbers := self.labels.group_numbers(packed)):
             numbers = self.numbers(plain_messages.split(packed))
-            self.cache.keep_group(packed, self.digests(numbers))
+            if self.cache.has_room_for_group(packed):
+                self.labels.keep_group(packed, numbers)
         return numbers
 
     def _decode(self, encoding: str, data: bytes) -> Any:
@@ -239,15 +243,20 @@ def pack_numbers(numbers: Sequence[int], items: Items) -> Packed:
 def unpack_numbers(packed: Packed, items: Items, skipped: range = range(0)) -> list[int]:
     """Return a list's numbers, but for the `skipped` ones."""
     numbers: list[int] = []
-    for part in reversed(list(_parts(packed, items))):
-        for start, length in zip(part[1::2], part[2::2], strict=True):
-            numbers += range(start, min(start + length, skipped.start))
-            numbers += range(max(start, skipped.stop), start + length)
+    for start, stop in _runs(packed, items):
+        numbers += range(start, min(stop, skipped.start))
+        numbers += range(max(start, skipped.stop), stop)
     return numbers
 
 
 def numbers_used(packed: Packed, items: Items) -> list[int]:
     return [part[0] for part in _parts(packed, items) if part[0]] + unpack_numbers(packed, items)
+
+
+def _runs(packed: Packed, items: Items) -> Iterator[tuple[int, int]]:
+    for part in reversed(list(_parts(packed, items))):
+        for start, length in zip(part[1::2], part[2::2], strict=True):
+            yield start, start + length
 
 
 def _parts(packed: Packed, items: Items) -> Iterator[Packed]:

@@ -163,7 +163,9 @@ def insert_content(tx: Transaction, thread: int, rows: Sequence[TableRow]) -> No
 def content_sizes(tx: Transaction, ids: Sequence[int]) -> list[tuple[int, int, int]]:
     """Return a thread's id, and its rows and bytes, for each table that it has rows in."""
     sql = "SELECT thread, count(*), sum(length(body)) FROM {} WHERE thread IN (...) GROUP BY thread"
-    return [row for table in CONTENT for row in tx.all_in(sql.format(table), values=ids)]
+    # A trigger deletes a thread's search index with it. A passage there takes as long as two rows.
+    index = "SELECT id, 2 * items, 0 FROM conversation_namespaces WHERE id IN (...)"
+    return [row for q in (*map(sql.format, CONTENT), index) for row in tx.all_in(q, values=ids)]
 
 
 def content_keys(tx: Transaction, thread: int) -> list[TableRow]:

@@ -11,7 +11,6 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, writes_sor
 from langchain_hivemem.checkpoints.storage import deletion, queries, values
 from langchain_hivemem.checkpoints.storage.blocks import Blocks, Cache, ThreadCache
 from langchain_hivemem.checkpoints.storage.codec import (
-    TIGHT,
     Codec,
     Typed,
     Undecodable,
@@ -185,7 +184,7 @@ class Thread:
         return values.load(reference, self.items, self.codec)
 
     def save_checkpoint(self, saved: StoredCheckpoint) -> None:
-        body = self.codec.seal([saved.header, saved.channels, saved.aged_out], TIGHT)
+        body = self.codec.seal([saved.header, saved.channels, saved.aged_out])
         queries.save_checkpoint(
             self.tx,
             self.row.id,
@@ -216,7 +215,7 @@ class Thread:
 
     def save_writes(self, namespace: str, checkpoint_id: str, writes: list[Write]) -> None:
         """Store writes of one task."""
-        body = self.codec.seal([(w.task_path, w.index, w.channel, w.value) for w in writes], TIGHT)
+        body = self.codec.seal([(w.task_path, w.index, w.channel, w.value) for w in writes])
         key = (self.row.id, namespace, checkpoint_id, writes[0].task_id)
         queries.insert_writes(self.tx, key, body)
 
