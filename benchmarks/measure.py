@@ -35,10 +35,6 @@ def percentile(samples, percent):
     return statistics.quantiles(samples, n=100, method="inclusive")[percent - 1]
 
 
-def verdict(met):
-    return "met" if met else "MISSED"
-
-
 def report(title, headings, rows):
     print(f"\n### {title}\n")
     for row in (headings, ["---"] * len(headings), *rows):
