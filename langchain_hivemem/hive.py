@@ -37,8 +37,7 @@ from langchain_hivemem.conventions.arguments import (
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.database import Closeable, Database, Location, erasures
-from langchain_hivemem.database.location import resolve
-from langchain_hivemem.database.sqlite import FILE_NAME
+from langchain_hivemem.database.location import refuse_overwriting, resolve
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.history import user_data as histories
 from langchain_hivemem.history.window import MessageWindow, for_hive
@@ -120,13 +119,16 @@ class Hive(Closeable):
         self._max_tokens = self._window._options.max_tokens or max_tokens
         if window is not None and max_tokens != _MAX_TOKENS:
             _warn_unless_set(window._options, "window", max_tokens=max_tokens)
+        kept_for = optional(lifetime, retention, "retention")
+        if task_memory is not None:
+            _warn_unless_set(archive_of(task_memory), "task_memory", retention=kept_for)
         if saver is not None:
             _warn_unless_set(
                 options_of(saver),
                 "saver",
                 history_key=history_key,
                 lookback_days=lookback_days,
-                retention=optional(lifetime, retention, "retention"),
+                retention=kept_for,
             )
         if self._llm is not None and saver and encrypts(saver):
             warnings.warn(
@@ -360,8 +362,7 @@ def _prefixes(namespaces: Sequence[Namespace]) -> list[Namespace]:
 @contextmanager
 def _new_zip(path: Path) -> Iterator[ZipFile]:
     """Write a zip that only its owner can read, and that appears only when it is whole."""
-    if path.resolve().name in (FILE_NAME, f"{FILE_NAME}-wal", f"{FILE_NAME}-shm"):
-        raise ArgumentError(f"{path} is a location's database; export to a file such as user.zip")
+    refuse_overwriting(path)
     try:
         with TemporaryDirectory(dir=path.parent, prefix=".hivemem-") as folder:
             draft = Path(folder, "export.zip")

@@ -11,14 +11,15 @@ from urllib.parse import parse_qsl
 
 from langchain_hivemem.checkpoints import importing
 from langchain_hivemem.checkpoints.saver import HiveSaver, options_of, storage_of
-from langchain_hivemem.checkpoints.sources import faithful_serializer, source_for
+from langchain_hivemem.checkpoints.sources import source_for
+from langchain_hivemem.compat.faithful import faithful_serializer
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.conventions.urls import redact, redact_message
-from langchain_hivemem.database import Database, copying, survey
+from langchain_hivemem.database import Database, copying, erasures, survey
 from langchain_hivemem.database.copying import Tables, Tally
 from langchain_hivemem.database.location import backend_for, resolve
-from langchain_hivemem.database.migrations import FORMAT
+from langchain_hivemem.database.migrations import FORMAT, users_with_rows
 from langchain_hivemem.database.sqlite import FILE_NAME, SIZE
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.store import importing as items
@@ -118,8 +119,7 @@ def _from_official(
             progress=progress,
         )
     if "store" in source.tables:
-        copied = import_items(store, source.open("store", "Store"), progress)
-        tallies["items"] = Tally(copied.new, copied.present)
+        tallies["items"] = import_items(store, source.open("store", "Store"), progress)
 
 
 def _from_location(
@@ -134,7 +134,10 @@ def _from_location(
     }
     copying.copy_table(source, target, "learning_queue")
     stored = items.copy(catalog, Catalog(source, Clock(), None, None, None), ["$"], progress)
-    for name, tally in (copied | {"items": Tally(stored.new, stored.present)}).items():
+    with target.write() as tx:
+        for user_id in users_with_rows(tx) if tx.dialect == "sqlite" else ():
+            erasures.admit(tx, user_id, None)  # Notes and queued messages were copied as rows.
+    for name, tally in (copied | {"items": stored}).items():
         tallies[name] = tallies.get(name, Tally()) + tally
 
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import islice, takewhile
 from typing import Any
 
-from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
+from langchain_core.messages import BaseMessage, RemoveMessage
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_hivemem.checkpoints import lookback
@@ -24,6 +24,7 @@ from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Threa
 from langchain_hivemem.compat.checkpoints import has_failed, has_next_step
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.conversion import as_message
 from langchain_hivemem.messages.replays import is_replayed
 from langchain_hivemem.messages.turns import is_summary, is_system, starts_turn
 
@@ -135,7 +136,7 @@ class ThreadConversation:
         while summaries:
             summary, holder_id = summaries.pop()
             if step := self._replacement(summary, holder_id):
-                # A worker of the last release prunes without keeping them.
+                # A worker of format 1 prunes without keeping them.
                 numbers = [n for n in step.numbers if n not in seen and labels.digests[n]]
                 seen.update(numbers)
                 found.append((step.place, summary, numbers))
@@ -245,11 +246,9 @@ class ThreadConversation:
         return {names[number]: number for number in reversed(self.aged_out)}
 
     def _message(self, value: Any) -> BaseMessage:
-        if isinstance(value, BaseMessage):
-            return value
         try:
-            return convert_to_messages([value])[0]
-        except (ValueError, NotImplementedError, TypeError):
+            return as_message(value, "it")
+        except ArgumentError:
             raise ArgumentError(
                 f"{self.key!r} in thread {self.thread.row.thread_id!r} holds a "
                 f"{type(value).__name__} that is no message; set messages_key to the state's "

@@ -154,9 +154,14 @@ def _store(target: Database, rows: Rows | None, ids: set[str], imported: Tally) 
     thread_id = rows.head["thread_id"]
     with target.write(deletion.lock_name(thread_id)) as tx:
         earlier = queries.thread(tx, thread_id)
-        if not earlier or _checkpoint_ids(tx, thread_id) <= ids:
-            queries.delete_threads(tx, [earlier.id] if earlier else [])
-            copying.insert(tx, THREADS, rows)
+        if earlier and not _checkpoint_ids(tx, thread_id) <= ids:
+            imported.failures[thread_id] = (
+                "it has gone on in the source, which lacks checkpoints that are here; "
+                "delete it here to import it as it is there"
+            )
+            return
+        queries.delete_threads(tx, [earlier.id] if earlier else [])
+        copying.insert(tx, THREADS, rows)
     imported.new += earlier is None
     imported.known += earlier is not None
 

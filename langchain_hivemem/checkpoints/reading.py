@@ -15,7 +15,7 @@ from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_
 from langchain_hivemem.checkpoints.storage import deltas, queries
 from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread, Write
 from langchain_hivemem.compat.checkpoints import is_served
-from langchain_hivemem.compat.runs import is_run
+from langchain_hivemem.compat.runs import configurable_of, is_run
 
 _CHECKPOINTS_PER_TRANSACTION = 20
 
@@ -57,7 +57,7 @@ def find(
     limit: int | None,
 ) -> Iterator[CheckpointTuple]:
     """Return checkpoints as they were saved, newest first. They are read as the caller goes."""
-    configurable = (config or {}).get("configurable") or {}
+    configurable = configurable_of(config)
     selection, caller = _threads_open_to(storage, options, config)
     with storage.database.read() as tx:
         keys = queries.checkpoint_keys(
@@ -95,7 +95,7 @@ def _threads_open_to(
     selection = queries.ThreadFilter(live_at=storage.clock.now())
     if config is None:
         return selection, None
-    if (config.get("configurable") or {}).get("thread_id") is not None:
+    if configurable_of(config).get("thread_id") is not None:
         run = Run.of(config, options)
         with storage.existing(run.thread_id) as thread:
             if thread:

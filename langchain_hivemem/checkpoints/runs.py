@@ -7,7 +7,7 @@ from langchain_core.runnables import RunnableConfig
 
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.thread import Thread, ThreadOrigin
-from langchain_hivemem.compat.runs import is_new_subgraph_call, is_run, run_start
+from langchain_hivemem.compat.runs import configurable_of, is_new_subgraph_call, is_run, run_start
 from langchain_hivemem.conventions.arguments import identifier
 from langchain_hivemem.conventions.users import configured_user, is_temporary, user_of
 from langchain_hivemem.errors import AccessError, ArgumentError
@@ -34,7 +34,7 @@ class SaverOptions:
 
 
 def checkpoint_id_in(config: RunnableConfig | None) -> str | None:
-    found = ((config or {}).get("configurable") or {}).get("checkpoint_id")
+    found = configurable_of(config).get("checkpoint_id")
     return identifier(found, "checkpoint_id") if found else None
 
 
@@ -72,7 +72,7 @@ class Run:
 
     @classmethod
     def of(cls, config: RunnableConfig, options: SaverOptions) -> "Run":
-        configurable = config.get("configurable") or {}
+        configurable = configurable_of(config)
         thread_id, key = configurable.get("thread_id"), configurable.get("history_key")
         if thread_id is None:
             raise ArgumentError(

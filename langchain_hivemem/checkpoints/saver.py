@@ -47,7 +47,7 @@ from langchain_hivemem.conventions.clock import Clock, Since, SweepTimer
 from langchain_hivemem.conventions.display import Listing
 from langchain_hivemem.conventions.users import is_temporary, thread_of, user_filter
 from langchain_hivemem.database import Closeable, Database, Location, erasures
-from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.errors import ArgumentError, StorageError
 
 logger = logging.getLogger(__name__)
 
@@ -184,9 +184,10 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
         """Delete every thread of a user, leaving no trace in the files, and return how many."""
         user_id = identifier(user_id, "user_id")
         delete = partial(user_data.delete, self._database, user_id)
-        [deleted] = erasures.erase(self._database, user_id, [delete])
-        self._conversations.tidy(erase=True)
-        return deleted
+        try:
+            return erasures.erase(self._database, user_id, [delete])[0]
+        finally:  # Vectors go even if the rewrite of the file is still owed.
+            self._conversations.tidy(erase=True)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         run = Run.of(config, self._options)
@@ -315,8 +316,9 @@ class HiveSaver(SearchMethods, ThreadedSaver, Closeable):
         self._conversations.tidy()
 
     def _sweep(self) -> None:
-        if self._sweeps.due() and deletion.sweep(self._database, self._clock.now()):
-            self._conversations.tidy()
+        with suppress(StorageError):  # The caller's write is saved, and a later sweep tries again.
+            if self._sweeps.due() and deletion.sweep(self._database, self._clock.now()):
+                self._conversations.tidy()
 
 
 def storage_of(saver: HiveSaver) -> Storage:

@@ -27,17 +27,19 @@ def export(
     user: UserOption = None,
 ) -> None:
     """Write a project's notes as JSON Lines, with every field."""
-    from langchain_hivemem.database.sqlite import FILE_NAME
+    from langchain_hivemem.database.location import refuse_overwriting
     from langchain_hivemem.notes import exchange
 
-    if file and file.resolve().name in (FILE_NAME + end for end in ("", "-wal", "-shm")):
-        raise ArgumentError(f"{file} is a location's database; export to another file")
+    if file:
+        refuse_overwriting(file)
     with opened(project, user) as notes:
         lines = exchange.export(notes, everything=everything)
     text = "".join(f"{line}\n" for line in lines)
     if file is None or str(file) == "-":
         typer.echo(text, nl=False)
     else:
+        if everything or user:  # A new file of private notes is for its owner alone.
+            file.touch(0o600)
         file.write_text(text, "utf-8")
     which = "" if everything else f" of {notes.project} (--all exports every project and user)"
     output.remark(f"Exported {output.count(len(lines), 'note')}{which}.")

@@ -38,6 +38,10 @@ def current_config() -> RunnableConfig | None:
     return var_child_runnable_config.get()
 
 
+def configurable_of(config: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    return (config or {}).get("configurable") or {}
+
+
 @contextmanager
 def inherited(config: RunnableConfig) -> Iterator[None]:
     """Make `config` that of the models and graphs that are called inside the block."""
@@ -50,11 +54,12 @@ def inherited(config: RunnableConfig) -> Iterator[None]:
 
 def in_subgraph(config: Mapping[str, Any] | None) -> bool:
     """Say whether a node's config is that of a graph that another graph's node or tool calls."""
-    return "|" in (((config or {}).get("configurable") or {}).get("checkpoint_ns") or "")
+    return "|" in (configurable_of(config).get("checkpoint_ns") or "")
 
 
-def has_checkpointer(config: Mapping[str, Any] | None) -> bool:
-    return bool(((config or {}).get("configurable") or {}).get(config_key("CHECKPOINTER")))
+def is_history_wrapper(config: Mapping[str, Any] | None) -> bool:
+    """Say whether a config is that of a chain under `RunnableWithMessageHistory`."""
+    return "message_history" in configurable_of(config)
 
 
 def is_run(config: Mapping[str, Any] | None) -> bool:
@@ -90,12 +95,12 @@ def run_start(config: Mapping[str, Any] | None) -> int | None:
 
 def run_checkpointer(config: Mapping[str, Any] | None) -> object:
     """Return the checkpointer of the run that a config belongs to, or None."""
-    return ((config or {}).get("configurable") or {}).get(config_key("CHECKPOINTER"))
+    return configurable_of(config).get(config_key("CHECKPOINTER"))
 
 
 def is_in_tool(config: Mapping[str, Any] | None) -> bool:
     """Say whether a config is that of a graph which an agent's tool has started."""
-    path = str(((config or {}).get("configurable") or {}).get("checkpoint_ns", ""))
+    path = str(configurable_of(config).get("checkpoint_ns", ""))
     return any(step.startswith("tools:") for step in path.split("|")[:-1])
 
 
@@ -111,7 +116,7 @@ def quiet_config(config: RunnableConfig) -> RunnableConfig:
     needed = set(map(config_key, _KEPT_WHEN_QUIET))
     kept = {
         key: value
-        for key, value in (config.get("configurable") or {}).items()
+        for key, value in configurable_of(config).items()
         if key in needed or not key.startswith(_PREFIX)
     }
     if config_key("TASK_ID") in kept:
@@ -143,7 +148,7 @@ def quiet_context(config: RunnableConfig) -> Context:
 
 
 def _runtime(config: Mapping[str, Any] | None) -> Any:
-    configurable = (config or {}).get("configurable")
+    configurable = configurable_of(config)
     return configurable.get(config_key("RUNTIME")) if configurable else None
 
 

@@ -19,6 +19,11 @@ _SPAN = re.compile(
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_536_000}
 
 
+def machine_now() -> int:
+    """Return the time that leases and erasures go by. A part's clock may stand still."""
+    return time_ns() // 1000
+
+
 class Clock:
     """A user's `clock` argument, or the machine's clock in its local zone."""
 
@@ -30,7 +35,7 @@ class Clock:
         self._source = source
 
     def now(self) -> int:
-        return time_ns() // 1000 if self._source is None else self.stamp(self._read())
+        return machine_now() if self._source is None else self.stamp(self._read())
 
     def stamp(self, moment: datetime) -> int:
         """Return `moment` as a stored time. A naive one is taken to be in the clock's zone."""

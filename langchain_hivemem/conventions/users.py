@@ -5,7 +5,7 @@ from enum import Enum
 from hashlib import blake2b
 from typing import Any
 
-from langchain_hivemem.compat.runs import run_context
+from langchain_hivemem.compat.runs import configurable_of, run_context
 from langchain_hivemem.conventions.arguments import identifier, optional
 from langchain_hivemem.errors import AccessError
 
@@ -66,7 +66,7 @@ def user_digest(user_id: str) -> bytes:
 
 
 def _configured(config: Mapping[str, Any] | None, key: str) -> object:
-    return ((config or {}).get("configurable") or {}).get(key)
+    return configurable_of(config).get(key)
 
 
 def _context_user(config: Mapping[str, Any] | None) -> str | None:

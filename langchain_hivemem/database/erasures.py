@@ -1,8 +1,8 @@
 """Erasing a user: runs in flight are fenced off, every row goes, and then the file is rewritten."""
 
 from collections.abc import Callable, Sequence
-from time import time_ns
 
+from langchain_hivemem.conventions.clock import machine_now
 from langchain_hivemem.conventions.users import user_digest
 from langchain_hivemem.database.backend import LockTimeout
 from langchain_hivemem.database.database import Database
@@ -39,7 +39,7 @@ def erase(database: Database, user_id: str, deletions: Sequence[Callable[[], int
 
     The file is rewritten only if it may hold something of the user's: deleted now, or before.
     """
-    now = time_ns() // 1000  # Not a part's clock: it is compared with when runs began.
+    now = machine_now()  # Not a part's clock: it is compared with when runs began.
     with database.write(_lock_name(user_id)) as tx:
         had_traces, _ = _state(tx, user_id)
         # If this erasure is cut short, the next one finds no rows and must still rewrite.

@@ -7,7 +7,7 @@ from pathlib import Path
 from langchain_hivemem import settings
 from langchain_hivemem.conventions.urls import redact
 from langchain_hivemem.database.backend import Backend
-from langchain_hivemem.database.sqlite import SQLite
+from langchain_hivemem.database.sqlite import FILE_NAME, SQLite
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 
 Location = str | os.PathLike[str]
@@ -17,6 +17,12 @@ _FORMS = 'a folder, a postgresql:// URL or ":memory:"'
 _POSTGRES_SCHEME = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
 # A URL that went through `Path` has one slash left, and "host=... password=..." has none.
 _NOT_A_FOLDER = re.compile(r"^[a-z][\w+.-]+:/|\b(?:host|dbname|password)=", re.IGNORECASE)
+
+
+def refuse_overwriting(path: Path) -> None:
+    """Keep an export from replacing a location's own files."""
+    if path.resolve().name in (FILE_NAME, f"{FILE_NAME}-wal", f"{FILE_NAME}-shm"):
+        raise ArgumentError(f"{path} is a location's database; export to another file")
 
 
 class InMemory:

@@ -1,9 +1,9 @@
 """Who is calling a stored history, and which sessions they may open."""
 
 from dataclasses import dataclass, replace
-from time import time_ns
 
-from langchain_hivemem.compat.runs import current_config, run_start
+from langchain_hivemem.compat.runs import current_config, is_history_wrapper, run_start
+from langchain_hivemem.conventions.clock import machine_now
 from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.errors import AccessError
 from langchain_hivemem.history.queries import SessionRow
@@ -28,9 +28,8 @@ class Caller:
                 f"this history has the user_id {given!r}, and the run {in_run!r}; "
                 "create a history for the run's user"
             )
-        began = None if config is None else run_start(config) or time_ns() // 1000
-        wraps_chain = "message_history" in ((config or {}).get("configurable") or {})
-        return cls(given or in_run, given is not None, began, wraps_chain)
+        began = None if config is None else run_start(config) or machine_now()
+        return cls(given or in_run, given is not None, began, is_history_wrapper(config))
 
     def check(self, session: SessionRow) -> None:
         """Refuse another user's session.

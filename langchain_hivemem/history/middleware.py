@@ -23,7 +23,7 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.types import Command
 
-from langchain_hivemem.compat.runs import current_config, has_checkpointer, in_subgraph, inherited
+from langchain_hivemem.compat.runs import current_config, in_subgraph, inherited, run_checkpointer
 from langchain_hivemem.history import fingerprints, supplying
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.fitting import trim
@@ -98,7 +98,7 @@ class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
         # A stored thread's summary needs no copy in this process, where an erase would miss it.
         # A subgraph's state begins empty on each call, so there the copy is all that lasts.
         config = current_config()
-        recent = None if has_checkpointer(config) and not in_subgraph(config) else self._recent
+        recent = None if run_checkpointer(config) and not in_subgraph(config) else self._recent
         window = trim(request.messages, self._options, preamble, cut, recent, additions)
         prompt, report = preamble + window.messages, None
         if additions or self._options.is_under_hive:

@@ -1,5 +1,6 @@
 """A chat history's messages in a database, whole."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +20,8 @@ from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.queries import SessionRow
 from langchain_hivemem.messages.conversion import Converted
 from langchain_hivemem.messages.images import without_images
+
+logger = logging.getLogger(__name__)
 
 _PAGE = 32
 
@@ -52,13 +55,18 @@ class StoredSession:
                 session = SessionRow(self._session_id)
             caller.check(session)
             session = replace(caller.claim(session), retention=self._retention or session.retention)
-            erasures.admit(tx, session.user_id or caller.user_id, caller.began)
+            try:
+                erasures.admit(tx, session.user_id or caller.user_id, caller.began)
+            except erasures.UserErased:
+                logger.warning("The user of a run was erased after it began, so it is not saved")
+                raise
             queries.append(tx, session, encoded, now)
             is_sweep_due = has_expired or bool(
                 self._retention and queries.has_expired_sessions(tx, now)
             )
         if is_sweep_due:
-            user_data.sweep(self._database, now)
+            with suppress(StorageError):  # The messages are saved, and a later sweep tries again.
+                user_data.sweep(self._database, now)
 
     def window(self, since: int | None) -> list[BaseMessage]:
         caller = Caller.current(self._user_id)

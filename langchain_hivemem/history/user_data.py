@@ -29,10 +29,7 @@ def count_idle(database: Database, before: int) -> int:
 
 
 def delete_idle(database: Database, before: int) -> int:
-    deleted = _delete(database, SessionFilter(unused_since=before))
-    if deleted:
-        database.scrub()
-    return deleted
+    return _delete(database, SessionFilter(unused_since=before))
 
 
 def sweep(database: Database, now: int) -> None:

@@ -42,11 +42,7 @@ class Converted:
     def __getitem__(self, position: int) -> BaseMessage:
         message = self._given[position]
         if not isinstance(message, BaseMessage):
-            try:
-                [message] = convert_to_messages([message])
-            except (ValueError, TypeError, KeyError, NotImplementedError) as error:
-                reason = str(error).partition("\n")[0][:200]
-                raise ArgumentError(f"{self._name}[{position}] is no message: {reason}") from error
+            message = as_message(message, f"{self._name}[{position}]")
         if type(message) is RemoveMessage:
             raise ArgumentError(
                 f"{self._name}[{position}] is a RemoveMessage, which only a graph's state takes"
@@ -64,6 +60,14 @@ def _is_reply(given: Any) -> bool:
     if (kind := type(given)) is dict:
         return given.get("role", given.get("type")) in _REPLY_ROLES
     return kind in _REPLIES or (kind is tuple and len(given) == 2 and given[0] in _REPLY_ROLES)
+
+
+def as_message(given: Any, name: str) -> BaseMessage:
+    try:
+        return given if isinstance(given, BaseMessage) else convert_to_messages([given])[0]
+    except (ValueError, TypeError, KeyError, NotImplementedError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise ArgumentError(f"{name} is no message: {reason}") from error
 
 
 def as_messages(given: object, name: str = "messages") -> list[BaseMessage]:

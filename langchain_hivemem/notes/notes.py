@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date, datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -186,9 +186,11 @@ class Notes(Closeable):
         """Erase a user's notes and their vectors, in all projects. Return how many there were."""
         user_id, catalog = identifier(user_id, "user_id"), self._notebook.catalog
         database = catalog.database
-        [count] = erasures.erase(database, user_id, [lambda: user_data.delete(database, user_id)])
-        erase_vectors(database, catalog.chroma)
-        return count
+        delete = partial(user_data.delete, database, user_id)
+        try:
+            return erasures.erase(database, user_id, [delete])[0]
+        finally:  # Vectors go even if the rewrite of the file is still owed.
+            erase_vectors(database, catalog.chroma)
 
     def tools(self) -> "list[BaseTool]":
         """Return the tools `remember_note` and `search_notes`, for a model to call."""

@@ -1,21 +1,19 @@
 """The tools with which a model keeps and finds notes. They cannot name a project or a user."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any
 
-from langchain_core.tools import BaseTool, StructuredTool, ToolException
+from langchain_core.tools import BaseTool
 from pydantic import BaseModel, Field
 
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.tool_answers import ANSWER_TOKENS, as_tool, bare_id, correctable
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import SavedNote
 
-# Below the size at which task memory takes a result off the prompt.
-_ANSWER_TOKENS = 1800
 _MAX_ALIKE = 3
 _ALIKE_SCORE = 0.45
 _ALIKE_TOKENS = 500
@@ -46,7 +44,7 @@ def note_tools(
         notes = for_run()
         if is_temporary():
             return "Not saved: this conversation is temporary."
-        with _correctable():
+        with correctable():
             [draft] = notes.drafted([record])
             [saved] = notes.save_drafts([_permitted(notes, draft)])
         return saved.confirmation() + _alike(notes, saved)
@@ -58,11 +56,11 @@ def note_tools(
     ) -> str:
         """Search the notes from earlier conversations, by words and by meaning."""
         notes = for_run()
-        with _correctable():
+        with correctable():
             found = notes.search(query, type=type, since=since or None)
-        return prompt.block(prompt.fitted(found, _ANSWER_TOKENS)) or "No note matches."
+        return prompt.block(prompt.fitted(found, ANSWER_TOKENS)) or "No note matches."
 
-    return [_tool(remember_note, args_schema=NoteArguments), _tool(search_notes)]
+    return [as_tool(remember_note, args_schema=NoteArguments), as_tool(search_notes)]
 
 
 def context_tool(for_run: Callable[[], Notebook]) -> BaseTool:
@@ -70,9 +68,9 @@ def context_tool(for_run: Callable[[], Notebook]) -> BaseTool:
 
     def get_context(query: Annotated[str | None, "The task at hand."] = None) -> str:
         """Get the notes to know before starting work: pinned ones, then the most useful."""
-        return for_run().context(query, _ANSWER_TOKENS) or "There are no notes yet."
+        return for_run().context(query, ANSWER_TOKENS) or "There are no notes yet."
 
-    return _tool(get_context)
+    return as_tool(get_context)
 
 
 def forget_tool(for_run: Callable[[], Notebook], *, by_author: bool = False) -> BaseTool:
@@ -81,7 +79,7 @@ def forget_tool(for_run: Callable[[], Notebook], *, by_author: bool = False) -> 
     def forget_note(id: Annotated[str, "As it is shown in brackets."]) -> str:
         """Delete a note for good, when it is wrong or the user asks. To update, supersede."""
         notes = for_run()
-        with _correctable():
+        with correctable():
             note = notes.get(bare_id(id))
             if note is None or note.project != notes.project:
                 raise ArgumentError("there is no note with that id; search for the id")
@@ -92,11 +90,7 @@ def forget_tool(for_run: Callable[[], Notebook], *, by_author: bool = False) -> 
             notes.forget(note.id)
         return f"Forgot {note.id}."
 
-    return _tool(forget_note)
-
-
-def bare_id(given: str) -> str:
-    return given.strip("[] ")  # The model reads ids in brackets.
+    return as_tool(forget_note)
 
 
 def _permitted(notes: Notebook, draft: Note) -> Note:
@@ -128,16 +122,3 @@ def _alike(notes: Notebook, saved: SavedNote) -> str:
         "with the same arguments, and its id as supersedes.\n"
         + prompt.block(prompt.fitted(others, _ALIKE_TOKENS))
     )
-
-
-def _tool(function: Callable[..., str], **options: Any) -> BaseTool:
-    return StructuredTool.from_function(function, handle_tool_error=True, **options)
-
-
-@contextmanager
-def _correctable() -> Iterator[None]:
-    """Tell the model what was wrong with its arguments. Any other error is the developer's."""
-    try:
-        yield
-    except ArgumentError as error:
-        raise ToolException(f"Error: {error}") from error

@@ -4,13 +4,14 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from langgraph.store.base import BaseStore
 
 from langchain_hivemem.conventions.batches import batched, batched_by_size
 from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.conventions.text import json_from_stored, json_to_stored
+from langchain_hivemem.database.copying import Tally
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.store import entries, options, sources
@@ -23,18 +24,14 @@ from langchain_hivemem.store.queries import items
 _BATCH_BYTES = 100_000
 
 
-@dataclass(frozen=True)
-class Copied:
-    new: int = 0
-    present: int = 0
-    """How many were there already. Of two versions, the later one is kept."""
-
-
 def copy(
     catalog: Catalog, source: BaseStore | Catalog, fields: Sequence[str], progress: Progress
-) -> Copied:
-    """Copy the items that have not expired. Another catalog's keep the texts they are found by."""
-    now, copied = catalog.clock.now(), Copied()
+) -> Tally:
+    """Copy the items that have not expired. Another catalog's keep the texts they are found by.
+
+    Of two versions of an item, the later one is kept.
+    """
+    now, copied = catalog.clock.now(), Tally()
     given = _of_catalog(source, now) if isinstance(source, Catalog) else _of(source, fields, now)
     # A listing gives the last written first, so they are written in the order of their dates. They
     # wait for that in a temporary file, which SQLite deletes.
@@ -43,9 +40,9 @@ def copy(
             total = _spool(spool, given, progress)
             rows = spool.execute("SELECT item FROM items ORDER BY updated_at, rowid")
             for batch in batched_by_size((row[0] for row in rows), len, _BATCH_BYTES):
-                progress("Copying items", copied.new + copied.present, total)
+                progress("Copying items", copied.new + copied.known, total)
                 new = _write(catalog, [_unspooled(row) for row in batch])
-                copied = Copied(copied.new + new, copied.present + len(batch) - new)
+                copied = Tally(copied.new + new, copied.known + len(batch) - new)
         except sqlite3.Error as error:
             raise StorageError(
                 f"cannot sort the items in a temporary file: {error}; free some space, "

@@ -27,6 +27,7 @@ from langchain_hivemem.conventions.arguments import whole_number
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.database import Closeable, Database, Location
+from langchain_hivemem.database.copying import Tally
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search.chroma import address
@@ -218,9 +219,7 @@ def catalog_of(store: HiveStore) -> Catalog:
     return store._catalog
 
 
-def import_items(
-    store: HiveStore, source: BaseStore, progress: Progress = unreported
-) -> importing.Copied:
+def import_items(store: HiveStore, source: BaseStore, progress: Progress = unreported) -> Tally:
     """As `HiveStore.import_from`, with progress and both counts."""
     readable = catalog_of(source) if isinstance(source, HiveStore) else source
     return importing.copy(catalog_of(store), readable, store._fields, progress)

@@ -45,7 +45,7 @@ def parse_handle(handle: object) -> ParsedHandle | None:
 class Archive:
     def __init__(self, database: Database, name: str, clock: Clock, retention: int | None) -> None:
         self.database, self.name, self.clock = database, name, clock
-        self._retention = retention
+        self.retention = retention
         self._sweeps = SweepTimer(clock)
 
     def add(self, content: Content, run: ToolRun, *, sealed: bool) -> ArtifactRow:
@@ -64,8 +64,8 @@ class Archive:
             has_original=int(content.original is not None),
             created_at=now,
             used_at=now,
-            retention=self._retention,
-            expires_at=None if self._retention is None else now + self._retention,
+            retention=self.retention,
+            expires_at=None if self.retention is None else now + self.retention,
         )
         try:
             self._write(entry, content, run)

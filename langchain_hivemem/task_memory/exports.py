@@ -36,20 +36,8 @@ def as_csv(rows: Iterable[Sequence[Any]], *, for_spreadsheets: bool) -> str:
 
 def as_json(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Write rows as an array of objects. Unlike CSV, it tells text from numbers and from NULL."""
-    encode = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
-    keys = [f"{encode(column)}:" for column in columns]
-
-    def record(row: Sequence[Any]) -> str:
-        # Through a float, a long decimal would lose digits.
-        cells = (_digits(cell) if isinstance(cell, Decimal) else encode(cell) for cell in row)
-        return "{" + ",".join(map(str.__add__, keys, cells)) + "}"
-
-    return "[" + ",\n".join(map(record, rows)) + "]"
-
-
-def _digits(number: Decimal) -> str:
-    text = f"{number:f}"
-    return text.rstrip("0").rstrip(".") if "." in text else text
+    encode = json.JSONEncoder(ensure_ascii=False, default=_plain, separators=(",", ":")).encode
+    return "[" + ",\n".join(encode(dict(zip(columns, row, strict=True))) for row in rows) + "]"
 
 
 def _plain(value: object) -> object:

@@ -13,6 +13,7 @@ from langchain_core.embeddings import Embeddings
 from langchain_core.runnables import Runnable, ensure_config
 from langchain_core.tools import BaseTool
 
+from langchain_hivemem.compat.runs import is_run
 from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.conventions.display import Listing
@@ -155,7 +156,9 @@ class TaskMemory(Closeable):
         handle = memory.put(Path("sales.csv"))
         ```
         """
-        run = run_of(ensure_config(), None, require_user=False)
+        config = ensure_config()
+        needs_user = self._policy.require_user and user_id is None and is_run(config)
+        run = run_of(config, None, require_user=needs_user)
         if user_id is not None:
             run = replace(run, user_id=identifier(user_id, "user_id"))
         own = level(off_prompt, default=self._policy.off_prompt)
@@ -173,7 +176,7 @@ class TaskMemory(Closeable):
 
     def load(self, handle: str) -> Artifact:
         """Return an artifact with its content, even a sealed one: `memory.load(handle).text`."""
-        entry = self._archive.open(handle, None)
+        entry = self._open(handle)
         loaded = self._archive.content(entry)
         return self._artifact(entry, lambda: loaded, shown=True)
 
@@ -184,7 +187,7 @@ class TaskMemory(Closeable):
         best = memory.search(handle, "refund policy")[0]
         ```
         """
-        limit, entry = whole_number(limit, "limit", minimum=1), self._archive.open(handle, None)
+        limit, entry = whole_number(limit, "limit", minimum=1), self._open(handle)
         artifact = self._archive.parsed(entry)
         text = artifact.text()
         found = self._finder.find(entry.namespace, text, query, limit)
@@ -202,7 +205,7 @@ class TaskMemory(Closeable):
         """
 
         def source(handle: str) -> TableSource:
-            return self._archive.parsed(self._archive.open(handle, None)).source()
+            return self._archive.parsed(self._open(handle)).source()
 
         answer = answer_query(query, source(handle), source)
         if answer.doubts:
@@ -248,6 +251,11 @@ class TaskMemory(Closeable):
         """Let go of the location. What is stored stays."""
         self._finder.forget()
         self._archive.database.close()
+
+    def _open(self, handle: str) -> ArtifactRow:
+        """In a user's run the handle may be a model's choice, so it opens as the tools do."""
+        run = run_of(ensure_config(), None, require_user=False)
+        return self._archive.open(handle, run if run.user_id else None)
 
     def _delete(self, selection: ArtifactFilter) -> int:
         self._finder.forget()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from langchain_hivemem.compat.runs import run_start
+from langchain_hivemem.compat.runs import configurable_of, run_start
 from langchain_hivemem.conventions.arguments import identifier, optional
 from langchain_hivemem.conventions.users import thread_of, user_of
 from langchain_hivemem.errors import ArgumentError
@@ -25,7 +25,7 @@ class ToolRun:
 
 
 def run_of(config: Mapping[str, Any] | None, tool: str | None, *, require_user: bool) -> ToolRun:
-    off_prompt = ((config or {}).get("configurable") or {}).get("off_prompt")
+    off_prompt = configurable_of(config).get("off_prompt")
     return ToolRun(
         user_of(config, required=require_user),
         optional(identifier, thread_of(config), "thread_id"),

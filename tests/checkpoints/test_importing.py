@@ -150,3 +150,14 @@ async def test_an_async_saver_is_imported_from_another_thread():
         with pytest.raises(ValueError, match=r"asyncio\.to_thread"):
             saver.import_from(source)
         assert await asyncio.to_thread(saver.import_from, source) == 1
+
+
+def test_a_thread_that_was_pruned_and_has_gone_on_in_the_source_is_named(tmp_path, folder):
+    source, saver = HiveSaver(tmp_path / "source"), HiveSaver(folder)
+    say(chat_graph(source), "a", "t")
+    saver.import_from(source)
+    source.prune(["t"])
+    say(chat_graph(source), "b", "t")
+    with pytest.raises(HiveMemError, match="'t': it has gone on in the source"):
+        saver.import_from(source)
+    assert texts(saver.messages("t")) == ["a", "re a"]

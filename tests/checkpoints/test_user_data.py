@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypedDict
 
 import pytest
 from langchain_core.messages import HumanMessage, RemoveMessage
@@ -73,3 +74,16 @@ def test_an_erased_run_stays_out_of_a_thread_that_began_again(location, durabili
     say(builder.compile(checkpointer=saver), "erased", config, durability=durability)
     assert shown(later, config) == ["2", "re 2"]
     assert '"erased"' not in "".join(exported(saver))
+
+
+@pytest.mark.parametrize(
+    "odd", [{"a": [HumanMessage("hi")]}, [{"role": "tool", "content": "it has no call"}]]
+)
+def test_a_thread_that_holds_no_conversation_stops_no_export_search_or_replay(folder, odd):
+    saver = HiveSaver(folder, lookback_days=1, history_key="k")
+    builder = StateGraph(TypedDict("State", {"messages": object}))
+    builder.add_node("n", lambda _: {}).add_edge(START, "n")
+    builder.compile(saver).invoke({"messages": odd}, on("odd", user_id="u"))
+    assert say(chat_graph(saver), "kite", on("a", user_id="u")) == ["kite", "re kite"]
+    assert {found.thread_id for found in saver.search("kite", user_id="u")} == {"a"}
+    assert any('"odd"' in line for line in exported(saver))

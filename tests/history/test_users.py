@@ -2,6 +2,7 @@ import json
 import sqlite3
 from dataclasses import dataclass
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 from langchain_core.prompts import ChatPromptTemplate
@@ -11,6 +12,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langchain_hivemem import HiveChatMessageHistory, HiveMemError
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.database import Database, erasures
+from langchain_hivemem.errors import StorageError
 from langchain_hivemem.history import queries, user_data
 from tests.history.samples import chat, texts
 from tests.support.files import files_holding
@@ -212,3 +214,13 @@ def test_clear_does_not_rewrite_a_large_file(folder):
 def test_a_bad_user_or_retention_is_refused(options, message):
     with pytest.raises(HiveMemError, match=message):
         HiveChatMessageHistory("s", ":memory:", **options)
+
+
+def test_a_sweep_that_fails_does_not_fail_the_write_before_it(folder, clock, monkeypatch):
+    options = {"retention": timedelta(days=1), "clock": clock}
+    HiveChatMessageHistory("old", folder, **options).add_user_message("1")
+    clock.advance(days=2)
+    monkeypatch.setattr(user_data, "sweep", sweep := Mock(side_effect=StorageError("busy")))
+    history = HiveChatMessageHistory("new", folder, **options)
+    history.add_user_message("2")
+    assert ([message.text for message in history.messages], sweep.call_count) == (["2"], 1)

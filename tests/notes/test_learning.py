@@ -13,6 +13,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
 
 from langchain_hivemem import HiveSaver, HiveStore, Notes
+from langchain_hivemem.checkpoints.storage import deletion
 from langchain_hivemem.notes import user_data
 from langchain_hivemem.notes.learning import queue
 from langchain_hivemem.notes.notes import notebook_of
@@ -370,7 +371,11 @@ def test_messages_that_always_fail_step_aside_and_are_dropped_in_a_week(ada, mon
     assert "poison" not in str(queued(ada))
 
 
-def test_a_deleted_thread_takes_along_its_messages_that_were_stuck(notes, location):
+@pytest.mark.parametrize("at_once", [deletion.PART_BYTES, 3000], ids=["whole", "in parts"])
+def test_a_deleted_thread_takes_along_its_messages_that_were_stuck(
+    notes, location, monkeypatch, at_once
+):
+    monkeypatch.setattr(deletion, "PART_BYTES", at_once)
     with HiveSaver(location) as saver:
         with pytest.raises(ConnectionError):
             say(agent_of(notes, learner(), down, checkpointer=saver), "unanswered", "a")

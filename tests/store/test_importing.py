@@ -9,6 +9,7 @@ from langgraph.store.postgres import AsyncPostgresStore, PostgresStore
 from langgraph.store.sqlite import AsyncSqliteStore, SqliteStore
 
 from langchain_hivemem import HiveMemError, HiveStore
+from langchain_hivemem.database.copying import Tally
 from langchain_hivemem.store import importing, sources
 from langchain_hivemem.store.store import import_items
 from tests.support.notes import keys
@@ -104,7 +105,7 @@ def test_a_stopped_import_goes_on_and_the_later_version_wins(target, clock):
     source.put(("a",), "0", {"from": "source, later"})
     clock.now += timedelta(days=1)
     target.put(("a",), "1", {"from": "target"})
-    assert import_items(target, source) == importing.Copied(9 - done, done)
+    assert import_items(target, source) == Tally(9 - done, done)
     assert [target.get(("a",), key).value["from"] for key in "01"] == ["source, later", "target"]
 
 

@@ -1,6 +1,8 @@
 import pytest
 from langchain.agents import create_agent
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
+from langgraph.graph import START, StateGraph
 
 from langchain_hivemem import HiveMemError, TaskMemory
 from tests.support.models import ScriptedModel
@@ -93,3 +95,29 @@ async def test_require_user_refuses_an_agents_run_before_its_model_is_called():
     agent.invoke({"messages": ["Hi"]}, {"configurable": ANN})
     await agent.ainvoke({"messages": ["Hi"]}, {"configurable": ANN})
     assert len(model.prompts) == 2
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda memory, handle: memory.load(handle),
+        lambda memory, handle: memory.search(handle, "hers"),
+        lambda memory, handle: memory.sql(memory.put("n\n1"), f"FROM '{handle}'"),
+    ],
+    ids=["load", "search", "sql"],
+)
+def test_a_tools_own_read_opens_no_handle_of_another_user(memory, read):
+    handle = memory.put("k,n\nhers,1\n", user_id=ANN["user_id"])
+    reading = RunnableLambda(lambda _: read(memory, handle))
+    assert reading.invoke(None, {"configurable": ANN})
+    with pytest.raises(HiveMemError, match="there is no artifact"):
+        reading.invoke(None, {"configurable": BOB})
+
+
+def test_require_user_refuses_a_put_in_a_run_with_none():
+    memory = TaskMemory(":memory:", require_user=True)
+    builder = StateGraph(dict).add_node("n", lambda _: {"handle": memory.put("text")})
+    graph = builder.add_edge(START, "n").compile()
+    with pytest.raises(PermissionError, match="no user_id"):
+        graph.invoke({})
+    assert graph.invoke({}, {"configurable": ANN})["handle"] != memory.put("the operator's")

@@ -277,6 +277,8 @@ def test_arguments_that_cannot_work_are_refused_or_warned_of(tmp_path):
     assert not (tmp_path / "b").exists()
     with pytest.warns(UserWarning, match="retention does not reach a saver"):
         Hive(saver=saver, retention=timedelta(days=1))
+    with pytest.warns(UserWarning, match="retention does not reach a task_memory"):
+        Hive(task_memory=TaskMemory(":memory:"), retention=timedelta(days=1))
     with pytest.warns(UserWarning, match="max_tokens does not reach a window"):
         Hive(saver=saver, window=MessageWindow(max_images=2), max_tokens=4000)
     serde = EncryptedSerializer.from_pycryptodome_aes(key=b"0" * 16)

@@ -1,7 +1,7 @@
 """Earlier messages as a model reads them: dated, marked as data, within a budget of tokens."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from langchain_hivemem.checkpoints.search.results import Hit, speaker_of
@@ -25,19 +25,13 @@ class Quoted:
     """Those that it holds, in the order in which they were given."""
 
 
-def quote(
-    hits: Iterable[Hit],
-    max_tokens: int,
-    *,
-    count: Callable[[str], int] = count_tokens,
-    by_time: bool = False,
-) -> Quoted:
+def quote(hits: Iterable[Hit], max_tokens: int, *, by_time: bool = False) -> Quoted:
     """Quote the first hits that fit, each cut to its span. `by_time` shows them oldest first."""
-    room = max_tokens - count(f"{_OPENING}\n{_CLOSING}")
+    room = max_tokens - count_tokens(f"{_OPENING}\n{_CLOSING}")
     lines: list[tuple[Hit, str]] = []
     for hit in hits:
         line = _line(hit)
-        if (tokens := count(line) + 1) <= room:
+        if (tokens := count_tokens(line) + 1) <= room:
             lines.append((hit, line))
             room -= tokens
     shown: Sequence[tuple[Hit, str]] = lines

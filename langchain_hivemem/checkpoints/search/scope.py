@@ -6,6 +6,7 @@ from langchain_core.runnables import RunnableConfig
 
 from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
+from langchain_hivemem.compat.runs import configurable_of
 from langchain_hivemem.conventions.arguments import identifier, optional
 from langchain_hivemem.conventions.users import ANYONE, Anyone, thread_of
 
@@ -29,7 +30,7 @@ class SearchScope:
     ) -> "SearchScope":
         """Without `links_visitors`, the saver's own key opens no thread to a run with no user."""
         config = config or {}
-        given = (config.get("configurable") or {}).get("history_key")
+        given = configurable_of(config).get("history_key")
         key = optional(identifier, given, "history_key") or options.history_key
         user_id = options.caller(config)
         has_key = given is not None or (links_visitors and key is not None)

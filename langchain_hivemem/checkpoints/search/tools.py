@@ -4,17 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated
 
-from langchain_core.tools import BaseTool, StructuredTool, ToolException
+from langchain_core.tools import BaseTool, ToolException
 
 from langchain_hivemem.checkpoints.search import prompt
 from langchain_hivemem.checkpoints.search.conversations import Conversations
 from langchain_hivemem.checkpoints.search.results import Hit
 from langchain_hivemem.checkpoints.search.scope import SearchScope
-from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.tokens import head
+from langchain_hivemem.messages.tool_answers import ANSWER_TOKENS, as_tool, bare_id, correctable
 
-# Below the size at which task memory takes a result off the prompt.
-_ANSWER_TOKENS = 1800
 _PAGE_TOKENS = 1000
 _NEIGHBOURS = 4
 _NEIGHBOUR_CHARACTERS = 500
@@ -32,11 +30,9 @@ def conversation_tools(
     ) -> str:
         """Search what was said in this and earlier conversations, by words, meaning and date."""
         seen = scope()
-        try:
+        with correctable():
             found = conversations.search(seen, query, since or None, until or None)
-        except ArgumentError as error:
-            raise ToolException(f"Error: {error}") from error
-        answer = prompt.quote(found.hits, _ANSWER_TOKENS).text or "No message matches."
+        answer = prompt.quote(found.hits, ANSWER_TOKENS).text or "No message matches."
         if found.behind:
             answer += f"\nSearch by {found.behind} does not cover all conversations yet."
         return answer
@@ -46,7 +42,7 @@ def conversation_tools(
         offset: Annotated[int, "The character of a long message to read from."] = 0,
     ) -> str:
         """Read a message that a search found, with the messages before and after it."""
-        reference = id.strip("[] ")
+        reference = bare_id(id)
         hits = conversations.finder.around(scope(), reference, _NEIGHBOURS, _NEIGHBOURS)
         middle = next((hit for hit in hits if reference in (hit.reference, hit.message.id)), None)
         if middle is None:
@@ -56,12 +52,9 @@ def conversation_tools(
         at = hits.index(middle)
         nearest = sorted(enumerate(hits), key=lambda pair: abs(pair[0] - at))[1:]
         beside = [_beginning(hit) for _, hit in nearest if not offset]
-        return prompt.quote([_page(middle, offset), *beside], _ANSWER_TOKENS, by_time=True).text
+        return prompt.quote([_page(middle, offset), *beside], ANSWER_TOKENS, by_time=True).text
 
-    return [
-        StructuredTool.from_function(function, handle_tool_error=True)
-        for function in (search_conversations, read_conversation)
-    ]
+    return [as_tool(search_conversations), as_tool(read_conversation)]
 
 
 def _page(hit: Hit, offset: int) -> Hit:
@@ -69,7 +62,7 @@ def _page(hit: Hit, offset: int) -> Hit:
     tokens = _PAGE_TOKENS
     while True:
         page = replace(hit, span=(offset, offset + len(head(hit.message.text[offset:], tokens))))
-        if prompt.quote([page], _ANSWER_TOKENS).hits:
+        if prompt.quote([page], ANSWER_TOKENS).hits:
             return page
         tokens //= 2
 

@@ -3,8 +3,8 @@
 A write adds one small block. Every 64 items the small blocks merge into one, which compresses
 about a third better and loads in one piece.
 
-The cache holds only immutable bytes, filed by content or checked against the database on each
-call. So another process, or a transaction that fails, can only cause a miss.
+What the cache holds is filed by content, or checked against the thread's revision on each call.
+So another process, or a transaction that fails, can only cause a miss.
 """
 
 import secrets

@@ -1,11 +1,11 @@
 """Copying a thread."""
 
 from dataclasses import replace
-from time import time_ns
 
 from langchain_hivemem.checkpoints.storage import deletion, queries
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow
 from langchain_hivemem.checkpoints.storage.thread import Storage, live_row
+from langchain_hivemem.conventions.clock import machine_now
 from langchain_hivemem.database import Transaction, erasures
 from langchain_hivemem.errors import ArgumentError
 
@@ -17,7 +17,7 @@ def copy(storage: Storage, source_id: str, target_id: str) -> None:
 
     A large one is written in parts under a spare id, which expires if this process dies.
     """
-    database, now, began = storage.database, storage.clock.now(), time_ns() // 1000
+    database, now, began = storage.database, storage.clock.now(), machine_now()
     with storage.existing(source_id) as thread:
         if thread is None:
             return

@@ -10,6 +10,7 @@ from typing import TypeVar
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter, ThreadRow
 from langchain_hivemem.conventions.arguments import duration, identifier
+from langchain_hivemem.conventions.batches import batched_by_size
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.database import Database, Transaction
 
@@ -35,15 +36,7 @@ def spare_id() -> str:
 
 def in_parts(rows: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
     """Split rows into as many as one transaction takes."""
-    part: list[Item] = []
-    total = 0
-    for row in rows:
-        part.append(row)
-        if (total := total + size(row) + _ROW_BYTES) >= PART_BYTES:
-            yield part
-            part, total = [], 0
-    if part:
-        yield part
+    return batched_by_size(rows, lambda row: size(row) + _ROW_BYTES, PART_BYTES)
 
 
 def of_user(user_id: object) -> ThreadFilter:

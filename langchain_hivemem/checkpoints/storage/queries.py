@@ -35,7 +35,7 @@ class UserSource(IntEnum):
     """How a thread came by its user, or by having none."""
 
     FORMAT_1 = 0
-    """The last release stored it, which did not read a run's context."""
+    """It is from format 1 or another saver, neither of which read a run's context."""
     CONFIG = 1
     CONTEXT = 2
     PENDING = 3

@@ -107,7 +107,8 @@ def listed_messages(reference: Reference, items: Items, skipped: range = range(0
     if tag == MESSAGES:
         return unpack_numbers(content, items, skipped)
     if tag == MAPPING:
-        return listed_messages(content.get(_OVERWRITE_KEY) or content["value"], items, skipped)
+        inner = content.get(_OVERWRITE_KEY) or content.get("value")
+        return listed_messages(inner, items, skipped) if inner else []
     return listed_messages(content, items, skipped) if tag in (SNAPSHOT, OVERWRITE) else []
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from itertools import chain, zip_longest
-from time import time_ns
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -17,16 +16,18 @@ from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.constants import TAG_NOSTREAM
 
+from langchain_hivemem.conventions.clock import machine_now
 from langchain_hivemem.database import erasures
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.conversion import as_messages
 from langchain_hivemem.messages.llm import ChatModel, chat_model
+from langchain_hivemem.messages.tool_answers import bare_id
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.learning.remarks import Remark, remarks
 from langchain_hivemem.notes.note import FIELDS_BY_TYPE, Note
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import NoteRefused
-from langchain_hivemem.notes.tools import NoteArguments, bare_id
+from langchain_hivemem.notes.tools import NoteArguments
 from langchain_hivemem.store.catalog import Guard
 
 logger = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def learn_now(notes: Notebook, messages: object, llm: object) -> list[Note]:
         )
     if not said:
         return []
-    began = time_ns() // 1000
+    began = machine_now()
     try:
         return learn(notes, said, model, lambda tx: erasures.admit(tx, notes.user_id, began))
     except UnreadableAnswer as error:
@@ -96,9 +97,7 @@ class UnreadableAnswer(HiveMemError):
     """The model called `save_notes` with something other than a list."""
 
 
-def learn(
-    notes: Notebook, said: Sequence[Remark], model: ChatModel, guard: Guard | None = None
-) -> list[Note]:
+def learn(notes: Notebook, said: Sequence[Remark], model: ChatModel, guard: Guard) -> list[Note]:
     """Ask the model, save its notes and return the new ones. `guard` runs as they commit."""
     known = prompt.fitted(_nearest(notes, said), _KNOWN_TOKENS)
     request = [SystemMessage(INSTRUCTIONS), HumanMessage(_material(known, said))]

@@ -7,5 +7,5 @@ BEGIN
     RETURN NULL;
 END
 $$;
-CREATE TRIGGER learning_queue_thread_deleted AFTER DELETE ON threads
+CREATE TRIGGER learning_queue_thread_deleted AFTER DELETE OR UPDATE OF thread_id ON threads
     FOR EACH ROW EXECUTE FUNCTION learning_queue_thread_deleted();

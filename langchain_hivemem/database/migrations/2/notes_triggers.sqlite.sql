@@ -7,3 +7,11 @@ BEGIN
         -- As an expression, so that it reads the index of the few waiting rows and not the key.
         AND user_id || '' = OLD.user_id;
 END;
+
+-- A large thread first loses its id, and is then deleted in parts.
+CREATE TRIGGER learning_queue_thread_renamed AFTER UPDATE OF thread_id ON threads
+BEGIN
+    DELETE FROM learning_queue WHERE position IS NOT NULL AND claim IS NULL
+        AND (failures > 0 OR held = 1) AND session = OLD.thread_id
+        AND user_id || '' = OLD.user_id;
+END;
