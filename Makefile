@@ -10,7 +10,9 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 demo: $(VENV)/.package
 	$(BIN)/hivemem demo
 
+# Many tests start a new process, which would compile the package again if Python writes no bytecode.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q langchain_hivemem tests/support
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: $(VENV)/.dev

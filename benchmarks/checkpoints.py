@@ -77,7 +77,7 @@ def on_postgres(turns, rounds):
 
 
 def against_peers():
-    lengths = {30: on_sqlite(30, 21), 100: on_sqlite(100, 3), 300: on_sqlite(300, 3)}
+    lengths = {30: on_sqlite(30, 21), 100: on_sqlite(100, 1), 300: on_sqlite(300, 3)}
     (short, _, _), (times, sizes, reads) = lengths[30], lengths[300]
     report(
         "Savers on SQLite",

@@ -10,6 +10,7 @@ from langchain_hivemem.messages.turns import starts_turn
 from tests.history.conversations import conversations, options
 from tests.history.samples import count_message_tokens
 from tests.support.openai_server import OpenAIServer
+from tests.support.versions import needs
 
 
 def call_ids(message):
@@ -130,6 +131,7 @@ def test_openai_accepts_every_window(openai, messages, options):
     assert server.refusals == []
 
 
+@needs("langchain-anthropic", "1.9.3")
 @settings(max_examples=120)
 @given(conversations(claude=True), options)
 def test_claude_is_sent_every_result_first_in_the_message_after_its_call(messages, options):

@@ -26,6 +26,7 @@ from tests.history.samples import (
     words,
 )
 from tests.support.models import ScriptedModel, call
+from tests.support.versions import needs
 
 
 def claude_payload(messages):
@@ -53,6 +54,7 @@ def test_a_tool_addition_stays_after_its_results_and_goes_with_them():
     assert [message.text for message in later] == ["s", "next"]
 
 
+@needs("langchain-openai", "1.8.11")
 def test_openais_additional_tools_stay_in_place():
     from langchain_openai import ChatOpenAI
 
@@ -65,6 +67,7 @@ def test_openais_additional_tools_stay_in_place():
     assert [each["type"] for each in sent[:3]] == ["message", "additional_tools", "function_call"]
 
 
+@needs("deepagents", "0.7.32")
 def test_a_tool_of_a_deep_agents_skill_is_added_in_place(tmp_path):
     from deepagents.backends import FilesystemBackend
     from deepagents.middleware import FilesystemMiddleware, SkillsMiddleware

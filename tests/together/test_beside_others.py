@@ -13,6 +13,7 @@ from langchain_hivemem import Hive
 from langchain_hivemem.messages.handles import HANDLE
 from tests.checkpoints.graphs import on
 from tests.support.models import ScriptedModel, call
+from tests.support.versions import needs
 from tests.together.test_hive import ORDER, QUESTION, Chat, Context
 
 SALARY = "91500"
@@ -90,6 +91,7 @@ def test_what_was_redacted_is_recalled_as_redacted(hive):
 
 @pytest.mark.filterwarnings("ignore:.*is in beta")
 @pytest.mark.parametrize("loading", ["bind", "dispatch"])
+@needs("langchain", "1.7.1")
 def test_a_tool_that_is_found_by_search_stays_sealed(hive, loading):
     use = call("payroll") if loading == "bind" else call("call_tool", name="payroll", arguments={})
     chat = Chat(
