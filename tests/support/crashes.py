@@ -2,6 +2,7 @@
 
 import hashlib
 import multiprocessing
+import os
 import time
 from contextlib import closing
 from itertools import count
@@ -83,9 +84,17 @@ def write(location, pipe, *, receipts=None, gate=None):
             return
 
 
+def _run_in(variables, target, /, *arguments, **options):
+    # A fork would keep the environment of whichever test started the server.
+    os.environ.clear()
+    os.environ.update(variables)
+    target(*arguments, **options)
+
+
 def start(target, location, **options):
     reader, writer = PROCESSES.Pipe(duplex=False)
-    process = PROCESSES.Process(target=target, args=(location, writer), kwargs=options)
+    arguments = (dict(os.environ), target, location, writer)
+    process = PROCESSES.Process(target=_run_in, args=arguments, kwargs=options)
     process.start()
     writer.close()
     return process, reader
