@@ -2,7 +2,8 @@
 
     python -m benchmarks.notes_store [CALLS]
 
-No store has embeddings. Ours also indexes each item's words and fields; the peers do not.
+No store has embeddings. Ours also indexes each item's words and fields; the peers do not. Every
+commit reaches the disk.
 
 - Async: CALLS calls (6,000) under `asyncio.gather`: half of them puts, then a get of each item.
 - PostgreSQL: one process, and then four, put items one by one, each in its own namespace.
@@ -92,7 +93,7 @@ def report_processes(server):
 
 def main(calls=6000):
     report_gathered(calls)
-    with Postgres() as server:
+    with Postgres(durable=True) as server:
         report_processes(server)
 
 
