@@ -15,7 +15,6 @@ import random
 import sqlite3
 import statistics
 import sys
-import zlib
 from contextlib import closing
 from datetime import UTC, datetime
 from functools import partial
@@ -23,7 +22,6 @@ from itertools import count, cycle, groupby, product
 from pathlib import Path
 
 import numpy as np
-from langchain_core.embeddings import Embeddings
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 
@@ -35,20 +33,10 @@ from langchain_hivemem.checkpoints.search.methods import conversations_of
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.conventions.progress import unreported
 from tests.checkpoints.graphs import chat_graph, on, say
+from tests.support.embeddings import ArbitraryEmbeddings
 from tests.support.servers import Postgres
 
 WORDS = ["".join(letters) for letters in product("bcdfgklmnprt", repeat=4)]
-
-
-class Arbitrary(Embeddings):
-    model = "arbitrary"
-    table = np.random.default_rng(0).normal(size=(4096, 384)).astype("f4")
-
-    def embed_documents(self, texts):
-        return self.table[[zlib.crc32(text.encode()) % 4096 for text in texts]]
-
-    def embed_query(self, text):
-        return self.embed_documents([text])[0]
 
 
 def open_saver(location, embeddings, **options):
@@ -154,7 +142,8 @@ def store_users(saver, users):
 
 def among_users(places, users):
     savers = {
-        n: open_saver(place, Arbitrary()) for n, place in zip((1, users), places, strict=True)
+        n: open_saver(place, ArbitraryEmbeddings())
+        for n, place in zip((1, users), places, strict=True)
     }
     actions = {}
     for number, saver in savers.items():

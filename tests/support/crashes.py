@@ -11,7 +11,7 @@ from uuid import uuid4
 from langchain_hivemem import HiveChatMessageHistory, HiveSaver, HiveStore, Notes, TaskMemory
 from langchain_hivemem.database import Database
 from tests.checkpoints.graphs import chat_graph, say, shown
-from tests.support.embeddings import WordEmbeddings
+from tests.support.embeddings import ArbitraryEmbeddings
 
 # Children are forks of a server that has done the imports, which take seconds.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -26,7 +26,7 @@ class Parts:
     def __init__(self, location, chroma=None):
         self.location = location
         self.graph = chat_graph(HiveSaver(location))
-        store = HiveStore(location, index={"embed": WordEmbeddings(256)}, chroma=chroma)
+        store = HiveStore(location, index={"embed": ArbitraryEmbeddings()}, chroma=chroma)
         self.notes = Notes(store, project="crashes", author="writer")
         self.memory = TaskMemory(location, embeddings=False)
 

@@ -7,6 +7,7 @@ import zlib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 
+import numpy as np
 from langchain_core.embeddings import Embeddings
 
 from tests.support.loopback import LoopbackServer
@@ -34,6 +35,23 @@ class WordEmbeddings(Embeddings):
                 code = zlib.crc32(f"{round}{word}{self.salt}{word}".encode(errors="replace"))
                 vector[(code >> 8) % self.size] += 1 if code & 1 else -1
         return vector
+
+
+class ArbitraryEmbeddings(Embeddings):
+    """A text is near only itself.
+
+    The vectors are dense. Single words in `WordEmbeddings` are nearly all at right angles, and
+    among such ties Chroma's graph has no path to about one vector in 200.
+    """
+
+    model = "arbitrary"
+    table = np.random.default_rng(0).normal(size=(4096, 384)).astype("f4")
+
+    def embed_documents(self, texts):
+        return self.table[[zlib.crc32(text.encode()) % 4096 for text in texts]]
+
+    def embed_query(self, text):
+        return self.embed_documents([text])[0]
 
 
 class EmbeddingServer(LoopbackServer):
