@@ -20,6 +20,7 @@ from langchain_hivemem.notes.context import ContextChoice
 from langchain_hivemem.notes.namespaces import of_all_users, of_notes, owner
 from langchain_hivemem.notes.note import Note, NoteType, checked_type, from_item, is_note
 from langchain_hivemem.notes.saving import SavedNote, each, save
+from langchain_hivemem.notes.stats import NoteHistory, Stats
 from langchain_hivemem.search.ranking import Mode
 from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter
 from langchain_hivemem.store.entries import StoredItem
@@ -133,17 +134,17 @@ class Notebook:
         self._renew([choice.item_of(line) for line in lines])
         return lines
 
-    def history(self, since: Since | None, limit: int) -> stats.NoteHistory:
+    def history(self, since: Since | None, limit: int) -> NoteHistory:
         limit = min(whole_number(limit, "limit"), sys.maxsize)
         newest = finding.newest(self.catalog, self.selection(since=since), limit)
         found = list(islice(newest, limit))
         if self.store.ttl_config:  # LangGraph's rule. Listing does not prolong a `retention`.
             self._renew(found)
-        listed = stats.NoteHistory(from_item(item, self.clock) for item in found)
+        listed = NoteHistory(from_item(item, self.clock) for item in found)
         listed.private_left_out = self._private_left_out()
         return listed
 
-    def stats(self) -> stats.Stats:
+    def stats(self) -> Stats:
         everything = finding.newest(self.catalog, self.selection(), sys.maxsize)
         notes = (from_item(item, self.clock) for item in everything)
         return stats.count(self.project, notes, self._private_left_out())

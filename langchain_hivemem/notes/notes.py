@@ -14,10 +14,11 @@ from langchain_hivemem.conventions.clock import Clock, Since
 from langchain_hivemem.conventions.users import user_of
 from langchain_hivemem.database import Closeable, Location, erasures
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes import attribution, drafts, stats, user_data
+from langchain_hivemem.notes import attribution, drafts, user_data
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import NoteRefused
+from langchain_hivemem.notes.stats import Stats
 from langchain_hivemem.search.erasure import erase_vectors
 from langchain_hivemem.search.ranking import Mode
 from langchain_hivemem.store.store import HiveStore, catalog_of
@@ -170,7 +171,7 @@ class Notes(Closeable):
         """Return the project's notes, superseded ones too, newest first."""
         return self._current().history(since, limit)
 
-    def stats(self) -> stats.Stats:
+    def stats(self) -> Stats:
         """Count the project's notes: `total`, `superseded`, `pinned`, `by_type` and `by_author`."""
         return self._current().stats()
 

@@ -44,7 +44,7 @@ def by_words(rows: Numbers, eligible: Mask, wanted: Weights, found: Sequence[Row
     weights, threads = np.array([*rarities.values()], np.float32), rows[:, tables.THREAD]
     near = tables.with_neighbours(counts, threads)
     lengths = tables.with_neighbours(rows[:, tables.LENGTH].astype(np.float32), threads)
-    damping = K1 * (1 - B + B * lengths / max(lengths.mean(), 1))
+    damping = K1 * (1 - B + B * lengths / max(float(lengths.mean()), 1))
     scores = (near / (near + damping[:, None])) @ weights
     return Signal(scores / (scores[eligible].max() or 1), (counts > 0) @ weights / (asked or 1))
 

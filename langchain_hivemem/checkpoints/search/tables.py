@@ -104,7 +104,7 @@ def _updated(old: ThreadTable, new: Sequence[Row], order: Sequence[int], stamp: 
     sources = np.flatnonzero(~np.isin(old.rows[:, NUMBER], rows[:, NUMBER]))
     rows = np.vstack([old.rows[sources], rows])
     sources = np.concatenate([sources, np.full(len(new), -1)])
-    place_of = np.full(max(max(order, default=0), rows[:, NUMBER].max(initial=0)) + 1, -1)
+    place_of = np.full(max(max(order, default=0), int(rows[:, NUMBER].max(initial=0))) + 1, -1)
     place_of[list(order)] = np.arange(len(order))
     places = place_of[rows[:, NUMBER]]
     ordered = np.lexsort((rows[:, START], places))[np.count_nonzero(places < 0) :]
