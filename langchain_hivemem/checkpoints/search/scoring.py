@@ -45,7 +45,7 @@ def by_words(rows: Numbers, eligible: Mask, wanted: Weights, found: Sequence[Row
     near = tables.with_neighbours(counts, threads)
     lengths = tables.with_neighbours(rows[:, tables.LENGTH].astype(np.float32), threads)
     damping = K1 * (1 - B + B * lengths / max(float(lengths.mean()), 1))
-    scores = (near / (near + damping[:, None])) @ weights
+    scores = ((near / (near + damping[:, None])) @ weights).astype(np.float32)
     return Signal(scores / (scores[eligible].max() or 1), (counts > 0) @ weights / (asked or 1))
 
 
