@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_core.prompt_values import PromptValue
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
 from langchain_hivemem.conventions.clock import Clock
 from langchain_hivemem.history.fitting import trim
@@ -83,9 +83,11 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         Example:
             model.invoke(MessageWindow(capacity=20).invoke(messages))
         """
-        return self._call_with_config(
-            lambda given: trim(given, self._options, recent=self._recent).messages, input, config
+        traced: Runnable[Any, list[BaseMessage]] = RunnableLambda(
+            lambda given: trim(given, self._options, recent=self._recent).messages,
+            name=self.get_name(),
         )
+        return traced.invoke(input, config)
 
     def middleware(self) -> "AgentMiddleware[Any, Any, Any]":
         """Return middleware that trims what the model sees. The graph's state stays whole.
