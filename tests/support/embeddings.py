@@ -38,7 +38,7 @@ class WordEmbeddings(Embeddings):
 
 
 class ArbitraryEmbeddings(Embeddings):
-    """A text is near only itself.
+    """Gives each text one of 4,096 unrelated vectors, by its hash.
 
     The vectors are dense. Single words in `WordEmbeddings` are nearly all at right angles, and
     among such ties Chroma's graph has no path to about one vector in 200.
