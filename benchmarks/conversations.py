@@ -31,7 +31,7 @@ from benchmarks.notes_recall import Remembered
 from langchain_hivemem import HiveSaver, LocalEmbeddings
 from langchain_hivemem.checkpoints.search.methods import conversations_of
 from langchain_hivemem.checkpoints.search.scope import SearchScope
-from langchain_hivemem.conventions.progress import unreported
+from langchain_hivemem.utils.batches import unreported
 from tests.checkpoints.graphs import chat_graph, on, say
 from tests.support.embeddings import ArbitraryEmbeddings
 from tests.support.servers import Postgres

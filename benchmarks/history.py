@@ -37,7 +37,7 @@ from langchain_openai import ChatOpenAI
 
 from benchmarks.measure import in_turns, medians, new_folder, report
 from langchain_hivemem import HiveChatMessageHistory, MessageWindow
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.history.window import for_hive
 from langchain_hivemem.messages.counting import ModelMeter
 from tests.support.servers import Postgres

@@ -36,11 +36,11 @@ from langgraph.store.sqlite import SqliteStore
 
 from benchmarks.measure import in_turns, medians, new_folder, percentile, report
 from langchain_hivemem import HiveStore, LocalEmbeddings, Notes
-from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.conventions.text import json_from_stored
 from langchain_hivemem.database import Database
 from langchain_hivemem.search.embedder import from_bytes
 from langchain_hivemem.store.store import catalog_of
+from langchain_hivemem.utils.batches import batched
+from langchain_hivemem.utils.text import json_from_stored
 
 QUERIES, PEER_QUERIES = 200, 10
 PROSE = re.compile(r"^[ #]*((?:[A-Za-z][a-z]*[,.]? ){5,11}[a-z]+\.?)$", re.MULTILINE)

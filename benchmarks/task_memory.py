@@ -34,8 +34,8 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from benchmarks.measure import in_turns, medians, new_folder, report, seconds
 from langchain_hivemem import TaskMemory
-from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.tokens import count_tokens
+from langchain_hivemem.messages.turns import HANDLE
 from tests.support.models import ScriptedModel, call
 
 CLUE, VALUE = "lighthouse", "K-48213"

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from langchain_hivemem.conventions import display
+from langchain_hivemem.core import display
 from langchain_hivemem.errors import HiveMemError
 
 if TYPE_CHECKING:

@@ -27,17 +27,11 @@ from langchain_hivemem.checkpoints.saver import (
 from langchain_hivemem.checkpoints.search.methods import conversations_of
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.compat.runs import current_config
-from langchain_hivemem.conventions.arguments import (
-    duration,
-    identifier,
-    lifetime,
-    optional,
-    whole_number,
-)
-from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.users import user_of
+from langchain_hivemem.core.arguments import duration, identifier, lifetime, optional, whole_number
+from langchain_hivemem.core.clock import Clock
+from langchain_hivemem.core.scope import user_of
 from langchain_hivemem.database import Closeable, Database, Location, erasures
-from langchain_hivemem.database.location import refuse_overwriting, resolve
+from langchain_hivemem.database.database import refuse_overwriting, resolve
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.history import user_data as histories
 from langchain_hivemem.history.window import MessageWindow, for_hive

@@ -12,19 +12,19 @@ from urllib.parse import parse_qsl
 from langchain_hivemem.checkpoints import importing
 from langchain_hivemem.checkpoints.saver import HiveSaver, options_of, storage_of
 from langchain_hivemem.checkpoints.sources import source_for
-from langchain_hivemem.compat.faithful import faithful_serializer
-from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.progress import Progress
-from langchain_hivemem.conventions.urls import redact, redact_message
+from langchain_hivemem.compat.serializer import faithful_serializer
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database, copying, erasures, survey
 from langchain_hivemem.database.copying import Tables, Tally
-from langchain_hivemem.database.location import backend_for, resolve
+from langchain_hivemem.database.database import backend_for, resolve
 from langchain_hivemem.database.migrations import FORMAT, users_with_rows
 from langchain_hivemem.database.sqlite import FILE_NAME, SIZE
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.store import importing as items
 from langchain_hivemem.store.catalog import Catalog
 from langchain_hivemem.store.store import HiveStore, catalog_of, import_items
+from langchain_hivemem.utils.batches import Progress
+from langchain_hivemem.utils.text import redact, redact_message
 
 # The conditions leave out what is being written or deleted.
 HISTORIES = Tables(

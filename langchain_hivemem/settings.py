@@ -10,8 +10,8 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from langchain_hivemem.conventions.text import decode
 from langchain_hivemem.errors import ArgumentError, StorageError
+from langchain_hivemem.utils.text import decode
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,15 @@ from langchain_hivemem.checkpoints.storage.codec import Undecodable
 from langchain_hivemem.checkpoints.storage.items import unpack_numbers
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
 from langchain_hivemem.compat.checkpoints import has_failed, has_next_step
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.conversion import as_message
-from langchain_hivemem.messages.replays import is_replayed
-from langchain_hivemem.messages.turns import is_summary, is_system, starts_turn
+from langchain_hivemem.messages.turns import (
+    as_message,
+    is_replayed,
+    is_summary,
+    is_system,
+    starts_turn,
+)
 
 
 class _Kind(Enum):

@@ -24,13 +24,13 @@ from langchain_hivemem.checkpoints.storage import deletion, queries
 from langchain_hivemem.checkpoints.storage.blocks import Cache
 from langchain_hivemem.checkpoints.storage.codec import Codec
 from langchain_hivemem.checkpoints.storage.thread import Storage
-from langchain_hivemem.conventions.arguments import identifier
-from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.progress import Progress, unreported
+from langchain_hivemem.core.arguments import identifier
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database, Transaction, copying
 from langchain_hivemem.database.copying import Rows, Tables, Tally
-from langchain_hivemem.database.location import MEMORY
+from langchain_hivemem.database.database import MEMORY
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
+from langchain_hivemem.utils.batches import Progress, unreported
 
 THREADS = Tables("threads", "thread_id", dict.fromkeys(queries.CONTENT, "thread"))
 _CACHE_BYTES = 64_000_000

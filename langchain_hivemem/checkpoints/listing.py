@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from datetime import datetime
 
-from langchain_hivemem.conventions.display import Displayed
+from langchain_hivemem.core.display import Displayed
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,17 @@ from itertools import accumulate, islice, takewhile
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.messages.reasoning import without_bound_reasoning
-from langchain_hivemem.messages.repair import repair
-from langchain_hivemem.messages.replays import ID_PREFIX, ORIGIN, first_said, is_replayed
-from langchain_hivemem.messages.turns import is_summary, is_system, split_turns
+from langchain_hivemem.core.clock import Clock
+from langchain_hivemem.messages.repair import repair, without_bound_reasoning
+from langchain_hivemem.messages.turns import (
+    ID_PREFIX,
+    ORIGIN,
+    first_said,
+    is_replayed,
+    is_summary,
+    is_system,
+    split_turns,
+)
 
 WAITING = (
     "[This call is waiting in another conversation, for approval or for its result. "

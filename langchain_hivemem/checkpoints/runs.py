@@ -8,8 +8,8 @@ from langchain_core.runnables import RunnableConfig
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.thread import Thread, ThreadOrigin
 from langchain_hivemem.compat.runs import configurable_of, is_new_subgraph_call, is_run, run_start
-from langchain_hivemem.conventions.arguments import identifier
-from langchain_hivemem.conventions.users import configured_user, is_temporary, user_of
+from langchain_hivemem.core.arguments import identifier
+from langchain_hivemem.core.scope import configured_user, is_temporary, user_of
 from langchain_hivemem.errors import AccessError, ArgumentError
 
 OwnerCheck = Literal["always", "runs"]

@@ -42,10 +42,10 @@ from langchain_hivemem.checkpoints.storage.blocks import Cache
 from langchain_hivemem.checkpoints.storage.codec import Codec
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
 from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread
-from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
-from langchain_hivemem.conventions.clock import Clock, Since, SweepTimer
-from langchain_hivemem.conventions.display import Listing
-from langchain_hivemem.conventions.users import is_temporary, thread_of, user_filter
+from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
+from langchain_hivemem.core.clock import Clock, Since, SweepTimer
+from langchain_hivemem.core.display import Listing
+from langchain_hivemem.core.scope import is_temporary, thread_of, user_filter
 from langchain_hivemem.database import Closeable, Database, Location, erasures
 from langchain_hivemem.errors import ArgumentError, StorageError
 

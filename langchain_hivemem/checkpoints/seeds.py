@@ -19,7 +19,7 @@ from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.thread import Storage
 from langchain_hivemem.compat.checkpoints import DeltaSnapshot
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.replays import source_of
+from langchain_hivemem.messages.turns import source_of
 
 logger = logging.getLogger(__name__)
 

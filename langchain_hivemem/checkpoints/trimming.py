@@ -14,7 +14,7 @@ from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.checkpoints.seeds import SNAPSHOT_NOW
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
 from langchain_hivemem.compat.checkpoints import holds_message_position
-from langchain_hivemem.messages.replays import is_replayed
+from langchain_hivemem.messages.turns import is_replayed
 
 MARK, _START, _COUNT = "__lookback__", "__start_of_period__", "__times_trimmed__"
 

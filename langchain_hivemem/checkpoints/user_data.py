@@ -12,9 +12,9 @@ from langchain_hivemem.checkpoints.storage import deletion, queries, transcripts
 from langchain_hivemem.checkpoints.storage.items import NUMBERS, Packed
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter, ThreadRow
 from langchain_hivemem.checkpoints.storage.thread import Storage, Thread
-from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database
+from langchain_hivemem.utils.batches import batched
 
 Record = dict[str, Any]
 Key = TypeVar("Key")

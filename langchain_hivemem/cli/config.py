@@ -8,9 +8,9 @@ import typer
 
 from langchain_hivemem import settings
 from langchain_hivemem.cli import output
-from langchain_hivemem.conventions.urls import redact
-from langchain_hivemem.database.location import resolve
+from langchain_hivemem.database.database import resolve
 from langchain_hivemem.search.chroma import address
+from langchain_hivemem.utils.text import redact
 
 commands = typer.Typer(help="Show or change the settings.", no_args_is_help=True)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from langchain_hivemem.cli import output
-from langchain_hivemem.conventions.clock import parse_span
+from langchain_hivemem.core.clock import parse_span
 
 commands = typer.Typer()
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from langchain_hivemem.cli.notes import ProjectOption, UserOption
-from langchain_hivemem.conventions.arguments import identifier, optional
+from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.errors import HiveMemError
 
 commands = typer.Typer()

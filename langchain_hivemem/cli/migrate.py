@@ -28,7 +28,7 @@ def migrate(
 ) -> None:
     """Copy everything from SOURCE into the location. It can be stopped and run again."""
     from langchain_hivemem import migration
-    from langchain_hivemem.conventions.display import size_text
+    from langchain_hivemem.core.display import size_text
 
     with progress.bar() as report:
         done = migration.migrate(source, history_key, upgrade=upgrade_source, progress=report)

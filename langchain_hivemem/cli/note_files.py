@@ -27,7 +27,7 @@ def export(
     user: UserOption = None,
 ) -> None:
     """Write a project's notes as JSON Lines, with every field."""
-    from langchain_hivemem.database.location import refuse_overwriting
+    from langchain_hivemem.database.database import refuse_overwriting
     from langchain_hivemem.notes import exchange
 
     if file:

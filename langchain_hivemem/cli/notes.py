@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from langchain_hivemem.cli import output, progress
-from langchain_hivemem.conventions.display import cell_text
-from langchain_hivemem.conventions.text import decode
+from langchain_hivemem.core.display import cell_text
 from langchain_hivemem.errors import ArgumentError, HiveMemError
+from langchain_hivemem.utils.text import decode
 
 if TYPE_CHECKING:
     from langchain_hivemem.notes.note import Note

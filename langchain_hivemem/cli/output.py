@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from langchain_hivemem.conventions.display import cell_text, used_headings
+from langchain_hivemem.core.display import cell_text, used_headings
 
 Record = TypeVar("Record")
 

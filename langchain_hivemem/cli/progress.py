@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from langchain_hivemem.conventions.progress import Progress, unreported
+from langchain_hivemem.utils.batches import Progress, unreported
 
 if TYPE_CHECKING:
     import rich.progress

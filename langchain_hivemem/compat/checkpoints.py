@@ -1,14 +1,35 @@
-"""What LangGraph puts in a checkpoint without making it public: value types and channel names."""
+"""What LangGraph puts in a checkpoint without making it public: value types and channel names.
+
+What LangGraph's async stores keep without making it public.
+"""
 
 import sys
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, TypedDict
 
 from langgraph.checkpoint.serde import types
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.store.base import BaseStore
+from langgraph.store.base.batch import AsyncBatchedBaseStore
 
 from langchain_hivemem.compat.versions import UnsupportedVersion
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
+    from langgraph.checkpoint.serde.types import _Transcript as TranscriptEntries
+    from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
+    from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
+    from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+else:
+    DeltaSnapshot = private_type("_DeltaSnapshot", "value")
+    TranscriptEntries = private_type("_Transcript", "transcript_id", "entries")
+    TranscriptEntry = private_type("_TranscriptEntry", "seq", "message_id", "value")
+    TranscriptRef = private_type("_TranscriptRef", "transcript_id", "head")
+    TranscriptWrite = private_type(
+        "_TranscriptWrite", "transcript_id", "base", "head", "entries", "fork_seq"
+    )
 
 __all__ = [
     "DeltaSnapshot",
@@ -34,22 +55,6 @@ def private_type(name: str, *fields: str) -> Any:
         raise UnsupportedVersion(f"it has no {name} with the fields {fields}", *_PACKAGES)
 
     return type(name, (), {"__new__": refuse})
-
-
-if TYPE_CHECKING:
-    from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
-    from langgraph.checkpoint.serde.types import _Transcript as TranscriptEntries
-    from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
-    from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
-    from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
-else:
-    DeltaSnapshot = private_type("_DeltaSnapshot", "value")
-    TranscriptEntries = private_type("_Transcript", "transcript_id", "entries")
-    TranscriptEntry = private_type("_TranscriptEntry", "seq", "message_id", "value")
-    TranscriptRef = private_type("_TranscriptRef", "transcript_id", "head")
-    TranscriptWrite = private_type(
-        "_TranscriptWrite", "transcript_id", "base", "head", "entries", "fork_seq"
-    )
 
 
 def is_transcript(value: object) -> bool:
@@ -122,3 +127,12 @@ def _check_channel_names() -> None:
     expected = {_TRIGGERS[0], f"{_TRIGGERS[1]}a", _TASKS, f"{_JOIN}a+b:c"}
     if not expected <= graph.compile().channels.keys():
         raise UnsupportedVersion("lookback cannot tell whether a run is under way", *_PACKAGES)
+
+
+def event_loop_of(store: BaseStore) -> AbstractEventLoop | None:
+    """Return the event loop that an async store is bound to, or None for any other store."""
+    if not isinstance(store, AsyncBatchedBaseStore):
+        return None
+    if not isinstance(loop := getattr(store, "_loop", None), AbstractEventLoop):
+        raise UnsupportedVersion("an async store does not show its loop", "langgraph-checkpoint")
+    return loop

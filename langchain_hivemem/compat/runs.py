@@ -1,7 +1,11 @@
-"""What LangGraph and LangChain keep in a run's config and context without making it public."""
+"""What LangGraph and LangChain keep in a run's config and context without making it public.
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+The moment at which Python begins to exit, for which it has no public hook.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import cache
@@ -159,3 +163,13 @@ def config_key(name: str) -> str:
         return str(getattr(import_module("langgraph._internal._constants"), f"CONFIG_KEY_{name}"))
     except (ImportError, AttributeError) as error:
         raise UnsupportedVersion(f"a run's config has no {name} key", "langgraph") from error
+
+
+def before_exit(function: Callable[[], None]) -> None:
+    """Call `function` when the main thread ends, while thread pools still take work.
+
+    `atexit` comes after they have stopped. On a Python without this hook it is never called.
+    """
+    import_module("concurrent.futures.thread")  # Its hook must be older: the newest runs first.
+    with suppress(AttributeError, RuntimeError):
+        threading._register_atexit(function)  # type: ignore[attr-defined]

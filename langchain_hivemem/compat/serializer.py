@@ -2,18 +2,29 @@
 
 It takes no hook for writing, and it calls itself for the fields of each object. So its own function
 is run here with this module's `dumps` in that place, and every type keeps LangGraph's form.
+
+Loading LangGraph's checkpoints without the application's own classes.
+
+Building a pydantic model from values that were validated before, faster than pydantic can.
 """
 
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 import ormsgpack
+from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.serde import jsonplus
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from pydantic import BaseModel
 
+from langchain_hivemem.compat.checkpoints import DeltaSnapshot
 from langchain_hivemem.compat.versions import UnsupportedVersion
 
 # The arguments that make each value again. `int` reads text of any length in base 16.
@@ -96,3 +107,71 @@ def _private(name: str) -> Any:
     if not hasattr(jsonplus, name):
         raise UnsupportedVersion(f"its serializer has no {name}", "langgraph-checkpoint")
     return getattr(jsonplus, name)
+
+
+_LIBRARIES = {"langchain_core", "langgraph", *sys.stdlib_module_names}
+
+
+def faithful_serializer() -> JsonPlusSerializer:
+    """Return a serializer that keeps an object of the application's own class as its bytes.
+
+    The command line cannot import those classes, and LangGraph would turn their objects into dicts.
+    """
+    stock = JsonPlusSerializer(allowed_msgpack_modules=True)
+
+    def unpack(data: bytes, hook: Any) -> Any:
+        return ormsgpack.unpackb(data, ext_hook=hook, option=ormsgpack.OPT_NON_STR_KEYS)
+
+    def modules_in(code: int, data: bytes) -> set[str]:
+        found: set[str] = set()
+        parts = unpack(data, lambda *inner: found.update(modules_in(*inner)))
+        is_object = code <= jsonplus.EXT_PYDANTIC_V2
+        return found | {parts[0].partition(".")[0]} if is_object else found
+
+    def load(code: int, data: bytes) -> Any:
+        if code == jsonplus.EXT_DELTA_SNAPSHOT:
+            return DeltaSnapshot(unpack(data, load))
+        packed = ormsgpack.Ext(code, data)
+        if modules_in(code, data) <= _LIBRARIES:
+            return stock.loads_typed(("msgpack", ormsgpack.packb(packed)))
+        return packed
+
+    return JsonPlusSerializer(__unpack_ext_hook__=load)
+
+
+Values = dict[str, Any]
+Builder = Callable[[Any, Values, Values | None], Any]
+"""Takes a model's class, all of its fields, and its extra values."""
+
+_SLOTS = ("__dict__", "__pydantic_extra__", "__pydantic_fields_set__", "__pydantic_private__")
+
+
+def validating(cls: Any, fields: Values, extra: Values | None) -> Any:
+    return cls(**fields | (extra or {}))
+
+
+def _setting_slots() -> Builder:
+    """Return a builder that does only what pydantic's own constructor ends by doing."""
+    set_fields, set_extra, set_names, set_private = (vars(BaseModel)[s].__set__ for s in _SLOTS)
+    new = object.__new__
+
+    def build(cls: Any, fields: Values, extra: Values | None) -> Any:
+        model = new(cls)
+        set_fields(model, fields)
+        set_extra(model, extra)
+        set_names(model, {*fields, *extra} if extra else set(fields))
+        set_private(model, None)
+        return model
+
+    return build
+
+
+def fastest() -> tuple[Builder, Callable[[Any], Values | None]]:
+    """Return the quickest ways that work here to build a message, and to read its extra values."""
+    with suppress(Exception):
+        build, sample = _setting_slots(), HumanMessage("text", id="1", more=2)
+        given = (HumanMessage, dict(vars(sample)), {"more": 2})
+        has_no_other_slot = set(BaseModel.__slots__) == set(_SLOTS)
+        if has_no_other_slot and build(*given).__getstate__() == validating(*given).__getstate__():
+            return build, attrgetter("__pydantic_extra__")
+    return validating, attrgetter("model_extra")

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.database import erasures
+from langchain_hivemem.database.backend import Transaction
 from langchain_hivemem.database.database import Database
-from langchain_hivemem.database.transaction import Transaction
+from langchain_hivemem.utils.batches import Progress
 
 Fields = dict[str, Any]
 

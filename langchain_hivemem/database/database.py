@@ -1,20 +1,174 @@
-"""One object's handle on a location."""
+"""From a `location` argument to the backend that serves it.
 
+Removing what deleted rows left in SQLite's files.
+
+`secure_delete` zeroes a deleted row. It does not reach the row's earlier versions in the WAL, or
+the stale copy that it may have left in the free part of a page when it moved. Emptying the WAL
+removes the first, and only a rewrite of the whole file the second.
+
+One object's handle on a location.
+"""
+
+import logging
+import os
+import re
+import shutil
+import time
 from collections import deque
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Self
 from weakref import WeakValueDictionary
 
-from langchain_hivemem.conventions.interrupts import can_be_interrupted
-from langchain_hivemem.database.backend import Contents
-from langchain_hivemem.database.group_commit import SharedWrite
-from langchain_hivemem.database.location import Location, Target, backend_for, resolve
+from langchain_hivemem import settings
+from langchain_hivemem.database.backend import Backend, Contents, Transaction
 from langchain_hivemem.database.migrations import FORMAT, migrate
-from langchain_hivemem.database.pool import Loan, Pool
-from langchain_hivemem.database.scrubbing import scrub_files
-from langchain_hivemem.database.sqlite import SQLite
-from langchain_hivemem.database.transaction import Transaction
-from langchain_hivemem.errors import StorageError
+from langchain_hivemem.database.pool import BareLoan, Loan, Pool, SharedWrite
+from langchain_hivemem.database.sqlite import FILE_NAME, SIZE, SQLite
+from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
+from langchain_hivemem.utils.concurrency import can_be_interrupted
+from langchain_hivemem.utils.text import redact
+
+Location = str | os.PathLike[str]
+
+MEMORY = ":memory:"
+_FORMS = 'a folder, a postgresql:// URL or ":memory:"'
+_POSTGRES_SCHEME = re.compile(r"^postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
+# A URL that went through `Path` has one slash left, and "host=... password=..." has none.
+_NOT_A_FOLDER = re.compile(r"^[a-z][\w+.-]+:/|\b(?:host|dbname|password)=", re.IGNORECASE)
+
+
+def refuse_overwriting(path: Path) -> None:
+    """Keep an export from replacing a location's own files."""
+    if path.resolve().name in (FILE_NAME, f"{FILE_NAME}-wal", f"{FILE_NAME}-shm"):
+        raise ArgumentError(f"{path} is a location's database; export to another file")
+
+
+class InMemory:
+    """One database in memory. Objects that are given the same one share it."""
+
+    def __fspath__(self) -> str:
+        return MEMORY
+
+    __str__ = __fspath__
+
+
+Target = Path | str | InMemory
+
+
+def resolve(location: Location | None) -> Target:
+    """Return an absolute folder, a PostgreSQL URL or a database in memory."""
+    if location is None:
+        location = settings.get("location")
+    if not isinstance(location, str | os.PathLike):
+        raise ArgumentError(f"location must be {_FORMS}, not a {type(location).__name__}")
+    text = os.fspath(location)
+    if text == MEMORY:
+        return location if isinstance(location, InMemory) else InMemory()
+    if _POSTGRES_SCHEME.match(text.strip()):
+        return _POSTGRES_SCHEME.sub("postgresql://", text.strip())
+    if not text.strip() or "\0" in text or _NOT_A_FOLDER.search(text):
+        shown = redact(re.sub(r":/(?!/)", "://", text, count=1))
+        raise ArgumentError(f"location is {shown!r}; it must be {_FORMS} (a URL as a str)")
+    return Path(text).expanduser().resolve()
+
+
+def backend_for(target: Target) -> Backend:
+    if isinstance(target, Path):
+        return SQLite(target)
+    if isinstance(target, InMemory):
+        return SQLite(None)
+    try:
+        from langchain_hivemem.database.postgres import Postgres
+    except ImportError as error:
+        raise HiveMemError(
+            f"{redact(target)} needs the PostgreSQL driver; "
+            'install it with: pip install "psycopg[binary]" (the "postgres" extra)'
+        ) from error
+    return Postgres(target)
+
+
+logger = logging.getLogger(__name__)
+
+_QUICK_REWRITE_BYTES = 16_000_000
+_SPARE_BYTES = 4_000_000  # For what other writers add meanwhile.
+_QUICK_WAIT_SECONDS = 0.3
+_REWRITE_WAIT_SECONDS = 30.0
+_FREE = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+
+
+def scrub_files(pool: Pool, backend: SQLite, *, rewrite: bool) -> None:
+    with Loan(pool, write=False) as tx:
+        size = tx.value(SIZE)
+        in_use = size - tx.value(_FREE)
+    if rewrite:
+        _rewrite(pool, backend, in_use, _REWRITE_WAIT_SECONDS)
+        return
+    try:  # The rows are deleted, so nothing here may fail the deletion.
+        if size <= _QUICK_REWRITE_BYTES:
+            _rewrite(pool, backend, in_use, _QUICK_WAIT_SECONDS)
+        else:
+            _empty_wal(pool, backend, _QUICK_WAIT_SECONDS)
+    except StorageError as error:
+        logger.warning("%s", error)
+
+
+def _rewrite(pool: Pool, backend: SQLite, size: int, patience: float) -> None:
+    # First, because beside a long reader each rewrite would add the whole database to the WAL.
+    _empty_wal(pool, backend, patience)
+    _require_space(backend, size)
+    try:
+        with BareLoan(pool, write=True) as tx:
+            tx.all("PRAGMA wal_autocheckpoint = 0")  # Writers need not wait for that copy too.
+            backend.run_in_turn(tx.connection, "VACUUM")
+    except StorageError:
+        with suppress(StorageError):  # This gives back the space that the attempt took.
+            _empty_wal(pool, backend, _QUICK_WAIT_SECONDS)
+        raise
+    _empty_wal(pool, backend, patience)
+
+
+def _require_space(backend: SQLite, size: int) -> None:
+    """A rewrite makes one copy in SQLite's temporary folder, and another in the WAL."""
+    choices = [*map(os.getenv, ("SQLITE_TMPDIR", "TMPDIR", "TMP")), "/var/tmp", "/tmp", "."]
+    temporary = next((Path(each) for each in choices if each and os.access(each, os.W_OK)), None)
+    folders = [Path(backend.name).parent, *filter(None, [temporary])]
+    devices = [folder.stat().st_dev for folder in folders]
+    for folder, device in zip(folders, devices, strict=True):
+        needed = devices.count(device) * (size + size // 20) + _SPARE_BYTES
+        if (free := shutil.disk_usage(folder).free) < needed:
+            advice = "" if folder is folders[0] else ", or set SQLITE_TMPDIR to another folder"
+            raise StorageError(
+                f"rewriting {backend.name} needs {needed / 1e6:,.0f} MB of free space in {folder}, "
+                f"which has {free / 1e6:,.0f} MB; free some space{advice}"
+            )
+
+
+def _empty_wal(pool: Pool, backend: SQLite, patience: float) -> None:
+    deadline, pause = time.monotonic() + patience, 0.01
+    while not _try_to_empty_wal(pool, backend):
+        if time.monotonic() + pause > deadline:
+            raise StorageError(
+                f"{backend.name} has a long reader, such as a backup, and until that ends deleted "
+                "text stays in its -wal file"
+            )
+        time.sleep(pause)
+        pause = min(2 * pause, 0.5)
+
+
+def _try_to_empty_wal(pool: Pool, backend: SQLite) -> bool:
+    with BareLoan(pool, write=False) as tx:
+        tx.all("PRAGMA wal_checkpoint(PASSIVE)")  # The slow part, which keeps nobody waiting.
+    with BareLoan(pool, write=True) as tx:
+        # A checkpoint does not wait its turn. So get one, and have other processes give way.
+        backend.run_in_turn(tx.connection, "BEGIN IMMEDIATE")
+        backend.ask_for_turn()
+        tx.run("ROLLBACK")
+        tx.all("PRAGMA busy_timeout = 50")  # For short reads to end. Writers wait meanwhile.
+        [(busy, _, _)] = tx.all("PRAGMA wal_checkpoint(TRUNCATE)")
+        backend.withdraw_request()
+    return not busy
+
 
 # Objects on one location share a pool. The newest pools outlive their objects, because a chain
 # builds a history for each call and never closes it.

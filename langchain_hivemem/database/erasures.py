@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from langchain_hivemem.conventions.clock import machine_now
-from langchain_hivemem.conventions.users import user_digest
-from langchain_hivemem.database.backend import LockTimeout
+from langchain_hivemem.core.clock import machine_now
+from langchain_hivemem.core.scope import user_digest
+from langchain_hivemem.database.backend import LockTimeout, Transaction
 from langchain_hivemem.database.database import Database
 from langchain_hivemem.database.migrations import users_with_rows
-from langchain_hivemem.database.transaction import Transaction
 from langchain_hivemem.errors import AccessError, StorageError
 
 _MARK_LIFETIME = 7 * 86_400_000_000  # Longer than any run.

@@ -18,10 +18,9 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
-from langchain_hivemem.conventions.text import to_stored
-from langchain_hivemem.conventions.urls import redact, redact_message
 from langchain_hivemem.database.backend import Backend, Connection, Contents, Cursor, LockTimeout
 from langchain_hivemem.errors import ArgumentError, StorageError
+from langchain_hivemem.utils.text import redact, redact_message, to_stored
 
 _DEFAULT_SCHEMA = "hivemem"
 _SCHEMA_OPTION = re.compile(r"(?<=[?&])schema=([^&]*)&?")

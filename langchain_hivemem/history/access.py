@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from langchain_hivemem.compat.runs import current_config, is_history_wrapper, run_start
-from langchain_hivemem.conventions.clock import machine_now
-from langchain_hivemem.conventions.users import user_of
+from langchain_hivemem.core.clock import machine_now
+from langchain_hivemem.core.scope import user_of
 from langchain_hivemem.errors import AccessError
 from langchain_hivemem.history.queries import SessionRow
 

@@ -8,7 +8,7 @@ from langchain_core.messages import BaseMessage, HumanMessage
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.counting import NO_LIMIT, CallableMeter, Meter
-from langchain_hivemem.messages.reasoning import unbound
+from langchain_hivemem.messages.repair import unbound
 
 
 class BudgetError(ArgumentError):

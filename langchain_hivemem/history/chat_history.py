@@ -14,17 +14,17 @@ from uuid import UUID
 from langchain_core.chat_history import BaseChatMessageHistory
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 
-from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Closeable, Location
-from langchain_hivemem.database.location import MEMORY
+from langchain_hivemem.database.database import MEMORY
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.stored import StoredSession
 from langchain_hivemem.history.unstored import UnstoredSession
 from langchain_hivemem.history.window import MessageWindow
-from langchain_hivemem.messages.conversion import as_messages
 from langchain_hivemem.messages.images import without_images
+from langchain_hivemem.messages.turns import as_messages
 
 DEFAULT_CAPACITY = 5
 

@@ -6,9 +6,8 @@ from typing import Protocol
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.messages import server_tools
-from langchain_hivemem.messages.reasoning import wants_its_thinking
-from langchain_hivemem.messages.repair import Group, Numbered, groups_backward
+from langchain_hivemem.messages import repair
+from langchain_hivemem.messages.repair import Group, Numbered, groups_backward, wants_its_thinking
 from langchain_hivemem.messages.turns import is_summary, is_system, starts_turn
 
 
@@ -101,10 +100,10 @@ class Conversation:
         firsts = (group.messages[0] for group in groups)
         # These replies can depend on the very first of their turn.
         if is_partial and any(
-            server_tools.uses_server_tools(reply) or wants_its_thinking(reply) for reply in firsts
+            repair.uses_server_tools(reply) or wants_its_thinking(reply) for reply in firsts
         ):
             raise OutOfReach
-        joined = server_tools.joined(groups[::-1], is_newest=span.stop == len(self.messages))
+        joined = repair.joined(groups[::-1], is_newest=span.stop == len(self.messages))
         return Turn(joined, instructions[::-1], is_partial)
 
     def _backward(self, gaps: list[int]) -> Iterator[Numbered]:

@@ -23,8 +23,8 @@ from uuid import UUID
 from langchain_core.messages import BaseMessage, messages_from_dict
 from pydantic import BaseModel, TypeAdapter
 
-from langchain_hivemem.conventions.text import from_stored, to_stored
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.utils.text import from_stored, to_stored
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.messages.images import was_pruned
-from langchain_hivemem.messages.reasoning import unbound
+from langchain_hivemem.messages.repair import unbound
 
 _KEY = "hivemem_prompt"
 _SENT_FIELDS = ("type", "content", "tool_calls", "invalid_tool_calls", "tool_call_id", "status")

@@ -15,12 +15,10 @@ from langchain_hivemem.history.pieces import opening
 from langchain_hivemem.history.selection import Plan, Selection, head_of, select
 from langchain_hivemem.history.tracking import Digests, RecentCuts
 from langchain_hivemem.messages.additions import Addition
-from langchain_hivemem.messages.conversion import Converted
 from langchain_hivemem.messages.counting import NO_LIMIT, CallableMeter, Meter
 from langchain_hivemem.messages.images import within_claudes_count, within_request_limits
-from langchain_hivemem.messages.reasoning import without_bound_reasoning
-from langchain_hivemem.messages.replays import is_replayed
-from langchain_hivemem.messages.turns import is_system
+from langchain_hivemem.messages.repair import without_bound_reasoning
+from langchain_hivemem.messages.turns import Converted, is_replayed, is_system
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,13 @@ from typing import Literal
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.conventions.arguments import whole_number
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.arguments import whole_number
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages import images
 from langchain_hivemem.messages.counting import CallableMeter, Meter, ModelMeter, TokenCounter
 from langchain_hivemem.messages.llm import ChatModel
-from langchain_hivemem.messages.reasoning import without_bound_reasoning
-from langchain_hivemem.messages.repair import groups_backward
+from langchain_hivemem.messages.repair import groups_backward, without_bound_reasoning
 from langchain_hivemem.messages.turns import is_system
 
 _MINIMUMS = {"capacity": 1, "max_tokens": 1, "max_images": 0, "max_image_side": 1}

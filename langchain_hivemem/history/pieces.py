@@ -11,8 +11,7 @@ from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.messages import images
 from langchain_hivemem.messages.counting import NO_LIMIT
 from langchain_hivemem.messages.repair import Group
-from langchain_hivemem.messages.replays import ORIGIN, first_said, is_replayed
-from langchain_hivemem.messages.turns import starts_turn
+from langchain_hivemem.messages.turns import ORIGIN, first_said, is_replayed, starts_turn
 
 
 @dataclass(slots=True, eq=False)

@@ -14,8 +14,7 @@ from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.pieces import Piece, turns_of
 from langchain_hivemem.history.shrinking import Edge, Kept, messages_of
 from langchain_hivemem.messages.counting import NO_LIMIT
-from langchain_hivemem.messages.reasoning import unbound, wants_its_thinking
-from langchain_hivemem.messages.repair import Group
+from langchain_hivemem.messages.repair import Group, unbound, wants_its_thinking
 from langchain_hivemem.messages.turns import is_system, starts_turn
 
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.conventions.text import json_from_stored, json_to_stored
 from langchain_hivemem.database import Database, Location, Transaction, erasures
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.history import queries, user_data
@@ -18,8 +17,9 @@ from langchain_hivemem.history.encoding import decode, encode
 from langchain_hivemem.history.fitting import fit
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.queries import SessionRow
-from langchain_hivemem.messages.conversion import Converted
 from langchain_hivemem.messages.images import without_images
+from langchain_hivemem.messages.turns import Converted
+from langchain_hivemem.utils.text import json_from_stored, json_to_stored
 
 logger = logging.getLogger(__name__)
 

@@ -10,16 +10,21 @@ from itertools import chain, pairwise
 
 from langchain_core.messages import BaseMessage, HumanMessage, add_notification_metadata
 
-from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.history.budget import Budget
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.messages import llm, tokens
 from langchain_hivemem.messages.counting import as_json
-from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.images import count_images
-from langchain_hivemem.messages.replays import is_replayed
-from langchain_hivemem.messages.turns import SUMMARY, answered_calls, is_system, starts_turn
+from langchain_hivemem.messages.turns import (
+    HANDLE,
+    SUMMARY,
+    answered_calls,
+    is_replayed,
+    is_system,
+    starts_turn,
+)
+from langchain_hivemem.utils.batches import batched
 
 _MOST_TOKENS = 4000
 _TOKENS_WITH_NO_BUDGET = 2000

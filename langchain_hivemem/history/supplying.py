@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_hivemem.history.budget import Budget
 from langchain_hivemem.history.selection import Selection
 from langchain_hivemem.messages.additions import Addition
-from langchain_hivemem.messages.reasoning import without_bound_reasoning
+from langchain_hivemem.messages.repair import without_bound_reasoning
 from langchain_hivemem.messages.turns import starts_turn
 
 _SEPARATOR_TOKENS = 2

@@ -7,10 +7,9 @@ from typing import Any
 from langchain_core.messages import BaseMessage, FunctionMessage
 
 from langchain_hivemem.messages.counting import as_json, is_attachment
-from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.image_blocks import is_image
 from langchain_hivemem.messages.images import content_of, without_images
-from langchain_hivemem.messages.turns import answered_calls, carries_tool_images
+from langchain_hivemem.messages.turns import HANDLE, answered_calls, carries_tool_images
 
 MAX_HANDLES = 50
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cached_property
 from hashlib import blake2b
 
-from langchain_hivemem.conventions.text import to_stored
 from langchain_hivemem.history.conversation import Messages
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.shrinking import Edge
 from langchain_hivemem.history.summaries import Section, transcribed
+from langchain_hivemem.utils.text import to_stored
 
 _REMEMBERED_CUTS = 1024
 

@@ -12,8 +12,8 @@ from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.fitting import fit
 from langchain_hivemem.history.options import WindowOptions
-from langchain_hivemem.messages.conversion import Converted
 from langchain_hivemem.messages.images import without_images
+from langchain_hivemem.messages.turns import Converted
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
-from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.text import json_from_stored
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database
 from langchain_hivemem.history import queries
 from langchain_hivemem.history.queries import SessionFilter, SessionRow
+from langchain_hivemem.utils.text import json_from_stored
 
 _SESSIONS_AT_ONCE = 100
 _MESSAGES_AT_ONCE = 32

@@ -8,13 +8,13 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.history.fitting import trim
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.tracking import RecentCuts
-from langchain_hivemem.messages.conversion import as_messages
 from langchain_hivemem.messages.counting import TokenCounter
 from langchain_hivemem.messages.llm import ChatModel, chat_model
+from langchain_hivemem.messages.turns import as_messages
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware

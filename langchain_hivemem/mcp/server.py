@@ -15,11 +15,11 @@ from langchain_hivemem.checkpoints.saver import HiveSaver
 from langchain_hivemem.checkpoints.search.methods import conversations_of
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.search.tools import conversation_tools
-from langchain_hivemem.conventions.text import printable
-from langchain_hivemem.conventions.users import ANYONE
+from langchain_hivemem.core.scope import ANYONE
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.tools import context_tool, forget_tool, note_tools
+from langchain_hivemem.utils.text import printable
 
 _WRITING = ("remember_note", "forget_note")
 _DESTRUCTIVE = ("forget_note",)  # A superseded note is kept.

@@ -11,8 +11,13 @@ from typing import TypeGuard
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.image_blocks import Block, inline_payload, is_image
-from langchain_hivemem.messages.image_tokens import USUAL_SIZE, image_tokens
+from langchain_hivemem.messages.image_blocks import (
+    USUAL_SIZE,
+    Block,
+    image_tokens,
+    inline_payload,
+    is_image,
+)
 from langchain_hivemem.messages.images import content_of, size_of
 from langchain_hivemem.messages.tokens import text_counter
 

@@ -15,11 +15,9 @@ from langchain_core.messages import (
 )
 
 from langchain_hivemem.messages import image_blocks
-from langchain_hivemem.messages.conversion import as_messages
 from langchain_hivemem.messages.image_blocks import MAX_SENT_BYTES, Block, is_image
-from langchain_hivemem.messages.reasoning import is_claudes, unbound
-from langchain_hivemem.messages.server_tools import waiting_calls
-from langchain_hivemem.messages.turns import TOOL_IMAGES, changes_tools
+from langchain_hivemem.messages.repair import is_claudes, unbound, waiting_calls
+from langchain_hivemem.messages.turns import TOOL_IMAGES, as_messages, changes_tools
 
 # The largest square that OpenAI takes (30,000 patches of 32 pixels); Claude takes 8,000.
 LARGEST_SIDE = 5472

@@ -1,16 +1,21 @@
-"""Asking the developer's chat model to work on text, out of sight of the user's stream."""
+"""Asking the developer's chat model to work on text, out of sight of the user's stream.
+
+What the tools of notes and of conversations have in common.
+"""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from langgraph.constants import TAG_NOSTREAM
 
-from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.utils.batches import batched
+from langchain_hivemem.utils.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -91,3 +96,24 @@ def _prompts(instruction: str, materials: Sequence[str]) -> list[Any]:
 
 def _text(reply: object) -> str:
     return str(reply.text if isinstance(reply, BaseMessage) else "" if reply is None else reply)
+
+
+ANSWER_TOKENS = 1800
+"""Below the size at which task memory takes a result off the prompt."""
+
+
+def as_tool(function: Callable[..., str], **options: Any) -> BaseTool:
+    return StructuredTool.from_function(function, handle_tool_error=True, **options)
+
+
+@contextmanager
+def correctable() -> Iterator[None]:
+    """Tell the model what was wrong with its arguments. Any other error is the developer's."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise ToolException(f"Error: {error}") from error
+
+
+def bare_id(given: str) -> str:
+    return given.strip("[] ")  # The model reads ids in brackets.

@@ -1,7 +1,23 @@
-"""Putting every tool call directly before its results, as all providers require."""
+"""Putting every tool call directly before its results, as all providers require.
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+Calls of Claude's server tools, such as web search, whose result can come in a later reply.
+
+Claude refuses a result without its call, a call that a finished turn left without a result, and
+anything but the results of other tools between the two.
+
+Reasoning blocks that are valid only after the exact prompt that produced them.
+
+From version 5.1 on, Claude signs a thinking block together with the system prompt, the tools and
+every earlier message, and refuses the request once one of those differs. It accepts a request
+without the blocks. Earlier versions check no prompt, and need the blocks of a running tool loop.
+Gemini's thought signatures and OpenAI's reasoning items belong to their own message, and must stay
+with it.
+"""
+
+import re
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, BaseMessage, FunctionMessage, ToolMessage
 
@@ -143,3 +159,146 @@ def _claim(results: list[Numbered], ids: list[str]) -> tuple[list[Numbered], lis
                 missing.remove(call_id)
     results[:] = others
     return found[::-1], missing
+
+
+Role = Literal["call", "result", "nested call"]
+
+
+def uses_server_tools(message: BaseMessage) -> bool:
+    return any(_roles(message))
+
+
+def waiting_calls(messages: Iterable[BaseMessage]) -> set[str]:
+    """Return the ids of the server calls in `messages` that have no result there."""
+    found = [each for message in messages for each in _roles(message)]
+    return {id for role, id in found if role == "call"} - {
+        id for role, id in found if role == "result"
+    }
+
+
+def joined(turn: Sequence[Group], *, is_newest: bool) -> list[Group]:
+    """Join a turn's groups from each server call to its result, and remove half a pair."""
+    made: dict[str, int] = {}
+    last_seen: dict[str, int] = {}
+    answered = set()
+    for at, group in enumerate(turn):
+        for role, call_id in _roles(group.messages[0]):
+            last_seen[call_id] = at
+            if role == "call":
+                made[call_id] = at
+            elif role == "result":
+                answered.add(call_id)
+    if not last_seen:
+        return list(turn)
+    running = {id for id, at in last_seen.items() if is_newest and at == len(turn) - 1}
+    valid = made.keys() & (answered | running)
+    inside = {at + 1 for id in valid for at in range(made[id], last_seen[id])}
+    groups: list[Group] = []
+    for at, group in enumerate(turn):
+        group = replace(group, messages=[_with_only(group.messages[0], valid), *group.messages[1:]])
+        if at in inside:
+            first = groups.pop()
+            messages, positions = first.messages + group.messages, first.positions + group.positions
+            group = Group(messages, positions, is_exchange=True)
+        groups.append(group)
+    return groups
+
+
+def _with_only(message: BaseMessage, valid: set[str]) -> BaseMessage:
+    if all(call_id in valid for _, call_id in _roles(message)):
+        return message
+    content: list[Any] = []
+    for block in message.content:
+        found = _role(block, message)
+        if not found or found[1] in valid:
+            content.append(block)
+        elif found[0] == "nested call" and isinstance(block, dict):
+            content.append({key: value for key, value in block.items() if key != "caller"})
+    empty = "" if getattr(message, "tool_calls", None) else "[A server tool was interrupted.]"
+    return message.model_copy(update={"content": content or empty})
+
+
+def _roles(message: BaseMessage) -> Iterator[tuple[Role, str]]:
+    if isinstance(message.content, list) and message.type in ("ai", "AIMessageChunk"):
+        yield from filter(None, (_role(block, message) for block in message.content))
+
+
+def _role(block: object, message: BaseMessage) -> tuple[Role, str] | None:
+    """Return what a block is to a server call, and that call's id."""
+    # Other providers' tools have the standard blocks too, and other rules.
+    is_claude = message.response_metadata.get("model_provider") == "anthropic"
+    match block:
+        case {"type": "server_tool_use" | "mcp_tool_use", "id": str(call_id)}:
+            return "call", call_id
+        case {"type": "server_tool_call", "id": str(call_id)} if is_claude:
+            return "call", call_id
+        case {"tool_use_id": str(call_id)}:
+            return "result", call_id
+        case {"type": "server_tool_result", "tool_call_id": str(call_id)} if is_claude:
+            return "result", call_id
+        case {"caller": {"tool_id": str(call_id)}} | {
+            "extras": {"caller": {"tool_id": str(call_id)}}
+        }:
+            return "nested call", call_id
+        case {"type": "non_standard", "value": inner}:
+            return _role(inner, message)
+    return None
+
+
+# As in claude-3-7-sonnet, claude-sonnet-4-20250514 and us.anthropic.claude-opus-4-5-20251101-v1:0.
+_CLAUDE_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?")
+_FIRST_TO_CHECK = (5, 1)
+
+
+def wants_its_thinking(reply: BaseMessage) -> bool:
+    """Say whether a reply is from a Claude that needs a tool loop's thinking, even after a cut."""
+    version = _claude_version(reply)
+    return version is not None and (int(version[1]), int(version[2] or 0)) < _FIRST_TO_CHECK
+
+
+def is_claudes(reply: BaseMessage) -> bool:
+    provider = reply.response_metadata.get("model_provider")
+    return provider == "anthropic" or _claude_version(reply) is not None
+
+
+def _claude_version(reply: BaseMessage) -> re.Match[str] | None:
+    names = (reply.response_metadata.get(key) for key in ("model_name", "model", "model_id"))
+    return _CLAUDE_VERSION.search(" ".join(map(str, filter(None, names))))
+
+
+def without_bound_reasoning(
+    messages: Iterable[BaseMessage], loop: Container[str | None] = ()
+) -> list[BaseMessage]:
+    """Return as many messages, fit to follow a changed prompt. The input is untouched."""
+    return [unbound(message, loop) for message in messages]
+
+
+def unbound(message: BaseMessage, loop: Container[str | None] = ()) -> BaseMessage:
+    """Return a copy of `message` without its bound reasoning, or itself if it has none.
+
+    It stays in a message that makes one of the tool calls whose ids are in `loop`.
+    """
+    if isinstance(message.content, str) or not isinstance(message, AIMessage):
+        return message
+    if any(call["id"] in loop for call in message.tool_calls):
+        return message
+    provider = str(message.response_metadata.get("model_provider"))
+    if provider.startswith("google"):  # Gemini's blocks have the same names as Claude's.
+        return message
+    kept = [block for block in message.content if not _is_bound(block, provider)]
+    if len(kept) == len(message.content):
+        return message
+    return message.model_copy(update={"content": kept or ""})
+
+
+def _is_bound(block: object, provider: str) -> bool:
+    match block:
+        case {"type": "thinking" | "redacted_thinking" | "reasoning_content"}:
+            return True
+        case {"type": "reasoning", "extras": {"signature": _} | {"redacted_content": _}}:
+            return True
+        case {"type": "reasoning"}:
+            return provider == "anthropic"
+        case {"type": "non_standard", "value": inner}:
+            return _is_bound(inner, provider)
+    return False

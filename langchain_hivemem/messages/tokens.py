@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from langchain_hivemem import settings
-from langchain_hivemem.conventions.deadline import within
+from langchain_hivemem.utils.concurrency import within
 
 if TYPE_CHECKING:
     from tiktoken import Encoding

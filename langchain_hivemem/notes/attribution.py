@@ -7,8 +7,7 @@ import secrets
 import subprocess
 from pathlib import Path
 
-from langchain_hivemem.conventions.text import printable
-from langchain_hivemem.conventions.unicode import normalize
+from langchain_hivemem.utils.text import normalize, printable
 
 _GIT_SECONDS = 5
 _MAX_CLONE_HOPS = 5

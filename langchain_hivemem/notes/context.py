@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from math import inf
 
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.notes import finding, prompt
 from langchain_hivemem.notes.note import Note, from_item
 from langchain_hivemem.store.catalog import Catalog, ItemFilter

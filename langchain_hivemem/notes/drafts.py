@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from langchain_hivemem.conventions.arguments import identifier
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.arguments import identifier
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes.note import (
     CONTENT,

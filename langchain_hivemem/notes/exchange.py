@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import fields
 
-from langchain_hivemem.conventions.text import decode
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes import finding
 from langchain_hivemem.notes.namespaces import of_all_notes
@@ -14,6 +13,7 @@ from langchain_hivemem.notes.note import Note, as_record, from_item
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import NoteRefused, SavedNote
 from langchain_hivemem.store.catalog import ItemFilter
+from langchain_hivemem.utils.text import decode
 
 _FIELDS = [field.name for field in fields(Note)]
 _LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` also splits at signs that JSON's text may hold.

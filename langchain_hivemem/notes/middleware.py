@@ -11,9 +11,9 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.runtime import Runtime
 
 from langchain_hivemem.compat.runs import current_config, run_checkpointer, run_start
-from langchain_hivemem.conventions.users import is_temporary, thread_of
+from langchain_hivemem.core.scope import is_temporary, thread_of
 from langchain_hivemem.messages.additions import Addition, Supplied, TurnCache, with_addition
-from langchain_hivemem.messages.reasoning import without_bound_reasoning
+from langchain_hivemem.messages.repair import without_bound_reasoning
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.learning.learner import Learner
 from langchain_hivemem.notes.notebook import Notebook

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from datetime import date, datetime, time
 from typing import Any, Literal
 
-from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.display import Displayed
+from langchain_hivemem.core.clock import Clock
+from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes.namespaces import of_notes, owner
 from langchain_hivemem.store import namespaces

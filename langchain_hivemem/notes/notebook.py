@@ -9,11 +9,10 @@ from numbers import Real
 from typing import Self, get_args
 
 from langchain_hivemem.compat.runs import current_config, run_start
-from langchain_hivemem.conventions.arguments import identifier, optional, whole_number
-from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.conventions.clock import Clock, Since
-from langchain_hivemem.conventions.display import Listing
-from langchain_hivemem.conventions.users import thread_of
+from langchain_hivemem.core.arguments import identifier, optional, whole_number
+from langchain_hivemem.core.clock import Clock, Since
+from langchain_hivemem.core.display import Listing
+from langchain_hivemem.core.scope import thread_of
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.notes import attribution, drafts, finding, prompt, stats
 from langchain_hivemem.notes.context import ContextChoice
@@ -26,6 +25,7 @@ from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter
 from langchain_hivemem.store.entries import StoredItem
 from langchain_hivemem.store.queries import items
 from langchain_hivemem.store.store import HiveStore, catalog_of
+from langchain_hivemem.utils.batches import batched
 
 
 @dataclass(frozen=True)

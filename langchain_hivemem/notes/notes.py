@@ -9,9 +9,9 @@ from weakref import WeakSet
 
 from langchain_hivemem import settings
 from langchain_hivemem.compat.runs import current_config, run_start
-from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
-from langchain_hivemem.conventions.clock import Clock, Since
-from langchain_hivemem.conventions.users import user_of
+from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
+from langchain_hivemem.core.clock import Clock, Since
+from langchain_hivemem.core.scope import user_of
 from langchain_hivemem.database import Closeable, Location, erasures
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes import attribution, drafts, user_data

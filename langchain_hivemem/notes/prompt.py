@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.messages.tokens import count_tokens
 from langchain_hivemem.notes.note import Note, details
+from langchain_hivemem.utils.text import printable
 
 MIN_LINE_TOKENS = 20
 """About what the id, date and author of a note cost."""

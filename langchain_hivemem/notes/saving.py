@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Transaction, erasures
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes.namespaces import of_notes

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from langchain_hivemem.conventions.display import Displayed, Listing
+from langchain_hivemem.core.display import Displayed, Listing
 from langchain_hivemem.notes.note import Note
 
 

@@ -8,7 +8,7 @@ from langchain_core.tools import BaseTool
 from pydantic import BaseModel, Field
 
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.tool_answers import ANSWER_TOKENS, as_tool, bare_id, correctable
+from langchain_hivemem.messages.llm import ANSWER_TOKENS, as_tool, bare_id, correctable
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook

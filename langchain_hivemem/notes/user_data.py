@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database
 from langchain_hivemem.notes.learning import queue
 from langchain_hivemem.notes.namespaces import of_notes

@@ -10,8 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 
-from langchain_hivemem.conventions.interrupts import guarded, uninterrupted
-from langchain_hivemem.conventions.progress import Progress
+from langchain_hivemem.utils.batches import Progress
+from langchain_hivemem.utils.concurrency import guarded, uninterrupted
 
 logger = logging.getLogger(__name__)
 

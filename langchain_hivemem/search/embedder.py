@@ -14,12 +14,12 @@ from langgraph.store.base.embed import EmbeddingsLambda
 from numpy.typing import NDArray
 
 from langchain_hivemem.compat.runs import current_config, run_start
-from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.scope import Corpus
 from langchain_hivemem.search.queries.vectors import EmbeddingModel
+from langchain_hivemem.utils.batches import Progress
 
 Vectors = NDArray[np.float32]
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from functools import partial
 
-from langchain_hivemem.conventions.interrupts import uninterrupted
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search.chroma import address
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.scope import Corpus
 from langchain_hivemem.search.queries.vectors import EmbeddingModel
+from langchain_hivemem.utils.concurrency import uninterrupted
 
 
 def erase_vectors(

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 import Stemmer
 
-from langchain_hivemem.conventions.unicode import normalize
+from langchain_hivemem.utils.text import normalize
 
 VERSION = 2
 """Rises whenever `terms` changes. What was indexed under another one is indexed again."""

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from math import inf
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.database import Database
 from langchain_hivemem.search import keyword_search
 from langchain_hivemem.search.keyword_search import Matches
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.scope import Scope
+from langchain_hivemem.utils.batches import Progress
 
 if TYPE_CHECKING:
     from langchain_hivemem.search.semantic_search import SemanticSearch

@@ -10,9 +10,6 @@ from typing import TypeVar
 import numpy as np
 from langchain_core.embeddings import Embeddings
 
-from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.conventions.interrupts import uninterrupted
-from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.database import Database
 from langchain_hivemem.search import backlog
 from langchain_hivemem.search.chroma.index import BATCH, Busy, Faulty, Index, OpenIndex
@@ -21,6 +18,8 @@ from langchain_hivemem.search.outage import Outage
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.scope import STORE, Corpus, Scope
 from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
+from langchain_hivemem.utils.batches import Progress, batched, unreported
+from langchain_hivemem.utils.concurrency import uninterrupted
 
 Cosines = dict[int, float]
 Answer = TypeVar("Answer")

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem.compat.runs import current_config, run_start
-from langchain_hivemem.conventions.clock import Clock, SweepTimer
-from langchain_hivemem.conventions.progress import Progress, unreported
-from langchain_hivemem.conventions.users import user_of
+from langchain_hivemem.core.clock import Clock, SweepTimer
+from langchain_hivemem.core.scope import user_of
 from langchain_hivemem.database import Database, Transaction, erasures
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.search import backlog
@@ -25,6 +24,7 @@ from langchain_hivemem.store.entries import Address, NewItem, StoredItem
 from langchain_hivemem.store.lookups import Found, Lookup, Outdated, look_up
 from langchain_hivemem.store.namespaces import Namespace
 from langchain_hivemem.store.queries import items, parts, writes
+from langchain_hivemem.utils.batches import Progress, unreported
 
 if TYPE_CHECKING:
     from langchain_hivemem.search.semantic_search import SemanticSearch

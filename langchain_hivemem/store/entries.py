@@ -10,11 +10,11 @@ from typing import Any
 from langgraph.store.base import get_text_at_path
 from pydantic_core import to_jsonable_python
 
-from langchain_hivemem.conventions.text import to_stored
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search import keywords
 from langchain_hivemem.store import filters, namespaces
 from langchain_hivemem.store.namespaces import Namespace
+from langchain_hivemem.utils.text import to_stored
 
 MAX_KEY_BYTES = 2000  # An entry of a PostgreSQL index holds about 2,700.
 MAX_VALUE_BYTES = 10_000_000

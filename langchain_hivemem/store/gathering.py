@@ -10,9 +10,9 @@ from typing import Any
 
 from langgraph.store.base import Op, Result
 
-from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.store.catalog import Guard
+from langchain_hivemem.utils.batches import batched
 
 _MAX_CALLS = 500
 _SMALL_CHARACTERS = 20_000

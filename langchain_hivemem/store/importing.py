@@ -8,9 +8,6 @@ from dataclasses import replace
 
 from langgraph.store.base import BaseStore
 
-from langchain_hivemem.conventions.batches import batched, batched_by_size
-from langchain_hivemem.conventions.progress import Progress
-from langchain_hivemem.conventions.text import json_from_stored, json_to_stored
 from langchain_hivemem.database.copying import Tally
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError, StorageError
@@ -20,6 +17,8 @@ from langchain_hivemem.store.entries import NewItem
 from langchain_hivemem.store.lookups import Found, Lookup
 from langchain_hivemem.store.namespaces import Namespace
 from langchain_hivemem.store.queries import items
+from langchain_hivemem.utils.batches import Progress, batched, batched_by_size
+from langchain_hivemem.utils.text import json_from_stored, json_to_stored
 
 _BATCH_BYTES = 100_000
 

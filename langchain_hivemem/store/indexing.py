@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from langchain_hivemem.conventions.batches import batched, batched_by_size
-from langchain_hivemem.conventions.progress import Progress
-from langchain_hivemem.conventions.text import from_stored
 from langchain_hivemem.database import Database, Row
 from langchain_hivemem.search.queries.counters import LOCK
 from langchain_hivemem.search.queries.scope import Scope, among
 from langchain_hivemem.store.entries import INDEXED, terms_of
 from langchain_hivemem.store.queries import items, parts
 from langchain_hivemem.store.queries.parts import Reindexing
+from langchain_hivemem.utils.batches import Progress, batched, batched_by_size
+from langchain_hivemem.utils.text import from_stored
 
 _TASK = "Indexing words"
 _READ_BYTES = 1_000_000

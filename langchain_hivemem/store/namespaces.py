@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from langgraph.store.base import InvalidNamespaceError, ListNamespacesOp, MatchCondition
 
-from langchain_hivemem.conventions.text import from_stored, to_stored
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.utils.text import from_stored, to_stored
 
 Namespace = tuple[str, ...]
 

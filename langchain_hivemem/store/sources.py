@@ -12,8 +12,8 @@ from typing import Any
 
 from langgraph.store.base import BaseStore
 
-from langchain_hivemem.compat.stores import event_loop_of
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.compat.checkpoints import event_loop_of
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.store.namespaces import Namespace
 

@@ -23,9 +23,8 @@ from langgraph.store.base import (
     TTLConfig,
 )
 
-from langchain_hivemem.conventions.arguments import whole_number
-from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.progress import Progress, unreported
+from langchain_hivemem.core.arguments import whole_number
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Closeable, Database, Location
 from langchain_hivemem.database.copying import Tally
 from langchain_hivemem.database.erasures import UserErased
@@ -37,6 +36,7 @@ from langchain_hivemem.store.entries import NewItem, StoredItem
 from langchain_hivemem.store.gathering import Gatherer, is_small
 from langchain_hivemem.store.queries import items
 from langchain_hivemem.store.sweeper import Sweeper, awaitable
+from langchain_hivemem.utils.batches import Progress, unreported
 
 if TYPE_CHECKING:
     from chromadb.api import ClientAPI

@@ -2,9 +2,8 @@
 
 import re
 
-from langchain_hivemem.conventions.text import printable
-from langchain_hivemem.conventions.unicode import normalize
 from langchain_hivemem.tables.errors import refusal
+from langchain_hivemem.utils.text import normalize, printable
 
 MAX_COLUMNS = 2000
 _BARE = re.compile(r"[A-Za-z_]\w*")

@@ -11,7 +11,6 @@ from typing import Any
 
 import duckdb
 
-from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.tables.conversion import RawColumn, write_table
 from langchain_hivemem.tables.errors import TableError, excerpt
 from langchain_hivemem.tables.formats import has_json_lines
@@ -20,6 +19,7 @@ from langchain_hivemem.tables.names import MAX_COLUMNS, check_width, distinct_na
 from langchain_hivemem.tables.nesting import NestedSurvey, Number, members, see_objects
 from langchain_hivemem.tables.outline import Table
 from langchain_hivemem.tables.workspace import PIECE, Workspace, mapped, path_sql
+from langchain_hivemem.utils.text import printable
 
 _MAX_DEPTH = 6
 _MAX_WRAPPER_ITEMS = 4

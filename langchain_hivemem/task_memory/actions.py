@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.messages.llm import ChatModel
@@ -21,6 +20,7 @@ from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.content import Content, from_text
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.passages import Passage, passages_of
+from langchain_hivemem.utils.text import printable
 
 _MAX_IMAGE_SIDE = 1024
 _SHOWN_PASSAGES, _READ_PASSAGES = 3, 12

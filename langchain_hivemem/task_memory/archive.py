@@ -10,10 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from langchain_hivemem.conventions.clock import Clock, SweepTimer
+from langchain_hivemem.core.clock import Clock, SweepTimer
 from langchain_hivemem.database import Database, erasures
 from langchain_hivemem.errors import StorageError
-from langchain_hivemem.messages.handles import MEMORY_NAME
+from langchain_hivemem.messages.turns import MEMORY_NAME
 from langchain_hivemem.task_memory import chunks, deletion, queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, UnknownHandle
 from langchain_hivemem.task_memory.content import Content

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from langchain_hivemem.conventions.display import Displayed, size_text
+from langchain_hivemem.core.display import Displayed, size_text
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.content import FILES, Content
 

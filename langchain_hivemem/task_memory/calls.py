@@ -38,7 +38,7 @@ from langchain_hivemem.task_memory.failures import (
 from langchain_hivemem.task_memory.guard import is_guarded, sealed_context
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.runs import Level, run_of, tightest
-from langchain_hivemem.task_memory.threads import in_own_thread
+from langchain_hivemem.utils.concurrency import in_own_thread
 
 # Most errors are for the developer, but a `ToolNode` or middleware may show any to the model.
 _LONGEST_ERROR = 10_000

@@ -5,13 +5,13 @@ from typing import TypeVar
 
 import zstandard
 
-from langchain_hivemem.conventions.batches import batched_by_size
-from langchain_hivemem.conventions.text import from_stored, to_stored
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, UnknownHandle
 from langchain_hivemem.task_memory.queries import Chunk
+from langchain_hivemem.utils.batches import batched_by_size
+from langchain_hivemem.utils.text import from_stored, to_stored
 
 Item = TypeVar("Item")
 

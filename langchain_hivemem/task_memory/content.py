@@ -15,11 +15,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from langchain_hivemem.conventions.text import decode, to_stored
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.tables import formats
 from langchain_hivemem.tables.formats import CSV, JSON, PARQUET, PDF, WORKBOOKS
 from langchain_hivemem.tables.frames import frame_as_csv, frame_as_parquet, is_frame
+from langchain_hivemem.utils.text import decode, to_stored
 
 Typed = Callable[[], tuple[str | bytes, str]]
 """Gives a table in a form that holds its types, and that form's media type."""

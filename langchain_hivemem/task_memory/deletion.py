@@ -7,8 +7,8 @@ in short ones, and a sweep finishes what a crash leaves.
 from collections.abc import Mapping
 from datetime import timedelta
 
-from langchain_hivemem.conventions.arguments import duration, identifier
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.arguments import duration, identifier
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.chunks import in_batches

@@ -14,10 +14,10 @@ from langchain_core.runnables import Runnable, ensure_config
 from langchain_core.tools import BaseTool
 
 from langchain_hivemem.compat.runs import is_run
-from langchain_hivemem.conventions.arguments import identifier, lifetime, optional, whole_number
-from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.display import Listing
-from langchain_hivemem.conventions.users import user_filter
+from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
+from langchain_hivemem.core.clock import Clock
+from langchain_hivemem.core.display import Listing
+from langchain_hivemem.core.scope import user_filter
 from langchain_hivemem.database import Closeable, Database, Location, erasures
 from langchain_hivemem.messages.llm import chat_model
 from langchain_hivemem.search.passages import Finder

@@ -20,9 +20,9 @@ from langchain_hivemem.task_memory.guard import guarding
 from langchain_hivemem.task_memory.options import names
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.runs import Level, level, run_of
-from langchain_hivemem.task_memory.threads import in_own_thread
 from langchain_hivemem.task_memory.tool_schemas import TOOLS
 from langchain_hivemem.task_memory.wrapping import wrap_tool, wrapping_of
+from langchain_hivemem.utils.concurrency import in_own_thread
 
 
 class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):

@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.handles import MEMORY_NAME
+from langchain_hivemem.messages.turns import MEMORY_NAME
 from langchain_hivemem.search.embeddings import configured
 from langchain_hivemem.task_memory.tool_schemas import TOOLS
 

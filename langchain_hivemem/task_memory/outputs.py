@@ -13,8 +13,8 @@ from langgraph.types import Command, Send
 from pydantic import BaseModel
 
 from langchain_hivemem.messages import image_blocks
-from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.tokens import fits
+from langchain_hivemem.messages.turns import HANDLE
 from langchain_hivemem.tables.frames import is_frame
 from langchain_hivemem.task_memory import content_blocks, previews
 from langchain_hivemem.task_memory.archive import Archive

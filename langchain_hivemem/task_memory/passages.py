@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from langchain_hivemem.conventions.display import Displayed
+from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.search.passages import Found
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 

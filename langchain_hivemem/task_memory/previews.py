@@ -2,17 +2,17 @@
 
 import re
 
-from langchain_hivemem.conventions.display import size_text
-from langchain_hivemem.conventions.text import printable
+from langchain_hivemem.core.display import size_text
 from langchain_hivemem.errors import HiveMemError
-from langchain_hivemem.messages.handles import HANDLE
 from langchain_hivemem.messages.tokens import count_tokens, head
+from langchain_hivemem.messages.turns import HANDLE
 from langchain_hivemem.tables.errors import TableError
 from langchain_hivemem.tables.formats import CSV, JSON, JSON_LINES, PARQUET, PDF, TSV, WORKBOOKS
 from langchain_hivemem.tables.outline import Outline, Table
 from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.content import FILES, PAGES, Content, is_table
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
+from langchain_hivemem.utils.text import printable
 
 # Below the promised 250, which must hold when tokens are estimated too.
 _TOKENS = 200

@@ -7,7 +7,7 @@ handle names it, and it has an expiry time, so that a sweep removes it if its pr
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields, replace
 
-from langchain_hivemem.conventions.users import ANYONE, Anyone
+from langchain_hivemem.core.scope import ANYONE, Anyone
 from langchain_hivemem.database import Transaction, all_of
 from langchain_hivemem.task_memory.artifact import ArtifactRow
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from langchain_hivemem.compat.runs import configurable_of, run_start
-from langchain_hivemem.conventions.arguments import identifier, optional
-from langchain_hivemem.conventions.users import thread_of, user_of
+from langchain_hivemem.core.arguments import identifier, optional
+from langchain_hivemem.core.scope import thread_of, user_of
 from langchain_hivemem.errors import ArgumentError
 
 Level = bool | Literal["auto"]

@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from langchain_hivemem.conventions.batches import batched
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.llm import PART_CHARACTERS, ChatModel, ask, parts
 from langchain_hivemem.task_memory.passages import Passage
+from langchain_hivemem.utils.batches import batched
 
 PageAt = Callable[[int], int | None]
 

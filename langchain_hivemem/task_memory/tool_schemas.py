@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from langchain_hivemem.conventions.arguments import whole_number
+from langchain_hivemem.core.arguments import whole_number
 from langchain_hivemem.task_memory.actions import Actions
 
 _MAX_FIELDS = 100

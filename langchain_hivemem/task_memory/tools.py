@@ -9,7 +9,6 @@ from langchain_core.tools import BaseTool, ToolException
 from pydantic import PrivateAttr
 
 from langchain_hivemem.compat.runs import quiet_config, quiet_context
-from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.tokens import fits
@@ -22,8 +21,9 @@ from langchain_hivemem.task_memory.failures import is_control_flow, sealed_error
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.runs import Level, ToolRun, run_of, tightest
-from langchain_hivemem.task_memory.threads import in_own_thread
 from langchain_hivemem.task_memory.tool_schemas import TOOLS
+from langchain_hivemem.utils.concurrency import in_own_thread
+from langchain_hivemem.utils.text import printable
 
 
 class ToolRefusal(ToolException, HiveMemError):

@@ -4,7 +4,7 @@ import mimetypes
 from collections.abc import Iterator
 from typing import Any
 
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database
 from langchain_hivemem.task_memory import chunks, deletion, queries
 from langchain_hivemem.task_memory.queries import ArtifactFilter

@@ -12,7 +12,7 @@ from langgraph.types import Command, Overwrite
 
 from langchain_hivemem import HiveSaver
 from langchain_hivemem.checkpoints.lookback import WAITING
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with, texts
 from tests.support.files import contents
 

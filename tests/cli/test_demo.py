@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from langchain_hivemem.cli.demo import tools
-from langchain_hivemem.messages.handles import HANDLE
+from langchain_hivemem.messages.turns import HANDLE
 from tests.support.openai_server import OpenAIServer, tool_call
 from tests.support.processes import hivemem
 from tests.support.servers import free_port

@@ -20,7 +20,7 @@ from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 
 from langchain_hivemem import HiveMemError, TaskMemory
-from langchain_hivemem.compat import checkpoints, chroma, models, runs, tools
+from langchain_hivemem.compat import checkpoints, chroma, runs, serializer, tools
 
 
 class State(TypedDict):
@@ -169,10 +169,10 @@ def test_a_serializer_is_stock_only_if_it_is_known_to_have_no_hook():
 def test_messages_are_built_by_pydantic_if_its_slots_have_changed(monkeypatch, changed):
     if changed:
         monkeypatch.setattr(BaseModel, "__slots__", (*BaseModel.__slots__, "__newer__"))
-    build, extra_of = models.fastest()
+    build, extra_of = serializer.fastest()
     message = AIMessage("a", id="1", more=2)
     assert build(AIMessage, dict(vars(message)), extra_of(message)) == message
-    assert (build is models.validating) == changed
+    assert (build is serializer.validating) == changed
 
 
 def test_a_chroma_client_that_takes_no_timeout_is_refused():

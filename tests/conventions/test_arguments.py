@@ -3,7 +3,7 @@ from uuid import UUID
 import pytest
 
 from langchain_hivemem import HiveSaver, Notes
-from langchain_hivemem.conventions.arguments import identifier
+from langchain_hivemem.core.arguments import identifier
 
 
 def test_a_number_or_a_uuid_is_an_id_as_its_text():

@@ -2,7 +2,7 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 
 
 @pytest.mark.parametrize(

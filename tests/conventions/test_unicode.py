@@ -3,7 +3,7 @@ import unicodedata
 
 import pytest
 
-from langchain_hivemem.conventions.unicode import normalize
+from langchain_hivemem.utils.text import normalize
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD", "NFKC", "NFKD"])

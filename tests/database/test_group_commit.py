@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from langchain_hivemem import HiveMemError
-from langchain_hivemem.database import group_commit
+from langchain_hivemem.database import pool
 from langchain_hivemem.database.sqlite import SQLite
 from tests.database.test_transactions import with_counter
 
@@ -19,7 +19,7 @@ UNDO_ALL = "INSERT OR ROLLBACK INTO counter (rowid) VALUES (1)"  # As a full dis
 
 @pytest.fixture
 def database(folder, monkeypatch):
-    monkeypatch.setattr(group_commit, "_OPEN_SECONDS", 60)
+    monkeypatch.setattr(pool, "_OPEN_SECONDS", 60)
     return with_counter(folder)
 
 
@@ -111,7 +111,7 @@ def test_a_transaction_that_is_no_longer_new_takes_in_no_more(database, commits,
     in_line(
         database,
         None,
-        lambda _: monkeypatch.setattr(group_commit, "monotonic", lambda: later),
+        lambda _: monkeypatch.setattr(pool, "monotonic", lambda: later),
         None,
     )
     assert commits == [[1, 2], [3]]

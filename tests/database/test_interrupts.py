@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from langchain_hivemem.conventions.interrupts import guarded, uninterrupted
 from langchain_hivemem.database import Database
+from langchain_hivemem.utils.concurrency import guarded, uninterrupted
 from tests.database.test_transactions import increment, total, with_counter
 from tests.support.interrupts import at_each_point, is_locked
 

@@ -14,7 +14,7 @@ import psycopg
 
 import langchain_hivemem
 from langchain_hivemem import HiveChatMessageHistory
-from langchain_hivemem.conventions.users import user_digest
+from langchain_hivemem.core.scope import user_digest
 from langchain_hivemem.database import Database, migrations, survey
 from langchain_hivemem.database.migrations import FORMAT
 from langchain_hivemem.database.postgres import Postgres

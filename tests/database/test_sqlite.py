@@ -13,7 +13,8 @@ from unittest import mock
 import pytest
 
 from langchain_hivemem import HiveMemError
-from langchain_hivemem.database import Database, scrubbing
+from langchain_hivemem.database import Database
+from langchain_hivemem.database import database as database_module
 from tests.database.test_transactions import increment, total, with_counter
 from tests.support import crashes
 from tests.support.files import contents
@@ -78,7 +79,7 @@ def reading(folder):
 
 @pytest.fixture
 def rewrites():
-    with mock.patch.object(scrubbing, "_require_space", wraps=scrubbing._require_space) as spy:
+    with mock.patch.object(database, "_require_space", wraps=database._require_space) as spy:
         yield spy
 
 
@@ -86,7 +87,7 @@ def rewrites():
 def test_a_large_file_is_rewritten_only_on_request(
     folder, monkeypatch, rewrites, size, rewrite, made
 ):
-    monkeypatch.setattr(scrubbing, "_QUICK_REWRITE_BYTES", 200_000)
+    monkeypatch.setattr(database_module, "_QUICK_REWRITE_BYTES", 200_000)
     database = with_deleted_secret(folder, size * 200_000)
     assert has_secret(folder)
     database.scrub(rewrite=rewrite)
@@ -107,7 +108,7 @@ def test_writers_go_on_while_a_rewrite_waits_for_a_reader(folder):
 
 
 def test_a_rewrite_that_a_reader_outlasts_says_so(folder, monkeypatch, rewrites):
-    monkeypatch.setattr(scrubbing, "_REWRITE_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(database_module, "_REWRITE_WAIT_SECONDS", 0.05)
     database = with_deleted_secret(folder)
     with reading(folder), pytest.raises(HiveMemError, match="long reader"):
         database.scrub(rewrite=True)

@@ -13,7 +13,7 @@ from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 
 from langchain_hivemem import MessageWindow
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.history.window import for_hive
 from langchain_hivemem.messages.additions import Addition, Supplied, with_addition
 from tests.history.samples import chat, count_message_tokens, exchange, image, texts, words

@@ -10,7 +10,7 @@ from langchain_core.runnables.history import RunnableWithMessageHistory
 from langgraph.graph import START, MessagesState, StateGraph
 
 from langchain_hivemem import HiveChatMessageHistory, HiveMemError
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database, erasures
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.history import queries, user_data

@@ -1,7 +1,7 @@
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 
-from langchain_hivemem.messages.image_tokens import image_tokens
+from langchain_hivemem.messages.image_blocks import image_tokens
 from tests.history.samples import (
     calling,
     chat,

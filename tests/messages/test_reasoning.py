@@ -1,7 +1,7 @@
 import pytest
 from langchain_core.messages import AIMessage
 
-from langchain_hivemem.messages.reasoning import without_bound_reasoning
+from langchain_hivemem.messages.repair import without_bound_reasoning
 
 TEXT = {"type": "text", "text": "a"}
 THINKING = {"type": "thinking", "thinking": "", "signature": "c2ln"}

@@ -6,7 +6,7 @@ import io
 from langchain_core.tools import tool
 from PIL import Image
 
-from langchain_hivemem.messages.handles import HANDLE
+from langchain_hivemem.messages.turns import HANDLE
 
 LONG = "".join(f"Line {n} tells of the harbour and its boats.\n" for n in range(2000))
 MARKER = "zq7-planted-marker"

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from langchain_hivemem import HiveMemError, TaskMemory
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database
 from langchain_hivemem.task_memory import deletion
 from tests.support.files import files_holding

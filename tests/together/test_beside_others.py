@@ -10,7 +10,7 @@ from langmem import create_manage_memory_tool, create_search_memory_tool
 from pydantic import BaseModel
 
 from langchain_hivemem import Hive
-from langchain_hivemem.messages.handles import HANDLE
+from langchain_hivemem.messages.turns import HANDLE
 from tests.checkpoints.graphs import on
 from tests.support.models import ScriptedModel, call
 from tests.support.versions import needs

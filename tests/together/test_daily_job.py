@@ -8,7 +8,7 @@ from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 
 from langchain_hivemem import HiveSaver, MessageWindow, Notes, TaskMemory
-from langchain_hivemem.messages.handles import HANDLE
+from langchain_hivemem.messages.turns import HANDLE
 from tests.support import crashes
 from tests.support.openai_server import OpenAIServer, tool_call
 

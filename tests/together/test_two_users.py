@@ -5,7 +5,7 @@ from langchain.agents import create_agent
 from langchain_core.tools import tool
 
 from langchain_hivemem import HiveMemError, HiveSaver, HiveStore, MessageWindow, Notes, TaskMemory
-from langchain_hivemem.messages.handles import HANDLE
+from langchain_hivemem.messages.turns import HANDLE
 from tests.checkpoints.graphs import on, say
 from tests.support.embeddings import WordEmbeddings
 from tests.support.files import files_holding

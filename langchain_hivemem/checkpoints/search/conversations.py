@@ -16,7 +16,7 @@ from langchain_hivemem.checkpoints.search.periods import bound
 from langchain_hivemem.checkpoints.search.results import Findings
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.storage.thread import Storage
-from langchain_hivemem.conventions.clock import Since
+from langchain_hivemem.core.clock import Since
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import is_summary, is_system
 from langchain_hivemem.search.chroma import address

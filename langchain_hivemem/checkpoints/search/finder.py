@@ -25,7 +25,7 @@ from langchain_hivemem.checkpoints.search.tables import Numbers
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.thread import Storage
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.replays import is_replayed
+from langchain_hivemem.messages.turns import is_replayed
 from langchain_hivemem.search import backlog, keyword_search
 from langchain_hivemem.search.queries import postings, vectors
 from langchain_hivemem.search.queries.scope import Scope

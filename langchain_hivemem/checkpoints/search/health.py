@@ -5,9 +5,9 @@ from functools import partial
 
 from langchain_hivemem.checkpoints.search.index import NARROW, ConversationIndex
 from langchain_hivemem.checkpoints.search.scope import SearchScope
-from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.search.health import FIX, PROBE, Finding, check_index, finding
 from langchain_hivemem.search.semantic_search import SemanticQuery
+from langchain_hivemem.utils.batches import Progress
 
 
 def examine(

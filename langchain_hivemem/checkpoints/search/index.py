@@ -11,8 +11,7 @@ from langchain_hivemem.checkpoints.search.indexing import Indexer
 from langchain_hivemem.checkpoints.search.queries import IndexState, SearchedThread
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.storage.thread import Storage
-from langchain_hivemem.conventions.clock import SweepTimer
-from langchain_hivemem.conventions.progress import Progress
+from langchain_hivemem.core.clock import SweepTimer
 from langchain_hivemem.database import Database
 from langchain_hivemem.search.backlog import Backlog
 from langchain_hivemem.search.outage import Outage
@@ -20,6 +19,7 @@ from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.scope import Scope
 from langchain_hivemem.search.queries.vectors import CONVERSATIONS, EmbeddingModel
 from langchain_hivemem.search.semantic_search import SemanticSearch
+from langchain_hivemem.utils.batches import Progress
 
 NARROW = 10_000
 """Up to this many passages are all scored. Of more, the indexes choose the threads to score."""

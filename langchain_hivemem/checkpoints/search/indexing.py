@@ -16,12 +16,11 @@ from langchain_hivemem.checkpoints.search.queries import IndexState, SearchedThr
 from langchain_hivemem.checkpoints.storage import pruning
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.thread import Storage, Thread
-from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.conventions.progress import Progress, unreported
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.vectors import CONVERSATIONS
+from langchain_hivemem.utils.batches import Progress, batched, unreported
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from langchain_hivemem.checkpoints.search.results import FoundMessage
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
 from langchain_hivemem.compat.runs import current_config, is_run
-from langchain_hivemem.conventions.arguments import identifier, optional, whole_number
-from langchain_hivemem.conventions.clock import Since
-from langchain_hivemem.conventions.display import Listing
-from langchain_hivemem.conventions.users import thread_of, user_filter, user_of
+from langchain_hivemem.core.arguments import identifier, optional, whole_number
+from langchain_hivemem.core.clock import Since
+from langchain_hivemem.core.display import Listing
+from langchain_hivemem.core.scope import thread_of, user_filter, user_of
 from langchain_hivemem.search import backlog
 
 if TYPE_CHECKING:

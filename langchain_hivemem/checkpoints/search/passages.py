@@ -9,10 +9,9 @@ from hashlib import blake2b
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage
 
 from langchain_hivemem.checkpoints.lookback import DatedMessage
-from langchain_hivemem.conventions.text import to_stored
-from langchain_hivemem.messages.replays import is_replayed
-from langchain_hivemem.messages.turns import is_summary, is_system, starts_turn
+from langchain_hivemem.messages.turns import is_replayed, is_summary, is_system, starts_turn
 from langchain_hivemem.search import keywords
+from langchain_hivemem.utils.text import to_stored
 
 VERSION = f"{keywords.VERSION}.2"
 """A thread that was indexed under another version is indexed again."""

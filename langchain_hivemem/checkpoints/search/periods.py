@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from typing import Literal
 
-from langchain_hivemem.conventions.clock import Clock, Since
+from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.errors import ArgumentError
 
 Days = tuple[date, date]

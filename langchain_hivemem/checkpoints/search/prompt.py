@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from langchain_hivemem.checkpoints.search.results import Hit, speaker_of
-from langchain_hivemem.conventions.text import printable
 from langchain_hivemem.messages.tokens import count_tokens
+from langchain_hivemem.utils.text import printable
 
 _OPENING = (
     "<earlier_messages>\n"

@@ -9,13 +9,13 @@ from langchain_hivemem.checkpoints.search.passages import SaidPassage
 from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langchain_hivemem.checkpoints.storage.codec import compress, decompress
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
-from langchain_hivemem.conventions.text import json_to_stored, to_stored
-from langchain_hivemem.conventions.users import ANYONE
+from langchain_hivemem.core.scope import ANYONE
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.search.queries import postings, vectors
 from langchain_hivemem.search.queries.counters import next_ids
 from langchain_hivemem.search.queries.scope import Scope, Sql, among, every, joined
 from langchain_hivemem.search.queries.vectors import CONVERSATIONS
+from langchain_hivemem.utils.text import json_to_stored, to_stored
 
 # A removed message changes no block, so the revision alone does not tell that a thread changed.
 _VERSION = """revision, (

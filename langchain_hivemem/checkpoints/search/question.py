@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, time
 
 from langchain_hivemem.checkpoints.search.periods import period_in
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.search import keywords
 
 ALWAYS = (-(2**62), 2**62)

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.conventions.display import Displayed
+from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.messages.turns import starts_turn
 
 

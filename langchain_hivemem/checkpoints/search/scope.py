@@ -7,8 +7,8 @@ from langchain_core.runnables import RunnableConfig
 from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
 from langchain_hivemem.compat.runs import configurable_of
-from langchain_hivemem.conventions.arguments import identifier, optional
-from langchain_hivemem.conventions.users import ANYONE, Anyone, thread_of
+from langchain_hivemem.core.arguments import identifier, optional
+from langchain_hivemem.core.scope import ANYONE, Anyone, thread_of
 
 
 @dataclass(frozen=True)

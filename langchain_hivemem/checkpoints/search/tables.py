@@ -11,11 +11,11 @@ from langchain_hivemem.checkpoints.search import queries
 from langchain_hivemem.checkpoints.search.passages import digest
 from langchain_hivemem.checkpoints.search.queries import IndexState
 from langchain_hivemem.checkpoints.storage.blocks import Cache
-from langchain_hivemem.conventions.text import from_stored
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.search.embedder import from_bytes
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.vectors import EmbeddingModel
+from langchain_hivemem.utils.text import from_stored
 
 Numbers = NDArray[np.int64]
 Floats = NDArray[np.float32]

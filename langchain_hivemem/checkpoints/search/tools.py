@@ -10,8 +10,8 @@ from langchain_hivemem.checkpoints.search import prompt
 from langchain_hivemem.checkpoints.search.conversations import Conversations
 from langchain_hivemem.checkpoints.search.results import Hit
 from langchain_hivemem.checkpoints.search.scope import SearchScope
+from langchain_hivemem.messages.llm import ANSWER_TOKENS, as_tool, bare_id, correctable
 from langchain_hivemem.messages.tokens import head
-from langchain_hivemem.messages.tool_answers import ANSWER_TOKENS, as_tool, bare_id, correctable
 
 _PAGE_TOKENS = 1000
 _NEIGHBOURS = 4

@@ -5,7 +5,7 @@ from dataclasses import replace
 from langchain_hivemem.checkpoints.storage import deletion, queries
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow
 from langchain_hivemem.checkpoints.storage.thread import Storage, live_row
-from langchain_hivemem.conventions.clock import machine_now
+from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.database import Transaction, erasures
 from langchain_hivemem.errors import ArgumentError
 

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter, ThreadRow
-from langchain_hivemem.conventions.arguments import duration, identifier
-from langchain_hivemem.conventions.batches import batched_by_size
-from langchain_hivemem.conventions.clock import Clock
+from langchain_hivemem.core.arguments import duration, identifier
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database, Transaction
+from langchain_hivemem.utils.batches import batched_by_size
 
 Item = TypeVar("Item")
 

@@ -25,7 +25,7 @@ from langchain_hivemem.checkpoints.storage.blocks import (
 )
 from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, decoding
 from langchain_hivemem.checkpoints.storage.plain_messages import id_of
-from langchain_hivemem.conventions.text import to_stored
+from langchain_hivemem.utils.text import to_stored
 
 # The encodings that are the saver's own, beside those of `serde`.
 _PLAIN_MESSAGE = "hivemem-message"

@@ -11,8 +11,8 @@ from typing import Any
 import ormsgpack
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-from langchain_hivemem.compat import models
-from langchain_hivemem.conventions.interrupts import guarded
+from langchain_hivemem.compat import serializer
+from langchain_hivemem.utils.concurrency import guarded
 
 _CLASSES: dict[str, type[BaseMessage]] = {
     "human": HumanMessage,
@@ -30,7 +30,7 @@ _ONLY_PLAIN = (
     | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
-_build, _extra_of = models.fastest()
+_build, _extra_of = serializer.fastest()
 _unpackb = ormsgpack.unpackb
 _RAISED_THRESHOLD = 50_021  # Unlike any that a program would choose.
 
@@ -72,7 +72,7 @@ def validated(packed: bytes) -> tuple[bytes | None, str | None]:
     """
     kind, fields, extra = _unpackb(packed)
     try:
-        loaded = pack(models.validating(_CLASSES[kind], fields, extra))
+        loaded = pack(serializer.validating(_CLASSES[kind], fields, extra))
     except Exception:  # The serializer has its own way with these.
         loaded = None
     return packed if loaded == packed else loaded, id_of(fields)
@@ -106,6 +106,6 @@ def unpack(packed: bytes) -> BaseMessage:
     """Return a new message that shares nothing with any other."""
     kind, fields, extra = _unpackb(packed)
     # Another version of langchain-core may have written other fields.
-    build = _build if fields.keys() == _FIELDS[kind] else models.validating
+    build = _build if fields.keys() == _FIELDS[kind] else serializer.validating
     message: BaseMessage = build(_CLASSES[kind], fields, extra)
     return message

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
 
-from langchain_hivemem.conventions.users import ANYONE, Anyone
+from langchain_hivemem.core.scope import ANYONE, Anyone
 from langchain_hivemem.database import Row, Transaction, all_of
 
 _NO_USER = ""  # Not NULL, so that it is found by equality like any user.

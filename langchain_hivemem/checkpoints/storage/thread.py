@@ -20,9 +20,9 @@ from langchain_hivemem.checkpoints.storage.codec import (
 from langchain_hivemem.checkpoints.storage.items import Items, Packed
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.values import Reference
-from langchain_hivemem.conventions.clock import Clock
-from langchain_hivemem.conventions.interrupts import guarded
+from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database, Row, Transaction, erasures
+from langchain_hivemem.utils.concurrency import guarded
 
 _ANCESTORS_PER_QUERY = 100
 _MAX_REMEMBERED_BYTES = 3000

@@ -13,8 +13,7 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_hivemem import settings
 from langchain_hivemem.cli.demo.tools import ORDERS, REPORT
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.handles import HANDLE
-from langchain_hivemem.messages.turns import split_turns
+from langchain_hivemem.messages.turns import HANDLE, split_turns
 
 RECALLED = re.compile(r"^\[m[\d.]+\] (?P<when>\w+ [\d-]+) [\d:]+ (?P<text>user: .*)", re.MULTILINE)
 """A person's message, as recall quotes it."""

@@ -13,8 +13,8 @@ from typing import Any
 from langchain_core.tools import BaseTool, tool
 from PIL import Image, ImageDraw
 
-from langchain_hivemem.conventions.text import decode
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.utils.text import decode
 
 REPORT, ORDERS = "fetch_report", "export_orders"
 _ORDER_COUNT = 100_000

@@ -10,10 +10,9 @@ import time
 from importlib.resources import files
 from urllib.parse import unquote
 
-from langchain_hivemem.conventions.users import user_digest
-from langchain_hivemem.database.backend import LockTimeout
+from langchain_hivemem.core.scope import user_digest
+from langchain_hivemem.database.backend import LockTimeout, Transaction
 from langchain_hivemem.database.pool import Loan, Pool
-from langchain_hivemem.database.transaction import Transaction
 
 FORMAT = 2
 

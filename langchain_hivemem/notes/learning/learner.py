@@ -13,10 +13,14 @@ from weakref import WeakSet, WeakValueDictionary
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.compat.runs import current_config, is_in_tool, run_checkpointer, run_start
-from langchain_hivemem.compat.shutdown import before_exit
-from langchain_hivemem.conventions.text import json_from_stored, json_to_stored
-from langchain_hivemem.conventions.users import thread_of
+from langchain_hivemem.compat.runs import (
+    before_exit,
+    current_config,
+    is_in_tool,
+    run_checkpointer,
+    run_start,
+)
+from langchain_hivemem.core.scope import thread_of
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.llm import parts
@@ -25,6 +29,7 @@ from langchain_hivemem.notes.learning import lessons, queue
 from langchain_hivemem.notes.learning.queue import Batch, LearningQueue, QueuedMessage
 from langchain_hivemem.notes.learning.remarks import Remark, newest_turn, remarks, was_cut_short
 from langchain_hivemem.notes.notebook import Notebook
+from langchain_hivemem.utils.text import json_from_stored, json_to_stored
 
 logger = logging.getLogger(__name__)
 

@@ -16,12 +16,11 @@ from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.constants import TAG_NOSTREAM
 
-from langchain_hivemem.conventions.clock import machine_now
+from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.database import erasures
 from langchain_hivemem.errors import ArgumentError, HiveMemError
-from langchain_hivemem.messages.conversion import as_messages
-from langchain_hivemem.messages.llm import ChatModel, chat_model
-from langchain_hivemem.messages.tool_answers import bare_id
+from langchain_hivemem.messages.llm import ChatModel, bare_id, chat_model
+from langchain_hivemem.messages.turns import as_messages
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.learning.remarks import Remark, remarks
 from langchain_hivemem.notes.note import FIELDS_BY_TYPE, Note

@@ -17,9 +17,9 @@ from datetime import UTC, datetime
 from time import time_ns
 from typing import Any
 
-from langchain_hivemem.conventions.text import json_from_stored
 from langchain_hivemem.database import Database, Transaction, erasures
 from langchain_hivemem.errors import HiveMemError
+from langchain_hivemem.utils.text import json_from_stored
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,8 @@ from datetime import datetime
 
 from langchain_core.messages import AIMessage, BaseMessage, ChatMessage, ToolMessage
 
-from langchain_hivemem.conventions.text import printable
-from langchain_hivemem.messages.replays import is_replayed
-from langchain_hivemem.messages.turns import starts_turn
+from langchain_hivemem.messages.turns import is_replayed, starts_turn
+from langchain_hivemem.utils.text import printable
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from urllib.parse import urlsplit
 
 from langchain_hivemem import settings
-from langchain_hivemem.conventions.urls import redact
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.utils.text import redact
 
 
 def resolve(chroma: object) -> object:

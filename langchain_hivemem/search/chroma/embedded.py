@@ -26,7 +26,6 @@ from filelock import FileLock, Timeout
 
 from langchain_hivemem import settings
 from langchain_hivemem.compat.chroma import clear_unused
-from langchain_hivemem.conventions.interrupts import guarded
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search.chroma.index import (
@@ -39,6 +38,7 @@ from langchain_hivemem.search.chroma.index import (
     collection_options,
 )
 from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
+from langchain_hivemem.utils.concurrency import guarded
 
 _PATIENCE_SECONDS = 0.5
 _OLDEST_SQLITE = (3, 35)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from langchain_hivemem.conventions.progress import Progress
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search.embedder import Vectors, from_bytes
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
+from langchain_hivemem.utils.batches import Progress
 
 if TYPE_CHECKING:
     from chromadb import Collection

@@ -14,7 +14,6 @@ from urllib.parse import unquote, urlsplit
 import httpx
 
 from langchain_hivemem.compat.chroma import set_timeout
-from langchain_hivemem.conventions.urls import redact, redact_message
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search.chroma.index import (
@@ -28,6 +27,7 @@ from langchain_hivemem.search.chroma.index import (
 )
 from langchain_hivemem.search.queries import vectors
 from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
+from langchain_hivemem.utils.text import redact, redact_message
 
 _ANSWER_SECONDS = 3
 _CALL_SECONDS = 30

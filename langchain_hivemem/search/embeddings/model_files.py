@@ -4,8 +4,8 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 
-from langchain_hivemem.conventions.deadline import within
 from langchain_hivemem.errors import HiveMemError
+from langchain_hivemem.utils.concurrency import within
 
 _ONNX_FILES = (
     "onnx/model_quantized.onnx",

@@ -7,10 +7,10 @@ import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from langchain_hivemem.conventions.text import json_from_stored
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.search.queries.counters import LOCK, next_ids
 from langchain_hivemem.search.queries.scope import STORE, Corpus, Scope, Sql, among
+from langchain_hivemem.utils.text import json_from_stored
 
 CONVERSATIONS = Corpus("conversation")
 CORPORA = (STORE, CONVERSATIONS)

@@ -7,14 +7,6 @@ from functools import lru_cache
 from json import JSONDecodeError
 from typing import Any
 
-from langchain_hivemem.conventions.batches import batched
-from langchain_hivemem.conventions.deadline import within
-from langchain_hivemem.conventions.text import (
-    from_stored,
-    json_from_stored,
-    json_to_stored,
-    to_stored,
-)
 from langchain_hivemem.database import Database, Row, Transaction
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search.queries import postings
@@ -22,6 +14,9 @@ from langchain_hivemem.search.queries.scope import Scope, Sql, among, every, joi
 from langchain_hivemem.store.entries import Address, StoredItem
 from langchain_hivemem.store.filters import Need
 from langchain_hivemem.store.namespaces import Namespace, from_path, to_path
+from langchain_hivemem.utils.batches import batched
+from langchain_hivemem.utils.concurrency import within
+from langchain_hivemem.utils.text import from_stored, json_from_stored, json_to_stored, to_stored
 
 EVER = -(2**63)
 """A time at which no item has expired."""

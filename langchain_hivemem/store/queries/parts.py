@@ -7,11 +7,11 @@ Whoever changes them here holds the whole store's lock.
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from langchain_hivemem.conventions.text import from_stored, to_stored
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.search.queries import postings, vectors
 from langchain_hivemem.search.queries.scope import STORE, Scope, Sql, among, posting_of
 from langchain_hivemem.store.entries import INDEXED, Terms
+from langchain_hivemem.utils.text import from_stored, to_stored
 
 STEP = 10_000
 """How many postings one transaction adds or removes."""

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from langchain_hivemem.conventions.text import from_stored, json_to_stored, to_stored
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.search.queries import postings, vectors
 from langchain_hivemem.search.queries.counters import LOCK, next_ids
@@ -12,6 +11,7 @@ from langchain_hivemem.search.queries.scope import STORE, among
 from langchain_hivemem.store.entries import Address, NewItem, Terms, terms_of
 from langchain_hivemem.store.namespaces import Namespace, to_path
 from langchain_hivemem.store.queries import parts
+from langchain_hivemem.utils.text import from_stored, json_to_stored, to_stored
 
 _MAX_LOCKS = 16
 _LARGE_ITEM_BYTES = 1_000_000

@@ -7,13 +7,19 @@ variable alive, and Jupyter keeps the traceback, so `__del__` does not help eith
 A `with` statement holds its `__exit__` on the interpreter's stack, which is emptied however the
 statement is left. So each statement gets an `__exit__` of its own. If that is freed before it has
 returned, a new thread, which no signal can interrupt, releases what the block held.
+
+Giving up on a call that has no timeout of its own.
+
+Running slow work from async code.
 """
 
 import _thread
+import asyncio
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from functools import partial, wraps
@@ -121,3 +127,29 @@ def uninterrupted(call: Callable[[], Value]) -> Value:
     if error:
         raise error
     return cast(Value, value)
+
+
+Result = TypeVar("Result")
+
+
+def within(seconds: float, call: Callable[[], Result]) -> Result:
+    """Return what `call` returns, or raise `TimeoutError` and leave it behind on its thread."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    # Not an executor: Python waits for its threads at exit.
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result(seconds)
+
+
+async def in_own_thread(work: Callable[..., Result], *arguments: Any) -> Result:
+    """Unlike `asyncio.to_thread`, this leaves the loop's few threads to every other run."""
+    executor = ThreadPoolExecutor(1, "hivemem-tool")
+    future = executor.submit(copy_context().run, work, *arguments)
+    executor.shutdown(wait=False)
+    return await asyncio.wrap_future(future)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from time import time_ns
 
-from langchain_hivemem.conventions.arguments import duration
+from langchain_hivemem.core.arguments import duration
 from langchain_hivemem.errors import ArgumentError
 
 Since = timedelta | datetime | date | str

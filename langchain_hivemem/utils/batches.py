@@ -1,4 +1,7 @@
-"""Working through many values a few at a time."""
+"""Working through many values a few at a time.
+
+How long work reports to a progress bar.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -26,3 +29,11 @@ def batched_by_size(
         batch.append(item)
     if batch:
         yield batch
+
+
+Progress = Callable[[str, int, int], None]
+"""Takes what is being done, how much of it is done, and how much there is."""
+
+
+def unreported(task: str, done: int, total: int) -> None:
+    pass

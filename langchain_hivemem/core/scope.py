@@ -6,7 +6,7 @@ from hashlib import blake2b
 from typing import Any
 
 from langchain_hivemem.compat.runs import configurable_of, run_context
-from langchain_hivemem.conventions.arguments import identifier, optional
+from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.errors import AccessError
 
 

@@ -1,1 +1,0 @@
-"""What every part does the same way: arguments, time, users, text, URLs, progress and display."""
