@@ -37,11 +37,11 @@ from langchain_hivemem.history import user_data as histories
 from langchain_hivemem.history.window import MessageWindow, for_hive
 from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.notes import user_data as user_notes
-from langchain_hivemem.notes.namespaces import owner
+from langchain_hivemem.notes.note import owner
 from langchain_hivemem.notes.notes import Notes, hive_middleware, project_of, wait_for_learning
 from langchain_hivemem.search.erasure import erase_vectors
 from langchain_hivemem.store import user_data as items
-from langchain_hivemem.store.namespaces import Namespace, check
+from langchain_hivemem.store.entries import Namespace, check
 from langchain_hivemem.store.store import HiveStore, catalog_of
 from langchain_hivemem.task_memory import user_data as artifacts
 from langchain_hivemem.task_memory.memory import TaskMemory, archive_of, finder_of

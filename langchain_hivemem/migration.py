@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from langchain_hivemem.checkpoints import importing
+from langchain_hivemem.checkpoints.importing import source_for
 from langchain_hivemem.checkpoints.saver import HiveSaver, options_of, storage_of
-from langchain_hivemem.checkpoints.sources import source_for
 from langchain_hivemem.compat.serializer import faithful_serializer
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database, copying, erasures, survey

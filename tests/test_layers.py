@@ -21,9 +21,10 @@ LAYERS = [
     {"documents"},
     {"search"},
     {"messages"},
+    {"core"},
     {"database"},
     {"settings"},
-    {"conventions"},
+    {"utils"},
     {"compat"},
     {"errors"},
 ]

@@ -17,10 +17,10 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.lookback import DatedMessage
-from langchain_hivemem.checkpoints.storage import deltas, transcripts, values
+from langchain_hivemem.checkpoints.storage import transcripts, values
 from langchain_hivemem.checkpoints.storage.codec import Undecodable
 from langchain_hivemem.checkpoints.storage.items import unpack_numbers
-from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
+from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, delta_history
 from langchain_hivemem.compat.checkpoints import has_failed, has_next_step
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.errors import ArgumentError
@@ -192,7 +192,7 @@ class ThreadConversation:
         if self.key not in self.thread.header(saved)[0]["channel_versions"]:
             return []
         # A delta channel. Its writes are folded as the reducers for messages do.
-        history = deltas.histories(self.thread, saved, [self.key])[self.key]
+        history = delta_history(self.thread, saved, [self.key])[self.key]
         updates = [history.snapshot] if history.snapshot is not None else []
         folded: dict[object, int] = {}
         names = self.thread.items.labels.names

@@ -9,11 +9,17 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, DeltaChannelHistory, PendingWrite
 
-from langchain_hivemem.checkpoints import seeds, trimming
+from langchain_hivemem.checkpoints import replay
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_in, text_version
-from langchain_hivemem.checkpoints.storage import deltas, queries
-from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread, Write
+from langchain_hivemem.checkpoints.storage import queries
+from langchain_hivemem.checkpoints.storage.thread import (
+    Storage,
+    StoredCheckpoint,
+    Thread,
+    Write,
+    delta_history,
+)
 from langchain_hivemem.compat.checkpoints import is_served
 from langchain_hivemem.compat.runs import configurable_of, is_run
 
@@ -34,16 +40,16 @@ def get(storage: Storage, run: Run) -> CheckpointTuple | None:
                 conversation = ThreadConversation(thread, saved, key, clock)
                 if days is not None and run.user_id and run.claims(thread.row):
                     # What it was given came from the threads that have no user.
-                    trimming.drop_replay(view, conversation)
+                    replay.drop_replay(view, conversation)
                 elif days is not None and run.checkpoint_id is None:
                     start = clock.period_start(days)
-                    trimming.trim(view, conversation, start, is_new_call=run.is_new_call)
+                    replay.trim(view, conversation, start, is_new_call=run.is_new_call)
                 return view
             if thread.row.started:
                 return None
-    if days is None or run.namespace or (run.checkpoint_id and not seeds.names_seed(run)):
+    if days is None or run.namespace or (run.checkpoint_id and not replay.names_seed(run)):
         return None
-    seed = seeds.build(storage, run)
+    seed = replay.build(storage, run)
     return seed if seed.checkpoint["channel_values"][run.options.messages_key] else None
 
 
@@ -81,7 +87,7 @@ def delta_histories(
             return found
         run.check(thread)
         saved = thread.checkpoint(run.namespace, run.checkpoint_id)
-        for channel, history in deltas.histories(thread, saved, channels).items() if saved else ():
+        for channel, history in delta_history(thread, saved, channels).items() if saved else ():
             found[channel]["writes"] = _loaded(thread, history.writes)
             if history.snapshot is not None:
                 found[channel]["seed"] = thread.load(history.snapshot)
@@ -150,7 +156,7 @@ def _whole(thread: Thread, saved: StoredCheckpoint, run: Run) -> CheckpointTuple
 
 
 def _make_versions_text(checkpoint: Checkpoint) -> None:
-    seen = [v for node, v in checkpoint["versions_seen"].items() if node != trimming.MARK]
+    seen = [v for node, v in checkpoint["versions_seen"].items() if node != replay.MARK]
     for versions in (checkpoint["channel_versions"], *seen):
         versions |= {name: text_version(v) for name, v in versions.items() if type(v) is int}
 

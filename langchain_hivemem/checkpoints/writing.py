@@ -12,7 +12,7 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
 )
 
-from langchain_hivemem.checkpoints import lookback, seeds, trimming
+from langchain_hivemem.checkpoints import lookback, replay
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import Run
 from langchain_hivemem.checkpoints.storage import deletion, transcripts, values
@@ -46,8 +46,8 @@ def put(
     metadata: CheckpointMetadata,
     changed: Collection[str],
 ) -> None:
-    if seed := seeds.not_yet_stored(storage, run):
-        checkpoint = seeds.without_withdrawn(checkpoint, seed, run.options.messages_key)
+    if seed := replay.not_yet_stored(storage, run):
+        checkpoint = replay.without_withdrawn(checkpoint, seed, run.options.messages_key)
     draft = _Draft(storage, run, checkpoint, metadata, changed)
 
     def save(thread: Thread) -> None:
@@ -84,7 +84,7 @@ def put_writes(
             if thread.now - thread.row.updated_at > _RECENT_MICROSECONDS:
                 thread.mark_used(run.options.retention)
 
-    _write(storage, run, seeds.not_yet_stored(storage, run), save)
+    _write(storage, run, replay.not_yet_stored(storage, run), save)
 
 
 def _write(
@@ -176,9 +176,9 @@ class _Draft:
             if name in versions and name not in self._changed
             if versions[name] == before["channel_versions"].get(name)
         }
-        start = trimming.trimmed_at(self._checkpoint, before)
+        start = replay.trimmed_at(self._checkpoint, before)
         # The run saw a view of the messages: a trimmed one, or a seed that was made earlier.
-        if self._key in self._values and (start is not None or seeds.names_seed(self._run)):
+        if self._key in self._values and (start is not None or replay.names_seed(self._run)):
             channels.pop(self._key, None)
         if start is None:
             return channels, parent.aged_out

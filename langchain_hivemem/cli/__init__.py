@@ -8,19 +8,7 @@ from typing import Annotated
 
 import typer
 
-from langchain_hivemem.cli import (
-    config,
-    conversations,
-    deleting,
-    demo,
-    doctor,
-    mcp,
-    migrate,
-    note_files,
-    notes,
-    output,
-    threads,
-)
+from langchain_hivemem.cli import config, demo, maintenance, mcp, notes, output, threads
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 
 app = typer.Typer(
@@ -29,15 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(demo.commands)
-app.add_typer(notes.commands)
-app.add_typer(note_files.commands)
-app.add_typer(threads.commands)
-app.add_typer(conversations.commands)
-app.add_typer(deleting.commands)
-app.add_typer(mcp.commands)
-app.add_typer(migrate.commands)
-app.add_typer(doctor.commands)
+for module in (demo, notes, threads, maintenance, mcp):
+    app.add_typer(module.commands)
 app.add_typer(config.commands, name="config")
 
 

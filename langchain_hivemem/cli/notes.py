@@ -1,13 +1,17 @@
-"""`hivemem remember`, `search`, `context`, `history`, `stats`, `show` and `forget`."""
+"""`hivemem remember`, `search`, `context`, `history`, `stats`, `show` and `forget`.
+
+`hivemem export` and `hivemem import`.
+"""
 
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from langchain_hivemem.cli import output, progress
+from langchain_hivemem.cli import output
 from langchain_hivemem.core.display import cell_text
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.utils.text import decode
@@ -35,7 +39,7 @@ _MAX_PIPED_BYTES = 1_000_000  # More than the longest note takes.
 def opened(project: str | None, user: str | None) -> "Iterator[Notebook]":
     from langchain_hivemem.notes.notes import Notes, notebook_of
 
-    with Notes(project=project, user_id=user) as notes, progress.bar() as report:
+    with Notes(project=project, user_id=user) as notes, output.bar() as report:
         notebook = notebook_of(notes)
         notebook.catalog.progress = report
         yield notebook
@@ -58,7 +62,7 @@ def remember(
     user: UserOption = None,
 ) -> None:
     """Save a note."""
-    from langchain_hivemem.notes.drafts import arguments
+    from langchain_hivemem.notes.note import arguments
 
     text = _piped() if text == "-" else text
     content = text, kind, reason, alternative, solution, prevention, category
@@ -229,3 +233,71 @@ def _show(found: "list[Note]", with_project: bool, as_json: bool, empty: str) ->
         output.say("  ".join(" ".join(fact.split()) for fact in facts if fact))
         body = "\n".join([note.text, *details(note)])
         output.say("".join(f"    {line}\n" for line in body.split("\n")))
+
+
+MAX_FILE_BYTES = 200_000_000
+
+
+@commands.command()
+def export(
+    file: Annotated[
+        Path | None, typer.Argument(dir_okay=False, help="Default: standard output.")
+    ] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every project, and every user's private notes.")
+    ] = False,
+    project: ProjectOption = None,
+    user: UserOption = None,
+) -> None:
+    """Write a project's notes as JSON Lines, with every field."""
+    from langchain_hivemem.database.database import refuse_overwriting
+    from langchain_hivemem.notes import exchange
+
+    if file:
+        refuse_overwriting(file)
+    with opened(project, user) as notes:
+        lines = exchange.export(notes, everything=everything)
+    text = "".join(f"{line}\n" for line in lines)
+    if file is None or str(file) == "-":
+        typer.echo(text, nl=False)
+    else:
+        if everything or user:  # A new file of private notes is for its owner alone.
+            file.touch(0o600)
+        file.write_text(text, "utf-8")
+    which = "" if everything else f" of {notes.project} (--all exports every project and user)"
+    output.remark(f"Exported {output.count(len(lines), 'note')}{which}.")
+
+
+@commands.command("import")
+def import_(
+    file: Annotated[
+        Path, typer.Argument(exists=True, dir_okay=False, allow_dash=True, help="- reads a pipe.")
+    ],
+    project: Annotated[
+        str | None, typer.Option("--project", help="Default: the one that each line names.")
+    ] = None,
+    user: Annotated[
+        str | None, typer.Option("--user", help="Make the notes private to this user id.")
+    ] = None,
+) -> None:
+    """Read notes from JSON Lines: all of them or none. It is safe to repeat."""
+    from langchain_hivemem.notes import exchange
+
+    data = _read(file)
+    overrides = {name: value for name, value in [("project", project), ("user_id", user)] if value}
+    with opened(project, user) as notes:
+        saved = exchange.load(notes, data, overrides)
+    new = [each.note for each in saved if each.is_new]
+    # Each by name, so that a mistyped project shows.
+    projects = ", ".join(sorted({repr(note.project) for note in new}))
+    where = f" into {projects}" if new else ""
+    known = f"; {len(saved) - len(new):,} already there" if len(saved) > len(new) else ""
+    output.say(f"Imported {output.count(len(new), 'note')}{where}{known}.")
+
+
+def _read(file: Path) -> bytes:
+    with sys.stdin.buffer if str(file) == "-" else file.open("rb") as source:
+        data = source.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ArgumentError(f"{file} is over {MAX_FILE_BYTES:,} bytes; split it between lines")
+    return data

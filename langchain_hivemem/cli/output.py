@@ -1,16 +1,25 @@
-"""What commands print: tables in a terminal, plain lines in a pipe, or JSON."""
+"""What commands print: tables in a terminal, plain lines in a pipe, or JSON.
+
+Progress bars for long work, on a terminal's standard error.
+"""
 
 import json
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from datetime import datetime
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from langchain_hivemem.core.display import cell_text, used_headings
+from langchain_hivemem.utils.batches import Progress, unreported
+
+if TYPE_CHECKING:
+    import rich.progress
 
 Record = TypeVar("Record")
 
@@ -88,3 +97,40 @@ def _jsonable(value: Any) -> object:
     if hasattr(value, "model_dump"):
         return value.model_dump()
     return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+_QUIET_SECONDS = 0.5
+
+
+class _Bar:
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._shown: rich.progress.Progress | None = None
+
+    def report(self, task: str, done: int, total: int) -> None:
+        # Work that takes one step gets no bar.
+        if not self._shown and done and time.monotonic() - self._start > _QUIET_SECONDS:
+            import rich.console
+            import rich.progress
+
+            console = rich.console.Console(stderr=True)
+            self._shown = rich.progress.Progress(console=console, transient=True)
+            self._shown.add_task(task)
+            self._shown.start()
+        if self._shown:
+            self._shown.update(
+                self._shown.task_ids[0], description=task, completed=done, total=total or None
+            )
+
+    def close(self) -> None:
+        if self._shown:
+            self._shown.stop()
+
+
+@contextmanager
+def bar() -> Iterator[Progress]:
+    shown = _Bar()
+    try:
+        yield shown.report if sys.stderr.isatty() else unreported
+    finally:
+        shown.close()

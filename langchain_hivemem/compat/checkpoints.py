@@ -16,21 +16,6 @@ from langgraph.store.base.batch import AsyncBatchedBaseStore
 
 from langchain_hivemem.compat.versions import UnsupportedVersion
 
-if TYPE_CHECKING:
-    from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
-    from langgraph.checkpoint.serde.types import _Transcript as TranscriptEntries
-    from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
-    from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
-    from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
-else:
-    DeltaSnapshot = private_type("_DeltaSnapshot", "value")
-    TranscriptEntries = private_type("_Transcript", "transcript_id", "entries")
-    TranscriptEntry = private_type("_TranscriptEntry", "seq", "message_id", "value")
-    TranscriptRef = private_type("_TranscriptRef", "transcript_id", "head")
-    TranscriptWrite = private_type(
-        "_TranscriptWrite", "transcript_id", "base", "head", "entries", "fork_seq"
-    )
-
 __all__ = [
     "DeltaSnapshot",
     "TranscriptEntries",
@@ -55,6 +40,22 @@ def private_type(name: str, *fields: str) -> Any:
         raise UnsupportedVersion(f"it has no {name} with the fields {fields}", *_PACKAGES)
 
     return type(name, (), {"__new__": refuse})
+
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
+    from langgraph.checkpoint.serde.types import _Transcript as TranscriptEntries
+    from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
+    from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
+    from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+else:
+    DeltaSnapshot = private_type("_DeltaSnapshot", "value")
+    TranscriptEntries = private_type("_Transcript", "transcript_id", "entries")
+    TranscriptEntry = private_type("_TranscriptEntry", "seq", "message_id", "value")
+    TranscriptRef = private_type("_TranscriptRef", "transcript_id", "head")
+    TranscriptWrite = private_type(
+        "_TranscriptWrite", "transcript_id", "base", "head", "entries", "fork_seq"
+    )
 
 
 def is_transcript(value: object) -> bool:

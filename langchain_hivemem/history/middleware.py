@@ -24,11 +24,10 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.types import Command
 
 from langchain_hivemem.compat.runs import current_config, in_subgraph, inherited, run_checkpointer
-from langchain_hivemem.history import fingerprints, supplying
-from langchain_hivemem.history.cuts import Cut
-from langchain_hivemem.history.fitting import trim
+from langchain_hivemem.history import trimming
+from langchain_hivemem.history.cuts import Cut, RecentCuts
 from langchain_hivemem.history.options import WindowOptions
-from langchain_hivemem.history.tracking import RecentCuts
+from langchain_hivemem.history.trimming import trim
 from langchain_hivemem.messages.additions import additions_in
 from langchain_hivemem.messages.counting import as_json
 
@@ -65,9 +64,7 @@ class _Trimmed:
         if self.report and isinstance(reply, AIMessage):
             metadata = {**reply.response_metadata, _REPORT: self.report}
             reply = reply.model_copy(update={"response_metadata": metadata})
-        return (
-            fingerprints.marked(reply, self.prompt) if fingerprints.has_thinking(reply) else reply
-        )
+        return trimming.marked(reply, self.prompt) if trimming.has_thinking(reply) else reply
 
 
 class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -113,7 +110,7 @@ class MessageWindowMiddleware(AgentMiddleware[Any, Any, Any]):
         messages: list[Any] = window.messages
         control = request.model_settings.get("cache_control")
         if additions and control and _cache_points(request, prompt) < _MOST_CACHE_POINTS:
-            messages = supplying.with_cache_point(messages, control)
+            messages = trimming.with_cache_point(messages, control)
         new_cut = window.cut if self._options.is_steady and window.cut != cut else None
         return _Trimmed(request.override(messages=messages), prompt, report, new_cut)
 

@@ -14,9 +14,9 @@ from langchain_hivemem.history.access import Caller
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.encoding import decode, encode
-from langchain_hivemem.history.fitting import fit
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.queries import SessionRow
+from langchain_hivemem.history.trimming import fit
 from langchain_hivemem.messages.images import without_images
 from langchain_hivemem.messages.turns import Converted
 from langchain_hivemem.utils.text import json_from_stored, json_to_stored

@@ -10,9 +10,8 @@ from itertools import chain, pairwise
 
 from langchain_core.messages import BaseMessage, HumanMessage, add_notification_metadata
 
-from langchain_hivemem.history.budget import Budget
 from langchain_hivemem.history.conversation import Conversation
-from langchain_hivemem.history.options import WindowOptions
+from langchain_hivemem.history.options import Budget, WindowOptions
 from langchain_hivemem.messages import llm, tokens
 from langchain_hivemem.messages.counting import as_json
 from langchain_hivemem.messages.images import count_images

@@ -9,9 +9,9 @@ from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
 from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.history.fitting import trim
+from langchain_hivemem.history.cuts import RecentCuts
 from langchain_hivemem.history.options import WindowOptions
-from langchain_hivemem.history.tracking import RecentCuts
+from langchain_hivemem.history.trimming import trim
 from langchain_hivemem.messages.counting import TokenCounter
 from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.messages.turns import as_messages

@@ -8,8 +8,7 @@ from dataclasses import fields
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes import finding
-from langchain_hivemem.notes.namespaces import of_all_notes
-from langchain_hivemem.notes.note import Note, as_record, from_item
+from langchain_hivemem.notes.note import Note, as_record, from_item, of_all_notes
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import NoteRefused, SavedNote
 from langchain_hivemem.store.catalog import ItemFilter

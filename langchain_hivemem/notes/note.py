@@ -1,17 +1,56 @@
-"""A note: its fields, what makes them valid, and its form as an item of the store."""
+"""The namespaces of the store that hold notes.
 
-from collections.abc import Mapping, Sequence
+A note: its fields, what makes them valid, and its form as an item of the store.
+
+Making a note, not yet saved, out of what a caller or a file gives.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import date, datetime, time
 from typing import Any, Literal
+from urllib.parse import unquote
 
+from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes.namespaces import of_notes, owner
-from langchain_hivemem.store import namespaces
-from langchain_hivemem.store.entries import NewItem, StoredItem
+from langchain_hivemem.store import entries
+from langchain_hivemem.store.entries import Namespace, NewItem, StoredItem
+
+_SHARED = "notes"
+# A root of their own, so that a search of the store under "notes" finds nobody's private notes.
+_PRIVATE = "user_notes"
+
+
+def of_notes(user_id: str | None, project: str | None = None) -> Namespace:
+    """Return where a user's notes, or the shared ones, are kept: for a project, or for all."""
+    root = (_SHARED,) if user_id is None else (_PRIVATE, _escaped(user_id))
+    return root if project is None else (*root, _escaped(project))
+
+
+def of_all_users() -> Namespace:
+    return (_PRIVATE,)
+
+
+def of_all_notes() -> tuple[Namespace, ...]:
+    return (_SHARED,), (_PRIVATE,)
+
+
+def owner(namespace: Namespace) -> tuple[str | None, str] | None:
+    """Return the user and the project whose notes a namespace holds, if it holds notes."""
+    if namespace[:-1] == (_SHARED,):
+        return None, unquote(namespace[1])
+    if namespace[:-2] == (_PRIVATE,):
+        return unquote(namespace[1]), unquote(namespace[2])
+    return None
+
+
+def _escaped(text: str) -> str:
+    return re.sub("[%.]", lambda found: f"%{ord(found[0]):X}", text)
+
 
 NoteType = Literal["decision", "error", "learning", "pattern", "fact"]
 FoundBy = Literal["relevance", "recency", "both"]
@@ -160,7 +199,7 @@ def to_entry(note: Note, clock: Clock, ttl: int | None) -> NewItem:
     # One text, so that a note is near a query as a whole. A superseded one is not searched.
     texts = [] if note.superseded_by else ["\n".join(filter(None, [*parts, note.category]))]
     namespace = of_notes(note.user_id, note.project)
-    namespaces.check(namespace, writing=True)
+    entries.check(namespace, writing=True)
     return NewItem(namespace, note.id, value, texts, ttl, clock.stamp(note.created_at))
 
 
@@ -192,3 +231,43 @@ def _text(value: object, name: str) -> str | None:
     if not isinstance(value, str | None):
         raise ArgumentError(f"{name} must be text, not {type(value).__name__}")
     return (value or "").strip() or None
+
+
+ARGUMENTS = (*CONTENT, "supersedes", "pinned", "created_at")
+"""What `remember` takes."""
+IDENTIFIERS = ("id", "project", "session", "author", "user_id", "supersedes", "superseded_by")
+
+
+@dataclass(frozen=True)
+class NoteOrigin:
+    """Where a note belongs and who writes it, unless it says so itself."""
+
+    project: str
+    user_id: str | None
+    author: str
+    session: str
+
+
+def arguments(*values: object) -> dict[str, object]:
+    """Name `remember`'s arguments, given in its order."""
+    return dict(zip(ARGUMENTS, values, strict=False))
+
+
+def draft(record: object, allowed: Collection[str], origin: NoteOrigin, clock: Clock) -> Note:
+    """Return a checked note. Its id is empty unless the record has one."""
+    if not isinstance(record, Mapping):
+        raise ArgumentError(
+            f'a note must have fields, as in {{"text": "..."}}; this is a {type(record).__name__}'
+        )
+    if unknown := [name for name in record if name not in allowed]:
+        raise ArgumentError(f"a note has no field {unknown[0]!r}; use {', '.join(allowed)}")
+    given = {name: record[name] for name in IDENTIFIERS if record.get(name) not in (None, "")}
+    fields: dict[str, Any] = {
+        "id": "",
+        **vars(origin),
+        **{name: identifier(value, name) for name, value in given.items()},
+        **checked_content(record),
+        "pinned": checked_pin(record.get("pinned")),
+        "sources": checked_list(record.get("sources"), "sources", "a message's id"),
+    }
+    return Note(**fields, created_at=checked_time(record.get("created_at"), clock))

@@ -14,10 +14,18 @@ from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.core.display import Listing
 from langchain_hivemem.core.scope import thread_of
 from langchain_hivemem.errors import AccessError, ArgumentError
-from langchain_hivemem.notes import attribution, drafts, finding, prompt, stats
-from langchain_hivemem.notes.context import ContextChoice
-from langchain_hivemem.notes.namespaces import of_all_users, of_notes, owner
-from langchain_hivemem.notes.note import Note, NoteType, checked_type, from_item, is_note
+from langchain_hivemem.notes import attribution, finding, note, prompt, stats
+from langchain_hivemem.notes.finding import ContextChoice
+from langchain_hivemem.notes.note import (
+    Note,
+    NoteType,
+    checked_type,
+    from_item,
+    is_note,
+    of_all_users,
+    of_notes,
+    owner,
+)
 from langchain_hivemem.notes.saving import SavedNote, each, save
 from langchain_hivemem.notes.stats import NoteHistory, Stats
 from langchain_hivemem.search.ranking import Mode
@@ -47,17 +55,17 @@ class Notebook:
         return replace(self, user_id=user_id)
 
     def save(
-        self, records: Iterable[object], allowed: Sequence[str] = drafts.ARGUMENTS
+        self, records: Iterable[object], allowed: Sequence[str] = note.ARGUMENTS
     ) -> list[SavedNote]:
         """Save records with the `allowed` fields, all or none."""
         return self.save_drafts(self.drafted(records, allowed))
 
     def drafted(
-        self, records: Iterable[object], allowed: Sequence[str] = drafts.ARGUMENTS
+        self, records: Iterable[object], allowed: Sequence[str] = note.ARGUMENTS
     ) -> list[Note]:
         """Return records as checked notes, not yet saved."""
-        origin = drafts.NoteOrigin(self.project, self.user_id, self.author(), self.session_now())
-        return each(lambda record: drafts.draft(record, allowed, origin, self.clock), records)
+        origin = note.NoteOrigin(self.project, self.user_id, self.author(), self.session_now())
+        return each(lambda record: note.draft(record, allowed, origin, self.clock), records)
 
     def save_drafts(self, checked: Sequence[Note], guard: Guard | None = None) -> list[SavedNote]:
         ttl = self.retention or self.catalog.default_ttl

@@ -14,7 +14,7 @@ from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.core.scope import user_of
 from langchain_hivemem.database import Closeable, Location, erasures
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes import attribution, drafts, user_data
+from langchain_hivemem.notes import attribution, note, user_data
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import NoteRefused
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from langchain_core.messages import MessageLikeRepresentation
     from langchain_core.tools import BaseTool
 
+    from langchain_hivemem.notes.learning.extraction import Llm
     from langchain_hivemem.notes.learning.learner import Learner
-    from langchain_hivemem.notes.learning.lessons import Llm
     from langchain_hivemem.notes.middleware import HiveRules
 
 
@@ -108,7 +108,7 @@ class Notes(Closeable):
         every `context`.
         """
         content = text, type, reason, alternatives, solution, prevention, category
-        record = drafts.arguments(*content, supersedes, pinned, created_at)
+        record = note.arguments(*content, supersedes, pinned, created_at)
         return self._current().save([record])[0].note
 
     def remember_many(self, records: Iterable[Mapping[str, Any]]) -> int:
@@ -125,9 +125,9 @@ class Notes(Closeable):
 
         The model sees the nearest notes, and can supersede them.
         """
-        from langchain_hivemem.notes.learning import lessons
+        from langchain_hivemem.notes.learning import extraction
 
-        return lessons.learn_now(self._current(), messages, llm)
+        return extraction.learn_now(self._current(), messages, llm)
 
     def search(
         self,

@@ -9,11 +9,9 @@ from typing import Literal, TypeVar
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Transaction, erasures
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes.namespaces import of_notes
-from langchain_hivemem.notes.note import CONTENT, Note, from_item, is_note, to_entry
+from langchain_hivemem.notes.note import CONTENT, Note, from_item, is_note, of_notes, to_entry
 from langchain_hivemem.store.catalog import Catalog, Entries, Guard, Lookup
-from langchain_hivemem.store.entries import NewItem, StoredItem
-from langchain_hivemem.store.namespaces import Namespace
+from langchain_hivemem.store.entries import Namespace, NewItem, StoredItem
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")

@@ -7,8 +7,7 @@ from typing import Any
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database
 from langchain_hivemem.notes.learning import queue
-from langchain_hivemem.notes.namespaces import of_notes
-from langchain_hivemem.notes.note import as_record, from_item, is_note
+from langchain_hivemem.notes.note import as_record, from_item, is_note, of_notes
 from langchain_hivemem.store import user_data as stored
 from langchain_hivemem.store.queries import items
 

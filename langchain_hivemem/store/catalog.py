@@ -20,9 +20,8 @@ from langchain_hivemem.search.outage import Outage
 from langchain_hivemem.search.queries.scope import Scope
 from langchain_hivemem.search.ranking import Mode, Ranking, rank
 from langchain_hivemem.store import filters, indexing, user_data
-from langchain_hivemem.store.entries import Address, NewItem, StoredItem
+from langchain_hivemem.store.entries import Address, Namespace, NewItem, StoredItem
 from langchain_hivemem.store.lookups import Found, Lookup, Outdated, look_up
-from langchain_hivemem.store.namespaces import Namespace
 from langchain_hivemem.store.queries import items, parts, writes
 from langchain_hivemem.utils.batches import Progress, unreported
 

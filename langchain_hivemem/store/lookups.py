@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.search.queries import postings
 from langchain_hivemem.store import filters
-from langchain_hivemem.store.entries import StoredItem
-from langchain_hivemem.store.namespaces import Namespace
+from langchain_hivemem.store.entries import Namespace, StoredItem
 from langchain_hivemem.store.queries import items, parts
 from langchain_hivemem.utils.batches import batched
 

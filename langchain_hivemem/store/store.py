@@ -30,7 +30,7 @@ from langchain_hivemem.database.copying import Tally
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search.chroma import address
-from langchain_hivemem.store import entries, importing, namespaces, options, user_data
+from langchain_hivemem.store import entries, importing, options, user_data
 from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter, run_guard
 from langchain_hivemem.store.entries import NewItem, StoredItem
 from langchain_hivemem.store.gathering import Gatherer, is_small
@@ -93,7 +93,7 @@ class HiveStore(BaseStore, Closeable):
 
     def delete_namespace(self, prefix: tuple[str, ...]) -> int:
         """Delete every item in and under a namespace, and return how many there were."""
-        namespaces.check(prefix)
+        entries.check(prefix)
         if not prefix:
             raise ArgumentError("the prefix () holds the whole store; name at least one label")
         if deleted := user_data.delete(self._catalog.database, [prefix]):
@@ -177,7 +177,7 @@ class HiveStore(BaseStore, Closeable):
         return results
 
     def _search(self, op: SearchOp) -> list[SearchItem]:
-        namespaces.check(op.namespace_prefix)
+        entries.check(op.namespace_prefix)
         if not isinstance(op.query, str | None):
             raise ArgumentError(f"query must be text, not {op.query!r}")
         selection = ItemFilter([op.namespace_prefix], entries.as_json(op.filter or {}, "filter"))
@@ -196,10 +196,10 @@ class HiveStore(BaseStore, Closeable):
     def _list_namespaces(self, op: ListNamespacesOp) -> list[tuple[str, ...]]:
         _page(op)
         for condition in op.match_conditions or ():
-            namespaces.check(condition.path)
+            entries.check(condition.path)
         with self._catalog.database.read() as tx:
-            found = items.namespaces(tx, namespaces.fixed_prefix(op), self._catalog.clock.now())
-        return namespaces.listed(found, op)
+            found = items.namespaces(tx, entries.fixed_prefix(op), self._catalog.clock.now())
+        return entries.listed(found, op)
 
     def _entry(self, op: PutOp) -> NewItem | None:
         if op.value is None:
@@ -226,7 +226,7 @@ def import_items(store: HiveStore, source: BaseStore, progress: Progress = unrep
 
 
 def _address(op: GetOp | PutOp) -> entries.Address:
-    namespaces.check(op.namespace)
+    entries.check(op.namespace)
     return tuple(op.namespace), str(op.key)
 
 

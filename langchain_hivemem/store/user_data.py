@@ -8,7 +8,7 @@ from typing import Any
 
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.search.queries.counters import LOCK
-from langchain_hivemem.store.namespaces import Namespace
+from langchain_hivemem.store.entries import Namespace
 from langchain_hivemem.store.queries import items, parts, writes
 
 STEP = 500

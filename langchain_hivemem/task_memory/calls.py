@@ -29,15 +29,16 @@ from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.accepts import Wants, expand
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.content import TooLarge
-from langchain_hivemem.task_memory.failures import (
+from langchain_hivemem.task_memory.outputs import Diverter
+from langchain_hivemem.task_memory.runs import Level, run_of, tightest
+from langchain_hivemem.task_memory.sealing import (
     HandledError,
     is_control_flow,
+    is_guarded,
+    sealed_context,
     sealed_error,
     with_message,
 )
-from langchain_hivemem.task_memory.guard import is_guarded, sealed_context
-from langchain_hivemem.task_memory.outputs import Diverter
-from langchain_hivemem.task_memory.runs import Level, run_of, tightest
 from langchain_hivemem.utils.concurrency import in_own_thread
 
 # Most errors are for the developer, but a `ToolNode` or middleware may show any to the model.

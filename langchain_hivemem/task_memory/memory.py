@@ -23,11 +23,10 @@ from langchain_hivemem.messages.llm import chat_model
 from langchain_hivemem.search.passages import Finder
 from langchain_hivemem.tables.query import TableSource, answer_query
 from langchain_hivemem.task_memory import content, deletion, options, user_data
-from langchain_hivemem.task_memory.actions import Actions
+from langchain_hivemem.task_memory.actions import Actions, Passage, passages_of
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import Artifact, ArtifactRow
 from langchain_hivemem.task_memory.calls import Policy
-from langchain_hivemem.task_memory.passages import Passage, passages_of
 from langchain_hivemem.task_memory.queries import ArtifactFilter
 from langchain_hivemem.task_memory.runs import Level, level, run_of, tightest
 from langchain_hivemem.task_memory.tools import Toolbox

@@ -10,7 +10,7 @@ from langchain_core.embeddings import Embeddings
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import MEMORY_NAME
 from langchain_hivemem.search.embeddings import configured
-from langchain_hivemem.task_memory.tool_schemas import TOOLS
+from langchain_hivemem.task_memory.actions import TOOLS
 
 
 def memory_name(name: object) -> str:

@@ -13,15 +13,14 @@ from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.tokens import fits
 from langchain_hivemem.tables.errors import TableError
-from langchain_hivemem.task_memory.actions import Actions, Product
+from langchain_hivemem.task_memory.actions import TOOLS, Actions, Product
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
 from langchain_hivemem.task_memory.calls import Policy
 from langchain_hivemem.task_memory.content import FILES
-from langchain_hivemem.task_memory.failures import is_control_flow, sealed_error
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.runs import Level, ToolRun, run_of, tightest
-from langchain_hivemem.task_memory.tool_schemas import TOOLS
+from langchain_hivemem.task_memory.sealing import is_control_flow, sealed_error
 from langchain_hivemem.utils.concurrency import in_own_thread
 from langchain_hivemem.utils.text import printable
 

@@ -11,8 +11,8 @@ from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.accepts import advertised_schema, wants_of
 from langchain_hivemem.task_memory.calls import Policy, Wrapping
 from langchain_hivemem.task_memory.content import split_media_type
-from langchain_hivemem.task_memory.failures import HandleOnce
 from langchain_hivemem.task_memory.runs import Level, level
+from langchain_hivemem.task_memory.sealing import HandleOnce
 from langchain_hivemem.task_memory.tools import MemoryTool, with_level
 
 

@@ -10,7 +10,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 
 from langchain_hivemem import HiveSaver
 from langchain_hivemem.checkpoints.saver import storage_of
-from langchain_hivemem.checkpoints.storage.plain_messages import fewer_collections
+from langchain_hivemem.checkpoints.storage.codec import fewer_collections
 from tests.checkpoints.graphs import on
 
 

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from langchain_hivemem.cli.demo import tools
+from langchain_hivemem.cli.demo import agent
 from langchain_hivemem.messages.turns import HANDLE
 from tests.support.openai_server import OpenAIServer, tool_call
 from tests.support.processes import hivemem
@@ -69,7 +69,7 @@ def test_a_model_that_cannot_be_reached_is_a_message(file):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_reads_the_same_in_the_encodings_that_editors_use(file, encoding):
     file.write_text(TEXT, encoding=encoding)
-    assert tools.read(file) == TEXT
+    assert agent.read(file) == TEXT
 
 
 @pytest.mark.parametrize("content", [b"", bytes(range(256)) * 20], ids=["empty", "binary"])

@@ -79,7 +79,9 @@ def reading(folder):
 
 @pytest.fixture
 def rewrites():
-    with mock.patch.object(database, "_require_space", wraps=database._require_space) as spy:
+    with mock.patch.object(
+        database_module, "_require_space", wraps=database_module._require_space
+    ) as spy:
         yield spy
 
 

@@ -9,7 +9,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 
 from langchain_hivemem import HiveChatMessageHistory, MessageWindow
-from langchain_hivemem.history.fingerprints import has_thinking
+from langchain_hivemem.history.trimming import has_thinking
 from tests.history.samples import calling, exchange, image, replayed, thinking, words
 from tests.support.models import ScriptedModel, call
 

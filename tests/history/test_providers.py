@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, Tool
 from PIL import Image
 
 from langchain_hivemem import HiveChatMessageHistory, MessageWindow
-from langchain_hivemem.history.fingerprints import has_thinking
+from langchain_hivemem.history.trimming import has_thinking
 from langchain_hivemem.messages import images
 from tests.history.samples import (
     calling,

@@ -13,7 +13,7 @@ from langchain_core.prompts import ChatPromptTemplate
 
 from langchain_hivemem import HiveChatMessageHistory, HiveMemError, MessageWindow
 from langchain_hivemem.history import conversation
-from langchain_hivemem.history.pieces import opening
+from langchain_hivemem.history.selection import opening
 from langchain_hivemem.messages.images import size_of
 from langchain_hivemem.messages.repair import NO_RESULT
 from langchain_hivemem.messages.turns import starts_turn

@@ -10,7 +10,7 @@ from langgraph.store.sqlite import AsyncSqliteStore, SqliteStore
 
 from langchain_hivemem import HiveMemError, HiveStore
 from langchain_hivemem.database.copying import Tally
-from langchain_hivemem.store import importing, sources
+from langchain_hivemem.store import importing
 from langchain_hivemem.store.store import import_items
 from tests.support.notes import keys
 
@@ -19,7 +19,7 @@ TTL = {"refresh_on_read": True}
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(sources, "_PAGE", 2)
+    monkeypatch.setattr(importing, "_PAGE", 2)
     monkeypatch.setattr(importing, "_BATCH_BYTES", 500)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import ormsgpack
 
-from langchain_hivemem.checkpoints.storage import deletion, plain_messages
+from langchain_hivemem.checkpoints.storage import deletion
 from langchain_hivemem.checkpoints.storage.blocks import (
     GROUP_SIZE,
     LARGE_BYTES,
@@ -23,8 +23,18 @@ from langchain_hivemem.checkpoints.storage.blocks import (
     Labels,
     ThreadCache,
 )
-from langchain_hivemem.checkpoints.storage.codec import Codec, Typed, decoding
-from langchain_hivemem.checkpoints.storage.plain_messages import id_of
+from langchain_hivemem.checkpoints.storage.codec import (
+    Codec,
+    Typed,
+    decoding,
+    fewer_collections,
+    id_of,
+    pack_group,
+    pack_message,
+    split_group,
+    unpack_message,
+    validate_message,
+)
 from langchain_hivemem.utils.text import to_stored
 
 # The encodings that are the saver's own, beside those of `serde`.
@@ -46,10 +56,7 @@ Piece = bytes | Serialized
 
 
 def pieces_of(values: Sequence[object], codec: Codec) -> Sequence[Piece]:
-    return [
-        plain_messages.pack(value) or Serialized(codec.dumps(value), id_of(value))
-        for value in values
-    ]
+    return [pack_message(value) or Serialized(codec.dumps(value), id_of(value)) for value in values]
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ def grouped_pieces_of(values: Sequence[object], codec: Codec) -> list[Piece | Pa
     pieces: list[Piece | PackedGroup] = []
     for start in range(0, len(values), GROUP_SIZE):
         part = values[start : start + GROUP_SIZE]
-        packed = len(part) == GROUP_SIZE and plain_messages.pack_together(part)
+        packed = len(part) == GROUP_SIZE and pack_group(part)
         pieces += [PackedGroup(packed)] if packed else pieces_of(part, codec)
     return pieces
 
@@ -166,9 +173,9 @@ class Items:
                 for place, payload in zip(missing, found, strict=True):
                     payloads[place] = payload
                     self.cache.keep_payload(digests[place], payload)
-        unpack, decode = plain_messages.unpack, self._decode
+        unpack, decode = unpack_message, self._decode
         is_long = len(numbers) > _MANY
-        with decoding, plain_messages.fewer_collections() if is_long else nullcontext():
+        with decoding, fewer_collections() if is_long else nullcontext():
             return [
                 unpack(data) if encoding == _PLAIN_MESSAGE else decode(encoding, data)
                 for encoding, data in payloads
@@ -185,7 +192,7 @@ class Items:
 
     def _group_numbers(self, packed: bytes) -> list[int]:
         if not (numbers := self.labels.group_numbers(packed)):
-            numbers = self.numbers(plain_messages.split(packed))
+            numbers = self.numbers(split_group(packed))
             if self.cache.has_room_for_group(packed):
                 self.labels.keep_group(packed, numbers)
         return numbers
@@ -196,10 +203,10 @@ class Items:
         return self._codec.loads((encoding, data))
 
     def _stored_form(self, packed: bytes) -> Serialized:
-        loaded, message_id = plain_messages.validated(packed)
+        loaded, message_id = validate_message(packed)
         if loaded and self._codec.is_stock:
             return Serialized((_PLAIN_MESSAGE, loaded), message_id)
-        return Serialized(self._codec.dumps(plain_messages.unpack(packed)), message_id)
+        return Serialized(self._codec.dumps(unpack_message(packed)), message_id)
 
     def _add(self, piece: Serialized, digest: bytes) -> int:
         name = self._digest(to_stored(piece.message_id), 0)[:8] if piece.message_id else b""

@@ -9,10 +9,16 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic
 
-from langchain_hivemem.checkpoints.storage import deletion, deltas, items, queries, transcripts
+from langchain_hivemem.checkpoints.storage import deletion, items, queries, transcripts
 from langchain_hivemem.checkpoints.storage.items import numbers_used
 from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
-from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread
+from langchain_hivemem.checkpoints.storage.thread import (
+    Storage,
+    StoredCheckpoint,
+    Thread,
+    delta_ancestors,
+    unsaved_delta_channels,
+)
 from langchain_hivemem.checkpoints.storage.values import TRANSCRIPT, has_tag, items_used
 
 Choice = Callable[[list[StoredCheckpoint]], list[StoredCheckpoint]]
@@ -127,9 +133,7 @@ def _delta_ancestors(
         ancestor
         for saved in kept.values()
         if (saved.namespace, saved.parent_id) not in kept
-        for ancestor in deltas.ancestors_needed(
-            thread, saved, deltas.rebuilt_channels(thread, saved)
-        )
+        for ancestor in delta_ancestors(thread, saved, unsaved_delta_channels(thread, saved))
     ]
 
 

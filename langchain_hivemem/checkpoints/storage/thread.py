@@ -1,4 +1,7 @@
-"""Opening a thread, and its checkpoints and writes within that transaction."""
+"""Opening a thread, and its checkpoints and writes within that transaction.
+
+A `DeltaChannel` stores a snapshot now and then, and is rebuilt from the writes since.
+"""
 
 import secrets
 from collections import defaultdict
@@ -325,3 +328,44 @@ def live_row(
         deletion.delete_rows(tx, [row], now)
         return None
     return row
+
+
+@dataclass(frozen=True)
+class DeltaHistory:
+    snapshot: Reference | None
+    writes: list[Write]
+    """Oldest first."""
+
+
+def delta_history(
+    thread: Thread, saved: StoredCheckpoint, channels: Collection[str]
+) -> dict[str, DeltaHistory]:
+    line = delta_ancestors(thread, saved, channels)
+    writes = thread.writes(saved.namespace, [ancestor.id for ancestor in line])
+    found = {}
+    for channel in channels:
+        depth = next((n for n, a in enumerate(line, 1) if channel in a.channels), len(line))
+        found[channel] = DeltaHistory(
+            line[depth - 1].channels.get(channel) if line else None,
+            [w for a in reversed(line[:depth]) for w in writes[a.id] if w.channel == channel],
+        )
+    return found
+
+
+def delta_ancestors(
+    thread: Thread, saved: StoredCheckpoint, channels: Collection[str]
+) -> list[StoredCheckpoint]:
+    """Return a checkpoint's ancestors, nearest first, until each channel has had a snapshot."""
+    line, wanted = [], set(channels)
+    for ancestor in thread.ancestors(saved) if wanted else ():
+        line.append(ancestor)
+        if not (wanted := wanted - ancestor.channels.keys()):
+            break
+    return line
+
+
+def unsaved_delta_channels(thread: Thread, saved: StoredCheckpoint) -> set[str]:
+    """Return the delta channels that have been written, but have no snapshot in `saved`."""
+    checkpoint, metadata = thread.header(saved)
+    written = checkpoint["channel_versions"].keys() - saved.channels.keys()
+    return written.intersection(metadata.get("counters_since_delta_snapshot") or ())

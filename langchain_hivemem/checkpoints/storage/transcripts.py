@@ -10,13 +10,13 @@ from typing import Any
 from langgraph.checkpoint.base import TranscriptConflictError
 
 from langchain_hivemem.checkpoints.storage import queries
+from langchain_hivemem.checkpoints.storage.codec import id_of
 from langchain_hivemem.checkpoints.storage.items import (
     Packed,
     pack_numbers,
     pieces_of,
     unpack_numbers,
 )
-from langchain_hivemem.checkpoints.storage.plain_messages import id_of
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
 from langchain_hivemem.checkpoints.storage.values import TRANSCRIPT, Reference, has_tag
 from langchain_hivemem.compat.checkpoints import (

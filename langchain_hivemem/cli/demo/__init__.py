@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from langchain_hivemem.cli import output, progress
+from langchain_hivemem.cli import output
 
 commands = typer.Typer()
 
@@ -39,16 +39,16 @@ def demo(
     ] = None,
 ) -> None:
     """Watch an agent use all four kinds of memory for ten simulated days."""
-    from langchain_hivemem.cli.demo import days, models, tools
+    from langchain_hivemem.cli.demo import agent, days
 
     if base_url and not model:
         raise typer.BadParameter("name the server's model with --model", param_hint="--base-url")
-    text = tools.read(file)
-    driver = models.openai_model(model, base_url) if model else models.ScriptedModel()
+    text = agent.read(file)
+    driver = agent.openai_model(model, base_url) if model else agent.ScriptedModel()
     _say("Report", f"{file or 'the Python language reference'}, {len(text):,} characters")
     _say("Model", model or "scripted, so no key is needed; --model runs a real one")
     rows = []
-    with TemporaryDirectory(prefix="hivemem-demo-") as folder, progress.bar() as advance:
+    with TemporaryDirectory(prefix="hivemem-demo-") as folder, output.bar() as advance:
         story = days.Story(driver, Path(folder))
         for row in story.days(text):
             rows.append(row)

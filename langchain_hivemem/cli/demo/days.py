@@ -16,8 +16,8 @@ from langchain_core.tools import BaseTool
 from langgraph.errors import GraphRecursionError
 
 from langchain_hivemem import Hive, MessageWindow, Notes
-from langchain_hivemem.cli.demo import tools
-from langchain_hivemem.cli.demo.models import RECALLED, ScriptedModel
+from langchain_hivemem.cli.demo import agent
+from langchain_hivemem.cli.demo.agent import RECALLED, ScriptedModel
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.messages.counting import ModelMeter
 from langchain_hivemem.messages.images import count_images
@@ -79,10 +79,10 @@ class Story:
         """Yield a row of the table for each day."""
         meter = ModelMeter(None)
         plain_thread: list[Any] = []
-        for day, topic in zip(range(1, DAYS + 1), cycle(tools.topics(text, _TOPICS))):
+        for day, topic in zip(range(1, DAYS + 1), cycle(agent.topics(text, _TOPICS))):
             question = f'It is day {day}. What does the report say about "{topic}"?'
             question += f" {_FACT}" * (day == 1)
-            tool = tools.report_tool(text, day)
+            tool = agent.report_tool(text, day)
             turn = self._ask(question, day, [tool])
             plain_thread, plain_sent = _without_memory(
                 tool, [*plain_thread, HumanMessage(question)]
@@ -117,7 +117,7 @@ class Story:
 
     def table(self) -> Scene:
         """Ask for a sum over a table that no prompt could hold."""
-        tool, total = tools.orders_tool()
+        tool, total = agent.orders_tool()
         turn = self._ask("What is the total amount of all orders?", DAYS, [tool])
         scene: Scene = [("You", turn.messages[0].text)]
         for message in turn.messages[1:-1]:
@@ -180,4 +180,4 @@ def _replayed_days(sent: list[BaseMessage]) -> str:
 
 
 def _reports_fetched(sent: list[BaseMessage]) -> int:
-    return sum(message.type == "tool" and message.name == tools.REPORT for message in sent)
+    return sum(message.type == "tool" and message.name == agent.REPORT for message in sent)

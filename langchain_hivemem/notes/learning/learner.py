@@ -25,9 +25,9 @@ from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.llm import parts
 from langchain_hivemem.messages.turns import starts_turn
-from langchain_hivemem.notes.learning import lessons, queue
+from langchain_hivemem.notes.learning import extraction, queue
+from langchain_hivemem.notes.learning.extraction import Remark, newest_turn, remarks, was_cut_short
 from langchain_hivemem.notes.learning.queue import Batch, LearningQueue, QueuedMessage
-from langchain_hivemem.notes.learning.remarks import Remark, newest_turn, remarks, was_cut_short
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.utils.text import json_from_stored, json_to_stored
 
@@ -58,7 +58,7 @@ before_exit(_wait_for_all)  # A model's client and the vector index may need a t
 class Learner:
     def __init__(self, notes: Notebook, llm: object) -> None:
         self._notes = notes
-        self._model = lessons.learning_model(llm)
+        self._model = extraction.learning_model(llm)
         self._queue = LearningQueue(notes.catalog.database, notes.project)
         self._ciphers: dict[str, SerializerProtocol] = {}
         self._lock = threading.Lock()
@@ -208,7 +208,7 @@ class Learner:
         notes = replace(self._notes, user_id=batch.user_id, session=batch.session)
         try:
             said = [self._decoded(message) for message in batch.messages]
-            lessons.learn(notes, said, self._model, lambda tx: self._queue.finish(tx, batch))
+            extraction.learn(notes, said, self._model, lambda tx: self._queue.finish(tx, batch))
         except queue.ClaimLost:
             pass
         except Exception as error:  # Each provider has its own.

@@ -1,7 +1,12 @@
-"""Embeddings that are computed on this machine."""
+"""Finding a model's files: in a folder, in the Hub's cache, or by downloading them.
+
+Embeddings that are computed on this machine.
+"""
 
 import os
 import threading
+from collections.abc import Callable
+from fnmatch import fnmatch
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -9,9 +14,92 @@ from typing import TYPE_CHECKING, Literal
 from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem.errors import ArgumentError, HiveMemError
+from langchain_hivemem.utils.concurrency import within
 
 if TYPE_CHECKING:
     from langchain_hivemem.search.embeddings.encoder import Encoder
+
+_ONNX_FILES = (
+    "onnx/model_quantized.onnx",
+    "onnx/model_quint8_avx2.onnx",
+    "onnx/model.onnx",
+    "model_quantized.onnx",
+    "model.onnx",
+)
+_OTHER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
+    "*_Dense/config.json",
+    "*_Dense/model.safetensors",
+)
+_ANSWER_SECONDS = 5
+
+
+def locate(model: str, file: str | None) -> tuple[Path, Path]:
+    """Return a model's folder and its ONNX file. A cached model needs no network."""
+    if (folder := Path(model)).is_dir():
+        return folder, folder / _onnx_file(model, file, lambda name: (folder / name).is_file())
+    if folder.is_absolute() or model.startswith((".", "~")):
+        raise HiveMemError(f"the embedding model's folder {model} does not exist")
+    return _cached(model, file) or _download(model, file)
+
+
+def _onnx_file(model: str, file: str | None, exists: Callable[[str], bool]) -> str:
+    for name in [file] if file else _ONNX_FILES:
+        if exists(name):
+            return name
+    raise HiveMemError(
+        f"the embedding model {model} has no {file or 'ONNX file'}; "
+        "choose a model that has one, or give LocalEmbeddings the file's name"
+    )
+
+
+def _cached(model: str, file: str | None) -> tuple[Path, Path] | None:
+    # The cache's documented layout, read directly: importing the Hub's client takes longer
+    # than loading the model.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
+    try:
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        onnx = _onnx_file(model, file, lambda name: (folder / name).is_file())
+    except (OSError, HiveMemError):
+        return None
+    return (folder, folder / onnx) if (folder / "tokenizer.json").is_file() else None
+
+
+def _download(model: str, file: str | None) -> tuple[Path, Path]:
+    from huggingface_hub import hf_hub_download
+
+    names = _list_files(model)
+    onnx = _onnx_file(model, file, names.__contains__)
+    for name in names:
+        if any(fnmatch(name, pattern) for pattern in (*_OTHER_FILES, f"{onnx}_data")):
+            hf_hub_download(model, name)
+    # Last, so that a cache that has this file has the rest.
+    path = Path(hf_hub_download(model, onnx))
+    return path.parents[onnx.count("/")], path
+
+
+def _list_files(model: str) -> list[str]:
+    """Ask the Hub once, briefly. Its client would retry for minutes when there is no network."""
+    from huggingface_hub import model_info
+
+    try:
+        # No timeout of the client's covers the look-up of a host name.
+        info = within(_ANSWER_SECONDS, lambda: model_info(model, timeout=_ANSWER_SECONDS))
+        return [file.rfilename for file in info.siblings or []]
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or "no answer"
+        raise HiveMemError(
+            f"cannot download the embedding model {model} from the Hugging Face Hub ({reason}); "
+            "check its name and the network, or set embedding.model to a folder"
+        ) from error
+
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 SHORT_NAMES = {"multilingual": "sentence-transformers/distiluse-base-multilingual-cased-v2"}
@@ -68,6 +156,5 @@ def _load(model: str, file: str | None) -> "Encoder":
     # ONNX Runtime would send usage reports to its maker, from threads that hang a fork at exit.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     from langchain_hivemem.search.embeddings.encoder import Encoder
-    from langchain_hivemem.search.embeddings.model_files import locate
 
     return Encoder(*locate(model, file))

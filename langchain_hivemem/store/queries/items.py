@@ -11,9 +11,8 @@ from langchain_hivemem.database import Database, Row, Transaction
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search.queries import postings
 from langchain_hivemem.search.queries.scope import Scope, Sql, among, every, joined
-from langchain_hivemem.store.entries import Address, StoredItem
+from langchain_hivemem.store.entries import Address, Namespace, StoredItem, from_path, to_path
 from langchain_hivemem.store.filters import Need
-from langchain_hivemem.store.namespaces import Namespace, from_path, to_path
 from langchain_hivemem.utils.batches import batched
 from langchain_hivemem.utils.concurrency import within
 from langchain_hivemem.utils.text import from_stored, json_from_stored, json_to_stored, to_stored

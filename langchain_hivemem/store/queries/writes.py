@@ -8,8 +8,7 @@ from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.search.queries import postings, vectors
 from langchain_hivemem.search.queries.counters import LOCK, next_ids
 from langchain_hivemem.search.queries.scope import STORE, among
-from langchain_hivemem.store.entries import Address, NewItem, Terms, terms_of
-from langchain_hivemem.store.namespaces import Namespace, to_path
+from langchain_hivemem.store.entries import Address, Namespace, NewItem, Terms, terms_of, to_path
 from langchain_hivemem.store.queries import parts
 from langchain_hivemem.utils.text import from_stored, json_to_stored, to_stored
 

@@ -7,8 +7,7 @@ from safetensors.numpy import save_file
 
 from langchain_hivemem import HiveMemError, LocalEmbeddings
 from langchain_hivemem.search import embeddings
-from langchain_hivemem.search.embeddings.local import DEFAULT_MODEL
-from langchain_hivemem.search.embeddings.model_files import locate
+from langchain_hivemem.search.embeddings.local import DEFAULT_MODEL, locate
 from tests.support.embeddings import dead_endpoint
 from tests.support.processes import run_python, start_python
 
