@@ -43,7 +43,7 @@ from langchain_hivemem.search.erasure import erase_vectors
 from langchain_hivemem.store import user_data as items
 from langchain_hivemem.store.entries import Namespace, check
 from langchain_hivemem.store.store import HiveStore, catalog_of
-from langchain_hivemem.task_memory import user_data as artifacts
+from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.memory import TaskMemory, archive_of, finder_of
 
 if TYPE_CHECKING:
@@ -234,7 +234,7 @@ class Hive(Closeable):
         database, messages_key = self._database, options_of(self._saver).messages_key
         with _new_zip(Path(path).expanduser()) as archive:
             described = []
-            for record, pieces in artifacts.export(database, user_id):
+            for record, pieces in queries.export(database, user_id):
                 described.append(record | {"file": f"artifacts/{record['file']}"})
                 _write(archive, described[-1]["file"], pieces)
             for name, records in {

@@ -14,7 +14,7 @@ from langchain_hivemem.core.clock import Clock, SweepTimer
 from langchain_hivemem.database import Database, erasures
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.turns import MEMORY_NAME
-from langchain_hivemem.task_memory import chunks, deletion, queries
+from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, UnknownHandle
 from langchain_hivemem.task_memory.content import Content
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
@@ -71,7 +71,7 @@ class Archive:
             self._write(entry, content, run)
         except StorageError:
             with suppress(StorageError):  # A draft may be what fills the disk.
-                deletion.delete_rows(self.database, ArtifactFilter("", entry.namespace))
+                queries.delete_selected_rows(self.database, ArtifactFilter("", entry.namespace))
             raise
         if content.typed:
             self.parsed(entry).keep_types(content.typed)
@@ -121,10 +121,10 @@ class Archive:
         if entry.characters is None:
             raise NotText(entry)
         stop = entry.characters if stop is None else min(stop, entry.characters)
-        return "".join(chunks.read_text(self.database, entry, chunks.TEXT, stop))
+        return "".join(queries.read_text(self.database, entry, queries.TEXT, stop))
 
     def data(self, entry: ArtifactRow) -> bytes:
-        return b"".join(chunks.read_data(self.database, entry))
+        return b"".join(queries.read_data(self.database, entry))
 
     def content(self, entry: ArtifactRow) -> Content:
         text = None if entry.characters is None else self.text(entry)
@@ -133,10 +133,10 @@ class Archive:
 
     def _write(self, entry: ArtifactRow, content: Content, run: ToolRun) -> None:
         packed = chain(
-            chunks.packed(chunks.TEXT, content.text or ""),
-            chunks.packed(chunks.ORIGINAL, content.original or b""),
+            queries.packed(queries.TEXT, content.text or ""),
+            queries.packed(queries.ORIGINAL, content.original or b""),
         )
-        batches = chunks.in_batches(packed, lambda chunk: len(chunk[2]))
+        batches = queries.in_batches(packed, lambda chunk: len(chunk[2]))
         for number, (batch, is_last) in enumerate(batches):
             row = entry if is_last else queries.as_draft(entry, self.clock.now() + _DRAFT_LIFETIME)
             with self.database.write(queries.lock(entry.namespace)) as tx:
@@ -154,4 +154,4 @@ class Archive:
                 with self.database.read() as tx:
                     found = queries.count(tx, expired, with_hidden=True)
                 if found:
-                    deletion.delete(self.database, expired)
+                    queries.delete_selected(self.database, expired)

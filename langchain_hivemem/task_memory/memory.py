@@ -22,7 +22,7 @@ from langchain_hivemem.database import Closeable, Database, Location, erasures
 from langchain_hivemem.messages.llm import chat_model
 from langchain_hivemem.search.passages import Finder
 from langchain_hivemem.tables.query import TableSource, answer_query
-from langchain_hivemem.task_memory import content, deletion, options, user_data
+from langchain_hivemem.task_memory import content, options, queries
 from langchain_hivemem.task_memory.actions import Actions, Passage, passages_of
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import Artifact, ArtifactRow
@@ -240,11 +240,11 @@ class TaskMemory(Closeable):
         """Erase a user's artifacts, in every memory at the location, and return how many."""
         user, database = identifier(user_id, "user_id"), self._archive.database
         self._finder.forget()
-        return erasures.erase(database, user, [partial(user_data.delete, database, user)])[0]
+        return erasures.erase(database, user, [partial(queries.delete_user, database, user)])[0]
 
     def expire(self, older_than: timedelta) -> int:
         """Delete the artifacts that nothing has opened for this long, and return how many."""
-        return self._delete(deletion.idle_for(older_than, self._archive.clock, self._archive.name))
+        return self._delete(queries.idle_for(older_than, self._archive.clock, self._archive.name))
 
     def close(self) -> None:
         """Let go of the location. What is stored stays."""
@@ -258,7 +258,7 @@ class TaskMemory(Closeable):
 
     def _delete(self, selection: ArtifactFilter) -> int:
         self._finder.forget()
-        return deletion.delete(self._archive.database, selection)
+        return queries.delete_selected(self._archive.database, selection)
 
     def _artifact(
         self, entry: ArtifactRow, load: Callable[[], content.Content], *, shown: bool

@@ -20,7 +20,7 @@ from langchain_hivemem.tables.formats import PARQUET, kind_of_file
 from langchain_hivemem.tables.outline import Outline, Parsed
 from langchain_hivemem.tables.parsing import parse
 from langchain_hivemem.tables.query import TableSource
-from langchain_hivemem.task_memory import chunks, deletion, queries
+from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
 from langchain_hivemem.task_memory.content import FILES, PAGES, Typed, is_media
 
@@ -91,7 +91,7 @@ class ParsedArtifact:
                     return found[0].form("text"), found[0].characters
         if entry.characters is None:
             raise NotText(entry, is_table=True)
-        return chunks.TEXT, entry.characters
+        return queries.TEXT, entry.characters
 
     def _pieces(self, start: int = 0, stop: int | None = None) -> Iterable[str]:
         text = self._readable
@@ -99,7 +99,7 @@ class ParsedArtifact:
             return [text[start:stop]]
         form, length = text
         stop = length if stop is None else min(stop, length)
-        return chunks.read_text(self._database, self.entry, form, stop, start)
+        return queries.read_text(self._database, self.entry, form, stop, start)
 
     def _table(self, position: int) -> bytes | Iterator[bytes]:
         found = self._parse
@@ -109,8 +109,8 @@ class ParsedArtifact:
 
     def _kept_table(self, index: _Index, position: int) -> Iterator[bytes]:
         if (size := index.table_sizes[position]) is None:
-            return chunks.read_data(self._database, self.entry)
-        return chunks.read_bytes(self._database, self.entry, index.form(position), size)
+            return queries.read_data(self._database, self.entry)
+        return queries.read_bytes(self._database, self.entry, index.form(position), size)
 
     @cached_property
     def _parse(self) -> Parsed | tuple[_Index, Outline]:
@@ -132,7 +132,7 @@ class ParsedArtifact:
         database, entry = self._database, self.entry
         has_text = entry.characters is not None
         if entry.media_type in FILES or not (has_text or is_media(entry.media_type)):
-            data = b"".join(chunks.read_data(database, entry))
+            data = b"".join(queries.read_data(database, entry))
             if kind := kind_of_file(data):
                 return data, kind
             if entry.media_type in FILES and not has_text:
@@ -140,7 +140,7 @@ class ParsedArtifact:
         if entry.characters is None:
             raise NotText(entry)
         kind = "text/plain" if entry.media_type in FILES else entry.media_type
-        return chunks.read_text(database, entry, chunks.TEXT, entry.characters), kind
+        return queries.read_text(database, entry, queries.TEXT, entry.characters), kind
 
     def _keep(self, parsed: Parsed, *, is_typed: bool, is_own: bool = False) -> None:
         namespace, tables = self.entry.namespace, [] if is_own else parsed.tables
@@ -152,10 +152,10 @@ class ParsedArtifact:
             is_typed,
         )
         packed = chain(
-            chunks.packed(index.form("text"), parsed.text or ""),
-            *(chunks.packed(index.form(at), table) for at, table in enumerate(tables)),
+            queries.packed(index.form("text"), parsed.text or ""),
+            *(queries.packed(index.form(at), table) for at, table in enumerate(tables)),
         )
-        for batch, is_last in chunks.in_batches(packed, lambda chunk: len(chunk[2])):
+        for batch, is_last in queries.in_batches(packed, lambda chunk: len(chunk[2])):
             with self._database.write(queries.lock(namespace)) as tx:
                 # It may have been deleted, or another process may have kept its own parse.
                 if not queries.hold(tx, namespace):
@@ -168,9 +168,9 @@ class ParsedArtifact:
                     stored = json.dumps(asdict(index)).encode()
                     queries.insert_chunks(tx, namespace, [(_INDEX, 0, stored)])
                     sizes = queries.chunk_sizes(tx, [namespace])
-        current = (chunks.TEXT, chunks.ORIGINAL, _INDEX, index.id)
+        current = (queries.TEXT, queries.ORIGINAL, _INDEX, index.id)
         stale = {key: size for key, size in sizes.items() if not key[1].startswith(current)}
-        deletion.delete_chunks(self._database, stale)
+        queries.delete_unused_chunks(self._database, stale)
 
 
 def _unreadable(entry: ArtifactRow, error: TableError) -> TableError:

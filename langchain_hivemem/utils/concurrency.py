@@ -15,6 +15,7 @@ Running slow work from async code.
 
 import _thread
 import asyncio
+import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -153,3 +154,9 @@ async def in_own_thread(work: Callable[..., Result], *arguments: Any) -> Result:
     future = executor.submit(copy_context().run, work, *arguments)
     executor.shutdown(wait=False)
     return await asyncio.wrap_future(future)
+
+
+def on_fork(**hooks: Callable[[], object]) -> None:
+    """Call `os.register_at_fork` on the platforms that can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)

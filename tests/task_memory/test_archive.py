@@ -7,7 +7,7 @@ import pytest
 
 from langchain_hivemem import HiveMemError
 from langchain_hivemem.database import Database
-from langchain_hivemem.task_memory import chunks, deletion
+from langchain_hivemem.task_memory import queries
 from tests.support.processes import output_of, start_python
 from tests.task_memory.samples import LONG, use
 
@@ -92,7 +92,7 @@ def test_a_wrong_handle_gets_a_short_error_that_says_what_to_do(memory, wrong):
 @pytest.fixture
 def large(monkeypatch):
     """Content that takes five transactions."""
-    monkeypatch.setattr(chunks, "TRANSACTION_BYTES", 150_000)
+    monkeypatch.setattr(queries, "TRANSACTION_BYTES", 150_000)
     return random.Random(0).randbytes(600_000)
 
 
@@ -103,7 +103,7 @@ def rows(location):
 
 def before_batch(monkeypatch, module, number, action):
     """Run `action` when a module has taken `number` batches and asks for the next."""
-    taken, in_batches = itertools.count(), chunks.in_batches
+    taken, in_batches = itertools.count(), queries.in_batches
 
     def watched(*arguments):
         for batch in in_batches(*arguments):

@@ -5,7 +5,7 @@ import pytest
 from langchain_hivemem import HiveMemError, TaskMemory
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database
-from langchain_hivemem.task_memory import deletion
+from langchain_hivemem.task_memory import queries
 from tests.support.files import files_holding
 from tests.task_memory.samples import LONG, MARKER, handle_in, returning, run, use
 
@@ -77,12 +77,12 @@ def test_the_operator_can_count_and_delete_in_every_memory(stored, location, clo
             memory.put("hers", user_id="ann")
             memory.put("shared")
     clock.advance(days=2)
-    database, idle = Database(location), deletion.idle_for(timedelta(days=1), Clock(clock))
+    database, idle = Database(location), queries.idle_for(timedelta(days=1), Clock(clock))
 
-    assert deletion.count(database, deletion.of_user("ann")) == 2
+    assert queries.count_selected(database, queries.of_user("ann")) == 2
     assert stored.delete_user("ann") == 2
-    assert deletion.count(database, idle) == 2
-    assert deletion.delete(database, idle) == 2
+    assert queries.count_selected(database, idle) == 2
+    assert queries.delete_selected(database, idle) == 2
 
 
 def test_an_erased_user_is_in_none_of_the_files(folder):

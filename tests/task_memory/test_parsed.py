@@ -6,7 +6,7 @@ import pytest
 from langchain_hivemem import TaskMemory
 from langchain_hivemem.database import Database
 from langchain_hivemem.tables import outline
-from langchain_hivemem.task_memory import chunks, parsed
+from langchain_hivemem.task_memory import parsed, queries
 from langchain_hivemem.task_memory.content import Content
 from langchain_hivemem.task_memory.memory import archive_of
 from langchain_hivemem.task_memory.runs import ToolRun
@@ -68,7 +68,7 @@ def test_nothing_is_kept_of_an_artifact_that_is_deleted_as_it_is_parsed(stored, 
 
 
 def test_of_two_parses_at_once_one_is_kept(stored, location, parses, monkeypatch):
-    monkeypatch.setattr(chunks, "TRANSACTION_BYTES", 1)
+    monkeypatch.setattr(queries, "TRANSACTION_BYTES", 1)
     handle = stored.put(SALES)
     parses.append(lambda: stored.load(handle).readable)
 

@@ -7,7 +7,7 @@ from langchain_core.tools import ToolException, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langchain_hivemem import TaskMemory
-from langchain_hivemem.task_memory import user_data
+from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.memory import archive_of
 from tests.support.models import ScriptedModel, call
 from tests.task_memory.samples import LONG, MARKER, handle_in, png, returning
@@ -32,11 +32,11 @@ def test_an_export_holds_the_bytes_of_a_users_artifacts_in_every_memory(stored, 
     stored.put("his", user_id="bob")
     database = archive_of(stored).database
 
-    records, contents = zip(*user_data.export(database, "ann"), strict=True)
+    records, contents = zip(*queries.export(database, "ann"), strict=True)
 
     assert [b"".join(content) for content in contents] == given
     assert json.loads(json.dumps(records))[1]["file"] == records[1]["handle"][-32:] + ".png"
-    assert user_data.count(database, "ann") == user_data.delete(database, "ann") == 4
+    assert queries.count_user(database, "ann") == queries.delete_user(database, "ann") == 4
     assert [artifact.text for artifact in stored.artifacts()] == ["his"]
 
 
