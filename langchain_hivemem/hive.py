@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
@@ -51,6 +52,12 @@ if TYPE_CHECKING:
 
 Counts = dict[str, int]
 
+artifacts: Any = SimpleNamespace(
+    count=queries.count_user,
+    delete=queries.delete_user,
+    count_idle=queries.count_idle,
+    delete_idle=queries.delete_idle,
+)
 _EXPIRING = {"threads": threads, "histories": histories, "artifacts": artifacts}
 _PARTS = {**_EXPIRING, "notes": user_notes}
 _MAX_TOKENS = 8000

@@ -143,7 +143,7 @@ def delete_rows(tx: Transaction, namespaces: Sequence[str]) -> None:
 def insert_chunks(tx: Transaction, namespace: str, chunks: Sequence[Chunk]) -> None:
     tx.run_many(
         "INSERT INTO artifact_chunks (namespace, form, number, data) VALUES (?, ?, ?, ?)",
-        [(namespace, *chunk) for chunk in read_chunks],
+        [(namespace, *chunk) for chunk in chunks],
     )
 
 
@@ -314,9 +314,9 @@ def delete_idle(database: Database, before: int) -> int:
 def export(database: Database, user_id: str) -> Iterator[tuple[dict[str, Any], Iterator[bytes]]]:
     """Yield each artifact's record and its bytes, oldest first. `file` is a safe name for them."""
     with database.read() as tx:
-        entries = entries(tx, of_user(user_id))
+        rows = entries(tx, of_user(user_id))
     clock, types = Clock(), mimetypes.MimeTypes()
-    for entry in reversed(entries):
+    for entry in reversed(rows):
         extension = types.guess_extension(entry.media_type, strict=False) or ""
         record = {
             "handle": entry.handle,
