@@ -49,7 +49,7 @@ class Backend(ABC):
     driver_error: type[Exception]
     max_connections = 10
     max_writers: int
-    patience: float
+    pool_timeout: float
     """How many seconds a call waits for other calls in this process."""
     in_memory = False
 
@@ -93,14 +93,8 @@ class Backend(ABC):
         """Run a migration's scripts, and record the version that they reach."""
 
     @abstractmethod
-    def explain(self, error: Exception) -> StorageError:
+    def translate_error(self, error: Exception) -> StorageError:
         """Return a driver's error as one that names the location."""
-
-    def timed_out(self, holder: str) -> LockTimeout:
-        return LockTimeout(
-            f"{holder} held {self.name} for {self.patience:.0f} seconds: they are slow, or wait "
-            "for a lock that a paused or slow client holds; try again"
-        )
 
     def send(self, connection: Connection, sql: str, parameters: Sequence[object]) -> None:
         """Run a statement whose result nobody needs, now or just before the next one."""

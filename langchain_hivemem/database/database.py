@@ -23,7 +23,12 @@ from weakref import WeakValueDictionary
 from langchain_hivemem import settings
 from langchain_hivemem.database.backend import Backend, Contents, Transaction
 from langchain_hivemem.database.migrations import FORMAT, migrate
-from langchain_hivemem.database.pool import BareLoan, Loan, Pool, SharedWrite
+from langchain_hivemem.database.pool import (
+    AutocommitConnection,
+    GroupCommitWrite,
+    Pool,
+    PooledTransaction,
+)
 from langchain_hivemem.database.sqlite import FILE_NAME, SIZE, SQLite
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.utils.concurrency import can_be_interrupted
@@ -98,7 +103,7 @@ _FREE = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_pa
 
 
 def scrub_files(pool: Pool, backend: SQLite, *, rewrite: bool) -> None:
-    with Loan(pool, write=False) as tx:
+    with PooledTransaction(pool, write=False) as tx:
         size = tx.value(SIZE)
         in_use = size - tx.value(_FREE)
     if rewrite:
@@ -118,7 +123,7 @@ def _rewrite(pool: Pool, backend: SQLite, size: int, patience: float) -> None:
     _empty_wal(pool, backend, patience)
     _require_space(backend, size)
     try:
-        with BareLoan(pool, write=True) as tx:
+        with AutocommitConnection(pool, write=True) as tx:
             tx.all("PRAGMA wal_autocheckpoint = 0")  # Writers need not wait for that copy too.
             backend.run_in_turn(tx.connection, "VACUUM")
     except StorageError:
@@ -157,9 +162,9 @@ def _empty_wal(pool: Pool, backend: SQLite, patience: float) -> None:
 
 
 def _try_to_empty_wal(pool: Pool, backend: SQLite) -> bool:
-    with BareLoan(pool, write=False) as tx:
+    with AutocommitConnection(pool, write=False) as tx:
         tx.all("PRAGMA wal_checkpoint(PASSIVE)")  # The slow part, which keeps nobody waiting.
-    with BareLoan(pool, write=True) as tx:
+    with AutocommitConnection(pool, write=True) as tx:
         # A checkpoint does not wait its turn. So get one, and have other processes give way.
         backend.run_in_turn(tx.connection, "BEGIN IMMEDIATE")
         backend.ask_for_turn()
@@ -190,7 +195,7 @@ class Database:
         self._pool = _pool_for(self.location)
         backend = self._pool.backend
         self.dialect, self.name, self.folder = backend.dialect, backend.name, backend.folder
-        self._pool.holders.add(self)
+        self._pool.handles.add(self)
         try:
             migrate(self._pool)
         except BaseException:
@@ -199,7 +204,7 @@ class Database:
 
     def read(self) -> AbstractContextManager[Transaction]:
         """Open a transaction that sees one snapshot."""
-        return Loan(self._open_pool(), write=False)
+        return PooledTransaction(self._open_pool(), write=False)
 
     def write(self, lock: str | None = None) -> AbstractContextManager[Transaction]:
         """Open a transaction that is on disk when it ends.
@@ -209,8 +214,8 @@ class Database:
         """
         pool = self._open_pool()
         if self.folder and not can_be_interrupted():
-            return SharedWrite(pool)
-        return Loan(pool, write=True, lock=lock)
+            return GroupCommitWrite(pool)
+        return PooledTransaction(pool, write=True, lock=lock)
 
     def scrub(self, *, rewrite: bool = False) -> None:
         """After a deletion, remove its traces from SQLite's files.
@@ -224,12 +229,12 @@ class Database:
             scrub_files(pool, pool.backend, rewrite=rewrite)
 
     def close(self) -> None:
-        self._pool.holders.discard(self)
-        if not self._pool.holders:
+        self._pool.handles.discard(self)
+        if not self._pool.handles:
             self._pool.disconnect()
 
     def _open_pool(self) -> Pool:
-        if self not in self._pool.holders:
+        if self not in self._pool.handles:
             raise StorageError(f"this object on {self.name} is closed; create a new one")
         return self._pool
 
@@ -240,7 +245,7 @@ def survey(location: Location | None) -> Contents:
     try:
         return backend.survey()
     except backend.driver_error as error:
-        raise backend.explain(error) from None
+        raise backend.translate_error(error) from None
 
 
 def _pool_for(target: Target) -> Pool:

@@ -1,18 +1,14 @@
-"""Threads that wait their turn, in the order in which they came.
+"""The connection pool of one location, and the transactions that borrow from it.
 
-A bounded set of connections to one location, shared by a process's threads.
+All threads of a process share the pool, and get connections in the order in which they asked.
 
-Letting SQLite's writers share a commit.
-
-A commit waits for the disk, which takes longer than most writes do, and SQLite has one writer at
-a time. So a write that ends while others wait invites them into its transaction, goes to the end
-of the line, and commits when its turn comes again. Each write still fails alone, and returns only
-when it is on disk.
-
-The main thread takes no part in this: an interrupt there must not reach another thread's write.
+SQLite's writers also use group commit. A commit waits for the disk, which takes longer than most
+writes do, and SQLite allows one writer at a time. So a write that finishes while others are
+waiting lets them run in its transaction, and then commits for all of them. Each write can still
+fail on its own, and returns only when it is on disk. The main thread never joins a group, because
+an interrupt there must not affect another thread's write.
 """
 
-import os
 import sqlite3
 import threading
 from collections.abc import Callable
@@ -23,58 +19,64 @@ from time import monotonic
 from typing import cast
 from weakref import WeakSet
 
-from langchain_hivemem.database.backend import Backend, Connection, Transaction
+from langchain_hivemem.database.backend import Backend, Connection, LockTimeout, Transaction
 from langchain_hivemem.errors import StorageError
-from langchain_hivemem.utils.concurrency import Guard
+from langchain_hivemem.utils.concurrency import Guard, on_fork
+
+_LOCK_BUCKETS = 256
+_MAX_WRITERS_WITHOUT_LOCK = 4
+# A transaction older than this accepts no more writes, so that other processes can write too.
+_GROUP_OPEN_SECONDS = 0.05
 
 
-class Ticket:
-    """A place in a line."""
+class Waiter:
+    """An entry in the queue of a `FifoSemaphore`."""
 
     def __init__(self) -> None:
-        self.bell: SimpleQueue[None] = SimpleQueue()
+        self.wakeups: SimpleQueue[None] = SimpleQueue()
 
 
-class Line:
-    """The first `width` tickets have their turn.
+class FifoSemaphore:
+    """A first-in, first-out semaphore: the first `capacity` waiters in the queue hold it.
 
-    An interrupt can leave a `Condition` or a `Semaphore` locked or miscounted. Here the only state
-    is one list, each change to it is atomic, and `leave` can be repeated.
+    An interrupt can leave a `threading.Condition` or `Semaphore` locked or miscounted. Here the
+    only state is one list, each change to it is atomic, and `release` is safe to repeat.
     """
 
-    def __init__(self, width: int) -> None:
-        self.width = width
-        self.tickets: list[Ticket] = []
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.queue: list[Waiter] = []
 
-    def join(self, ticket: Ticket) -> None:
-        self.tickets.append(ticket)
+    def enqueue(self, waiter: Waiter) -> None:
+        self.queue.append(waiter)
 
-    def wait(self, ticket: Ticket, deadline: float | None = None) -> bool:
-        """Wait for a ticket's turn, and say whether it came before the deadline."""
-        while self.tickets.index(ticket) >= self.width:
+    def wait(self, waiter: Waiter, deadline: float | None = None) -> bool:
+        """Block until a queued waiter holds the semaphore. Return False if the deadline passes."""
+        while self.queue.index(waiter) >= self.capacity:
+            timeout = None if deadline is None else max(deadline - monotonic(), 0)
             try:
-                ticket.bell.get(timeout=deadline and max(deadline - monotonic(), 0))
+                waiter.wakeups.get(timeout=timeout)
             except Empty:
                 return False
         return True
 
-    def leave(self, ticket: Ticket) -> None:
+    def release(self, waiter: Waiter) -> None:
+        """Remove a waiter from the queue, whether or not it holds the semaphore."""
         with suppress(ValueError):
-            self.tickets.remove(ticket)
-        for served in self.tickets[: self.width]:
-            served.bell.put(None)
-
-
-_LOCK_LINES = 256
-_WRITERS_WITHOUT_LOCK = 4
+            self.queue.remove(waiter)
+        for holder in self.queue[: self.capacity]:
+            holder.wakeups.put(None)
 
 
 class Pool:
-    def __init__(self, backend: Backend, known_format: int) -> None:
+    """A bounded set of connections to one location."""
+
+    def __init__(self, backend: Backend, supported_format: int) -> None:
         self.idle: list[Connection] = []
         self.backend = backend
-        self.known_format = known_format
-        self.holders: WeakSet[object] = WeakSet()
+        self.supported_format = supported_format
+        self.handles: WeakSet[object] = WeakSet()
+        """The open `Database` objects. Idle connections are kept only while there is one."""
         self._reset()
         with _fork_lock:
             _pools.add(self)
@@ -83,30 +85,32 @@ class Pool:
         for connection in getattr(self, "idle", ()):
             connection.close()
 
-    def lines_for(self, *, write: bool, lock: str | None) -> list[Line]:
-        """Return the lines that a loan waits in, one after another."""
+    def semaphores_for(self, *, write: bool, lock: str | None) -> list[FifoSemaphore]:
+        """Return the semaphores that a transaction must acquire, in order."""
         if not write:
-            return [self.borrowers]
+            return [self.connection_slots]
         if self.backend.max_writers == 1:
-            return [self.writers, self.borrowers]
-        if lock is None:  # These may all come to wait for one row, such as the store's counter.
-            return [self._without_lock, self.writers, self.borrowers]
-        # Of the writes that want one lock, one holds it and one waits at the server. The rest wait
-        # here, so that a lock that is stuck leaves connections for other writes.
-        same_lock = self._lock_lines.setdefault(hash(lock) % _LOCK_LINES, Line(2))
-        return [same_lock, self.writers, self.borrowers]
+            return [self.writer_slots, self.connection_slots]
+        if lock is None:
+            # These writes can all end up waiting for one row, such as the store's counter.
+            return [self._slots_without_lock, self.writer_slots, self.connection_slots]
+        # Of the writes that need the same lock, one holds it and one waits on the server. The rest
+        # wait here, so that a stuck lock leaves connections free for other writes.
+        lock_slots = self._slots_by_lock.setdefault(hash(lock) % _LOCK_BUCKETS, FifoSemaphore(2))
+        return [lock_slots, self.writer_slots, self.connection_slots]
 
-    def require_known(self, stored_format: int) -> int:
-        if stored_format > self.known_format:
+    def require_supported(self, stored_format: int) -> int:
+        """Return `stored_format`, or raise `StorageError` if a newer release wrote it."""
+        if stored_format > self.supported_format:
             raise StorageError(
                 f"{self.backend.name} has format {stored_format}, and this version of "
-                f"langchain-hivemem reads up to format {self.known_format}; "
+                f"langchain-hivemem reads up to format {self.supported_format}; "
                 "upgrade langchain-hivemem"
             )
         return stored_format
 
     def disconnect(self) -> None:
-        """Close the connections that are not in use. The next call opens a new one."""
+        """Close the idle connections. The next transaction opens a new one."""
         while connection := self.take_idle():
             connection.close()
 
@@ -117,41 +121,45 @@ class Pool:
             return None
 
     def _reset(self) -> None:
-        self.borrowers = Line(self.backend.max_connections)
-        self.writers = Line(self.backend.max_writers)
-        self._lock_lines: dict[int, Line] = {}
-        self._without_lock = Line(_WRITERS_WITHOUT_LOCK)
-        self._pauses: list[Ticket] = []
+        self.connection_slots = FifoSemaphore(self.backend.max_connections)
+        self.writer_slots = FifoSemaphore(self.backend.max_writers)
+        self._slots_by_lock: dict[int, FifoSemaphore] = {}
+        self._slots_without_lock = FifoSemaphore(_MAX_WRITERS_WITHOUT_LOCK)
+        self._pause_waiters: list[Waiter] = []
 
     def _pause(self) -> None:
-        """Take every turn to borrow a connection."""
-        self._pauses = [Ticket() for _ in range(self.borrowers.width)]
-        self.borrowers.tickets.extend(self._pauses)
-        self.borrowers.wait(self._pauses[-1], monotonic() + self.backend.patience)
+        """Take every connection slot, which waits for open transactions, and then disconnect."""
+        slots = self.connection_slots
+        self._pause_waiters = [Waiter() for _ in range(slots.capacity)]
+        slots.queue.extend(self._pause_waiters)
+        slots.wait(self._pause_waiters[-1], monotonic() + self.backend.pool_timeout)
         self.disconnect()
 
     def _resume(self) -> None:
-        for ticket in self._pauses:
-            self.borrowers.leave(ticket)
+        for waiter in self._pause_waiters:
+            self.connection_slots.release(waiter)
 
 
-class Loan(Guard[Transaction], Ticket):
-    """A connection for one `with` block, in a transaction that commits if the block succeeds."""
+class PooledTransaction(Guard[Transaction], Waiter):
+    """Borrows a connection for one `with` block, and commits if the block succeeds."""
 
     def __init__(
         self, pool: Pool, *, write: bool, lock: str | None = None, check_format: bool = True
     ) -> None:
-        Ticket.__init__(self)
-        self._pool, self._backend = pool, pool.backend
-        self._write, self._lock, self._check_format = write, lock, check_format
-        self._lines = pool.lines_for(write=write, lock=lock)
-        self._deadline = monotonic() + pool.backend.patience
+        Waiter.__init__(self)
+        self._pool = pool
+        self._backend = pool.backend
+        self._write = write
+        self._lock = lock
+        self._check_format = check_format
+        self._semaphores = pool.semaphores_for(write=write, lock=lock)
+        self._deadline = monotonic() + pool.backend.pool_timeout
         self._connection: Connection | None = None
 
     def __enter__(self) -> Transaction:
         try:
-            for line in self._lines:
-                self._wait_in(line)
+            for semaphore in self._semaphores:
+                self._acquire(semaphore)
             return self._begin()
         except BaseException as error:
             self.finish(error)
@@ -161,31 +169,35 @@ class Loan(Guard[Transaction], Ticket):
         try:
             if error is None:
                 self._commit()
-        except self._backend.driver_error as failure:
-            error = failure
+        except self._backend.driver_error as commit_error:
+            error = commit_error
         finally:
             self.release()
         if isinstance(error, self._backend.driver_error):
-            # Not chained: a driver's own message can hold the password.
-            raise self._backend.explain(error) from None
+            # The driver's error is not chained, because its message can contain the password.
+            raise self._backend.translate_error(error) from None
 
     def release(self) -> None:
         if (connection := self._connection) is not None:
-            is_clean = self._backend.roll_back(connection)
+            is_reusable = self._backend.roll_back(connection)
             self._connection = None
             if self._backend.in_memory:
-                pass  # The backend keeps its one connection, which is the database.
-            elif is_clean and self._is_kept():
+                pass  # Closing the only connection would delete the database.
+            elif is_reusable and self._should_keep_connection():
                 self._pool.idle.append(connection)
             else:
                 connection.close()
-        for line in self._lines:
-            line.leave(self)
+        for semaphore in self._semaphores:
+            semaphore.release(self)
 
-    def _wait_in(self, line: Line) -> None:
-        line.join(self)
-        if not line.wait(self, self._deadline):
-            raise self._backend.timed_out("other calls in this process")
+    def _acquire(self, semaphore: FifoSemaphore) -> None:
+        semaphore.enqueue(self)
+        if not semaphore.wait(self, self._deadline):
+            raise LockTimeout(
+                f"other calls in this process held {self._backend.name} for "
+                f"{self._backend.pool_timeout:.0f} seconds: they are slow, or are waiting for a "
+                "lock that a paused or slow client holds; try again"
+            )
 
     def _begin(self) -> Transaction:
         if idle := self._pool.take_idle():
@@ -194,45 +206,156 @@ class Loan(Guard[Transaction], Ticket):
             except self._backend.driver_error:
                 if not self._backend.is_broken(idle):
                     raise
-                idle.close()  # The server has restarted since this one was last used.
+                idle.close()  # The server has restarted since this connection was last used.
         return self._begin_on(self._backend.connect())
 
     def _begin_on(self, connection: Connection) -> Transaction:
         self._connection = connection
-        self._pool.require_known(
-            self._backend.begin(
-                connection, write=self._write, lock=self._lock, read_format=self._check_format
-            )
+        stored_format = self._backend.begin(
+            connection, write=self._write, lock=self._lock, read_format=self._check_format
         )
+        self._pool.require_supported(stored_format)
         return Transaction(self._backend, connection)
 
     def _commit(self) -> None:
         assert self._connection is not None
         self._backend.commit(self._connection)
 
-    def _is_kept(self) -> bool:
-        return bool(self._pool.holders)
+    def _should_keep_connection(self) -> bool:
+        return bool(self._pool.handles)
 
 
-class BareLoan(Loan):
-    """A connection with no transaction. It is closed afterwards, so its settings may be changed."""
+class AutocommitConnection(PooledTransaction):
+    """Opens a new connection with no transaction, for statements such as `VACUUM`.
 
-    def _begin_on(self, connection: Connection) -> Transaction:
-        self._connection = connection
-        return Transaction(self._backend, connection)
+    The connection is closed afterwards, so the block may change its settings.
+    """
 
     def _begin(self) -> Transaction:
-        return self._begin_on(self._backend.connect())
+        self._connection = self._backend.connect()
+        return Transaction(self._backend, self._connection)
 
     def _commit(self) -> None:
         pass
 
-    def _is_kept(self) -> bool:
+    def _should_keep_connection(self) -> bool:
         return False
 
 
-# No connection may cross a fork. Two processes would share one PostgreSQL socket. SQLite in the
-# child would count on file locks that only the parent holds, even on a connection opened later.
+@dataclass
+class _CommitGroup:
+    """One SQLite transaction that several writes share."""
+
+    tx: Transaction
+    closes_at: float
+    committer: Waiter = field(default_factory=Waiter)
+    """The leader's second place in the writers' queue, behind the writes that it invited."""
+    ended: threading.Event = field(default_factory=threading.Event)
+    committed: bool = False
+    failure: BaseException | None = None
+
+    def accepts_writes(self) -> bool:
+        # After some errors, such as a full disk, SQLite has rolled back the whole transaction.
+        connection = cast(sqlite3.Connection, self.tx.connection)
+        return not self.failure and connection.in_transaction and monotonic() < self.closes_at
+
+
+class GroupCommitWrite(PooledTransaction):
+    """A SQLite write that can share its commit with the writes of other threads.
+
+    The write that begins the transaction is the group's leader, and commits it. Each follower runs
+    in a savepoint of that transaction, and then waits for the leader's commit.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool, write=True)
+        self._semaphores = [pool.writer_slots]  # A follower needs no connection of its own.
+        self._invited_to: _CommitGroup | None = None
+        self._leading: _CommitGroup | None = None
+        self._following: _CommitGroup | None = None
+
+    def finish(self, error: BaseException | None) -> None:
+        if error and self._following:
+            self._roll_back_savepoint(self._following, error)
+        super().finish(error)
+
+    def release(self) -> None:
+        if self._following:
+            self._roll_back_savepoint(self._following, StorageError("the write was interrupted"))
+        super().release()
+        if self._leading:
+            self._pool.writer_slots.release(self._leading.committer)
+            self._leading.ended.set()
+
+    def _begin(self) -> Transaction:
+        while group := self._invited_to:
+            self._invited_to = None
+            if group.accepts_writes():
+                group.tx.run("SAVEPOINT write")
+                self._following = group
+                return group.tx
+            # The group is closed, so queue again behind its commit.
+            self._pool.writer_slots.release(self)
+            self._acquire(self._pool.writer_slots)
+        self._semaphores.append(self._pool.connection_slots)
+        self._acquire(self._pool.connection_slots)
+        self._tx = super()._begin()
+        self._closes_at = monotonic() + _GROUP_OPEN_SECONDS
+        return self._tx
+
+    def _commit(self) -> None:
+        if group := self._following:
+            self._following = None
+            self._pool.writer_slots.release(self)
+            group.ended.wait()
+            if not group.committed:
+                raise self._group_error(group)
+        elif len(self._pool.writer_slots.queue) > 1 and monotonic() < self._closes_at:
+            self._commit_as_leader(_CommitGroup(self._tx, self._closes_at))
+        else:
+            super()._commit()
+
+    def _commit_as_leader(self, group: _CommitGroup) -> None:
+        """Let the waiting writes run in this transaction, and then commit it."""
+        self._leading = group
+        writer_slots = self._pool.writer_slots
+        writer_slots.enqueue(group.committer)
+        queue = writer_slots.queue.copy()
+        waiting = queue[1 : queue.index(group.committer)]
+        followers = [waiter for waiter in waiting if isinstance(waiter, GroupCommitWrite)]
+        # Any other kind of write would begin its own transaction, and block on this one.
+        if len(followers) == len(waiting):
+            for follower in followers:
+                follower._invited_to = group
+            writer_slots.release(self)
+            writer_slots.wait(group.committer)
+        if group.failure:
+            raise self._group_error(group)
+        try:
+            super()._commit()
+        except sqlite3.Error as error:
+            group.failure = error
+            raise
+        group.committed = True
+
+    def _roll_back_savepoint(self, group: _CommitGroup, error: BaseException) -> None:
+        try:
+            group.tx.run("ROLLBACK TO write")
+        except sqlite3.Error:
+            group.failure = error
+        self._following = None
+
+    def _group_error(self, group: _CommitGroup) -> StorageError:
+        if isinstance(group.failure, sqlite3.Error):
+            return self._backend.translate_error(group.failure)
+        return StorageError(
+            f"a write to {self._backend.name} was rolled back, because another write in the same "
+            "transaction failed; try again"
+        )
+
+
+# No connection may stay open across a fork. Two processes would share one PostgreSQL socket, and
+# SQLite in the child would rely on file locks that only the parent holds, even on a new connection.
 _pools: WeakSet[Pool] = WeakSet()
 _fork_lock = threading.Lock()
 
@@ -243,115 +366,15 @@ def _before_fork() -> None:
         pool._pause()
 
 
-def _after_fork(wake: Callable[[Pool], None]) -> None:
+def _after_fork(unpause: Callable[[Pool], None]) -> None:
     for pool in list(_pools):
-        wake(pool)
-    with suppress(RuntimeError):  # An interrupt came before the lock was taken.
+        unpause(pool)
+    with suppress(RuntimeError):  # An interrupt may have arrived before the lock was acquired.
         _fork_lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(Pool._resume),
-        after_in_child=lambda: _after_fork(Pool._reset),
-    )
-
-
-_OPEN_SECONDS = 0.05  # An older transaction takes in no more writes, so other processes get a turn.
-
-
-@dataclass
-class _Group:
-    tx: Transaction
-    closes_at: float
-    committer: Ticket = field(default_factory=Ticket)
-    ended: threading.Event = field(default_factory=threading.Event)
-    committed: bool = False
-    failure: BaseException | None = None
-
-    def is_open(self) -> bool:
-        # After some errors, such as a full disk, SQLite has undone the whole transaction.
-        connection = cast(sqlite3.Connection, self.tx.connection)
-        return not self.failure and connection.in_transaction and monotonic() < self.closes_at
-
-
-class SharedWrite(Loan):
-    def __init__(self, pool: Pool) -> None:
-        super().__init__(pool, write=True)
-        self._lines = [pool.writers]
-        self._invitation: _Group | None = None
-        self._led: _Group | None = None
-        self._joined: _Group | None = None
-
-    def finish(self, error: BaseException | None) -> None:
-        if error and self._joined:
-            self._undo(self._joined, error)
-        super().finish(error)
-
-    def release(self) -> None:
-        if self._joined:
-            self._undo(self._joined, StorageError("it was interrupted"))
-        super().release()
-        if self._led:
-            self._pool.writers.leave(self._led.committer)
-            self._led.ended.set()
-
-    def _begin(self) -> Transaction:
-        while group := self._invitation:
-            self._invitation = None
-            if group.is_open():
-                group.tx.run("SAVEPOINT write")
-                self._joined = group
-                return group.tx
-            self._pool.writers.leave(self)
-            self._wait_in(self._pool.writers)
-        self._lines.append(self._pool.borrowers)
-        self._wait_in(self._pool.borrowers)
-        self._tx = super()._begin()
-        self._closes_at = monotonic() + _OPEN_SECONDS
-        return self._tx
-
-    def _commit(self) -> None:
-        if group := self._joined:
-            self._joined = None
-            self._pool.writers.leave(self)
-            group.ended.wait()
-            if not group.committed:
-                raise self._lost(group)
-        elif len(self._pool.writers.tickets) > 1 and monotonic() < self._closes_at:
-            self._lead(_Group(self._tx, self._closes_at))
-        else:
-            super()._commit()
-
-    def _lead(self, group: _Group) -> None:
-        self._led, writers = group, self._pool.writers
-        writers.join(group.committer)
-        line = writers.tickets.copy()
-        waiting = line[1 : line.index(group.committer)]
-        guests = [ticket for ticket in waiting if isinstance(ticket, SharedWrite)]
-        if len(guests) == len(waiting):
-            for guest in guests:
-                guest._invitation = group
-            writers.leave(self)
-            writers.wait(group.committer)
-        if group.failure:
-            raise self._lost(group)
-        try:
-            super()._commit()
-        except sqlite3.Error as error:
-            group.failure = error
-            raise
-        group.committed = True
-
-    def _undo(self, group: _Group, error: BaseException) -> None:
-        try:
-            group.tx.run("ROLLBACK TO write")
-        except sqlite3.Error:
-            group.failure = error
-        self._joined = None
-
-    def _lost(self, group: _Group) -> StorageError:
-        if isinstance(group.failure, sqlite3.Error):
-            return self._backend.explain(group.failure)
-        return StorageError(f"a write to {self._backend.name} was undone with another; try again")
+on_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(Pool._resume),
+    after_in_child=lambda: _after_fork(Pool._reset),
+)

@@ -140,7 +140,7 @@ class Postgres(Backend):
     dialect = "postgres"
     driver_error = psycopg.Error
     max_writers = 7  # The other connections serve reads while writers wait.
-    patience = _LOCK_SECONDS
+    pool_timeout = _LOCK_SECONDS
 
     def __init__(self, url: str) -> None:
         self.name = redact(url)
@@ -251,7 +251,7 @@ class Postgres(Backend):
             connection.execute(_TYPE.sub(lambda found: _TYPES[found[0]], script))
         connection.execute("INSERT INTO format VALUES (?)", [version])
 
-    def explain(self, error: Exception) -> StorageError:
+    def translate_error(self, error: Exception) -> StorageError:
         # The primary message alone: its details can quote the row that was being written.
         message = isinstance(error, psycopg.Error) and error.diag.message_primary
         reason = redact_message(" ".join((message or str(error)).split()), self._url)

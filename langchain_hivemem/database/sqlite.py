@@ -38,7 +38,7 @@ class SQLite(Backend):
     dialect = "sqlite"
     driver_error = sqlite3.Error
     max_writers = 1
-    patience = 2 * _BUSY_SECONDS
+    pool_timeout = 2 * _BUSY_SECONDS
 
     def __init__(self, folder: Path | None) -> None:
         self._memory: sqlite3.Connection | None = None
@@ -158,7 +158,7 @@ class SQLite(Backend):
         connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         connection.execute(f"PRAGMA user_version = {version}")
 
-    def explain(self, error: Exception) -> StorageError:
+    def translate_error(self, error: Exception) -> StorageError:
         advice = _ADVICE.get(_code(error))
         kind = LockTimeout if _code(error) == sqlite3.SQLITE_BUSY else StorageError
         return kind(f"cannot use {self.name}: {error}" + (f"; {advice}" if advice else ""))

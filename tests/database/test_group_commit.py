@@ -19,7 +19,7 @@ UNDO_ALL = "INSERT OR ROLLBACK INTO counter (rowid) VALUES (1)"  # As a full dis
 
 @pytest.fixture
 def database(folder, monkeypatch):
-    monkeypatch.setattr(pool, "_OPEN_SECONDS", 60)
+    monkeypatch.setattr(pool, "_GROUP_OPEN_SECONDS", 60)
     return with_counter(folder)
 
 
@@ -46,7 +46,7 @@ def wait_until(condition):
 
 def in_line(database, *ends, then_main=None):
     """Queue a write of 1, 2, ... for each of `ends`, which runs last in it. Return their errors."""
-    line, go = database._pool.writers.tickets, threading.Event()
+    line, go = database._pool.writer_slots.queue, threading.Event()
     everyone = len(ends) + bool(then_main)
 
     def write(number, end):

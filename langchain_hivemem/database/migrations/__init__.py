@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from langchain_hivemem.core.scope import user_digest
 from langchain_hivemem.database.backend import LockTimeout, Transaction
-from langchain_hivemem.database.pool import Loan, Pool
+from langchain_hivemem.database.pool import Pool, PooledTransaction
 
 FORMAT = 2
 
@@ -32,12 +32,12 @@ def migrate(pool: Pool) -> None:
 
 def _upgrade(pool: Pool) -> None:
     backend = pool.backend
-    with Loan(pool, write=False, check_format=False) as tx:
-        if pool.require_known(backend.stored_format(tx.connection)) == FORMAT:
+    with PooledTransaction(pool, write=False, check_format=False) as tx:
+        if pool.require_supported(backend.stored_format(tx.connection)) == FORMAT:
             return
-    with Loan(pool, write=True, lock="migrations", check_format=False) as tx:
+    with PooledTransaction(pool, write=True, lock="migrations", check_format=False) as tx:
         # Read again under the lock: another process may have been quicker.
-        stored = pool.require_known(backend.stored_format(tx.connection))
+        stored = pool.require_supported(backend.stored_format(tx.connection))
         for version in range(stored + 1, FORMAT + 1):
             backend.apply(tx.connection, _scripts(version, tx.dialect), version)
             if version == 2 and tx.dialect == "sqlite":
