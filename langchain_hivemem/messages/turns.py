@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, Literal
 
 from langchain_core.messages import (
     AIMessage,
@@ -42,6 +42,24 @@ def starts_turn(message: BaseMessage) -> bool:
     if isinstance(message, HumanMessage):
         return not carries_tool_images(message) and not answered_calls(message)
     return isinstance(message, ChatMessage) and message.role in ("user", "human")
+
+
+def speaker_role(message: BaseMessage) -> Literal["user", "assistant"] | None:
+    """Return whether the user or the model said a message, or None if neither did.
+
+    The result is None for system messages, tool results (including human messages that carry
+    them), copies replayed from another thread, and messages that middleware wrote, such as
+    summaries. A `ChatMessage` with a custom role counts as the assistant's. The message's text is
+    not checked, and may be empty.
+    """
+    # Middleware marks the messages that it writes with `lc_source`.
+    if "lc_source" in message.additional_kwargs or is_replayed(message):
+        return None
+    if starts_turn(message):
+        return "user"
+    if isinstance(message, ChatMessage):
+        return None if is_system(message) or message.role in ("tool", "function") else "assistant"
+    return "assistant" if isinstance(message, AIMessage) else None
 
 
 def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
