@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.measure import new_folder, report, seconds
 from langchain_hivemem import TaskMemory
-from langchain_hivemem.tables import process
+from langchain_hivemem.tables import client
 
 QUERY = "SELECT region, sum(amount) AS total FROM {} GROUP BY region ORDER BY region"
 FIELDS = ("id", "day", "region", "product", "units", "amount", "customer")
@@ -115,13 +115,13 @@ def measure(file, rounds):
             memory.sql(handles[-1], query)
 
         handle = memory.put(file)
-        process.end_idle()
+        client.end_idle()
         growth = peak_growth(lambda: memory.sql(handle, query))
         ours = [(row["region"], round(row["total"])) for row in memory.sql(handle, query)]
         assert ours == [(region, round(total)) for region, total in peer()]
         for _ in range(rounds):
             times["duckdb"].append(seconds(peer))
-            process.end_idle()
+            client.end_idle()
             times["first"].append(seconds(first))
             times["later"] += [seconds(lambda: memory.sql(handle, query)) for _ in range(3)]
             command = [sys.executable, "-c", IN_A_NEW_PROCESS, folder, handle, query]

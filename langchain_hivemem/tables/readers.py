@@ -1,9 +1,26 @@
-"""Choosing the reader for some content, inside the confined process."""
+"""Choosing the reader for some content, inside the confined process.
+
+The table in CSV, TSV or Markdown text, without what people put around and between its rows.
+
+Python finds the layout in the first and the last lines, and DuckDB reads the rows between them.
+DuckDB's own sniffer is not used, because it misreads in silence: it takes `Title,,` for the
+header, a header of years for data, and a ragged row for a new layout.
+
+Pointing out what would make a sum over a typed table wrong, such as a total among its rows.
+
+Nothing is changed here, because each of these may be real data.
+"""
 
 import csv
 import io
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
+from mmap import mmap
+from pathlib import Path
+from typing import Any
 
 import duckdb
 
@@ -12,14 +29,38 @@ from langchain_hivemem.documents.html import read_html
 from langchain_hivemem.documents.pdf import read_pdf
 from langchain_hivemem.documents.workbooks import read_workbook
 from langchain_hivemem.tables import formats
-from langchain_hivemem.tables.delimited import read_delimited
-from langchain_hivemem.tables.dialects import SAMPLE_CHARACTERS, Dialect
-from langchain_hivemem.tables.errors import TableError, excerpt, refusal
-from langchain_hivemem.tables.names import check_width, distinct_names, sql_name
-from langchain_hivemem.tables.outline import Column, Outline, Parsed, Table
+from langchain_hivemem.tables.cells import PADDING
+from langchain_hivemem.tables.inference import RawColumn, Survey, write_table
+from langchain_hivemem.tables.layout import (
+    MAY_BE_TOTAL,
+    MAYBE_TOTAL,
+    RULE,
+    SAMPLE_CHARACTERS,
+    TOTAL,
+    Dialect,
+    Footer,
+    Header,
+    dialect_of,
+    find_footer,
+    find_header,
+    lines_of,
+)
 from langchain_hivemem.tables.records import read_records
-from langchain_hivemem.tables.suspects import with_suspects
-from langchain_hivemem.tables.workspace import Workspace, cut, mapped, path_sql
+from langchain_hivemem.tables.schema import (
+    Column,
+    Outline,
+    Parsed,
+    Table,
+    TableError,
+    check_width,
+    distinct_names,
+    excerpt,
+    literal,
+    quoted,
+    refusal,
+    sql_name,
+)
+from langchain_hivemem.tables.workspace import PIECE, Workspace, cut, mapped, path_sql
 
 _MAX_TABLES = 200
 _MAX_PARQUET_CELLS = 500_000_000
@@ -125,3 +166,223 @@ def _read_parquet(workspace: Workspace) -> Table:
     names = distinct_names([name for name, *_ in described])
     types = (Column(kind) for _, kind, *_ in described)
     return Table(dict(zip(names, types, strict=True)), row_count)
+
+
+_TAIL_BYTES = 50_000
+_SAMPLE_CELLS = 20_000
+_LINE_BYTES = 500_000
+_PADDING = f"[{PADDING}]"
+
+
+def read_delimited(workspace: Workspace, dialect: Dialect | None = None) -> Table:
+    with mapped(workspace.source) as data:
+        lines = _first_lines(data)
+        dialect = dialect or dialect_of(lines)
+        header = find_header(dialect, lines)
+        start = _size(lines[: header.last_line])
+        newline = b"\r" if lines[0].endswith("\r") else b"\n"
+        footer, end = _footer(data, start, dialect, header, newline)
+        has_quotes = dialect.quoted and data.find(b'"', start) >= 0
+        # DuckDB takes a quote after more than one space for a part of the cell.
+        is_regular = not (dialect.is_markdown or (has_quotes and data.find(b'  "', start) >= 0))
+    cut(workspace.source, start, end)
+    table = None
+    if is_regular and dialect.separator.isascii():
+        # The rewrite mends the fault, or names it.
+        with suppress(duckdb.InvalidInputException, duckdb.NotImplementedException):
+            rows = _rows(workspace.source, replace(dialect, quoted=has_quotes), header)
+            table = _typed(workspace, rows, header, dialect)
+    if table is None:
+        longest = _rewrite(workspace, dialect, header)
+        rows = _rows(workspace.rewritten, Dialect(","), header, longest)
+        table = _typed(workspace, rows, header, dialect)
+    doubts = [*header.doubts, *filter(None, [footer.doubt, footer.note])]
+    return replace(table, row_doubts=doubts, layout=header.title)
+
+
+def _first_lines(data: mmap | bytes) -> list[str]:
+    size = SAMPLE_CHARACTERS
+    while len(lines := _lines(data[:size])) < 10 and size < len(data):
+        size *= 4
+    return lines if size >= len(data) else lines[:-1]
+
+
+def _lines(data: bytes) -> list[str]:
+    return lines_of(data.decode(errors="surrogateescape"))
+
+
+def _size(lines: list[str]) -> int:
+    return len("".join(lines).encode(errors="surrogateescape"))
+
+
+def _footer(
+    data: mmap | bytes, start: int, dialect: Dialect, header: Header, newline: bytes
+) -> tuple[Footer, int]:
+    """Return the footer, and the offset at which the rows end."""
+    offset = max(start, len(data) - _TAIL_BYTES)
+    lines = _lines(data[offset:])
+    if offset > start:
+        # Start at a line that is outside quotes: one with an even number of them after it.
+        quotes = sum(line.count('"') for line in lines) if dialect.quoted else 0
+        while lines:
+            quotes -= (dropped := lines.pop(0)).count('"') * dialect.quoted
+            offset += _size([dropped])
+            if quotes % 2 == 0:
+                break
+    pieces = (data[at : min(at + PIECE, offset)] for at in range(0, offset, PIECE))
+    first = 1 + sum(piece.count(newline) for piece in pieces)
+    for one in (dialect, replace(dialect, quoted=False)):
+        with suppress(TableError):  # Reading the rows names the fault, if it is one.
+            footer = find_footer(one.rows(lines, first), header)
+            return footer, offset + _size(lines[: footer.line - first] if footer.line else lines)
+    return Footer(), len(data)
+
+
+def _rows(file: Path, dialect: Dialect, header: Header, longest: int | None = None) -> str:
+    """Return the SQL of the rows' cells, without empty rows, rules and repeats of the header.
+
+    `longest` is known of a rewritten file, whose lines end in LF. DuckDB finds how another's end:
+    told that it is CRLF, it loses rows. It can fill out short rows only where nothing is quoted.
+    """
+    cells = [f"c{position}" for position in range(len(header.names))]
+    quote, line_bytes = literal('"' * dialect.quoted), max(longest or 0, _LINE_BYTES)
+    line_end = "" if longest is None else r", new_line = '\n'"
+    scan = f"""read_csv(
+        {path_sql(file)}, columns = {dict.fromkeys(cells, "VARCHAR")}, auto_detect = false,
+        header = false, delim = {literal(dialect.separator)}, quote = {quote}, escape = {quote},
+        null_padding = {not dialect.quoted}, compression = 'none',
+        max_line_size = {line_bytes}, buffer_size = {4 * line_bytes}{line_end}
+    )"""
+    repeat = re.sub(_PADDING, "", "".join(header.names)) if len(cells) > 1 else ""
+    squeezed = f"regexp_replace(concat({', '.join(cells)}), {literal(_PADDING)}, '', 'g')"
+    is_blank = f"({squeezed} = {literal(repeat)} OR regexp_full_match({squeezed}, '|{RULE}'))"
+    # The first cell shows most rows to be data at no cost.
+    starts = "|".join(
+        [f"{_PADDING}*$", "[ :+]*[-=_]{3}", *filter(None, [_escaped(header.names[0][:20])])]
+    )
+    is_suspect = f"c0 IS NULL OR regexp_matches(c0, {literal(f'^{_PADDING}*(?:{starts})')})"
+    return f"(FROM {scan} WHERE CASE WHEN {is_suspect} THEN NOT {is_blank} ELSE true END)"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[!-/:-@\[-^`{-~]", r"\\\g<0>", text)
+
+
+def _typed(workspace: Workspace, rows: str, header: Header, dialect: Dialect) -> Table:
+    limit = max(20, _SAMPLE_CELLS // len(header.names))
+    sample = workspace.connection.execute(f"FROM {rows} LIMIT {limit}").fetchall()
+    columns: list[RawColumn] = []
+    for name, cells in zip_longest(header.names, zip(*sample, strict=True), fillvalue=()):
+        columns.append(RawColumn(str(name), f"c{len(columns)}", survey := Survey()))
+        survey.see(cells)
+    return write_table(workspace, rows, columns, dialect.separator, surveyed=len(sample) < limit)
+
+
+def _rewrite(workspace: Workspace, dialect: Dialect, header: Header) -> int:
+    """Write the rows as regular CSV. Return a bound on the bytes of the longest."""
+    width, longest = len(header.names), 0
+    with (
+        workspace.source.open(encoding="utf-8", errors="replace", newline="") as source,
+        workspace.rewritten.open("w", encoding="utf-8", newline="") as target,
+    ):
+        writer = csv.writer(target, quoting=csv.QUOTE_ALL, lineterminator="\n")
+        try:
+            for line, _, cells, _ in dialect.rows(source, header.last_line + 1):
+                if len(cells) > width:
+                    raise TableError(
+                        f"line {line:,} has {len(cells)} cells but the header has {width}; name "
+                        "every column, and put quotes around a value that holds the separator"
+                    )
+                longest = max(longest, writer.writerow(cells + [""] * (width - len(cells))))
+        except TableError:
+            if dialect.separator != "\t" or not dialect.quoted:
+                raise
+        else:
+            return 4 * longest
+    return _rewrite(workspace, replace(dialect, quoted=False), header)
+
+
+_NUMERIC = ("BIGINT", "DECIMAL(38,4)", "DOUBLE")
+_LABEL_COLUMNS = 8
+_NUMBER_COLUMNS = 50
+_NO_VALUE = (-999, -999.9, -999.99, -9999, -9999.9, -99999, -999999, -666666666, -999999999)
+_ROUNDING = 0.0005  # Published parts are rounded, and do not quite add up to their total.
+
+
+def with_suspects(workspace: Workspace, table: Table) -> Table:
+    """Return the table that was made last, with the doubts that only all its rows can raise."""
+    numbers = [name for name, one in table.columns.items() if one.type in _NUMERIC]
+    texts = [name for name, one in table.columns.items() if one.type == "VARCHAR"]
+    has_figures = numbers or any(table.columns[name].doubt for name in texts)
+    if table.row_count < 2 or not has_figures:
+        return table
+    rows = f"read_parquet({path_sql(workspace.typed)})"
+    summaries = _summaries(workspace, rows, numbers[:_NUMBER_COLUMNS])
+    columns = dict(table.columns)
+    for name, summary in summaries.items():
+        if summary["least"] in _NO_VALUE and not columns[name].doubt:
+            doubt = f"holds {summary['least']:.10g}, which may stand for a missing value"
+            columns[name] = replace(columns[name], doubt=doubt)
+    first = next(iter(columns))
+    if first in texts and not columns[first].doubt and _heads_groups(workspace, rows, first):
+        doubt = "is empty in rows that may belong to the label above them"
+        columns[first] = replace(columns[first], doubt=doubt)
+    doubts = list(table.row_doubts)
+    if not any(MAY_BE_TOTAL in doubt for doubt in doubts):
+        found = _labelled_total(workspace, rows, texts[:_LABEL_COLUMNS]) or _total_at_an_end(
+            workspace, rows, table.row_count, summaries
+        )
+        doubts += [f"{found} {MAY_BE_TOTAL}"] if found else []
+    return replace(table, columns=columns, row_doubts=doubts)
+
+
+def _summaries(workspace: Workspace, rows: str, names: list[str]) -> dict[str, dict[str, Any]]:
+    if not names:
+        return {}
+    structs = (
+        f"{{least: min({one})::DOUBLE, total: sum({one})::DOUBLE, parts: count_if({one} <> 0)}}"
+        for one in map(quoted, names)
+    )
+    [found] = workspace.connection.execute(f"SELECT {', '.join(structs)} FROM {rows}").fetchall()
+    return dict(zip(names, found, strict=True))
+
+
+def _heads_groups(workspace: Workspace, rows: str, name: str) -> bool:
+    """Say whether a column names each group only in its first row, as a pivot table does."""
+    top = workspace.connection.execute(f"SELECT {quoted(name)} FROM {rows} LIMIT 1000").fetchall()
+    labels = [label for (label,) in top if label]
+    return bool(top[0][0]) and 1 < len(set(labels)) == len(labels) <= len(top) * 2 / 3
+
+
+def _labelled_total(workspace: Workspace, rows: str, names: list[str]) -> str | None:
+    for position, name in enumerate(names):
+        # Further right are descriptions, in which "Total cost" or "All day" is no total.
+        pattern = literal(MAYBE_TOTAL if position < 2 else TOTAL)
+        # A total in a later column is that of a group, and so recurs from the first rows on.
+        cells = f"SELECT {quoted(name)} AS cell FROM {rows}" + " LIMIT 100000" * (position > 0)
+        query = f"FROM ({cells}) WHERE regexp_full_match(cell, {pattern}) LIMIT 1"
+        found = workspace.connection.execute(query).fetchall()
+        if found:
+            return f"A line whose {sql_name(name)} is {excerpt(found[0][0])}"
+    return None
+
+
+def _total_at_an_end(
+    workspace: Workspace, rows: str, count: int, summaries: dict[str, dict[str, Any]]
+) -> str | None:
+    """Find a first or last row that equals the sum of the others, whatever its label is."""
+    names = [name for name, summary in summaries.items() if (summary["parts"] or 0) > 3]
+    values = ", ".join(f"{quoted(name)}::DOUBLE" for name in names)
+    for end, offset in (("first", 0), ("last", count - 1)) if names else ():
+        query = f"SELECT {values} FROM {rows} LIMIT 1 OFFSET {offset}"
+        [row] = workspace.connection.execute(query).fetchall()
+        adding_up = [
+            name
+            for name, value in zip(names, row, strict=True)
+            if value and abs(value) >= 20  # Smaller numbers often add up by chance.
+            if abs(summaries[name]["total"] / value - 2) <= _ROUNDING
+        ]
+        # Ids, years and rates do not add up.
+        if len(adding_up) * 3 >= len(names):
+            return f"The {end} line, whose {sql_name(adding_up[0])} is the sum of the others,"
+    return None

@@ -11,13 +11,24 @@ from typing import Any
 
 import duckdb
 
-from langchain_hivemem.tables.conversion import RawColumn, write_table
-from langchain_hivemem.tables.errors import TableError, excerpt
 from langchain_hivemem.tables.formats import has_json_lines
-from langchain_hivemem.tables.headers import figures
-from langchain_hivemem.tables.names import MAX_COLUMNS, check_width, distinct_names
-from langchain_hivemem.tables.nesting import NestedSurvey, Number, members, see_objects
-from langchain_hivemem.tables.outline import Table
+from langchain_hivemem.tables.inference import (
+    NestedSurvey,
+    Number,
+    RawColumn,
+    members,
+    see_objects,
+    write_table,
+)
+from langchain_hivemem.tables.layout import figures
+from langchain_hivemem.tables.schema import (
+    MAX_COLUMNS,
+    Table,
+    TableError,
+    check_width,
+    distinct_names,
+    excerpt,
+)
 from langchain_hivemem.tables.workspace import PIECE, Workspace, mapped, path_sql
 from langchain_hivemem.utils.text import printable
 

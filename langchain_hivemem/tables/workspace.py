@@ -10,7 +10,7 @@ from typing import Any
 
 import duckdb
 
-from langchain_hivemem.tables.names import literal
+from langchain_hivemem.tables.schema import literal
 
 PIECE = 1 << 20
 _SETTINGS: dict[str, Any] = {

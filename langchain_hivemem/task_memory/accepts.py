@@ -13,9 +13,9 @@ from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_function
 
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.client import answer_query
 from langchain_hivemem.tables.formats import unwrapped
-from langchain_hivemem.tables.query import answer_query
+from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory import exports
 from langchain_hivemem.task_memory.archive import Archive, parse_handle
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, UnknownHandle

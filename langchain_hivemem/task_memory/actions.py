@@ -25,8 +25,8 @@ from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.messages.llm import PART_CHARACTERS, ChatModel, ask, parts
 from langchain_hivemem.messages.tokens import MAX_CHARACTERS_PER_TOKEN, fits, head
 from langchain_hivemem.search.passages import Finder, Found
+from langchain_hivemem.tables.client import answer_query
 from langchain_hivemem.tables.formats import CSV, JSON
-from langchain_hivemem.tables.query import answer_query
 from langchain_hivemem.task_memory import exports
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import ArtifactRow

@@ -21,8 +21,16 @@ from pydantic_core import to_jsonable_python
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.tables import formats
-from langchain_hivemem.tables.formats import CSV, JSON, PARQUET, PDF, WORKBOOKS
-from langchain_hivemem.tables.frames import frame_as_csv, frame_as_parquet, is_frame
+from langchain_hivemem.tables.formats import (
+    CSV,
+    JSON,
+    PARQUET,
+    PDF,
+    WORKBOOKS,
+    frame_as_csv,
+    frame_as_parquet,
+    is_frame,
+)
 from langchain_hivemem.utils.text import decode, to_stored
 
 Typed = Callable[[], tuple[str | bytes, str]]

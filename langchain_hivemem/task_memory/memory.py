@@ -21,7 +21,7 @@ from langchain_hivemem.core.scope import user_filter
 from langchain_hivemem.database import Closeable, Database, Location, erasures
 from langchain_hivemem.messages.llm import chat_model
 from langchain_hivemem.search.passages import Finder
-from langchain_hivemem.tables.query import TableSource, answer_query
+from langchain_hivemem.tables.client import TableSource, answer_query
 from langchain_hivemem.task_memory import content, options, queries
 from langchain_hivemem.task_memory.actions import Actions, Passage, passages_of
 from langchain_hivemem.task_memory.archive import Archive

@@ -21,10 +21,17 @@ from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.messages.tokens import count_tokens, fits, head
 from langchain_hivemem.messages.turns import HANDLE
-from langchain_hivemem.tables.errors import TableError
-from langchain_hivemem.tables.formats import CSV, JSON, JSON_LINES, PARQUET, PDF, TSV, WORKBOOKS
-from langchain_hivemem.tables.frames import is_frame
-from langchain_hivemem.tables.outline import Outline, Table
+from langchain_hivemem.tables.formats import (
+    CSV,
+    JSON,
+    JSON_LINES,
+    PARQUET,
+    PDF,
+    TSV,
+    WORKBOOKS,
+    is_frame,
+)
+from langchain_hivemem.tables.schema import Outline, Table, TableError
 from langchain_hivemem.task_memory import content
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import ArtifactRow

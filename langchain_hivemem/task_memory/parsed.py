@@ -15,11 +15,9 @@ from itertools import chain
 
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError, StorageError
-from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.client import TableSource, parse
 from langchain_hivemem.tables.formats import PARQUET, kind_of_file
-from langchain_hivemem.tables.outline import Outline, Parsed
-from langchain_hivemem.tables.parsing import parse
-from langchain_hivemem.tables.query import TableSource
+from langchain_hivemem.tables.schema import Outline, Parsed, TableError
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
 from langchain_hivemem.task_memory.content import FILES, PAGES, Typed, is_media

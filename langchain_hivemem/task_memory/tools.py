@@ -12,7 +12,7 @@ from langchain_hivemem.compat.runs import quiet_config, quiet_context
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.tokens import fits
-from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory.actions import TOOLS, Actions, Product
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
 from langchain_hivemem.task_memory.calls import Policy

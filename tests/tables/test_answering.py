@@ -9,10 +9,10 @@ import duckdb
 import psutil
 import pytest
 
-from langchain_hivemem.tables import parsing, process
-from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables import client
+from langchain_hivemem.tables.client import TableSource, answer_query
 from langchain_hivemem.tables.formats import kind_of_file
-from langchain_hivemem.tables.query import TableSource, answer_query
+from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.tables.workspace import confine, connect, temporary_file
 from tests.tables.files import xlsx
 from tests.tables.reading import parse
@@ -107,7 +107,7 @@ def test_a_number_too_long_for_parquet_keeps_every_digit():
 
 
 def test_a_confined_connection_opens_no_other_temporary_file(tmp_path):
-    folder = None if process.HAS_MEMORY_FILES else tmp_path
+    folder = None if client.HAS_MEMORY_FILES else tmp_path
     with temporary_file(folder) as own, temporary_file(folder) as other, connect() as connection:
         confine(connection, [own], 100)
         connection.execute(f"FROM read_text('{own}')")
@@ -115,13 +115,13 @@ def test_a_confined_connection_opens_no_other_temporary_file(tmp_path):
             connection.execute(f"FROM read_text('{other}')")
 
 
-@pytest.mark.parametrize("in_memory", {process.HAS_MEMORY_FILES, False})
+@pytest.mark.parametrize("in_memory", {client.HAS_MEMORY_FILES, False})
 def test_the_waiting_process_keeps_no_table_and_no_file(monkeypatch, tmp_path, in_memory):
-    monkeypatch.setattr(process, "HAS_MEMORY_FILES", in_memory)
+    monkeypatch.setattr(client, "HAS_MEMORY_FILES", in_memory)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    process.end_idle()
+    client.end_idle()
 
-    assert parsing.parse(SALES, "text/csv").outline.tables[0].row_count == 2
+    assert client.parse(SALES, "text/csv").outline.tables[0].row_count == 2
     assert rows(f"SELECT sum(n) FROM '{OTHER}'", "", other=SALES) == [(3,)]
 
     assert rows("SHOW TABLES", SALES) == [("data",)]
@@ -134,9 +134,9 @@ def test_the_waiting_process_keeps_no_table_and_no_file(monkeypatch, tmp_path, i
 
 def test_reading_is_stopped_at_its_limit_and_the_next_request_is_answered(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(parsing, "LIMITS", process.JobLimits(60, 20, "stopped {}"))
+        patch.setattr(client, "PARSE_LIMITS", client.JobLimits(60, 20, "stopped {}"))
         with pytest.raises(TableError, match="20 MB of memory"):
-            parsing.parse(SALES + "c,3\n" * 500_000, "text/csv")
+            client.parse(SALES + "c,3\n" * 500_000, "text/csv")
 
     assert rows("SELECT sum(n) FROM data", SALES) == [(3,)]
 

@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime
 import pytest
 
 from langchain_hivemem import HiveMemError
-from langchain_hivemem.tables import query
+from langchain_hivemem.tables import client
 from tests.support.processes import run_python
 from tests.task_memory.samples import MARKER, handle_in, use
 
@@ -97,7 +97,7 @@ def test_a_query_reaches_no_file_and_changes_nothing(memory, tmp_path, statement
 def test_a_query_past_a_limit_is_stopped_with_a_short_error(
     memory, monkeypatch, limits, statement, cause
 ):
-    monkeypatch.setattr(query, "LIMITS", query.Limits(**limits))
+    monkeypatch.setattr(client, "QUERY_LIMITS", client.QueryLimits(**limits))
 
     message = use(memory, "memory_sql", handle=memory.put(SMALL), query=statement)
 
@@ -144,7 +144,7 @@ def test_a_script_with_no_main_guard_runs_once_beside_a_file_named_like_a_librar
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "duckdb.py").write_text("raise SystemExit('the wrong duckdb')")
     (tmp_path / "script.py").write_text(
-        "from langchain_hivemem.tables.query import TableSource, answer_query\n"
+        "from langchain_hivemem.tables.client import TableSource, answer_query\n"
         f"source = TableSource(None, None, lambda: {SMALL!r})\n"
         "print(answer_query('SELECT count(*) FROM lines', source, None).rows)\n"
     )

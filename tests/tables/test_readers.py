@@ -10,17 +10,18 @@ import pytest
 
 from langchain_hivemem.documents import workbooks
 from langchain_hivemem.tables import readers
-from langchain_hivemem.tables.errors import TableError
 from langchain_hivemem.tables.formats import (
     HTML,
     PARQUET,
     PDF,
     WORKBOOKS,
+    frame_as_csv,
+    frame_as_parquet,
+    is_frame,
     kind_of_file,
     kind_of_text,
 )
-from langchain_hivemem.tables.frames import frame_as_csv, frame_as_parquet, is_frame
-from langchain_hivemem.tables.outline import Outline
+from langchain_hivemem.tables.schema import Outline, TableError
 from tests.tables.files import ods, pdf, xls, xlsx
 from tests.tables.reading import parse, read
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from langchain_hivemem.tables.readings import COMMA, DATES, POINT
+from langchain_hivemem.tables.cells import COMMA, DATES, POINT
 from tests.tables.reading import connection
 
 

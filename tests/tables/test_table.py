@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from langchain_hivemem.tables import delimited
-from langchain_hivemem.tables.errors import TableError
+from langchain_hivemem.tables import readers
 from langchain_hivemem.tables.formats import kind_of_text
-from langchain_hivemem.tables.names import sql_name
+from langchain_hivemem.tables.schema import TableError, sql_name
 from tests.tables.reading import connection, read, read_table
 
 CLEAN = "name,amount,day\nJosé Roy,1234.5,2024-03-04\nBob,-20.25,2024-03-15\nEve,7,2024-12-01\n"
@@ -392,8 +391,8 @@ def test_a_column_is_listed_as_it_must_be_typed():
     ],
 )
 def test_one_cell_far_from_both_ends_decides_the_type(monkeypatch, usual, late, kind, value):
-    monkeypatch.setattr(delimited, "_SAMPLE_CELLS", 50)
-    monkeypatch.setattr(delimited, "_TAIL_BYTES", 50)
+    monkeypatch.setattr(readers, "_SAMPLE_CELLS", 50)
+    monkeypatch.setattr(readers, "_TAIL_BYTES", 50)
 
     found, values, _ = column(*[usual] * 300, late, *[usual] * 300)
 

@@ -5,7 +5,7 @@ import pytest
 
 from langchain_hivemem import TaskMemory
 from langchain_hivemem.database import Database
-from langchain_hivemem.tables import outline
+from langchain_hivemem.tables import schema
 from langchain_hivemem.task_memory import parsed, queries
 from langchain_hivemem.task_memory.content import Content
 from langchain_hivemem.task_memory.memory import archive_of
@@ -78,7 +78,7 @@ def test_of_two_parses_at_once_one_is_kept(stored, location, parses, monkeypatch
 
 def test_newer_readers_replace_a_kept_table_and_keep_a_frames_types(stored, location, monkeypatch):
     handle = stored.put(pandas.DataFrame({"n": ["10", "9"]}))
-    monkeypatch.setattr(outline, "_VERSION", -1)
+    monkeypatch.setattr(schema, "_VERSION", -1)
 
     for _ in range(2):
         assert stored.sql(handle, "SELECT max(n) AS n FROM data") == [{"n": "9"}]

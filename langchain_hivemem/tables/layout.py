@@ -1,14 +1,156 @@
-"""Finding a table's header among its first rows."""
+"""Splitting lines of CSV, TSV or Markdown into rows of cells, whichever separator they have.
 
+Finding a table's header among its first rows.
+
+Finding the totals and remarks that follow a table's last row.
+"""
+
+import csv
+import io
 import re
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise, takewhile, zip_longest
+from itertools import islice, pairwise, takewhile, zip_longest
+from typing import NamedTuple
 
-from langchain_hivemem.tables.dialects import Dialect
-from langchain_hivemem.tables.errors import TableError, excerpt
-from langchain_hivemem.tables.names import MAX_COLUMNS, check_width
-from langchain_hivemem.tables.readings import MISSING, UNIT
+from langchain_hivemem.tables.cells import MISSING, PADDING, UNIT
+from langchain_hivemem.tables.schema import MAX_COLUMNS, TableError, check_width, excerpt
+
+SAMPLE_CHARACTERS = 200_000
+_SAMPLE_ROWS = 200
+# In order of preference: a comma is the one most often found inside a value.
+_SEPARATORS = "\t;|,"
+_EXCEL_HINT = re.compile(r'\s*"?sep=([^\r\n"])"?[\r\n]', re.IGNORECASE)
+_ONE_NUMBER = re.compile(r"-?[\d.]+(?:,\d+)?|")
+# Not a column called #, a rank or a colour.
+_COMMENT = re.compile(r'"?#(?![,;|\t\d]|[0-9a-fA-F]{6}\b)')
+_MARKDOWN_RULE = re.compile(r"(?=.*\|)\s*+\|?(?:\s*+:?-++:?\s*+(?:\||$))++\s*+")
+_BAR = re.compile(r"(?<!\\)\|")
+
+
+class Row(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+    """Up to the last one that is filled."""
+    width: int
+    """The number of cells, the empty ones at the end included."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool = True
+    is_markdown: bool = False
+    skipped: int = 0
+    """The lines at the top that are not split: Excel's `sep=`, or comments."""
+
+    def rows(self, lines: Iterable[str], line: int = 1) -> Iterator[Row]:
+        """Split lines, the first of which has the number `line`."""
+        before = line - 1
+        try:
+            for count, written in self._split(lines):
+                cells = [cell.strip(PADDING) for cell in written]
+                while cells and not cells[-1]:
+                    cells.pop()
+                yield Row(line, before + count, cells, len(written))
+                line = before + count + 1
+        except csv.Error as error:
+            raise TableError(
+                f"the row on line {line:,} has a quote that is not closed where its cell ends "
+                f'({error}); write a quote inside a quoted cell as ""'
+            ) from None
+
+    def sample(self, lines: list[str]) -> list[Row]:
+        """Return the first rows, as far as they can be read."""
+        rows: list[Row] = []
+        with suppress(TableError):
+            rows.extend(islice(self.rows(lines[self.skipped :], self.skipped + 1), _SAMPLE_ROWS))
+        return rows
+
+    def check(self, lines: list[str]) -> None:
+        deque(self.rows(lines[self.skipped :], self.skipped + 1), maxlen=0)
+
+    def _split(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+        """Give each row's cells, after the number of lines that have been read."""
+        if self.is_markdown:
+            return enumerate(map(_markdown_cells, lines), 1)
+        reader = csv.reader(
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,  # Otherwise a quote that is never closed swallows the rows after it.
+        )
+        return ((reader.line_num, cells) for cells in reader)
+
+
+def lines_of(text: str) -> list[str]:
+    return io.StringIO(text, newline="").readlines()
+
+
+def dialect_of(lines: list[str]) -> Dialect:
+    """Return the dialect of a text, given its first lines."""
+    if hint := _EXCEL_HINT.match("".join(lines[:5])):
+        return Dialect(hint[1], skipped=len(lines_of(hint[0])))
+    # The last comment is kept, since it may be the header.
+    above = (at for at, line in enumerate(lines) if line.strip() and not _COMMENT.match(line))
+    comments = [at for at in range(next(above, 0)) if lines[at].strip()]
+    skipped = comments[-1] if comments else 0
+    top = [line.strip() for line in lines[skipped : skipped + _SAMPLE_ROWS] if line.strip()]
+    for names, rule in pairwise(top[:30]):
+        if "|" in names and _MARKDOWN_RULE.fullmatch(rule):
+            return Dialect("|", is_markdown=True, skipped=skipped)
+    # One column, with commas in its numbers, and perhaps with a title.
+    titled = len(top) > 3 and not _ONE_NUMBER.fullmatch(top[1])
+    name, *rest = top[titled:] or [""]
+    if set(name).isdisjoint(_SEPARATORS) and all(map(_ONE_NUMBER.fullmatch, rest)):
+        return Dialect(";" if "," in "".join(top) else ",", skipped=skipped)
+    separator = _separator(lines[skipped + (len(top) > 2 and bool(comments)) :])
+    # Many writers of TSV never quote.
+    quoted, unquoted = (Dialect(separator, one, skipped=skipped) for one in (True, False))
+    if separator == "\t" and not _samples_whole(quoted, lines):
+        return unquoted
+    return quoted
+
+
+def _samples_whole(dialect: Dialect, lines: list[str]) -> bool:
+    """Say whether no stray quote ends the sample. The lines themselves may end inside a cell."""
+    rows = dialect.sample(lines)
+    read = rows[-1].last_line if rows else dialect.skipped
+    cut_short = sum(map(len, lines[:read])) > SAMPLE_CHARACTERS // 8
+    return read == len(lines) or len(rows) == _SAMPLE_ROWS or cut_short
+
+
+def _markdown_cells(line: str) -> list[str]:
+    line = line.strip()
+    if _MARKDOWN_RULE.fullmatch(line):
+        return []
+    cells = _BAR.split(line.removeprefix("|"))
+    return [cell.replace("\\|", "|") for cell in (cells if cells[-1] else cells[:-1])]
+
+
+def _separator(lines: list[str]) -> str:
+    """Of the separators that split most rows, return the one that gives the best table."""
+    rows = {
+        mark: [row.cells for row in Dialect(mark, quoted=mark != "\t").sample(lines) if row.cells]
+        for mark in _SEPARATORS
+        if any(mark in line for line in lines)
+    }
+    split = {mark: sum(len(cells) > 1 for cells in rows[mark]) for mark in rows}
+    likely = [mark for mark in rows if split[mark] * 2 > max(split.values())]
+    return min(likely, key=lambda mark: _flaws(rows[mark]), default=",")
+
+
+def _flaws(rows: list[list[str]]) -> tuple[bool, float]:
+    """Say whether rows are ragged, and what share of their cells still holds a separator."""
+    cells = [cell for row in rows for cell in row]
+    unsplit = [cell for cell in cells if not set(cell).isdisjoint(_SEPARATORS)]
+    share = sum(not _ONE_NUMBER.fullmatch(cell) for cell in unsplit) / len(cells)
+    return not all(1 < len(row) <= len(rows[0]) for row in rows), share
+
 
 EMPTY = "it is empty, so it holds no table"
 _MAX_ROWS_ABOVE = 100
@@ -275,3 +417,105 @@ def _is_units(cells: list[str], body: list[list[str]]) -> bool:
     longest = 6 if cells[0] or not all(row[0] for row in body) else 30
     short = all(len(cells[at]) <= longest and not MISSING.fullmatch(cells[at]) for at in filled)
     return short and filled <= numeric and not any(filled & labels(row) for row in body)
+
+
+RULE = "[:+]*[-=_]{3}[-=_:+]*"
+# These two are for Python and for DuckDB. A last row with a label of the first kind is left out.
+_TOTAL_WORDS = (
+    "(?:grand |sub-?)?totals?|total g[eé]n[eé]ral|total geral|sum|(?:zwischen|gesamt)?summe"
+    "|(?:ins)?gesamt|gesamtergebnis|totaal|totale|totalt|i alt|yhteensä|razem|ogółem|celkem"
+    "|összesen|toplam|итого|всего|[合总總総小]?[计計]|합계|총계"
+)
+TOTAL = rf"(?i)\**(?:{_TOTAL_WORDS}):?\**"
+MAYBE_TOTAL = (
+    rf"{TOTAL}|(?:(?:grand |sub-?)?totals?\b.{{1,30}}|.{{1,30}} (?:sub-?)?total|sum of .{{1,30}}"
+    "|all(?: [a-z]+)?|both sexes|overall|ensemble|summ?a|average|mean"
+    "|(?:(?:opening|closing|ending) )?balance):?"
+)
+MAY_BE_TOTAL = "is counted as a row, but may be a total or a remark."
+_LABELLED_REMARK = re.compile(
+    r"(?:(?:foot)?notes?|(?:data )?sources?|remarks?|n\.?b\.?|quelle|hinweis|anmerkung(?:en)?"
+    r"|fuente|fonte|notas?|remarque|bron|注|出典|资料来源) ?\d?[:：]",
+    re.IGNORECASE,
+)
+_FOOTNOTE = re.compile(r"[#*†‡©]|[(\[]?\w[)\]] \S|\(?\d+ rows?\b")
+_SENTENCE = re.compile(r"(?:\S++\s++){4}\S|[a-z]\S*+ .*\.$")
+
+
+@dataclass(frozen=True)
+class Footer:
+    line: int | None = None
+    """Where it starts, if there is one."""
+    note: str | None = None
+    doubt: str | None = None
+    """Of a row that is counted, but may not be data."""
+
+
+def find_footer(rows: Iterable[Row], header: Header) -> Footer:
+    """Find the footer among a table's last rows."""
+    names = [name for name in header.names if name]
+    width = len(names) or max(map(len, header.body), default=1)
+    held: list[Row] = []  # Rows that are data only if more data follows them.
+    last: Row | None = None
+    doubt = None
+    unlabelled = 0
+    after_gap = False
+    for row in rows:
+        cells = row.cells
+        if not cells or (len(cells) == 1 and cells[0].startswith("___")):
+            after_gap = True
+        elif list(filter(None, cells)) == names or re.fullmatch(RULE, "".join(cells)):
+            continue
+        elif after_gap and figures(cells) and cells[1:] == header.names[1:] != []:
+            held.append(row)  # The years above another table.
+        elif _is_total(cells) or (width > 1 and _is_remark(cells, after_gap, held, last)):
+            held.append(row)
+        else:
+            doubt = doubt or (f"{_quoted(held[0])} {MAY_BE_TOTAL}" if held else None)
+            held, after_gap, last = [], False, row
+            unlabelled += not cells[0]
+    if last and _may_sum_up(last.cells, width, others_labelled=unlabelled == 1):
+        doubt = doubt or f"{_quoted(last)} {MAY_BE_TOTAL}"
+    if not held:
+        return Footer(doubt=doubt)
+    note = f"{_quoted(held[0])} starts totals or remarks, which are left out."
+    return Footer(held[0].line, note, doubt)
+
+
+def _is_total(cells: list[str]) -> bool:
+    named = [cells[at] for at in sorted(labels(cells)) if not MISSING.fullmatch(cells[at])]
+    is_first = named == [next(filter(None, cells))]
+    return is_first and bool(re.fullmatch(TOTAL, named[0]) and figures(cells))
+
+
+def _is_remark(cells: list[str], after_gap: bool, held: list[Row], last: Row | None) -> bool:
+    """Say whether a row is a remark, given the rows held before it and the last one of data."""
+    below_figures = last is not None and bool(figures(last.cells))
+    if len(cells) > 1:
+        # A remark with commas in it is split as a row is, and may hold a year.
+        opened = any(_LABELLED_REMARK.match(row.cells[0]) for row in held)
+        is_like_data = last is not None and figures(cells) == figures(last.cells)
+        if _LABELLED_REMARK.match(cells[0]):
+            return after_gap or not is_like_data
+        if cells[0].endswith(":") and (after_gap or held):  # Such as "Closing balance:".
+            return last is not None and not last.cells[0].endswith(":")
+        # A footnote may start with its number.
+        return opened and below_figures and figures(cells) <= {0} and not is_like_data
+    if figures(cells):
+        return False
+    if after_gap or held or cells[0].startswith("#") or _LABELLED_REMARK.match(cells[0]):
+        return True
+    return below_figures and any(
+        kind.match(cells[0]) and last and not kind.match(last.cells[0])
+        for kind in (_FOOTNOTE, _SENTENCE)
+    )
+
+
+def _may_sum_up(last: list[str], width: int, *, others_labelled: bool) -> bool:
+    """Say whether the last row could be a remark, or a total with an odd label or with none."""
+    bare = others_labelled and not last[0] and not labels(last)
+    return bare or len(last) == 1 < width or any(re.fullmatch(MAYBE_TOTAL, c) for c in last[:2])
+
+
+def _quoted(row: Row) -> str:
+    return f"Line {row.line:,} ({excerpt(next(filter(None, row.cells)))})"

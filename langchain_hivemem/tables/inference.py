@@ -3,16 +3,21 @@
 Python sees a sample. Of the other cells, DuckDB passes over those that could not change the
 decision, and hands over one of each form. A column that can be read in two ways stays text, and a
 note says why.
+
+The survey of a JSON column, whose values may be lists and objects.
+
+Checking and converting every cell in DuckDB, which writes the typed table as Parquet.
 """
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from langchain_hivemem.tables.errors import excerpt
-from langchain_hivemem.tables.names import literal
-from langchain_hivemem.tables.outline import Column
-from langchain_hivemem.tables.readings import (
+import duckdb
+
+from langchain_hivemem.tables.cells import (
     COMMA,
     DATES,
     MISSING,
@@ -24,6 +29,19 @@ from langchain_hivemem.tables.readings import (
     UNIT,
     Reading,
 )
+from langchain_hivemem.tables.layout import EMPTY
+from langchain_hivemem.tables.schema import (
+    Column,
+    Table,
+    TableError,
+    bound,
+    distinct_names,
+    excerpt,
+    literal,
+    quoted,
+    sql_name,
+)
+from langchain_hivemem.tables.workspace import Workspace, path_sql
 
 UNSURVEYED = "a cell has not been surveyed"
 _STORED_AS = {"DECIMAL": "DECIMAL(38,4)", "HUGEINT": "DECIMAL(38,0)"}  # Parquet has no HUGEINT.
@@ -298,3 +316,181 @@ def _text(cell: str, *, trim: bool) -> str:
     return (
         f"CASE WHEN {untidy} THEN replace(nfc_normalize({tidied}), chr(160), ' ') ELSE {cell} END"
     )
+
+
+_MAX_FIELDS = 100
+_MAX_DEPTH = 6
+
+
+class Number(str):
+    """A JSON number as it was written, which tells it from a number in quotes."""
+
+
+class NestedSurvey:
+    """What has been seen of a JSON value so far. In SQL, a list or an object is its JSON text."""
+
+    def __init__(self, depth: int = 0) -> None:
+        self._depth = depth
+        self._kinds: set[type] = set()
+        self._scalars = Survey()
+        self._item: NestedSurvey | None = None
+        self._fields: dict[str, NestedSurvey] = {}
+
+    def see(self, values: Sequence[Any]) -> None:
+        self._kinds |= set(map(type, values)) - {type(None)}
+        if self._is_scalar():
+            self._scalars.see(str(one).lower() if isinstance(one, bool) else one for one in values)
+        elif self._kinds == {list} and self._depth < _MAX_DEPTH:
+            self._item = self._item or NestedSurvey(self._depth + 1)
+            self._item.see([item for value in values if value for item in value])
+        elif self._kinds == {dict} and self._depth < _MAX_DEPTH:
+            see_objects(self._fields, list(filter(None, values)), self._depth + 1, _MAX_FIELDS)
+
+    def is_json(self) -> bool:
+        """Say whether its values are too unlike each other for any type but JSON."""
+        is_list = self._kinds == {list} and self._item is not None
+        is_struct = self._kinds == {dict} and 0 < len(self._fields) <= _MAX_FIELDS
+        return not (self._is_scalar() or is_list or is_struct)
+
+    def unsettled(self, cell: str, surveys: list[Survey]) -> list[str]:
+        """As `Survey.unsettled`, for every scalar inside the value."""
+        if self._is_scalar():
+            return self._scalars.unsettled(cell, surveys)
+        if self.is_json():
+            return []
+        inner = f"inner{self._depth}"
+        if self._item:
+            return [
+                f"flatten(list_transform({self._items(cell)}, lambda {inner}: {entries}))"
+                for entries in self._item.unsettled(inner, surveys)
+            ]
+        texts, cells = members(self._fields, cell, inner)
+        lists = [
+            entries
+            for field, member in zip(self._fields.values(), cells, strict=True)
+            for entries in field.unsettled(member, surveys)
+        ]
+        return [bound(texts, inner, f"flatten([{', '.join(lists)}])")] if lists else []
+
+    def decide(self, name: str, cell: str, style: Style) -> Conversion:
+        if self._is_scalar():
+            return self._scalars.decide(name, cell, style, in_quotes=self._kinds == {str})
+        if self.is_json():
+            return Conversion(Column("JSON"), f"CAST(nullif({cell}, 'null') AS JSON)")
+        inner = f"inner{self._depth}"
+        if self._item:
+            item = self._item.decide(f"{name}[1]", inner, style)
+            sql = f"list_transform({self._items(cell)}, lambda {inner}: {item.sql})"
+            return Conversion(Column(f"{item.column.type}[]", item.column.doubt), sql)
+        texts, cells = members(self._fields, cell, inner)
+        types, values, doubts = [], [], []
+        names = distinct_names(list(self._fields))
+        for own, survey, member in zip(names, self._fields.values(), cells, strict=True):
+            field = survey.decide(f"{name}.{sql_name(own)}", member, style)
+            types.append(f"{sql_name(own)} {field.column.type}")
+            values.append(f"{quoted(own)} := {field.sql}")
+            if field.column.doubt:
+                doubts.append(f"has a field {sql_name(own)} that {field.column.doubt}")
+        struct = bound(texts, inner, f"struct_pack({', '.join(values)})")
+        column = Column(f"STRUCT({', '.join(types)})", next(iter(doubts), None))
+        return Conversion(column, f"CASE WHEN {cell} IS NOT NULL THEN {struct} END")
+
+    def _is_scalar(self) -> bool:
+        return not self._kinds & {list, dict}
+
+    def _items(self, cell: str) -> str:
+        extract = "json_extract" if self._item and self._item.is_json() else "json_extract_string"
+        return f"{extract}({cell}, '$[*]')"
+
+
+def see_objects(
+    fields: dict[str, NestedSurvey], objects: list[dict[str, Any]], depth: int, limit: int
+) -> None:
+    """Show each key's values to its survey, until there are more keys than `limit`."""
+    for key in dict.fromkeys(key for one in objects for key in one):
+        if len(fields) > limit:
+            return
+        if key not in fields:
+            fields[key] = NestedSurvey(depth)
+        fields[key].see([one.get(key) for one in objects])
+
+
+def members(fields: dict[str, NestedSurvey], cell: str, name: str) -> tuple[str, list[str]]:
+    """Return the SQL that lists an object's members, and that of each once the list is `name`."""
+    pointers = [literal("/" + key.replace("~", "~0").replace("/", "~1")) for key in fields]
+    cells = [
+        f"json_extract({cell}, {pointer})" if field.is_json() else f"{name}[{position}]"
+        for position, (pointer, field) in enumerate(zip(pointers, fields.values(), strict=True), 1)
+    ]
+    return f"json_extract_string({cell}, [{', '.join(pointers)}])", cells
+
+
+_BATCH = 20_000
+
+
+@dataclass(frozen=True)
+class RawColumn:
+    name: str
+    """As written. A column of CSV that has neither a name nor a value is left out."""
+    cell: str
+    """The SQL of its cells' text."""
+    survey: Survey | NestedSurvey
+
+
+def write_table(
+    workspace: Workspace,
+    rows: str,
+    columns: Sequence[RawColumn],
+    separator: str | None,
+    *,
+    surveyed: bool,
+) -> Table:
+    """Type the relation `rows`. Unless all is `surveyed`, the surveys have seen only a sample."""
+    if not surveyed:
+        # In most tables the sample has shown everything, and one pass both checks and converts.
+        try:
+            return _write(workspace, rows, columns, Style(separator, checked=True))
+        except duckdb.InvalidInputException as error:
+            if UNSURVEYED not in str(error):
+                raise
+        _survey_the_rest(workspace, rows, columns)
+    return _write(workspace, rows, columns, Style(separator, all_seen=surveyed))
+
+
+def _survey_the_rest(workspace: Workspace, rows: str, columns: Sequence[RawColumn]) -> None:
+    surveys: list[Survey] = []
+    lists = [one for column in columns for one in column.survey.unsettled(column.cell, surveys)]
+    found = workspace.connection.execute(
+        f"SELECT survey, min(cell) AS cell FROM (SELECT unnest(flatten([{', '.join(lists)}]),"
+        f" recursive := true) FROM {rows}) GROUP BY survey, form ORDER BY survey, cell"
+    )
+    while batch := found.fetchmany(_BATCH):
+        cells = defaultdict(list)
+        for position, cell in batch:
+            cells[position].append(cell)
+        for position, own in cells.items():
+            surveys[position].see(own)
+
+
+def _write(workspace: Workspace, rows: str, columns: Sequence[RawColumn], style: Style) -> Table:
+    marks = (raw.survey.decimal_mark() for raw in columns if isinstance(raw.survey, Survey))
+    style = replace(style, proven_marks=frozenset(filter(None, marks)))
+    decided: dict[str, Column] = {}
+    values = []
+    for name, raw in zip(distinct_names([raw.name for raw in columns]), columns, strict=True):
+        if not raw.name and isinstance(raw.survey, Survey) and raw.survey.is_empty:
+            if style.checked:
+                check = f"CASE WHEN {raw.cell} IS NULL THEN true ELSE error('{UNSURVEYED}') END"
+                rows = f"(FROM {rows} WHERE {check})"
+            continue
+        conversion = raw.survey.decide(sql_name(name), raw.cell, style)
+        decided[name] = conversion.column
+        values.append(f"{conversion.sql} AS {quoted(name)}")
+    if not decided:
+        raise TableError(EMPTY)
+    [(row_count,)] = workspace.connection.execute(
+        f"COPY (SELECT {', '.join(values)} FROM {rows}) TO {path_sql(workspace.typed)}"
+        " (FORMAT parquet, PARQUET_VERSION v2, COMPRESSION zstd, COMPRESSION_LEVEL 1,"
+        " WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE 40960, USE_TMP_FILE false)"
+    ).fetchall()
+    return Table(decided, row_count)

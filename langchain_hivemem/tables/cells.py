@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from langchain_hivemem.tables.names import bound, literal
+from langchain_hivemem.tables.schema import bound, literal
 
 PADDING = " \t\r\n\xa0\u202f\ufeff\0\x1a"
 # Unicode's currency signs, then those that are written in letters.
