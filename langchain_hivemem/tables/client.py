@@ -253,14 +253,14 @@ def answer_query(
 ) -> Answer:
     """Answer one SELECT over the tables of `source` and of other handles, or raise `TableError`."""
     # The confined process imports this module, and starts sooner without the formats.
-    from langchain_hivemem.tables.formats import unwrapped
+    from langchain_hivemem.tables.formats import strip_code_fence
 
     if not isinstance(query, str) or not 0 < len(query.strip()) <= _MAX_QUERY_CHARACTERS:
         raise ArgumentError(
             f"query must be one SELECT of at most {_MAX_QUERY_CHARACTERS:,} characters, "
             "such as SELECT count(*) FROM data"
         )
-    query = as_typed(unwrapped(query))
+    query = as_typed(strip_code_fence(query))
     limits = JobLimits(
         QUERY_LIMITS.query_seconds,
         QUERY_LIMITS.megabytes,
@@ -309,8 +309,8 @@ def _tables(source: TableSource, prefix: str = "") -> list[Table]:
         tables = source.outline().tables
     except TableError as error:
         # Only the readers of text quote it. A damaged file has no lines either.
-        hint = f". {_TRY_LINES}" if str(error) != error.discreet and not prefix else ""
-        raise TableError(f"{prefix}{error}{hint}", discreet=prefix + error.discreet) from None
+        hint = f". {_TRY_LINES}" if str(error) != error.safe_message and not prefix else ""
+        raise TableError(f"{prefix}{error}{hint}", safe_message=prefix + error.safe_message) from None
     if not tables:
         raise refusal(f"{prefix}it holds no table. {_TRY_LINES}")
     return tables

@@ -58,7 +58,7 @@ _LOG = re.compile(
 )
 
 
-def kind_of_file(data: bytes) -> str | None:
+def detect_file_type(data: bytes) -> str | None:
     """Return the media type of Parquet or of a workbook, and None for other bytes."""
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or data[4:5] == b"\x15"):
         return PARQUET
@@ -76,8 +76,8 @@ def kind_of_file(data: bytes) -> str | None:
     return _XLSX if b"xl/" in data[:8192] else None  # A download that was cut short.
 
 
-def kind_of_text(text: str) -> str:
-    start = unwrapped(text[:SAMPLE_CHARACTERS])
+def detect_text_type(text: str) -> str:
+    start = strip_code_fence(text[:SAMPLE_CHARACTERS])
     if starts_as_json(start):
         return JSON_LINES if has_json_lines(start) else JSON
     if starts_as_html(start):
@@ -87,7 +87,7 @@ def kind_of_text(text: str) -> str:
     return "text/plain"
 
 
-def unwrapped(text: str) -> str:
+def strip_code_fence(text: str) -> str:
     """Return text without a byte-order mark, or the code fence that a chat puts around it."""
     text = text.removeprefix("\ufeff")
     if fence := FENCE.match(text):

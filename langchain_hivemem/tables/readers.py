@@ -105,7 +105,7 @@ def _read_text(workspace: Workspace) -> Table:
             text, tail = text[fence.end() :], data[-1000:]
             end -= len(tail) - len(tail.rstrip().removesuffix(b"```"))
     cut(workspace.source, len(head[: len(head) - len(text)].encode()), end)
-    if not formats.starts_as_json(formats.unwrapped(head)):
+    if not formats.starts_as_json(formats.strip_code_fence(head)):
         return with_suspects(workspace, read_delimited(workspace))
     return with_suspects(workspace, read_records(workspace))
 

@@ -17,15 +17,15 @@ from langchain_hivemem.utils.text import normalize, printable
 class TableError(ArgumentError):
     """Content cannot be read, or a query on it failed. The message may quote content."""
 
-    def __init__(self, message: str, *, discreet: str = "it cannot be read as a table") -> None:
+    def __init__(self, message: str, *, safe_message: str = "it cannot be read as a table") -> None:
         super().__init__(message)
-        self.discreet = discreet
+        self.safe_message = safe_message
         """What can be said without quoting any content."""
 
 
 def refusal(message: str) -> TableError:
     """Return an error that quotes no content, and so can be shown for a sealed table."""
-    return TableError(message, discreet=message)
+    return TableError(message, safe_message=message)
 
 
 def excerpt(text: str) -> str:
@@ -125,7 +125,7 @@ class Table:
     label: str | None = None
     """A sheet's name, by which a query can name it too."""
 
-    def listing(self) -> list[str]:
+    def column_definitions(self) -> list[str]:
         """Return each column as a query types it, with its type."""
         return [
             f"{sql_name(name)} {column.type.replace('DECIMAL(38,4)', 'DECIMAL')}"

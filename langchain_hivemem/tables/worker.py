@@ -101,7 +101,7 @@ def _reply(connection: Connection, request: Request, files: list[Path], stack: E
         return request.limits.out_of_memory()
     except Exception as error:
         what = "it cannot be read" if request.job == "parse" else "the query failed"
-        return TableError(f"{what}: {brief(error)}", discreet=what)
+        return TableError(f"{what}: {brief(error)}", safe_message=what)
 
 
 def table_names(connection: Connection, query: str) -> list[str]:
@@ -209,7 +209,7 @@ def _explained(error: duckdb.Error, notes: list[str]) -> TableError:
     kind = type(error).__name__.removesuffix("Exception").lower()
     return TableError(
         " ".join([brief(error), *notes]),
-        discreet=f"the query failed with a {kind} error; check its column names and types",
+        safe_message=f"the query failed with a {kind} error; check its column names and types",
     )
 
 

@@ -14,7 +14,7 @@ from langchain_core.utils.function_calling import convert_to_openai_function
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.tables.client import answer_query
-from langchain_hivemem.tables.formats import unwrapped
+from langchain_hivemem.tables.formats import strip_code_fence
 from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory import exports
 from langchain_hivemem.task_memory.archive import Archive, parse_handle
@@ -88,7 +88,7 @@ def _content(entry: ArtifactRow, wants: Wants, archive: Archive) -> Any:
     artifact = archive.parsed(entry)
     if entry.characters is not None and wants & _PARSED:
         with suppress(ValueError, RecursionError):
-            value = _from_json(unwrapped(archive.text(entry)), entry)
+            value = _from_json(strip_code_fence(archive.text(entry)), entry)
             is_wrapper = isinstance(value, dict) and wants == {"list"}
             return _rows_in(value, artifact) if is_wrapper else value
     if entry.characters is not None and "text" in wants:
@@ -104,7 +104,7 @@ def _content(entry: ArtifactRow, wants: Wants, archive: Archive) -> Any:
         if "list" in wants:
             return _rows(artifact)
     except TableError as error:
-        reason = f" ({error.discreet if entry.sealed else error})"
+        reason = f" ({error.safe_message if entry.sealed else error})"
     except NotText:
         pass
     needed = "text" if "text" in wants else "JSON" + " or a table" * ("list" in wants)
@@ -137,7 +137,7 @@ def _rows_in(value: dict[str, Any], artifact: ParsedArtifact) -> list[Any]:
 
 def _rows(artifact: ParsedArtifact) -> list[Any]:
     """Return an artifact's first table as JSON values, which any tool can take."""
-    source = artifact.source()
+    source = artifact.table_source()
     answer = answer_query("SELECT * FROM data", source, lambda _: source)
     return list(json.loads(exports.as_json(answer.columns, answer.rows)))
 

@@ -204,7 +204,7 @@ class Actions:
     def sql(
         self, artifact: ParsedArtifact, query: str, open_handle: Callable[[str], ParsedArtifact]
     ) -> Product:
-        answer = answer_query(query, artifact.source(), lambda other: open_handle(other).source())
+        answer = answer_query(query, artifact.table_source(), lambda other: open_handle(other).table_source())
         return Product(
             exports.as_csv([answer.columns, *answer.rows], for_spreadsheets=False),
             remark=_bracketed(answer.doubts if answer.rows else ["No rows.", *answer.doubts]),

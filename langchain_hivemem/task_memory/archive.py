@@ -73,8 +73,8 @@ class Archive:
             with suppress(StorageError):  # A draft may be what fills the disk.
                 queries.delete_selected_rows(self.database, ArtifactFilter("", entry.namespace))
             raise
-        if content.typed:
-            self.parsed(entry).keep_types(content.typed)
+        if content.typed_table:
+            self.parsed(entry).store_typed_table(content.typed_table)
         return entry
 
     def namespace(self, handle: object) -> str:

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from langchain_hivemem.core.display import Displayed, size_text
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.task_memory.content import FILES, Content
+from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES, Content
 
 
 class UnknownHandle(ArgumentError):
@@ -71,7 +71,7 @@ class Artifact(Displayed):
     def text(self) -> str:
         """The content as text. An image or other binary content has none, which is an error."""
         if self._entry.characters is None:
-            others = ".data" + " or .readable" * (self.media_type in FILES)
+            others = ".data" + " or .readable" * (self.media_type in PARSEABLE_FILE_TYPES)
             raise ArgumentError(f"{self.handle} holds {self.media_type}, not text; use {others}")
         return self._content().text or ""
 

@@ -38,10 +38,10 @@ Typed = Callable[[], tuple[str | bytes, str]]
 
 MAX_BYTES = 250_000_000
 
-PAGES = {formats.HTML, formats.XHTML}
-FILES = {PDF, PARQUET, *WORKBOOKS}
+HTML_TYPES = {formats.HTML, formats.XHTML}
+PARSEABLE_FILE_TYPES = {PDF, PARQUET, *WORKBOOKS}
 """The kinds of bytes that can be parsed."""
-BINARY = (bytes, bytearray, memoryview)
+BYTES_TYPES = (bytes, bytearray, memoryview)
 MEDIA_TYPE = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
 
 _UNKNOWN = "application/octet-stream"
@@ -74,7 +74,7 @@ class Content:
     encoding: str | None = None
     needs_charset: bool = False
     """Whether it seems to be text whose encoding is a guess, or unknown."""
-    typed: Typed | None = None
+    typed_table: Typed | None = None
 
     @property
     def data(self) -> bytes:
@@ -94,7 +94,7 @@ def from_argument(data: object, media_type: str | None, keep: Callable[[Content]
 
     if isinstance(data, os.PathLike):
         return _from_file(Path(data).expanduser(), media_type)
-    if isinstance(data, BINARY):
+    if isinstance(data, BYTES_TYPES):
         return from_bytes(bytes(data), media_type)
     if isinstance(data, str):
         return from_text(data, media_type)
@@ -116,23 +116,23 @@ def from_text(text: str, media_type: str | None = None) -> Content:
     if size <= MAX_BYTES and not text.isascii():
         size = sum(len(to_stored(text[at : at + _PIECE])) for at in range(0, size, _PIECE))
     _check_size(size)
-    return Content(split_media_type(media_type)[0] or formats.kind_of_text(text), size, text)
+    return Content(split_media_type(media_type)[0] or formats.detect_text_type(text), size, text)
 
 
 def from_frame(frame: Any, media_type: str | None = None) -> Content:
     content = from_text(frame_as_csv(frame), media_type or CSV)
-    return replace(content, typed=lambda: (frame_as_parquet(frame), PARQUET))
+    return replace(content, typed_table=lambda: (frame_as_parquet(frame), PARQUET))
 
 
 def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     _check_size(len(data))
     declared, charset = split_media_type(media_type)
-    if (not declared or _MAY_HOLD_TABLES.search(declared)) and (file := formats.kind_of_file(data)):
+    if (not declared or _MAY_HOLD_TABLES.search(declared)) and (file := formats.detect_file_type(data)):
         return Content(file, len(data), original=data)
     if declared == _EXCEL and not data.startswith(formats.OFFICE_FILE):
         declared = None
     kind = declared or _kind_of_bytes(data)
-    if kind and (not declared or is_media(kind) or kind in FILES | _ARCHIVES):
+    if kind and (not declared or is_media(kind) or kind in PARSEABLE_FILE_TYPES | _ARCHIVES):
         return Content(kind, len(data), original=data)
     charset = charset or _charset_of_page(data)
     decoded = decode(data, charset)
@@ -142,12 +142,12 @@ def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     is_ascii = len(decoded.text) == len(data) and decoded.text.isascii() and not charset
     original = None if is_ascii or to_stored(decoded.text) == data else data
     encoding = None if original is None or decoded.encoding == "utf_8" else decoded.encoding
-    kind = kind or formats.kind_of_text(decoded.text)
+    kind = kind or formats.detect_text_type(decoded.text)
     is_guess = encoding == "cp1252" and not charset
     return Content(kind, len(data), decoded.text, original, encoding, is_guess)
 
 
-def warn_of_encoding(content: Content, tool: str | None) -> None:
+def warn_about_encoding(content: Content, tool: str | None) -> None:
     """Tell the developer how to declare an encoding that had to be guessed, or could not be."""
     if content.needs_charset:
         source, call = (f"{tool} returned", f"wrap({tool}") if tool else ("put got", "put(data")
@@ -187,7 +187,7 @@ def as_text(value: object, keep: Callable[[Content], str]) -> str:
         return value
 
     def plain(item: Any) -> object:
-        if isinstance(item, BINARY):
+        if isinstance(item, BYTES_TYPES):
             return keep(from_bytes(bytes(item)))
         if is_frame(item):
             return keep(from_frame(item))
@@ -268,7 +268,7 @@ _REFERENCE_KEYS = _EXTRA_KEYS | {
 }
 
 
-def is_content(value: object) -> bool:
+def is_block_list(value: object) -> bool:
     """Say whether a value is a list of blocks. One of strings alone is data, like any JSON."""
     if not isinstance(value, list | tuple):
         return False
@@ -280,7 +280,7 @@ def is_content(value: object) -> bool:
 def is_media_block(item: object) -> bool:
     """Say whether an item is bytes, an image block or a block with a file in it."""
     if not isinstance(item, dict):
-        return isinstance(item, BINARY)
+        return isinstance(item, BYTES_TYPES)
     if image_blocks.is_image(item):
         return item.keys() <= _REFERENCE_KEYS or image_blocks.inline_payload(item) is not None
     if item.get("type") not in _FILE_TYPES:
@@ -289,26 +289,26 @@ def is_media_block(item: object) -> bool:
     return _declared_type(holder) is not None and image_blocks.inline_payload(holder) is not None
 
 
-def is_lone_block(value: object) -> bool:
+def is_inline_block(value: object) -> bool:
     """Say whether a value is one block that holds its data, which LangChain would turn to JSON."""
     if not isinstance(value, dict) or not is_media_block(value):
         return False
     return image_blocks.inline_payload(_holder(value)) is not None
 
 
-def payload(block: dict[str, Any]) -> tuple[bytes | None, str | None]:
+def block_payload(block: dict[str, Any]) -> tuple[bytes | None, str | None]:
     """Return the bytes in a block, if it holds any, and the media type that it gives for them."""
     holder = _holder(block)
     return image_blocks.inline_bytes(holder), _declared_type(holder)
 
 
-def joined(items: Sequence[Any]) -> str | list[Any]:
+def join_text_blocks(items: Sequence[Any]) -> str | list[Any]:
     """Return blocks as one text if they are all text, and else as one list."""
     texts = [text for item in items if (text := _text(item)) is not None]
     return "\n".join(texts) if len(texts) == len(items) else list(items)
 
 
-def repeats(content: object, structured: object) -> bool:
+def repeats_structured_result(content: object, structured: object) -> bool:
     """Say whether an MCP tool's text is its structured result, whole or a block to each item."""
     items = content if isinstance(content, list) else [content]
     texts = [text for item in items if (text := _text(item)) is not None]
@@ -322,7 +322,7 @@ def repeats(content: object, structured: object) -> bool:
         return False
 
 
-def as_content(items: Sequence[Any]) -> str | list[Any]:
+def to_message_content(items: Sequence[Any]) -> str | list[Any]:
     if all(isinstance(item, str) for item in items):
         return "\n".join(items)
     return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]

@@ -170,7 +170,7 @@ class TaskMemory(Closeable):
                 return f"hive://{self._archive.name}/{secrets.token_hex(16)}"
 
         given = content.from_argument(data, media_type, keep)
-        content.warn_of_encoding(given, None)
+        content.warn_about_encoding(given, None)
         return keep(given)
 
     def load(self, handle: str) -> Artifact:
@@ -204,7 +204,7 @@ class TaskMemory(Closeable):
         """
 
         def source(handle: str) -> TableSource:
-            return self._archive.parsed(self._open(handle)).source()
+            return self._archive.parsed(self._open(handle)).table_source()
 
         answer = answer_query(query, source(handle), source)
         if answer.doubts:

@@ -36,16 +36,16 @@ from langchain_hivemem.task_memory import content
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.content import (
-    BINARY,
-    FILES,
-    PAGES,
+    BYTES_TYPES,
+    PARSEABLE_FILE_TYPES,
+    HTML_TYPES,
     Content,
     as_text,
     from_bytes,
     from_frame,
     from_text,
     is_table,
-    warn_of_encoding,
+    warn_about_encoding,
 )
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.runs import ToolRun
@@ -57,7 +57,7 @@ _START_TOKENS = 60
 _LARGE_OBJECT = 1_000_000
 _KINDS = {
     **{CSV: "CSV", TSV: "TSV", JSON: "JSON", JSON_LINES: "JSON Lines"},
-    **dict.fromkeys(PAGES, "HTML"),
+    **dict.fromkeys(HTML_TYPES, "HTML"),
     **{kind: f"{name} workbook" for kind, name in WORKBOOKS.items()},
     **{"text/plain": "text", PDF: "PDF", PARQUET: "Parquet"},
 }
@@ -90,9 +90,9 @@ def stand_in(artifact: ParsedArtifact, content: Content) -> str:
     entry, kind = artifact.entry, content.media_type
     outline, start, problem = Outline(), content.text or "", ""
     try:
-        if is_table(kind) or kind in PAGES | FILES:
+        if is_table(kind) or kind in HTML_TYPES | PARSEABLE_FILE_TYPES:
             outline = artifact.outline()
-        if kind in PAGES | FILES and kind != PARQUET:
+        if kind in HTML_TYPES | PARSEABLE_FILE_TYPES and kind != PARQUET:
             start = artifact.text(0, 2000)
     except HiveMemError as error:  # It is stored, and the model needs its handle all the same.
         if isinstance(error, TableError) and not is_table(kind):  # For those, a query will say.
@@ -104,7 +104,7 @@ def stand_in(artifact: ParsedArtifact, content: Content) -> str:
         lines.append(_clipped(remarks, 80 if problem else 35))
     tables = [t for t in outline.tables if not (t.is_one_object and entry.size > _LARGE_OBJECT)]
     # A page is mostly read, so its opening comes before the columns of its tables.
-    room = _room(lines) - (_START_TOKENS if kind in PAGES else 0)
+    room = _room(lines) - (_START_TOKENS if kind in HTML_TYPES else 0)
     lines += _table_lines(tables, room)
     room = min(_START_TOKENS, _room(lines))
     if start and room >= 15:
@@ -123,7 +123,7 @@ def _facts(entry: ArtifactRow, content: Content, outline: Outline) -> list[str]:
     facts, text = [_kind(entry), size_text(entry.size)], content.text
     if outline.pages:
         facts.append(_counted(len(outline.pages), "page"))
-    elif text and not is_table(content.media_type) and content.media_type not in PAGES:
+    elif text and not is_table(content.media_type) and content.media_type not in HTML_TYPES:
         facts.append(_counted(text.count("\n") + (not text.endswith("\n")), "line"))
     if content.encoding:
         name = _ENCODINGS.get(content.encoding, content.encoding)
@@ -155,7 +155,7 @@ def _table_lines(tables: list[Table], tokens: int) -> list[str]:
 
 def _details(table: Table, tokens: int) -> str:
     notes = f" {_clipped(' '.join(table.notes()), tokens // 3)}".rstrip()
-    columns = ", ".join(table.listing())
+    columns = ", ".join(table.column_definitions())
     # A cursor is often long, and is of no use if it is cut.
     spare = max(tokens // 3, tokens - count_tokens(notes + head(columns, tokens)) - 10)
     beside = f" Beside the rows: {_clipped(table.beside, spare)}" if table.beside else ""
@@ -275,7 +275,7 @@ class Diverter:
         return content.as_content([*(rest if text is joined else [text]), *kept])
 
     def _medium(self, item: Any) -> Any:
-        if isinstance(item, BINARY):
+        if isinstance(item, BYTES_TYPES):
             return self._value(item)
         if image_blocks.is_image(item) and not self.sealed:
             return item
@@ -289,7 +289,7 @@ class Diverter:
     def _value(self, value: Any) -> Any:
         if isinstance(value, BytesIO):
             value = value.getvalue()
-        if isinstance(value, BINARY):
+        if isinstance(value, BYTES_TYPES):
             return self.keep(from_bytes(bytes(value), self.media_type))
         if is_frame(value):
             return self._table(from_frame(value))
@@ -298,7 +298,7 @@ class Diverter:
         parts: list[str] = []
 
         def keep_part(part: Content) -> str:
-            parts.append(self._table(part) if part.typed else self._add(part).handle)
+            parts.append(self._table(part) if part.typed_table else self._add(part).handle)
             return parts[-1]
 
         text = as_text(value, keep_part)
@@ -312,14 +312,14 @@ class Diverter:
         return self.keep(frame) if self.sealed or not fits(text, self.threshold) else text
 
     def _handle_of(self, value: Any) -> str:
-        if isinstance(value, BINARY):
+        if isinstance(value, BYTES_TYPES):
             return self._add(from_bytes(bytes(value))).handle
         if is_frame(value):
             return self._add(from_frame(value)).handle
         return self._add(from_text(as_text(value, lambda part: self._add(part).handle))).handle
 
     def _add(self, content: Content) -> ArtifactRow:
-        warn_of_encoding(content, self.run.tool)
+        warn_about_encoding(content, self.run.tool)
         return self.archive.add(content, self.run, sealed=self.sealed)
 
 

@@ -16,11 +16,11 @@ from itertools import chain
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError, StorageError
 from langchain_hivemem.tables.client import TableSource, parse
-from langchain_hivemem.tables.formats import PARQUET, kind_of_file
+from langchain_hivemem.tables.formats import PARQUET, detect_file_type
 from langchain_hivemem.tables.schema import Outline, Parsed, TableError
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
-from langchain_hivemem.task_memory.content import FILES, PAGES, Typed, is_media
+from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES, HTML_TYPES, Typed, is_media
 
 _INDEX = "parsed"
 
@@ -51,7 +51,7 @@ class ParsedArtifact:
         found = self._parse
         return found.outline if isinstance(found, Parsed) else found[1]
 
-    def source(self) -> TableSource:
+    def table_source(self) -> TableSource:
         return TableSource(self.outline, self._table, self._pieces)
 
     def text(self, start: int = 0, stop: int | None = None) -> str:
@@ -66,7 +66,7 @@ class ParsedArtifact:
     def page_at(self, offset: int) -> int | None:
         return self.outline().page_at(offset) if self.entry.characters is None else None
 
-    def keep_types(self, typed: Typed) -> None:
+    def store_typed_table(self, typed: Typed) -> None:
         """Keep a table with its own types. If that fails, its text is parsed like any other."""
         with suppress(HiveMemError):
             self._keep(parse(*typed()), is_typed=True)
@@ -75,7 +75,7 @@ class ParsedArtifact:
     def _readable(self) -> str | tuple[str, int]:
         """The readable text if it is at hand, and else its form and its length."""
         entry = self.entry
-        if entry.characters is None or entry.media_type in PAGES | FILES:
+        if entry.characters is None or entry.media_type in HTML_TYPES | PARSEABLE_FILE_TYPES:
             try:
                 found = self._parse
             except TableError as error:
@@ -129,15 +129,15 @@ class ParsedArtifact:
         """Return the content to parse, and its kind, which format 1 did not know for every file."""
         database, entry = self._database, self.entry
         has_text = entry.characters is not None
-        if entry.media_type in FILES or not (has_text or is_media(entry.media_type)):
+        if entry.media_type in PARSEABLE_FILE_TYPES or not (has_text or is_media(entry.media_type)):
             data = b"".join(queries.read_data(database, entry))
-            if kind := kind_of_file(data):
+            if kind := detect_file_type(data):
                 return data, kind
-            if entry.media_type in FILES and not has_text:
+            if entry.media_type in PARSEABLE_FILE_TYPES and not has_text:
                 return data, entry.media_type
         if entry.characters is None:
             raise NotText(entry)
-        kind = "text/plain" if entry.media_type in FILES else entry.media_type
+        kind = "text/plain" if entry.media_type in PARSEABLE_FILE_TYPES else entry.media_type
         return queries.read_text(database, entry, queries.TEXT, entry.characters), kind
 
     def _keep(self, parsed: Parsed, *, is_typed: bool, is_own: bool = False) -> None:
@@ -173,4 +173,4 @@ class ParsedArtifact:
 
 def _unreadable(entry: ArtifactRow, error: TableError) -> TableError:
     opening = f"{entry.handle} holds {entry.media_type}, which is not text, and "
-    return TableError(opening + str(error), discreet=opening + error.discreet)
+    return TableError(opening + str(error), safe_message=opening + error.safe_message)

@@ -16,7 +16,7 @@ from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory.actions import TOOLS, Actions, Product
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
 from langchain_hivemem.task_memory.calls import Policy
-from langchain_hivemem.task_memory.content import FILES
+from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.runs import Level, ToolRun, run_of, tightest
@@ -83,7 +83,7 @@ class Toolbox:
         self, error: Exception, run: ToolRun, sealed: bool, *, released: bool
     ) -> Exception:
         if isinstance(error, TableError) and sealed and not released:
-            return ToolRefusal(f"Error: {error.discreet}")
+            return ToolRefusal(f"Error: {error.safe_message}")
         if isinstance(error, NotText):
             return ToolRefusal(f"Error: {error}; {self._advice(error, sealed)}")
         if isinstance(error, ArgumentError | UserErased):
@@ -103,7 +103,7 @@ class Toolbox:
         return f"pass it to a tool that takes a handle, if there is one, or {last}"
 
     def _alternatives(self, entry: ArtifactRow) -> str:
-        readable = entry.characters is not None or entry.media_type in FILES
+        readable = entry.characters is not None or entry.media_type in PARSEABLE_FILE_TYPES
         usable = [
             name
             for name in self.actions.offered

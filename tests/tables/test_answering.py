@@ -11,7 +11,7 @@ import pytest
 
 from langchain_hivemem.tables import client
 from langchain_hivemem.tables.client import TableSource, answer_query
-from langchain_hivemem.tables.formats import kind_of_file
+from langchain_hivemem.tables.formats import detect_file_type
 from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.tables.workspace import confine, connect, temporary_file
 from tests.tables.files import xlsx
@@ -22,7 +22,7 @@ OTHER = "hive://TaskMemory/" + "a" * 32
 
 
 def source(content, asked=None):
-    kind = kind_of_file(content) if isinstance(content, bytes) else "text/plain"
+    kind = detect_file_type(content) if isinstance(content, bytes) else "text/plain"
     parsed = cache(lambda: parse(content, kind)[0])
 
     def table(position):

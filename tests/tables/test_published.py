@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from langchain_hivemem.tables.formats import HTML, kind_of_file, kind_of_text
+from langchain_hivemem.tables.formats import HTML, detect_file_type, detect_text_type
 from tests.tables.files import xlsx
 from tests.tables.reading import parse, read, read_table
 
@@ -45,7 +45,7 @@ def test_it_is_taken_for_a_table_and_its_sum_is_right(text):
 
     assert kind != "VARCHAR"
     assert sum(float(cell) for cell in cells if cell) == 350
-    assert kind_of_text(text) != "text/plain"
+    assert detect_text_type(text) != "text/plain"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_merged_headings_in_a_workbook_are_not_summed():
     rows += [["a", 1, 2, 5, 6], ["b", 3, 4, 7, 8]]
     data = xlsx({"S": rows}, merge)
 
-    [table] = parse(data, kind_of_file(data))[1]
+    [table] = parse(data, detect_file_type(data))[1]
 
     assert (table["Sales 2023"][1], table["Cost 2024"][1]) == (["1", "3"], ["6", "8"])
 

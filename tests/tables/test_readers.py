@@ -18,8 +18,8 @@ from langchain_hivemem.tables.formats import (
     frame_as_csv,
     frame_as_parquet,
     is_frame,
-    kind_of_file,
-    kind_of_text,
+    detect_file_type,
+    detect_text_type,
 )
 from langchain_hivemem.tables.schema import Outline, TableError
 from tests.tables.files import ods, pdf, xls, xlsx
@@ -36,7 +36,7 @@ SALES = [
 
 
 def sheets_of(data):
-    return parse(data, kind_of_file(data))
+    return parse(data, detect_file_type(data))
 
 
 @pytest.mark.parametrize("save", [xlsx, xls, ods])
@@ -45,7 +45,7 @@ def test_a_workbook_has_real_dates_and_loses_its_title_and_total(save):
 
     parsed, (sales, costs) = sheets_of(data)
 
-    assert WORKBOOKS[kind_of_file(data)] == save.__name__
+    assert WORKBOOKS[detect_file_type(data)] == save.__name__
     assert sales == {
         "town": ("VARCHAR", ["Köln", "Ulm"]),
         "amount": ("DECIMAL(38,4)", ["0.3", "1200"]),
@@ -107,7 +107,7 @@ def test_a_frame_keeps_its_own_types(make):
     frame = make(FRAME)
     data = frame_as_parquet(frame)
 
-    columns, _ = read(data, kind_of_file(data))
+    columns, _ = read(data, detect_file_type(data))
 
     assert is_frame(frame)
     assert not is_frame(FRAME)
@@ -151,7 +151,7 @@ PAGE = """<!doctype html><html><head><title>Towns &amp; trade</title><style>p {c
 
 
 def test_a_page_is_markdown_and_its_tables_are_typed():
-    parsed, (first, second) = parse(PAGE, kind_of_text(PAGE))
+    parsed, (first, second) = parse(PAGE, detect_text_type(PAGE))
 
     assert parsed.outline.title == "Towns & trade"
     assert parsed.text.startswith("# Trade\n\nIt **grew**.")
@@ -163,7 +163,7 @@ def test_a_page_is_markdown_and_its_tables_are_typed():
     }
     assert second == {"k": ("VARCHAR", ["a_b*"]), "n": ("BIGINT", ["-1"])}
     assert [table.name for table in parsed.outline.tables] == ["data", "data_2"]
-    assert kind_of_text("<table><tr><td>1</td></tr></table>") == HTML
+    assert detect_text_type("<table><tr><td>1</td></tr></table>") == HTML
 
 
 @pytest.mark.parametrize(
@@ -190,8 +190,8 @@ def test_a_page_whose_text_is_missing_says_so(page, note):
 def test_a_file_that_cannot_be_read_says_why(make, cause):
     data = make()
     with pytest.raises(TableError, match=cause) as refused:
-        parse(data, kind_of_file(data) or (PDF if b"%PDF" in data else next(iter(WORKBOOKS))))
-    assert cause in refused.value.discreet
+        parse(data, detect_file_type(data) or (PDF if b"%PDF" in data else next(iter(WORKBOOKS))))
+    assert cause in refused.value.safe_message
 
 
 @pytest.mark.parametrize(

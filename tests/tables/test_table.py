@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from langchain_hivemem.tables import readers
-from langchain_hivemem.tables.formats import kind_of_text
+from langchain_hivemem.tables.formats import detect_text_type
 from langchain_hivemem.tables.schema import TableError, sql_name
 from tests.tables.reading import connection, read, read_table
 
@@ -350,7 +350,7 @@ def test_a_cell_may_be_longer_than_duckdbs_buffers():
 def test_a_short_table_with_remarks_is_still_taken_for_one():
     text = "state,n\nA,1\nB,2\nNote: some count twice,\nso do not add them up.,\n"
 
-    assert kind_of_text(text) == "text/csv"
+    assert detect_text_type(text) == "text/csv"
     assert "Line 4 ('Note: some count twice') starts" in read_table(text).doubts()[0]
 
 
@@ -368,7 +368,7 @@ def test_a_column_is_listed_as_it_must_be_typed():
     typed = ", ".join(sql_name(word) for (word,) in keywords)
 
     assert set(connection().execute(f"SELECT {typed} FROM (SELECT {values})").fetchone()) == {7}
-    assert read_table("group,day,unit price\na,b,1\n").listing() == [
+    assert read_table("group,day,unit price\na,b,1\n").column_definitions() == [
         '"group" VARCHAR',
         "day VARCHAR",
         '"unit price" BIGINT',
