@@ -310,7 +310,9 @@ def _tables(source: TableSource, prefix: str = "") -> list[Table]:
     except TableError as error:
         # Only the readers of text quote it. A damaged file has no lines either.
         hint = f". {_TRY_LINES}" if str(error) != error.safe_message and not prefix else ""
-        raise TableError(f"{prefix}{error}{hint}", safe_message=prefix + error.safe_message) from None
+        raise TableError(
+            f"{prefix}{error}{hint}", safe_message=prefix + error.safe_message
+        ) from None
     if not tables:
         raise refusal(f"{prefix}it holds no table. {_TRY_LINES}")
     return tables

@@ -204,7 +204,9 @@ class Actions:
     def sql(
         self, artifact: ParsedArtifact, query: str, open_handle: Callable[[str], ParsedArtifact]
     ) -> Product:
-        answer = answer_query(query, artifact.table_source(), lambda other: open_handle(other).table_source())
+        answer = answer_query(
+            query, artifact.table_source(), lambda other: open_handle(other).table_source()
+        )
         return Product(
             exports.as_csv([answer.columns, *answer.rows], for_spreadsheets=False),
             remark=_bracketed(answer.doubts if answer.rows else ["No rows.", *answer.doubts]),
@@ -263,7 +265,7 @@ def _table(columns: list[str], rows: Sequence[Sequence[Any]]) -> Content:
     """Return a query's rows as CSV to save, with their own values for other queries and tools."""
     content = from_text(exports.as_csv([columns, *rows], for_spreadsheets=True), CSV)
     typed = (lambda: (exports.as_json(columns, rows), JSON)) if rows else None
-    return replace(content, typed=typed)
+    return replace(content, typed_table=typed)
 
 
 _MAX_FIELDS = 100

@@ -127,7 +127,9 @@ def from_frame(frame: Any, media_type: str | None = None) -> Content:
 def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     _check_size(len(data))
     declared, charset = split_media_type(media_type)
-    if (not declared or _MAY_HOLD_TABLES.search(declared)) and (file := formats.detect_file_type(data)):
+    if (not declared or _MAY_HOLD_TABLES.search(declared)) and (
+        file := formats.detect_file_type(data)
+    ):
         return Content(file, len(data), original=data)
     if declared == _EXCEL and not data.startswith(formats.OFFICE_FILE):
         declared = None

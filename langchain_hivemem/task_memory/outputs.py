@@ -32,19 +32,25 @@ from langchain_hivemem.tables.formats import (
     is_frame,
 )
 from langchain_hivemem.tables.schema import Outline, Table, TableError
-from langchain_hivemem.task_memory import content
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.content import (
     BYTES_TYPES,
-    PARSEABLE_FILE_TYPES,
     HTML_TYPES,
+    PARSEABLE_FILE_TYPES,
     Content,
     as_text,
+    block_payload,
     from_bytes,
     from_frame,
     from_text,
+    is_block_list,
+    is_inline_block,
+    is_media_block,
     is_table,
+    join_text_blocks,
+    repeats_structured_result,
+    to_message_content,
     warn_about_encoding,
 )
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
@@ -217,7 +223,9 @@ class Diverter:
         if not is_structured or diverted is content:
             return diverted, self._attachment(attachment)
         structured = attachment[_STRUCTURED]
-        if content.repeats(content, structured) and (handle := handle_in_stand_in(diverted)):
+        if repeats_structured_result(content, structured) and (
+            handle := handle_in_stand_in(diverted)
+        ):
             return diverted, handle if self.sealed else {_STRUCTURED: handle}
         if self.sealed or fits(as_text(structured, repr), self.threshold):
             return diverted, self._attachment(attachment)
@@ -262,24 +270,24 @@ class Diverter:
         return diverted
 
     def _content(self, content: Any) -> Any:
-        items = [content] if content.is_lone_block(content) else content
-        if not content.is_content(items):
+        items = [content] if is_inline_block(content) else content
+        if not is_block_list(items):
             return self._value(content)
-        rest = [item for item in items if not content.is_media_block(item)]
-        media = [item for item in items if content.is_media_block(item)]
-        joined = content.joined(rest)
+        rest = [item for item in items if not is_media_block(item)]
+        media = [item for item in items if is_media_block(item)]
+        joined = join_text_blocks(rest)
         text = self._value(joined) if rest else joined
         kept = [self._medium(item) for item in media]
         if text is joined and all(map(is_, kept, media)):
             return items
-        return content.as_content([*(rest if text is joined else [text]), *kept])
+        return to_message_content([*(rest if text is joined else [text]), *kept])
 
     def _medium(self, item: Any) -> Any:
         if isinstance(item, BYTES_TYPES):
             return self._value(item)
         if image_blocks.is_image(item) and not self.sealed:
             return item
-        data, media_type = content.payload(item)
+        data, media_type = block_payload(item)
         return (
             self.keep(from_bytes(data, media_type or self.media_type))
             if data

@@ -20,7 +20,7 @@ from langchain_hivemem.tables.formats import PARQUET, detect_file_type
 from langchain_hivemem.tables.schema import Outline, Parsed, TableError
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
-from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES, HTML_TYPES, Typed, is_media
+from langchain_hivemem.task_memory.content import HTML_TYPES, PARSEABLE_FILE_TYPES, Typed, is_media
 
 _INDEX = "parsed"
 

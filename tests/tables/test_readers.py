@@ -15,11 +15,11 @@ from langchain_hivemem.tables.formats import (
     PARQUET,
     PDF,
     WORKBOOKS,
+    detect_file_type,
+    detect_text_type,
     frame_as_csv,
     frame_as_parquet,
     is_frame,
-    detect_file_type,
-    detect_text_type,
 )
 from langchain_hivemem.tables.schema import Outline, TableError
 from tests.tables.files import ods, pdf, xls, xlsx
