@@ -26,7 +26,7 @@ from langchain_hivemem.task_memory import content, options, queries
 from langchain_hivemem.task_memory.actions import Actions, Passage, passages_of
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import Artifact, ArtifactRow
-from langchain_hivemem.task_memory.calls import Policy
+from langchain_hivemem.task_memory.options import Policy
 from langchain_hivemem.task_memory.queries import ArtifactFilter
 from langchain_hivemem.task_memory.runs import Level, level, run_of, tightest
 from langchain_hivemem.task_memory.tools import Toolbox

@@ -15,9 +15,8 @@ from langchain_core.tools import BaseTool
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.actions import TOOLS
-from langchain_hivemem.task_memory.calls import Policy
 from langchain_hivemem.task_memory.content import TooLarge
-from langchain_hivemem.task_memory.options import names
+from langchain_hivemem.task_memory.options import Policy, names
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.runs import Level, level, run_of
 from langchain_hivemem.task_memory.sealing import guarding

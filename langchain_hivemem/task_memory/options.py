@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,18 @@ from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import MEMORY_NAME
 from langchain_hivemem.search.embeddings import configured
 from langchain_hivemem.task_memory.actions import TOOLS
+from langchain_hivemem.task_memory.archive import Archive
+from langchain_hivemem.task_memory.runs import Level
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a memory does with the tools that it wraps."""
+
+    archive: Archive
+    off_prompt: Level
+    threshold: int
+    require_user: bool
 
 
 def memory_name(name: object) -> str:

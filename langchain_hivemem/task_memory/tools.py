@@ -15,8 +15,8 @@ from langchain_hivemem.messages.tokens import fits
 from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory.actions import TOOLS, Actions, Product
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
-from langchain_hivemem.task_memory.calls import Policy
 from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES
+from langchain_hivemem.task_memory.options import Policy
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.runs import Level, ToolRun, run_of, tightest
