@@ -6,14 +6,13 @@ called once for many turns.
 Finding a cut again in messages that may have been edited, removed, trimmed or forked since.
 """
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any
 
+from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.history.conversation import Conversation, Messages
 from langchain_hivemem.history.options import Budget, WindowOptions
 from langchain_hivemem.history.selection import Edge, Plan, Selection
@@ -25,6 +24,8 @@ from langchain_hivemem.utils.text import to_stored
 _CALLS_BETWEEN_CUTS = 24
 _LEAST_FREED, _MOST_FREED = 0.25, 0.7
 _SAMPLE = 24
+
+MAX_RECENT_CUTS = 1024
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,6 @@ def _slack(conversation: Conversation, capacity: int | None, budget: Budget, roo
     return min(max(_CALLS_BETWEEN_CUTS * filled / calls, _LEAST_FREED), _MOST_FREED)
 
 
-_REMEMBERED_CUTS = 1024
-
-
 class Digests:
     """A digest of each message, by what it says: a caller may give it a new id on every call."""
 
@@ -126,7 +124,7 @@ class Digests:
         edge = cut.edge if cut.anchor == self._anchor(cut.edge) else Edge()
         return replace(cut, edge=edge, sections=tuple(sections))
 
-    def sealed(self, cut: Cut) -> Cut:
+    def with_digests(self, cut: Cut) -> Cut:
         """Return a cut with the digests that `located` needs."""
         sections = tuple(
             replace(each, digest=each.digest or self._of_span(each.start, each.stop))
@@ -146,31 +144,29 @@ class Digests:
 
 
 class RecentCuts:
-    """Cuts of conversations that nothing stores, each under a digest of all that it covers.
+    """An in-memory cache of cuts, for conversations that have no storage of their own.
 
-    So a cut is found only by a caller who already has every message of its summary.
+    The key is a digest of every message that the cut covers, so a caller can only find a summary
+    if it already has all of the summarized messages.
+
+    Args:
+        cache: Where to keep the cuts. A hive passes one of size `MAX_RECENT_CUTS` that is cleared
+            when data is erased. A copied or pickled cache starts empty.
     """
 
-    def __init__(self) -> None:
-        self._cuts: OrderedDict[bytes, Cut] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return RecentCuts, ()  # A lock cannot be copied or pickled, and a window can.
+    def __init__(self, cache: Cache[bytes, Cut] | None = None) -> None:
+        self._cache: Cache[bytes, Cut] = Cache(MAX_RECENT_CUTS) if cache is None else cache
 
     def find(self, digests: Digests) -> Cut:
-        keys = _prefixes(digests.all)
-        with self._lock:
-            return next((self._cuts[key] for key in reversed(keys) if key in self._cuts), Cut())
+        """Return the cut that covers the longest prefix of the messages, or an empty cut."""
+        for key in reversed(_prefixes(digests.all)):
+            if (cut := self._cache.get(key)) is not None:
+                return cut
+        return Cut()
 
     def keep(self, cut: Cut, digests: Digests) -> None:
-        if stop := max([cut.edge.position, *(each.stop for each in cut.sections)]):
-            key = _prefixes(digests.all[:stop])[-1]
-            with self._lock:
-                self._cuts[key] = cut
-                self._cuts.move_to_end(key)
-                if len(self._cuts) > _REMEMBERED_CUTS:
-                    self._cuts.popitem(last=False)
+        if stop := max([cut.edge.position, *(section.stop for section in cut.sections)]):
+            self._cache.put(_prefixes(digests.all[:stop])[-1], cut)
 
 
 def _digest(texts: Iterable[str]) -> str:

@@ -195,7 +195,7 @@ def trim(
         cut = recent.find(digests)
     past_preserved = _past_preserved(conversation, options)
     window = fit(past_preserved, options, preamble, digests.located(cut), additions)
-    window = replace(window, cut=digests.sealed(window.cut))
+    window = replace(window, cut=digests.with_digests(window.cut))
     if recent:
         recent.keep(window.cut, digests)
     # Repair leaves nothing of results that have no call, and providers need a message to answer.

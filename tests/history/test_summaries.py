@@ -1,3 +1,4 @@
+import pickle
 import re
 from copy import deepcopy
 
@@ -306,6 +307,12 @@ def test_one_window_keeps_conversations_that_begin_alike_apart():
     window.invoke(["Hello", *turns(range(10))])
 
     assert facts(window.invoke(["Hello", *turns(range(10, 20))]))[0] == "fact10"
+
+
+def test_a_window_can_be_pickled():
+    window = pickle.loads(pickle.dumps(MessageWindow(capacity=1)))
+
+    assert texts(window.invoke([*turns(range(3)), "q"])) == ["q"]
 
 
 def test_langchains_own_summary_stays_in_the_window():
