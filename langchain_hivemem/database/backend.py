@@ -1,15 +1,21 @@
-"""What differs between the two databases.
+"""The interface between the package's SQL and the two databases.
 
-Running SQL that is written once for both databases.
+Queries are written once, against `Transaction`. Everything that differs between SQLite and
+PostgreSQL is behind `Backend`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from langchain_hivemem.errors import StorageError
+from langchain_hivemem.utils.batches import batched
+
+Row = tuple[Any, ...]
+
+_MAX_IN_LIST = 5000  # SQLite allows 32,766 parameters in a statement.
 
 
 class LockTimeout(StorageError):
@@ -17,12 +23,12 @@ class LockTimeout(StorageError):
 
 
 @dataclass(frozen=True)
-class Contents:
-    """What a location holds. Both are 0 if it holds nothing."""
+class LocationInfo:
+    """The format version and size of a location. Both are 0 if nothing is stored there."""
 
     format: int
     size: int
-    """In bytes, with the SQL indexes and without the vector index."""
+    """The size in bytes, including the SQL indexes but not the vector index."""
 
 
 class Cursor(Protocol):
@@ -34,7 +40,7 @@ class Cursor(Protocol):
 
 
 class Connection(Protocol):
-    """A connection that takes `?` for parameters and starts no transaction by itself."""
+    """A connection in autocommit mode that uses `?` for parameters."""
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor: ...
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> object: ...
@@ -42,15 +48,17 @@ class Connection(Protocol):
 
 
 class Backend(ABC):
+    """The operations that each database implements in its own way."""
+
     dialect: Literal["sqlite", "postgres"]
     name: str
-    """The location as messages show it, with no password."""
+    """The location as it appears in error messages, without a password."""
     folder: Path | None = None
     driver_error: type[Exception]
     max_connections = 10
     max_writers: int
     pool_timeout: float
-    """How many seconds a call waits for other calls in this process."""
+    """How many seconds a transaction waits for other transactions in this process."""
     in_memory = False
 
     @abstractmethod
@@ -60,9 +68,10 @@ class Backend(ABC):
     def begin(
         self, connection: Connection, *, write: bool, lock: str | None, read_format: bool
     ) -> int:
-        """Start a transaction: a snapshot to read, or a write that holds the named lock.
+        """Start a transaction. A read sees one snapshot, and a write holds the named lock.
 
-        Return the stored format with `read_format`, which needs a location that has one, else 0.
+        With `read_format`, return the stored format version; the location must already have one.
+        Otherwise, return 0.
         """
 
     @abstractmethod
@@ -70,52 +79,52 @@ class Backend(ABC):
 
     @abstractmethod
     def roll_back(self, connection: Connection) -> bool:
-        """End the transaction, if there is one. Say whether the connection can be used again."""
+        """Roll back any open transaction, and return whether the connection can be reused."""
 
     @abstractmethod
     def lock(self, connection: Connection, name: str, *, shared: bool) -> None:
-        """Take another named lock, until the write ends."""
+        """Acquire another named lock, which is held until the write ends."""
 
     @abstractmethod
-    def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
-        """Add whole rows to a table, in the quickest way."""
+    def bulk_insert(
+        self, connection: Connection, table: str, rows: Sequence[Sequence[object]]
+    ) -> None:
+        """Insert complete rows into a table, by the database's fastest method."""
 
     @abstractmethod
     def stored_format(self, connection: Connection) -> int:
-        """Return the format version of what is stored, or 0 if nothing is."""
+        """Return the stored format version, or 0 if the location is empty."""
 
     @abstractmethod
-    def survey(self) -> Contents:
-        """Look at the location, without creating or changing it."""
+    def inspect(self) -> LocationInfo:
+        """Return the location's format and size, without creating or changing it."""
 
     @abstractmethod
     def apply(self, connection: Connection, scripts: Sequence[str], version: int) -> None:
-        """Run a migration's scripts, and record the version that they reach."""
+        """Run a migration's scripts, and record `version` as the stored format."""
 
     @abstractmethod
     def translate_error(self, error: Exception) -> StorageError:
-        """Return a driver's error as one that names the location."""
+        """Convert a driver's error to a `StorageError` that names the location."""
 
     def send(self, connection: Connection, sql: str, parameters: Sequence[object]) -> None:
-        """Run a statement whose result nobody needs, now or just before the next one."""
+        """Run a statement whose result is not needed. It may be deferred until the next one."""
         connection.execute(sql, parameters)
 
     def is_broken(self, connection: Connection) -> bool:
-        """Say whether the server has closed a connection."""
+        """Return whether the server has closed a connection."""
         return False
 
     def was_replaced(self) -> bool:
-        """Say whether open connections lead to a database that has since been deleted."""
+        """Return whether the database was deleted or replaced after the last connection opened."""
         return False
 
 
-Row = tuple[Any, ...]
-
-_MAX_LIST = 5000  # SQLite takes 32,766 parameters in a statement.
-
-
 class Transaction:
-    """An open transaction. Parameters are written `?`, so SQL holds no other question mark."""
+    """An open transaction on either database.
+
+    Parameters are written as `?`, so the SQL must not contain any other question mark.
+    """
 
     def __init__(self, backend: Backend, connection: Connection) -> None:
         self.dialect = backend.dialect
@@ -127,13 +136,16 @@ class Transaction:
         return self.connection.execute(sql, parameters).rowcount
 
     def send(self, sql: str, *parameters: object) -> None:
-        """As `run`, with no result. To a server, the last ones travel with the commit."""
+        """Run a statement whose result is not needed.
+
+        To save a round trip, PostgreSQL receives it with the next statement or with the commit.
+        """
         self._backend.send(self.connection, sql, parameters)
 
     def load(self, table: str, rows: Sequence[Sequence[object]]) -> None:
-        """Add whole rows to a table. To a server, this is far quicker than `run_many`."""
+        """Insert complete rows into a table. On PostgreSQL this is much faster than `run_many`."""
         if rows:
-            self._backend.load(self.connection, table, rows)
+            self._backend.bulk_insert(self.connection, table, rows)
 
     def run_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         """Run a statement once for each row of parameters."""
@@ -143,45 +155,56 @@ class Transaction:
             self.connection.executemany(sql, rows)
 
     def all(self, sql: str, *parameters: object) -> list[Row]:
+        """Return all rows of a query."""
         return self.connection.execute(sql, parameters).fetchall()
 
     def one(self, sql: str, *parameters: object) -> Row | None:
-        """Return the only row of a query, or None."""
+        """Return the first row of a query, or None if it has no rows."""
         rows = self.all(sql, *parameters)
         return rows[0] if rows else None
 
     def value(self, sql: str, *parameters: object) -> Any:
-        """Return the only value of a query, or None if it has no row."""
+        """Return the first column of a query's first row, or None if it has no rows."""
         row = self.one(sql, *parameters)
         return row[0] if row else None
 
     def all_in(self, sql: str, *parameters: object, values: Iterable[object]) -> list[Row]:
-        """Run a query whose last parameter is a list, `IN (...)`, once for each part of it."""
+        """Return the rows of a query in which `IN (...)` stands for `values`.
+
+        The list must come after all other parameters. A long list is split, and the query runs
+        once for each batch.
+        """
         return [
             row
-            for statement, part in _parts(sql, values)
-            for row in self.all(statement, *parameters, *part)
+            for statement, batch in _expand_in_list(sql, values)
+            for row in self.all(statement, *parameters, *batch)
         ]
 
     def run_in(self, sql: str, *parameters: object, values: Iterable[object]) -> int:
-        """As `all_in`, for a statement that changes rows. Return how many it changed."""
+        """Run a statement with `IN (...)` as `all_in` does, and return how many rows it changed."""
         return sum(
-            self.run(statement, *parameters, *part) for statement, part in _parts(sql, values)
+            self.run(statement, *parameters, *batch)
+            for statement, batch in _expand_in_list(sql, values)
         )
 
     def lock(self, name: str, *, shared: bool = False) -> None:
-        """Keep out every other write that asks for this name, unless both ask for it `shared`."""
+        """Hold a named lock until the write ends. Only `shared` holders can hold it together."""
         self._backend.lock(self.connection, name, shared=shared)
 
 
 def all_of(conditions: Mapping[str, object]) -> tuple[str, list[object]]:
-    """Join the conditions whose parameter is not None. Return the SQL and its parameters."""
-    given = {sql: value for sql, value in conditions.items() if value is not None}
-    return " AND ".join(given) or "TRUE", list(given.values())
+    """Join with AND the conditions whose parameter is not None. Return the SQL and parameters."""
+    active = {sql: value for sql, value in conditions.items() if value is not None}
+    return " AND ".join(active) or "TRUE", list(active.values())
 
 
-def _parts(sql: str, values: Iterable[object]) -> Iterable[tuple[str, list[object]]]:
-    listed = list(values)
-    for start in range(0, len(listed), _MAX_LIST):
-        part = listed[start : start + _MAX_LIST]
-        yield sql.replace("(...)", f"({','.join('?' * len(part))})"), part
+def placeholders(count: int) -> str:
+    """Return `count` question marks, separated by commas."""
+    return ",".join("?" * count)
+
+
+def _expand_in_list(sql: str, values: Iterable[object]) -> Iterator[tuple[str, list[object]]]:
+    """Yield each batch of `values`, with the statement that has a placeholder for each value."""
+    # The values are read first, in case the statements change what a generator would yield.
+    for batch in batched(list(values), _MAX_IN_LIST):
+        yield sql.replace("(...)", f"({placeholders(len(batch))})"), batch

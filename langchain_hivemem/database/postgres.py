@@ -1,7 +1,7 @@
-"""PostgreSQL, in a schema of the package's own.
+"""The PostgreSQL backend, which keeps the package's tables in a dedicated schema.
 
-Nothing outlives a transaction (no prepared statement, session setting or session lock), so a
-pooler in transaction mode can sit in between.
+No session state outlives a transaction: there are no prepared statements, session settings or
+session locks. So the backend works behind a pooler in transaction mode, such as PgBouncer.
 """
 
 import re
@@ -18,22 +18,29 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
-from langchain_hivemem.database.backend import Backend, Connection, Contents, Cursor, LockTimeout
+from langchain_hivemem.database.backend import (
+    Backend,
+    Connection,
+    Cursor,
+    LocationInfo,
+    LockTimeout,
+    placeholders,
+)
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.utils.text import redact, redact_message, to_stored
 
 _DEFAULT_SCHEMA = "hivemem"
 _SCHEMA_OPTION = re.compile(r"(?<=[?&])schema=([^&]*)&?")
-_MAX_HELD_BYTES = 20_000
+_MAX_INLINED_BYTES = 20_000
 _MAX_INLINED_PARAMETERS = 20
 _LOCK_SECONDS = 30
-# Each applies unless the server, the role or the URL sets its own. The server drops a paused
-# client before those that wait for its locks give up.
+# Each timeout applies unless the server, the role or the URL sets it. The idle timeout is shorter,
+# so that the server disconnects a paused client before the clients that wait for its locks fail.
 _TIMEOUTS = {"lock_timeout": _LOCK_SECONDS, "idle_in_transaction_session_timeout": 20}
 _CONNECTION_DEFAULTS = {
     "connect_timeout": 10,
     "application_name": "hivemem",
-    # A server that has vanished is noticed within a minute.
+    # These settings detect an unreachable server within a minute.
     "keepalives_idle": 30,
     "keepalives_interval": 10,
     "keepalives_count": 3,
@@ -54,7 +61,7 @@ _ADVICE: dict[type, str] = {
         "find it in pg_stat_activity, or try again"
     ),
     errors.IdleInTransactionSessionTimeout: (
-        "this process was paused in the middle of a write, which was undone; try again"
+        "this process was paused in the middle of a write, which was rolled back; try again"
     ),
     errors.InsufficientPrivilege: (
         'the role needs USAGE on the schema "{schema}", and SELECT, INSERT, UPDATE and DELETE on '
@@ -65,41 +72,47 @@ _ADVICE: dict[type, str] = {
         'the schema "{schema}" holds another program\'s tables; choose another with ?schema=NAME'
     ),
     errors.UndefinedTable: (
-        'the schema "{schema}" or a table of it has been dropped, or the role has lost USAGE on it'
+        'the schema "{schema}" or one of its tables has been dropped, or the role has lost '
+        "USAGE on it"
     ),
     errors.UntranslatableCharacter: "create the database with ENCODING 'UTF8'",
 }
 
 
 class _Connection:
+    """A psycopg connection that accepts `?` parameters and batches statements."""
+
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self.driver = connection
-        self.timeouts: dict[str, str] = {}
-        """For each one that the session lacks, the statement that sets it."""
-        self.is_in_step = True
-        """False after a call to the driver that did not return, which may leave replies unread."""
-        self.held: list[str] = []
+        self.timeout_statements: dict[str, str] = {}
+        """The `SET LOCAL` statement for each timeout that the session does not already have."""
+        self.is_in_sync = True
+        """False after a driver call raised, because it may have left server replies unread."""
+        self.pending: list[str] = []
         self._cursor = connection.cursor()
-        self._quoting = psycopg.ClientCursor(connection)
+        self._quoting_cursor = psycopg.ClientCursor(connection)
 
-    def hold(self, sql: str, parameters: Sequence[Any]) -> None:
-        # A round trip costs more than a small statement, and only plain text can carry several.
-        self.held.append(self._quoting.mogrify(_with_percent_marks(sql), parameters))
+    def defer(self, sql: str, parameters: Sequence[Any]) -> None:
+        """Queue a statement to be sent with the next one, which saves a round trip."""
+        # The parameters are inlined, because only a query without any can hold several statements.
+        self.pending.append(self._quoting_cursor.mogrify(_to_psycopg_placeholders(sql), parameters))
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
         if not parameters:
-            self.held.append(sql)
-        elif self.held and _can_be_inlined(parameters):
-            self.hold(sql, parameters)
+            self.pending.append(sql)
+        elif self.pending and _can_be_inlined(parameters):
+            self.defer(sql, parameters)
         else:
-            self._send_held()
-            self._call(self._cursor.execute, _with_percent_marks(sql), parameters, binary=True)
-        self._send_held()
+            self._flush()
+            self._call_driver(
+                self._cursor.execute, _to_psycopg_placeholders(sql), parameters, binary=True
+            )
+        self._flush()
         return self._cursor
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None:
-        self._send_held()
-        self._call(self._cursor.executemany, _with_percent_marks(sql), rows)
+        self._flush()
+        self._call_driver(self._cursor.executemany, _to_psycopg_placeholders(sql), rows)
 
     def copy(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
         def write_rows() -> None:
@@ -107,33 +120,34 @@ class _Connection:
                 for row in rows:
                     copy.write_row(row)
 
-        self._send_held()
-        self._call(write_rows)
+        self._flush()
+        self._call_driver(write_rows)
 
     def close(self) -> None:
         self.driver.close()
 
-    def _send_held(self) -> None:
-        """Leave the cursor on the result of the last statement."""
-        if self.held:
-            held, self.held = self.held, []
-            self._call(self._cursor.execute, "\n;".join(held).encode())
+    def _flush(self) -> None:
+        """Send the pending statements, and leave the cursor on the result of the last one."""
+        if self.pending:
+            statements, self.pending = self.pending, []
+            self._call_driver(self._cursor.execute, "\n;".join(statements).encode())
             while self._cursor.nextset():
                 pass
 
-    def _call(self, method: Callable[..., object], *args: object, **kwargs: object) -> None:
-        self.is_in_step, earlier = False, sys.exception()
+    def _call_driver(self, method: Callable[..., object], *args: object, **kwargs: object) -> None:
+        self.is_in_sync = False
+        outer_error = sys.exception()
         try:
             method(*args, **kwargs)
         except Exception as error:
-            # The driver's own clean-up can fail after Ctrl-C, and that must not hide the Ctrl-C.
+            # The driver's cleanup can fail after Ctrl-C. Raise the interrupt instead of that error.
             cause = error.__context__
-            while isinstance(cause, Exception) and cause is not earlier:
+            while isinstance(cause, Exception) and cause is not outer_error:
                 cause = cause.__context__
-            if cause is None or cause is earlier:
+            if cause is None or cause is outer_error:
                 raise
             raise cause from None
-        self.is_in_step = True
+        self.is_in_sync = True
 
 
 class Postgres(Backend):
@@ -145,7 +159,7 @@ class Postgres(Backend):
     def __init__(self, url: str) -> None:
         self.name = redact(url)
         self._url = _SCHEMA_OPTION.sub("", url).removesuffix("&").removesuffix("?")
-        self._schema = _schema_in(url)
+        self._schema = _parse_schema(url)
 
     def connect(self) -> Connection:
         options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(self._url)
@@ -157,7 +171,7 @@ class Postgres(Backend):
             [values] = connection.execute(f"SELECT {settings}").fetchall()
             for (name, seconds), value in zip(_TIMEOUTS.items(), values, strict=True):
                 if value == "0":
-                    connection.timeouts[name] = f"SET LOCAL {name} = '{seconds}s'"
+                    connection.timeout_statements[name] = f"SET LOCAL {name} = '{seconds}s'"
         except BaseException:
             driver.close()
             raise
@@ -167,11 +181,11 @@ class Postgres(Backend):
         self, connection: Connection, *, write: bool, lock: str | None, read_format: bool
     ) -> int:
         mode = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
-        timeouts = cast(_Connection, connection).timeouts
-        statements = [
-            f'BEGIN ISOLATION LEVEL {mode}; SET LOCAL search_path TO "{self._schema}"',
-            # A read keeps no writer waiting, so it may be idle, as a streamed export is.
-            *(sql for name, sql in timeouts.items() if write or name == "lock_timeout"),
+        timeout_statements = cast(_Connection, connection).timeout_statements
+        statements = [f'BEGIN ISOLATION LEVEL {mode}; SET LOCAL search_path TO "{self._schema}"']
+        # A read blocks no writer, so it may stay idle, as it does while an export is streamed.
+        statements += [
+            sql for name, sql in timeout_statements.items() if write or name == "lock_timeout"
         ]
         if lock is not None:
             statements.append(self._lock_statement(lock, shared=False))
@@ -181,51 +195,55 @@ class Postgres(Backend):
         return int(result.fetchall()[0][0]) if read_format else 0
 
     def commit(self, connection: Connection) -> None:
-        if _status(connection) == TransactionStatus.INERROR:  # COMMIT would quietly roll back.
+        if _transaction_status(connection) == TransactionStatus.INERROR:
+            # COMMIT would roll back without reporting an error.
             raise errors.InFailedSqlTransaction("an earlier statement of this write failed")
         connection.execute("COMMIT")
 
     def roll_back(self, connection: Connection) -> bool:
-        ours = cast(_Connection, connection)
-        ours.held.clear()
-        if ours.is_in_step and _status(ours) != TransactionStatus.IDLE:
+        wrapper = cast(_Connection, connection)
+        wrapper.pending.clear()
+        if wrapper.is_in_sync and _transaction_status(wrapper) != TransactionStatus.IDLE:
             try:
-                ours.execute("ROLLBACK")
+                wrapper.execute("ROLLBACK")
             except psycopg.Error:
                 return False
-        if not ours.is_in_step:
-            ours.close()  # The server rolls back.
-        return ours.is_in_step
+        if not wrapper.is_in_sync:
+            wrapper.close()  # The server rolls back when the connection closes.
+        return wrapper.is_in_sync
 
     def is_broken(self, connection: Connection) -> bool:
         return cast(_Connection, connection).driver.closed
 
     def send(self, connection: Connection, sql: str, parameters: Sequence[object]) -> None:
-        if _size(parameters) <= _MAX_HELD_BYTES:
-            cast(_Connection, connection).hold(sql, parameters)
+        if _binary_size(parameters) <= _MAX_INLINED_BYTES:
+            cast(_Connection, connection).defer(sql, parameters)
         else:
             connection.execute(sql, parameters)
 
     def lock(self, connection: Connection, name: str, *, shared: bool) -> None:
-        cast(_Connection, connection).held.append(self._lock_statement(name, shared=shared))
+        cast(_Connection, connection).pending.append(self._lock_statement(name, shared=shared))
 
-    def load(self, connection: Connection, table: str, rows: Sequence[Sequence[object]]) -> None:
+    def bulk_insert(
+        self, connection: Connection, table: str, rows: Sequence[Sequence[object]]
+    ) -> None:
         if len(rows) > 1:
             cast(_Connection, connection).copy(table, rows)
         else:
-            marks = ",".join("?" * len(rows[0]))
-            self.send(connection, f"INSERT INTO {table} VALUES ({marks})", rows[0])
+            [row] = rows
+            self.send(connection, f"INSERT INTO {table} VALUES ({placeholders(len(row))})", row)
 
     def stored_format(self, connection: Connection) -> int:
         if not connection.execute(
             f"SELECT 1 FROM pg_tables WHERE schemaname = '{self._schema}' AND tablename = 'format'"
         ).fetchall():
             return 0
-        # By its full name: the search path leaves out a schema that the role may not use.
+        # The name is qualified so that a role without USAGE gets a permission error. The search
+        # path would silently skip the schema.
         stored = connection.execute(f'SELECT max(version) FROM "{self._schema}".format')
         return int(stored.fetchall()[0][0])
 
-    def survey(self) -> Contents:
+    def inspect(self) -> LocationInfo:
         with closing(self.connect()) as connection:
             version = self.stored_format(connection)
             [(size,)] = connection.execute(
@@ -233,32 +251,35 @@ class Postgres(Backend):
                 " JOIN pg_namespace ON pg_namespace.oid = relnamespace"
                 f" WHERE nspname = '{self._schema}' AND relkind = 'r'"
             ).fetchall()
-        return Contents(version, version and int(size))
+        return LocationInfo(format=version, size=int(size) if version else 0)
 
     def apply(self, connection: Connection, scripts: Sequence[str], version: int) -> None:
         if version == 1:
-            # An administrator may have made the schema for a role that cannot create one.
+            # An administrator may have created the schema for a role that cannot create one.
             exists = f"SELECT 1 FROM pg_namespace WHERE nspname = '{self._schema}'"
             if not connection.execute(exists).fetchall():
                 connection.execute(f'CREATE SCHEMA "{self._schema}"')
             connection.execute(f'CREATE TABLE "{self._schema}".format (version BIGINT PRIMARY KEY)')
         else:
-            # Running workers hold tables in any order. The migration gives way, and is tried
-            # again, before the server would look for a deadlock and fail one of them.
+            # Running workers lock tables in any order. With this timeout the migration fails and is
+            # retried before the server's deadlock check, which could abort a worker instead.
             connection.execute("SET LOCAL lock_timeout = '250ms'")
-            connection.execute("LOCK TABLE format")  # Every transaction begins by reading it.
+            # Every transaction begins by reading this table. So the lock waits for those that are
+            # open, and blocks new ones until they can see the new version.
+            connection.execute("LOCK TABLE format")
         for script in scripts:
-            connection.execute(_TYPE.sub(lambda found: _TYPES[found[0]], script))
+            connection.execute(_TYPE.sub(lambda match: _TYPES[match[0]], script))
         connection.execute("INSERT INTO format VALUES (?)", [version])
 
     def translate_error(self, error: Exception) -> StorageError:
-        # The primary message alone: its details can quote the row that was being written.
+        # Only the primary message is used, because the details can quote the row being written.
         message = isinstance(error, psycopg.Error) and error.diag.message_primary
         reason = redact_message(" ".join((message or str(error)).split()), self._url)
         if advice := _ADVICE.get(type(error)):
             reason += f"; {advice.format(schema=self._schema)}"
-        waited = isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected)
-        return (LockTimeout if waited else StorageError)(f"cannot use {self.name}: {reason}")
+        is_lock_error = isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected)
+        error_type = LockTimeout if is_lock_error else StorageError
+        return error_type(f"cannot use {self.name}: {reason}")
 
     def _lock_statement(self, name: str, *, shared: bool) -> str:
         # Advisory locks belong to the database. The default schema's keys are those of format 1.
@@ -267,10 +288,11 @@ class Postgres(Backend):
         return f"SELECT pg_advisory_xact_lock{'_shared' * shared}({int.from_bytes(digest) >> 1})"
 
 
-def _schema_in(url: str) -> str:
+def _parse_schema(url: str) -> str:
+    """Return the URL's `?schema=` option, or the default schema."""
     names = [unquote(name) for name in _SCHEMA_OPTION.findall(url)] or [_DEFAULT_SCHEMA]
     if len(names) > 1:
-        raise ArgumentError(f"the location {redact(url)} names {len(names)} schemas; give one")
+        raise ArgumentError(f"the location {redact(url)} names {len(names)} schemas; use only one")
     if not re.fullmatch(r"(?!pg_)[\w-]+", names[0]) or len(names[0].encode()) > 63:
         raise ArgumentError(
             f"the schema in {redact(url)} must be 1 to 63 bytes of letters, digits, _ and -, "
@@ -279,23 +301,23 @@ def _schema_in(url: str) -> str:
     return names[0]
 
 
-def _status(connection: Connection) -> int:
+def _transaction_status(connection: Connection) -> int:
     return cast(_Connection, connection).driver.pgconn.transaction_status
 
 
-def _size(parameters: Sequence[object]) -> int:
+def _binary_size(parameters: Sequence[object]) -> int:
     return sum(len(value) for value in parameters if isinstance(value, bytes))
 
 
 def _can_be_inlined(parameters: Sequence[object]) -> bool:
-    # As a literal, a float would be read as NUMERIC.
+    # PostgreSQL would read an inlined float as NUMERIC.
     return (
         len(parameters) <= _MAX_INLINED_PARAMETERS
-        and _size(parameters) <= _MAX_HELD_BYTES
+        and _binary_size(parameters) <= _MAX_INLINED_BYTES
         and not any(isinstance(value, float) for value in parameters)
     )
 
 
 @lru_cache(maxsize=512)
-def _with_percent_marks(sql: str) -> bytes:
+def _to_psycopg_placeholders(sql: str) -> bytes:
     return sql.replace("%", "%%").replace("?", "%s").encode()

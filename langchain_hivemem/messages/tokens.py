@@ -91,7 +91,9 @@ def _load(name: str) -> "Encoding | None":
 def _load_once(name: str) -> "Encoding | None":
     seconds = _LOAD_SECONDS if _cached_file(name).exists() else _DOWNLOAD_SECONDS
     try:
-        return within(seconds, partial(_build, name))  # tiktoken downloads with no timeout.
+        return within(
+            seconds, partial(_build, name)
+        )  # tiktoken downloads with no timeout.
     except Exception as error:
         logger.warning(
             "cannot load tiktoken's %s vocabulary (%s), so token counts are estimates; "

@@ -1,7 +1,4 @@
-"""Working through many values a few at a time.
-
-How long work reports to a progress bar.
-"""
+"""Splitting long work into batches, and reporting its progress."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -9,31 +6,33 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
+Progress = Callable[[str, int, int], None]
+"""A callback that receives a task's description, the amount done and the total amount."""
+
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    rest = iter(items)
-    while batch := list(islice(rest, size)):
+    """Yield lists of `size` items. The last one may be shorter."""
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
         yield batch
 
 
 def batched_by_size(
     items: Iterable[Item], size: Callable[[Item], int], limit: int
 ) -> Iterator[list[Item]]:
-    """Yield batches whose sizes add up to at most `limit`. A larger item comes alone."""
+    """Yield batches whose sizes add up to at most `limit`. A larger item gets its own batch."""
     batch: list[Item] = []
     total = 0
     for item in items:
-        if (total := total + size(item)) > limit and batch:
+        item_size = size(item)
+        if batch and total + item_size > limit:
             yield batch
-            batch, total = [], size(item)
+            batch, total = [], 0
         batch.append(item)
+        total += item_size
     if batch:
         yield batch
 
 
-Progress = Callable[[str, int, int], None]
-"""Takes what is being done, how much of it is done, and how much there is."""
-
-
 def unreported(task: str, done: int, total: int) -> None:
-    pass
+    """Ignore progress. This is the default `Progress` callback."""

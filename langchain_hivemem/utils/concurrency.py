@@ -1,16 +1,14 @@
-"""Context managers that end even if an interrupt keeps `__exit__` from running.
+"""Helpers for threads, forks and interrupts.
 
-A signal handler's exception, such as `KeyboardInterrupt`, is raised in the main thread at almost
-any bytecode, also the first one of `__exit__` or of a `finally`. Its traceback keeps every local
-variable alive, and Jupyter keeps the traceback, so `__del__` does not help either.
+Most of this module protects cleanup code from interrupts. An exception from a signal handler, such
+as `KeyboardInterrupt`, can be raised in the main thread at almost any bytecode, including the first
+one of `__exit__` or of a `finally` block. `__del__` is no fallback: the traceback keeps every local
+variable alive, and Jupyter keeps the traceback.
 
-A `with` statement holds its `__exit__` on the interpreter's stack, which is emptied however the
-statement is left. So each statement gets an `__exit__` of its own. If that is freed before it has
-returned, a new thread, which no signal can interrupt, releases what the block held.
-
-Giving up on a call that has no timeout of its own.
-
-Running slow work from async code.
+`Guard` solves this. A `with` statement keeps its `__exit__` callable on the interpreter's stack,
+which is cleared however the statement ends. So each statement gets its own `__exit__` object, with
+a weak reference to it. If that object is freed before it has returned, a new thread releases the
+block's resources. Signals cannot interrupt that thread.
 """
 
 import _thread
@@ -29,24 +27,28 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
 
 Value = TypeVar("Value", covariant=True)
+Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
 
 class _WatchedExit:
+    """The descriptor that gives each `with` statement its own `__exit__` object."""
+
     def __get__(self, guard: "Guard[Any] | None", _: type) -> Callable[..., bool | None]:
         if guard is None:
-            return Guard.leave  # `ExitStack` asks the class, and is not protected.
-        leave = partial(guard.leave)
-        # The callback is made of C functions alone, because Python code could be interrupted too.
+            # `ExitStack` looks `__exit__` up on the class, so it gets no protection.
+            return Guard.run_exit
+        run_exit = partial(guard.run_exit)
+        # The callback uses only C functions, because Python code could be interrupted too.
         start_thread = partial(next, starmap(_thread.start_new_thread, [(guard.release, ())]))
-        guard.watch = weakref.ref(leave, start_thread)
-        return leave
+        guard.exit_watcher = weakref.ref(run_exit, start_thread)
+        return run_exit
 
 
 class Guard(ABC, Generic[Value]):
-    """A context manager for one `with` statement, which is released whatever happens."""
+    """A single-use context manager that is released even if an interrupt skips `__exit__`."""
 
-    watch: object = None
+    exit_watcher: object = None
 
     @abstractmethod
     def __enter__(self) -> Value: ...
@@ -57,11 +59,11 @@ class Guard(ABC, Generic[Value]):
 
     @abstractmethod
     def release(self) -> None:
-        """Give up what is still held, after `__enter__` or `finish` stopped at any point."""
+        """Release what is still held. `__enter__` or `finish` may have stopped at any point."""
 
-    def leave(self, _: object, error: BaseException | None, __: object) -> bool | None:
+    def run_exit(self, _: object, error: BaseException | None, __: object) -> bool | None:
         suppressed = self.finish(error)
-        self.watch = None
+        self.exit_watcher = None
         return suppressed
 
     if TYPE_CHECKING:
@@ -72,13 +74,13 @@ class Guard(ABC, Generic[Value]):
         __exit__ = _WatchedExit()
 
 
-_manager_of = contextmanager(lambda generator: generator)
+_as_context_manager = contextmanager(lambda generator: generator)
 
 
 class _GeneratorGuard(Guard[Value]):
     def __init__(self, generator: Iterator[Value]) -> None:
         self._generator = cast(Generator[Value, None, None], generator)
-        self._manager: AbstractContextManager[Value] = _manager_of(generator)
+        self._manager: AbstractContextManager[Value] = _as_context_manager(generator)
 
     def __enter__(self) -> Value:
         return self._manager.__enter__()
@@ -95,7 +97,7 @@ class _GeneratorGuard(Guard[Value]):
 def guarded(
     function: Callable[Arguments, Iterator[Value]],
 ) -> Callable[Arguments, AbstractContextManager[Value]]:
-    """As `contextmanager`, but a generator that an interrupt leaves suspended is closed."""
+    """Work like `contextmanager`, but close the generator if an interrupt leaves it suspended."""
 
     @wraps(function)
     def start(*args: Arguments.args, **kwargs: Arguments.kwargs) -> AbstractContextManager[Value]:
@@ -104,16 +106,17 @@ def guarded(
     return start
 
 
-def can_be_interrupted() -> bool:
+def is_main_thread() -> bool:
+    """Return whether this is the main thread, the only one that signal handlers interrupt."""
     return threading.get_ident() == threading.main_thread().ident
 
 
-def uninterrupted(call: Callable[[], Value]) -> Value:
-    """Return what `call` returns. An interrupt ends the wait for it, and it runs on to its end.
+def uninterrupted(call: Callable[[], Result]) -> Result:
+    """Return `call()`. An interrupt stops the wait for the result, but the call still completes.
 
-    This is for code that holds other libraries' locks, which no guard can release.
+    Use this for code that holds the locks of other libraries, which a `Guard` cannot release.
     """
-    if not can_be_interrupted():
+    if not is_main_thread():
         return call()
     outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
@@ -124,17 +127,14 @@ def uninterrupted(call: Callable[[], Value]) -> Value:
             outcome.put((None, error))
 
     _thread.start_new_thread(copy_context().run, (run,))
-    value, error = outcome.get()
+    result, error = outcome.get()
     if error:
         raise error
-    return cast(Value, value)
-
-
-Result = TypeVar("Result")
+    return cast(Result, result)
 
 
 def within(seconds: float, call: Callable[[], Result]) -> Result:
-    """Return what `call` returns, or raise `TimeoutError` and leave it behind on its thread."""
+    """Return `call()`, or raise `TimeoutError` and leave the call running in a daemon thread."""
     outcome: Future[Result] = Future()
 
     def run() -> None:
@@ -143,13 +143,16 @@ def within(seconds: float, call: Callable[[], Result]) -> Result:
         except Exception as error:
             outcome.set_exception(error)
 
-    # Not an executor: Python waits for its threads at exit.
+    # An executor would not do, because Python waits for an executor's threads at exit.
     threading.Thread(target=run, daemon=True).start()
     return outcome.result(seconds)
 
 
 async def in_own_thread(work: Callable[..., Result], *arguments: Any) -> Result:
-    """Unlike `asyncio.to_thread`, this leaves the loop's few threads to every other run."""
+    """Run slow work in a new thread.
+
+    `asyncio.to_thread` would occupy one of the event loop's few threads, which all runs share.
+    """
     executor = ThreadPoolExecutor(1, "hivemem-tool")
     future = executor.submit(copy_context().run, work, *arguments)
     executor.shutdown(wait=False)

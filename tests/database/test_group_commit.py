@@ -1,4 +1,4 @@
-"""Writes that wait together on SQLite share a commit."""
+"""Group commit: SQLite writes that are waiting at the same time share one commit."""
 
 import sqlite3
 import threading
@@ -14,7 +14,8 @@ from langchain_hivemem.database import pool
 from langchain_hivemem.database.sqlite import SQLite
 from tests.database.test_transactions import with_counter
 
-UNDO_ALL = "INSERT OR ROLLBACK INTO counter (rowid) VALUES (1)"  # As a full disk can.
+# This rolls back the whole transaction, as a full disk can.
+ROLL_BACK_EVERYTHING = "INSERT OR ROLLBACK INTO counter (rowid) VALUES (1)"
 
 
 @pytest.fixture
@@ -25,16 +26,16 @@ def database(folder, monkeypatch):
 
 @pytest.fixture
 def commits(database, monkeypatch):
-    """The numbers that each commit of a write made durable."""
-    seen, commit = [], SQLite.commit
+    """Record the numbers that each commit made durable."""
+    committed, commit = [], SQLite.commit
 
     def record(self, connection):
         numbers = {n for (n,) in connection.execute("SELECT n FROM counter WHERE n > 0")}
         commit(self, connection)
-        seen.extend(filter(None, [sorted(numbers.difference(*seen))]))
+        committed.extend(filter(None, [sorted(numbers.difference(*committed))]))
 
     monkeypatch.setattr(SQLite, "commit", record)
-    return seen
+    return committed
 
 
 def wait_until(condition):
@@ -44,27 +45,27 @@ def wait_until(condition):
         time.sleep(0.001)
 
 
-def in_line(database, *ends, then_main=None):
-    """Queue a write of 1, 2, ... for each of `ends`, which runs last in it. Return their errors."""
-    line, go = database._pool.writer_slots.queue, threading.Event()
-    everyone = len(ends) + bool(then_main)
+def run_queued_writes(database, *last_steps, main_thread_number=None):
+    """Queue writes that insert 1, 2, ... and then run their last step. Return their errors."""
+    queue, all_queued = database._pool.writer_slots.queue, threading.Event()
+    writer_count = len(last_steps) + bool(main_thread_number)
 
-    def write(number, end):
+    def write(number, last_step):
         with database.write() as tx:
             tx.run("INSERT INTO counter VALUES (?)", number)
             if number == 1:
-                wait_until(lambda: go.is_set() and len(line) == everyone)
-            if end:
-                end(tx)
+                wait_until(lambda: all_queued.is_set() and len(queue) == writer_count)
+            if last_step:
+                last_step(tx)
 
-    with ThreadPoolExecutor(len(ends)) as threads:
+    with ThreadPoolExecutor(len(last_steps)) as threads:
         writes = []
-        for number, end in enumerate(ends, 1):
-            writes.append(threads.submit(write, number, end))
-            wait_until(lambda: len(line) == len(writes))
-        go.set()
-        if then_main:
-            write(then_main, None)
+        for number, last_step in enumerate(last_steps, 1):
+            writes.append(threads.submit(write, number, last_step))
+            wait_until(lambda: len(queue) == len(writes))
+        all_queued.set()
+        if main_thread_number:
+            write(main_thread_number, None)
     return [write.exception() for write in writes]
 
 
@@ -72,43 +73,45 @@ def fail(_):
     raise KeyError
 
 
-def test_of_writes_that_share_a_commit_only_the_failing_ones_are_undone(database, commits):
-    errors = in_line(database, None, fail, None, fail, None)
+def test_only_the_failing_writes_of_a_group_are_rolled_back(database, commits):
+    errors = run_queued_writes(database, None, fail, None, fail, None)
     assert [isinstance(error, KeyError) for error in errors] == [False, True, False, True, False]
     assert commits == [[1, 3, 5]]
 
 
-def test_when_a_shared_transaction_is_lost_every_write_in_it_fails(database, commits):
-    errors = in_line(database, None, None, lambda tx: tx.run(UNDO_ALL), None)
+def test_every_write_fails_when_the_shared_transaction_is_rolled_back(database, commits):
+    errors = run_queued_writes(database, None, None, lambda tx: tx.run(ROLL_BACK_EVERYTHING), None)
     assert [isinstance(error, HiveMemError) for error in errors] == [True, True, True, False]
     assert commits == [[4]]
 
 
-def test_a_write_that_hides_the_loss_does_not_get_the_others_acknowledged(database, commits):
-    def hide(tx):
+def test_the_group_fails_even_if_a_write_swallows_the_rollback_error(database, commits):
+    def swallow_rollback(tx):
         with suppress(sqlite3.Error):
-            tx.run(UNDO_ALL)
+            tx.run(ROLL_BACK_EVERYTHING)
 
-    errors = in_line(database, None, hide, None)
+    errors = run_queued_writes(database, None, swallow_rollback, None)
     assert [isinstance(error, HiveMemError) for error in errors] == [True, True, False]
     assert commits == [[3]]
 
 
 def test_a_failed_commit_fails_every_write_that_shared_it(database, monkeypatch):
-    refuse = mock.Mock(side_effect=sqlite3.OperationalError("disk I/O error"))
-    monkeypatch.setattr(SQLite, "commit", refuse)
-    assert ["disk I/O error" in str(error) for error in in_line(database, None, None)] == [True] * 2
-    assert refuse.call_count == 1
+    failing_commit = mock.Mock(side_effect=sqlite3.OperationalError("disk I/O error"))
+    monkeypatch.setattr(SQLite, "commit", failing_commit)
+    assert [
+        "disk I/O error" in str(error) for error in run_queued_writes(database, None, None)
+    ] == [True] * 2
+    assert failing_commit.call_count == 1
 
 
-def test_the_main_thread_shares_no_commit(database, commits):
-    assert in_line(database, None, None, then_main=3) == [None, None]
+def test_the_main_thread_never_joins_a_group(database, commits):
+    assert run_queued_writes(database, None, None, main_thread_number=3) == [None, None]
     assert commits == [[1], [2], [3]]
 
 
-def test_a_transaction_that_is_no_longer_new_takes_in_no_more(database, commits, monkeypatch):
+def test_an_old_transaction_accepts_no_more_writes(database, commits, monkeypatch):
     later = time.monotonic() + 61
-    in_line(
+    run_queued_writes(
         database,
         None,
         lambda _: monkeypatch.setattr(pool, "monotonic", lambda: later),

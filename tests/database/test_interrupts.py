@@ -1,4 +1,4 @@
-"""An interrupt at any point leaves nothing held, though its traceback is kept."""
+"""An interrupt at any point leaves no lock held, even while its traceback is errors alive."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,9 @@ from tests.support.interrupts import at_each_point, is_locked
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
-def wrapping(decorator):
+def write_through(decorator):
+    """Return a write whose transaction is opened by a generator with this decorator."""
+
     @decorator
     def counting(database):
         with database.write("counter") as tx:
@@ -42,37 +44,37 @@ def reopen(database):
     Database(database.location).close()
 
 
-@pytest.mark.parametrize("action", [wrapping(guarded), total, fail, reopen])
-def test_others_go_on_after_an_interrupt_at_each_point(location, action):
-    database, kept, count = with_counter(location), [], 0
+@pytest.mark.parametrize("action", [write_through(guarded), total, fail, reopen])
+def test_other_threads_can_write_after_an_interrupt_at_any_point(location, action):
+    database, errors, count = with_counter(location), [], 0
     with ThreadPoolExecutor(1) as other:
         for error in at_each_point(lambda: action(database)):
-            kept.append(error)
+            errors.append(error)
             other.submit(increment, database).result(10)
             before, count = count, total(database)
-            assert count - before in (1, 2)  # The interrupted write is whole or absent.
-    assert len(kept) > 20
+            assert count - before in (1, 2)  # The interrupted write is atomic.
+    assert len(errors) > 20
     assert not is_locked(location)
 
 
-@pytest.mark.parametrize("action", [wrapping(guarded), total])
-def test_a_database_in_memory_outlives_an_interrupt_at_each_point(action):
-    database, kept = with_counter(":memory:"), []
+@pytest.mark.parametrize("action", [write_through(guarded), total])
+def test_an_in_memory_database_survives_an_interrupt_at_any_point(action):
+    database, errors = with_counter(":memory:"), []
     for error in at_each_point(lambda: action(database)):
-        kept.append(error)
+        errors.append(error)
         increment(database)
-    assert total(database) >= len(kept) > 20
+    assert total(database) >= len(errors) > 20
 
 
-def test_an_interrupted_rewrite_leaves_nothing_held(folder):
+def test_an_interrupted_vacuum_leaves_no_lock_held(folder):
     database = with_counter(folder)
-    kept = list(at_each_point(database.scrub, stride=17))
+    errors = list(at_each_point(database.scrub, stride=17))
     increment(database)
-    assert len(kept) > 20
+    assert len(errors) > 20
     assert not is_locked(folder)
 
 
-def test_a_first_opening_that_is_interrupted_can_be_repeated(tmp_path):
+def test_creating_a_database_can_be_retried_after_an_interrupt(tmp_path):
     folders = [tmp_path / "0"]
     for _ in at_each_point(lambda: Database(folders[-1]).close(), stride=97):
         assert total(with_counter(folders[-1])) == 0
@@ -80,9 +82,9 @@ def test_a_first_opening_that_is_interrupted_can_be_repeated(tmp_path):
     assert len(folders) > 5
 
 
-def test_contextlibs_wrapper_would_keep_the_lock(folder):
-    """The checks above can fail."""
-    database, write = with_counter(folder), wrapping(contextmanager)
+def test_plain_contextmanager_can_leave_the_lock_held(folder):
+    """This shows that the tests above can fail, and that `guarded` is needed."""
+    database, write = with_counter(folder), write_through(contextmanager)
     for _ in at_each_point(lambda: write(database)):
         if is_locked(folder, 0.2):
             return
@@ -90,17 +92,17 @@ def test_contextlibs_wrapper_would_keep_the_lock(folder):
     pytest.fail("no interrupt left the file locked")
 
 
-def test_a_transaction_that_ends_as_usual_starts_no_thread(folder, monkeypatch):
+def test_a_transaction_that_is_not_interrupted_starts_no_cleanup_thread(folder, monkeypatch):
     database, started = with_counter(folder), threading.Event()
     monkeypatch.setattr("_thread.start_new_thread", lambda *_: started.set())
-    wrapping(guarded)(database)
+    write_through(guarded)(database)
     fail(database)
     with ExitStack() as stack:
         stack.enter_context(database.read())
     assert not started.is_set()
 
 
-def test_an_uninterrupted_call_runs_to_its_end():
+def test_an_uninterrupted_call_runs_to_completion():
     lock = threading.Lock()
 
     def call():

@@ -21,16 +21,16 @@ def test_a_file_is_refused_and_left_alone(tmp_path):
     assert contents(tmp_path) == {"notes.txt": b"mine"}
 
 
-def not_a_database(file):
+def write_text_file(file):
     file.write_text("shopping list\n" * 100)
 
 
-def foreign_database(file):
+def create_foreign_database(file):
     with closing(sqlite3.connect(file)) as connection:
         connection.execute("CREATE TABLE theirs (x)")
 
 
-def newer_format(file):
+def create_newer_format(file):
     Database(file.parent).close()
     with closing(sqlite3.connect(file)) as connection:
         connection.execute("PRAGMA user_version = 99")
@@ -39,12 +39,12 @@ def newer_format(file):
 @pytest.mark.parametrize(
     ("prepare", "reason"),
     [
-        (not_a_database, "not a database"),
-        (foreign_database, "another program's"),
-        (newer_format, "format 99.*upgrade"),
+        (write_text_file, "not a database"),
+        (create_foreign_database, "another program's"),
+        (create_newer_format, "format 99.*upgrade"),
     ],
 )
-def test_an_unusable_database_is_named_and_left_alone(tmp_path, prepare, reason):
+def test_an_unusable_database_is_reported_and_left_unchanged(tmp_path, prepare, reason):
     prepare(tmp_path / "hivemem.db")
     before = contents(tmp_path)
     with pytest.raises(HiveMemError, match=f"{tmp_path}.*{reason}"):
@@ -59,7 +59,7 @@ def test_a_newer_format_on_postgres_is_refused(postgres_url):
         Database(postgres_url)
 
 
-def test_a_folder_that_is_not_writable_is_named():
+def test_the_error_names_a_folder_that_is_not_writable():
     printed = run_python(
         """
         import os, tempfile
@@ -87,7 +87,7 @@ def test_a_folder_that_is_not_writable_is_named():
     "location",
     ["", 3, "mysql://u:hunter2@h/d", "host=h password=hunter2", Path("postgresql://u:hunter2@h/d")],
 )
-def test_what_is_no_location_is_refused_and_no_folder_is_made(location, tmp_path, monkeypatch):
+def test_an_invalid_location_is_refused_and_creates_no_folder(location, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="a folder, a postgresql:// URL") as caught:
         Database(location)
@@ -103,13 +103,13 @@ def test_what_is_no_location_is_refused_and_no_folder_is_made(location, tmp_path
         "postgresql://me@127.0.0.1:{port}/db?password=hunter2",
     ],
 )
-def test_a_password_is_in_no_error(url):
+def test_errors_never_contain_the_password(url):
     with pytest.raises(HiveMemError, match=r"127\.0\.0\.1") as caught:
         Database(url.format(port=free_port()))
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
-def test_a_url_in_sqlalchemy_spelling_opens(postgres_url):
+def test_a_sqlalchemy_url_is_accepted(postgres_url):
     assert Database(postgres_url.replace("postgresql:", "postgresql+psycopg:")).name == postgres_url
 
 
@@ -118,7 +118,7 @@ def test_the_default_location_is_private_and_in_the_home_folder(home):
     assert (home / ".hivemem").stat().st_mode & 0o777 == 0o700
 
 
-def test_a_deleted_folder_is_made_again_though_an_object_was_left_open(folder):
+def test_a_deleted_folder_is_recreated_even_if_an_object_was_left_open(folder):
     left_open = Database(folder)
     shutil.rmtree(folder)
     assert Database(folder).name == left_open.name

@@ -1,4 +1,4 @@
-"""Timeouts, schemas, encodings and roles."""
+"""PostgreSQL timeouts, locks, schemas, encodings and roles."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -26,24 +26,25 @@ def configure(url, setting):
 
 
 @pytest.fixture(params=["direct", "pooled"])
-def reach(request, postgres_url):
+def client_url(request, postgres_url):
+    """Return a URL for the database, either direct or through PgBouncer."""
     if request.param == "direct":
         return postgres_url
     return request.getfixturevalue("pgbouncer").pooled(postgres_url)
 
 
-def test_a_write_has_timeouts_and_a_read_may_be_idle(reach):
-    shown = "SELECT current_setting('lock_timeout'), current_setting(?)"
-    database, idle = Database(reach), "idle_in_transaction_session_timeout"
+def test_only_writes_have_an_idle_timeout(client_url):
+    query = "SELECT current_setting('lock_timeout'), current_setting(?)"
+    database, idle = Database(client_url), "idle_in_transaction_session_timeout"
     with database.write() as tx:
-        assert tx.one(shown, idle) == ("30s", "20s")
+        assert tx.one(query, idle) == ("30s", "20s")
     with database.read() as tx:
-        assert tx.one(shown, idle) == ("30s", "0")
+        assert tx.one(query, idle) == ("30s", "0")
 
 
-def test_a_wait_for_a_paused_client_ends_and_names_the_cause(postgres_url, reach):
+def test_waiting_for_a_paused_clients_lock_times_out_and_names_the_cause(postgres_url, client_url):
     configure(postgres_url, "lock_timeout = 200")
-    database = with_counter(reach)
+    database = with_counter(client_url)
     with database.write("counter"), ThreadPoolExecutor(1) as thread:
         error = thread.submit(increment, database).exception()
     assert isinstance(error, HiveMemError)
@@ -51,7 +52,7 @@ def test_a_wait_for_a_paused_client_ends_and_names_the_cause(postgres_url, reach
     increment(database)
 
 
-def test_a_paused_client_is_dropped_and_told_so(postgres_url):
+def test_a_paused_client_is_disconnected_and_gets_an_error(postgres_url):
     configure(postgres_url, "idle_in_transaction_session_timeout = 1000")
     database = with_counter(postgres_url)
 
@@ -66,9 +67,10 @@ def test_a_paused_client_is_dropped_and_told_so(postgres_url):
 
 
 @pytest.mark.parametrize(
-    ("locks", "at_server"), [(["counter"] * 12, 2), ([None] * 12, 4), (list("abcdefghijkl"), 7)]
+    ("locks", "waiting_on_server"),
+    [(["counter"] * 12, 2), ([None] * 12, 4), (list("abcdefghijkl"), 7)],
 )
-def test_reads_go_on_while_writers_wait(postgres_url, locks, at_server):
+def test_reads_proceed_while_writers_wait(postgres_url, locks, waiting_on_server):
     database, began = with_counter(postgres_url), threading.Semaphore(0)
     waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
 
@@ -80,9 +82,9 @@ def test_reads_go_on_while_writers_wait(postgres_url, locks, at_server):
     with ThreadPoolExecutor(13) as threads, Database(f"{postgres_url}?").write("counter"):
         writes = [threads.submit(write, lock) for lock in locks]
         assert all(began.acquire(timeout=30) for _ in locks)
-        wait_until(lambda: administer(postgres_url, waiting) == [(at_server,)])
+        wait_until(lambda: administer(postgres_url, waiting) == [(waiting_on_server,)])
         assert threads.submit(total, database).result(10) == 0
-        if len(set(locks)) == 1:  # So do the writes that need another lock.
+        if len(set(locks)) == 1:  # Writes that need a different lock also proceed.
             with database.write(None if locks[0] else "another") as tx:
                 tx.run("UPDATE counter SET n = 1")
         assert not any(write.done() for write in writes)
@@ -105,13 +107,13 @@ def test_two_schemas_share_nothing(postgres_url):
 
 
 def test_each_schema_has_its_own_locks_and_the_default_keeps_those_of_format_1(postgres_url):
-    held = (
+    query = (
         "SELECT (classid::bigint << 32) + objid::bigint FROM pg_locks WHERE locktype = 'advisory'"
     )
     keys = []
     for option in ("", "?schema=hivemem", "?schema=a", "?schema=b"):
         with Database(postgres_url + option).write("store") as tx:
-            keys.append(tx.value(held))
+            keys.append(tx.value(query))
     assert keys[:2] == [7884799773336471014] * 2
     assert len(set(keys)) == 3
 
@@ -130,26 +132,28 @@ def test_a_schema_with_another_programs_tables_is_left_alone(postgres_url):
     assert survey(f"{postgres_url}?schema=public").format == 0
 
 
-def in_encoding(postgres, encoding):
+def create_database_with_encoding(postgres, encoding):
     name = f"db_{uuid4().hex}"
     administer(postgres.url(), f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
     return postgres.url(name)
 
 
 def test_a_sql_ascii_database_works_whatever_encoding_its_url_names(postgres):
-    parts = Parts(in_encoding(postgres, "SQL_ASCII") + "?client_encoding=SQL_ASCII")
+    parts = Parts(
+        create_database_with_encoding(postgres, "SQL_ASCII") + "?client_encoding=SQL_ASCII"
+    )
     assert parts.lost(list(islice(parts.writes("Zoë猫"), 4))) == []
 
 
-def test_a_database_that_cannot_hold_a_character_says_so(postgres):
+def test_a_character_outside_the_database_encoding_raises_an_error_with_advice(postgres):
     with pytest.raises(HiveMemError, match="ENCODING 'UTF8'"):
-        next(Parts(in_encoding(postgres, "LATIN1")).writes("猫"))
+        next(Parts(create_database_with_encoding(postgres, "LATIN1")).writes("猫"))
 
 
 @pytest.mark.parametrize(
     "prepared", ["nothing", "an empty schema", "tables", "tables, and USAGE on the schema"]
 )
-def test_a_role_with_no_rights_is_told_which_it_needs(postgres_url, prepared):
+def test_a_permission_error_lists_the_required_privileges(postgres_url, prepared):
     role = f"r{uuid4().hex}"
     administer(postgres_url, f"CREATE ROLE {role} LOGIN")
     if "tables" in prepared:
@@ -167,7 +171,7 @@ def test_a_role_with_no_rights_is_told_which_it_needs(postgres_url, prepared):
         assert total(with_counter(url)) == 0
 
 
-def test_a_role_that_loses_its_rights_or_its_schema_is_told_so(postgres_url):
+def test_revoked_privileges_and_a_dropped_schema_are_reported(postgres_url):
     role = f"r{uuid4().hex}"
     administer(postgres_url, f"CREATE ROLE {role} LOGIN; CREATE SCHEMA hivemem")
     administer(postgres_url, f"GRANT USAGE, CREATE ON SCHEMA hivemem TO {role}")

@@ -1,4 +1,4 @@
-"""Turns between processes, scrubbing, and the file itself."""
+"""SQLite: fairness between processes, removing deleted text, and file settings."""
 
 import resource
 import shutil
@@ -13,8 +13,7 @@ from unittest import mock
 import pytest
 
 from langchain_hivemem import HiveMemError
-from langchain_hivemem.database import Database
-from langchain_hivemem.database import database as database_module
+from langchain_hivemem.database import Database, vacuum
 from tests.database.test_transactions import increment, total, with_counter
 from tests.support import crashes
 from tests.support.files import contents
@@ -32,8 +31,8 @@ def write_back_to_back(location, pipe):
                 pipe.send("busy")
 
 
-def test_a_loop_of_writes_in_another_process_gives_way(folder):
-    database, turns_taken = with_counter(folder), []
+def test_a_loop_of_writes_in_another_process_does_not_starve_this_one(folder):
+    database, writes_waited_for = with_counter(folder), []
     process, reader = crashes.start(write_back_to_back, folder)
     try:
         reader.recv()
@@ -41,18 +40,18 @@ def test_a_loop_of_writes_in_another_process_gives_way(folder):
             time.sleep(0.03)
             before = total(database)
             with database.write() as tx:
-                turns_taken.append(tx.value("SELECT n FROM counter") - before)
+                writes_waited_for.append(tx.value("SELECT n FROM counter") - before)
     finally:
         process.kill()
         process.join()
-    assert sorted(turns_taken)[2] <= 2
+    assert sorted(writes_waited_for)[2] <= 2
 
 
-def test_a_request_that_a_killed_process_left_holds_nobody_up(folder):
-    database, sign = with_counter(folder), folder / "hivemem.db-waiting"
-    sign.touch()
+def test_a_stale_waiting_file_is_removed_by_the_next_write(folder):
+    database, waiting_file = with_counter(folder), folder / "hivemem.db-waiting"
+    waiting_file.touch()
     increment(database)
-    assert not sign.exists()
+    assert not waiting_file.exists()
 
 
 def with_deleted_secret(folder, kept_bytes=0):
@@ -70,7 +69,7 @@ def has_secret(folder):
 
 
 @contextmanager
-def reading(folder):
+def long_reader(folder):
     with closing(sqlite3.connect(folder / "hivemem.db")) as backup:
         backup.execute("BEGIN")
         backup.execute("SELECT * FROM counter").fetchall()
@@ -78,28 +77,28 @@ def reading(folder):
 
 
 @pytest.fixture
-def rewrites():
-    with mock.patch.object(
-        database_module, "_require_space", wraps=database_module._require_space
-    ) as spy:
+def vacuums():
+    with mock.patch.object(vacuum, "_require_disk_space", wraps=vacuum._require_disk_space) as spy:
         yield spy
 
 
-@pytest.mark.parametrize(("size", "rewrite", "made"), [(0, False, 1), (1, False, 0), (1, True, 1)])
-def test_a_large_file_is_rewritten_only_on_request(
-    folder, monkeypatch, rewrites, size, rewrite, made
+@pytest.mark.parametrize(
+    ("size", "rewrite", "expected_vacuums"), [(0, False, 1), (1, False, 0), (1, True, 1)]
+)
+def test_a_large_file_is_vacuumed_only_on_request(
+    folder, monkeypatch, vacuums, size, rewrite, expected_vacuums
 ):
-    monkeypatch.setattr(database_module, "_QUICK_REWRITE_BYTES", 200_000)
+    monkeypatch.setattr(vacuum, "_ALWAYS_VACUUM_BYTES", 200_000)
     database = with_deleted_secret(folder, size * 200_000)
     assert has_secret(folder)
     database.scrub(rewrite=rewrite)
-    assert (rewrites.call_count, has_secret(folder)) == (made, False)
+    assert (vacuums.call_count, has_secret(folder)) == (expected_vacuums, False)
 
 
-def test_writers_go_on_while_a_rewrite_waits_for_a_reader(folder):
+def test_writes_proceed_while_a_vacuum_waits_for_a_reader(folder):
     database = with_deleted_secret(folder)
     with ThreadPoolExecutor(1) as thread:
-        with reading(folder):
+        with long_reader(folder):
             rewrite = thread.submit(database.scrub, rewrite=True)
             for _ in range(5):
                 time.sleep(0.04)
@@ -109,24 +108,24 @@ def test_writers_go_on_while_a_rewrite_waits_for_a_reader(folder):
     assert (total(database), has_secret(folder)) == (5, False)
 
 
-def test_a_rewrite_that_a_reader_outlasts_says_so(folder, monkeypatch, rewrites):
-    monkeypatch.setattr(database_module, "_REWRITE_WAIT_SECONDS", 0.05)
+def test_a_required_vacuum_raises_if_a_reader_stays_open(folder, monkeypatch, vacuums):
+    monkeypatch.setattr(vacuum, "_REQUIRED_WAIT_SECONDS", 0.05)
     database = with_deleted_secret(folder)
-    with reading(folder), pytest.raises(HiveMemError, match="long reader"):
+    with long_reader(folder), pytest.raises(HiveMemError, match="long reader"):
         database.scrub(rewrite=True)
-    assert rewrites.call_count == 0
+    assert vacuums.call_count == 0
 
 
-def test_a_rewrite_needs_the_space_before_it_begins(folder, monkeypatch):
+def test_a_vacuum_checks_for_disk_space_first(folder, monkeypatch):
     database, usage = with_deleted_secret(folder, 3_000_000), shutil.disk_usage(folder)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=5_000_000))
     with pytest.raises(HiveMemError, match=r"needs \d+ MB of free space in .*has 5 MB"):
         database.scrub(rewrite=True)
-    database.scrub()  # An ordinary deletion does not fail for it.
+    database.scrub()  # An optional vacuum only logs the lack of space.
     increment(database)
 
 
-def rewrite_with_a_limit(folder, pipe):
+def vacuum_with_a_file_size_limit(folder, pipe):
     database = Database(folder)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, resource.RLIM_INFINITY))
@@ -135,16 +134,16 @@ def rewrite_with_a_limit(folder, pipe):
     pipe.send((folder / "hivemem.db-wal").stat().st_size)
 
 
-def test_a_rewrite_that_fails_midway_gives_the_space_back(folder):
+def test_a_vacuum_that_fails_midway_frees_its_disk_space(folder):
     with_deleted_secret(folder, 1_000_000).close()
-    process, reader = crashes.start(rewrite_with_a_limit, folder)
+    process, reader = crashes.start(vacuum_with_a_file_size_limit, folder)
     assert crashes.received(reader) == [0]
     process.join()
     with Database(folder).read() as tx:
         assert tx.value("PRAGMA integrity_check") == "ok"
 
 
-def test_a_sqlite_that_is_too_old_is_refused_by_version(folder, monkeypatch):
+def test_an_old_sqlite_version_is_refused(folder, monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 31, 1))
     monkeypatch.setattr(sqlite3, "sqlite_version", "3.31.1")
     with pytest.raises(HiveMemError, match=r"SQLite 3\.31\.1, and 3\.34 or later"):

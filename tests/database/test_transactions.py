@@ -54,13 +54,13 @@ def test_a_read_sees_one_snapshot(location):
         assert tx.value("SELECT n FROM counter") == 0
 
 
-def test_a_list_may_be_longer_than_a_statement_allows(location):
+def test_an_in_list_may_exceed_the_parameter_limit(location):
     with with_counter(location).read() as tx:
-        found = tx.all_in("SELECT n FROM counter WHERE n IN (...)", values=range(-40_000, 1))
-    assert found == [(0,)]
+        rows = tx.all_in("SELECT n FROM counter WHERE n IN (...)", values=range(-40_000, 1))
+    assert rows == [(0,)]
 
 
-def test_memory_is_private_to_the_object():
+def test_in_memory_databases_are_independent():
     first, second = with_counter(":memory:"), with_counter(":memory:")
     increment(first)
     assert (total(first), total(second)) == (1, 0)
@@ -84,7 +84,7 @@ def test_the_call_after_a_server_restart_reconnects(postgres, postgres_url):
     assert total(database) == 21
 
 
-def test_a_pooler_in_transaction_mode_can_sit_in_between(pgbouncer, postgres_url):
+def test_writes_work_through_a_pooler_in_transaction_mode(pgbouncer, postgres_url):
     database = with_counter(pgbouncer.pooled(postgres_url))
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(increment, [database] * 50))
@@ -104,12 +104,12 @@ def test_sent_statements_keep_their_order_their_text_and_their_transaction(locat
     assert total(database) == 1
 
 
-def test_whole_rows_are_loaded(location):
+def test_load_inserts_complete_rows(location):
     database, rows = Database(location), [(7, "a\tb\\N\n", b"\0\\"), (8, None, b"")]
     with database.write() as tx:
         tx.run("CREATE TABLE t (id INTEGER PRIMARY KEY, text TEXT, data BYTEA)")
-        for some in ([], rows, [(9, "é", None)]):
-            tx.load("t", some)
+        for batch in ([], rows, [(9, "é", None)]):
+            tx.load("t", batch)
         assert tx.all("SELECT * FROM t ORDER BY id") == [*rows, (9, "é", None)]
 
 
@@ -124,15 +124,15 @@ def test_a_location_opens_the_same_database_even_in_memory():
 def test_an_open_object_stops_when_a_newer_release_has_upgraded_its_location(location):
     database = with_counter(location)
     with database.write() as tx:
-        is_file = tx.dialect == "sqlite"
-        tx.run("PRAGMA user_version = 99" if is_file else "INSERT INTO format VALUES (99)")
+        is_sqlite = tx.dialect == "sqlite"
+        tx.run("PRAGMA user_version = 99" if is_sqlite else "INSERT INTO format VALUES (99)")
     with ThreadPoolExecutor(1) as thread:
         for call in (total, increment, lambda _: thread.submit(increment, database).result()):
             with pytest.raises(HiveMemError, match=r"format 99.*upgrade langchain-hivemem"):
                 call(database)
 
 
-def test_a_write_that_hides_a_failed_statement_is_not_acknowledged(postgres_url):
+def test_a_write_fails_even_if_it_swallows_a_statements_error(postgres_url):
     database = with_counter(postgres_url)
 
     def write():

@@ -23,11 +23,11 @@ STUCK_SECONDS = 15
 
 
 class Deadline(Exception):
-    """What a handler of SIGALRM might raise."""
+    """An exception such as a SIGALRM handler might raise."""
 
 
 def at_each_point(action, *, stride=1):
-    """Run `action` again and again, interrupted one step later each time. Yield each exception.
+    """Run `action` repeatedly, interrupting it one step later each time. Yield each exception.
 
     Python handles signals as a function starts and after a call into C, so those are the steps.
     """
@@ -52,7 +52,7 @@ def at_each_point(action, *, stride=1):
 
 
 def is_locked(location, seconds=STUCK_SECONDS):
-    """Ask from outside the package whether a write is still open, and stays so."""
+    """Return whether a transaction stays open for `seconds`, using an independent connection."""
     if isinstance(location, str):
         with psycopg.connect(location) as connection:
             connection.execute(f"SET lock_timeout = '{seconds * 1000:.0f}ms'")
@@ -70,24 +70,24 @@ class Outcome:
     interrupts: int = 0
     receipts: list = field(default_factory=list)
     errors: list = field(default_factory=list)
-    """Of the threads that were not interrupted, and of the main one afterwards."""
+    """The errors of calls that were not interrupted, in any thread."""
     stuck: int = 0
 
 
 def calls(parts):
-    """Return writes, reads, openings and closings of each part. A write returns its receipt."""
+    """Return actions that write, read, open and close each part. A write returns its receipt."""
     saver, location = parts.graph.checkpointer, parts.location
     history = HiveChatMessageHistory("main", location)
     handle = parts.memory.put(crashes.artifact("first"))
 
     def save_turn(label):
-        # Not through a graph: an interrupt can leave LangGraph's own executor locked.
-        earlier = saver.get_tuple(on("main"))
-        messages = earlier.checkpoint["channel_values"]["messages"] if earlier else []
+        # This calls the saver directly, because an interrupt can leave LangGraph's executor locked.
+        previous = saver.get_tuple(on("main"))
+        messages = previous.checkpoint["channel_values"]["messages"] if previous else []
         checkpoint = empty_checkpoint()
         checkpoint["channel_values"] = {"messages": [*messages, AIMessage(f"re {label}", id=label)]}
         checkpoint["channel_versions"] = versions = {"messages": len(messages) + 1}
-        config = earlier.config if earlier else on("main", checkpoint_ns="")
+        config = previous.config if previous else on("main", checkpoint_ns="")
         saver.put(config, checkpoint, {"source": "update", "step": len(messages)}, versions)
         return "turn", "main", label
 
@@ -119,23 +119,29 @@ def calls(parts):
     ]
 
 
-def _exposed(call, label):
+def _run_interruptibly(call, label):
+    """Run a call. The signal handler raises only while this frame is on the stack."""
     return call(label)
 
 
-def _storm(outcome, actions, interrupts, chance):
-    kinds, kept = cycle([KeyboardInterrupt, Deadline, SystemExit]), []
+def _interrupt_repeatedly(outcome, actions, interrupts, rng):
+    error_types, raised = cycle([KeyboardInterrupt, Deadline, SystemExit]), []
 
     def handle(_, frame):
-        # From 0.1 to 100 ms: some land in the clean-up after the last, and some let a call end.
-        signal.setitimer(signal.ITIMER_REAL, 0.0001 * 1000 ** chance.random())
-        while frame and frame.f_code not in (_exposed.__code__, handle.__code__):
+        # Delays range from 0.1 to 100 ms. Short ones interrupt the cleanup after the previous
+        # interrupt, and long ones let a call finish.
+        signal.setitimer(signal.ITIMER_REAL, 0.0001 * 1000 ** rng.random())
+        while frame and frame.f_code not in (_run_interruptibly.__code__, handle.__code__):
             frame = frame.f_back
-        # One that lands in this handler is skipped: it would replace one that has been counted.
-        if frame and frame.f_code is _exposed.__code__ and outcome.interrupts < interrupts:
+        # A signal inside this handler is ignored, because it would replace a counted interrupt.
+        if (
+            frame
+            and frame.f_code is _run_interruptibly.__code__
+            and outcome.interrupts < interrupts
+        ):
             outcome.interrupts += 1
-            kept.append(next(kinds)())  # With its traceback, as Jupyter keeps it.
-            raise kept[-1]
+            raised.append(next(error_types)())  # This keeps the traceback, as Jupyter does.
+            raise raised[-1]
 
     signal.signal(signal.SIGALRM, handle)
     signal.setitimer(signal.ITIMER_REAL, 0.001)
@@ -144,43 +150,44 @@ def _storm(outcome, actions, interrupts, chance):
             break
         before = outcome.interrupts
         try:
-            receipt = _exposed(chance.choice(actions), f"main{number}")
+            receipt = _run_interruptibly(rng.choice(actions), f"main{number}")
             outcome.receipts += [receipt] if receipt else []
         except BaseException as error:
             if outcome.interrupts == before:
                 outcome.errors.append(f"main: {error!r}")
     signal.signal(signal.SIGALRM, signal.SIG_IGN)
-    return kept
+    return raised
 
 
 def interrupt_while_writing(location, pipe, *, interrupts, seed):
-    """In a process of its own, with two more threads that write to the same objects."""
+    """Interrupt the main thread while two other threads write. This runs in a child process."""
     parts, outcome, done = crashes.Parts(location), Outcome(), threading.Event()
     sys.unraisablehook = lambda _: None  # Python prints an interrupt that lands in a `__del__`.
     logging.disable()  # The PostgreSQL driver reports each query that it cancels.
     actions = calls(parts)
-    for number, action in enumerate(actions):  # An interrupted import is Python's affair.
+    # Finish the lazy imports first, because the package cannot make an import safe to interrupt.
+    for number, action in enumerate(actions):
         action(f"early{number}")
 
     def write(writer):
         pauses = random.Random(writer)
         try:
-            for made, receipt in enumerate(parts.writes(writer), 1):
+            for write_count, receipt in enumerate(parts.writes(writer), 1):
                 outcome.receipts.append(receipt)
                 # Without the pauses, nearly every interrupt would find the main thread waiting.
-                if done.wait(pauses.uniform(0, 0.03)) and made >= 4:
+                if done.wait(pauses.uniform(0, 0.03)) and write_count >= 4:
                     return
         except Exception as error:
             outcome.errors.append(f"{writer}: {error!r}")
 
-    others = [threading.Thread(target=write, args=[f"t{n}"], daemon=True) for n in range(2)]
-    for thread in others:
+    writers = [threading.Thread(target=write, args=[f"t{n}"], daemon=True) for n in range(2)]
+    for thread in writers:
         thread.start()
-    kept = _storm(outcome, actions, interrupts, random.Random(seed))
+    raised = _interrupt_repeatedly(outcome, actions, interrupts, random.Random(seed))
     done.set()
-    for thread in others:
+    for thread in writers:
         thread.join(STUCK_SECONDS)
-    outcome.stuck = sum(thread.is_alive() for thread in others) + is_locked(location)
+    outcome.stuck = sum(thread.is_alive() for thread in writers) + is_locked(location)
     if outcome.stuck:
         faulthandler.dump_traceback()
     for number, action in enumerate([] if outcome.stuck else actions):
@@ -188,7 +195,7 @@ def interrupt_while_writing(location, pipe, *, interrupts, seed):
             outcome.receipts += filter(None, [action(f"late{number}")])
         except Exception as error:
             outcome.errors.append(f"afterwards: {error!r}")
-    assert len(kept) == interrupts
+    assert len(raised) == interrupts
     pipe.send(outcome)
 
 

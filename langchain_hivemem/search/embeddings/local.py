@@ -91,7 +91,9 @@ def _list_files(model: str) -> list[str]:
 
     try:
         # No timeout of the client's covers the look-up of a host name.
-        info = within(_ANSWER_SECONDS, lambda: model_info(model, timeout=_ANSWER_SECONDS))
+        info = within(
+            _ANSWER_SECONDS, lambda: model_info(model, timeout=_ANSWER_SECONDS)
+        )
         return [file.rfilename for file in info.siblings or []]
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or "no answer"
