@@ -190,6 +190,10 @@ class Postgres(Backend):
         if lock is not None:
             statements.append(self._lock_statement(lock, shared=False))
         if read_format:
+            if not write:
+                # A SELECT takes its snapshot before it waits for a table's lock. Without this, a
+                # read that had waited for an upgrade would still see the old format version.
+                statements.append("LOCK TABLE format IN ACCESS SHARE MODE")
             statements.append("SELECT max(version) FROM format")
         result = connection.execute(";".join(statements))
         return int(result.fetchall()[0][0]) if read_format else 0
@@ -282,10 +286,11 @@ class Postgres(Backend):
         return error_type(f"cannot use {self.name}: {reason}")
 
     def _lock_statement(self, name: str, *, shared: bool) -> str:
-        # Advisory locks belong to the database. The default schema's keys are those of format 1.
-        salt = b"" if self._schema == _DEFAULT_SCHEMA else self._schema.encode()
-        digest = blake2b(to_stored(name), digest_size=8, key=salt, person=b"hivemem").digest()
-        return f"SELECT pg_advisory_xact_lock{'_shared' * shared}({int.from_bytes(digest) >> 1})"
+        # Advisory locks are shared by the whole database, so the schema is part of the key.
+        schema = self._schema.encode()
+        digest = blake2b(to_stored(name), digest_size=8, key=schema, person=b"hivemem").digest()
+        function = "pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock"
+        return f"SELECT {function}({int.from_bytes(digest) >> 1})"
 
 
 def _parse_schema(url: str) -> str:

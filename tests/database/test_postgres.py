@@ -106,7 +106,7 @@ def test_two_schemas_share_nothing(postgres_url):
     assert sorted(schemas) == [("Team-1",), ("hivemem",)]
 
 
-def test_each_schema_has_its_own_locks_and_the_default_keeps_those_of_format_1(postgres_url):
+def test_each_schema_has_its_own_locks(postgres_url):
     query = (
         "SELECT (classid::bigint << 32) + objid::bigint FROM pg_locks WHERE locktype = 'advisory'"
     )
@@ -114,8 +114,22 @@ def test_each_schema_has_its_own_locks_and_the_default_keeps_those_of_format_1(p
     for option in ("", "?schema=hivemem", "?schema=a", "?schema=b"):
         with Database(postgres_url + option).write("store") as tx:
             keys.append(tx.value(query))
-    assert keys[:2] == [7884799773336471014] * 2
+    assert keys[0] == keys[1]
     assert len(set(keys)) == 3
+
+
+@pytest.mark.parametrize("call", [increment, total])
+def test_a_call_that_waited_for_a_newer_releases_upgrade_is_refused(postgres_url, call):
+    database = with_counter(postgres_url)
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+    with ThreadPoolExecutor(1) as thread, psycopg.connect(postgres_url) as upgrade:
+        upgrade.execute("LOCK TABLE hivemem.format")
+        upgrade.execute("INSERT INTO hivemem.format VALUES (99)")
+        blocked_call = thread.submit(call, database)
+        wait_until(lambda: administer(postgres_url, waiting) == [(1,)])
+        upgrade.commit()
+        with pytest.raises(HiveMemError, match="has format 99"):
+            blocked_call.result()
 
 
 @pytest.mark.parametrize("name", ["", "a%22b", "a.b", "pg_x", "x" * 64, "a&schema=b"])
