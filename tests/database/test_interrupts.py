@@ -1,4 +1,4 @@
-"""An interrupt at any point leaves no lock held, even while its traceback is errors alive."""
+"""An interrupt at any point leaves no lock held, even while its traceback is kept alive."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
