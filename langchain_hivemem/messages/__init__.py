@@ -1,1 +1,1 @@
-"""Messages as providers need them: turns, tool-call repair, reasoning, images and tokens."""
+"""Working with chat messages: turns, tool-call repair, reasoning, images and token counts."""

@@ -12,7 +12,7 @@ from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.image_blocks import (
-    USUAL_SIZE,
+    DEFAULT_IMAGE_SIZE,
     Block,
     image_tokens,
     inline_payload,
@@ -25,10 +25,12 @@ TokenCounter = Callable[[list[BaseMessage]], int]
 
 NO_LIMIT = sys.maxsize
 
+# The fixed overhead, in tokens, of a request, a message and a tool call.
 _PER_REQUEST = 3
 _PER_MESSAGE = 4
 _PER_CALL = 8
-# Only the provider knows what a document, a recording or encrypted reasoning costs.
+# These are rough guesses. Only the provider knows the cost of a document, a recording or
+# encrypted reasoning.
 _PER_ATTACHMENT = 1000
 _ATTACHMENT_CHARACTERS_PER_TOKEN = 200
 _ENCRYPTED_CHARACTERS_PER_TOKEN = 5
@@ -40,46 +42,50 @@ as_json = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encod
 
 
 class ModelMeter:
-    """Counts one request, with a model's vocabulary and its provider's formula for images."""
+    """Counts one request's tokens, using the model's vocabulary and its formula for images."""
 
     def __init__(self, model: str | None) -> None:
         self._model = model
-        self._count = cache(text_counter(model))  # Stubs and tool names repeat.
-        # By id. Each entry holds its message, so that no other can get that id.
+        self._count = cache(text_counter(model))  # Placeholders and tool names repeat often.
+        # The key is `id(message)`. Each entry keeps its message alive, so the id cannot be reused.
         self._costs: dict[int, tuple[BaseMessage, int]] = {}
 
     def total(self, messages: Sequence[BaseMessage]) -> int:
         return _PER_REQUEST + sum(self.cost(message) for message in messages)
 
     def cost(self, message: BaseMessage, limit: int = NO_LIMIT) -> int:
-        """Return what `message` adds to a request, or any figure over `limit` if it is more."""
-        if known := self._costs.get(id(message)):
-            return known[1]
+        """Return the tokens that `message` adds to a request.
+
+        Counting may stop early once it passes `limit`, so a result over `limit` is not exact.
+        """
+        if cached := self._costs.get(id(message)):
+            _, tokens = cached
+            return tokens
         tokens = _PER_MESSAGE
-        for part in _parts(message):
+        for part in _countable_parts(message):
             if isinstance(part, str):
-                tokens += self._text(part, limit - tokens)
+                tokens += self._count_text(part, limit - tokens)
             elif isinstance(part, int):
                 tokens += part
             else:
-                tokens += image_tokens(*(size_of(part) or USUAL_SIZE), self._model)
+                tokens += image_tokens(*(size_of(part) or DEFAULT_IMAGE_SIZE), self._model)
         if tokens <= limit:
             self._costs[id(message)] = message, tokens
         return tokens
 
-    def _text(self, text: str, limit: int) -> int:
-        # The start of a huge text is enough to show that it will not fit.
-        sample = 7 * max(limit, 0) + 16
-        while sample < len(text):
-            # The two spare tokens are for the word that the sample cuts through.
-            if (tokens := self._count(text[:sample])) > limit + 2:
+    def _count_text(self, text: str, limit: int) -> int:
+        # Counting a prefix of a huge text is enough to show that it exceeds the limit.
+        prefix_length = 7 * max(limit, 0) + 16
+        while prefix_length < len(text):
+            # The margin of two tokens allows for a word that the prefix cuts in half.
+            if (tokens := self._count(text[:prefix_length])) > limit + 2:
                 return tokens
-            sample *= 4
+            prefix_length *= 4
         return self._count(text)
 
 
 class CallableMeter:
-    """Counts with a user's `token_counter`."""
+    """Counts tokens with the user's `token_counter` function."""
 
     def __init__(self, counter: TokenCounter) -> None:
         self._counter = counter
@@ -99,7 +105,7 @@ Meter = ModelMeter | CallableMeter
 
 
 def is_attachment(block: object) -> TypeGuard[Block]:
-    """Say whether a block is a file, a recording or a video, which is not read as text."""
+    """Return whether a block is a file, audio or video, which is not counted as text."""
     match block:
         case {"type": "document", "source": {"type": "text" | "content"}}:
             return False
@@ -116,8 +122,8 @@ def is_attachment(block: object) -> TypeGuard[Block]:
     return False
 
 
-def _parts(message: BaseMessage) -> Iterator[str | int | Block]:
-    """Yield what a message sends: texts, numbers of tokens, and image blocks."""
+def _countable_parts(message: BaseMessage) -> Iterator[str | int | Block]:
+    """Yield the parts of a message: texts to count, fixed token counts, and image blocks."""
     fields = message.__dict__
     calls = [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
     for call in calls:
@@ -147,27 +153,31 @@ def _content_parts(content: object, call_ids: list[str]) -> Iterator[str | int |
             yield _PER_ATTACHMENT + size // _ATTACHMENT_CHARACTERS_PER_TOKEN
         case {"content": list(inner)} | {"type": "non_standard", "value": inner}:
             yield from _content_parts(inner, call_ids)
-        case dict() if not _repeats_call(content, call_ids):
-            nested: list[Block] = []
-            sent = {key: content[key] for key in content if key not in _UNSENT_KEYS}
-            yield as_json(_without_nested(sent, nested))
-            yield from _content_parts(nested, call_ids)
-            hidden = {**content, **(content.get("extras") or {})}
-            size = sum(len(hidden.get(key) or "") for key in _ENCRYPTED_KEYS)
+        case dict() if not _duplicates_tool_call(content, call_ids):
+            media: list[Block] = []
+            sent_fields = {key: content[key] for key in content if key not in _UNSENT_KEYS}
+            yield as_json(_extract_media(sent_fields, media))
+            yield from _content_parts(media, call_ids)
+            all_fields = {**content, **(content.get("extras") or {})}
+            size = sum(len(all_fields.get(key) or "") for key in _ENCRYPTED_KEYS)
             yield size // _ENCRYPTED_CHARACTERS_PER_TOKEN
 
 
-def _without_nested(value: object, nested: list[Block]) -> object:
-    """Move the documents and images inside a block, such as a fetched page's, to `nested`."""
+def _extract_media(value: object, media: list[Block]) -> object:
+    """Return `value` without its nested documents and images, and append those to `media`.
+
+    The result of a tool that fetches a web page is one block that contains such media.
+    """
     if isinstance(value, list):
-        return [_without_nested(item, nested) for item in value]
+        return [_extract_media(item, media) for item in value]
     if not isinstance(value, dict):
         return value
     if is_attachment(value) or is_image(value):
-        nested.append(value)
+        media.append(value)
         return None
-    return {key: _without_nested(item, nested) for key, item in value.items()}
+    return {key: _extract_media(item, media) for key, item in value.items()}
 
 
-def _repeats_call(block: Block, call_ids: list[str]) -> bool:
+def _duplicates_tool_call(block: Block, call_ids: list[str]) -> bool:
+    """Return whether a block repeats a call that was already counted from `tool_calls`."""
     return block.get("type") in _CALL_BLOCKS and block.get("call_id", block.get("id")) in call_ids

@@ -1,17 +1,17 @@
-"""Putting every tool call directly before its results, as all providers require.
+"""Repairing a conversation so that providers accept it.
 
-Calls of Claude's server tools, such as web search, whose result can come in a later reply.
+Tool calls. Every provider requires each tool call to be followed directly by its results. See
+`repair` and `groups_backward`.
 
-Claude refuses a result without its call, a call that a finished turn left without a result, and
-anything but the results of other tools between the two.
+Server tools. The result of one of Claude's server tools, such as web search, can arrive in a later
+reply than its call. Claude rejects a result without its call, a call that has no result by the end
+of its turn, and anything between the two except the results of other tools. See `joined`.
 
-Reasoning blocks that are valid only after the exact prompt that produced them.
-
-From version 5.1 on, Claude signs a thinking block together with the system prompt, the tools and
-every earlier message, and refuses the request once one of those differs. It accepts a request
-without the blocks. Earlier versions check no prompt, and need the blocks of a running tool loop.
-Gemini's thought signatures and OpenAI's reasoning items belong to their own message, and must stay
-with it.
+Reasoning. From version 5.1, Claude binds a thinking block to its prompt: the signature covers the
+system prompt, the tools and every earlier message. Claude rejects the request if any of those has
+changed, but accepts it without the block. Earlier versions do not check the prompt, and require the
+thinking blocks of a tool loop that is in progress. Gemini's thought signatures and OpenAI's
+reasoning items depend only on their own message, and must stay with it. See `unbound`.
 """
 
 import re
@@ -30,52 +30,71 @@ from langchain_hivemem.messages.turns import (
 
 NO_RESULT = "[This call was interrupted and returned no result.]"
 
+# This matches names such as claude-3-7-sonnet, claude-sonnet-4-20250514 and
+# us.anthropic.claude-opus-4-5-20251101-v1:0.
+_CLAUDE_VERSION = re.compile(r"claude-(?:[a-z]+-)?(?P<major>\d+)(?:[-.](?P<minor>\d)(?!\d))?")
+_FIRST_VERSION_WITH_BOUND_THINKING = (5, 1)
+
 Numbered = tuple[int, BaseMessage]
+"""A message with its position in the conversation."""
 
 
 @dataclass(frozen=True)
 class Group:
-    """Messages that stay or go together: a tool call with its results, or one other message.
+    """Messages that are kept or dropped together: a tool call with its results, or one message.
 
-    A change of tools ends the group before it.
+    A system message that changes the tools belongs to the group before it.
     """
 
     messages: list[BaseMessage]
     positions: list[int]
-    """Where the messages stood in the conversation. A result that was made up has no place."""
+    """The messages' positions in the conversation. A placeholder result has no entry."""
     is_exchange: bool = False
+    """Whether the group holds tool calls and their results."""
+
+
+@dataclass(frozen=True)
+class _ServerBlock:
+    """A content block's part in a call to a server tool."""
+
+    kind: Literal["call", "result", "nested call"]
+    call_id: str
+    """The id of the server call. For a nested call, this is the server call that made it."""
 
 
 def repair(messages: Sequence[BaseMessage], *, closed: bool = False) -> list[BaseMessage]:
     """Return `messages` with a result after every tool call, and no result without its call.
 
-    A call in the last message may still be running, so it is left alone, unless `closed` says
-    that other messages will follow. Messages that need no change are the same objects.
+    A call in the last message may still be running, so it gets no placeholder result unless
+    `closed` says that more messages will follow. Unchanged messages are returned as the same
+    objects.
     """
     groups = list(groups_backward(reversed(list(enumerate(messages))), closed=closed))
     return [message for group in reversed(groups) for message in group.messages]
 
 
 def groups_backward(newest_first: Iterable[Numbered], *, closed: bool = False) -> Iterator[Group]:
-    """Repair a conversation from its end, reading only as far back as the caller goes."""
+    """Yield repaired groups, newest first. Messages are read only as the groups are consumed."""
     results: list[Numbered] = []
-    followers: list[Numbered] = []
-    changes: list[Numbered] = []
+    followers: list[Numbered] = []  # These are valid only after a call, and are dropped otherwise.
+    tool_changes: list[Numbered] = []
     for position, message in newest_first:
         if answered_calls(message):
             results.append((position, message))
         elif carries_tool_images(message) or isinstance(message, FunctionMessage):
             followers.insert(0, (position, message))
         elif changes_tools(message):
-            changes.insert(0, (position, message))
+            tool_changes.insert(0, (position, message))
         elif isinstance(message, AIMessage) and _makes_calls(message):
             call = _with_call_ids(message, position) if closed else message
-            yield _exchange((position, call), results, followers + changes, closed=closed)
-            followers, changes = [], []
-        elif changes and not is_system(message):
-            numbered = [(position, message), *changes]
-            yield Group([each for _, each in numbered], [at for at, _ in numbered])
-            followers, changes = [], []
+            yield _group_exchange(position, call, results, followers + tool_changes, closed=closed)
+            followers, tool_changes = [], []
+        elif tool_changes and not is_system(message):
+            yield Group(
+                messages=[message, *(change for _, change in tool_changes)],
+                positions=[position, *(index for index, _ in tool_changes)],
+            )
+            followers, tool_changes = [], []
         else:
             yield Group([message], [position])
             followers = []
@@ -84,28 +103,29 @@ def groups_backward(newest_first: Iterable[Numbered], *, closed: bool = False) -
 
 def _makes_calls(message: AIMessage) -> bool:
     return (
-        bool(message.tool_calls or _calls(message)) or "function_call" in message.additional_kwargs
+        bool(message.tool_calls or _call_ids_and_names(message))
+        or "function_call" in message.additional_kwargs
     )
 
 
-def _calls(message: AIMessage) -> list[tuple[str, str | None]]:
-    """Return the id and tool of each call. Providers are sent the malformed calls too."""
+def _call_ids_and_names(message: AIMessage) -> list[tuple[str, str | None]]:
+    """Return each call's id and tool name. Invalid calls count, because providers receive them."""
     calls = [(call["id"] or "", call["name"]) for call in message.tool_calls] + [
         (call.get("id") or "", call.get("name")) for call in message.invalid_tool_calls
     ]
     if isinstance(message.content, list):
-        listed = {call_id for call_id, _ in calls}
+        known_ids = {call_id for call_id, _ in calls}
         calls += [
             (block["id"], block.get("name"))
             for block in message.content
             if isinstance(block, dict) and block.get("type") == "tool_use"
-            if block.get("id") and block["id"] not in listed
+            if block.get("id") and block["id"] not in known_ids
         ]
     return calls
 
 
 def _with_call_ids(message: AIMessage, position: int) -> AIMessage:
-    """Give an id to each call that has none, so that a result can name it."""
+    """Give an id to each call that has none, so that a result can refer to it."""
     update = {
         field: [
             call if call.get("id") is not None else {**call, "id": f"{field}_{position}_{number}"}
@@ -117,13 +137,19 @@ def _with_call_ids(message: AIMessage, position: int) -> AIMessage:
     return message.model_copy(update=update) if update else message
 
 
-def _exchange(
-    call: tuple[int, AIMessage], results: list[Numbered], followers: list[Numbered], *, closed: bool
+def _group_exchange(
+    position: int,
+    call: AIMessage,
+    results: list[Numbered],
+    followers: list[Numbered],
+    *,
+    closed: bool,
 ) -> Group:
-    calls = _calls(call[1])
+    """Group a message that calls tools with its results, which are removed from `results`."""
+    calls = _call_ids_and_names(call)
     ids = [call_id for call_id, _ in calls]
-    found, missing = _claim(results, ids)
-    answers = [message for _, message in found]
+    matched, missing = _take_results(results, ids)
+    answers = [message for _, message in matched]
     if missing and closed:
         names = dict(calls)
         answers += [
@@ -132,151 +158,163 @@ def _exchange(
             )
             for call_id in missing
         ]
-        # Gemini is sent no ids, and pairs results with calls by their order.
+        # Gemini receives no ids, so it matches results to calls by their order.
         answers.sort(key=lambda answer: ids.index(answered_calls(answer)[0]))
     return Group(
-        [call[1], *answers, *(message for _, message in followers)],
-        [position for position, _ in (call, *found, *followers)],
+        [call, *answers, *(message for _, message in followers)],
+        [position, *(index for index, _ in matched + followers)],
         is_exchange=True,
     )
 
 
-def _claim(results: list[Numbered], ids: list[str]) -> tuple[list[Numbered], list[str]]:
-    """Take the results of these calls out of `results`. Return them, and the ids that have none.
+def _take_results(results: list[Numbered], ids: list[str]) -> tuple[list[Numbered], list[str]]:
+    """Remove these calls' results from `results`. Return them, and the ids that have no result.
 
-    Of two results for one call, the newer counts.
+    If a call has two results, the newer one is used.
     """
-    found: list[Numbered] = []
+    matched: list[Numbered] = []
     others: list[Numbered] = []
     missing = list(ids)
-    for result in results:
-        answered = answered_calls(result[1])
+    for position, message in results:
+        answered = answered_calls(message)
         if answered[0] not in ids:
-            others.append(result)
+            others.append((position, message))
         elif all(call_id in missing for call_id in answered):
-            found.append(result)
+            matched.append((position, message))
             for call_id in set(answered):
                 missing.remove(call_id)
     results[:] = others
-    return found[::-1], missing
-
-
-Role = Literal["call", "result", "nested call"]
+    return matched[::-1], missing
 
 
 def uses_server_tools(message: BaseMessage) -> bool:
-    return any(_roles(message))
+    """Return whether a message holds any part of a call to a server tool."""
+    return any(_server_blocks(message))
 
 
-def waiting_calls(messages: Iterable[BaseMessage]) -> set[str]:
-    """Return the ids of the server calls in `messages` that have no result there."""
-    found = [each for message in messages for each in _roles(message)]
-    return {id for role, id in found if role == "call"} - {
-        id for role, id in found if role == "result"
-    }
+def pending_server_calls(messages: Iterable[BaseMessage]) -> set[str]:
+    """Return the ids of the server tool calls in `messages` that have no result there."""
+    blocks = [block for message in messages for block in _server_blocks(message)]
+    called = {block.call_id for block in blocks if block.kind == "call"}
+    answered = {block.call_id for block in blocks if block.kind == "result"}
+    return called - answered
 
 
 def joined(turn: Sequence[Group], *, is_newest: bool) -> list[Group]:
-    """Join a turn's groups from each server call to its result, and remove half a pair."""
-    made: dict[str, int] = {}
-    last_seen: dict[str, int] = {}
+    """Merge a turn's groups from each server tool call to its result.
+
+    A call without a result, or a result without a call, is removed. The exception is a call that
+    may still be running, at the end of the newest turn.
+    """
+    called_at: dict[str, int] = {}
+    last_seen_at: dict[str, int] = {}
     answered = set()
-    for at, group in enumerate(turn):
-        for role, call_id in _roles(group.messages[0]):
-            last_seen[call_id] = at
-            if role == "call":
-                made[call_id] = at
-            elif role == "result":
-                answered.add(call_id)
-    if not last_seen:
+    for index, group in enumerate(turn):
+        for block in _server_blocks(group.messages[0]):
+            last_seen_at[block.call_id] = index
+            if block.kind == "call":
+                called_at[block.call_id] = index
+            elif block.kind == "result":
+                answered.add(block.call_id)
+    if not last_seen_at:
         return list(turn)
-    running = {id for id, at in last_seen.items() if is_newest and at == len(turn) - 1}
-    valid = made.keys() & (answered | running)
-    inside = {at + 1 for id in valid for at in range(made[id], last_seen[id])}
+    running = {
+        call_id for call_id, index in last_seen_at.items() if is_newest and index == len(turn) - 1
+    }
+    valid_ids = called_at.keys() & (answered | running)
+    merges_with_previous = {
+        index + 1
+        for call_id in valid_ids
+        for index in range(called_at[call_id], last_seen_at[call_id])
+    }
     groups: list[Group] = []
-    for at, group in enumerate(turn):
-        group = replace(group, messages=[_with_only(group.messages[0], valid), *group.messages[1:]])
-        if at in inside:
-            first = groups.pop()
-            messages, positions = first.messages + group.messages, first.positions + group.positions
-            group = Group(messages, positions, is_exchange=True)
+    for index, group in enumerate(turn):
+        first_message = _keep_server_calls(group.messages[0], valid_ids)
+        group = replace(group, messages=[first_message, *group.messages[1:]])
+        if index in merges_with_previous:
+            previous = groups.pop()
+            group = Group(
+                messages=previous.messages + group.messages,
+                positions=previous.positions + group.positions,
+                is_exchange=True,
+            )
         groups.append(group)
     return groups
 
 
-def _with_only(message: BaseMessage, valid: set[str]) -> BaseMessage:
-    if all(call_id in valid for _, call_id in _roles(message)):
+def _keep_server_calls(message: BaseMessage, valid_ids: set[str]) -> BaseMessage:
+    """Return `message` without the blocks of any server call that is not in `valid_ids`."""
+    if all(block.call_id in valid_ids for block in _server_blocks(message)):
         return message
     content: list[Any] = []
     for block in message.content:
-        found = _role(block, message)
-        if not found or found[1] in valid:
+        server_block = _parse_server_block(block, message)
+        if server_block is None or server_block.call_id in valid_ids:
             content.append(block)
-        elif found[0] == "nested call" and isinstance(block, dict):
+        elif server_block.kind == "nested call" and isinstance(block, dict):
             content.append({key: value for key, value in block.items() if key != "caller"})
-    empty = "" if getattr(message, "tool_calls", None) else "[A server tool was interrupted.]"
-    return message.model_copy(update={"content": content or empty})
+    fallback = "" if getattr(message, "tool_calls", None) else "[A server tool was interrupted.]"
+    return message.model_copy(update={"content": content or fallback})
 
 
-def _roles(message: BaseMessage) -> Iterator[tuple[Role, str]]:
+def _server_blocks(message: BaseMessage) -> Iterator[_ServerBlock]:
     if isinstance(message.content, list) and message.type in ("ai", "AIMessageChunk"):
-        yield from filter(None, (_role(block, message) for block in message.content))
+        yield from filter(None, (_parse_server_block(block, message) for block in message.content))
 
 
-def _role(block: object, message: BaseMessage) -> tuple[Role, str] | None:
-    """Return what a block is to a server call, and that call's id."""
-    # Other providers' tools have the standard blocks too, and other rules.
+def _parse_server_block(block: object, message: BaseMessage) -> _ServerBlock | None:
+    # Other providers use LangChain's standard blocks too, but Claude's rules do not apply to them.
     is_claude = message.response_metadata.get("model_provider") == "anthropic"
     match block:
         case {"type": "server_tool_use" | "mcp_tool_use", "id": str(call_id)}:
-            return "call", call_id
+            return _ServerBlock("call", call_id)
         case {"type": "server_tool_call", "id": str(call_id)} if is_claude:
-            return "call", call_id
+            return _ServerBlock("call", call_id)
         case {"tool_use_id": str(call_id)}:
-            return "result", call_id
+            return _ServerBlock("result", call_id)
         case {"type": "server_tool_result", "tool_call_id": str(call_id)} if is_claude:
-            return "result", call_id
+            return _ServerBlock("result", call_id)
         case {"caller": {"tool_id": str(call_id)}} | {
             "extras": {"caller": {"tool_id": str(call_id)}}
         }:
-            return "nested call", call_id
+            return _ServerBlock("nested call", call_id)
         case {"type": "non_standard", "value": inner}:
-            return _role(inner, message)
+            return _parse_server_block(inner, message)
     return None
 
 
-# As in claude-3-7-sonnet, claude-sonnet-4-20250514 and us.anthropic.claude-opus-4-5-20251101-v1:0.
-_CLAUDE_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?")
-_FIRST_TO_CHECK = (5, 1)
-
-
 def wants_its_thinking(reply: BaseMessage) -> bool:
-    """Say whether a reply is from a Claude that needs a tool loop's thinking, even after a cut."""
+    """Return whether a reply is from a Claude version before 5.1.
+
+    Those versions require the thinking blocks of a tool loop, even after the prompt has changed.
+    """
     version = _claude_version(reply)
-    return version is not None and (int(version[1]), int(version[2] or 0)) < _FIRST_TO_CHECK
+    return version is not None and version < _FIRST_VERSION_WITH_BOUND_THINKING
 
 
-def is_claudes(reply: BaseMessage) -> bool:
+def is_from_claude(reply: BaseMessage) -> bool:
     provider = reply.response_metadata.get("model_provider")
     return provider == "anthropic" or _claude_version(reply) is not None
 
 
-def _claude_version(reply: BaseMessage) -> re.Match[str] | None:
+def _claude_version(reply: BaseMessage) -> tuple[int, int] | None:
     names = (reply.response_metadata.get(key) for key in ("model_name", "model", "model_id"))
-    return _CLAUDE_VERSION.search(" ".join(map(str, filter(None, names))))
+    match = _CLAUDE_VERSION.search(" ".join(map(str, filter(None, names))))
+    return (int(match["major"]), int(match["minor"] or 0)) if match else None
 
 
 def without_bound_reasoning(
     messages: Iterable[BaseMessage], loop: Container[str | None] = ()
 ) -> list[BaseMessage]:
-    """Return as many messages, fit to follow a changed prompt. The input is untouched."""
+    """Apply `unbound` to each message, so that the messages can follow a changed prompt."""
     return [unbound(message, loop) for message in messages]
 
 
 def unbound(message: BaseMessage, loop: Container[str | None] = ()) -> BaseMessage:
-    """Return a copy of `message` without its bound reasoning, or itself if it has none.
+    """Return `message` without the reasoning blocks that are bound to its original prompt.
 
-    It stays in a message that makes one of the tool calls whose ids are in `loop`.
+    The result is a copy, or the same object if there is nothing to remove. A message keeps its
+    reasoning if it makes one of the tool calls whose ids are in `loop`.
     """
     if isinstance(message.content, str) or not isinstance(message, AIMessage):
         return message
@@ -285,13 +323,13 @@ def unbound(message: BaseMessage, loop: Container[str | None] = ()) -> BaseMessa
     provider = str(message.response_metadata.get("model_provider"))
     if provider.startswith("google"):  # Gemini's blocks have the same names as Claude's.
         return message
-    kept = [block for block in message.content if not _is_bound(block, provider)]
+    kept = [block for block in message.content if not _is_bound_reasoning(block, provider)]
     if len(kept) == len(message.content):
         return message
     return message.model_copy(update={"content": kept or ""})
 
 
-def _is_bound(block: object, provider: str) -> bool:
+def _is_bound_reasoning(block: object, provider: str) -> bool:
     match block:
         case {"type": "thinking" | "redacted_thinking" | "reasoning_content"}:
             return True
@@ -300,5 +338,5 @@ def _is_bound(block: object, provider: str) -> bool:
         case {"type": "reasoning"}:
             return provider == "anthropic"
         case {"type": "non_standard", "value": inner}:
-            return _is_bound(inner, provider)
+            return _is_bound_reasoning(inner, provider)
     return False

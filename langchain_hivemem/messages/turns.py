@@ -1,10 +1,6 @@
-"""Turns: a human message, and all up to the next.
+"""Classifying messages, splitting them into turns, and converting input to messages.
 
-The marks on a message that lookback has copied from an earlier thread.
-
-What a task memory's handle looks like in text. A window keeps handles when it shrinks text.
-
-Reading messages in any form that LangChain takes.
+A turn is a user's message and everything after it, up to the user's next message.
 """
 
 import re
@@ -29,16 +25,28 @@ from langchain_core.prompt_values import PromptValue
 
 from langchain_hivemem.errors import ArgumentError
 
-# The `lc_source` of the human message in which a window shows the images that tools returned.
+# The `lc_source` of the human message into which a window moves the images that tools returned.
 TOOL_IMAGES = "hivemem_tool_images"
-# That of a human message that stands for earlier ones, from LangChain, deepagents or a window.
+# The `lc_source` of a summary of earlier messages, whether from LangChain, deepagents or a window.
 SUMMARY = "summarization"
 
-_TOOL_CHANGES = ("tool_addition", "tool_removal", "additional_tools")
+# Lookback replays messages from an earlier thread, and marks each copy in two ways. This key in
+# `response_metadata` holds the original's `thread_id` and its time, `at`.
+ORIGIN = "replayed_from"
+# The copy's id starts with this prefix.
+ID_PREFIX = "replayed-"
+
+# The syntax of a task memory handle. It is here because a window keeps handles when it trims text.
+MEMORY_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
+HANDLE = re.compile(rf"hive://(?P<name>{MEMORY_NAME.pattern})/(?P<namespace>[0-9a-f]{{32}})")
+
+_TOOL_CHANGE_BLOCKS = ("tool_addition", "tool_removal", "additional_tools")
+_REPLY_TYPES = frozenset({AIMessage, AIMessageChunk, ToolMessage})
+_REPLY_ROLES = ("ai", "assistant", "tool")
 
 
 def starts_turn(message: BaseMessage) -> bool:
-    """Say whether a person speaks here. A human message that carries tools' output is no turn."""
+    """Return whether this is a user's message. A human message with tool output is not one."""
     if isinstance(message, HumanMessage):
         return not carries_tool_images(message) and not answered_calls(message)
     return isinstance(message, ChatMessage) and message.role in ("user", "human")
@@ -63,7 +71,7 @@ def speaker_role(message: BaseMessage) -> Literal["user", "assistant"] | None:
 
 
 def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
-    """Split messages into turns. Any that come before the first human one form the first list."""
+    """Split messages into turns. Messages before the first user message form the first list."""
     turns: list[list[BaseMessage]] = []
     for message in messages:
         if not turns or starts_turn(message):
@@ -73,7 +81,8 @@ def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
 
 
 def is_system(message: BaseMessage) -> bool:
-    if message.type in ("human", "ai", "tool"):  # Far quicker than `isinstance` on these classes.
+    """Return whether this is a system or developer message."""
+    if message.type in ("human", "ai", "tool"):  # This is much faster than `isinstance`.
         return False
     if isinstance(message, ChatMessage):
         return message.role in ("system", "developer")
@@ -81,29 +90,30 @@ def is_system(message: BaseMessage) -> bool:
 
 
 def is_summary(message: BaseMessage) -> bool:
-    """Say whether a model wrote this in place of earlier messages, so that nobody said it."""
+    """Return whether this is a model-written summary that replaces earlier messages."""
     return message.additional_kwargs.get("lc_source") == SUMMARY
 
 
 def changes_tools(message: BaseMessage) -> bool:
-    """Say whether this is a system message that adds or removes tools from its place on."""
+    """Return whether this is a system message that adds or removes tools from this point on."""
     return is_system(message) and any(
-        isinstance(block, dict) and block.get("type") in _TOOL_CHANGES
+        isinstance(block, dict) and block.get("type") in _TOOL_CHANGE_BLOCKS
         for block in (message.content if isinstance(message.content, list) else ())
     )
 
 
 def carries_tool_images(message: BaseMessage) -> bool:
+    """Return whether a window created this human message to hold images from tool results."""
     return message.additional_kwargs.get("lc_source") == TOOL_IMAGES
 
 
 def answered_calls(message: BaseMessage) -> list[str]:
-    """Return the ids of the tool calls whose results `message` holds."""
+    """Return the ids of the tool calls whose results are in `message`."""
     if isinstance(message, ToolMessage):
         return [message.tool_call_id]
     if isinstance(message.content, str) or not isinstance(message, HumanMessage):
         return []
-    # Anthropic's own form, which its LangChain model takes too.
+    # This is Anthropic's native format for tool results, which `ChatAnthropic` also accepts.
     return [
         block.get("tool_use_id", "")
         for block in message.content
@@ -111,18 +121,14 @@ def answered_calls(message: BaseMessage) -> list[str]:
     ]
 
 
-ORIGIN = "replayed_from"
-"""The key in `response_metadata` that holds the original's `thread_id`, and its time as `at`."""
-ID_PREFIX = "replayed-"
-
-
 def is_replayed(message: BaseMessage) -> bool:
-    # An edit can drop the metadata, but it has to keep the id.
+    """Return whether lookback copied this message from an earlier thread."""
+    # The id is checked too, because editing a message can drop its metadata but must keep its id.
     return ORIGIN in message.response_metadata or str(message.id).startswith(ID_PREFIX)
 
 
 def source_of(message: object) -> str | None:
-    """Return the id of the thread that a message was replayed from, if it was."""
+    """Return the id of the thread that a message was replayed from, or None."""
     match getattr(message, "response_metadata", {}).get(ORIGIN):
         case {"thread_id": str(thread_id)}:
             return thread_id
@@ -130,72 +136,75 @@ def source_of(message: object) -> str | None:
 
 
 def first_said(message: BaseMessage) -> datetime | None:
-    """Return when the original of a replayed message was said."""
+    """Return the time of the original of a replayed message, or None."""
     match message.response_metadata.get(ORIGIN):
-        case {"at": str(at)}:
+        case {"at": str(timestamp)}:
             with suppress(ValueError):
-                return datetime.fromisoformat(at)
+                return datetime.fromisoformat(timestamp)
     return None
 
 
-MEMORY_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
-HANDLE = re.compile(rf"hive://(?P<name>{MEMORY_NAME.pattern})/(?P<namespace>[0-9a-f]{{32}})")
-
-
-_REPLIES = frozenset({AIMessage, AIMessageChunk, ToolMessage})
-_REPLY_ROLES = ("ai", "assistant", "tool")
-
-
 class Converted:
-    """A user's messages in any form that LangChain takes, each converted when it is read."""
+    """A lazy sequence of messages, given in any form that LangChain accepts.
 
-    def __init__(self, given: object, name: str = "messages") -> None:
-        if isinstance(given, PromptValue):
-            given = given.to_messages()
-        elif isinstance(given, str | BaseMessage):
-            given = [given]
-        if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+    Each one is converted when it is read. `name` is the argument's name, for error messages.
+    """
+
+    def __init__(self, messages: object, name: str = "messages") -> None:
+        if isinstance(messages, PromptValue):
+            messages = messages.to_messages()
+        elif isinstance(messages, str | BaseMessage):
+            messages = [messages]
+        if isinstance(messages, Mapping | bytes) or not isinstance(messages, Iterable):
+            advice = '; pass state["messages"]' if isinstance(messages, Mapping) else ""
             raise ArgumentError(
-                f"{name} must be a list of messages or a prompt value, not a {type(given).__name__}"
-                + ('; pass state["messages"]' if isinstance(given, Mapping) else "")
+                f"{name} must be a list of messages or a prompt value, "
+                f"not a {type(messages).__name__}{advice}"
             )
-        self._given: list[Any] = given if isinstance(given, list) else list(given)
+        self._messages: list[Any] = messages if isinstance(messages, list) else list(messages)
         self._name = name
 
     def __len__(self) -> int:
-        return len(self._given)
+        return len(self._messages)
 
     def __getitem__(self, position: int) -> BaseMessage:
-        message = self._given[position]
+        message = self._messages[position]
         if not isinstance(message, BaseMessage):
             message = as_message(message, f"{self._name}[{position}]")
         if type(message) is RemoveMessage:
             raise ArgumentError(
-                f"{self._name}[{position}] is a RemoveMessage, which only a graph's state takes"
+                f"{self._name}[{position}] is a RemoveMessage, which only a graph's state accepts"
             )
         return message
 
     def before_replies(self, position: int) -> int:
-        """Return the last position up to `position` that may hold no AI or tool message, or -1."""
-        backward = islice(reversed(self._given), len(self) - 1 - position, None)
+        """Step back from `position` over AI and tool messages, without converting them.
+
+        Return the first position reached that may hold another kind of message, or -1.
+        """
+        backward = islice(reversed(self._messages), len(self) - 1 - position, None)
         return position - len(list(takewhile(_is_reply, backward)))
 
 
-def _is_reply(given: Any) -> bool:
-    """Say whether this is plainly an AI or a tool message, without converting it."""
-    if (kind := type(given)) is dict:
-        return given.get("role", given.get("type")) in _REPLY_ROLES
-    return kind in _REPLIES or (kind is tuple and len(given) == 2 and given[0] in _REPLY_ROLES)
+def _is_reply(value: Any) -> bool:
+    """Return whether a value is clearly an AI or tool message, without converting it."""
+    if type(value) is dict:
+        return value.get("role", value.get("type")) in _REPLY_ROLES
+    if type(value) is tuple:
+        return len(value) == 2 and value[0] in _REPLY_ROLES
+    return type(value) in _REPLY_TYPES
 
 
-def as_message(given: Any, name: str) -> BaseMessage:
+def as_message(value: Any, name: str) -> BaseMessage:
+    """Convert a value to a message. `name` identifies the value in an error."""
     try:
-        return given if isinstance(given, BaseMessage) else convert_to_messages([given])[0]
+        return value if isinstance(value, BaseMessage) else convert_to_messages([value])[0]
     except (ValueError, TypeError, KeyError, NotImplementedError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise ArgumentError(f"{name} is no message: {reason}") from error
 
 
-def as_messages(given: object, name: str = "messages") -> list[BaseMessage]:
-    converted = Converted(given, name)
+def as_messages(messages: object, name: str = "messages") -> list[BaseMessage]:
+    """Convert messages in any form that LangChain accepts to a list of message objects."""
+    converted = Converted(messages, name)
     return [converted[position] for position in range(len(converted))]

@@ -13,7 +13,7 @@ from tests.history.samples import (
 )
 
 
-def test_plain_messages_count_as_openais_own_model_counts_them(real_tokenizer):
+def test_plain_messages_have_the_same_count_as_in_chatopenai(real_tokenizer):
     from langchain_openai import ChatOpenAI
 
     messages = [*chat(3), HumanMessage("Wie spät ist es in 北京?")]

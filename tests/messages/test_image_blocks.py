@@ -9,14 +9,14 @@ from langchain_hivemem.messages.image_blocks import inline_bytes, is_image, scal
 from tests.history.samples import picture, spellings
 
 
-def saved(image, kind, **options):
+def encode(image, kind, **options):
     out = io.BytesIO()
     image.save(out, kind, **options)
     return out.getvalue()
 
 
 @pytest.mark.parametrize("spelling", spellings(b""))
-def test_every_spelling_gives_up_its_bytes(spelling):
+def test_bytes_are_read_from_every_block_format(spelling):
     block = spellings(picture())[spelling]
 
     assert is_image(block)
@@ -37,12 +37,12 @@ def test_an_image_by_reference_has_no_bytes(block):
 
 
 @pytest.mark.parametrize("block", ["image", {}, {"type": "file", "mime_type": "application/pdf"}])
-def test_other_blocks_are_no_images(block):
+def test_other_blocks_are_not_images(block):
     assert not is_image(block)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])
-def test_a_small_picture_keeps_its_bytes_and_a_large_one_its_shape(kind):
+def test_a_small_image_is_unchanged_and_a_large_one_keeps_its_aspect_ratio(kind):
     data = picture(300, 200, kind)
     same, scaled = scale_down(data, 300), scale_down(data, 30)
 
@@ -58,22 +58,22 @@ def test_a_format_that_providers_refuse_becomes_png(kind):
 
 @pytest.mark.parametrize(("mode", "kind"), [("CMYK", "JPEG"), ("P", "PNG"), ("I;16", "PNG")])
 def test_pictures_in_any_colour_mode_can_be_scaled(mode, kind):
-    assert scale_down(saved(Image.new(mode, (40, 20)), kind), 10).height == 5
+    assert scale_down(encode(Image.new(mode, (40, 20)), kind), 10).height == 5
 
 
 def test_scaling_keeps_transparency_and_a_photos_rotation():
-    clear = scale_down(saved(Image.new("RGBA", (40, 20)), "PNG"), 10)
+    transparent = scale_down(encode(Image.new("RGBA", (40, 20)), "PNG"), 10)
     exif = Image.Exif()
     exif[0x0112] = 6
-    turned = scale_down(saved(Image.new("RGB", (40, 20)), "JPEG", exif=exif), 10)
+    rotated = scale_down(encode(Image.new("RGB", (40, 20)), "JPEG", exif=exif), 10)
 
-    assert Image.open(io.BytesIO(clear.data)).getpixel((0, 0))[3] == 0
-    assert (turned.width, turned.height) == (5, 10)
+    assert Image.open(io.BytesIO(transparent.data)).getpixel((0, 0))[3] == 0
+    assert (rotated.width, rotated.height) == (5, 10)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("side", [10_000, 100_000])
-def test_a_small_file_that_claims_enormous_sides_is_not_decoded(side, recwarn):
+def test_a_decompression_bomb_is_not_decoded(side, recwarn):
     header = b"IHDR" + struct.pack(">II", side, side) + picture()[24:29]
     data = picture()[:12] + header + struct.pack(">I", zlib.crc32(header)) + picture()[33:]
 

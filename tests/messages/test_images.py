@@ -19,7 +19,7 @@ SPELLINGS = spellings(picture())
     "prune", [prune_images_from_messages, MessageWindow(keep_images=False).invoke]
 )
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_images_are_pruned_in_every_spelling_and_place(spelling, prune):
+def test_images_are_pruned_in_every_block_format_and_position(spelling, prune):
     block = SPELLINGS[spelling]
     nested = {"type": "tool_result", "tool_use_id": "b", "content": [block]}
     messages = [
@@ -32,7 +32,7 @@ def test_images_are_pruned_in_every_spelling_and_place(spelling, prune):
 
     pruned = prune(messages)
 
-    assert [pruned[at].content for at in (0, 2)] == [[PRUNED], [PRUNED]]
+    assert [pruned[index].content for index in (0, 2)] == [[PRUNED], [PRUNED]]
     assert pruned[4].content == [nested | {"content": [PRUNED]}]
     assert messages == before
 
@@ -60,10 +60,10 @@ def test_pruning_reaches_artifacts_and_generated_images():
     assert result.artifact == [PRUNED, 1]
 
 
-def test_pruning_removes_the_thinking_that_saw_the_image():
+def test_pruning_removes_the_thinking_blocks_after_the_image():
     pruned = prune_images_from_messages(["q", thinking(), HumanMessage([image()]), thinking()])
 
-    assert [len(pruned[at].content) for at in (1, 3)] == [2, 1]
+    assert [len(pruned[index].content) for index in (1, 3)] == [2, 1]
 
 
 def test_max_images_keeps_the_newest():
@@ -76,7 +76,7 @@ def test_max_images_keeps_the_newest():
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_scaled_image_keeps_its_spelling_and_shape(spelling):
+def test_a_scaled_image_keeps_its_block_format_and_aspect_ratio(spelling):
     block = SPELLINGS[spelling]
 
     [scaled] = MessageWindow(max_image_side=32).invoke([HumanMessage([block])])[0].content
@@ -86,7 +86,7 @@ def test_a_scaled_image_keeps_its_spelling_and_shape(spelling):
     assert MessageWindow(max_image_side=64).invoke([HumanMessage([block])])[0].content == [block]
 
 
-def test_an_image_with_the_wrong_label_is_given_the_right_one():
+def test_a_wrong_media_type_is_corrected():
     [block] = MessageWindow().invoke([HumanMessage([image(picture(kind="JPEG"))])])[0].content
 
     assert block == image(picture(kind="JPEG")) | {"mime_type": "image/jpeg"}
@@ -117,7 +117,7 @@ def test_an_image_given_by_url_is_never_fetched(monkeypatch):
         assert MessageWindow(max_tokens=1000, max_image_side=8).invoke(messages) == messages
 
 
-def test_tools_images_follow_all_the_results_in_a_message_that_starts_no_turn():
+def test_tool_images_move_after_the_results_without_starting_a_turn():
     results = [ToolMessage([image()], tool_call_id=id, name="camera") for id in "ab"]
 
     window = MessageWindow(capacity=1).invoke([*chat(1), "q", calling("a", "b"), *results])
@@ -134,8 +134,8 @@ def test_a_screenshot_of_openais_computer_tool_stays_an_image_in_its_result(cont
     from langchain_openai.chat_models.base import _construct_responses_api_input
 
     kind = {"type": "computer_call_output"}
-    screens = [ToolMessage(content, tool_call_id=id, additional_kwargs=kind) for id in "ab"]
-    messages = ["q", calling("a"), screens[0], calling("b"), screens[1]]
+    screenshots = [ToolMessage(content, tool_call_id=id, additional_kwargs=kind) for id in "ab"]
+    messages = ["q", calling("a"), screenshots[0], calling("b"), screenshots[1]]
 
     sent = _construct_responses_api_input(MessageWindow(max_images=1).invoke(messages))
 

@@ -44,5 +44,5 @@ def test_other_providers_reasoning_stays(provider, block):
     assert without_bound_reasoning([reply(provider, block)]) == [reply(provider, block)]
 
 
-def test_a_message_that_only_thought_is_left_with_empty_text():
+def test_a_message_with_only_thinking_gets_empty_content():
     assert without_bound_reasoning([reply("anthropic", THINKING)])[0].content == ""

@@ -10,7 +10,7 @@ def result(call_id, text=None):
     return ToolMessage(text or call_id, tool_call_id=call_id)
 
 
-def test_a_sound_conversation_comes_back_as_the_same_objects():
+def test_a_valid_conversation_is_returned_as_the_same_objects():
     messages = [QUESTION, calling("a", "b"), result("b"), result("a"), AIMessage("done")]
 
     assert list(map(id, repair(messages))) == list(map(id, messages))
@@ -25,7 +25,7 @@ def test_a_call_at_the_end_is_answered_only_when_more_will_follow():
     ]
 
 
-def test_a_made_up_result_takes_its_calls_place_in_the_order():
+def test_a_placeholder_result_follows_the_order_of_the_calls():
     assert texts(repair([calling("a", "b"), result("b"), QUESTION])) == ["", NO_RESULT, "b", "q"]
 
 
@@ -33,17 +33,17 @@ def test_a_result_with_no_call_is_dropped():
     assert repair([result("a"), QUESTION, result("b")]) == [QUESTION]
 
 
-def test_a_result_that_came_late_moves_up_to_its_call():
+def test_a_late_result_is_moved_next_to_its_call():
     messages = [calling("a", "b"), result("a"), QUESTION, result("b")]
 
     assert texts(repair(messages)) == ["", "a", "b", "q"]
 
 
-def test_the_newer_of_two_results_counts():
+def test_the_newer_of_two_results_is_kept():
     assert texts(repair([calling("a"), result("a", "old"), result("a", "new")])) == ["", "new"]
 
 
-def test_an_id_that_a_provider_uses_again_answers_only_its_own_call():
+def test_a_result_with_a_reused_id_answers_only_its_own_call():
     messages = [calling("0"), QUESTION, *exchange("0"), calling("", ""), result(""), result("")]
 
     assert texts(repair(messages)) == ["", NO_RESULT, "q", "", "found", "", "", ""]
@@ -55,11 +55,13 @@ def test_malformed_calls_and_calls_with_no_id_get_results():
 
     call, *results, _ = repair([original, QUESTION])
 
-    assert [each["id"] for each in call.invalid_tool_calls] == [r.tool_call_id for r in results]
+    assert [invalid["id"] for invalid in call.invalid_tool_calls] == [
+        message.tool_call_id for message in results
+    ]
     assert original.invalid_tool_calls[1]["id"] is None
 
 
-def test_calls_and_results_in_providers_own_forms_are_paired():
+def test_calls_and_results_in_native_provider_formats_are_paired():
     use = AIMessage([{"type": "tool_use", "id": "a", "name": "look", "input": {}}])
     used = HumanMessage([{"type": "tool_result", "tool_use_id": "a", "content": "r"}])
     legacy = AIMessage("", additional_kwargs={"function_call": {"name": "f", "arguments": "{}"}})
