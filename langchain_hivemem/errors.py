@@ -1,16 +1,16 @@
-"""The errors that the package raises on purpose."""
+"""The package's exception classes."""
 
 
 class HiveMemError(Exception):
-    """The base of every error that this package raises on purpose.
+    """The base class of every error that this package raises deliberately.
 
-    One that a bad argument caused is also a `ValueError`, and one that refuses a user is also a
-    `PermissionError`.
+    An error caused by a bad argument is also a `ValueError`, and an error that denies a user access
+    is also a `PermissionError`.
     """
 
 
 class ArgumentError(HiveMemError, ValueError):
-    """An argument, a setting or an input is wrong."""
+    """An argument, a setting or an input is invalid."""
 
 
 class StorageError(HiveMemError):
@@ -18,4 +18,4 @@ class StorageError(HiveMemError):
 
 
 class AccessError(HiveMemError, PermissionError):
-    """A run asked for what is not its user's, or has no user where one is required."""
+    """A run requested data that its user does not own, or has no user where one is required."""

@@ -1,4 +1,4 @@
-"""Settings: the environment wins over `~/.hivemem/config.toml`, which wins over the defaults."""
+"""Settings come from the environment, then `~/.hivemem/config.toml`, then the defaults."""
 
 import os
 import tempfile
@@ -15,7 +15,9 @@ from langchain_hivemem.utils.text import decode
 
 
 @dataclass(frozen=True)
-class Key:
+class SettingSpec:
+    """A setting's default, its allowed values, and whether it is always secret."""
+
     default: str | None = None
     choices: tuple[str, ...] = ()
     secret: bool = False
@@ -23,20 +25,22 @@ class Key:
 
 @dataclass(frozen=True)
 class Setting:
+    """A setting's current value, and where that value came from."""
+
     key: str
     value: str | None
     source: str
 
 
 KEYS = {
-    "location": Key("~/.hivemem"),
-    "project": Key(),
-    "chroma": Key(),
-    "tokenizer": Key("tiktoken", choices=("tiktoken", "estimate")),
-    "embedding.provider": Key("local", choices=("local", "openai", "gemini", "none")),
-    "embedding.model": Key(),
-    "openai.api_key": Key(secret=True),
-    "gemini.api_key": Key(secret=True),
+    "location": SettingSpec("~/.hivemem"),
+    "project": SettingSpec(),
+    "chroma": SettingSpec(),
+    "tokenizer": SettingSpec("tiktoken", choices=("tiktoken", "estimate")),
+    "embedding.provider": SettingSpec("local", choices=("local", "openai", "gemini", "none")),
+    "embedding.model": SettingSpec(),
+    "openai.api_key": SettingSpec(secret=True),
+    "gemini.api_key": SettingSpec(secret=True),
 }
 
 
@@ -53,44 +57,51 @@ def look_up(key: str) -> Setting:
     """Return the value of a setting, and where it comes from."""
     variable = "HIVEMEM_" + key.replace(".", "_").upper()
     if value := os.environ.get(variable):
-        return _checked(key, value, f"${variable}")
+        return _validate(key, value, f"${variable}")
     path = config_file()
-    if stored := _values(_read(path), path).get(key):
-        return _checked(key, stored, str(path))
+    if stored := _flatten(_read(path), path).get(key):
+        return _validate(key, stored, str(path))
     return Setting(key, KEYS[key].default, "default")
 
 
 def is_secret(key: str) -> bool:
-    """Say whether a setting's value must never be printed."""
+    """Return whether a setting's value must never be printed."""
     path = config_file()
-    return KEYS[key].secret or key in _values(_read(path), path).get("secrets", ())
+    return KEYS[key].secret or key in _flatten(_read(path), path).get("secrets", ())
 
 
 def save(key: str, value: str, *, secret: bool = False) -> None:
-    """Write a setting to the config file, which only its owner can read. "" unsets it."""
+    """Write a setting to the config file, which only its owner can read.
+
+    An empty value unsets the setting.
+    """
     if key not in KEYS:
         raise ArgumentError(f"{key!r} is not a setting; the settings are {', '.join(KEYS)}")
     if value:
-        _checked(key, value, "the command")
+        _validate(key, value, "the command")
     path = config_file()
     document = _parse(_read(path), path)
     section, _, name = key.rpartition(".")
     if section:
-        document.pop(key, None)  # The same setting, written as one quoted key.
-    (document.setdefault(section, {}) if section else document)[name] = value
-    secrets = [other for other in document.pop("secrets", ()) if other != key] + [key] * secret
+        document.pop(key, None)  # The file may also have this setting as one quoted key.
+        document.setdefault(section, {})[name] = value
+    else:
+        document[name] = value
+    secrets = [other for other in document.pop("secrets", ()) if other != key]
+    if secret:
+        secrets.append(key)
     if secrets:
         document["secrets"] = secrets
     try:
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(tomlkit.dumps(document).encode())
-        Path(draft.name).replace(path)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as temporary:
+            temporary.write(tomlkit.dumps(document).encode())
+        Path(temporary.name).replace(path)
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _checked(key: str, value: object, source: str) -> Setting:
+def _validate(key: str, value: object, source: str) -> Setting:
     if not isinstance(value, str):
         raise ArgumentError(f"{key} in {source} must be text; put its value in quotes")
     if (choices := KEYS[key].choices) and value not in choices:
@@ -117,11 +128,12 @@ def _parse(content: bytes, path: Path) -> tomlkit.TOMLDocument:
 
 
 @lru_cache(maxsize=4)
-def _values(content: bytes, path: Path) -> dict[str, Any]:
+def _flatten(content: bytes, path: Path) -> dict[str, Any]:
+    """Parse the config file into a dict with dotted keys, such as "embedding.model"."""
     values: dict[str, Any] = {}
     for name, value in _parse(content, path).unwrap().items() if content else ():
         if isinstance(value, dict):
-            values.update({f"{name}.{inner}": item for inner, item in value.items()})
+            values.update({f"{name}.{key}": item for key, item in value.items()})
         else:
             values[name] = value
     return values

@@ -1,5 +1,5 @@
-"""Everything that relies on a private name of LangChain, LangGraph, deepagents, Chroma or pydantic.
+"""All code that relies on private details of LangChain, LangGraph, deepagents, Chroma or pydantic.
 
-Each assumption has a test against the real library. Most are also checked when first needed: if one
-does not hold, the code takes a slower public path, or raises an error that names the versions.
+Each assumption is tested against the real library, and most are also checked at run time on first
+use. If one fails, the code falls back to a slower public API, or raises `UnsupportedVersion`.
 """

@@ -1,7 +1,4 @@
-"""What LangGraph puts in a checkpoint without making it public: value types and channel names.
-
-What LangGraph's async stores keep without making it public.
-"""
+"""Private details of LangGraph's checkpoints and stores, such as types and channel names."""
 
 import sys
 from asyncio import AbstractEventLoop
@@ -25,21 +22,25 @@ __all__ = [
 ]
 
 _PACKAGES = ("langgraph", "langgraph-checkpoint")
-_TRIGGERS = ("__start__", "branch:to:")
-_TASKS, _JOIN = "__pregel_tasks", "join:"
-_SUMMARY_POSITION = "_summarization_event"
+_TRIGGER_PREFIXES = ("__start__", "branch:to:")
+_TASKS_CHANNEL = "__pregel_tasks"
+_JOIN_PREFIX = "join:"
+_SUMMARIZATION_CHANNEL = "_summarization_event"
 
 
 def private_type(name: str, *fields: str) -> Any:
-    """Return a type of LangGraph's or, if it has changed, one that has no instances."""
-    found = getattr(types, name, None)
-    if set(fields) <= set(getattr(found, "_fields", ())):
-        return found
+    """Return a private named tuple type of LangGraph's, if it still has these fields.
 
-    def refuse(*_: object, **__: object) -> NoReturn:
+    Otherwise, return a placeholder type that matches no value and raises when it is instantiated.
+    """
+    named_tuple = getattr(types, name, None)
+    if set(fields) <= set(getattr(named_tuple, "_fields", ())):
+        return named_tuple
+
+    def raise_unsupported(*_: object, **__: object) -> NoReturn:
         raise UnsupportedVersion(f"it has no {name} with the fields {fields}", *_PACKAGES)
 
-    return type(name, (), {"__new__": refuse})
+    return type(name, (), {"__new__": raise_unsupported})
 
 
 if TYPE_CHECKING:
@@ -59,7 +60,10 @@ else:
 
 
 def is_transcript(value: object) -> bool:
-    """Say whether a channel's value is a transcript's. Refuse a private type that is unknown."""
+    """Return whether a channel's value belongs to a transcript.
+
+    Raise `UnsupportedVersion` for an unknown private type, which cannot be stored safely.
+    """
     if type(value).__module__ != types.__name__ or isinstance(value, DeltaSnapshot):
         return False
     if not isinstance(value, TranscriptWrite | TranscriptRef):
@@ -68,66 +72,80 @@ def is_transcript(value: object) -> bool:
 
 
 def is_stock_serializer(serde: object) -> bool:
-    """Say whether `serde` is sure to be LangGraph's own, with no hook of a user's."""
+    """Return whether `serde` is known to be LangGraph's own serializer, with no custom hook."""
     has_hook = getattr(serde, "_custom_unpack_ext_hook", True)
     return type(serde) is JsonPlusSerializer and not has_hook
 
 
 def is_served() -> bool:
-    """Say whether LangGraph Server runs in this process, with a custom checkpointer.
+    """Return whether LangGraph Server is running in this process with a custom checkpointer.
 
-    Its adapter makes its own versions, as text, and rebuilds delta channels through `get_tuple`.
+    The server's adapter generates its own channel versions, as strings, and rebuilds delta channels
+    by calling `get_tuple`.
     """
     adapter = sys.modules.get("langgraph_api._checkpointer._adapter")
     return getattr(adapter, "CUSTOM_CHECKPOINTER", None) is not None
 
 
 def has_next_step(channels: Collection[str], load: Callable[[str], Any]) -> bool:
-    """Say whether a node is due to run, from the channels that have a value in a checkpoint."""
+    """Return whether a node is scheduled to run after a checkpoint.
+
+    `channels` are the channels that have a value in it, and `load` returns a channel's value.
+    """
     _check_channel_names()
     return any(
-        channel.startswith(_TRIGGERS)
-        or (channel == _TASKS and load(channel))
-        or (channel.startswith(_JOIN) and _all_arrived(channel, load(channel)))
+        channel.startswith(_TRIGGER_PREFIXES)
+        or (channel == _TASKS_CHANNEL and load(channel))
+        or (channel.startswith(_JOIN_PREFIX) and _is_join_complete(channel, load(channel)))
         for channel in channels
     )
 
 
 def has_failed(written_channels: Iterable[str]) -> bool:
-    """Say whether a task has raised an error, from the channels of a checkpoint's writes."""
+    """Return whether a task raised an error, given the channels of a checkpoint's writes."""
     return types.ERROR in written_channels
 
 
 def holds_message_position(channels: Collection[str], load: Callable[[str], Any]) -> bool:
-    """Say whether deepagents' summarizer has recorded an index into the list of messages."""
+    """Return whether deepagents' summarizer has saved an index into the list of messages."""
     if summarization := sys.modules.get("deepagents.middleware.summarization"):
         state = getattr(summarization, "SummarizationState", None)
-        if _SUMMARY_POSITION not in getattr(state, "__annotations__", ()):
+        if _SUMMARIZATION_CHANNEL not in getattr(state, "__annotations__", ()):
             raise UnsupportedVersion("lookback cannot find its summarizer's state", "deepagents")
-    return _SUMMARY_POSITION in channels and bool(load(_SUMMARY_POSITION))
+    return _SUMMARIZATION_CHANNEL in channels and bool(load(_SUMMARIZATION_CHANNEL))
 
 
-def _all_arrived(join: str, value: Any) -> bool:
-    """A join is named `join:a+b:target`. It holds those who arrived, with a flag if deferred."""
-    arrived = value[0] if isinstance(value, list | tuple) else value
-    return len("+".join(arrived)) == len(join.split(":")[1])
+def _is_join_complete(channel: str, value: Any) -> bool:
+    """Return whether every node that a join waits for has finished.
+
+    The channel is named `join:a+b:target`. Its value is the set of finished nodes, which is paired
+    with a flag if the target is deferred.
+    """
+    finished_nodes = value[0] if isinstance(value, list | tuple) else value
+    return len("+".join(finished_nodes)) == len(channel.split(":")[1])
 
 
-class _Probe(TypedDict):
+class _ProbeState(TypedDict):
     value: int
 
 
 @cache
 def _check_channel_names() -> None:
+    """Compile a small graph, to check that LangGraph still names its channels as expected."""
     from langgraph.graph import START, StateGraph
 
-    graph = StateGraph(_Probe)
+    graph = StateGraph(_ProbeState)
     for node in "abc":
         graph.add_node(node, lambda state: state)
     graph.add_edge(START, "a").add_edge(START, "b").add_edge(["a", "b"], "c")
-    expected = {_TRIGGERS[0], f"{_TRIGGERS[1]}a", _TASKS, f"{_JOIN}a+b:c"}
+    expected = {
+        _TRIGGER_PREFIXES[0],
+        f"{_TRIGGER_PREFIXES[1]}a",
+        _TASKS_CHANNEL,
+        f"{_JOIN_PREFIX}a+b:c",
+    }
     if not expected <= graph.compile().channels.keys():
-        raise UnsupportedVersion("lookback cannot tell whether a run is under way", *_PACKAGES)
+        raise UnsupportedVersion("lookback cannot tell whether a run is in progress", *_PACKAGES)
 
 
 def event_loop_of(store: BaseStore) -> AbstractEventLoop | None:
@@ -135,5 +153,7 @@ def event_loop_of(store: BaseStore) -> AbstractEventLoop | None:
     if not isinstance(store, AsyncBatchedBaseStore):
         return None
     if not isinstance(loop := getattr(store, "_loop", None), AbstractEventLoop):
-        raise UnsupportedVersion("an async store does not show its loop", "langgraph-checkpoint")
+        raise UnsupportedVersion(
+            "an async store's event loop cannot be found", "langgraph-checkpoint"
+        )
     return loop

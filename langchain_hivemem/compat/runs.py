@@ -1,7 +1,4 @@
-"""What LangGraph and LangChain keep in a run's config and context without making it public.
-
-The moment at which Python begins to exit, for which it has no public hook.
-"""
+"""Private details of a LangGraph run's config and context, and Python's private exit hook."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -19,26 +16,26 @@ from langchain_core.runnables.config import RunnableConfig, var_child_runnable_c
 
 from langchain_hivemem.compat.versions import UnsupportedVersion
 
-_PREFIX = "__pregel_"
-# What `interrupt`, the store and the stream writer need. Any other key of LangGraph's, known or
-# not, could carry an inner graph's state to the outer one's stream, cache or saver.
+_PRIVATE_KEY_PREFIX = "__pregel_"
+# `interrupt`, the store and the stream writer need these keys. Any other LangGraph key, including
+# a future one, could leak an inner graph's state to the outer graph's stream, cache or saver.
 _KEPT_WHEN_QUIET = ("SCRATCHPAD", "SEND", "READ", "RUNTIME", "TASK_ID")
 _DROPPED_WHEN_QUIET = ("STREAM", "CACHE", "CHECKPOINTER")
-_START = "hivemem_start"
+_START_ATTRIBUTE = "hivemem_start"
 
 
 @dataclass(frozen=True)
-class _Start:
+class _RunStart:
     control: object
-    """Held so that its id is not used again."""
+    """A reference that stops Python from reusing the id, which is part of the key in `_starts`."""
     time: int
 
 
-_starts: WeakValueDictionary[tuple[int, str], _Start] = WeakValueDictionary()
+_starts: WeakValueDictionary[tuple[int, str], _RunStart] = WeakValueDictionary()
 
 
 def current_config() -> RunnableConfig | None:
-    """Return the config of the run that this code is called in, if any."""
+    """Return the config of the current run, or None outside a run."""
     return var_child_runnable_config.get()
 
 
@@ -48,7 +45,7 @@ def configurable_of(config: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 @contextmanager
 def inherited(config: RunnableConfig) -> Iterator[None]:
-    """Make `config` that of the models and graphs that are called inside the block."""
+    """Make the models and graphs that are called inside the block inherit `config`."""
     token = var_child_runnable_config.set(config)
     try:
         yield
@@ -57,44 +54,46 @@ def inherited(config: RunnableConfig) -> Iterator[None]:
 
 
 def in_subgraph(config: Mapping[str, Any] | None) -> bool:
-    """Say whether a node's config is that of a graph that another graph's node or tool calls."""
+    """Return whether a node's graph was called by a node or tool of another graph."""
     return "|" in (configurable_of(config).get("checkpoint_ns") or "")
 
 
 def is_history_wrapper(config: Mapping[str, Any] | None) -> bool:
-    """Say whether a config is that of a chain under `RunnableWithMessageHistory`."""
+    """Return whether a config belongs to a chain inside `RunnableWithMessageHistory`."""
     return "message_history" in configurable_of(config)
 
 
 def is_run(config: Mapping[str, Any] | None) -> bool:
-    """Say whether a config is that of a graph's run, and not of a call such as `get_state`."""
+    """Return whether a config belongs to a graph run, and not to a call such as `get_state`."""
     return getattr(_runtime(config), "control", None) is not None
 
 
 def run_context(config: Mapping[str, Any] | None) -> object:
-    """Return what was passed to a run as `context`, or None."""
+    """Return the `context` argument of a run, or None."""
     runtime = _runtime(config)
     return runtime.get("context") if isinstance(runtime, dict) else runtime and runtime.context
 
 
 def run_start(config: Mapping[str, Any] | None) -> int | None:
-    """Return when a run first reached this package, by the machine's clock. None outside a run.
+    """Return when this package first saw a run, in microseconds by the system clock.
 
-    LangGraph gives a run no id or time of its own. A run and its subgraphs share one `control`,
-    and each has a stream writer that lives as long as it does.
+    The result is None outside a run. LangGraph gives a run no id or start time. But a run and its
+    subgraphs share one `control` object, which identifies the run. Each also has a stream writer
+    with the same lifetime as itself, so the time is stored on the writer.
     """
     if config is None or not is_run(config):
         return None
     runtime, configurable = _runtime(config), config["configurable"]
     writer = runtime.stream_writer
-    held = vars(writer) if isinstance(writer, FunctionType) else {}
-    if _START not in held:
+    writer_attributes = vars(writer) if isinstance(writer, FunctionType) else {}
+    if _START_ATTRIBUTE not in writer_attributes:
         key = (id(runtime.control), str(configurable.get("thread_id")))
-        start = _Start(runtime.control, time_ns() // 1000)
-        if not configurable.get("checkpoint_ns"):  # A user may pass one control to many runs.
+        start = _RunStart(runtime.control, time_ns() // 1000)
+        # A top-level run always replaces the entry, because a user can reuse one control.
+        if not configurable.get("checkpoint_ns"):
             _starts[key] = start
-        held[_START] = _starts.setdefault(key, start)
-    return int(held[_START].time)
+        writer_attributes[_START_ATTRIBUTE] = _starts.setdefault(key, start)
+    return int(writer_attributes[_START_ATTRIBUTE].time)
 
 
 def run_checkpointer(config: Mapping[str, Any] | None) -> object:
@@ -103,32 +102,32 @@ def run_checkpointer(config: Mapping[str, Any] | None) -> object:
 
 
 def is_in_tool(config: Mapping[str, Any] | None) -> bool:
-    """Say whether a config is that of a graph which an agent's tool has started."""
+    """Return whether a config belongs to a graph that an agent's tool started."""
     path = str(configurable_of(config).get("checkpoint_ns", ""))
     return any(step.startswith("tools:") for step in path.split("|")[:-1])
 
 
 def is_new_subgraph_call(configurable: Mapping[str, Any]) -> bool:
-    """Say whether a node is calling a graph with new input, and not resuming it."""
+    """Return whether a node is calling a graph with new input, as opposed to resuming it."""
     return config_key("TASK_ID") in configurable and not configurable.get(config_key("RESUMING"))
 
 
 def quiet_config(config: RunnableConfig) -> RunnableConfig:
-    """Return a run's config without its callbacks, its stream and its checkpointer."""
-    if not all(config_key(name).startswith(_PREFIX) for name in _DROPPED_WHEN_QUIET):
-        raise UnsupportedVersion("a sealed tool cannot be kept from the stream", "langgraph")
-    needed = set(map(config_key, _KEPT_WHEN_QUIET))
-    kept = {
+    """Return a copy of a run's config without its callbacks, stream and checkpointer."""
+    if not all(config_key(name).startswith(_PRIVATE_KEY_PREFIX) for name in _DROPPED_WHEN_QUIET):
+        raise UnsupportedVersion("a sealed tool cannot be hidden from the stream", "langgraph")
+    needed_keys = set(map(config_key, _KEPT_WHEN_QUIET))
+    configurable = {
         key: value
         for key, value in configurable_of(config).items()
-        if key in needed or not key.startswith(_PREFIX)
+        if key in needed_keys or not key.startswith(_PRIVATE_KEY_PREFIX)
     }
-    if config_key("TASK_ID") in kept:
-        # An inner graph then does not fall back on its own saver with the outer thread's id.
-        kept[config_key("CHECKPOINTER")] = None
+    if config_key("TASK_ID") in configurable:
+        # This stops an inner graph from using its own saver with the outer thread's id.
+        configurable[config_key("CHECKPOINTER")] = None
     quiet = config.copy()
     quiet.pop("run_id", None)
-    quiet["callbacks"], quiet["configurable"] = None, kept
+    quiet["callbacks"], quiet["configurable"] = None, configurable
     return quiet
 
 
@@ -137,11 +136,12 @@ def quiet_context(config: RunnableConfig) -> Context:
     from langchain_core.tracers import context as tracers
     from langsmith.run_helpers import tracing_context
 
-    try:  # Callbacks that a `with` block has set, as `collect_runs` does.
+    # These context variables hold the callbacks set by `with` blocks such as `collect_runs`.
+    try:
         hooks: list[Any] = [hook[0] for hook in tracers._configure_hooks]
         hooks.append(tracers.tracing_v2_callback_var)
     except (AttributeError, TypeError) as error:
-        problem = "a sealed tool cannot be kept from tracers"
+        problem = "a sealed tool cannot be hidden from tracers"
         raise UnsupportedVersion(problem, "langchain-core") from error
     with tracing_context(enabled=False, parent=False):
         context = copy_context()
@@ -158,7 +158,7 @@ def _runtime(config: Mapping[str, Any] | None) -> Any:
 
 @cache
 def config_key(name: str) -> str:
-    """Return the key under which LangGraph keeps something in `config["configurable"]`."""
+    """Return the private key that LangGraph uses for `name` in `config["configurable"]`."""
     try:
         return str(getattr(import_module("langgraph._internal._constants"), f"CONFIG_KEY_{name}"))
     except (ImportError, AttributeError) as error:
@@ -166,10 +166,12 @@ def config_key(name: str) -> str:
 
 
 def before_exit(function: Callable[[], None]) -> None:
-    """Call `function` when the main thread ends, while thread pools still take work.
+    """Call `function` when the main thread ends, while thread pools still accept work.
 
-    `atexit` comes after they have stopped. On a Python without this hook it is never called.
+    `atexit` is too late, because it runs after the pools have stopped. If this Python lacks the
+    private hook, `function` is never called.
     """
-    import_module("concurrent.futures.thread")  # Its hook must be older: the newest runs first.
+    # Hooks run in reverse order, so the hook that stops thread pools must be registered first.
+    import_module("concurrent.futures.thread")
     with suppress(AttributeError, RuntimeError):
         threading._register_atexit(function)  # type: ignore[attr-defined]

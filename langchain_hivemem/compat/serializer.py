@@ -1,11 +1,8 @@
-"""LangGraph's serializer, extended to the ordinary values that it refuses.
+"""Extensions to LangGraph's serializer that depend on its internals, or on pydantic's.
 
-It takes no hook for writing, and it calls itself for the fields of each object. So its own function
-is run here with this module's `dumps` in that place, and every type keeps LangGraph's form.
-
-Loading LangGraph's checkpoints without the application's own classes.
-
-Building a pydantic model from values that were validated before, faster than pydantic can.
+- `dumps` and `loads` handle ordinary values that LangGraph's serializer rejects, such as big ints.
+- `faithful_serializer` loads checkpoints without importing the application's classes.
+- `fastest` builds messages from already validated fields, faster than pydantic can.
 """
 
 import sys
@@ -27,95 +24,114 @@ from pydantic import BaseModel
 from langchain_hivemem.compat.checkpoints import DeltaSnapshot
 from langchain_hivemem.compat.versions import UnsupportedVersion
 
-# The arguments that make each value again. `int` reads text of any length in base 16.
-_ARGUMENTS: dict[type, Callable[[Any], tuple[object, ...]]] = {
+Values = dict[str, Any]
+Builder = Callable[[Any, Values, Values | None], Any]
+"""A function that builds a pydantic model from its class, all its fields and its extra values."""
+
+# The constructor arguments that recreate each type. An int is written in base 16, because `int`
+# limits the length of decimal text.
+_CONSTRUCTOR_ARGUMENTS: dict[type, Callable[[Any], tuple[object, ...]]] = {
     int: lambda number: (hex(number), 16),
     complex: lambda number: (number.real, number.imag),
     Fraction: lambda number: number.as_integer_ratio(),
     range: lambda numbers: (numbers.start, numbers.stop, numbers.step),
 }
-_PLAIN: dict[type, type] = {float: float, bytes: bytes, tuple: list, Mapping: dict}
-_NAMES = {(kind.__module__, kind.__name__) for kind in (*_ARGUMENTS, dict, list)}
-_MAX_DEPTH = 100  # Of one call to ormsgpack, which stops at 255.
+# An instance of a subclass of each key is stored as the corresponding built-in type.
+_BUILTIN_TYPES: dict[type, type] = {float: float, bytes: bytes, tuple: list, Mapping: dict}
+_ALWAYS_ALLOWED = {(cls.__module__, cls.__name__) for cls in (*_CONSTRUCTOR_ARGUMENTS, dict, list)}
+_MAX_DEPTH = 100  # The nesting allowed in one call to ormsgpack, whose own limit is 255.
+_LIBRARY_MODULES = {"langchain_core", "langgraph", *sys.stdlib_module_names}
+_PYDANTIC_SLOTS = (
+    "__dict__",
+    "__pydantic_extra__",
+    "__pydantic_fields_set__",
+    "__pydantic_private__",
+)
 
 
 def dumps(value: object) -> bytes:
-    option = _private("_option") | ormsgpack.OPT_PASSTHROUGH_BIG_INT
-    return ormsgpack.packb(_in_parts(value, 0), default=_default, option=option)
+    """Serialize a value to msgpack, in LangGraph's encoding."""
+    option = _jsonplus_private("_option") | ormsgpack.OPT_PASSTHROUGH_BIG_INT
+    return ormsgpack.packb(_make_packable(value, 0), default=_default, option=option)
 
 
 def loads(data: bytes, serde: object) -> Any:
-    """Return what `dumps` was given, with only the other classes that `serde` allows."""
-    allowed = _Allowed(getattr(serde, "_allowed_msgpack_modules", None))
-    hook = _private("_create_msgpack_ext_hook")(allowed)
+    """Deserialize the output of `dumps`, loading custom classes only if `serde` allows them."""
+    allowed = _Allowlist(getattr(serde, "_allowed_msgpack_modules", None))
+    hook = _jsonplus_private("_create_msgpack_ext_hook")(allowed)
     return ormsgpack.unpackb(data, ext_hook=hook, option=ormsgpack.OPT_NON_STR_KEYS)
 
 
 @dataclass(frozen=True)
-class _Allowed:
-    others: Any
-    """True for every class, or the modules and names of some."""
+class _Allowlist:
+    configured: Any
+    """True to allow every class, or the (module, name) pairs of the allowed classes."""
 
     def __contains__(self, name: object) -> bool:
-        return name in _NAMES or self.others is True or name in (self.others or ())
+        return name in _ALWAYS_ALLOWED or self.configured is True or name in (self.configured or ())
 
 
-def _in_parts(value: Any, depth: int) -> object:
-    """Write apart a container that is deeply nested, or has a key that ormsgpack refuses."""
+def _make_packable(value: Any, depth: int) -> object:
+    """Pack separately each container that is too deep for ormsgpack, or has a key it rejects."""
     if type(value) is dict:
-        if depth > _MAX_DEPTH or any(map(_is_refused_key, value)):
-            return _call(dict, list(value.items()))
-        return {key: _in_parts(part, depth + 1) for key, part in value.items()}
+        if depth > _MAX_DEPTH or any(map(_is_unsupported_key, value)):
+            return _constructor_call(dict, list(value.items()))
+        return {key: _make_packable(item, depth + 1) for key, item in value.items()}
     if type(value) in (list, tuple):
         if depth > _MAX_DEPTH:
-            return _call(list, value)
-        return [_in_parts(part, depth + 1) for part in value]
+            return _constructor_call(list, value)
+        return [_make_packable(item, depth + 1) for item in value]
     return value
 
 
-def _is_refused_key(key: object) -> bool:
+def _is_unsupported_key(key: object) -> bool:
     return not key.isascii() if type(key) is str else type(key) is int and key.bit_length() > 63
 
 
-def _call(kind: type, *arguments: object) -> ormsgpack.Ext:
-    call = (kind.__module__, kind.__name__, arguments)
+def _constructor_call(cls: type, *arguments: object) -> ormsgpack.Ext:
+    """Encode a value as the call `cls(*arguments)`."""
+    call = (cls.__module__, cls.__name__, arguments)
     return ormsgpack.Ext(jsonplus.EXT_CONSTRUCTOR_POS_ARGS, dumps(call))
 
 
 def _default(value: Any) -> object:
-    if arguments := _ARGUMENTS.get(kind := type(value)):
-        return _call(kind, *arguments(value))
-    if kind.__module__ == "numpy" and not hasattr(value, "__iter__"):
+    """Convert a value that ormsgpack cannot pack by itself."""
+    if arguments := _CONSTRUCTOR_ARGUMENTS.get(cls := type(value)):
+        return _constructor_call(cls, *arguments(value))
+    if cls.__module__ == "numpy" and not hasattr(value, "__iter__"):
         return value.item()
     try:
-        return _their_default()(value)
+        return _langgraph_default()(value)
     except TypeError:
-        for base, plain in _PLAIN.items():
+        for base, builtin in _BUILTIN_TYPES.items():
             if isinstance(value, base):
-                return plain(value)
+                return builtin(value)
         raise
 
 
 @cache
-def _their_default() -> Callable[[object], object]:
-    function = _private("_msgpack_default")
-    _private("_msgpack_enc")
+def _langgraph_default() -> Callable[[object], object]:
+    """Return a copy of LangGraph's `default` function that calls our `dumps` for nested values.
+
+    LangGraph's serializer has no hook for writing, and calls its own encoder for the fields of each
+    object. Replacing that encoder in a copy of the function keeps LangGraph's encoding of every
+    type.
+    """
+    function = _jsonplus_private("_msgpack_default")
+    _jsonplus_private("_msgpack_enc")  # Check that the name being replaced still exists.
     return FunctionType(function.__code__, function.__globals__ | {"_msgpack_enc": dumps})
 
 
-def _private(name: str) -> Any:
+def _jsonplus_private(name: str) -> Any:
     if not hasattr(jsonplus, name):
         raise UnsupportedVersion(f"its serializer has no {name}", "langgraph-checkpoint")
     return getattr(jsonplus, name)
 
 
-_LIBRARIES = {"langchain_core", "langgraph", *sys.stdlib_module_names}
-
-
 def faithful_serializer() -> JsonPlusSerializer:
-    """Return a serializer that keeps an object of the application's own class as its bytes.
+    """Return a serializer that leaves instances of the application's classes as raw bytes.
 
-    The command line cannot import those classes, and LangGraph would turn their objects into dicts.
+    The command line cannot import those classes, and LangGraph would load the instances as dicts.
     """
     stock = JsonPlusSerializer(allowed_msgpack_modules=True)
 
@@ -123,36 +139,32 @@ def faithful_serializer() -> JsonPlusSerializer:
         return ormsgpack.unpackb(data, ext_hook=hook, option=ormsgpack.OPT_NON_STR_KEYS)
 
     def modules_in(code: int, data: bytes) -> set[str]:
-        found: set[str] = set()
-        parts = unpack(data, lambda *inner: found.update(modules_in(*inner)))
+        modules: set[str] = set()
+        parts = unpack(data, lambda *inner: modules.update(modules_in(*inner)))
         is_object = code <= jsonplus.EXT_PYDANTIC_V2
-        return found | {parts[0].partition(".")[0]} if is_object else found
+        return modules | {parts[0].partition(".")[0]} if is_object else modules
 
     def load(code: int, data: bytes) -> Any:
         if code == jsonplus.EXT_DELTA_SNAPSHOT:
             return DeltaSnapshot(unpack(data, load))
         packed = ormsgpack.Ext(code, data)
-        if modules_in(code, data) <= _LIBRARIES:
+        if modules_in(code, data) <= _LIBRARY_MODULES:
             return stock.loads_typed(("msgpack", ormsgpack.packb(packed)))
         return packed
 
     return JsonPlusSerializer(__unpack_ext_hook__=load)
 
 
-Values = dict[str, Any]
-Builder = Callable[[Any, Values, Values | None], Any]
-"""Takes a model's class, all of its fields, and its extra values."""
-
-_SLOTS = ("__dict__", "__pydantic_extra__", "__pydantic_fields_set__", "__pydantic_private__")
-
-
 def validating(cls: Any, fields: Values, extra: Values | None) -> Any:
+    """Build a model with its normal constructor, which validates the fields."""
     return cls(**fields | (extra or {}))
 
 
-def _setting_slots() -> Builder:
-    """Return a builder that does only what pydantic's own constructor ends by doing."""
-    set_fields, set_extra, set_names, set_private = (vars(BaseModel)[s].__set__ for s in _SLOTS)
+def _slot_builder() -> Builder:
+    """Return a builder that sets a model's slots as pydantic does, but skips validation."""
+    set_fields, set_extra, set_names, set_private = (
+        vars(BaseModel)[slot].__set__ for slot in _PYDANTIC_SLOTS
+    )
     new = object.__new__
 
     def build(cls: Any, fields: Values, extra: Values | None) -> Any:
@@ -167,11 +179,13 @@ def _setting_slots() -> Builder:
 
 
 def fastest() -> tuple[Builder, Callable[[Any], Values | None]]:
-    """Return the quickest ways that work here to build a message, and to read its extra values."""
+    """Return the fastest working functions to build a message and to read its extra values."""
     with suppress(Exception):
-        build, sample = _setting_slots(), HumanMessage("text", id="1", more=2)
-        given = (HumanMessage, dict(vars(sample)), {"more": 2})
-        has_no_other_slot = set(BaseModel.__slots__) == set(_SLOTS)
-        if has_no_other_slot and build(*given).__getstate__() == validating(*given).__getstate__():
+        build = _slot_builder()
+        sample = HumanMessage("text", id="1", more=2)
+        built = build(HumanMessage, dict(vars(sample)), {"more": 2})
+        validated = validating(HumanMessage, dict(vars(sample)), {"more": 2})
+        has_no_other_slot = set(BaseModel.__slots__) == set(_PYDANTIC_SLOTS)
+        if has_no_other_slot and built.__getstate__() == validated.__getstate__():
             return build, attrgetter("__pydantic_extra__")
     return validating, attrgetter("model_extra")

@@ -1,4 +1,4 @@
-"""What `compat` assumes of other libraries, and what happens when that no longer holds."""
+"""The assumptions that `compat` makes about other libraries, and what happens when they fail."""
 
 from importlib.metadata import version
 from types import SimpleNamespace
@@ -28,7 +28,7 @@ class State(TypedDict):
 
 
 @pytest.fixture(autouse=True)
-def checked_anew():
+def clear_cached_checks():
     checks = (runs.config_key, tools._check_interception, checkpoints._check_channel_names)
     for check in checks:
         check.cache_clear()
@@ -37,13 +37,13 @@ def checked_anew():
         check.cache_clear()
 
 
-def refused(package):
+def raises_unsupported(package):
     return pytest.raises(HiveMemError, match=f"cannot work with {package} {version(package)}")
 
 
 @pytest.fixture
 def payroll():
-    """A sealed tool, and the list of its runs."""
+    """Yield a function that calls a sealed tool, and a list that records each time it ran."""
     ran = []
 
     @tool
@@ -61,19 +61,21 @@ def test_a_tool_is_intercepted(payroll):
     assert (call().startswith("Sealed as"), ran) == (True, [True])
 
 
-def test_wrapping_is_refused_if_calls_would_get_past_it(payroll, monkeypatch):
+def test_wrapping_fails_if_calls_would_bypass_the_interceptor(payroll, monkeypatch):
     call, ran = payroll
-    monkeypatch.setattr(BaseTool, "run", lambda self, given, **_: AIMessage(self.func(**given)))
-    with refused("langchain-core"):
+    monkeypatch.setattr(
+        BaseTool, "run", lambda self, tool_input, **_: AIMessage(self.func(**tool_input))
+    )
+    with raises_unsupported("langchain-core"):
         call()
     assert ran == []
 
 
-def test_a_sealed_tool_does_not_run_if_tracers_cannot_be_kept_out(payroll, monkeypatch):
+def test_a_sealed_tool_does_not_run_if_it_cannot_be_hidden_from_tracers(payroll, monkeypatch):
     call, ran = payroll
     tools._check_interception()
     monkeypatch.setattr(tracers, "_configure_hooks", None)
-    with refused("langchain-core"):
+    with raises_unsupported("langchain-core"):
         runs.quiet_context({})
     with pytest.raises(TypeError):  # LangChain itself needs the list.
         call()
@@ -81,17 +83,19 @@ def test_a_sealed_tool_does_not_run_if_tracers_cannot_be_kept_out(payroll, monke
 
 
 @pytest.mark.parametrize("key", ["stream", None])
-def test_a_sealed_tool_does_not_run_if_the_stream_cannot_be_kept_out(payroll, monkeypatch, key):
+def test_a_sealed_tool_does_not_run_if_it_cannot_be_hidden_from_the_stream(
+    payroll, monkeypatch, key
+):
     call, ran = payroll
     monkeypatch.delattr(_constants, "CONFIG_KEY_STREAM")
     if key:
         monkeypatch.setattr(_constants, "CONFIG_KEY_STREAM", key, raising=False)
-    with refused("langgraph"):
+    with raises_unsupported("langgraph"):
         call()
     assert ran == []
 
 
-def test_a_config_tells_a_new_call_from_a_resumed_one():
+def test_a_new_subgraph_call_is_distinguished_from_a_resumed_one():
     seen = []
 
     def node(state, config: RunnableConfig):
@@ -107,7 +111,7 @@ def test_a_config_tells_a_new_call_from_a_resumed_one():
     assert runs.current_config() is None
 
 
-def test_channel_names_say_what_langgraph_says_of_the_next_step():
+def test_has_next_step_agrees_with_langgraphs_state():
     graph = StateGraph(State)
     for name in "abcd":
         graph.add_node(name, lambda state: {})
@@ -122,17 +126,17 @@ def test_channel_names_say_what_langgraph_says_of_the_next_step():
         assert checkpoints.has_next_step(values, values.get) == bool(state.next)
 
 
-def test_lookback_refuses_if_channels_have_other_names(monkeypatch):
+def test_has_next_step_raises_if_channel_names_have_changed(monkeypatch):
     monkeypatch.setattr(StateGraph, "compile", lambda _: SimpleNamespace(channels={"next:a": 1}))
-    with refused("langgraph"):
+    with raises_unsupported("langgraph"):
         checkpoints.has_next_step({}, {}.get)
 
 
-def test_deepagents_keeps_its_position_where_lookback_looks(monkeypatch):
+def test_deepagents_stores_its_summary_position_in_the_expected_channel(monkeypatch):
     values = {"_summarization_event": {"cutoff_index": 3}}
     assert checkpoints.holds_message_position(values, values.get)
     monkeypatch.setattr(summarization, "SummarizationState", State)
-    with refused("deepagents"):
+    with raises_unsupported("deepagents"):
         checkpoints.holds_message_position(values, values.get)
 
 
@@ -141,10 +145,10 @@ def test_langgraphs_private_types_are_found():
     assert {getattr(checkpoints, name).__module__ for name in names} == {types.__name__}
 
 
-def test_a_private_type_that_has_changed_matches_nothing_and_cannot_be_made():
+def test_a_changed_private_type_matches_nothing_and_cannot_be_instantiated():
     missing = checkpoints.private_type("_DeltaSnapshot", "renamed")
     assert not isinstance(checkpoints.DeltaSnapshot([]), missing)
-    with refused("langgraph"):
+    with raises_unsupported("langgraph"):
         missing([])
 
 
@@ -153,7 +157,7 @@ def test_an_unknown_private_type_is_not_stored_as_a_plain_value():
         value: int
 
     Newer.__module__ = types.__name__
-    with refused("langgraph"):
+    with raises_unsupported("langgraph"):
         checkpoints.is_transcript(Newer(1))
 
 
@@ -175,6 +179,6 @@ def test_messages_are_built_by_pydantic_if_its_slots_have_changed(monkeypatch, c
     assert (build is serializer.validating) == changed
 
 
-def test_a_chroma_client_that_takes_no_timeout_is_refused():
-    with refused("chromadb"):
+def test_a_chroma_client_whose_timeout_cannot_be_set_is_unsupported():
+    with raises_unsupported("chromadb"):
         chroma.set_timeout(SimpleNamespace(), httpx.Timeout(1))

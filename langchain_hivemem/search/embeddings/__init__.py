@@ -1,4 +1,4 @@
-"""Turning text into vectors: on this machine by default, or through a provider."""
+"""Embedding models: a local one by default, or OpenAI's or Gemini's."""
 
 from langchain_core.embeddings import Embeddings
 
@@ -8,9 +8,9 @@ from langchain_hivemem.search.embeddings.local import DEFAULT_MODEL, SHORT_NAMES
 
 
 def configured() -> Embeddings | None:
-    """Return the embeddings that the settings choose. Nothing loads until they are used."""
+    """Return the embeddings that the settings select. The model loads on first use."""
     provider, model = settings.get("embedding.provider"), settings.get("embedding.model")
     if provider in ("openai", "gemini"):
-        # A provider's default model reads many languages already.
+        # "multilingual" names a local model. The providers' defaults are already multilingual.
         return HostedEmbeddings(provider, None if str(model).lower() in SHORT_NAMES else model)
     return LocalEmbeddings(model or DEFAULT_MODEL) if provider == "local" else None

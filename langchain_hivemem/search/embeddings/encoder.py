@@ -1,4 +1,4 @@
-"""Running a sentence-transformers model: its tokenizer, its network, pooling and dense layers."""
+"""Running a sentence-transformers model: tokenizer, ONNX network, pooling and dense layers."""
 
 import json
 import os
@@ -33,26 +33,28 @@ _ACTIVATIONS: dict[str, Step] = {"Tanh": np.tanh, "Identity": lambda vectors: ve
 
 
 class Encoder:
+    """A loaded model that converts texts to unit vectors."""
+
     def __init__(self, folder: Path, onnx: Path) -> None:
-        self._tokenize = _tokenizer(folder / "tokenizer.json", _max_tokens(folder))
-        self._prompts = _prompts(folder)
-        self._pools_prompt = _pools_prompt(folder)
-        self._steps = list(_steps(folder)) or [_POOLINGS["mean"]]
+        self._tokenize = _load_tokenizer(folder / "tokenizer.json", _max_tokens(folder))
+        self._prompts = _read_prompts(folder)
+        self._pools_prompt = _pooling_includes_prompt(folder)
+        self._steps = list(_load_steps(folder)) or [_POOLINGS["mean"]]
         options = onnxruntime.SessionOptions()
-        # With no threads of its own, a session survives a fork. `encode` spreads the work.
+        # A session without its own threads survives a fork. `encode` runs batches in parallel.
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 3
         self._session = onnxruntime.InferenceSession(onnx, options, ["CPUExecutionProvider"])
-        self._inputs = [entry.name for entry in self._session.get_inputs()]
-        self._output = self._session.get_outputs()[0].name
+        self._input_names = [entry.name for entry in self._session.get_inputs()]
+        self._output_name = self._session.get_outputs()[0].name
 
     def encode(self, texts: list[str], role: Literal["query", "document"]) -> list[list[float]]:
         prompt = self._prompts[role]
         tokens = [self._tokenize(prompt + text) for text in texts]
-        # The prompt alone ends with a closing token, which is not part of it.
-        skipped = len(self._tokenize(prompt)) - 1 if prompt and not self._pools_prompt else 0
-        run = partial(self._run, skipped)
-        batches = list(_batches(tokens))
+        # Tokenizing the prompt alone adds an end token, which does not count as part of it.
+        skipped_tokens = len(self._tokenize(prompt)) - 1 if prompt and not self._pools_prompt else 0
+        run = partial(self._run, skipped_tokens)
+        batches = list(_batch_by_length(tokens))
         inputs = [[tokens[position] for position in batch] for batch in batches]
         if len(batches) == 1:
             results = [run(inputs[0])]
@@ -63,25 +65,27 @@ class Encoder:
         vectors: list[list[float]] = np.concatenate(results)[order].tolist()
         return vectors
 
-    def _run(self, skipped: int, batch: list[list[int]]) -> Array:
+    def _run(self, skipped_tokens: int, batch: list[list[int]]) -> Array:
         ids = np.array(batch, dtype=np.int64)
-        known = {
+        inputs = {
             "input_ids": ids,
             "attention_mask": np.ones_like(ids),
             "token_type_ids": np.zeros_like(ids),
         }
-        [vectors] = self._session.run([self._output], {name: known[name] for name in self._inputs})
+        [vectors] = self._session.run(
+            [self._output_name], {name: inputs[name] for name in self._input_names}
+        )
+        # A model whose output has two dimensions already includes its pooling and dense layers.
         if vectors.ndim == 3:
-            vectors = vectors[:, min(skipped, vectors.shape[1] - 1) :]
-        # An export with two dimensions has its pooling and dense layers built in.
-        for step in self._steps if vectors.ndim == 3 else ():
-            vectors = step(vectors)
-        return _normalized(vectors)
+            vectors = vectors[:, min(skipped_tokens, vectors.shape[1] - 1) :]
+            for step in self._steps:
+                vectors = step(vectors)
+        return _normalize(vectors)
 
 
-def _tokenizer(file: Path, max_tokens: int) -> Callable[[str], list[int]]:
-    """Return a function from a text to its first token ids, with no padding."""
-    library: Any = tokenizers  # Its types describe only the API that is installed.
+def _load_tokenizer(file: Path, max_tokens: int) -> Callable[[str], list[int]]:
+    """Return a function that converts a text to at most `max_tokens` ids, without padding."""
+    library: Any = tokenizers  # The type stubs cover only the installed version's API.
     tokenizer = library.Tokenizer.from_file(str(file))
     if hasattr(library, "Truncation"):
         # tokenizers 1.x takes the options with each call.
@@ -100,49 +104,52 @@ def _tokenizer(file: Path, max_tokens: int) -> Callable[[str], list[int]]:
     return tokenize
 
 
-def _batches(tokens: list[list[int]]) -> Iterator[list[int]]:
-    """Group the positions of texts of equal length, so that none is padded."""
+def _batch_by_length(tokens: list[list[int]]) -> Iterator[list[int]]:
+    """Yield batches of the positions of equally long texts, so that no padding is needed."""
     by_length = sorted(range(len(tokens)), key=lambda position: len(tokens[position]))
     for length, group in groupby(by_length, key=lambda position: len(tokens[position])):
         positions, size = list(group), max(1, _BATCH_TOKENS // max(length, 1))
         yield from (positions[start : start + size] for start in range(0, len(positions), size))
 
 
-def _config(path: Path) -> Any:
+def _read_config(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def _max_tokens(folder: Path) -> int:
-    trained = _config(folder / "sentence_bert_config.json").get("max_seq_length")
-    possible = _config(folder / "tokenizer_config.json").get("model_max_length")
-    return int(min(trained or possible or _MAX_TOKENS, _MAX_TOKENS))
+    trained_length = _read_config(folder / "sentence_bert_config.json").get("max_seq_length")
+    tokenizer_limit = _read_config(folder / "tokenizer_config.json").get("model_max_length")
+    return int(min(trained_length or tokenizer_limit or _MAX_TOKENS, _MAX_TOKENS))
 
 
-def _prompts(folder: Path) -> dict[str, str]:
-    """Return what goes before a query and before a document: its own prompt, or the default one."""
-    config = _config(folder / "config_sentence_transformers.json")
-    given, default = config.get("prompts") or {}, config.get("default_prompt_name")
+def _read_prompts(folder: Path) -> dict[str, str]:
+    """Return the prefixes for queries and documents. Each falls back to the default prompt."""
+    config = _read_config(folder / "config_sentence_transformers.json")
+    prompts, default = config.get("prompts") or {}, config.get("default_prompt_name")
     return {
-        role: next((given[name] for name in (*names, default) if given.get(name)), "")
+        role: next((prompts[name] for name in (*names, default) if prompts.get(name)), "")
         for role, names in _PROMPT_NAMES.items()
     }
 
 
-def _pools_prompt(folder: Path) -> bool:
-    paths = (module["path"] for module in _config(folder / "modules.json"))
-    configs = (_config(folder / path / "config.json") for path in paths)
-    return all(each.get("include_prompt", True) or _pooling_mode(each) == "cls" for each in configs)
+def _pooling_includes_prompt(folder: Path) -> bool:
+    paths = (module["path"] for module in _read_config(folder / "modules.json"))
+    configs = (_read_config(folder / path / "config.json") for path in paths)
+    return all(
+        config.get("include_prompt", True) or _pooling_mode(config) == "cls" for config in configs
+    )
 
 
-def _steps(folder: Path) -> Iterator[Step]:
-    for module in _config(folder / "modules.json"):
+def _load_steps(folder: Path) -> Iterator[Step]:
+    """Yield the layers that follow the transformer, in order."""
+    for module in _read_config(folder / "modules.json"):
         kind, path = module["type"].rpartition(".")[2], folder / module["path"]
         if kind == "Pooling":
-            yield _pooling(path)
+            yield _load_pooling(path)
         elif kind == "Dense":
-            yield _dense(path)
+            yield _load_dense(path)
         elif kind == "Normalize":
-            yield _normalized
+            yield _normalize
         elif kind != "Transformer":
             raise HiveMemError(f"{folder} has a {kind} module, which LocalEmbeddings cannot run")
 
@@ -153,23 +160,24 @@ def _pooling_mode(config: dict[str, Any]) -> str:
     return config.get("pooling_mode") or "+".join(flag.split("_")[2] for flag in flags)
 
 
-def _pooling(folder: Path) -> Step:
-    if (mode := _pooling_mode(_config(folder / "config.json"))) not in _POOLINGS:
+def _load_pooling(folder: Path) -> Step:
+    if (mode := _pooling_mode(_read_config(folder / "config.json"))) not in _POOLINGS:
         raise HiveMemError(f"{folder} asks for {mode!r} pooling, which LocalEmbeddings cannot run")
     return _POOLINGS[mode]
 
 
-def _dense(folder: Path) -> Step:
+def _load_dense(folder: Path) -> Step:
     from safetensors.numpy import load_file
 
     weights = load_file(folder / "model.safetensors")
-    name = _config(folder / "config.json").get("activation_function", "Tanh").rpartition(".")[2]
+    config = _read_config(folder / "config.json")
+    name = config.get("activation_function", "Tanh").rpartition(".")[2]
     if name not in _ACTIVATIONS:
         raise HiveMemError(f"{folder} asks for {name}, which LocalEmbeddings cannot run")
     matrix, bias = weights["linear.weight"].T, weights.get("linear.bias", 0)
     return lambda vectors: _ACTIVATIONS[name](vectors @ matrix + bias)
 
 
-def _normalized(vectors: Array) -> Array:
+def _normalize(vectors: Array) -> Array:
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     return np.asarray(vectors / np.maximum(lengths, 1e-12), dtype=np.float32)

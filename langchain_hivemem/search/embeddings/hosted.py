@@ -12,58 +12,60 @@ from langchain_hivemem.errors import HiveMemError
 
 _DEFAULT_MODELS = {"openai": "text-embedding-3-small", "gemini": "gemini-embedding-001"}
 _TIMEOUT_SECONDS = 20
-# A token is at least a byte. So a text fits OpenAI's 8,192 tokens, and a batch its 300,000.
+# A token is at least one byte, so these keep within OpenAI's limits of 8,192 tokens for a text and
+# 300,000 for a request.
 _MAX_BYTES = 8000
-_BATCH = 32
+_BATCH_SIZE = 32
 
 
 class HostedEmbeddings(Embeddings):
-    """A provider's embeddings, imported on first use."""
+    """A provider's embeddings. The provider's package is imported on first use."""
 
     def __init__(self, provider: str, model: str | None) -> None:
         self._provider = provider
-        self._key = settings.get(f"{provider}.api_key")
+        self._api_key = settings.get(f"{provider}.api_key")
         self.model = model or _DEFAULT_MODELS[provider]
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        with self._explained():
-            return self._client.embed_documents([_clipped(text) for text in texts])
+        with self._translate_errors():
+            return self._client.embed_documents([_truncate(text) for text in texts])
 
     def embed_query(self, text: str) -> list[float]:
-        with self._explained():
-            return self._client.embed_query(_clipped(text))
+        with self._translate_errors():
+            return self._client.embed_query(_truncate(text))
 
     @cached_property
     def _client(self) -> Embeddings:
-        options: dict[str, Any] = {"api_key": self._key} if self._key else {}
-        connect = _openai if self._provider == "openai" else _gemini
-        return connect(model=self.model, **options)
+        options: dict[str, Any] = {"api_key": self._api_key} if self._api_key else {}
+        create_client = _openai_client if self._provider == "openai" else _gemini_client
+        return create_client(model=self.model, **options)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            # Not chained: a provider's message can quote the key.
+            # The provider's error is not chained, because its message can contain the API key.
             reason = " ".join(str(error).split())
-            reason = reason.replace(self._key, "***") if self._key else reason
+            reason = reason.replace(self._api_key, "***") if self._api_key else reason
             raise HiveMemError(f"cannot embed with {self.model}: {reason}") from None
 
 
-def _openai(**options: Any) -> Embeddings:
+def _openai_client(**options: Any) -> Embeddings:
     from langchain_openai import OpenAIEmbeddings
 
-    # Its own length check downloads a vocabulary, and sends token ids that other servers refuse.
+    # The length check is off because it downloads a vocabulary, and sends token ids, which
+    # OpenAI-compatible servers reject.
     return OpenAIEmbeddings(
         check_embedding_ctx_length=False,
-        chunk_size=_BATCH,
+        chunk_size=_BATCH_SIZE,
         timeout=_TIMEOUT_SECONDS,
         max_retries=1,
         **options,
     )
 
 
-def _gemini(**options: Any) -> Embeddings:
+def _gemini_client(**options: Any) -> Embeddings:
     try:
         from langchain_google_genai import GoogleGenerativeAIEmbeddings
     except ImportError:
@@ -71,14 +73,14 @@ def _gemini(**options: Any) -> Embeddings:
             'install its package with: pip install langchain-google-genai (the "gemini" extra)'
         ) from None
     # Google's client gives each request a timeout of None, which overrides its HTTP client's own.
-    hooks = {"request": [_limit_time]}
+    hooks = {"request": [_set_timeout]}
     return GoogleGenerativeAIEmbeddings(client_args={"event_hooks": hooks}, **options)
 
 
-def _limit_time(request: Any) -> None:
+def _set_timeout(request: Any) -> None:
     stages = ("connect", "read", "write", "pool")
     request.extensions["timeout"] = dict.fromkeys(stages, _TIMEOUT_SECONDS)
 
 
-def _clipped(text: str) -> str:
+def _truncate(text: str) -> str:
     return text[:_MAX_BYTES].encode(errors="replace")[:_MAX_BYTES].decode(errors="ignore")

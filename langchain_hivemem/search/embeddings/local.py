@@ -1,7 +1,4 @@
-"""Finding a model's files: in a folder, in the Hub's cache, or by downloading them.
-
-Embeddings that are computed on this machine.
-"""
+"""Embeddings that are computed on this machine, and finding or downloading their model."""
 
 import os
 import threading
@@ -19,6 +16,10 @@ from langchain_hivemem.utils.concurrency import within
 if TYPE_CHECKING:
     from langchain_hivemem.search.embeddings.encoder import Encoder
 
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+SHORT_NAMES = {"multilingual": "sentence-transformers/distiluse-base-multilingual-cased-v2"}
+
+# These are tried in order, so a quantized model is preferred.
 _ONNX_FILES = (
     "onnx/model_quantized.onnx",
     "onnx/model_quint8_avx2.onnx",
@@ -36,84 +37,21 @@ _OTHER_FILES = (
     "*_Dense/config.json",
     "*_Dense/model.safetensors",
 )
-_ANSWER_SECONDS = 5
+_HUB_TIMEOUT_SECONDS = 5
 
-
-def locate(model: str, file: str | None) -> tuple[Path, Path]:
-    """Return a model's folder and its ONNX file. A cached model needs no network."""
-    if (folder := Path(model)).is_dir():
-        return folder, folder / _onnx_file(model, file, lambda name: (folder / name).is_file())
-    if folder.is_absolute() or model.startswith((".", "~")):
-        raise HiveMemError(f"the embedding model's folder {model} does not exist")
-    return _cached(model, file) or _download(model, file)
-
-
-def _onnx_file(model: str, file: str | None, exists: Callable[[str], bool]) -> str:
-    for name in [file] if file else _ONNX_FILES:
-        if exists(name):
-            return name
-    raise HiveMemError(
-        f"the embedding model {model} has no {file or 'ONNX file'}; "
-        "choose a model that has one, or give LocalEmbeddings the file's name"
-    )
-
-
-def _cached(model: str, file: str | None) -> tuple[Path, Path] | None:
-    # The cache's documented layout, read directly: importing the Hub's client takes longer
-    # than loading the model.
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    repository = Path(HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
-    try:
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-        onnx = _onnx_file(model, file, lambda name: (folder / name).is_file())
-    except (OSError, HiveMemError):
-        return None
-    return (folder, folder / onnx) if (folder / "tokenizer.json").is_file() else None
-
-
-def _download(model: str, file: str | None) -> tuple[Path, Path]:
-    from huggingface_hub import hf_hub_download
-
-    names = _list_files(model)
-    onnx = _onnx_file(model, file, names.__contains__)
-    for name in names:
-        if any(fnmatch(name, pattern) for pattern in (*_OTHER_FILES, f"{onnx}_data")):
-            hf_hub_download(model, name)
-    # Last, so that a cache that has this file has the rest.
-    path = Path(hf_hub_download(model, onnx))
-    return path.parents[onnx.count("/")], path
-
-
-def _list_files(model: str) -> list[str]:
-    """Ask the Hub once, briefly. Its client would retry for minutes when there is no network."""
-    from huggingface_hub import model_info
-
-    try:
-        # No timeout of the client's covers the look-up of a host name.
-        info = within(
-            _ANSWER_SECONDS, lambda: model_info(model, timeout=_ANSWER_SECONDS)
-        )
-        return [file.rfilename for file in info.siblings or []]
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or "no answer"
-        raise HiveMemError(
-            f"cannot download the embedding model {model} from the Hugging Face Hub ({reason}); "
-            "check its name and the network, or set embedding.model to a folder"
-        ) from error
-
-
-DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
-SHORT_NAMES = {"multilingual": "sentence-transformers/distiluse-base-multilingual-cased-v2"}
+# There is one lock per process id, because a forked child could inherit a lock that is held.
+_load_locks: dict[int, threading.Lock] = {}
 
 
 class LocalEmbeddings(Embeddings):
-    """A sentence-transformers model on ONNX Runtime: no server, no API key and no PyTorch.
+    """Embed text with a sentence-transformers model on ONNX Runtime.
 
+    It needs no server, API key or PyTorch. `model` is a folder, `"multilingual"`, or a name on the
+    Hugging Face Hub, which is downloaded on first use. `file` is the path of the ONNX file within
+    the model. By default, a quantized file is used if there is one.
+
+    Example:
         LocalEmbeddings().embed_query("Which cache do we use?")
-
-    `model` is a name on the Hugging Face Hub, downloaded on first use, or a folder, or
-    `"multilingual"`. `file` is the ONNX file in it; by default a quantized one if there is one.
     """
 
     def __init__(
@@ -131,7 +69,7 @@ class LocalEmbeddings(Embeddings):
         return f"LocalEmbeddings({self._model!r}{file})"
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        """Return a unit vector for each text. What is past the model's length is left out."""
+        """Return a unit vector for each text. Text beyond the model's length limit is ignored."""
         return self._encode(texts, "document") if texts else []
 
     def embed_query(self, text: str) -> list[float]:
@@ -140,8 +78,8 @@ class LocalEmbeddings(Embeddings):
 
     def _encode(self, texts: list[str], role: Literal["query", "document"]) -> list[list[float]]:
         try:
-            with _loading.setdefault(os.getpid(), threading.Lock()):
-                encoder = _load(self._model, self._file)
+            with _load_locks.setdefault(os.getpid(), threading.Lock()):
+                encoder = _load_encoder(self._model, self._file)
             return encoder.encode(texts, role)
         except HiveMemError:
             raise
@@ -149,14 +87,77 @@ class LocalEmbeddings(Embeddings):
             raise HiveMemError(f"cannot run the embedding model {self._model}: {error}") from error
 
 
-# One lock per process, because a fork copies a lock as held.
-_loading: dict[int, threading.Lock] = {}
-
-
 @lru_cache(maxsize=2)
-def _load(model: str, file: str | None) -> "Encoder":
-    # ONNX Runtime would send usage reports to its maker, from threads that hang a fork at exit.
+def _load_encoder(model: str, file: str | None) -> "Encoder":
+    # ONNX Runtime would send telemetry, from threads that make a forked process hang at exit.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     from langchain_hivemem.search.embeddings.encoder import Encoder
 
     return Encoder(*locate(model, file))
+
+
+def locate(model: str, file: str | None) -> tuple[Path, Path]:
+    """Return a model's folder and its ONNX file. A cached model needs no network."""
+    if (folder := Path(model)).is_dir():
+        return folder, folder / _choose_onnx_file(
+            model, file, lambda name: (folder / name).is_file()
+        )
+    if folder.is_absolute() or model.startswith((".", "~")):
+        raise HiveMemError(f"the embedding model's folder {model} does not exist")
+    return _find_in_cache(model, file) or _download(model, file)
+
+
+def _choose_onnx_file(model: str, file: str | None, exists: Callable[[str], bool]) -> str:
+    for name in [file] if file else _ONNX_FILES:
+        if exists(name):
+            return name
+    raise HiveMemError(
+        f"the embedding model {model} has no {file or 'ONNX file'}; "
+        "choose a model that has one, or pass its name to LocalEmbeddings as file="
+    )
+
+
+def _find_in_cache(model: str, file: str | None) -> tuple[Path, Path] | None:
+    # This reads the cache's documented layout directly, because importing the Hub's client takes
+    # longer than loading the model.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
+    try:
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        onnx = _choose_onnx_file(model, file, lambda name: (folder / name).is_file())
+    except (OSError, HiveMemError):
+        return None
+    return (folder, folder / onnx) if (folder / "tokenizer.json").is_file() else None
+
+
+def _download(model: str, file: str | None) -> tuple[Path, Path]:
+    from huggingface_hub import hf_hub_download
+
+    names = _list_files(model)
+    onnx = _choose_onnx_file(model, file, names.__contains__)
+    for name in names:
+        if any(fnmatch(name, pattern) for pattern in (*_OTHER_FILES, f"{onnx}_data")):
+            hf_hub_download(model, name)
+    # The ONNX file is downloaded last, so its presence shows that the cache is complete.
+    path = Path(hf_hub_download(model, onnx))
+    return path.parents[onnx.count("/")], path
+
+
+def _list_files(model: str) -> list[str]:
+    """List a model's files with one short request.
+
+    Without a network, the Hub's download functions would retry for minutes.
+    """
+    from huggingface_hub import model_info
+
+    try:
+        # The client's own timeout does not cover the DNS lookup.
+        info = within(_HUB_TIMEOUT_SECONDS, lambda: model_info(model, timeout=_HUB_TIMEOUT_SECONDS))
+        return [file.rfilename for file in info.siblings or []]
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or "no answer"
+        raise HiveMemError(
+            f"cannot download the embedding model {model} from the Hugging Face Hub ({reason}); "
+            "check its name and the network, or set embedding.model to a folder"
+        ) from error

@@ -31,7 +31,7 @@ def test_the_key_defaults_to_the_providers_own_variable(provider, monkeypatch):
     assert 2000 < str(provider.requests).count("缓") <= 8192 // 3
 
 
-def test_a_refused_key_loses_no_note_and_is_never_shown(provider, folder, caplog):
+def test_a_rejected_api_key_loses_no_note_and_is_never_logged(provider, folder, caplog):
     settings.save(f"{provider.name}.api_key", "wrong-key")
     with Notes(folder, project="shop") as notes:
         notes.remember("green tea")
@@ -44,7 +44,7 @@ def test_a_refused_key_loses_no_note_and_is_never_shown(provider, folder, caplog
         assert notes.search("green tea", mode="semantic")[0].score == pytest.approx(1)
 
 
-def test_a_provider_that_stalls_is_given_up_on(provider, folder, monkeypatch, caplog):
+def test_a_request_to_a_stalled_provider_times_out(provider, folder, monkeypatch, caplog):
     monkeypatch.setattr(embeddings.hosted, "_TIMEOUT_SECONDS", 0.05)
     settings.save(f"{provider.name}.api_key", "right-key")
     with dead_endpoint(silent=True) as url, Notes(folder, project="shop") as notes:

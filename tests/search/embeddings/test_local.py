@@ -35,7 +35,7 @@ def test_a_question_is_nearest_to_its_answer():
     assert cosines.argmax() == 1
 
 
-def test_any_text_gives_a_unit_vector_in_its_own_place():
+def test_any_text_gives_a_unit_vector_in_input_order():
     model = LocalEmbeddings()
     texts = ["a longer text about trains", "", "word " * 100_000, "\0\ud800", "a b", "c d"]
     vectors = np.array(model.embed_documents(texts))
@@ -92,7 +92,7 @@ def test_a_prompt_can_be_left_out_of_the_pooling(model_folder):
     )
 
 
-def test_a_models_pooling_is_followed(model_folder):
+def test_a_models_pooling_mode_is_used(model_folder):
     add_modules(model_folder, Pooling={"pooling_mode_cls_token": True})
     vectors = [
         model.embed_query("tea") for model in (LocalEmbeddings(model_folder), LocalEmbeddings())
@@ -120,14 +120,14 @@ def test_the_padding_and_truncation_in_a_tokenizers_file_are_ignored(model_folde
     file.unlink()
     file.write_text(json.dumps(config))
     (model_folder / "sentence_bert_config.json").write_text('{"max_seq_length": 8}')
-    cut, whole = LocalEmbeddings(model_folder), LocalEmbeddings()
-    assert cut.embed_query("tea") == whole.embed_query("tea")
+    truncating, default_model = LocalEmbeddings(model_folder), LocalEmbeddings()
+    assert truncating.embed_query("tea") == default_model.embed_query("tea")
     # Two of the eight tokens mark the start and the end.
     six = "one two three four five six"
-    assert cut.embed_query(f"{six} seven eight") == whole.embed_query(six)
+    assert truncating.embed_query(f"{six} seven eight") == default_model.embed_query(six)
 
 
-def test_a_folder_that_is_no_model_is_named(tmp_path):
+def test_the_error_names_a_folder_without_a_usable_model(tmp_path):
     with pytest.raises(HiveMemError, match=f"{tmp_path} has no ONNX file"):
         LocalEmbeddings(tmp_path).embed_query("tea")
     with pytest.raises(HiveMemError, match="missing does not exist"):
@@ -155,10 +155,10 @@ def test_with_no_network_notes_save_and_are_found_with_one_warning(tmp_path, sil
     code = """
         import sys
         from langchain_hivemem import Notes
-        from langchain_hivemem.search.embeddings import model_files
+        from langchain_hivemem.search.embeddings import local
         from langchain_hivemem.search import outage
 
-        model_files._ANSWER_SECONDS, outage._SLOW_SECONDS = 0.3, 0.2
+        local._HUB_TIMEOUT_SECONDS, outage._SLOW_SECONDS = 0.3, 0.2
         notes = Notes(sys.argv[1], project="shop")
         for text in ("Sessions live in Redis", "Deploys run at noon"):
             notes.remember(text)
