@@ -1,4 +1,8 @@
-"""Handles as the arguments of other tools."""
+"""The `accepts` option: passing an artifact to a tool by its handle.
+
+The model is told that such an argument is a string. Before the tool runs, `expand_handle` replaces
+a handle with the artifact's content, in the form that the argument's type requires.
+"""
 
 import base64
 import json
@@ -23,37 +27,42 @@ from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.runs import ToolRun
 
 Form = Literal["text", "bytes", "base64", "json", "list"]
-Wants = frozenset[Form]
+Forms = frozenset[Form]
+"""The forms in which an argument can take an artifact's content. A union type has several."""
 
-_HINT = "Takes a hive:// handle, and then receives its content."
-_ANYTHING: Wants = frozenset({"text", "bytes"})
-_PARSED: Wants = frozenset({"json", "list"})
-_VALUE = re.compile(r"\S")
-_JSON_TYPES: dict[str, Form] = {"string": "text", "object": "json", "array": "list"}
+_ARGUMENT_HINT = "Takes a hive:// handle, and then receives its content."
+_UNTYPED_FORMS: Forms = frozenset({"text", "bytes"})
+_JSON_FORMS: Forms = frozenset({"json", "list"})
+_FORM_BY_SCHEMA_TYPE: dict[str, Form] = {"string": "text", "object": "json", "array": "list"}
+_NON_SPACE = re.compile(r"\S")
 
 
-def wants_of(tool: BaseTool, names: Iterable[str]) -> dict[str, Wants]:
+def accepted_forms(tool: BaseTool, names: Iterable[str]) -> dict[str, Forms]:
     """Return the forms of content that each named argument of a tool can take."""
-    wants: dict[str, Wants] = {}
+    forms: dict[str, Forms] = {}
     for name in names:
         schema = tool.tool_call_schema
-        known = schema.get("properties", {}) if isinstance(schema, dict) else _annotations(tool)
-        if name not in known:
+        arguments = schema.get("properties", {}) if isinstance(schema, dict) else _annotations(tool)
+        if name not in arguments:
             raise ArgumentError(
                 f"accepts names {name!r}, which is not an argument of {tool.name}; "
-                f"its arguments are {', '.join(known) or 'none'}"
+                f"its arguments are {', '.join(arguments) or 'none'}"
             )
-        wants[name] = (_from_schema if isinstance(schema, dict) else _from_annotation)(known[name])
-    return wants
+        if isinstance(schema, dict):
+            forms[name] = _forms_from_schema(arguments[name])
+        else:
+            forms[name] = _forms_from_annotation(arguments[name])
+    return forms
 
 
-def advertised_schema(tool: BaseTool, names: Iterable[str]) -> dict[str, Any]:
-    """Return a tool's schema with strings for those arguments, so that a handle is valid."""
+def schema_with_handles(tool: BaseTool, names: Iterable[str]) -> dict[str, Any]:
+    """Return a tool's schema with the named arguments as strings, so that a handle is valid."""
     function = convert_to_openai_function(tool)
     properties = dict(function["parameters"]["properties"])
     for name in names:
-        key = name if name in properties else next(iter(properties))  # A plain Tool's "__arg1".
-        description = f"{properties[key].get('description', '')} {_HINT}".strip()
+        # The schema of a single-input `Tool` calls its only argument "__arg1".
+        key = name if name in properties else next(iter(properties))
+        description = f"{properties[key].get('description', '')} {_ARGUMENT_HINT}".strip()
         properties[key] = {"type": "string", "description": description}
     return {
         **function["parameters"],
@@ -63,86 +72,106 @@ def advertised_schema(tool: BaseTool, names: Iterable[str]) -> dict[str, Any]:
     }
 
 
-def expand(value: Any, wants: Wants, archive: Archive, run: ToolRun) -> tuple[Any, bool]:
-    """Return what an argument stands for, and whether that is sealed."""
+def expand_handle(value: Any, forms: Forms, archive: Archive, run: ToolRun) -> tuple[Any, bool]:
+    """Return the value that the tool receives for an argument, and whether it is sealed."""
     if not isinstance(value, str):
         return value, False
-    reference = parse_handle(value)
-    # Without its start, a handle looks like any other hash, and may be one.
-    certain = "hive://" in value[:12] and len(value.split()) == 1
-    if reference or certain:
+    # A handle without its "hive://" looks like any other hash, so it may be an ordinary value.
+    must_be_handle = "hive://" in value[:12] and len(value.split()) == 1
+    if parse_handle(value) or must_be_handle:
         try:
-            entry = archive.open(value, run)
+            row = archive.open(value, run)
         except UnknownHandle:
-            if certain:
+            if must_be_handle:
                 raise
         else:
-            return _content(entry, wants, archive), bool(entry.sealed)
-    if wants <= _PARSED:  # The model was told that this is a string.
+            return _load_content(row, forms, archive), bool(row.sealed)
+    if forms <= _JSON_FORMS:
+        # The schema told the model to send a string, so it may have sent the value as JSON text.
         with suppress(ValueError, RecursionError):
             return json.loads(value), False
     return value, False
 
 
-def _content(entry: ArtifactRow, wants: Wants, archive: Archive) -> Any:
-    artifact = archive.parsed(entry)
-    if entry.characters is not None and wants & _PARSED:
+def _load_content(row: ArtifactRow, forms: Forms, archive: Archive) -> Any:
+    """Return an artifact's content in one of `forms`, preferring those that need no conversion."""
+    artifact = archive.parsed(row)
+    is_text = row.characters is not None
+    if is_text and forms & _JSON_FORMS:
         with suppress(ValueError, RecursionError):
-            value = _from_json(strip_code_fence(archive.text(entry)), entry)
-            is_wrapper = isinstance(value, dict) and wants == {"list"}
-            return _rows_in(value, artifact) if is_wrapper else value
-    if entry.characters is not None and "text" in wants:
-        return archive.text(entry)
-    if "bytes" in wants:
-        return archive.data(entry)
-    if "base64" in wants:
-        return base64.b64encode(archive.data(entry)).decode()
+            value = _parse_json(strip_code_fence(archive.text(row)), row.media_type)
+            if isinstance(value, dict) and forms == {"list"}:
+                return _rows_in_object(value, artifact)
+            return value
+    if is_text and "text" in forms:
+        return archive.text(row)
+    if "bytes" in forms:
+        return archive.data(row)
+    if "base64" in forms:
+        return base64.b64encode(archive.data(row)).decode()
+
     reason = ""
     try:
-        if "text" in wants:
+        if "text" in forms:
             return artifact.text()
-        if "list" in wants:
-            return _rows(artifact)
+        if "list" in forms:
+            return _table_rows(artifact)
     except TableError as error:
-        reason = f" ({error.safe_message if entry.sealed else error})"
+        reason = f" ({error.safe_message if row.sealed else error})"
     except NotText:
         pass
-    needed = "text" if "text" in wants else "JSON" + " or a table" * ("list" in wants)
-    raise ArgumentError(f"{entry.handle} does not hold {needed}, which that argument needs{reason}")
+    if "text" in forms:
+        needed = "text"
+    elif "list" in forms:
+        needed = "JSON or a table"
+    else:
+        needed = "JSON"
+    raise ArgumentError(f"{row.handle} does not hold {needed}, which that argument needs{reason}")
 
 
-def _from_json(text: str, entry: ArtifactRow) -> Any:
-    """Parse one value, or a list of several, as JSON Lines and an MCP tool's text blocks are."""
-    decode, values, at = json.JSONDecoder().raw_decode, [], 0
-    while found := _VALUE.search(text, at):
-        value, at = decode(text, found.start())
+def _parse_json(text: str, media_type: str) -> Any:
+    """Parse one JSON value, or consecutive values as a list.
+
+    JSON Lines holds consecutive values, and so do the joined text blocks of an MCP tool.
+    """
+    decoder = json.JSONDecoder()
+    values = []
+    position = 0
+    while start := _NON_SPACE.search(text, position):
+        value, position = decoder.raw_decode(text, start.start())
         values.append(value)
-    if entry.media_type.endswith(("jsonl", "ndjson")):
+    if media_type.endswith(("jsonl", "ndjson")):
         return values
     if len(values) > 1 and all(isinstance(value, dict | list) for value in values):
         return values
-    [value] = values
+    [value] = values  # This raises ValueError for text such as "1 2", which is not JSON.
     return value
 
 
-def _rows_in(value: dict[str, Any], artifact: ParsedArtifact) -> list[Any]:
-    """Return the rows that SQL finds in an object, such as those under its "items"."""
+def _rows_in_object(document: dict[str, Any], artifact: ParsedArtifact) -> list[Any]:
+    """Return the rows that SQL would find in a JSON object, such as those under its "items"."""
     [table] = artifact.outline().tables
     if table.is_one_object:
-        return [value]
-    lists = [one for one in value.values() if isinstance(one, list) and len(one) == table.row_count]
-    is_plain = len(lists) == 1 and all(isinstance(row, dict) for row in lists[0])
-    return lists[0] if is_plain else _rows(artifact)
+        return [document]
+    candidates = [
+        value
+        for value in document.values()
+        if isinstance(value, list) and len(value) == table.row_count
+    ]
+    if len(candidates) == 1 and all(isinstance(row, dict) for row in candidates[0]):
+        return candidates[0]  # The original records keep their own keys and types.
+    return _table_rows(artifact)
 
 
-def _rows(artifact: ParsedArtifact) -> list[Any]:
-    """Return an artifact's first table as JSON values, which any tool can take."""
+def _table_rows(artifact: ParsedArtifact) -> list[Any]:
+    """Return the rows of an artifact's first table as JSON values, which any tool can take."""
     source = artifact.table_source()
     answer = answer_query("SELECT * FROM data", source, lambda _: source)
-    return list(json.loads(exports.as_json(answer.columns, answer.rows)))
+    return list(json.loads(exports.rows_to_json(answer.columns, answer.rows)))
 
 
 def _annotations(tool: BaseTool) -> dict[str, Any]:
+    """Return the types of the arguments that a model supplies, leaving out injected ones."""
     if tool.args_schema is None and "tool_input" in tool.args:
         return {"tool_input": str}
     annotations = get_all_basemodel_annotations(tool.get_input_schema())
@@ -150,15 +179,15 @@ def _annotations(tool: BaseTool) -> dict[str, Any]:
     return {name: annotations[name] for name in annotations if name in visible}
 
 
-def _from_annotation(annotation: Any) -> Wants:
+def _forms_from_annotation(annotation: Any) -> Forms:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return _from_annotation(arguments[0])
+        return _forms_from_annotation(arguments[0])
     if origin in (Union, UnionType):
-        options = (_from_annotation(option) for option in arguments if option is not NoneType)
-        return frozenset().union(*options)
+        members = [member for member in arguments if member is not NoneType]
+        return frozenset(form for member in members for form in _forms_from_annotation(member))
     if annotation in (Any, object):
-        return _ANYTHING
+        return _UNTYPED_FORMS
     if annotation in (bytes, bytearray):
         return frozenset({"bytes"})
     if (origin or annotation) in (list, Sequence):
@@ -166,11 +195,11 @@ def _from_annotation(annotation: Any) -> Wants:
     return frozenset({"text" if annotation is str else "json"})
 
 
-def _from_schema(schema: dict[str, Any]) -> Wants:
-    if options := schema.get("anyOf") or schema.get("oneOf"):
-        return frozenset().union(*map(_from_schema, options))
+def _forms_from_schema(schema: dict[str, Any]) -> Forms:
+    if members := schema.get("anyOf") or schema.get("oneOf"):
+        return frozenset(form for member in members for form in _forms_from_schema(member))
     if schema.get("contentEncoding") == "base64" or schema.get("format") in ("byte", "base64"):
         return frozenset({"base64"})
-    types = schema.get("type", "object" if "$ref" in schema else "string")
-    listed = [types] if isinstance(types, str) else types
-    return frozenset(_JSON_TYPES.get(name, "json") for name in listed if name != "null")
+    declared = schema.get("type", "object" if "$ref" in schema else "string")
+    types = [declared] if isinstance(declared, str) else declared
+    return frozenset(_FORM_BY_SCHEMA_TYPE.get(name, "json") for name in types if name != "null")

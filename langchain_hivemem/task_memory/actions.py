@@ -1,12 +1,7 @@
-"""What a search of an artifact returns.
+"""What each memory tool does with an artifact.
 
-Asking the developer's model about text of any length, a part at a time.
-
-What each of the model's tools does with an artifact.
-
-The memory tools' names, descriptions and arguments. They are in every prompt, so are short.
-
-Limits are checked by validators, because Claude's strict mode refuses them in a schema.
+`TOOLS`, at the end, gives each tool's name, description, arguments and method of `Actions`.
+`tools.py` turns these into LangChain tools, and handles access, sealing and errors.
 """
 
 import json
@@ -35,16 +30,47 @@ from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.utils.batches import batched
 from langchain_hivemem.utils.text import printable
 
+_MAX_IMAGE_SIDE = 1024
+_MAX_FIELDS = 100
+# The tokens of an answer that are reserved for its footer, such as the next offset.
+_FOOTER_TOKENS = 60
+# How many passages `memory_search` shows, and how many `memory_query` sends to the LLM.
+_SEARCH_PASSAGES = 3
+_QUERY_PASSAGES = 12
+# `memory_query` sends a text of up to this many characters whole, without searching it.
+_MAX_WHOLE_TEXT = 10_000
+# Extraction uses small parts, because the LLM's reply can be as long as the part.
+_EXTRACTION_PART_CHARACTERS = 8000
+
+_SUMMARIZE_PROMPT = (
+    "Summarize the text in at most 300 words. Keep the key facts, names and figures."
+)
+_MERGE_PROMPT = "These summarize consecutive parts of one text. Merge them in at most 300 words."
+_ANSWER_PROMPT = "Answer the question from the passages alone. If they do not answer it, say so."
+_CITE_PAGES = " Give the page of each fact; a line such as [Page 3] starts one."
+_KEEP_PAGES = " Keep the page numbers."
+_EXTRACT_PROMPT = (
+    "List every record in the text as a JSON array of objects with exactly these keys: {}. "
+    "Use null for a value that the text does not give, and [] if it has no record. "
+    "Reply with the array alone."
+)
+
 
 @dataclass(frozen=True)
 class Passage(Displayed):
-    """A part of an artifact's `readable` text, which starts at the character `offset`."""
+    """A part of an artifact's `readable` text, which starts at the character `offset`.
+
+    ```python
+    for passage in memory.search(handle, "refund policy"):
+        print(passage.offset, passage.text)
+    ```
+    """
 
     offset: int
     text: str
     score: float
     page: int | None = None
-    """The page of a PDF on which it starts."""
+    """The page on which the passage starts, if the artifact is a PDF."""
 
     def _cells(self) -> Mapping[str, object]:
         page = {"page": self.page} if self.page else {}
@@ -52,312 +78,337 @@ class Passage(Displayed):
 
 
 def passages_of(artifact: ParsedArtifact, text: str, found: Found) -> list[Passage]:
+    """Convert the spans that a search found in an artifact's text to passages."""
     return [
         Passage(start, text[start:stop], score, artifact.page_at(start))
         for (start, stop), score in found.spans.items()
     ]
 
 
-PageAt = Callable[[int], int | None]
-
-_EXTRACTION_PART = 8000  # Small, because the reply can be as long as the part.
-_SUMMARIZE = "Summarize the text in at most 300 words. Keep the key facts, names and figures."
-_MERGE = "These summarize consecutive parts of one text. Merge them in at most 300 words."
-_ANSWER = "Answer the question from the passages alone. If they do not answer it, say so."
-_CITE = " Give the page of each fact; a line such as [Page 3] starts one."
-_EXTRACT = (
-    "List every record in the text as a JSON array of objects with exactly these keys: {}. "
-    "Use null for a value that the text does not give, and [] if it has no record. "
-    "Reply with the array alone."
-)
-
-
-def answer(llm: ChatModel, question: str, passages: Sequence[Passage]) -> str:
-    ordered = sorted(passages, key=lambda passage: passage.offset)
-    material = "\n\n".join(f"<passage>\n{_on_page(p.text, p.page)}\n</passage>" for p in ordered)
-    cite = _CITE if ordered[0].page else ""
-    return ask(llm, _ANSWER + cite, [f"{material}\n\nQuestion: {question}"])[0]
-
-
-def summarize(llm: ChatModel, text: str, page_at: PageAt) -> str:
-    cite, keep = (_CITE, " Keep the page numbers.") if page_at(0) else ("", "")
-    summaries = ask(llm, _SUMMARIZE + cite, _parts(text, PART_CHARACTERS, page_at))
-    while len(summaries) > 1:
-        # At least two go into each merge, so this ends however long the model's replies are.
-        size = max(2, PART_CHARACTERS // (max(map(len, summaries)) + 2))
-        groups = batched(summaries, size)
-        summaries = ask(llm, _MERGE + keep, ["\n\n".join(group) for group in groups])
-    return "".join(summaries)
-
-
-def extract(
-    llm: ChatModel, text: str, fields: Sequence[str], page_at: PageAt
-) -> list[dict[str, Any]]:
-    instruction = _EXTRACT.format(json.dumps(list(fields), ensure_ascii=False))
-    pieces = _parts(text, _EXTRACTION_PART, page_at)
-    records: list[dict[str, Any]] = []
-    for number, reply in enumerate(ask(llm, instruction, pieces)):
-        found = _records(reply, fields)
-        if found is None:
-            found = _records(ask(llm, instruction, [pieces[number]])[0], fields)
-        if found is None:
-            raise ArgumentError(
-                "the model that extracts did not reply with a JSON array of those fields, twice; "
-                "try fewer or plainer fields"
-            )
-        records += found
-    return records
-
-
-def _parts(text: str, size: int, page_at: PageAt) -> list[str]:
-    labelled, offset = [], 0
-    for part in parts(text, size):
-        offset = text.index(part, offset)
-        labelled.append(_on_page(part, page_at(offset)))
-        offset += len(part)
-    return labelled
-
-
-def _on_page(text: str, page: int | None) -> str:
-    """Return text that names its page, even if it starts in the middle of one."""
-    mark = f"[Page {page}]"
-    return text if page is None or text.startswith(mark) else f"{mark}\n{text}"
-
-
-def _records(reply: str, fields: Sequence[str]) -> list[dict[str, Any]] | None:
-    """Return the records in a reply, or None if it is cut short or holds something else."""
-    try:
-        found = json.loads(reply[reply.index("[") : reply.rindex("]") + 1], strict=False)
-    except ValueError:
-        return None
-    if not all(isinstance(record, dict) for record in found):
-        return None
-    folded = [{key.casefold(): value for key, value in record.items()} for record in found]
-    if any(record and record.keys().isdisjoint(map(str.casefold, fields)) for record in folded):
-        return None
-    return [{name: record.get(name.casefold()) for name in fields} for record in folded if record]
-
-
-_MAX_IMAGE_SIDE = 1024
-_SHOWN_PASSAGES, _READ_PASSAGES = 3, 12
-_READ_WHOLE = 10_000
-_FOOTER_TOKENS = 60
-
-
 @dataclass(frozen=True)
-class Product:
-    """Text that a tool has made, which the model gets either as it is or by a handle."""
+class TextResult:
+    """Text that an action computed. The model gets either the text or a handle to it."""
 
     text: str
     media_type: str = "text/plain"
-    remark: str = ""
-    """Goes to the model with the text or its handle, unless that is sealed."""
-    for_storage: Callable[[], Content] | None = None
+    footer: str = ""
+    """A note that follows the text or its preview. It is left out if the result is sealed."""
+    build_content: Callable[[], Content] | None = None
+    """Builds the content to store, if that differs from `text`."""
 
     def content(self) -> Content:
-        return self.for_storage() if self.for_storage else from_text(self.text, self.media_type)
+        return self.build_content() if self.build_content else from_text(self.text, self.media_type)
 
 
 @dataclass(frozen=True)
 class Actions:
+    """The work of the memory tools, with one method for each tool."""
+
     archive: Archive
     finder: Finder
     answer_tokens: int
+    """The token budget of one answer."""
     llm: ChatModel | None
     save_dir: Path | None
     offered: Sequence[str]
-    """The names of the tools that the model has."""
+    """The names of the memory tools that the model has."""
 
     def read(self, artifact: ParsedArtifact, offset: int | None, limit: int | None) -> Any:
         if artifact.entry.characters is None and artifact.entry.media_type.startswith("image/"):
-            return self._picture(artifact.entry)
-        total, tokens = artifact.characters, self.answer_tokens - _FOOTER_TOKENS
+            return self._read_image(artifact.entry)
+        total = artifact.characters
         start = offset or 0
         if start < 0:
             start = max(total + start, 0)
         if start >= max(total, 1):
             raise ArgumentError(f"offset {start} is past the end; it has {total} characters")
-        most = tokens * MAX_CHARACTERS_PER_TOKEN
-        text = head(artifact.text(start, start + min(limit or most, most)), tokens)
+        budget = self.answer_tokens - _FOOTER_TOKENS
+        max_length = budget * MAX_CHARACTERS_PER_TOKEN
+        length = min(limit or max_length, max_length)
+        text = head(artifact.text(start, start + length), budget)
         stop = start + len(text)
-        place = f"characters {start} to {stop} of {total}{_pages(artifact, start, text)}"
-        rest = "this is the end" if stop == total else f"next offset: {stop}"
-        return f"{printable(text)}\n[{place}; {rest}]"
+        position = f"characters {start} to {stop} of {total}{_page_range(artifact, start, text)}"
+        continuation = "this is the end" if stop == total else f"next offset: {stop}"
+        return f"{printable(text)}\n[{position}; {continuation}]"
 
-    def search(self, artifact: ParsedArtifact, query: str) -> Product:
+    def search(self, artifact: ParsedArtifact, query: str) -> TextResult:
         text = artifact.text()
-        found = self.finder.find(artifact.entry.namespace, text, query, _SHOWN_PASSAGES)
+        found = self.finder.find(artifact.entry.namespace, text, query, _SEARCH_PASSAGES)
         if not found.spans:
-            return Product("No passage has those words; try others.")
-        room = self.answer_tokens - _FOOTER_TOKENS
-        shown = [
-            f"[offset {one.offset}{_pages(artifact, one.offset, one.text)}]\n{one.text}"
-            for one in passages_of(artifact, text, found)
-        ]
-        while len(shown) > 1 and not fits("".join(shown), room):
-            shown.pop()
-        remarks = ["memory_read from an offset shows more."] * ("memory_read" in self.offered)
+            return TextResult("No passage has those words; try others.")
+        sections = []
+        for passage in passages_of(artifact, text, found):
+            pages = _page_range(artifact, passage.offset, passage.text)
+            sections.append(f"[offset {passage.offset}{pages}]\n{passage.text}")
+        budget = self.answer_tokens - _FOOTER_TOKENS
+        while len(sections) > 1 and not fits("".join(sections), budget):
+            sections.pop()
+        notes = []
+        if "memory_read" in self.offered:
+            notes.append("memory_read from an offset shows more.")
         if found.unread:
-            remarks.append(f"{found.unread:.0%} of the text was searched by its words alone.")
-        return Product(head("\n\n".join(shown), room), remark=_bracketed(remarks))
+            notes.append(f"{found.unread:.0%} of the text was searched by its words alone.")
+        return TextResult(head("\n\n".join(sections), budget), footer=_format_footer(notes))
 
     def sql(
         self, artifact: ParsedArtifact, query: str, open_handle: Callable[[str], ParsedArtifact]
-    ) -> Product:
+    ) -> TextResult:
         answer = answer_query(
-            query, artifact.table_source(), lambda other: open_handle(other).table_source()
+            query, artifact.table_source(), lambda handle: open_handle(handle).table_source()
         )
-        return Product(
-            exports.as_csv([answer.columns, *answer.rows], for_spreadsheets=False),
-            remark=_bracketed(answer.doubts if answer.rows else ["No rows.", *answer.doubts]),
-            for_storage=partial(_table, answer.columns, answer.rows),
+        return TextResult(
+            exports.rows_to_csv([answer.columns, *answer.rows], escape_formulas=False),
+            footer=_format_footer(answer.doubts if answer.rows else ["No rows.", *answer.doubts]),
+            build_content=partial(_table_content, answer.columns, answer.rows),
         )
 
-    def query(self, artifact: ParsedArtifact, question: str) -> Product:
+    def query(self, artifact: ParsedArtifact, question: str) -> TextResult:
         text = artifact.text()
-        passages = [Passage(0, text, 1.0, artifact.page_at(0))]
-        if len(text) > _READ_WHOLE:
-            found = self.finder.find(artifact.entry.namespace, text, question, _READ_PASSAGES)
+        if len(text) <= _MAX_WHOLE_TEXT:
+            passages = [Passage(offset=0, text=text, score=1.0, page=artifact.page_at(0))]
+        else:
+            found = self.finder.find(artifact.entry.namespace, text, question, _QUERY_PASSAGES)
             passages = passages_of(artifact, text, found)
         if not passages:
-            return Product("No passage has the question's words; try others.")
-        return Product(answer(self._model(), question, passages))
+            return TextResult("No passage has the question's words; try others.")
+        return TextResult(_answer_question(self._require_llm(), question, passages))
 
-    def summarize(self, artifact: ParsedArtifact) -> Product:
-        summary = summarize(self._model(), artifact.text(), artifact.page_at)
-        return Product(summary or "It is empty.")
+    def summarize(self, artifact: ParsedArtifact) -> TextResult:
+        return TextResult(_summarize(self._require_llm(), artifact) or "It is empty.")
 
-    def extract(self, artifact: ParsedArtifact, format: str, fields: list[str]) -> Product:
-        names = list(dict.fromkeys(fields))
-        records = extract(self._model(), artifact.text(), names, artifact.page_at)
+    def extract(self, artifact: ParsedArtifact, format: str, fields: list[str]) -> TextResult:
+        unique_fields = list(dict.fromkeys(fields))
+        records = _extract_records(self._require_llm(), artifact, unique_fields)
         if format == "json":
-            return Product(json.dumps(records, ensure_ascii=False), JSON)
-        rows = [names, *(list(record.values()) for record in records)]
-        return Product(exports.as_csv(rows, for_spreadsheets=True), CSV)
+            return TextResult(json.dumps(records, ensure_ascii=False), JSON)
+        rows = [unique_fields, *(list(record.values()) for record in records)]
+        return TextResult(exports.rows_to_csv(rows, escape_formulas=True), CSV)
 
     def save(self, artifact: ParsedArtifact, path: str) -> str:
-        assert self.save_dir is not None
-        return f"Saved as {exports.save(self.save_dir, path, self.archive.data(artifact.entry))}."
+        assert self.save_dir is not None  # Without it, the tool is not offered.
+        saved_path = exports.save_file(self.save_dir, path, self.archive.data(artifact.entry))
+        return f"Saved as {saved_path}."
 
-    def _model(self) -> ChatModel:
-        assert self.llm is not None
+    def _require_llm(self) -> ChatModel:
+        assert self.llm is not None  # Without it, the tools that call this are not offered.
         return self.llm
 
-    def _picture(self, entry: ArtifactRow) -> list[dict[str, Any]]:
-        picture = image_blocks.scale_down(self.archive.data(entry), _MAX_IMAGE_SIDE)
-        if picture is None:
-            raise ArgumentError(f"{entry.handle} is damaged, or too large to show as an image")
-        return [picture.block()]
+    def _read_image(self, row: ArtifactRow) -> list[dict[str, Any]]:
+        image = image_blocks.scale_down(self.archive.data(row), _MAX_IMAGE_SIDE)
+        if image is None:
+            raise ArgumentError(f"{row.handle} is damaged, or too large to show as an image")
+        return [image.block()]
 
 
-def _pages(artifact: ParsedArtifact, start: int, text: str) -> str:
-    if (first := artifact.page_at(start)) is None:
+def _page_range(artifact: ParsedArtifact, start: int, text: str) -> str:
+    """Return a suffix such as ", pages 2 to 3" for a slice, or "" if there are no pages."""
+    first = artifact.page_at(start)
+    if first is None:
         return ""
     last = artifact.page_at(start + max(len(text) - 1, 0))
     return f", page {first}" if first == last else f", pages {first} to {last}"
 
 
-def _bracketed(remarks: Sequence[str]) -> str:
-    return f"[{head(' '.join(remarks), 150)}]" if remarks else ""
+def _format_footer(notes: Sequence[str]) -> str:
+    return f"[{head(' '.join(notes), 150)}]" if notes else ""
 
 
-def _table(columns: list[str], rows: Sequence[Sequence[Any]]) -> Content:
-    """Return a query's rows as CSV to save, with their own values for other queries and tools."""
-    content = from_text(exports.as_csv([columns, *rows], for_spreadsheets=True), CSV)
-    typed = (lambda: (exports.as_json(columns, rows), JSON)) if rows else None
-    return replace(content, typed_table=typed)
+def _table_content(columns: list[str], rows: Sequence[Sequence[Any]]) -> Content:
+    """Return a query's rows as CSV for saving, with a typed copy for later queries and tools."""
+    content = from_text(exports.rows_to_csv([columns, *rows], escape_formulas=True), CSV)
+    typed_table = (lambda: (exports.rows_to_json(columns, rows), JSON)) if rows else None
+    return replace(content, typed_table=typed_table)
 
 
-_MAX_FIELDS = 100
+# Calls to the LLM
 
 
-class _Handle(BaseModel):
+def _answer_question(llm: ChatModel, question: str, passages: Sequence[Passage]) -> str:
+    in_order = sorted(passages, key=lambda passage: passage.offset)
+    context = "\n\n".join(
+        f"<passage>\n{_label_page(passage.text, passage.page)}\n</passage>" for passage in in_order
+    )
+    instruction = _ANSWER_PROMPT + (_CITE_PAGES if in_order[0].page else "")
+    return ask(llm, instruction, [f"{context}\n\nQuestion: {question}"])[0]
+
+
+def _summarize(llm: ChatModel, artifact: ParsedArtifact) -> str:
+    """Summarize each part of an artifact, and merge the summaries until one is left."""
+    text_parts = _split_text(artifact, PART_CHARACTERS)
+    has_pages = bool(artifact.page_at(0))
+    summaries = ask(llm, _SUMMARIZE_PROMPT + (_CITE_PAGES if has_pages else ""), text_parts)
+    merge_instruction = _MERGE_PROMPT + (_KEEP_PAGES if has_pages else "")
+    while len(summaries) > 1:
+        # Each merge takes at least two summaries, so the loop ends however long the replies are.
+        group_size = max(2, PART_CHARACTERS // (max(map(len, summaries)) + 2))
+        groups = ["\n\n".join(group) for group in batched(summaries, group_size)]
+        summaries = ask(llm, merge_instruction, groups)
+    return "".join(summaries)
+
+
+def _extract_records(
+    llm: ChatModel, artifact: ParsedArtifact, fields: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Extract records from each part of an artifact. An invalid reply is retried once."""
+    instruction = _EXTRACT_PROMPT.format(json.dumps(list(fields), ensure_ascii=False))
+    text_parts = _split_text(artifact, _EXTRACTION_PART_CHARACTERS)
+    all_records: list[dict[str, Any]] = []
+    for part, reply in zip(text_parts, ask(llm, instruction, text_parts), strict=True):
+        records = _parse_records(reply, fields)
+        if records is None:
+            records = _parse_records(ask(llm, instruction, [part])[0], fields)
+        if records is None:
+            raise ArgumentError(
+                "the extraction model failed twice to reply with a JSON array of those fields; "
+                "try fewer or simpler fields"
+            )
+        all_records += records
+    return all_records
+
+
+def _parse_records(reply: str, fields: Sequence[str]) -> list[dict[str, Any]] | None:
+    """Return the records in a reply, or None if it is truncated or holds something else."""
+    try:
+        items = json.loads(reply[reply.index("[") : reply.rindex("]") + 1], strict=False)
+    except ValueError:
+        return None
+    if not all(isinstance(item, dict) for item in items):
+        return None
+    # Models often change the case of a key, so keys are compared without it.
+    records = [{key.casefold(): value for key, value in item.items()} for item in items if item]
+    if any(record.keys().isdisjoint(map(str.casefold, fields)) for record in records):
+        return None
+    return [{name: record.get(name.casefold()) for name in fields} for record in records]
+
+
+def _split_text(artifact: ParsedArtifact, size: int) -> list[str]:
+    """Split an artifact's text into parts of up to `size` characters, labelled with their page."""
+    text = artifact.text()
+    labelled = []
+    offset = 0
+    for part in parts(text, size):
+        offset = text.index(part, offset)
+        labelled.append(_label_page(part, artifact.page_at(offset)))
+        offset += len(part)
+    return labelled
+
+
+def _label_page(text: str, page: int | None) -> str:
+    """Start text with its page's label, which it lacks if it begins in the middle of the page."""
+    label = f"[Page {page}]"
+    return text if page is None or text.startswith(label) else f"{label}\n{text}"
+
+
+# The tools' schemas
+#
+# These are in every prompt, so their descriptions are short. Validators check the limits, because
+# Claude's strict mode rejects limits in a schema.
+
+
+class _HandleArguments(BaseModel):
     handle: str
 
 
-class _Making(_Handle):
+class _AsHandleArguments(_HandleArguments):
     as_handle: bool | None = Field(None, description="Store the result, to save or pass on")
 
 
-class _Read(_Handle):
+class _ReadArguments(_HandleArguments):
     offset: int | None = Field(None, description="In characters; below 0 counts from the end")
     limit: int | None = Field(None, description="In characters")
 
     @field_validator("limit")
     @classmethod
-    def _positive(cls, limit: int | None) -> int | None:
+    def _check_limit(cls, limit: int | None) -> int | None:
         return None if limit is None else whole_number(limit, "limit", minimum=1)
 
 
-class _Search(_Handle):
+class _SearchArguments(_HandleArguments):
     query: str
 
 
-class _Sql(_Making):
+class _SqlArguments(_AsHandleArguments):
     query: str
 
 
-class _Query(_Handle):
+class _QueryArguments(_HandleArguments):
     question: str
 
 
-class _Extract(_Making):
+class _ExtractArguments(_AsHandleArguments):
     format: Literal["csv", "json"]
     fields: list[str] = Field(description=f"1 to {_MAX_FIELDS} names")
 
     @field_validator("fields")
     @classmethod
-    def _few(cls, fields: list[str]) -> list[str]:
+    def _check_field_count(cls, fields: list[str]) -> list[str]:
         if not 0 < len(fields) <= _MAX_FIELDS:
             raise ValueError(f"give 1 to {_MAX_FIELDS} fields")
         return fields
 
     @field_validator("format", mode="before")
     @classmethod
-    def _in_any_case(cls, value: Any) -> Any:
+    def _lowercase_format(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
 
-class _Save(_Handle):
+class _SaveArguments(_HandleArguments):
     path: str = Field(description="A relative path that is not taken")
 
 
 @dataclass(frozen=True)
-class Spec:
+class MemoryToolSpec:
     description: str
-    arguments: type[BaseModel]
+    args_schema: type[BaseModel]
     action: Callable[..., Any]
-    needs: Literal["llm", "save_dir"] | None = None
+    requires: Literal["llm", "save_dir"] | None = None
+    """The option of `TaskMemory` that must be set for the tool to be offered."""
 
 
 TOOLS = {
-    "memory_read": Spec(
-        "Read a slice of the text, or see the image, behind a hive:// handle.", _Read, Actions.read
+    "memory_read": MemoryToolSpec(
+        description="Read a slice of the text, or see the image, behind a hive:// handle.",
+        args_schema=_ReadArguments,
+        action=Actions.read,
     ),
-    "memory_search": Spec(
-        "Find the passages behind a hive:// handle that best match a query.",
-        _Search,
-        Actions.search,
+    "memory_search": MemoryToolSpec(
+        description="Find the passages behind a hive:// handle that best match a query.",
+        args_schema=_SearchArguments,
+        action=Actions.search,
     ),
-    "memory_sql": Spec(
-        "Run one DuckDB SELECT over what is behind a hive:// handle. Its table is `data`, and any "
-        "text is `lines` (number, text). To join another handle's table, write 'hive://…' as one.",
-        _Sql,
-        Actions.sql,
+    "memory_sql": MemoryToolSpec(
+        description=(
+            "Run one DuckDB SELECT over what is behind a hive:// handle. Its table is `data`, and "
+            "any text is `lines` (number, text). To join another handle's table, write "
+            "'hive://…' as one."
+        ),
+        args_schema=_SqlArguments,
+        action=Actions.sql,
     ),
-    "memory_query": Spec(
-        "Answer a question from the text behind a hive:// handle.", _Query, Actions.query, "llm"
+    "memory_query": MemoryToolSpec(
+        description="Answer a question from the text behind a hive:// handle.",
+        args_schema=_QueryArguments,
+        action=Actions.query,
+        requires="llm",
     ),
-    "memory_summarize": Spec(
-        "Summarize all the text behind a hive:// handle.", _Making, Actions.summarize, "llm"
+    "memory_summarize": MemoryToolSpec(
+        description="Summarize all the text behind a hive:// handle.",
+        args_schema=_AsHandleArguments,
+        action=Actions.summarize,
+        requires="llm",
     ),
-    "memory_extract": Spec(
-        "Extract records with the given fields from all the prose behind a hive:// handle.",
-        _Extract,
-        Actions.extract,
-        "llm",
+    "memory_extract": MemoryToolSpec(
+        description=(
+            "Extract records with the given fields from all the prose behind a hive:// handle."
+        ),
+        args_schema=_ExtractArguments,
+        action=Actions.extract,
+        requires="llm",
     ),
-    "memory_save": Spec(
-        "Save the content behind a hive:// handle as a file.", _Save, Actions.save, "save_dir"
+    "memory_save": MemoryToolSpec(
+        description="Save the content behind a hive:// handle as a file.",
+        args_schema=_SaveArguments,
+        action=Actions.save,
+        requires="save_dir",
     ),
 }

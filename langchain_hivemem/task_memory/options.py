@@ -1,4 +1,4 @@
-"""Checks of `TaskMemory`'s arguments."""
+"""The options of `TaskMemory`: their validation, and the `Policy` that tools are given."""
 
 import os
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from langchain_hivemem.task_memory.runs import Level
 
 @dataclass(frozen=True)
 class Policy:
-    """What a memory does with the tools that it wraps."""
+    """The settings of one memory that apply to every tool it wraps or provides."""
 
     archive: Archive
     off_prompt: Level
@@ -27,28 +27,31 @@ class Policy:
 
 
 def memory_name(name: object) -> str:
+    """Validate the `name` option."""
     if not isinstance(name, str) or not MEMORY_NAME.fullmatch(name):
         raise ArgumentError(
-            f"name is {name!r}; it goes in handles, so use 1 to 64 ASCII letters, digits, "
-            "periods, dashes or underscores"
+            f"name is {name!r}, which cannot be part of a handle; use 1 to 64 ASCII letters, "
+            "digits, periods, dashes or underscores"
         )
     return name
 
 
-def embeddings(given: object) -> Embeddings | None:
-    if given is None:
+def embeddings(option: object) -> Embeddings | None:
+    """Return the model that the `embeddings` option selects, or None for keyword search only."""
+    if option is None:
         return configured()
-    if given is False:
+    if option is False:
         return None
-    if not isinstance(given, Embeddings):
+    if not isinstance(option, Embeddings):
         raise ArgumentError(
-            "embeddings must be a LangChain Embeddings, None for the settings' choice, or False "
-            f"for keyword search alone, not a {type(given).__name__}"
+            "embeddings must be a LangChain Embeddings, None to use the settings, or False "
+            f"for keyword search only, not a {type(option).__name__}"
         )
-    return given
+    return option
 
 
 def folder(save_dir: object) -> Path | None:
+    """Validate the `save_dir` option, and return it as an absolute path."""
     if save_dir is None:
         return None
     if not isinstance(save_dir, str | os.PathLike) or not str(save_dir).strip():
@@ -59,19 +62,19 @@ def folder(save_dir: object) -> Path | None:
     return path
 
 
-def names(given: Any, argument: str) -> list[str]:
-    """Return one name or several as a list. None stands for no name."""
-    if given is None:
+def names(value: Any, argument: str) -> list[str]:
+    """Return an option that holds None, one name or several names as a list."""
+    if value is None:
         return []
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    listed = list(given) if several else [given]
-    if not all(isinstance(name, str) for name in listed):
-        raise ArgumentError(f"{argument} must be a list of names, not {given!r}")
-    return listed
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str)
+    items = list(value) if is_collection else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise ArgumentError(f"{argument} must be a list of names, not {value!r}")
+    return items
 
 
-def tool_names(allowlist: Iterable[str] | None, **needs: object) -> list[str]:
-    """Return the tools that are allowed, and whose need is met."""
+def tool_names(allowlist: Iterable[str] | None, **options: object) -> list[str]:
+    """Return the memory tools to offer: those in `allowlist` whose required option is set."""
     allowed = list(TOOLS) if allowlist is None else names(allowlist, "allowlist")
     if unknown := [name for name in allowed if name not in TOOLS]:
         raise ArgumentError(
@@ -80,5 +83,5 @@ def tool_names(allowlist: Iterable[str] | None, **needs: object) -> list[str]:
     return [
         name
         for name, spec in TOOLS.items()
-        if name in allowed and (spec.needs is None or needs[spec.needs] is not None)
+        if name in allowed and (spec.requires is None or options[spec.requires] is not None)
     ]

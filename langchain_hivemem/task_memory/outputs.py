@@ -1,6 +1,9 @@
-"""The short message that stands in for an artifact in the prompt.
+"""Diverting a tool's output: storing it as an artifact, and writing the preview that replaces it.
 
-Replacing what a tool returned, in whichever shape, with stand-ins for it.
+A tool can return text, bytes, content blocks, a data frame, a `ToolMessage` or a `Command`.
+`Diverter` finds the content in each of these, and leaves the rest of the result as it is.
+
+"Attachment" means LangChain's `ToolMessage.artifact`, which is not one of our artifacts.
 """
 
 import re
@@ -8,7 +11,6 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass, replace
 from io import BytesIO
-from operator import is_
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
@@ -57,291 +59,211 @@ from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.runs import ToolRun
 from langchain_hivemem.utils.text import printable
 
-# Below the promised 250, which must hold when tokens are estimated too.
-_TOKENS = 200
-_START_TOKENS = 60
-_LARGE_OBJECT = 1_000_000
-_KINDS = {
-    **{CSV: "CSV", TSV: "TSV", JSON: "JSON", JSON_LINES: "JSON Lines"},
+# The docs promise at most 250 tokens. The margin covers the error of an estimated count.
+_PREVIEW_TOKENS = 200
+# The token budget for the excerpt that shows how the content starts.
+_MAX_EXCERPT_TOKENS = 60
+_MIN_EXCERPT_TOKENS = 15
+# A single JSON object larger than this many bytes is not described as a one-row table.
+_MAX_OBJECT_SIZE = 1_000_000
+_TYPE_LABELS = {
+    "text/plain": "text",
+    CSV: "CSV",
+    TSV: "TSV",
+    JSON: "JSON",
+    JSON_LINES: "JSON Lines",
+    PDF: "PDF",
+    PARQUET: "Parquet",
     **dict.fromkeys(HTML_TYPES, "HTML"),
-    **{kind: f"{name} workbook" for kind, name in WORKBOOKS.items()},
-    **{"text/plain": "text", PDF: "PDF", PARQUET: "Parquet"},
+    **{media_type: f"{name} workbook" for media_type, name in WORKBOOKS.items()},
 }
-_ENCODINGS = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}
-_OPENING = re.compile(rf"(?:Stored|Sealed) as (?P<handle>{HANDLE.pattern})")
-_SEALED = re.compile(
+_ENCODING_LABELS = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}
+_PREVIEW_START = re.compile(rf"(?:Stored|Sealed) as (?P<handle>{HANDLE.pattern})")
+_SEALED_PREVIEW = re.compile(
     rf"Sealed as {HANDLE.pattern}(?: \([\w .+/-]{{1,30}}, [\d.]+ \w+\))?\. "
     r"Pass this handle to a tool\."
 )
 
-
-def is_sealed_stand_in(value: object) -> bool:
-    return isinstance(value, str) and bool(_SEALED.fullmatch(value))
-
-
-def handle_in_stand_in(content: object) -> str | None:
-    """Return the handle of the stand-in that content begins with, if it does."""
-    first = content[0].get("text") if isinstance(content, list) and content else content
-    found = _OPENING.match(first) if isinstance(first, str) else None
-    return found["handle"] if found else None
-
-
-def sealed_stand_in(entry: ArtifactRow, *, derived: bool) -> str:
-    """Name a sealed artifact. The size of one made from sealed content would tell of that."""
-    facts = "" if derived else f" ({_kind(entry)}, {size_text(entry.size)})"
-    return f"Sealed as {entry.handle}{facts}. Pass this handle to a tool."
-
-
-def stand_in(artifact: ParsedArtifact, content: Content) -> str:
-    entry, kind = artifact.entry, content.media_type
-    outline, start, problem = Outline(), content.text or "", ""
-    try:
-        if is_table(kind) or kind in HTML_TYPES | PARSEABLE_FILE_TYPES:
-            outline = artifact.outline()
-        if kind in HTML_TYPES | PARSEABLE_FILE_TYPES and kind != PARQUET:
-            start = artifact.text(0, 2000)
-    except HiveMemError as error:  # It is stored, and the model needs its handle all the same.
-        if isinstance(error, TableError) and not is_table(kind):  # For those, a query will say.
-            problem = f"It cannot be read: {error}."
-    lines = [f"Stored as {entry.handle} ({', '.join(_facts(entry, content, outline))})."]
-    if outline.title:
-        lines.append(f"Title: {_clipped(' '.join(outline.title.split()), 25)}")
-    if remarks := problem or " ".join(outline.notes):
-        lines.append(_clipped(remarks, 80 if problem else 35))
-    tables = [t for t in outline.tables if not (t.is_one_object and entry.size > _LARGE_OBJECT)]
-    # A page is mostly read, so its opening comes before the columns of its tables.
-    room = _room(lines) - (_START_TOKENS if kind in HTML_TYPES else 0)
-    lines += _table_lines(tables, room)
-    room = min(_START_TOKENS, _room(lines))
-    if start and room >= 15:
-        start = head(start, room)
-        if tables and start.count("\n") > 1:  # Half a cell reads as another value.
-            start = start[: start.rindex("\n") + 1]
-        lines.append(f"It starts:\n{start}…")
-    return printable("\n".join(lines))
-
-
-def _kind(entry: ArtifactRow) -> str:
-    return _KINDS.get(entry.media_type, entry.media_type[:30])
-
-
-def _facts(entry: ArtifactRow, content: Content, outline: Outline) -> list[str]:
-    facts, text = [_kind(entry), size_text(entry.size)], content.text
-    if outline.pages:
-        facts.append(_counted(len(outline.pages), "page"))
-    elif text and not is_table(content.media_type) and content.media_type not in HTML_TYPES:
-        facts.append(_counted(text.count("\n") + (not text.endswith("\n")), "line"))
-    if content.encoding:
-        name = _ENCODINGS.get(content.encoding, content.encoding)
-        facts.append(f"read as {name}" + ", which is a guess" * content.needs_charset)
-    elif content.needs_charset:
-        facts.append("perhaps text, but not in UTF-8, UTF-16 or Windows-1252")
-    return facts
-
-
-def _table_lines(tables: list[Table], tokens: int) -> list[str]:
-    """Name as many tables as fit, and then share out what is left among their columns."""
-    openings: list[str] = []
-    for table in tables:
-        sheet = f" (sheet {table.label})" if table.label and table.name == "data" else ""
-        opening = f"Table {_clipped(table.name + sheet, 25)}, {_counted(table.row_count, 'row')}"
-        if openings and count_tokens("\n".join([*openings, opening])) > tokens // 2:
-            break
-        openings.append(opening)
-    more = [f"SHOW TABLES lists all {len(tables)}."] * (len(openings) < len(tables))
-    tokens -= count_tokens(".\n".join([*openings, *more]))
-    lines = []
-    for position, opening in enumerate(openings):
-        left = len(openings) - position
-        details = _details(tables[position], tokens // (left if position else min(left, 2)))
-        tokens -= count_tokens(details)
-        lines.append(opening + details)
-    return lines + more
-
-
-def _details(table: Table, tokens: int) -> str:
-    notes = f" {_clipped(' '.join(table.notes()), tokens // 3)}".rstrip()
-    columns = ", ".join(table.column_definitions())
-    # A cursor is often long, and is of no use if it is cut.
-    spare = max(tokens // 3, tokens - count_tokens(notes + head(columns, tokens)) - 10)
-    beside = f" Beside the rows: {_clipped(table.beside, spare)}" if table.beside else ""
-    tokens -= count_tokens(notes + beside)
-    if len(head(columns, tokens)) < len(columns):
-        advice = f"… ({len(table.columns)} columns; DESCRIBE {table.name} lists them)"
-        if tokens < count_tokens(advice):
-            return f".{notes}{beside}"
-        columns = head(columns, tokens - count_tokens(advice)).rpartition(", ")[0] + advice
-    return f": {columns}.{notes}{beside}"
-
-
-def _room(lines: list[str]) -> int:
-    return _TOKENS - count_tokens("\n".join(lines))
-
-
-def _clipped(text: str, tokens: int) -> str:
-    shown = head(text, max(tokens, 0))
-    return shown if len(shown) == len(text) else f"{shown}…"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-# What a sealed message keeps if it is written as a dict. LangChain keeps any other key as metadata.
-_PLAIN_KEYS = ("role", "type", "id", "name", "tool_call_id", "status")
-_MAX_DEPTH = 5
-_STRUCTURED = "structured_content"  # Where an MCP tool's attachment has `structuredContent`.
+# The keys that a sealed message keeps when it is a dict. LangChain would store any other key as
+# metadata, where it could expose content.
+_SEALED_MESSAGE_KEYS = ("role", "type", "id", "name", "tool_call_id", "status")
+# The key under which an MCP tool's attachment holds its `structuredContent`.
+_STRUCTURED_KEY = "structured_content"
+# How many levels of a command's update are searched for tool messages.
+_MAX_SEARCH_DEPTH = 5
 
 
 @dataclass(frozen=True)
 class Diverter:
-    """Diverts the output of one call."""
+    """Diverts the output of one tool call."""
 
     archive: Archive
     run: ToolRun
     threshold: int
     sealed: bool
-    derived: bool = False
-    """Whether the output was made from sealed content."""
+    from_sealed: bool = False
+    """Whether the output was computed from sealed content."""
     call_id: str | None = None
     media_type: str | None = None
-    """What the tool's text or bytes are declared to be."""
+    """The media type that the developer declared for the tool's text or bytes."""
 
-    def result(self, result: Any) -> Any:
+    def divert(self, result: Any) -> Any:
+        """Return a tool's result with previews in place of its large, binary or sealed content."""
         if isinstance(result, ToolMessage):
-            return self._message(result)
+            return self._divert_message(result)
         if isinstance(result, Command):
-            return self._command(result)
+            return self._divert_command(result)
         if isinstance(result, list) and any(isinstance(item, ToolOutputMixin) for item in result):
-            return [self.result(item) for item in result]
-        return self._content(result)
+            return [self.divert(item) for item in result]
+        return self._divert_content(result)
 
-    def with_attachment(self, content: Any, attachment: Any) -> tuple[Any, Any]:
-        """Divert content and its `ToolMessage.artifact`, which only checkpoints keep."""
-        diverted = self.result(content)
-        is_structured = isinstance(attachment, dict) and list(attachment) == [_STRUCTURED]
+    def divert_with_attachment(self, content: Any, attachment: Any) -> tuple[Any, Any]:
+        """Divert a message's content and its attachment, which reaches checkpoints but no model."""
+        diverted = self.divert(content)
+        is_structured = isinstance(attachment, dict) and list(attachment) == [_STRUCTURED_KEY]
         if not is_structured or diverted is content:
-            return diverted, self._attachment(attachment)
-        structured = attachment[_STRUCTURED]
-        if repeats_structured_result(content, structured) and (
-            handle := handle_in_stand_in(diverted)
-        ):
-            return diverted, handle if self.sealed else {_STRUCTURED: handle}
+            return diverted, self._divert_attachment(attachment)
+
+        # An MCP tool often repeats its text as structured content. Store that only once.
+        structured = attachment[_STRUCTURED_KEY]
+        if repeats_structured_result(content, structured):
+            handle = _handle_in_preview(diverted)
+            if handle:
+                return diverted, handle if self.sealed else {_STRUCTURED_KEY: handle}
         if self.sealed or fits(as_text(structured, repr), self.threshold):
-            return diverted, self._attachment(attachment)
-        return diverted, {_STRUCTURED: self._handle_of(structured)}
+            return diverted, self._divert_attachment(attachment)
+        return diverted, {_STRUCTURED_KEY: self._store_value(structured)}
 
-    def keep(self, content: Content) -> str:
-        """Store content, and return what stands in for it."""
-        entry = self._add(content)
+    def store(self, content: Content) -> str:
+        """Store content as an artifact, and return its preview."""
+        row = self._add_artifact(content)
         if self.sealed:
-            return sealed_stand_in(entry, derived=self.derived)
-        return stand_in(self.archive.parsed(entry), content)
+            return _sealed_preview(row, from_sealed=self.from_sealed)
+        return _preview(self.archive.parsed(row), content)
 
-    def _attachment(self, attachment: Any) -> Any:
+    def _divert_attachment(self, attachment: Any) -> Any:
+        """Replace the attachment of a sealed output with a handle."""
         is_handle = isinstance(attachment, str) and HANDLE.fullmatch(attachment)
-        keeps = not self.sealed or attachment is None or is_handle
-        return attachment if keeps else self._handle_of(attachment)
+        if not self.sealed or attachment is None or is_handle:
+            return attachment
+        return self._store_value(attachment)
 
-    def _message(self, message: ToolMessage) -> ToolMessage:
-        content, attachment = self.with_attachment(message.content, message.artifact)
+    def _divert_message(self, message: ToolMessage) -> ToolMessage:
+        content, attachment = self.divert_with_attachment(message.content, message.artifact)
         update = {"content": content, "artifact": attachment}
         if self.sealed:
             update |= {"additional_kwargs": {}, "response_metadata": {}}
         return message.model_copy(update=update)
 
-    def _command(self, command: Command[Any]) -> Command[Any]:
-        update = map_tool_messages(command.update, self._update)
+    def _divert_command(self, command: Command[Any]) -> Command[Any]:
+        update = _map_tool_messages(command.update, self._divert_command_message)
         if self.sealed and update is command.update and command.graph is None:
-            # No message has this call's id. LangGraph refuses that, and quotes the whole command.
-            update = map_tool_messages(update, replace(self, call_id=None)._update)
-        return replace(command, update=update, goto=map_tool_messages(command.goto, self._update))
+            # No message has this call's id. LangGraph rejects such a command with an error that
+            # quotes all of it, so every tool message in it must be sealed.
+            for_any_call = replace(self, call_id=None)
+            update = _map_tool_messages(update, for_any_call._divert_command_message)
+        goto = _map_tool_messages(command.goto, self._divert_command_message)
+        return replace(command, update=update, goto=goto)
 
-    def _update(self, update: Any) -> Any:
-        """Divert this call's message in a command's update, which may hold earlier ones too."""
-        if isinstance(update, ToolMessage):
-            return self._message(update) if self.call_id in (None, update.tool_call_id) else update
-        if self.call_id not in (None, update.get("tool_call_id")):
-            return update
-        diverted = {key: update[key] for key in update if key in _PLAIN_KEYS or not self.sealed}
-        diverted["content"] = self._content(update["content"])
-        if "artifact" in update:
-            diverted["artifact"] = self._attachment(update["artifact"])
+    def _divert_command_message(self, message: Any) -> Any:
+        """Divert a command's tool message or its dict, unless it belongs to another call."""
+        if isinstance(message, ToolMessage):
+            if self.call_id not in (None, message.tool_call_id):
+                return message
+            return self._divert_message(message)
+        if self.call_id not in (None, message.get("tool_call_id")):
+            return message
+        diverted = {
+            key: message[key] for key in message if key in _SEALED_MESSAGE_KEYS or not self.sealed
+        }
+        diverted["content"] = self._divert_content(message["content"])
+        if "artifact" in message:
+            diverted["artifact"] = self._divert_attachment(message["artifact"])
         return diverted
 
-    def _content(self, content: Any) -> Any:
-        items = [content] if is_inline_block(content) else content
-        if not is_block_list(items):
-            return self._value(content)
-        rest = [item for item in items if not is_media_block(item)]
-        media = [item for item in items if is_media_block(item)]
-        joined = join_text_blocks(rest)
-        text = self._value(joined) if rest else joined
-        kept = [self._medium(item) for item in media]
-        if text is joined and all(map(is_, kept, media)):
-            return items
-        return to_message_content([*(rest if text is joined else [text]), *kept])
+    def _divert_content(self, content: Any) -> Any:
+        """Divert message content. Its text blocks become one artifact, and each file another."""
+        blocks = [content] if is_inline_block(content) else content
+        if not is_block_list(blocks):
+            return self._divert_value(content)
+        text_blocks = [block for block in blocks if not is_media_block(block)]
+        media_blocks = [block for block in blocks if is_media_block(block)]
+        text = join_text_blocks(text_blocks)
+        diverted_text = self._divert_value(text) if text_blocks else text
+        diverted_media = [self._divert_media_block(block) for block in media_blocks]
+        if diverted_text is not text:
+            return to_message_content([diverted_text, *diverted_media])
+        if all(new is old for new, old in zip(diverted_media, media_blocks, strict=True)):
+            return blocks
+        return to_message_content([*text_blocks, *diverted_media])
 
-    def _medium(self, item: Any) -> Any:
-        if isinstance(item, BYTES_TYPES):
-            return self._value(item)
-        if image_blocks.is_image(item) and not self.sealed:
-            return item
-        data, media_type = block_payload(item)
-        return (
-            self.keep(from_bytes(data, media_type or self.media_type))
-            if data
-            else self._value(item)
-        )
+    def _divert_media_block(self, block: Any) -> Any:
+        if isinstance(block, BYTES_TYPES):
+            return self._divert_value(block)
+        if image_blocks.is_image(block) and not self.sealed:
+            return block
+        data, media_type = block_payload(block)
+        if not data:
+            return self._divert_value(block)
+        return self.store(from_bytes(data, media_type or self.media_type))
 
-    def _value(self, value: Any) -> Any:
+    def _divert_value(self, value: Any) -> Any:
+        """Divert any Python value. Bytes and data frames that are nested in it are diverted too."""
         if isinstance(value, BytesIO):
             value = value.getvalue()
         if isinstance(value, BYTES_TYPES):
-            return self.keep(from_bytes(bytes(value), self.media_type))
+            return self.store(from_bytes(bytes(value), self.media_type))
         if is_frame(value):
-            return self._table(from_frame(value))
-        if self.sealed and is_sealed_stand_in(value):  # From a tool within this one.
-            return value
-        parts: list[str] = []
+            return self._divert_frame(from_frame(value))
+        if self.sealed and isinstance(value, str) and _SEALED_PREVIEW.fullmatch(value):
+            return value  # An inner call has already sealed this output.
+        has_nested_content = False
 
-        def keep_part(part: Content) -> str:
-            parts.append(self._table(part) if part.typed_table else self._add(part).handle)
-            return parts[-1]
+        def divert_nested(nested: Content) -> str:
+            nonlocal has_nested_content
+            has_nested_content = True
+            if nested.typed_table:
+                return self._divert_frame(nested)
+            return self._add_artifact(nested).handle
 
-        text = as_text(value, keep_part)
+        text = as_text(value, divert_nested)
         if self.sealed or not fits(text, self.threshold):
-            return self.keep(from_text(text, self.media_type if text is value else None))
-        return text if parts else value
+            return self.store(from_text(text, self.media_type if text is value else None))
+        return text if has_nested_content else value
 
-    def _table(self, frame: Content) -> str:
-        """Return every row of a data frame, or its stand-in. Its own `str` leaves rows out."""
+    def _divert_frame(self, frame: Content) -> str:
+        """Return all of a data frame's rows, or its preview. The frame's own `str` omits rows."""
         text = frame.text or ""
-        return self.keep(frame) if self.sealed or not fits(text, self.threshold) else text
+        return self.store(frame) if self.sealed or not fits(text, self.threshold) else text
 
-    def _handle_of(self, value: Any) -> str:
+    def _store_value(self, value: Any) -> str:
+        """Store any Python value as an artifact, and return only its handle."""
         if isinstance(value, BYTES_TYPES):
-            return self._add(from_bytes(bytes(value))).handle
-        if is_frame(value):
-            return self._add(from_frame(value)).handle
-        return self._add(from_text(as_text(value, lambda part: self._add(part).handle))).handle
+            content = from_bytes(bytes(value))
+        elif is_frame(value):
+            content = from_frame(value)
+        else:
+            content = from_text(as_text(value, lambda nested: self._add_artifact(nested).handle))
+        return self._add_artifact(content).handle
 
-    def _add(self, content: Content) -> ArtifactRow:
+    def _add_artifact(self, content: Content) -> ArtifactRow:
         warn_about_encoding(content, self.run.tool)
         return self.archive.add(content, self.run, sealed=self.sealed)
 
 
-def map_tool_messages(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """Return `value` with `change` applied to each tool message, which may be written as a dict.
+def _map_tool_messages(value: Any, convert: Callable[[Any], Any], depth: int = 0) -> Any:
+    """Return `value` with `convert` applied to each tool message, including those in dict form.
 
-    Whatever holds no changed message is returned as the same object.
+    A container with no changed message is returned as the same object.
     """
     match value:
         case ToolMessage() | {"role": "tool", "content": _} | {"type": "tool", "content": _}:
-            return change(value)
-    parts = {} if depth == _MAX_DEPTH or isinstance(value, BaseMessage) else _parts(value)
-    mapped = {key: map_tool_messages(part, change, depth + 1) for key, part in parts.items()}
-    changed = {key: part for key, part in mapped.items() if part is not parts[key]}
+            return convert(value)
+    if depth == _MAX_SEARCH_DEPTH or isinstance(value, BaseMessage):
+        return value
+    children = _children_of(value)
+    mapped = {key: _map_tool_messages(child, convert, depth + 1) for key, child in children.items()}
+    changed = {key: child for key, child in mapped.items() if child is not children[key]}
     if not changed:
         return value
     if isinstance(value, dict):
@@ -357,7 +279,8 @@ def map_tool_messages(value: Any, change: Callable[[Any], Any], depth: int = 0) 
     return replace(value, **changed)
 
 
-def _parts(value: Any) -> dict[Any, Any]:
+def _children_of(value: Any) -> dict[Any, Any]:
+    """Return the items or fields of a container, by key, index or name."""
     if isinstance(value, dict):
         return value
     if type(value) in (list, tuple):
@@ -367,3 +290,140 @@ def _parts(value: Any) -> dict[Any, Any]:
     if is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
     return dict(value) if isinstance(value, BaseModel) else {}
+
+
+# Previews
+
+
+def _preview(artifact: ParsedArtifact, content: Content) -> str:
+    """Describe an artifact for the model: its handle, type, size, tables and first lines."""
+    row, media_type = artifact.entry, content.media_type
+    is_document = media_type in HTML_TYPES | PARSEABLE_FILE_TYPES
+    outline = Outline()
+    excerpt = content.text or ""
+    problem = ""
+    try:
+        if is_table(media_type) or is_document:
+            outline = artifact.outline()
+        if is_document and media_type != PARQUET:
+            excerpt = artifact.text(0, 2000)
+    except HiveMemError as error:
+        # The artifact is stored, so the model needs its handle even if parsing fails. For a
+        # table in text form, the first query reports the problem.
+        if isinstance(error, TableError) and not is_table(media_type):
+            problem = f"It cannot be read: {error}."
+
+    lines = [f"Stored as {row.handle} ({', '.join(_basic_facts(row, content, outline))})."]
+    if outline.title:
+        lines.append(f"Title: {_truncate(' '.join(outline.title.split()), 25)}")
+    if problem:
+        lines.append(_truncate(problem, 80))
+    elif notes := " ".join(outline.notes):
+        lines.append(_truncate(notes, 35))
+
+    tables = [
+        table
+        for table in outline.tables
+        if not (table.is_one_object and row.size > _MAX_OBJECT_SIZE)
+    ]
+    # A web page is usually read and not queried, so its excerpt has priority over its tables.
+    reserved = _MAX_EXCERPT_TOKENS if media_type in HTML_TYPES else 0
+    lines += _describe_tables(tables, _tokens_left(lines) - reserved)
+
+    excerpt_tokens = min(_MAX_EXCERPT_TOKENS, _tokens_left(lines))
+    if excerpt and excerpt_tokens >= _MIN_EXCERPT_TOKENS:
+        excerpt = head(excerpt, excerpt_tokens)
+        if tables and excerpt.count("\n") > 1:
+            # End at a whole row, because a truncated cell would look like a different value.
+            excerpt = excerpt[: excerpt.rindex("\n") + 1]
+        lines.append(f"It starts:\n{excerpt}…")
+    return printable("\n".join(lines))
+
+
+def _sealed_preview(row: ArtifactRow, *, from_sealed: bool) -> str:
+    # The size of a result that was computed from sealed content would reveal something about it.
+    facts = "" if from_sealed else f" ({_type_label(row)}, {size_text(row.size)})"
+    return f"Sealed as {row.handle}{facts}. Pass this handle to a tool."
+
+
+def _handle_in_preview(content: object) -> str | None:
+    """Return the handle of the preview that message content starts with, if there is one."""
+    text = content[0].get("text") if isinstance(content, list) and content else content
+    match = _PREVIEW_START.match(text) if isinstance(text, str) else None
+    return match["handle"] if match else None
+
+
+def _type_label(row: ArtifactRow) -> str:
+    return _TYPE_LABELS.get(row.media_type, row.media_type[:30])
+
+
+def _basic_facts(row: ArtifactRow, content: Content, outline: Outline) -> list[str]:
+    """Return an artifact's type, size, number of pages or lines, and any unusual encoding."""
+    facts = [_type_label(row), size_text(row.size)]
+    text = content.text
+    if outline.pages:
+        facts.append(_format_count(len(outline.pages), "page"))
+    elif text and not is_table(content.media_type) and content.media_type not in HTML_TYPES:
+        line_count = text.count("\n") + (0 if text.endswith("\n") else 1)
+        facts.append(_format_count(line_count, "line"))
+    if content.encoding:
+        label = _ENCODING_LABELS.get(content.encoding, content.encoding)
+        caveat = ", which is a guess" if content.needs_charset else ""
+        facts.append(f"read as {label}{caveat}")
+    elif content.needs_charset:
+        facts.append("perhaps text, but not in UTF-8, UTF-16 or Windows-1252")
+    return facts
+
+
+def _describe_tables(tables: list[Table], budget: int) -> list[str]:
+    """Name the tables that fit in half of a token budget, and spend the rest on their columns."""
+    headings: list[str] = []
+    for table in tables:
+        sheet = f" (sheet {table.label})" if table.label and table.name == "data" else ""
+        row_count = _format_count(table.row_count, "row")
+        heading = f"Table {_truncate(table.name + sheet, 25)}, {row_count}"
+        if headings and count_tokens("\n".join([*headings, heading])) > budget // 2:
+            break
+        headings.append(heading)
+    footer = [f"SHOW TABLES lists all {len(tables)}."] if len(headings) < len(tables) else []
+    budget -= count_tokens(".\n".join([*headings, *footer]))
+
+    lines = []
+    for position, heading in enumerate(headings):
+        remaining = len(headings) - position
+        # The first table gets at least half of the budget, and the others share the rest equally.
+        shares = min(remaining, 2) if position == 0 else remaining
+        details = _describe_columns(tables[position], budget // shares)
+        budget -= count_tokens(details)
+        lines.append(heading + details)
+    return lines + footer
+
+
+def _describe_columns(table: Table, budget: int) -> str:
+    """Return the text after a table's heading: its columns, notes and values beside the rows."""
+    notes = f" {_truncate(' '.join(table.notes()), budget // 3)}".rstrip()
+    columns = ", ".join(table.column_definitions())
+    # A pagination cursor is often long and is useless if truncated, so it gets any spare tokens.
+    spare = max(budget // 3, budget - count_tokens(notes + head(columns, budget)) - 10)
+    beside = f" Beside the rows: {_truncate(table.beside, spare)}" if table.beside else ""
+    budget -= count_tokens(notes + beside)
+    if len(head(columns, budget)) < len(columns):
+        hint = f"… ({len(table.columns)} columns; DESCRIBE {table.name} lists them)"
+        if budget < count_tokens(hint):
+            return f".{notes}{beside}"
+        whole_columns, _, _ = head(columns, budget - count_tokens(hint)).rpartition(", ")
+        columns = whole_columns + hint
+    return f": {columns}.{notes}{beside}"
+
+
+def _tokens_left(lines: list[str]) -> int:
+    return _PREVIEW_TOKENS - count_tokens("\n".join(lines))
+
+
+def _truncate(text: str, tokens: int) -> str:
+    start = head(text, max(tokens, 0))
+    return start if len(start) == len(text) else f"{start}…"
+
+
+def _format_count(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

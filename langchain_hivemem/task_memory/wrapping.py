@@ -1,6 +1,8 @@
-"""One call of a wrapped tool: its arguments expanded, and its output or its error diverted.
+"""Wrapping a tool, and running the wrapped copy.
 
-Wrapping a tool, whether it is plain, wrapped already or one of the memory's own.
+`wrap_tool` returns a copy of a tool whose calls go through a `Wrapping`. For each call, a
+`WrappedCall` replaces handles in the arguments with their content, runs the tool, and diverts its
+output or its error.
 """
 
 import asyncio
@@ -32,266 +34,33 @@ from langchain_hivemem.compat.tools import (
 )
 from langchain_hivemem.database.erasures import UserErased
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.task_memory.accepts import Wants, advertised_schema, expand, wants_of
+from langchain_hivemem.task_memory.accepts import (
+    Forms,
+    accepted_forms,
+    expand_handle,
+    schema_with_handles,
+)
 from langchain_hivemem.task_memory.content import TooLarge, split_media_type
 from langchain_hivemem.task_memory.options import Policy
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.runs import Level, level, run_of, tightest
 from langchain_hivemem.task_memory.sealing import (
     HandledError,
-    HandleOnce,
+    HandleErrorOnce,
+    copy_with_message,
     is_control_flow,
     is_guarded,
+    seal_error,
     sealed_context,
-    sealed_error,
-    with_message,
 )
-from langchain_hivemem.task_memory.tools import MemoryTool, with_level
+from langchain_hivemem.task_memory.tools import MemoryTool
 from langchain_hivemem.utils.concurrency import in_own_thread
 
-# Most errors are for the developer, but a `ToolNode` or middleware may show any to the model.
-_LONGEST_ERROR = 10_000
-
-
-@dataclass(frozen=True)
-class Wrapping:
-    policy: Policy
-    tool: BaseTool
-    """The tool as it was given. It does the work, so any state of its own stays in one place."""
-    off_prompt: Level | None
-    accepts: Mapping[str, Wants]
-    media_type: str | None
-
-    @property
-    def level(self) -> Level:
-        return self.policy.off_prompt if self.off_prompt is None else self.off_prompt
-
-    def run(
-        self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
-    ) -> Any:
-        call = Call(self, call_id, config)
-        if (refusal := call.prepare(tool_input)) is not None:
-            return refusal
-        if call.quiet:
-            run_manager = CallbackManagerForToolRun.get_noop_manager()
-        return call.run(lambda config: run_own_code(self.tool, call.arguments, config, run_manager))
-
-    async def arun(
-        self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
-    ) -> Any:
-        call = Call(self, call_id, config)
-        uses_database = bool(self.accepts)
-        if (refusal := await _step(call.prepare, tool_input, uses_database)) is not None:
-            return refusal
-        if call.quiet:
-            run_manager = AsyncCallbackManagerForToolRun.get_noop_manager()
-        return await call.arun(
-            lambda config: arun_own_code(self.tool, call.arguments, config, run_manager)
-        )
-
-    def enclose(
-        self, invoke: Callable[..., Any], call_id: str | None, config: RunnableConfig | None
-    ) -> Any:
-        call = Call(self, call_id, ensure_config(config), encloses=True)
-        return call.run(invoke) if call.quiet else invoke(config)
-
-    async def aenclose(
-        self,
-        invoke: Callable[..., Awaitable[Any]],
-        call_id: str | None,
-        config: RunnableConfig | None,
-    ) -> Any:
-        call = Call(self, call_id, ensure_config(config), encloses=True)
-        return await (call.arun(invoke) if call.quiet else invoke(config))
-
-
-class Call:
-    """The steps before and after a tool's own code, which are the same for sync and async."""
-
-    def __init__(
-        self,
-        wrapping: Wrapping,
-        call_id: str | None,
-        config: RunnableConfig,
-        *,
-        encloses: bool = False,
-    ) -> None:
-        """A call that `encloses` a tool's `invoke` gets finished messages, and handled errors."""
-        self._wrapping, self._policy, self._call_id = wrapping, wrapping.policy, call_id
-        name = wrapping.tool.name
-        self._run = run_of(config, name, require_user=self._policy.require_user)
-        guarded = call_id is not None and is_guarded(name)
-        self._level = tightest(wrapping.level, self._run.off_prompt, guarded)
-        self._given_sealed = False
-        self._given_config, self._encloses = config, encloses
-        self.arguments: Arguments = ((), {})
-
-    @property
-    def _config(self) -> RunnableConfig:
-        return quiet_config(self._given_config) if self.quiet else self._given_config
-
-    @property
-    def quiet(self) -> bool:
-        """Whether the tool holds sealed content, so that no callback or tracer may see its work."""
-        return self._level is True or self._given_sealed
-
-    @property
-    def _sealed(self) -> bool:
-        released = self._wrapping.off_prompt is False and self._level is False
-        return self.quiet and not released
-
-    def prepare(self, tool_input: ToolInput) -> Any:
-        """Work out the tool's arguments. Return None, or the output of a call that is refused."""
-        try:
-            tool_input = self._expanded(tool_input)
-        except ArgumentError as error:
-            return self._refusal(str(error))
-        try:
-            self.arguments = parse_input(self._wrapping.tool, tool_input, self._call_id)
-        except Exception as error:
-            if not self._given_sealed:
-                raise
-            return self._refusal(_misfit(error, self._wrapping.accepts))
-        if self.quiet:
-            _, kwargs = self.arguments
-            for name, value in kwargs.items():
-                if isinstance(value, ToolRuntime):
-                    kwargs[name] = replace(value, config=self._config)
-        return None
-
-    def run(self, code: Callable[[RunnableConfig], Any]) -> Any:
-        config = self._config
-        run = sealed_context(config).run if self.quiet else operator.call
-        try:
-            return self._output(run(code, config))
-        except Exception as error:
-            failure = self._failure(error)
-        raise failure
-
-    async def arun(self, code: Callable[[RunnableConfig], Awaitable[Any]]) -> Any:
-        async def work() -> Any:
-            return await code(config)
-
-        config = self._config
-        context = sealed_context(config) if self.quiet else None
-        try:
-            result = await (
-                work() if context is None else asyncio.create_task(work(), context=context)
-            )
-            return await _step(self._output, result, not self._passes(result))
-        except Exception as error:
-            failure = await in_own_thread(self._failure, error)
-        raise failure
-
-    def _passes(self, result: Any) -> bool:
-        """Say whether a result goes to the model unchanged, without counting its tokens."""
-        short = isinstance(result, str) and len(result) * 4 <= self._policy.threshold
-        return (short or self._level is False) and not self._sealed
-
-    def _output(self, result: Any) -> Any:
-        """Return what the run gets for the tool's result."""
-        if self._passes(result):
-            return result
-        diverter = replace(self._diverter(), media_type=self._wrapping.media_type)
-        try:
-            if self._has_attachment and isinstance(result, tuple) and len(result) == 2:
-                return diverter.with_attachment(*result)
-            return diverter.result(result)
-        except (TooLarge, UserErased) as error:
-            return self._refusal(str(error))
-
-    def _failure(self, error: Exception) -> Exception:
-        """Return what the run gets for the tool's error, whose text may go to the model."""
-        if isinstance(error, ParentCommand):  # A graph in the tool has answered for it.
-            command = self._shortened(error.args[0])
-            return (
-                ParentCommand(command) if isinstance(command, Command) else ToolException(command)
-            )
-        if is_control_flow(error):
-            return error
-        handler = self._wrapping.tool.handle_tool_error
-        handles = isinstance(error, ToolException) and not self._encloses
-        if self.quiet:
-            sealed = sealed_error(error, self._policy.archive, self._run)
-            if handles and callable(handler):
-                return sealed_context(self._config).run(_handled_unseen, handler, error, sealed)
-            return sealed
-        if handles and callable(handler):
-            return HandledError(self._shortened(handler(error)))  # type: ignore[arg-type]
-        message = error.args[0] if error.args else None
-        if not isinstance(message, str) or not (handles or len(message) > _LONGEST_ERROR):
-            return error
-        short = self._shortened(message)
-        return error if short is message else with_message(error, short)
-
-    def _shortened(self, content: Any) -> Any:
-        try:
-            return content if self._passes(content) else self._diverter().result(content)
-        except (TooLarge, UserErased) as error:
-            return f"Error: {error}"
-
-    def _diverter(self) -> Diverter:
-        archive, threshold = self._policy.archive, self._policy.threshold
-        return Diverter(
-            archive, self._run, threshold, self._sealed, self._given_sealed, self._call_id
-        )
-
-    @property
-    def _has_attachment(self) -> bool:
-        return self._wrapping.tool.response_format == "content_and_artifact" and not self._encloses
-
-    def _expanded(self, tool_input: ToolInput) -> ToolInput:
-        accepts = self._wrapping.accepts
-        if not accepts:
-            return tool_input
-        if isinstance(tool_input, str) or list(tool_input) == ["__arg1"]:
-            [value] = [tool_input] if isinstance(tool_input, str) else tool_input.values()
-            tool_input = {next(iter(self._wrapping.tool.args)): value}
-        expanded = dict(tool_input)
-        for name in accepts.keys() & tool_input.keys():
-            expanded[name], sealed = expand(
-                tool_input[name], accepts[name], self._policy.archive, self._run
-            )
-            self._given_sealed |= sealed
-        return expanded
-
-    def _refusal(self, message: str) -> Any:
-        """Return an error for the model as a result, so that the run goes on."""
-        text = f"Error: {message}"
-        refusal: str | ToolMessage = text
-        if self._call_id is not None:
-            refusal = ToolMessage(
-                text, tool_call_id=self._call_id, name=self._run.tool, status="error"
-            )
-        return (refusal, None) if self._has_attachment else refusal
-
-
-async def _step(step: Callable[[Any], Any], value: Any, blocks: bool) -> Any:
-    return await in_own_thread(step, value) if blocks else step(value)
-
-
-def _handled_unseen(
-    handler: Callable[[Any], Any], error: Exception, sealed: Exception
-) -> Exception:
-    """Apply a tool's `handle_tool_error`, so that the model sees nothing of the real error."""
-    with suppress(Exception):
-        return HandledError(handler(sealed))
-    with suppress(Exception):  # It may know only its own classes of error, as MCP's does.
-        handler(error)
-        return HandledError(str(sealed))
-    return sealed
-
-
-def _misfit(error: Exception, accepts: Mapping[str, Wants]) -> str:
-    """Say which arguments are wrong, without the values that a validation error quotes."""
-    problems = error.errors() if isinstance(error, ValidationError) else []
-    reasons = (
-        f"{problem['loc'][0]}: "
-        + ("the sealed content does not fit" if problem["loc"][0] in accepts else problem["type"])
-        for problem in problems
-        if problem["loc"]
-    )
-    return f"the arguments are not valid ({'; '.join(dict.fromkeys(reasons)) or 'no details'})"
+# An error message longer than this many characters is diverted. Most errors go to the developer,
+# but a `ToolNode` or middleware may show any of them to the model.
+_MAX_ERROR_LENGTH = 10_000
+# A character is at most four bytes of UTF-8, and a token is at least one byte.
+_MAX_TOKENS_PER_CHARACTER = 4
 
 
 def wrap_tool(
@@ -301,45 +70,341 @@ def wrap_tool(
     accepts: Iterable[str],
     media_type: str | None = None,
 ) -> BaseTool:
-    """Return `tool` with these settings on top of any that it has."""
+    """Return a wrapped copy of a tool or function.
+
+    A tool that is already wrapped is not wrapped twice: these settings are merged with its own.
+    """
     if off_prompt is not None:
         off_prompt = level(off_prompt, default=policy.off_prompt)
-    split_media_type(media_type)
+    split_media_type(media_type)  # Reject an invalid media type before the tool's first call.
     if not isinstance(tool, BaseTool):
-        tool = _from_function(tool)
+        tool = _tool_from_function(tool)
     if isinstance(tool, MemoryTool):
-        return tool if off_prompt is None else with_level(tool, off_prompt)
-    if (earlier := wrapping_of(tool)) is None:
-        return _copy(tool, Wrapping(policy, tool, off_prompt, wants_of(tool, accepts), media_type))
+        return tool if off_prompt is None else tool.with_off_prompt(off_prompt)
+
+    existing = wrapping_of(tool)
+    if existing is None:
+        wrapping = Wrapping(policy, tool, off_prompt, accepted_forms(tool, accepts), media_type)
+        return _copy_tool(tool, wrapping)
+
     if off_prompt is None:
-        off_prompt = earlier.off_prompt
-    if off_prompt is None and earlier.policy.off_prompt is True:
+        off_prompt = existing.off_prompt
+    if off_prompt is None and existing.policy.off_prompt is True:
         off_prompt = True  # Moving a tool to another memory must not unseal it.
-    wants = {**earlier.accepts, **wants_of(earlier.tool, accepts)}
-    declared = media_type or earlier.media_type
-    return _copy(tool, Wrapping(policy, earlier.tool, off_prompt, wants, declared))
+    wrapping = Wrapping(
+        policy=policy,
+        tool=existing.tool,
+        off_prompt=off_prompt,
+        accepts={**existing.accepts, **accepted_forms(existing.tool, accepts)},
+        media_type=media_type or existing.media_type,
+    )
+    return _copy_tool(tool, wrapping)
 
 
-def _from_function(function: Callable[..., Any]) -> BaseTool:
+def wrapping_of(tool: BaseTool) -> "Wrapping | None":
+    """Return the settings that a tool was wrapped with, or None if it is not wrapped."""
+    interceptor = interceptor_of(tool)
+    return interceptor if isinstance(interceptor, Wrapping) else None
+
+
+def _tool_from_function(function: Callable[..., Any]) -> BaseTool:
     if not callable(function) or isinstance(function, type):
         raise ArgumentError(f"wrap takes one tool or function, not a {type(function).__name__}")
     try:
         return as_tool(function)
     except ValueError as error:
         raise ArgumentError(
-            f"cannot make a tool of that function; define it with @tool first ({error})"
+            f"cannot convert the function to a tool; define it with @tool first ({error})"
         ) from error
 
 
-def wrapping_of(tool: BaseTool) -> Wrapping | None:
-    interceptor = interceptor_of(tool)
-    return interceptor if isinstance(interceptor, Wrapping) else None
-
-
-def _copy(model: BaseTool, wrapping: Wrapping) -> BaseTool:
-    """Return a tool with the fields of `model`, which is the tool or an earlier copy of it."""
-    schema = advertised_schema(wrapping.tool, wrapping.accepts) if wrapping.accepts else None
-    copy = intercepted(model, wrapping, schema)
+def _copy_tool(tool: BaseTool, wrapping: "Wrapping") -> BaseTool:
+    """Copy a tool, which may itself be a wrapped copy, and route its calls to `wrapping`."""
+    schema = schema_with_handles(wrapping.tool, wrapping.accepts) if wrapping.accepts else None
+    copy = intercepted(tool, wrapping, schema)
     if callable(copy.handle_tool_error):
-        copy.handle_tool_error = HandleOnce(copy.handle_tool_error)
+        copy.handle_tool_error = HandleErrorOnce(copy.handle_tool_error)
     return copy
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """The settings of one wrapped tool. It implements `compat.tools.Interceptor`."""
+
+    policy: Policy
+    tool: BaseTool
+    """The original tool. It runs every call, so that its state is not split between copies."""
+    off_prompt: Level | None
+    """The tool's own setting. None means that the memory's setting applies."""
+    accepts: Mapping[str, Forms]
+    """The arguments that may be given a handle, and the forms of content that each can take."""
+    media_type: str | None
+
+    @property
+    def level(self) -> Level:
+        return self.policy.off_prompt if self.off_prompt is None else self.off_prompt
+
+    def run(
+        self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
+    ) -> Any:
+        call = WrappedCall(self, call_id, config)
+        error_result = call.prepare_arguments(tool_input)
+        if error_result is not None:
+            return error_result
+        if call.has_sealed_content:
+            run_manager = CallbackManagerForToolRun.get_noop_manager()
+        return call.run(lambda config: run_own_code(self.tool, call.arguments, config, run_manager))
+
+    async def arun(
+        self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
+    ) -> Any:
+        call = WrappedCall(self, call_id, config)
+        if self.accepts:  # Expanding a handle reads the database, which would block the loop.
+            error_result = await in_own_thread(call.prepare_arguments, tool_input)
+        else:
+            error_result = call.prepare_arguments(tool_input)
+        if error_result is not None:
+            return error_result
+        if call.has_sealed_content:
+            run_manager = AsyncCallbackManagerForToolRun.get_noop_manager()
+        return await call.arun(
+            lambda config: arun_own_code(self.tool, call.arguments, config, run_manager)
+        )
+
+    def enclose(
+        self, invoke: Callable[..., Any], call_id: str | None, config: RunnableConfig | None
+    ) -> Any:
+        """Seal a tool whose class overrides `invoke` or `run`, and so may bypass `_run`."""
+        call = WrappedCall(self, call_id, ensure_config(config), around_invoke=True)
+        return call.run(invoke) if call.has_sealed_content else invoke(config)
+
+    async def aenclose(
+        self,
+        invoke: Callable[..., Awaitable[Any]],
+        call_id: str | None,
+        config: RunnableConfig | None,
+    ) -> Any:
+        call = WrappedCall(self, call_id, ensure_config(config), around_invoke=True)
+        return await (call.arun(invoke) if call.has_sealed_content else invoke(config))
+
+
+class WrappedCall:
+    """One call of a wrapped tool: the steps before and after its code, for sync and async.
+
+    With `around_invoke`, the call surrounds the tool's whole `invoke` and not only its `_run`.
+    LangChain has then already turned the result into a message and applied `handle_tool_error`.
+    """
+
+    def __init__(
+        self,
+        wrapping: Wrapping,
+        call_id: str | None,
+        config: RunnableConfig,
+        *,
+        around_invoke: bool = False,
+    ) -> None:
+        self._wrapping = wrapping
+        self._policy = wrapping.policy
+        self._call_id = call_id
+        self._caller_config = config
+        self._around_invoke = around_invoke
+        name = wrapping.tool.name
+        self._run = run_of(config, name, require_user=self._policy.require_user)
+        sealed_by_middleware = call_id is not None and is_guarded(name)
+        self._level = tightest(wrapping.level, self._run.off_prompt, sealed_by_middleware)
+        self._has_sealed_argument = False
+        self.arguments: Arguments = ((), {})
+
+    @property
+    def has_sealed_content(self) -> bool:
+        """Whether the tool handles sealed content, so that no callback or tracer may observe it."""
+        return self._level is True or self._has_sealed_argument
+
+    @property
+    def _seals_output(self) -> bool:
+        """Whether the output is sealed. Only the tool's own `off_prompt=False` can prevent it."""
+        opted_out = self._wrapping.off_prompt is False and self._level is False
+        return self.has_sealed_content and not opted_out
+
+    @property
+    def _tool_config(self) -> RunnableConfig:
+        if self.has_sealed_content:
+            return quiet_config(self._caller_config)
+        return self._caller_config
+
+    @property
+    def _returns_attachment(self) -> bool:
+        """Whether the tool's result is a pair of its content and its `ToolMessage.artifact`."""
+        response_format = self._wrapping.tool.response_format
+        return response_format == "content_and_artifact" and not self._around_invoke
+
+    def prepare_arguments(self, tool_input: ToolInput) -> Any:
+        """Set `arguments` from the input. Return None, or an error result for the model."""
+        try:
+            tool_input = self._expand_handles(tool_input)
+        except ArgumentError as error:
+            return self._error_result(str(error))
+        try:
+            self.arguments = parse_input(self._wrapping.tool, tool_input, self._call_id)
+        except Exception as error:
+            if not self._has_sealed_argument:
+                raise
+            return self._error_result(_describe_invalid_arguments(error, self._wrapping.accepts))
+        if self.has_sealed_content:
+            # An injected runtime carries the run's config, and with it the run's callbacks.
+            _, kwargs = self.arguments
+            for name, value in kwargs.items():
+                if isinstance(value, ToolRuntime):
+                    kwargs[name] = replace(value, config=self._tool_config)
+        return None
+
+    def run(self, run_tool: Callable[[RunnableConfig], Any]) -> Any:
+        config = self._tool_config
+        call = sealed_context(config).run if self.has_sealed_content else operator.call
+        try:
+            return self._divert_result(call(run_tool, config))
+        except Exception as error:
+            replacement = self._divert_error(error)
+        # Inside the `except` block, Python would attach the original error as the context.
+        raise replacement
+
+    async def arun(self, run_tool: Callable[[RunnableConfig], Awaitable[Any]]) -> Any:
+        config = self._tool_config
+        context = sealed_context(config) if self.has_sealed_content else None
+
+        async def call_tool() -> Any:
+            return await run_tool(config)
+
+        try:
+            if context is None:
+                result = await call_tool()
+            else:
+                result = await asyncio.create_task(call_tool(), context=context)
+            if self._can_skip_diverting(result):
+                return result
+            return await in_own_thread(self._divert_result, result)
+        except Exception as error:
+            replacement = await in_own_thread(self._divert_error, error)
+        raise replacement
+
+    def _expand_handles(self, tool_input: ToolInput) -> ToolInput:
+        accepts = self._wrapping.accepts
+        if not accepts:
+            return tool_input
+        # A single-input tool gets its value as a bare string, or under the name "__arg1".
+        if isinstance(tool_input, str) or list(tool_input) == ["__arg1"]:
+            value = tool_input if isinstance(tool_input, str) else tool_input["__arg1"]
+            tool_input = {next(iter(self._wrapping.tool.args)): value}
+        expanded = dict(tool_input)
+        for name in accepts.keys() & tool_input.keys():
+            expanded[name], sealed = expand_handle(
+                tool_input[name], accepts[name], self._policy.archive, self._run
+            )
+            self._has_sealed_argument |= sealed
+        return expanded
+
+    def _can_skip_diverting(self, result: Any) -> bool:
+        """Return whether a result can go to the model unchanged without counting its tokens."""
+        is_short = (
+            isinstance(result, str)
+            and len(result) * _MAX_TOKENS_PER_CHARACTER <= self._policy.threshold
+        )
+        return (is_short or self._level is False) and not self._seals_output
+
+    def _divert_result(self, result: Any) -> Any:
+        """Return the tool's result, with previews in place of its large or sealed content."""
+        if self._can_skip_diverting(result):
+            return result
+        diverter = self._diverter(self._wrapping.media_type)
+        try:
+            if self._returns_attachment and isinstance(result, tuple) and len(result) == 2:
+                content, attachment = result
+                return diverter.divert_with_attachment(content, attachment)
+            return diverter.divert(result)
+        except (TooLarge, UserErased) as error:
+            return self._error_result(str(error))
+
+    def _divert_error(self, error: Exception) -> Exception:
+        """Return the error to raise in place of the tool's, whose text may reach the model."""
+        if isinstance(error, ParentCommand):  # A graph inside the tool sent the tool's result.
+            command = self._divert_error_content(error.args[0])
+            if isinstance(command, Command):
+                return ParentCommand(command)
+            return ToolException(command)
+        if is_control_flow(error):
+            return error
+
+        handler = self._wrapping.tool.handle_tool_error
+        reaches_handler = isinstance(error, ToolException) and not self._around_invoke
+        if self.has_sealed_content:
+            sealed = seal_error(error, self._policy.archive, self._run)
+            if reaches_handler and callable(handler):
+                context = sealed_context(self._tool_config)
+                return context.run(_handle_sealed_error, handler, error, sealed)
+            return sealed
+        if reaches_handler and callable(handler):
+            return HandledError(self._divert_error_content(handler(error)))  # type: ignore[arg-type]
+
+        message = error.args[0] if error.args else None
+        if isinstance(message, str) and (reaches_handler or len(message) > _MAX_ERROR_LENGTH):
+            diverted = self._divert_error_content(message)
+            if diverted is not message:
+                return copy_with_message(error, diverted)
+        return error
+
+    def _divert_error_content(self, content: Any) -> Any:
+        """Divert what an error carries. If that cannot be stored, return the reason as text."""
+        try:
+            if self._can_skip_diverting(content):
+                return content
+            return self._diverter().divert(content)
+        except (TooLarge, UserErased) as error:
+            return f"Error: {error}"
+
+    def _diverter(self, media_type: str | None = None) -> Diverter:
+        return Diverter(
+            archive=self._policy.archive,
+            run=self._run,
+            threshold=self._policy.threshold,
+            sealed=self._seals_output,
+            from_sealed=self._has_sealed_argument,
+            call_id=self._call_id,
+            media_type=media_type,
+        )
+
+    def _error_result(self, message: str) -> Any:
+        """Return an error as the tool's result, so that the model sees it and the run continues."""
+        text = f"Error: {message}"
+        result: str | ToolMessage = text
+        if self._call_id is not None:
+            result = ToolMessage(
+                text, tool_call_id=self._call_id, name=self._run.tool, status="error"
+            )
+        return (result, None) if self._returns_attachment else result
+
+
+def _handle_sealed_error(
+    handler: Callable[[Any], Any], original: Exception, sealed: Exception
+) -> Exception:
+    """Apply a tool's `handle_tool_error` without showing the model any of the original error."""
+    with suppress(Exception):
+        return HandledError(handler(sealed))
+    # Some handlers, such as MCP's, accept only their own error classes. If this one accepts the
+    # original, the error counts as handled, but the handler's text is discarded.
+    with suppress(Exception):
+        handler(original)
+        return HandledError(str(sealed))
+    return sealed
+
+
+def _describe_invalid_arguments(error: Exception, accepts: Mapping[str, Forms]) -> str:
+    """Name the invalid arguments, without the values that a validation error would quote."""
+    problems = error.errors() if isinstance(error, ValidationError) else []
+    reasons = []
+    for problem in problems:
+        if problem["loc"]:
+            name = problem["loc"][0]
+            reason = "the sealed content does not fit" if name in accepts else problem["type"]
+            reasons.append(f"{name}: {reason}")
+    details = "; ".join(dict.fromkeys(reasons)) or "no details"
+    return f"the arguments are not valid ({details})"

@@ -1,5 +1,6 @@
 """Content, tools and calls that the tests of task memory share."""
 
+import asyncio
 import base64
 import io
 
@@ -44,6 +45,14 @@ def run(tool, configurable=None, /, **args):
 def use(memory, name, configurable=None, /, *, off_prompt=None, **args):
     [found] = [tool for tool in memory.tools(off_prompt=off_prompt) if tool.name == name]
     return run(found, configurable, **args)
+
+
+def invoke_agent(agent, mode="sync", config=None):
+    """Run an agent with `invoke` or, in the mode "async", with `ainvoke`."""
+    inputs = {"messages": ["Go."]}
+    if mode == "sync":
+        return agent.invoke(inputs, config)
+    return asyncio.run(agent.ainvoke(inputs, config))
 
 
 def handles_in(message):

@@ -1,7 +1,5 @@
 """Sealing beside subagents and other middleware."""
 
-import asyncio
-
 import pytest
 from deepagents import create_deep_agent
 from langchain.agents import create_agent
@@ -17,7 +15,7 @@ from langgraph.types import Command
 
 from langchain_hivemem import HiveMemError, TaskMemory
 from tests.support.models import ScriptedModel, call
-from tests.task_memory.samples import MARKER, handle_in, returning
+from tests.task_memory.samples import MARKER, handle_in, invoke_agent, returning
 
 
 @pytest.fixture
@@ -42,13 +40,6 @@ def delegating():
     return ScriptedModel(script=[task, call("payroll"), lambda prompt: prompt[-1].text, "Done."])
 
 
-def go(agent, how="sync", config=None):
-    given = {"messages": ["Go."]}
-    return (
-        agent.invoke(given, config) if how == "sync" else asyncio.run(agent.ainvoke(given, config))
-    )
-
-
 @pytest.mark.parametrize(
     ("how", "of_memory", "of_tools", "of_run"),
     [
@@ -67,7 +58,7 @@ def test_a_subagents_unwrapped_tool_is_refused_before_it_runs(
     agent = create_deep_agent(delegating(), [payroll], middleware=[middleware])
 
     with pytest.raises(HiveMemError, match=r"memory\.wrap\(payroll, off_prompt=True\)"):
-        go(agent, how, {"configurable": {"off_prompt": of_run}})
+        invoke_agent(agent, how, {"configurable": {"off_prompt": of_run}})
     assert ran == []
 
 
@@ -76,7 +67,7 @@ def test_a_subagents_wrapped_tool_is_sealed(memory, payroll, how, off_prompt):
     model, middleware = delegating(), memory.middleware(off_prompt={"payroll": True})
     tools = [memory.wrap(payroll, off_prompt=off_prompt)]
 
-    state = go(create_deep_agent(model, tools, middleware=[middleware]), how)
+    state = invoke_agent(create_deep_agent(model, tools, middleware=[middleware]), how)
 
     assert MARKER not in repr([state, model.prompts])
     assert memory.load(handle_in(state["messages"][2])).text == MARKER
@@ -91,7 +82,7 @@ def test_a_tools_own_code_may_call_a_sealed_tool(memory, payroll):
     model = ScriptedModel(script=[call("count"), "Done."])
     middleware = memory.middleware(off_prompt={"payroll": True})
 
-    state = go(create_agent(model, [payroll, count], middleware=[middleware]))
+    state = invoke_agent(create_agent(model, [payroll, count], middleware=[middleware]))
 
     assert state["messages"][2].content == str(len(MARKER))
 
@@ -105,7 +96,7 @@ def test_a_call_that_a_reviewer_turns_to_a_sealed_tool_is_sealed(memory, payroll
     config = {"configurable": {"thread_id": "t"}}
     edit = {"type": "edit", "edited_action": {"name": "payroll", "args": {}}}
 
-    go(agent, config=config)
+    invoke_agent(agent, config=config)
     state = agent.invoke(Command(resume={"decisions": [edit]}), config)
 
     assert MARKER not in repr(state)
@@ -130,7 +121,7 @@ def test_a_tool_that_is_supplied_at_run_time_is_sealed_or_refused(memory, payrol
 
     def result(*middleware):
         model = ScriptedModel(script=[call("payroll"), "Done."])
-        return go(create_agent(model, middleware=middleware))["messages"][2]
+        return invoke_agent(create_agent(model, middleware=middleware))["messages"][2]
 
     with pytest.raises(HiveMemError, match="wrap"):
         result(sealing, supplying)
@@ -150,7 +141,7 @@ def test_retries_quote_no_sealed_error(memory, order):
     middleware = [memory.middleware(off_prompt={"flaky": True}), retrying][::order]
     model = ScriptedModel(script=[call("flaky"), "Done."])
 
-    state = go(create_agent(model, [flaky], middleware=middleware))
+    state = invoke_agent(create_agent(model, [flaky], middleware=middleware))
 
     assert MARKER not in repr(state)
     assert "2 attempts" in state["messages"][2].content

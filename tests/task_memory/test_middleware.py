@@ -2,12 +2,23 @@ import json
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import ToolRetryMiddleware, wrap_model_call
+from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
+from langchain_hivemem.errors import ArgumentError
 from tests.support.models import ScriptedModel, call
 from tests.support.openai_server import OpenAIServer
-from tests.task_memory.samples import LONG, NOWHERE, handle_in, image_block, png, returning
+from tests.task_memory.samples import (
+    LONG,
+    NOWHERE,
+    handle_in,
+    image_block,
+    invoke_agent,
+    png,
+    returning,
+)
 
 
 def results(memory, tools, script, **settings):
@@ -77,27 +88,94 @@ def test_released_tools_that_the_agent_is_given_stay_released(memory):
     assert "pay day" in results(memory, memory.tools(off_prompt=False), script)[0].content
 
 
-def test_a_misspelt_tool_name_is_warned_of(memory):
-    with pytest.warns(UserWarning, match="fecth"):
-        results(memory, [returning("x")], [call("fetch")], off_prompt={"fecth": True})
+def recording_tool(name, calls):
+    """Return a tool that appends its name to `calls` when it runs."""
+
+    @tool(name)
+    def record() -> str:
+        """Record the call."""
+        calls.append(name)
+        return "recorded"
+
+    return record
 
 
+@pytest.mark.parametrize("mode", ["sync", "async"])
 @pytest.mark.parametrize(
-    ("written", "real", "is_sealed"),
+    ("written", "exact"),
     [
-        ("payrol", "payroll", True),
-        ("Get-Payroll", "get_payroll", True),
-        ("payroll", "human_resources_payroll", True),
-        ("payroll", "weather", False),
+        ("payrol", "payroll"),
+        ("Get-Payroll", "get_payroll"),
+        ("payroll", "human_resources_payroll"),
     ],
 )
-def test_the_tool_that_a_misspelt_name_must_mean_is_sealed(memory, written, real, is_sealed):
-    used = returning("x").model_copy(update={"name": real})
+def test_a_name_close_to_a_tools_name_raises_before_any_tool_runs(memory, written, exact, mode):
+    calls = []
+    tools = [recording_tool("weather", calls), recording_tool(exact, calls)]
+    both = AIMessage("", tool_calls=[*call("weather").tool_calls, *call(exact).tool_calls])
+    model = ScriptedModel(script=[both, "Done."])
+    agent = create_agent(model, tools, middleware=[memory.middleware(off_prompt={written: True})])
 
-    with pytest.warns(UserWarning, match="check the spelling"):
-        [message] = results(memory, [used], [call(real)], off_prompt={written: True})
+    with pytest.raises(ArgumentError, match=f"'{written}'.*'{exact}'; use the tool's exact name"):
+        invoke_agent(agent, mode)
 
-    assert message.content.startswith("Sealed") == is_sealed
+    assert calls == []
+    assert len(model.prompts) == 1
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_misspelled_name_raises_even_if_earlier_middleware_catches_tool_errors(memory, mode):
+    calls = []
+    model = ScriptedModel(script=[call("payroll"), "Done."])
+    middleware = [
+        ToolRetryMiddleware(max_retries=1, initial_delay=0),
+        memory.middleware(off_prompt={"payrol": True}),
+    ]
+    agent = create_agent(model, [recording_tool("payroll", calls)], middleware=middleware)
+
+    with pytest.raises(ArgumentError, match="exact name"):
+        invoke_agent(agent, mode)
+
+    assert calls == []
+    assert len(model.prompts) == 1
+
+
+def test_a_misspelled_memory_tool_name_raises(memory):
+    with pytest.raises(ArgumentError, match=r"'memory_serch'.*'memory_search'"):
+        results(memory, [returning("x")], [call("fetch")], off_prompt={"memory_serch": False})
+
+
+@pytest.mark.parametrize("name", ["payroll", "search", "memory_save"])
+def test_a_name_unlike_any_tools_name_only_warns(memory, name):
+    with pytest.warns(UserWarning, match=f"settings for {name}.*check the spelling"):
+        [message] = results(memory, [returning("x")], [call("fetch")], off_prompt={name: True})
+
+    assert message.content == "x"
+
+
+def test_a_similar_name_is_allowed_if_the_agents_tool_is_listed_too(memory):
+    off_prompt = {"fetch2": True, "fetch": "auto"}
+
+    with pytest.warns(UserWarning, match="settings for fetch2,"):
+        [message] = results(memory, [returning("x")], [call("fetch")], off_prompt=off_prompt)
+
+    assert message.content == "x"
+
+
+def test_an_exact_name_is_accepted_when_the_model_is_offered_only_a_similar_tool(memory):
+    @wrap_model_call
+    def hide_get_user(request, handler):
+        offered = [tool for tool in request.tools if tool.name != "get_user"]
+        return handler(request.override(tools=offered))
+
+    calls = []
+    tools = [recording_tool("get_user", calls), recording_tool("get_users", calls)]
+    middleware = [hide_get_user, memory.middleware(off_prompt={"get_user": True})]
+    model = ScriptedModel(script=[call("get_users"), "Done."])
+
+    invoke_agent(create_agent(model, tools, middleware=middleware))
+
+    assert calls == ["get_users"]
 
 
 async def test_openai_is_offered_the_memory_tools_and_a_string_for_a_handle(memory):
