@@ -1,4 +1,9 @@
-"""A window's input, read from its end so that the cost follows the window and not the history."""
+"""The input of a window, read lazily from newest to oldest.
+
+Reading backward makes the cost of trimming depend on the size of the window and not on the length
+of the history. A *position* is a message's index in the whole conversation. A *turn* is a human
+message and everything up to the next one. A *reply* is an AI message or a tool message.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,113 +17,137 @@ from langchain_hivemem.messages.turns import is_summary, is_system, starts_turn
 
 
 class Messages(Protocol):
-    """Messages by position. They need not all be in memory."""
+    """A sequence of messages that may load or convert each one on demand."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, position: int, /) -> BaseMessage: ...
     def before_replies(self, position: int, /) -> int:
-        """Pass quickly over AI and tool messages, back from `position`. Return where that ends."""
+        """Skip backward over replies without loading them, starting at `position`.
+
+        Return the first position reached that may hold another kind of message, or -1.
+        """
 
 
-class OutOfReach(Exception):
-    """A window needs more of a long turn than was read."""
+class ReadLimitReached(Exception):
+    """A window needs more of a long turn than was read. Retry with a higher `read_limit`."""
 
 
 @dataclass(frozen=True)
 class Turn:
+    """One turn, with each tool call grouped with its results."""
+
     groups: list[Group]
-    instructions: list[Group]
-    """The system messages inside the turn, and those directly before it."""
+    """The groups other than system messages, oldest first."""
+    system_groups: list[Group]
+    """The system messages inside the turn and directly before it."""
     is_partial: bool
-    """Whether replies that follow its human message were left unread."""
+    """Whether the turn's oldest replies were skipped because of `Conversation.read_limit`."""
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """A sequence of messages, and the part of it that a window may use."""
+
     messages: Messages
     leading: int
-    """How many system messages it began with."""
+    """The number of system messages at the very beginning. A window always keeps them."""
     start: int
-    """The first position after those that a window may use."""
+    """The position of the first other message that a window may use."""
     is_cut: bool = False
-    """Whether messages that the model once saw are gone."""
-    summary: int | None = None
-    """The position of a summary that stands for earlier messages, directly before `start`."""
-    reach: int = 64
-    """How many of a turn's newest messages are read."""
+    """Whether messages that the model saw earlier have been removed or excluded."""
+    summary_position: int | None = None
+    """The position of a summary of earlier messages, if there is one directly before `start`."""
+    read_limit: int = 64
+    """How many of each turn's newest messages are read."""
 
     @classmethod
     def whole(cls, messages: Messages) -> "Conversation":
+        """Return a conversation in which a window may use every message."""
         leading = 0
         while leading < len(messages) and is_system(messages[leading]):
             leading += 1
-        return cls(messages, leading, leading)
+        return cls(messages, leading=leading, start=leading)
 
-    def past_summary(self) -> "Conversation":
-        """Set apart the summary that it begins with, as after LangChain's own summarizer."""
+    def separate_summary(self) -> "Conversation":
+        """Move `start` past a leading summary, such as one from `SummarizationMiddleware`."""
         if self.start < len(self.messages) and is_summary(self.messages[self.start]):
-            return replace(self, summary=self.start, start=self.start + 1)
+            return replace(self, summary_position=self.start, start=self.start + 1)
         return self
 
+    def leading_summary(self) -> list[BaseMessage]:
+        """Return a new list with the summary that `separate_summary` found, or an empty list."""
+        return [] if self.summary_position is None else [self.messages[self.summary_position]]
+
     def from_turn_of(self, position: int | None) -> "Conversation":
-        """Leave out the turns before the one at `position`: all of them, if it is past the end."""
+        """Exclude the turns before the one that contains `position`.
+
+        None excludes nothing, and a position past the end excludes every turn.
+        """
         if position is None:
             return self
         messages, start = self.messages, max(position, self.start)
         if start < len(messages):
+            # System messages directly before a human message belong to that message's turn.
             while start + 1 < len(messages) and is_system(messages[start]):
                 start += 1
             while start > self.start and not starts_turn(messages[start]):
                 start = max(messages.before_replies(start - 1), self.start)
             while start > self.start and is_system(messages[start - 1]):
                 start -= 1
-        return Conversation(messages, self.leading, start, self.is_cut or start > self.start)
+        return Conversation(messages, self.leading, start, is_cut=self.is_cut or start > self.start)
 
     def turns_backward(self) -> Iterator[Turn]:
-        """Yield the turns, repaired, from the newest back."""
+        """Yield the turns from newest to oldest, with their tool calls and results repaired."""
         groups: list[Group] = []
-        instructions: list[Group] = []
+        system_groups: list[Group] = []
         gaps: list[int] = []
-        is_whole, end = False, len(self.messages)
-        for group in groups_backward(self._backward(gaps)):
+        has_human_message = False
+        turn_stop = len(self.messages)
+        for group in groups_backward(self._messages_backward(gaps)):
             if is_system(group.messages[0]):
-                instructions.append(group)
+                system_groups.append(group)
                 continue
-            if is_whole:
-                begin = groups[-1].positions[0]
-                yield self._turn(groups, instructions, range(begin, end), gaps)
-                groups, instructions, end = [], [], begin
+            # A turn is yielded one group late, so that it includes the system messages before it.
+            if has_human_message:
+                turn_start = groups[-1].positions[0]
+                yield self._build_turn(groups, system_groups, range(turn_start, turn_stop), gaps)
+                groups, system_groups, turn_stop = [], [], turn_start
             groups.append(group)
-            is_whole = starts_turn(group.messages[0])
-        if groups or instructions or gaps:
-            yield self._turn(groups, instructions, range(end), gaps)
+            has_human_message = starts_turn(group.messages[0])
+        if groups or system_groups or gaps:
+            yield self._build_turn(groups, system_groups, range(turn_stop), gaps)
 
-    def _turn(
-        self, groups: list[Group], instructions: list[Group], span: range, gaps: list[int]
+    def _build_turn(
+        self, groups: list[Group], system_groups: list[Group], positions: range, gaps: list[int]
     ) -> Turn:
-        is_partial = any(gap in span for gap in gaps)
-        firsts = (group.messages[0] for group in groups)
-        # These replies can depend on the very first of their turn.
+        """Build a turn from groups that are ordered newest first."""
+        is_partial = any(gap in positions for gap in gaps)
+        first_messages = (group.messages[0] for group in groups)
+        # Server tool calls and thinking blocks can depend on the first reply of their turn.
         if is_partial and any(
-            repair.uses_server_tools(reply) or wants_its_thinking(reply) for reply in firsts
+            repair.uses_server_tools(reply) or wants_its_thinking(reply) for reply in first_messages
         ):
-            raise OutOfReach
-        joined = repair.joined(groups[::-1], is_newest=span.stop == len(self.messages))
-        return Turn(joined, instructions[::-1], is_partial)
+            raise ReadLimitReached
+        joined = repair.joined(groups[::-1], is_newest=positions.stop == len(self.messages))
+        return Turn(joined, system_groups[::-1], is_partial)
 
-    def _backward(self, gaps: list[int]) -> Iterator[Numbered]:
-        """Yield the messages within reach, and each turn's human and system messages.
+    def _messages_backward(self, gaps: list[int]) -> Iterator[Numbered]:
+        """Yield each turn's newest `read_limit` messages, and its human and system messages.
 
-        Where others are left out, their newest position is added to `gaps`.
+        For each turn that reaches the limit, the position where it did so is appended to `gaps`.
         """
-        at, read = len(self.messages) - 1, 0
-        while at >= self.start:
-            if read == self.reach:
-                gaps.append(at)
-            if read >= self.reach and (at := self.messages.before_replies(at)) < self.start:
-                return
-            message = self.messages[at]
-            is_question = starts_turn(message)
-            if read < self.reach or is_question or is_system(message):
-                yield at, message
-            at, read = at - 1, 0 if is_question else read + 1
+        position = len(self.messages) - 1
+        read_in_turn = 0
+        while position >= self.start:
+            if read_in_turn == self.read_limit:
+                gaps.append(position)
+            if read_in_turn >= self.read_limit:
+                position = self.messages.before_replies(position)
+                if position < self.start:
+                    return
+            message = self.messages[position]
+            is_turn_start = starts_turn(message)
+            if read_in_turn < self.read_limit or is_turn_start or is_system(message):
+                yield position, message
+            position -= 1
+            read_in_turn = 0 if is_turn_start else read_in_turn + 1

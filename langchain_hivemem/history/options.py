@@ -1,7 +1,4 @@
-"""A window's options, checked.
-
-A limit of tokens, and what messages cost under it.
-"""
+"""The validated options of a window, and the token budget that one call works within."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -31,6 +28,8 @@ _MINIMUMS = {"capacity": 1, "max_tokens": 1, "max_images": 0, "max_image_side": 
 
 @dataclass(frozen=True)
 class WindowOptions:
+    """The settings of a window. `MessageWindow` documents the public ones."""
+
     capacity: int | None = None
     max_tokens: int | None = None
     preserve: tuple[BaseMessage, ...] = ()
@@ -42,6 +41,7 @@ class WindowOptions:
     token_counter: str | TokenCounter | None = None
     summarizer: ChatModel | None = None
     is_under_hive: bool = field(default=False, repr=False)
+    """Whether the window belongs to a `Hive`."""
     clock: Clock = field(default_factory=Clock, repr=False)
 
     def __post_init__(self) -> None:
@@ -64,71 +64,85 @@ class WindowOptions:
         if self.capacity is not None and len(self.preserve) > self.capacity:
             raise ArgumentError(
                 f"preserve holds {len(self.preserve)} messages but capacity is {self.capacity}; "
-                "raise capacity or preserve fewer"
+                "raise capacity or preserve fewer messages"
             )
 
     @cached_property
     def preserved(self) -> list[BaseMessage]:
-        """The messages of `preserve`, in a form that providers accept before any others."""
+        """The messages of `preserve`, repaired so that providers accept them at the start."""
         numbered = list(enumerate(without_bound_reasoning(self.preserve)))
         groups = list(groups_backward(reversed(numbered), closed=True))
-        prepared = (images.prepared(group.messages, 0, self.side) for group in reversed(groups))
+        prepared = (
+            images.prepared(group.messages, 0, self.image_side) for group in reversed(groups)
+        )
         return list(chain.from_iterable(prepared))
 
     @cached_property
     def examples(self) -> list[BaseMessage]:
-        """The preserved messages that are not system messages."""
+        """The preserved messages other than system messages, such as few-shot examples."""
         return [message for message in self.preserved if not is_system(message)]
 
     @property
     def is_steady(self) -> bool:
-        """Whether the window cuts rarely and deeply, and remembers where."""
+        """Whether the window drops messages in large, infrequent cuts. See the `cuts` module."""
         return self.summarizer is not None or (self.is_under_hive and self.step == 1)
 
     @property
-    def side(self) -> int:
-        """The longest side that an inline image may have."""
+    def image_side(self) -> int:
+        """The maximum length of an inline image's longer side, in pixels."""
         return self.max_image_side or images.LARGEST_SIDE
 
     def meter(self) -> Meter:
+        """Return a new token counter for one request."""
         if callable(self.token_counter):
             return CallableMeter(self.token_counter)
         return ModelMeter(self.token_counter)
 
 
 class BudgetError(ArgumentError):
-    """`max_tokens` cannot hold what must stay."""
+    """The messages that a window cannot drop do not fit in `max_tokens`."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """A limit of tokens, or none if there is no meter."""
+    """A token budget, and the means to count messages against it.
+
+    The *cost* of a message is its size in the units of the meter. A budget without a meter is
+    unlimited, and every message costs 0.
+    """
 
     meter: Meter | None = None
     tokens: int = NO_LIMIT
-    stated: int = NO_LIMIT
-    """The user's `max_tokens`, of which `tokens` is the part that is left for messages."""
-    loop: frozenset[str] = frozenset()
-    """The ids of the tool calls whose thinking must be sent."""
+    """The tokens available to the window, after the system prompt and the tool schemas."""
+    max_tokens: int = NO_LIMIT
+    """The user's limit for the whole request."""
+    thinking_call_ids: frozenset[str] = frozenset()
+    """The ids of the tool calls whose thinking blocks must be sent, and so are counted."""
 
     def cost(self, messages: Sequence[BaseMessage], limit: int = NO_LIMIT) -> int:
-        """Count without bound reasoning, which a window gives up before anything else."""
+        """Return the cost of `messages`. Counting may stop early once it exceeds `limit`.
+
+        Optional thinking blocks are not counted, because a window removes them before anything
+        else.
+        """
         if self.meter is None or not messages:
             return 0
-        return sum([self.meter.cost(unbound(message, self.loop), limit) for message in messages])
+        call_ids = self.thinking_call_ids
+        return sum([self.meter.cost(unbound(message, call_ids), limit) for message in messages])
 
     def excess(self, request: Sequence[BaseMessage]) -> int:
-        return self.meter.total(request) - self.stated if self.meter else 0
+        """Return by how much a whole request exceeds `max_tokens`. It is 0 or less if it fits."""
+        return self.meter.total(request) - self.max_tokens if self.meter else 0
 
     @cached_property
-    def rate(self) -> float:
-        """What one token of text costs. A user's counter may count characters, or messages."""
+    def cost_per_token(self) -> float:
+        """The cost of one token of text. A custom counter may count characters or messages."""
         if not isinstance(self.meter, CallableMeter):
             return 1 if self.meter else 0
         return (self.cost([HumanMessage(" word" * 200)]) - self.cost([HumanMessage("")])) / 200
 
-    def clipped(self, message: BaseMessage, tokens: int) -> list[BaseMessage]:
-        """Return the start of a message that fits in `tokens`, or nothing."""
+    def truncate(self, message: BaseMessage, tokens: int) -> list[BaseMessage]:
+        """Return a list with `message` truncated to `tokens`, or an empty list if no text fits."""
         while (cost := self.cost([message])) > tokens:
             text = str(message.text)
             if not (text := text[: len(text) * max(tokens, 0) // cost]):

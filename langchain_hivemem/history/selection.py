@@ -1,21 +1,35 @@
-"""Turns as the pieces that a window keeps or drops, each in the form that the model will see.
+"""Selecting the messages that fit in a window. The entry point is `select`.
 
-How pieces give way to a limit: stubs, then the oldest turns, then the newest results.
+A window has a *head* (system messages, preserved messages and summaries) and a *body* (the newest
+part of the conversation). The body is made of *candidates*: groups of messages that are kept or
+dropped together. A candidate is either a *tool exchange*, which is a tool call with its results, or
+a single other message.
 
-Which messages a window keeps: what must stay, and then as much of the rest as fits.
+The newest human message (the *question*), the newest tool exchange after it and the answer to that
+exchange are *required*, even if they exceed `capacity`. All other candidates are optional.
+
+A selection takes these steps:
+
+1. Keep the head and the required candidates. If they exceed the token budget, shorten their tool
+   results.
+2. Add optional candidates from newest to oldest while they fit. Each large tool result is counted
+   as a *stub*, a short placeholder, so that results shrink before whole turns are dropped.
+3. If anything was dropped, drop more until the window starts at a valid message and at a multiple
+   of `step`.
+4. Use the remaining tokens to replace stubs with full results, from newest to oldest.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, filterfalse, islice
+from itertools import chain, islice
 from math import ceil
 from operator import is_
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, add_notification_metadata
 
 from langchain_hivemem.history import tool_results
-from langchain_hivemem.history.conversation import Conversation, OutOfReach, Turn
+from langchain_hivemem.history.conversation import Conversation, ReadLimitReached, Turn
 from langchain_hivemem.history.options import Budget, BudgetError, WindowOptions
 from langchain_hivemem.messages import images
 from langchain_hivemem.messages.counting import NO_LIMIT
@@ -23,78 +37,482 @@ from langchain_hivemem.messages.repair import Group, unbound, wants_its_thinking
 from langchain_hivemem.messages.turns import ORIGIN, first_said, is_replayed, is_system, starts_turn
 
 
+@dataclass(frozen=True)
+class Boundary:
+    """The positions in a conversation before which a window drops messages or stubs results."""
+
+    dropped_before: int = 0
+    """Optional candidates that start before this position are dropped."""
+    stubbed_before: int = 0
+    """Large tool results in candidates that start before this position are replaced by stubs."""
+
+    @property
+    def position(self) -> int:
+        """The position from which the window neither drops nor stubs anything."""
+        return max(self.dropped_before, self.stubbed_before)
+
+    def covers(self, other: "Boundary") -> bool:
+        """Return whether this boundary drops and stubs at least as much as `other`."""
+        return (
+            other.dropped_before <= self.dropped_before
+            and other.stubbed_before <= self.stubbed_before
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The constraints on one selection, in addition to the window's options."""
+
+    boundary: Boundary = field(default_factory=Boundary)
+    """The selection drops and stubs at least this much."""
+    summary: BaseMessage | None = None
+    """A summary to put at the end of the head."""
+    free_share: float = 0
+    """The share of the tokens and of `capacity` to leave free for future turns."""
+    reserved_tokens: int = 0
+    """The tokens that additions, such as notes and recalled messages, have requested."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The messages that were selected, and what was left out to make them fit."""
+
+    head: list[BaseMessage]
+    body: list[BaseMessage]
+    positions: set[int]
+    """The positions in the conversation of the messages that were kept."""
+    boundary: Boundary
+    summarize_before: int
+    """The position after the newest message that was dropped or stubbed."""
+    reserved_tokens: int
+    """The tokens that were left free for additions. This may be less than they requested."""
+    thinking_call_ids: frozenset[str]
+    """The ids of the tool calls whose thinking blocks must be sent."""
+
+    @property
+    def messages(self) -> list[BaseMessage]:
+        return self.head + self.body
+
+
 @dataclass(slots=True, eq=False)
-class Piece:
+class _Candidate:
+    """A group of messages that a window keeps or drops as a whole."""
+
     group: Group
     position: int
-    can_lead: bool
-    """Whether a window that was cut may begin here."""
-    instructions: list[Group]
-    """The turn's system messages, which come along with its newest piece."""
+    can_start_window: bool
+    """Whether the body may start here after older messages are dropped."""
+    system_groups: list[Group]
+    """The turn's system messages. Only the newest candidate of a turn carries them."""
     prepare: Callable[[], list[BaseMessage]] | None
-    """What its images need. It is put off, because those of a dropped piece need nothing."""
+    """Prunes and scales the images. It is called lazily, so dropped images are never processed."""
     _prepared: list[BaseMessage] | None = None
 
     @property
     def messages(self) -> list[BaseMessage]:
+        """The messages in the form that the model receives."""
         if self._prepared is None:
             self._prepared = self.prepare() if self.prepare else self.group.messages
         return self._prepared
 
 
-def turns_of(
-    conversation: Conversation, options: WindowOptions
-) -> Iterator[tuple[Turn, list[Piece]]]:
-    """Yield each turn with its pieces. Both come from the newest back."""
-    most_images = NO_LIMIT if options.max_images is None else options.max_images
-    images_left = most_images if options.keep_images else 0
-    for turn in conversation.turns_backward():
-        pieces: list[Piece] = []
-        groups = _dated(_opened(turn, conversation, options))
-        # A replayed turn is kept whole, because its date is on its first message.
-        may_split = options.start_on is None and not any(is_replayed(g.messages[0]) for g in groups)
-        for group in reversed(groups):
-            # Gemini refuses a call that comes before any human message.
-            may_split = may_split and not group.is_exchange
-            can_lead = may_split or (group is groups[0] and starts_turn(group.messages[0]))
-            count = sum(map(images.count_images, group.messages))
-            prune, images_left = max(0, count - images_left), max(0, images_left - count)
-            position = group.positions[0] if group.positions else conversation.start
-            instructions = [] if pieces else turn.instructions
-            prepare = None
-            if count or any(map(images.has_tool_files, group.messages)):
-                prepare = partial(images.prepared, group.messages, prune, options.side)
-            pieces.append(Piece(group, position, can_lead, instructions, prepare))
-        yield turn, pieces
+@dataclass(frozen=True)
+class _CandidateTurn:
+    """A turn with its candidates, newest first."""
+
+    turn: Turn
+    candidates: list[_Candidate]
 
 
-def opening() -> BaseMessage:
-    """Return a human message for a window that needs one to begin with."""
+@dataclass(frozen=True)
+class _Kept:
+    """A candidate that is in the window."""
+
+    candidate: _Candidate
+    messages: list[BaseMessage]
+    """The candidate's messages, whose tool results may be stubbed or shortened."""
+    tokens: int = 0
+    """The cost of `messages`. It is only set while optional candidates are being fitted."""
+    system_messages: list[BaseMessage] = field(default_factory=list)
+    """The system messages that keeping this candidate adds to the head."""
+
+    @property
+    def is_unchanged(self) -> bool:
+        return all(map(is_, self.messages, self.candidate.messages))
+
+
+@dataclass(frozen=True)
+class _Space:
+    """An amount of space in a window, measured against both of its limits."""
+
+    messages: int
+    tokens: int
+
+
+def select(
+    conversation: Conversation,
+    options: WindowOptions,
+    budget: Budget,
+    preamble: Sequence[BaseMessage],
+    plan: Plan,
+) -> Selection:
+    """Return the messages of `conversation` that fit within the options and the token budget.
+
+    `preamble` holds the system messages that the model receives in front of the window. The head
+    does not repeat them.
+
+    Raises:
+        BudgetError: The head and the required messages do not fit in `max_tokens`.
+    """
+    while True:
+        try:
+            return _Selector(conversation, options, budget, preamble, plan).select()
+        except ReadLimitReached:
+            conversation = replace(conversation, read_limit=conversation.read_limit * 4)
+
+
+def build_head(
+    conversation: Conversation,
+    options: WindowOptions,
+    system_groups: Iterable[Group],
+    preamble: Sequence[BaseMessage],
+) -> list[BaseMessage]:
+    """Return the system messages without duplicates, followed by the other preserved messages."""
+    system_messages = [
+        *filter(is_system, options.preserved),
+        *(conversation.messages[position] for position in range(conversation.leading)),
+        *(group.messages[0] for group in system_groups),
+    ]
+    return _deduplicate(system_messages, _system_contents(preamble)) + options.examples
+
+
+def opening_message() -> BaseMessage:
+    """Return a placeholder human message, for a window that must start with one and has none."""
     message = HumanMessage("[The conversation continues.]", id=None)
     return add_notification_metadata(message, source="hivemem_opening")
 
 
-def _opened(turn: Turn, conversation: Conversation, options: WindowOptions) -> list[Group]:
-    """Give a turn with no human message one.
+class _Selector:
+    """One attempt at a selection. It raises `ReadLimitReached` if it needs to read more."""
 
-    Gemini needs it before a call, Bedrock at the start, and a replayed turn for its date.
+    def __init__(
+        self,
+        conversation: Conversation,
+        options: WindowOptions,
+        budget: Budget,
+        preamble: Sequence[BaseMessage],
+        plan: Plan,
+    ) -> None:
+        self._conversation = conversation
+        self._options = options
+        self._budget = budget
+        self._preamble = preamble
+        self._plan = plan
+        # Cuts already keep the start of the prompt stable, so `step` is not used with them.
+        self._step = 1 if options.is_steady else options.step
+
+    def select(self) -> Selection:
+        """Select the messages, with the thinking blocks of an unfinished tool loop if they fit.
+
+        Older Claude models require such a turn to start with the reply that holds its first
+        thinking block. If that does not fit, the blocks are left out. Claude then answers with
+        thinking turned off, which is better than an error.
+        """
+        turns = _candidate_turns(self._conversation, self._options)
+        newest = next(turns, _CandidateTurn(Turn([], [], is_partial=False), []))
+        required = _required_candidates(newest.candidates)
+        thinking_call_ids = _thinking_call_ids(newest.candidates)
+        if not thinking_call_ids:
+            return self._fill(newest, turns, required, self._budget)
+
+        budget = replace(self._budget, thinking_call_ids=thinking_call_ids)
+        first_thinking = next(
+            candidate
+            for candidate in reversed(newest.candidates)
+            if _thinking_call_ids([candidate])
+        )
+        try:
+            selection = self._fill(newest, turns, required, budget)
+            if first_thinking.position in selection.positions:
+                return selection
+            # The first thinking block was dropped. Require its exchange, with stubbed results.
+            messages, _ = _stub_results(first_thinking, budget, NO_LIMIT)
+            stubbed = replace(first_thinking, prepare=lambda: messages, _prepared=None)
+            others = [other for other in newest.candidates if other is not first_thinking]
+            return self._fill(
+                replace(newest, candidates=others),
+                self._older_turns(),
+                [*required[:-1], stubbed, required[-1]],
+                budget,
+            )
+        except BudgetError:
+            return self._fill(newest, self._older_turns(), required, self._budget)
+
+    def _older_turns(self) -> Iterator[_CandidateTurn]:
+        return islice(_candidate_turns(self._conversation, self._options), 1, None)
+
+    def _fill(
+        self,
+        newest: _CandidateTurn,
+        older: Iterator[_CandidateTurn],
+        required: list[_Candidate],
+        budget: Budget,
+    ) -> Selection:
+        """Keep the head and the required candidates, and fill the rest with optional ones."""
+        head = self._head(newest.turn.system_groups)
+        tokens = budget.tokens - budget.cost(head)
+        summaries, reserved_tokens = self._fit_summaries_and_additions(required, tokens, budget)
+        body_space = _Space(
+            messages=(self._options.capacity or NO_LIMIT) - len(head) - len(summaries),
+            tokens=tokens - budget.cost(summaries) - reserved_tokens,
+        )
+
+        if self._plan.free_share and _fits_unchanged(newest, body_space, budget):
+            required = newest.candidates[::-1]  # A cut then frees space from older turns only.
+        required_messages = _messages_of(required)
+        optional_space = _Space(
+            messages=body_space.messages - len(required_messages),
+            tokens=body_space.tokens - budget.cost(required_messages, body_space.tokens),
+        )
+        if optional_space.tokens < 0:
+            kept_required = _shorten_required(required, body_space.tokens, budget)
+        else:
+            kept_required = [_Kept(candidate, candidate.messages) for candidate in required]
+
+        required_set = set(required)
+        in_newest_turn = sum(candidate not in required_set for candidate in newest.candidates)
+        optional = (
+            candidate
+            for candidate in _readable_candidates(chain([newest], older))
+            if candidate not in required_set
+        )
+        kept_optional, newest_dropped = self._fit_optional(
+            optional,
+            in_newest_turn=in_newest_turn,
+            space=optional_space,
+            body_space=body_space,
+            head=head,
+            budget=budget,
+        )
+        newest_stubbed = next(
+            (kept.candidate for kept in kept_optional if not kept.is_unchanged), None
+        )
+
+        # The system messages of the older turns that were kept move to the head too.
+        system_groups = [
+            group
+            for kept in reversed(kept_optional[in_newest_turn:])
+            for group in kept.candidate.system_groups
+        ]
+        system_groups += newest.turn.system_groups
+        # A placeholder opening message has no position, so it sorts first.
+        body = sorted(kept_required + kept_optional, key=lambda k: k.candidate.group.positions)
+        return Selection(
+            head=self._head(system_groups) + summaries,
+            body=[message for kept in body for message in kept.messages],
+            positions=self._positions([*system_groups, *(kept.candidate.group for kept in body)]),
+            boundary=Boundary(
+                dropped_before=newest_dropped.position + 1 if newest_dropped else 0,
+                stubbed_before=newest_stubbed.position + 1 if newest_stubbed else 0,
+            ),
+            summarize_before=max(_end_of(newest_dropped), _end_of(newest_stubbed)),
+            reserved_tokens=reserved_tokens,
+            thinking_call_ids=budget.thinking_call_ids,
+        )
+
+    def _fit_summaries_and_additions(
+        self, required: list[_Candidate], tokens: int, budget: Budget
+    ) -> tuple[list[BaseMessage], int]:
+        """Return the summaries and the number of tokens to reserve for additions.
+
+        Both shrink to leave enough of `tokens` for the required messages. If the required tool
+        results must be shortened anyway, summaries and additions share up to a quarter of `tokens`.
+        """
+        conversation, plan = self._conversation, self._plan
+        summaries = conversation.leading_summary()
+        if plan.summary:
+            summaries.append(plan.summary)
+        if budget.meter is None or not (summaries or plan.reserved_tokens):
+            return summaries, 0
+        messages = _messages_of(required)
+        spare = tokens - budget.cost(messages, tokens)
+        if spare < 0:
+            minimum_cost = budget.cost(tool_results.shorten_fully(messages), tokens)
+            spare = min(tokens // 4, tokens - minimum_cost)
+        truncated: list[BaseMessage] = []
+        for summary in summaries:
+            truncated += budget.truncate(summary, spare - budget.cost(truncated))
+        reserved_tokens = min(plan.reserved_tokens, spare - budget.cost(truncated), tokens // 2)
+        return truncated, max(0, reserved_tokens)
+
+    def _fit_optional(
+        self,
+        newest_first: Iterator[_Candidate],
+        *,
+        in_newest_turn: int,
+        space: _Space,
+        body_space: _Space,
+        head: list[BaseMessage],
+        budget: Budget,
+    ) -> tuple[list[_Kept], _Candidate | None]:
+        """Return the optional candidates to keep, newest first, and the newest dropped one.
+
+        Args:
+            in_newest_turn: How many of the candidates belong to the newest turn.
+            space: The space that the required candidates leave.
+            body_space: The space for the whole body, to which `Plan.free_share` refers.
+        """
+        plan = self._plan
+        fitting, rejected = self._take_while_fitting(newest_first, space, head, budget)
+        selected = fitting
+        if plan.free_share:
+            space = _Space(
+                messages=space.messages - ceil(body_space.messages * plan.free_share),
+                tokens=space.tokens - int(body_space.tokens * plan.free_share),
+            )
+            selected = _shrink_for_cut(selected, in_newest_turn, space)
+        if rejected or len(selected) < len(fitting):
+            selected = self._align_start(selected, in_newest_turn)
+        newest_dropped = (
+            fitting[len(selected)].candidate if len(selected) < len(fitting) else rejected
+        )
+        used_tokens = sum(kept.tokens + budget.cost(kept.system_messages) for kept in selected)
+        return self._restore_results(selected, space.tokens - used_tokens, budget), newest_dropped
+
+    def _take_while_fitting(
+        self,
+        newest_first: Iterator[_Candidate],
+        space: _Space,
+        head: list[BaseMessage],
+        budget: Budget,
+    ) -> tuple[list[_Kept], _Candidate | None]:
+        """Return the candidates that fit with stubbed results, and the first one that does not."""
+        selected: list[_Kept] = []
+        messages_left, tokens_left = space.messages, space.tokens
+        seen = _system_contents([*head, *self._preamble])
+        for candidate in newest_first:
+            if candidate.position < self._plan.boundary.dropped_before or tokens_left < 0:
+                return selected, candidate
+            system_messages = _deduplicate(
+                (group.messages[0] for group in candidate.system_groups), seen
+            )
+            messages_left -= len(system_messages) + len(candidate.messages)
+            if messages_left < 0:
+                return selected, candidate
+            messages, cost = _stub_results(candidate, budget, tokens_left)
+            tokens_left -= cost + budget.cost(system_messages)
+            if tokens_left < 0:
+                return selected, candidate
+            selected.append(_Kept(candidate, messages, cost, system_messages))
+        return selected, None
+
+    def _align_start(self, selected: list[_Kept], in_newest_turn: int) -> list[_Kept]:
+        """Drop old candidates until the body starts at a valid message and a multiple of `step`."""
+        if len(selected) < in_newest_turn:
+            # Only part of the newest turn fits, so its required question starts the body.
+            return selected[: self._count_to_step(selected)]
+        older = _drop_to_valid_start(selected[in_newest_turn:])
+        older = _drop_to_valid_start(older[: self._count_to_step(older)])
+        return selected[:in_newest_turn] + older
+
+    def _restore_results(
+        self, selected: list[_Kept], spare_tokens: int, budget: Budget
+    ) -> list[_Kept]:
+        """Replace stubs with the full tool results, from newest to oldest, while they fit."""
+        count = len(selected)
+        for index, kept in enumerate(selected):
+            if kept.is_unchanged:
+                continue
+            available = spare_tokens + kept.tokens
+            spare_tokens = available - budget.cost(kept.candidate.messages, available)
+            if spare_tokens < 0 or kept.candidate.position < self._plan.boundary.stubbed_before:
+                count = self._count_to_step(selected[:index])
+                break
+        restored = [_Kept(kept.candidate, kept.candidate.messages) for kept in selected[:count]]
+        return restored + selected[count:]
+
+    def _count_to_step(self, selected: list[_Kept]) -> int:
+        """Return how many candidates remain if the oldest position is rounded up to a `step`.
+
+        Steps are counted from the start of the conversation, so they are the same on every call.
+        """
+        if not selected:
+            return 0
+        oldest = selected[-1].candidate.position
+        rounded = oldest + (self._conversation.start - oldest) % self._step
+        return sum(kept.candidate.position >= rounded for kept in selected)
+
+    def _head(self, system_groups: list[Group]) -> list[BaseMessage]:
+        return build_head(self._conversation, self._options, system_groups, self._preamble)
+
+    def _positions(self, groups: list[Group]) -> set[int]:
+        """Return the positions of `groups`, the leading system messages and the leading summary."""
+        positions = set(range(self._conversation.leading))
+        positions.update(position for group in groups for position in group.positions)
+        if self._conversation.summary_position is not None:
+            positions.add(self._conversation.summary_position)
+        return positions
+
+
+# Building candidates from turns
+
+
+def _candidate_turns(
+    conversation: Conversation, options: WindowOptions
+) -> Iterator[_CandidateTurn]:
+    """Yield each turn with its candidates, from newest to oldest."""
+    max_images = NO_LIMIT if options.max_images is None else options.max_images
+    images_left = max_images if options.keep_images else 0
+    for turn in conversation.turns_backward():
+        candidates: list[_Candidate] = []
+        groups = _add_replay_date(_add_opening_message(turn, conversation, options))
+        # A replayed turn is never split, because its date is on its first message.
+        may_split = options.start_on is None and not any(
+            is_replayed(group.messages[0]) for group in groups
+        )
+        for group in reversed(groups):
+            # Gemini rejects a tool call that comes before the first human message.
+            may_split = may_split and not group.is_exchange
+            can_start_window = may_split or (group is groups[0] and starts_turn(group.messages[0]))
+            image_count = sum(map(images.count_images, group.messages))
+            prepare = None
+            if image_count or any(map(images.has_tool_files, group.messages)):
+                to_prune = max(0, image_count - images_left)
+                prepare = partial(images.prepared, group.messages, to_prune, options.image_side)
+                images_left = max(0, images_left - image_count)
+            position = group.positions[0] if group.positions else conversation.start
+            system_groups = [] if candidates else turn.system_groups
+            candidates.append(_Candidate(group, position, can_start_window, system_groups, prepare))
+        yield _CandidateTurn(turn, candidates)
+
+
+def _add_opening_message(
+    turn: Turn, conversation: Conversation, options: WindowOptions
+) -> list[Group]:
+    """Return the turn's groups, with a placeholder human message first if the turn needs one.
+
+    Gemini needs a human message before a tool call, Bedrock needs one at the start of a request,
+    and a replayed turn needs one to show its date.
     """
     groups = turn.groups
     if not groups or starts_turn(first := groups[0].messages[0]):
         return groups
-    if conversation.summary is not None or (options.examples and starts_turn(options.examples[-1])):
+    head_ends_with_human = conversation.summary_position is not None or (
+        options.examples and starts_turn(options.examples[-1])
+    )
+    if head_ends_with_human:
         return groups
-    message = opening()
-    is_first = options.start_on == "human" and not options.examples
+    message = opening_message()
+    must_start_with_human = options.start_on == "human" and not options.examples
     if origin := first.response_metadata.get(ORIGIN):
         message.response_metadata[ORIGIN] = origin
-    elif not (is_first or any(group.is_exchange for group in groups)):
+    elif not (must_start_with_human or any(group.is_exchange for group in groups)):
         return groups
     return [Group([message], []), *groups]
 
 
-def _dated(groups: list[Group]) -> list[Group]:
-    """Write the date of a replayed turn into its human message: a model is sent no metadata."""
+def _add_replay_date(groups: list[Group]) -> list[Group]:
+    """Write a replayed turn's date into its human message, because a model gets no metadata."""
     if not groups or not (label := _date_label(first := groups[0].messages[0])):
         return groups
     content = first.content
@@ -107,381 +525,46 @@ def _dated(groups: list[Group]) -> list[Group]:
 
 
 def _date_label(message: BaseMessage) -> str | None:
-    at = first_said(message)
-    return f"[Earlier conversation, {at:%A %Y-%m-%d}]" if at and starts_turn(message) else None
+    sent_at = first_said(message)
+    if sent_at and starts_turn(message):
+        return f"[Earlier conversation, {sent_at:%A %Y-%m-%d}]"
+    return None
 
 
-@dataclass(frozen=True)
-class Edge:
-    """Where a window gives way, as positions in the conversation."""
-
-    dropped: int = 0
-    """The pieces before this are dropped, unless they must stay."""
-    stubbed: int = 0
-    """The results before this are stubs."""
-
-    @property
-    def position(self) -> int:
-        return max(self.dropped, self.stubbed)
-
-    def covers(self, other: "Edge") -> bool:
-        return other.dropped <= self.dropped and other.stubbed <= self.stubbed
+def _readable_candidates(turns: Iterable[_CandidateTurn]) -> Iterator[_Candidate]:
+    """Yield candidates from newest to oldest. Raise on reaching the unread part of a long turn."""
+    for candidate_turn in turns:
+        if candidate_turn.turn.is_partial:
+            # The unread replies lie between the turn's human message and its other candidates.
+            yield from candidate_turn.candidates[:-1]
+            raise ReadLimitReached
+        yield from candidate_turn.candidates
 
 
-@dataclass(frozen=True)
-class Kept:
-    piece: Piece
-    messages: list[BaseMessage]
-    """The piece's messages, with their results whole or made smaller."""
-    tokens: int = 0
-    """What those cost."""
-    instructions: list[BaseMessage] = field(default_factory=list)
-    """The system messages that it adds to the head."""
-
-    @property
-    def is_whole(self) -> bool:
-        return all(map(is_, self.messages, self.piece.messages))
-
-
-def contents(messages: Iterable[BaseMessage]) -> set[str]:
-    return {str(message.content) for message in messages if is_system(message)}
+def _required_candidates(newest_first: list[_Candidate]) -> list[_Candidate]:
+    """Return a turn's question, its newest tool exchange and the answer to that, oldest first."""
+    if not newest_first:
+        return []
+    oldest, newest = newest_first[-1], newest_first[0]
+    question = [oldest] if starts_turn(oldest.group.messages[0]) else []
+    exchange = next((candidate for candidate in newest_first if candidate.group.is_exchange), None)
+    if exchange is None:
+        if question and oldest.group.positions:
+            return question
+        # The question is missing or is only a placeholder, so the newest message is required.
+        return list(dict.fromkeys([*question, newest]))
+    # A model that saw the results without their answer would answer the old question again.
+    return [*question, exchange] if exchange is newest else [*question, exchange, newest]
 
 
-def unseen(systems: Iterable[BaseMessage], seen: set[str]) -> list[BaseMessage]:
-    """Return the system messages whose content is not in `seen`, and add theirs to it."""
-    new = []
-    for message in systems:
-        if (content := str(message.content)) not in seen:
-            seen.add(content)
-            new.append(message)
-    return new
-
-
-def messages_of(pieces: Iterable[Piece]) -> list[BaseMessage]:
-    return [message for piece in pieces for message in piece.messages]
-
-
-def squeezed(essential: list[Piece], room: int, budget: Budget) -> list[Kept]:
-    """Fit what must stay by shortening the newest results. Failing that, drop their answer."""
-    exchanges = [at for at, piece in enumerate(essential) if piece.group.is_exchange]
-    for pieces in (essential, essential[: exchanges[-1] + 1] if exchanges else essential):
-        messages = messages_of(pieces)
-        shorter = tool_results.shortened(messages, lambda some: budget.cost(some, room) <= room)
-        if shorter is not None:
-            supply = iter(shorter)
-            return [Kept(piece, [next(supply) for _ in piece.messages]) for piece in pieces]
-    fixed, newest = budget.stated - room, budget.cost(tool_results.shortest(messages))
-    raise BudgetError(
-        f"max_tokens is {budget.stated:,}, but what must stay takes {fixed + newest:,} tokens: "
-        f"{newest:,} for the newest human message and tool call, and {fixed:,} for system "
-        "messages, preserved messages and tool schemas; raise max_tokens, or send less"
-    )
-
-
-def take(
-    newest_first: Iterator[Piece],
-    places: int,
-    tokens: int,
-    budget: Budget,
-    head: list[BaseMessage],
-    edge: Edge,
-) -> tuple[list[Kept], Piece | None]:
-    """Take pieces at their smallest while they fit. Return them, and the first that does not."""
-    taken: list[Kept] = []
-    seen = contents(head)
-    for piece in newest_first:
-        if piece.position < edge.dropped or tokens < 0:
-            return taken, piece
-        instructions = unseen((group.messages[0] for group in piece.instructions), seen)
-        places -= len(instructions) + len(piece.messages)
-        if places < 0:
-            return taken, piece
-        messages, cost = at_smallest(piece, budget, tokens)
-        tokens -= cost + budget.cost(instructions)
-        if tokens < 0:
-            return taken, piece
-        taken.append(Kept(piece, messages, cost, instructions))
-    return taken, None
-
-
-def at_smallest(piece: Piece, budget: Budget, limit: int) -> tuple[list[BaseMessage], int]:
-    """Return a piece with a stub for each result that costs more than one, and its cost."""
-    if budget.meter is None or not piece.group.is_exchange:
-        return piece.messages, budget.cost(piece.messages, limit)
-    call, *answers = piece.messages
-    messages, total = [call], budget.cost([call], limit)
-    for answer in answers:
-        stub = tool_results.stub(answer)
-        stub_cost = budget.cost([stub])
-        whole_cost = budget.cost([answer], stub_cost)
-        messages.append(answer if whole_cost <= stub_cost else stub)
-        total += min(whole_cost, stub_cost)
-    return messages, total
-
-
-def thinned(taken: list[Kept], in_newest_turn: int, places: int, tokens: int) -> list[Kept]:
-    """Keep what a deep cut leaves room for, and the turn that the question follows."""
-    count = 0
-    for each in taken:
-        places, tokens = places - len(each.messages) - len(each.instructions), tokens - each.tokens
-        if places < 0 or tokens < 0:
-            break
-        count += 1
-    if count >= in_newest_turn:
-        leads = (at for at in range(in_newest_turn, len(taken)) if taken[at].piece.can_lead)
-        count = max(count, next(leads, -1) + 1)
-    return taken[:count]
-
-
-def from_a_start(taken: list[Kept], in_newest_turn: int, step: int, start: int) -> list[Kept]:
-    """Give back the oldest pieces, until the window begins where it may and on a step."""
-    if len(taken) < in_newest_turn:
-        return taken[: _on_step(taken, step, start)]
-    older = _from_a_lead(taken[in_newest_turn:])
-    return taken[:in_newest_turn] + _from_a_lead(older[: _on_step(older, step, start)])
-
-
-def _from_a_lead(taken: list[Kept]) -> list[Kept]:
-    count = len(taken)
-    while count and not taken[count - 1].piece.can_lead:
-        count -= 1
-    return taken[:count]
-
-
-def _on_step(taken: list[Kept], step: int, start: int) -> int:
-    """Return how many pieces lie at or after the first multiple of `step` that they reach.
-
-    Counted from the conversation's start, that place is the same from one call to the next.
-    """
-    if not taken:
-        return 0
-    oldest = taken[-1].piece.position
-    boundary = oldest + (start - oldest) % step
-    return sum(each.piece.position >= boundary for each in taken)
-
-
-def restored(
-    taken: list[Kept], spare: int, budget: Budget, step: int, start: int, edge: Edge
-) -> list[Kept]:
-    """Put whole results back in place of stubs, from the newest, while they fit."""
-    whole = len(taken)
-    for at, each in enumerate(taken):
-        if not each.is_whole:
-            spare += each.tokens - budget.cost(each.piece.messages, spare + each.tokens)
-            if spare < 0 or each.piece.position < edge.stubbed:
-                whole = _on_step(taken[:at], step, start)
-                break
-    return [Kept(each.piece, each.piece.messages) for each in taken[:whole]] + taken[whole:]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a selection is to leave out, hold and keep free, beyond a window's options."""
-
-    edge: Edge = field(default_factory=Edge)
-    summary: BaseMessage | None = None
-    slack: float = 0
-    """The share of the room that stays free for the turns to come."""
-    reserve: int = 0
-    """The tokens that additions ask for."""
-
-
-@dataclass(frozen=True)
-class Selection:
-    head: list[BaseMessage]
-    """The system messages, the preserved ones and any summary."""
-    body: list[BaseMessage]
-    positions: set[int]
-    """The places in the conversation that they come from."""
-    edge: Edge
-    changed: int
-    """The position after the newest message that it drops or makes a stub of."""
-    reserve: int
-    """The tokens that are left for additions."""
-    loop: frozenset[str]
-
-    @property
-    def messages(self) -> list[BaseMessage]:
-        return self.head + self.body
-
-
-def select(
-    conversation: Conversation,
-    options: WindowOptions,
-    budget: Budget,
-    given: Sequence[BaseMessage],
-    plan: Plan,
-) -> Selection:
-    """Choose the pieces that fit beside the preserved and leading messages.
-
-    `given` are the system messages that the model gets apart from the window.
-    """
-    while True:
-        try:
-            return _Selector(conversation, options, budget, given, plan).select()
-        except OutOfReach:
-            conversation = replace(conversation, reach=conversation.reach * 4)
-
-
-class _Selector:
-    def __init__(
-        self,
-        conversation: Conversation,
-        options: WindowOptions,
-        budget: Budget,
-        given: Sequence[BaseMessage],
-        plan: Plan,
-    ) -> None:
-        self._conversation, self._options, self._budget = conversation, options, budget
-        self._given, self._plan = given, plan
-        self._step = 1 if options.is_steady else options.step
-
-    def select(self) -> Selection:
-        """Select with the thinking that a running tool loop needs, if there is room for it.
-
-        Such a turn must begin with the reply that holds its first thinking. Without that, Claude
-        answers with thinking off, which is better than no answer.
-        """
-        turns = turns_of(self._conversation, self._options)
-        newest, pieces = next(turns, (Turn([], [], False), []))
-        if not (loop := _loop(pieces)):
-            return self._fill(newest, pieces, _essential(pieces), turns, self._budget)
-        first = next(piece for piece in reversed(pieces) if _loop([piece]))
-        budget, essential = replace(self._budget, loop=loop), _essential(pieces)
-        try:
-            selection = self._fill(newest, pieces, essential, turns, budget)
-            if first.position in selection.positions:
-                return selection
-            smallest, _ = at_smallest(first, budget, NO_LIMIT)
-            essential.insert(-1, replace(first, prepare=lambda: smallest, _prepared=None))
-            rest = [piece for piece in pieces if piece is not first]
-            return self._fill(newest, rest, essential, self._older(), budget)
-        except BudgetError:
-            return self._fill(newest, pieces, _essential(pieces), self._older(), self._budget)
-
-    def _older(self) -> Iterator[tuple[Turn, list[Piece]]]:
-        return islice(turns_of(self._conversation, self._options), 1, None)
-
-    def _fill(
-        self,
-        newest: Turn,
-        pieces: list[Piece],
-        essential: list[Piece],
-        turns: Iterator[tuple[Turn, list[Piece]]],
-        budget: Budget,
-    ) -> Selection:
-        plan, start = self._plan, self._conversation.start
-        head = head_of(self._conversation, self._options, newest.instructions, self._given)
-        room = budget.tokens - budget.cost(head)
-        summaries, reserve = self._extras(messages_of(essential), room, budget)
-        room -= budget.cost(summaries) + reserve
-        places = (self._options.capacity or NO_LIMIT) - len(head) - len(summaries)
-        if plan.slack and self._holds_whole(newest, pieces, room, places, budget):
-            essential = pieces[::-1]  # A deep cut frees room from the older turns only.
-        left = room - budget.cost(messages_of(essential), room)
-        if left < 0:
-            kept = squeezed(essential, room, budget)
-        else:
-            kept = [Kept(piece, piece.messages) for piece in essential]
-        free_places = ceil(places * plan.slack)
-        places -= len(messages_of(essential))
-        is_essential = set(essential).__contains__
-        in_turn = len(pieces) - sum(map(is_essential, pieces))
-        rest = filterfalse(is_essential, _within_reach(chain([(newest, pieces)], turns)))
-        taken, refused = take(rest, places, left, budget, [*head, *self._given], plan.edge)
-        pieces_read = [*(each.piece for each in taken), refused]
-        if plan.slack:
-            left -= int(room * plan.slack)
-            taken = thinned(taken, in_turn, places - free_places, left)
-        if pieces_read[len(taken)]:
-            taken = from_a_start(taken, in_turn, self._step, start)
-        spare = left - sum(each.tokens + budget.cost(each.instructions) for each in taken)
-        taken = restored(taken, spare, budget, self._step, start, plan.edge)
-        earlier = [group for each in taken[in_turn:][::-1] for group in each.piece.instructions]
-        instructions = earlier + newest.instructions
-        head = head_of(self._conversation, self._options, instructions, self._given)
-        # An opening message that was made up has no position, and so comes first.
-        kept = sorted(kept + taken, key=lambda each: each.piece.group.positions)
-        stubbed = next((each.piece for each in taken if not each.is_whole), None)
-        lost = (pieces_read[len(taken)], stubbed)
-        return Selection(
-            head=head + summaries,
-            body=[message for each in kept for message in each.messages],
-            positions=self._positions([*instructions, *(each.piece.group for each in kept)]),
-            edge=Edge(*(piece.position + 1 if piece else 0 for piece in lost)),
-            changed=max(
-                (at + 1 for each in lost if each for at in each.group.positions), default=0
-            ),
-            reserve=reserve,
-            loop=budget.loop,
-        )
-
-    def _extras(
-        self, essential: list[BaseMessage], room: int, budget: Budget
-    ) -> tuple[list[BaseMessage], int]:
-        """Return the summaries and the reserve, made smaller where what must stay needs the room.
-
-        Results that must be shortened anyway leave them a quarter of it.
-        """
-        at, plan = self._conversation.summary, self._plan
-        summaries = [] if at is None else [self._conversation.messages[at]]
-        summaries += [plan.summary] if plan.summary else []
-        if budget.meter is None or not (summaries or plan.reserve):
-            return summaries, 0
-        spare = room - budget.cost(essential, room)
-        if spare < 0:
-            spare = min(room // 4, room - budget.cost(tool_results.shortest(essential), room))
-        clipped: list[BaseMessage] = []
-        for summary in summaries:
-            clipped += budget.clipped(summary, spare - budget.cost(clipped))
-        return clipped, max(0, min(plan.reserve, spare - budget.cost(clipped), room // 2))
-
-    @staticmethod
-    def _holds_whole(
-        turn: Turn, pieces: list[Piece], room: int, places: int, budget: Budget
-    ) -> bool:
-        messages = messages_of(pieces)
-        return (
-            not turn.is_partial and len(messages) <= places and budget.cost(messages, room) <= room
-        )
-
-    def _positions(self, groups: list[Group]) -> set[int]:
-        summary, leading = self._conversation.summary, range(self._conversation.leading)
-        kept = {*leading, *(at for group in groups for at in group.positions)}
-        return kept if summary is None else kept | {summary}
-
-
-def head_of(
-    conversation: Conversation,
-    options: WindowOptions,
-    instructions: Iterable[Group],
-    given: Sequence[BaseMessage],
-) -> list[BaseMessage]:
-    """Return the system messages, each once, and then the other preserved messages."""
-    systems = [
-        *filter(is_system, options.preserved),
-        *(conversation.messages[position] for position in range(conversation.leading)),
-        *(group.messages[0] for group in instructions),
-    ]
-    return unseen(systems, contents(given)) + options.examples
-
-
-def _within_reach(turns: Iterable[tuple[Turn, list[Piece]]]) -> Iterator[Piece]:
-    for turn, pieces in turns:
-        if turn.is_partial:
-            yield from pieces[:-1]
-            raise OutOfReach
-        yield from pieces
-
-
-def _loop(newest_first: list[Piece]) -> frozenset[str]:
-    """Return the ids of a running turn's calls whose thinking the model needs back."""
+def _thinking_call_ids(newest_first: list[_Candidate]) -> frozenset[str]:
+    """Return the ids of an unfinished turn's tool calls whose thinking the model needs back."""
     if not newest_first or isinstance(newest_first[0].group.messages[-1], AIMessage):
         return frozenset()
     return frozenset(
         call["id"] or ""
-        for piece in newest_first
-        for reply in piece.group.messages
+        for candidate in newest_first
+        for reply in candidate.group.messages
         if isinstance(reply, AIMessage)
         and unbound(reply) is not reply
         and wants_its_thinking(reply)
@@ -489,18 +572,112 @@ def _loop(newest_first: list[Piece]) -> frozenset[str]:
     )
 
 
-def _essential(newest_first: list[Piece]) -> list[Piece]:
-    """Return the question, the newest tool exchange and the answer to it, oldest first."""
-    if not newest_first:
-        return []
-    first, last = newest_first[-1], newest_first[0]
-    question = [first] if starts_turn(first.group.messages[0]) else []
-    exchange = next((piece for piece in newest_first if piece.group.is_exchange), None)
-    if exchange is None:
-        return (
-            question
-            if question and first.group.positions
-            else list(dict.fromkeys([*question, last]))
-        )
-    # A model that saw the results without their answer would answer the old question again.
-    return [*question, exchange] if exchange is last else [*question, exchange, last]
+# Fitting candidates within the limits
+
+
+def _fits_unchanged(newest: _CandidateTurn, space: _Space, budget: Budget) -> bool:
+    """Return whether a whole turn fits in `space` with its full tool results."""
+    messages = _messages_of(newest.candidates)
+    return (
+        not newest.turn.is_partial
+        and len(messages) <= space.messages
+        and budget.cost(messages, space.tokens) <= space.tokens
+    )
+
+
+def _shorten_required(required: list[_Candidate], tokens: int, budget: Budget) -> list[_Kept]:
+    """Fit the required candidates in `tokens` by shortening their tool results.
+
+    If that is not enough, the answer that follows the results is dropped too.
+    """
+
+    def fits(messages: Sequence[BaseMessage]) -> bool:
+        return budget.cost(messages, tokens) <= tokens
+
+    exchanges = [index for index, candidate in enumerate(required) if candidate.group.is_exchange]
+    without_answer = required[: exchanges[-1] + 1] if exchanges else required
+    for candidates in (required, without_answer):
+        shortened = tool_results.shorten_to_fit(_messages_of(candidates), fits)
+        if shortened is not None:
+            remaining = iter(shortened)
+            return [
+                _Kept(candidate, list(islice(remaining, len(candidate.messages))))
+                for candidate in candidates
+            ]
+    fixed_cost = budget.max_tokens - tokens
+    required_cost = budget.cost(tool_results.shorten_fully(_messages_of(without_answer)))
+    raise BudgetError(
+        f"max_tokens is {budget.max_tokens:,}, but the messages that cannot be dropped need "
+        f"{fixed_cost + required_cost:,} tokens: {required_cost:,} for the newest human message "
+        f"and tool call, and {fixed_cost:,} for system messages, preserved messages and tool "
+        "schemas; raise max_tokens or shorten those messages"
+    )
+
+
+def _stub_results(
+    candidate: _Candidate, budget: Budget, limit: int
+) -> tuple[list[BaseMessage], int]:
+    """Return a candidate's messages and their cost, with stubs wherever they save tokens."""
+    if budget.meter is None or not candidate.group.is_exchange:
+        return candidate.messages, budget.cost(candidate.messages, limit)
+    call, *results = candidate.messages
+    messages, total_cost = [call], budget.cost([call], limit)
+    for result in results:
+        stub = tool_results.stub(result)
+        stub_cost = budget.cost([stub])
+        full_cost = budget.cost([result], stub_cost)
+        messages.append(result if full_cost <= stub_cost else stub)
+        total_cost += min(full_cost, stub_cost)
+    return messages, total_cost
+
+
+def _shrink_for_cut(selected: list[_Kept], in_newest_turn: int, space: _Space) -> list[_Kept]:
+    """Return the newest candidates that fit in the reduced space of a cut.
+
+    If the whole newest turn fits, the turn before it is kept even if it exceeds `space`, because
+    the question often refers to it.
+    """
+    count = 0
+    messages_left, tokens_left = space.messages, space.tokens
+    for kept in selected:
+        messages_left -= len(kept.messages) + len(kept.system_messages)
+        tokens_left -= kept.tokens
+        if messages_left < 0 or tokens_left < 0:
+            break
+        count += 1
+    if count >= in_newest_turn:
+        for index in range(in_newest_turn, len(selected)):
+            if selected[index].candidate.can_start_window:
+                return selected[: max(count, index + 1)]
+    return selected[:count]
+
+
+def _drop_to_valid_start(selected: list[_Kept]) -> list[_Kept]:
+    """Drop the oldest candidates until the oldest remaining one can start a window."""
+    count = len(selected)
+    while count and not selected[count - 1].candidate.can_start_window:
+        count -= 1
+    return selected[:count]
+
+
+def _messages_of(candidates: Iterable[_Candidate]) -> list[BaseMessage]:
+    return [message for candidate in candidates for message in candidate.messages]
+
+
+def _end_of(candidate: _Candidate | None) -> int:
+    """Return the position after a candidate's last message, or 0 if there is none."""
+    return max(candidate.group.positions, default=-1) + 1 if candidate else 0
+
+
+def _system_contents(messages: Iterable[BaseMessage]) -> set[str]:
+    return {str(message.content) for message in messages if is_system(message)}
+
+
+def _deduplicate(system_messages: Iterable[BaseMessage], seen: set[str]) -> list[BaseMessage]:
+    """Return the messages whose content is not in `seen`, and add their content to `seen`."""
+    unique = []
+    for message in system_messages:
+        if (content := str(message.content)) not in seen:
+            seen.add(content)
+            unique.append(message)
+    return unique

@@ -1,12 +1,21 @@
-"""Prompt fingerprints, which say whether Claude's thinking blocks are still valid in a window.
+"""Turning a conversation into the messages that a model receives.
 
-A block is valid after exactly the prompt that produced it. The middleware sees whole requests, so
-it marks each reply with a fingerprint of its prompt. For a reply without one, all that is known
-is whether the window itself changed something earlier.
+`trim` is the entry point for a request's messages, and `fit` for a `Conversation`. They take these
+steps:
 
-Putting the text that other middleware supplies beside the newest human message.
+1. Select the messages that fit (see `selection`), starting from a saved cut if the window uses
+   cuts (see `cuts`).
+2. Append *additions* to the newest human message. An addition is text from other middleware, such
+   as notes or recalled messages.
+3. Apply the providers' limits on the number and size of images.
+4. Remove the thinking blocks that Claude would reject.
 
-From a conversation to the request that a model is sent.
+The *preamble* is what the model receives in front of the window: the tool schemas and the system
+prompt. Only the middleware knows it.
+
+Claude accepts a thinking block only after exactly the prompt that produced it. The middleware sees
+whole requests, so it records a *fingerprint* (a hash) of the prompt on each reply with thinking.
+A reply without a fingerprint keeps its thinking only if the window changed nothing before it.
 """
 
 import hashlib
@@ -18,11 +27,10 @@ from math import ceil
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
-from langchain_hivemem.history import cuts
 from langchain_hivemem.history.conversation import Conversation
-from langchain_hivemem.history.cuts import Cut, Digests, RecentCuts
+from langchain_hivemem.history.cuts import Cut, MessageDigests, RecentCuts, select_with_cut
 from langchain_hivemem.history.options import Budget, WindowOptions
-from langchain_hivemem.history.selection import Plan, Selection, head_of, opening, select
+from langchain_hivemem.history.selection import Plan, Selection, build_head, opening_message, select
 from langchain_hivemem.messages.additions import Addition
 from langchain_hivemem.messages.counting import NO_LIMIT, CallableMeter, Meter
 from langchain_hivemem.messages.images import (
@@ -33,36 +41,287 @@ from langchain_hivemem.messages.images import (
 from langchain_hivemem.messages.repair import unbound, without_bound_reasoning
 from langchain_hivemem.messages.turns import Converted, is_replayed, is_system, starts_turn
 
-_KEY = "hivemem_prompt"
+logger = logging.getLogger(__name__)
+
+_NO_CUT = Cut()
+# The cost of the blank line in front of each addition.
+_SEPARATOR_TOKENS = 2
+# The key of the fingerprint in a reply's `response_metadata`.
+_FINGERPRINT_KEY = "hivemem_prompt"
+# The fields of a message that are sent to the provider, and so are part of a fingerprint.
 _SENT_FIELDS = ("type", "content", "tool_calls", "invalid_tool_calls", "tool_call_id", "status")
 
 
+@dataclass(frozen=True)
+class Fitted:
+    """The result of trimming a conversation."""
+
+    messages: list[BaseMessage]
+    positions: set[int]
+    """The positions in the conversation of the messages that were kept."""
+    cut: Cut
+    """The cut to pass to the next call."""
+    ids: dict[str, list[str]]
+    """The ids of the notes or messages that each addition inserted, by the addition's name."""
+    meter: Meter | None
+    """The token counter that was used, with its cached counts. It is None without `max_tokens`."""
+
+
+def trim(
+    messages: object,
+    options: WindowOptions,
+    preamble: Sequence[BaseMessage] | None = None,
+    cut: Cut = _NO_CUT,
+    recent: RecentCuts | None = None,
+    additions: Sequence[Addition] = (),
+) -> Fitted:
+    """Trim the messages of a request that is about to be sent.
+
+    Args:
+        messages: A prompt value, or messages in any form that LangChain accepts.
+        preamble: What the model receives in front of the window, or None if that is unknown.
+        cut: The cut from the previous call, if the caller stored it.
+        recent: A cache that provides the previous cut if `cut` is not given, and keeps the new one.
+    """
+    conversation = Conversation.whole(Converted(messages))
+    digests = MessageDigests(conversation.messages)
+    recent = recent if options.is_steady else None
+    if recent and cut == _NO_CUT:
+        cut = recent.get(digests)
+    window = fit(
+        _skip_preserved(conversation, options), options, preamble, digests.remap(cut), additions
+    )
+    window = replace(window, cut=digests.add_to(window.cut))
+    if recent:
+        recent.put(window.cut, digests)
+    # Tool results without a call are dropped, which can leave only system messages. Providers
+    # need at least one other message.
+    if conversation.start < len(conversation.messages) and all(map(is_system, window.messages)):
+        return replace(window, messages=[*window.messages, opening_message()])
+    return window
+
+
+def fit(
+    conversation: Conversation,
+    options: WindowOptions,
+    preamble: Sequence[BaseMessage] | None = None,
+    cut: Cut = _NO_CUT,
+    additions: Sequence[Addition] = (),
+) -> Fitted:
+    """Trim a conversation to the window's limits.
+
+    Args:
+        preamble: What the model receives in front of the window, or None if that is unknown.
+        cut: The cut from the previous call. Its positions must match the current messages.
+    """
+    conversation = conversation.separate_summary()
+    is_preamble_known = preamble is not None
+    preamble = list(preamble or ())
+    budget = _create_budget(options, preamble)
+    requested_tokens = _tokens_requested_by(additions, budget)
+
+    def select_for_plan(plan: Plan) -> Selection:
+        plan = replace(plan, reserved_tokens=requested_tokens)
+        return _select_within_budget(conversation, options, budget, preamble, plan)
+
+    if options.is_steady:
+        selection, cut = select_with_cut(cut, conversation, options, budget, select_for_plan)
+    else:
+        selection = select_for_plan(Plan())
+    selection, ids = _apply_additions(selection, additions, budget, preamble)
+
+    body = within_claudes_count(selection.body) if options.max_images is None else selection.body
+    messages = within_request_limits(selection.head + body, options.image_side)
+    head, body = messages[: len(selection.head)], messages[len(selection.head) :]
+
+    if any(map(has_thinking, body)):
+        original_head = build_head(conversation, options, (), preamble)
+        is_head_unchanged = head == original_head + conversation.leading_summary()
+        body = _remove_invalid_thinking(
+            body,
+            unchanged_count=_count_unchanged(body, conversation) if is_head_unchanged else 0,
+            prefix=[*preamble, *head] if is_preamble_known else None,
+            thinking_call_ids=selection.thinking_call_ids,
+        )
+        # The selection did not count optional thinking blocks, so they stay only if they fit.
+        if budget.excess([*preamble, *head, *body]) > 0:
+            body = without_bound_reasoning(body, selection.thinking_call_ids)
+
+    if not options.is_under_hive:  # In a hive, recall can retrieve the turns that were dropped.
+        _warn_if_replay_dropped(conversation, options, selection.positions)
+    return Fitted(head + body, selection.positions, cut, ids, budget.meter)
+
+
+def _skip_preserved(conversation: Conversation, options: WindowOptions) -> Conversation:
+    """Skip the preserved messages at the start of input that this window has already trimmed."""
+    start, messages, examples = conversation.start, conversation.messages, options.examples
+    if len(messages) - start >= len(examples) and all(
+        (example.type, example.content) == (messages[position].type, messages[position].content)
+        for position, example in enumerate(examples, start)
+    ):
+        return replace(conversation, start=start + len(examples))
+    return conversation
+
+
+def _create_budget(options: WindowOptions, preamble: Sequence[BaseMessage]) -> Budget:
+    if options.max_tokens is None:
+        return Budget()
+    meter = options.meter()
+    tokens = options.max_tokens - meter.total(preamble)
+    return Budget(meter, tokens=tokens, max_tokens=options.max_tokens)
+
+
+def _select_within_budget(
+    conversation: Conversation,
+    options: WindowOptions,
+    budget: Budget,
+    preamble: Sequence[BaseMessage],
+    plan: Plan,
+) -> Selection:
+    """Select messages, and retry with lower limits while a custom counter finds them too large.
+
+    Selection counts messages one by one. A `token_counter` that rounds down can return more for
+    the whole request than the sum of those counts.
+    """
+    while True:
+        selection = select(conversation, options, budget, preamble, plan)
+        if not isinstance(budget.meter, CallableMeter):
+            return selection
+        body = without_bound_reasoning(selection.body, selection.thinking_call_ids)
+        window = selection.head + body
+        if (excess := budget.excess([*preamble, *window])) <= 0:
+            return selection
+        capacity = len(window) * budget.max_tokens // (budget.max_tokens + excess)
+        if len(options.preserve) < capacity < (options.capacity or NO_LIMIT):
+            options = replace(options, capacity=capacity)
+        else:
+            budget = replace(budget, tokens=budget.tokens - excess)
+
+
+def _warn_if_replay_dropped(
+    conversation: Conversation, options: WindowOptions, kept_positions: set[int]
+) -> None:
+    # Replayed turns come first, so it is enough to check the first message.
+    first, messages = conversation.start, conversation.messages
+    if first < len(messages) and first not in kept_positions and is_replayed(messages[first]):
+        limits = {"capacity": options.capacity, "max_tokens": options.max_tokens}
+        logger.warning(
+            "the window (%s) dropped replayed turns, so the model does not see all of the "
+            "lookback period; raise the window's limits or lower lookback_days",
+            ", ".join(f"{name}={limit}" for name, limit in limits.items() if limit),
+        )
+
+
+# Additions
+
+
+def with_cache_point(messages: list[BaseMessage], control: object) -> list[BaseMessage]:
+    """Set `cache_control` on the AI message before the newest human message.
+
+    Claude's prompt cache only matches at such breakpoints. The usual one, at the end of the
+    request, comes after additions that the next turn will not repeat, so that turn cannot use it.
+    """
+    index = (_question_index(messages) or 0) - 1
+    if index < 0 or messages[index].type != "ai" or not (content := messages[index].content):
+        return messages
+    *earlier_blocks, last = [content] if isinstance(content, str) else content
+    last_block = {"type": "text", "text": last} if isinstance(last, str) else last
+    if last_block.get("type") != "text":
+        return messages
+    answer = messages[index].model_copy(
+        update={"content": [*earlier_blocks, last_block | {"cache_control": control}]}
+    )
+    return [*messages[:index], answer, *messages[index + 1 :]]
+
+
+def _tokens_requested_by(additions: Sequence[Addition], budget: Budget) -> int:
+    """Return the space that the additions request, in the budget's units."""
+    return sum(
+        ceil((addition.max_tokens + _SEPARATOR_TOKENS) * budget.cost_per_token)
+        for addition in additions
+    )
+
+
+def _apply_additions(
+    selection: Selection,
+    additions: Sequence[Addition],
+    budget: Budget,
+    preamble: Sequence[BaseMessage],
+) -> tuple[Selection, dict[str, list[str]]]:
+    """Add each addition's text. Return the new selection, and the inserted ids by addition name."""
+    kept_messages = selection.messages
+    ids: dict[str, list[str]] = {addition.name: [] for addition in additions}
+    requested_tokens = _tokens_requested_by(additions, budget)
+    granted_share = min(1, selection.reserved_tokens / requested_tokens) if requested_tokens else 1
+    for addition in additions:
+        granted_tokens = int(addition.max_tokens * granted_share)
+        # An addition may count with a different tokenizer than the window. If its text does not
+        # fit, it is asked again for half as much.
+        for max_tokens in filter(None, (granted_tokens, granted_tokens // 2)):
+            result = addition.supply(kept_messages, max_tokens)
+            extended = _append_to_question(selection, result.text)
+            body = without_bound_reasoning(extended.body, selection.thinking_call_ids)
+            if not result.text or budget.excess([*preamble, *extended.head, *body]) <= 0:
+                selection = extended
+                ids[addition.name] += result.ids
+                break
+    return selection, ids
+
+
+def _append_to_question(selection: Selection, text: str) -> Selection:
+    """Append `text` to the newest human message. If there is none, start the body with one."""
+    if not text:
+        return selection
+    body = list(selection.body)
+    if (index := _question_index(body)) is None:
+        return replace(selection, body=[HumanMessage(text), *body])
+    content = body[index].content
+    block = {"type": "text", "text": f"\n\n{text}"}
+    content = content + block["text"] if isinstance(content, str) else [*content, block]
+    body[index] = body[index].model_copy(update={"content": content})
+    return replace(selection, body=body)
+
+
+def _question_index(messages: list[BaseMessage]) -> int | None:
+    """Return the index of the newest human message, if there is one."""
+    for index in reversed(range(len(messages))):
+        if starts_turn(messages[index]):
+            return index
+    return None
+
+
+# Thinking blocks
+
+
 class _Fingerprint:
+    """A running hash of the messages of a prompt."""
+
     def __init__(self, messages: Iterable[BaseMessage]) -> None:
         self._hash = hashlib.blake2b(digest_size=12)
         for message in messages:
             self.add(message)
 
     def add(self, message: BaseMessage) -> None:
-        sent = [message.__dict__.get(name) for name in _SENT_FIELDS]
-        self._hash.update(json.dumps(sent, default=str, skipkeys=True).encode())
+        values = [message.__dict__.get(name) for name in _SENT_FIELDS]
+        self._hash.update(json.dumps(values, default=str, skipkeys=True).encode())
 
-    def __str__(self) -> str:
+    def hexdigest(self) -> str:
         return self._hash.hexdigest()
 
 
 def has_thinking(message: BaseMessage) -> bool:
+    """Return whether a message has thinking blocks that are only valid after their own prompt."""
     return unbound(message) is not message
 
 
 def marked(reply: BaseMessage, prompt: Iterable[BaseMessage]) -> BaseMessage:
-    """Return a reply with a record of the prompt that its thinking is bound to."""
-    metadata = {**reply.response_metadata, _KEY: str(_Fingerprint(prompt))}
+    """Return a copy of `reply` that records the fingerprint of the prompt that produced it."""
+    metadata = {**reply.response_metadata, _FINGERPRINT_KEY: _Fingerprint(prompt).hexdigest()}
     return reply.model_copy(update={"response_metadata": metadata})
 
 
-def unchanged(body: Sequence[BaseMessage], conversation: Conversation) -> int:
-    """Return how many of the first messages of `body` are as the model saw them before."""
+def _count_unchanged(body: Sequence[BaseMessage], conversation: Conversation) -> int:
+    """Return how many messages at the start of `body` are the same as when the model saw them."""
     if conversation.is_cut:
         return 0
     positions = range(conversation.start, len(conversation.messages))
@@ -72,231 +331,32 @@ def unchanged(body: Sequence[BaseMessage], conversation: Conversation) -> int:
     return min(len(body), len(positions))
 
 
-def with_valid_thinking(
+def _remove_invalid_thinking(
     body: Sequence[BaseMessage],
-    intact: int,
-    before: Sequence[BaseMessage] | None,
-    loop: Container[str | None],
+    *,
+    unchanged_count: int,
+    prefix: Sequence[BaseMessage] | None,
+    thinking_call_ids: Container[str | None],
 ) -> list[BaseMessage]:
-    """Remove the thinking that Claude would refuse.
+    """Return `body` without the thinking blocks that Claude would reject.
 
-    The first `intact` messages are unchanged. `before` is the rest of the request, if known. The
-    thinking of the tool calls in `loop` is bound to no prompt.
+    Args:
+        unchanged_count: How many messages at the start of `body` the window left unchanged.
+        prefix: Everything in the request before `body`, or None if that is unknown.
+        thinking_call_ids: The tool calls whose thinking is kept whatever precedes it.
     """
-    fingerprint = None if before is None else _Fingerprint(before)
-    valid = []
-    for at, message in enumerate(body):
-        if unbound(message, loop) is not message:
-            mark = fingerprint and message.response_metadata.get(_KEY)
-            if not (mark == str(fingerprint) if mark else at < intact):
-                message, intact = unbound(message), 0
+    fingerprint = None if prefix is None else _Fingerprint(prefix)
+    valid_body = []
+    for index, message in enumerate(body):
+        if unbound(message, thinking_call_ids) is not message:
+            if fingerprint and (recorded := message.response_metadata.get(_FINGERPRINT_KEY)):
+                is_valid = recorded == fingerprint.hexdigest()
+            else:
+                is_valid = index < unchanged_count
+            if not is_valid:
+                message = unbound(message)
+                unchanged_count = 0  # The removal changes the prompt of every later reply.
         if fingerprint:
             fingerprint.add(message)
-        valid.append(message)
-    return valid
-
-
-_SEPARATOR_TOKENS = 2
-
-
-def wanted(additions: Sequence[Addition], budget: Budget) -> int:
-    """Return the room that additions ask for, in the budget's units."""
-    return sum(ceil((each.max_tokens + _SEPARATOR_TOKENS) * budget.rate) for each in additions)
-
-
-def supplied(
-    selection: Selection, additions: Sequence[Addition], budget: Budget, given: list[BaseMessage]
-) -> tuple[Selection, dict[str, list[str]]]:
-    """Ask each addition for its text. Return the selection with it, and the ids by name."""
-    kept, ids = selection.messages, {each.name: list[str]() for each in additions}
-    asked = wanted(additions, budget)
-    share = min(1, selection.reserve / asked) if asked else 1
-    for addition in additions:
-        allowed = int(addition.max_tokens * share)
-        # A supplier counts with another vocabulary than the window may, so it gets a second try.
-        for tokens in filter(None, (allowed, allowed // 2)):
-            supply = addition.supply(kept, tokens)
-            longer = _with_text(selection, supply.text)
-            body = without_bound_reasoning(longer.body, selection.loop)
-            if not supply.text or budget.excess([*given, *longer.head, *body]) <= 0:
-                selection = longer
-                ids[addition.name] += supply.ids
-                break
-    return selection, ids
-
-
-def with_cache_point(messages: list[BaseMessage], control: object) -> list[BaseMessage]:
-    """Mark the answer before the question for Claude's cache, which only finds marked places.
-
-    The usual mark, at the request's end, follows additions that the next turn will not repeat.
-    """
-    at = (_question(messages) or 0) - 1
-    if at < 0 or messages[at].type != "ai" or not (content := messages[at].content):
-        return messages
-    *others, last = [content] if isinstance(content, str) else content
-    block = {"type": "text", "text": last} if isinstance(last, str) else last
-    if block.get("type") != "text":
-        return messages
-    marked = messages[at].model_copy(
-        update={"content": [*others, block | {"cache_control": control}]}
-    )
-    return [*messages[:at], marked, *messages[at + 1 :]]
-
-
-def _question(messages: list[BaseMessage]) -> int | None:
-    return next((at for at in reversed(range(len(messages))) if starts_turn(messages[at])), None)
-
-
-def _with_text(selection: Selection, text: str) -> Selection:
-    if not text:
-        return selection
-    body = list(selection.body)
-    if (at := _question(body)) is None:
-        return replace(selection, body=[HumanMessage(text), *body])
-    content = body[at].content
-    block = {"type": "text", "text": f"\n\n{text}"}
-    content = content + block["text"] if isinstance(content, str) else [*content, block]
-    body[at] = body[at].model_copy(update={"content": content})
-    return replace(selection, body=body)
-
-
-logger = logging.getLogger(__name__)
-
-_UNCUT = Cut()
-
-
-@dataclass(frozen=True)
-class Fitted:
-    messages: list[BaseMessage]
-    positions: set[int]
-    """The places in the conversation that they come from."""
-    cut: Cut
-    ids: dict[str, list[str]]
-    """What each addition put in."""
-    meter: Meter | None
-
-
-def trim(
-    messages: object,
-    options: WindowOptions,
-    preamble: Sequence[BaseMessage] | None = None,
-    cut: Cut = _UNCUT,
-    recent: RecentCuts | None = None,
-    additions: Sequence[Addition] = (),
-) -> Fitted:
-    """Return the window on the messages of a request that is about to be sent.
-
-    `cut` is the last one, if the caller has stored it. Otherwise it is looked for in `recent`.
-    """
-    conversation = Conversation.whole(Converted(messages))
-    digests = Digests(conversation.messages)
-    recent = recent if options.is_steady else None
-    if recent and cut == _UNCUT:
-        cut = recent.find(digests)
-    past_preserved = _past_preserved(conversation, options)
-    window = fit(past_preserved, options, preamble, digests.located(cut), additions)
-    window = replace(window, cut=digests.with_digests(window.cut))
-    if recent:
-        recent.keep(window.cut, digests)
-    # Repair leaves nothing of results that have no call, and providers need a message to answer.
-    if conversation.start < len(conversation.messages) and all(map(is_system, window.messages)):
-        return replace(window, messages=[*window.messages, opening()])
-    return window
-
-
-def fit(
-    conversation: Conversation,
-    options: WindowOptions,
-    preamble: Sequence[BaseMessage] | None = None,
-    cut: Cut = _UNCUT,
-    additions: Sequence[Addition] = (),
-) -> Fitted:
-    """Return the window on a conversation.
-
-    `preamble` is what the model gets before the window, if that is known.
-    """
-    conversation, given = conversation.past_summary(), list(preamble or ())
-    budget = _budget(options, given)
-    reserve = wanted(additions, budget)
-
-    def choose(plan: Plan) -> Selection:
-        return _select_within(conversation, options, budget, given, replace(plan, reserve=reserve))
-
-    if options.is_steady:
-        selection, cut = cuts.advance(cut, conversation, options, budget, choose)
-    else:
-        selection = choose(Plan())
-    selection, ids = supplied(selection, additions, budget, given)
-    body = within_claudes_count(selection.body) if options.max_images is None else selection.body
-    messages = within_request_limits(selection.head + body, options.side)
-    head, body = messages[: len(selection.head)], messages[len(selection.head) :]
-    if any(map(has_thinking, body)):
-        summary = (
-            [] if conversation.summary is None else [conversation.messages[conversation.summary]]
-        )
-        has_same_head = head == head_of(conversation, options, (), given) + summary
-        intact = unchanged(body, conversation) if has_same_head else 0
-        before = None if preamble is None else given + head
-        body = with_valid_thinking(body, intact, before, selection.loop)
-        if budget.excess([*given, *head, *body]) > 0:
-            body = without_bound_reasoning(body, selection.loop)
-    if not options.is_under_hive:  # There, recall brings back what was dropped.
-        _warn_of_lost_replay(conversation, options, selection.positions)
-    return Fitted(head + body, selection.positions, cut, ids, budget.meter)
-
-
-def _past_preserved(conversation: Conversation, options: WindowOptions) -> Conversation:
-    """Skip the preserved messages in a conversation that has been through the window before."""
-    start, messages, examples = conversation.start, conversation.messages, options.examples
-    if len(messages) - start >= len(examples) and all(
-        (example.type, example.content) == (messages[at].type, messages[at].content)
-        for at, example in enumerate(examples, start)
-    ):
-        return replace(conversation, start=start + len(examples))
-    return conversation
-
-
-def _budget(options: WindowOptions, given: Sequence[BaseMessage]) -> Budget:
-    if options.max_tokens is None:
-        return Budget()
-    meter = options.meter()
-    return Budget(meter, options.max_tokens - meter.total(given), options.max_tokens)
-
-
-def _select_within(
-    conversation: Conversation,
-    options: WindowOptions,
-    budget: Budget,
-    given: list[BaseMessage],
-    plan: Plan,
-) -> Selection:
-    """Select, and again with less room while a user's counter finds the whole request too large.
-
-    One that rounds down makes more of a whole request than of its messages one by one.
-    """
-    while True:
-        selection = select(conversation, options, budget, given, plan)
-        if not isinstance(budget.meter, CallableMeter):
-            return selection
-        window = selection.head + without_bound_reasoning(selection.body, selection.loop)
-        if (excess := budget.excess(given + window)) <= 0:
-            return selection
-        fewer = len(window) * budget.stated // (budget.stated + excess)
-        if len(options.preserve) < fewer < (options.capacity or NO_LIMIT):
-            options = replace(options, capacity=fewer)
-        else:
-            budget = replace(budget, tokens=budget.tokens - excess)
-
-
-def _warn_of_lost_replay(
-    conversation: Conversation, options: WindowOptions, kept: set[int]
-) -> None:
-    # Replayed turns come first, so if any was dropped, the first was.
-    first, messages = conversation.start, conversation.messages
-    if first < len(messages) and first not in kept and is_replayed(messages[first]):
-        limits = {"capacity": options.capacity, "max_tokens": options.max_tokens}
-        logger.warning(
-            "the window (%s) dropped replayed turns, so the model does not see all of the "
-            "lookback period; allow it more, or lower lookback_days",
-            ", ".join(f"{name}={limit}" for name, limit in limits.items() if limit),
-        )
+        valid_body.append(message)
+    return valid_body

@@ -1,3 +1,5 @@
+"""`MessageWindow`: which messages it keeps, and the input and options that it accepts."""
+
 import logging
 
 import pytest
@@ -13,7 +15,7 @@ from langchain_core.prompts import ChatPromptTemplate
 
 from langchain_hivemem import HiveChatMessageHistory, HiveMemError, MessageWindow
 from langchain_hivemem.history import conversation
-from langchain_hivemem.history.selection import opening
+from langchain_hivemem.history.selection import opening_message
 from langchain_hivemem.messages.images import size_of
 from langchain_hivemem.messages.repair import NO_RESULT
 from langchain_hivemem.messages.turns import starts_turn
@@ -22,7 +24,7 @@ from tests.support.models import ScriptedModel
 from tests.support.processes import run_python
 
 
-def test_a_conversation_that_fits_is_left_as_it_is():
+def test_a_conversation_that_fits_is_unchanged():
     messages = [SystemMessage("s"), AIMessage("Hello"), HumanMessage("q"), *exchange("a")]
 
     assert MessageWindow(capacity=5, max_tokens=100, start_on=None).invoke(messages) == messages
@@ -36,31 +38,31 @@ def test_capacity_counts_preserved_messages():
 
 
 @pytest.mark.parametrize(("start_on", "first"), [("human", "q3"), (None, "a2")])
-def test_start_on_decides_what_follows_a_cut(start_on, first):
+def test_start_on_decides_the_first_message_after_trimming(start_on, first):
     assert MessageWindow(capacity=5, start_on=start_on).invoke(chat(5))[0].text == first
 
 
 @pytest.mark.parametrize("capacity", [3, 4])
-def test_a_cut_between_a_call_and_its_result_leaves_neither(capacity):
+def test_a_tool_call_and_its_result_are_dropped_together(capacity):
     messages = [HumanMessage("q0"), *exchange("a"), AIMessage("a0"), HumanMessage("q1")]
 
     assert texts(MessageWindow(capacity=capacity, start_on=None).invoke(messages)) == ["a0", "q1"]
 
 
-def test_the_question_outlasts_thirty_tool_exchanges():
+def test_the_question_is_kept_after_thirty_tool_exchanges():
     messages = [HumanMessage("q"), *(m for n in range(30) for m in exchange(f"c{n}", f"r{n}"))]
 
     assert MessageWindow(capacity=10).invoke(messages) == [messages[0], *messages[-8:]]
 
 
-def test_the_question_and_the_newest_exchange_stay_past_capacity():
+def test_the_question_and_the_newest_exchange_may_exceed_capacity():
     results = [ToolMessage("r", tool_call_id=id) for id in "abc"]
     turn = [HumanMessage("q"), calling(*"abc"), *results]
 
     assert MessageWindow(capacity=2).invoke(chat(2) + turn) == turn
 
 
-def test_results_that_stay_past_capacity_keep_their_answer():
+def test_results_that_exceed_capacity_keep_their_answer():
     turn = [HumanMessage("q"), *exchange("a"), AIMessage("answer")]
 
     assert MessageWindow(capacity=3).invoke(chat(2) + turn) == turn
@@ -72,7 +74,7 @@ def test_a_cancelled_call_gets_a_result_once_the_user_writes_again():
     assert texts(window) == ["q", "", NO_RESULT, "Stop."]
 
 
-def test_calls_with_no_human_message_before_them_are_given_one():
+def test_a_human_message_is_added_before_calls_that_have_none():
     window = MessageWindow(capacity=3).invoke([*exchange("a"), *exchange("b", "newest")])
 
     assert [message.type for message in window] == ["human", "ai", "tool"]
@@ -89,18 +91,18 @@ def test_a_window_is_empty_only_when_its_input_is():
     assert MessageWindow(capacity=1).invoke([]) == []
     replies = [AIMessage("a"), AIMessage("b")]
     assert MessageWindow(capacity=1, start_on=None).invoke(replies) == [AIMessage("b")]
-    assert texts(MessageWindow(capacity=1).invoke(replies)) == [opening().text, "b"]
+    assert texts(MessageWindow(capacity=1).invoke(replies)) == [opening_message().text, "b"]
     assert MessageWindow().invoke([ToolMessage("r", tool_call_id="a")])[0].type == "human"
 
 
-def test_instructions_are_not_left_alone_by_results_that_have_no_call():
+def test_a_human_message_is_added_if_dropping_orphan_results_leaves_only_system_messages():
     window = MessageWindow().invoke([SystemMessage("s"), ToolMessage("r", tool_call_id="a")])
 
     assert [message.type for message in window] == ["system", "human"]
     assert texts(MessageWindow().invoke([SystemMessage("s")])) == ["s"]
 
 
-def test_preserved_images_are_made_fit_to_send_like_any_other():
+def test_preserved_images_are_scaled_and_checked_like_other_images():
     example = HumanMessage([image(), image(b"damaged")])
 
     [kept] = MessageWindow(preserve=[example], max_image_side=32).invoke([])
@@ -172,7 +174,7 @@ def test_dropping_replayed_turns_logs_a_warning(caplog):
     assert "(capacity=3) dropped replayed turns" in record.getMessage()
 
 
-def test_step_holds_the_start_of_the_window_still():
+def test_step_keeps_the_start_of_the_window_stable():
     window = MessageWindow(capacity=12, step=6)
 
     firsts = [window.invoke([*chat(turns), "q"])[0].text for turns in range(5, 13)]
@@ -222,7 +224,7 @@ def test_a_long_turn_that_fits_is_kept_whole():
     assert MessageWindow(capacity=1).invoke(turn) == [turn[0], calls, *results]
 
 
-async def test_a_window_sits_between_a_prompt_and_a_model():
+async def test_a_window_can_be_chained_between_a_prompt_and_a_model():
     prompt = ChatPromptTemplate([("system", "s"), ("placeholder", "{history}"), "{question}"])
     model = ScriptedModel(script=lambda messages: " ".join(texts(messages)))
     chain = prompt | MessageWindow(capacity=4) | model
@@ -234,10 +236,10 @@ async def test_a_window_sits_between_a_prompt_and_a_model():
     assert texts(chain.batch([values, values])) == ["s q2 a2 q"] * 2
 
 
-def test_messages_may_be_given_in_any_form_that_langchain_takes():
-    given = ({"role": "user", "content": "q"}, ("ai", "a"), "next")
+def test_messages_may_be_in_any_form_that_langchain_accepts():
+    inputs = ({"role": "user", "content": "q"}, ("ai", "a"), "next")
 
-    assert MessageWindow().invoke(given) == [
+    assert MessageWindow().invoke(inputs) == [
         HumanMessage("q"),
         AIMessage("a"),
         HumanMessage("next"),
@@ -246,7 +248,7 @@ def test_messages_may_be_given_in_any_form_that_langchain_takes():
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("inputs", "message"),
     [
         ({"messages": []}, r'pass state\["messages"\]'),
         (None, "not a NoneType"),
@@ -255,9 +257,9 @@ def test_messages_may_be_given_in_any_form_that_langchain_takes():
         ([RemoveMessage("1")], "RemoveMessage"),
     ],
 )
-def test_input_that_is_not_messages_is_named(given, message):
+def test_invalid_input_raises_an_error_that_identifies_it(inputs, message):
     with pytest.raises(HiveMemError, match=message):
-        MessageWindow().invoke(given)
+        MessageWindow().invoke(inputs)
 
 
 @pytest.mark.parametrize(
@@ -274,17 +276,17 @@ def test_input_that_is_not_messages_is_named(given, message):
         ({"capacity": 5, "preserve": chat(3)}, "preserve holds 6 messages but capacity is 5"),
     ],
 )
-def test_a_bad_option_is_refused_with_its_value(options, message):
+def test_an_invalid_option_raises_an_error_that_shows_its_value(options, message):
     with pytest.raises(HiveMemError, match=message) as raised:
         MessageWindow(**options)
     assert isinstance(raised.value, ValueError)
 
 
-def test_a_window_shows_the_options_that_it_was_given():
+def test_repr_shows_the_options_that_differ_from_the_defaults():
     assert repr(MessageWindow(capacity=8, step=2)) == "MessageWindow(capacity=8, step=2)"
 
 
-def test_a_window_and_a_history_load_nothing_heavy_and_warn_of_nothing(real_tokenizer, folder):
+def test_a_window_and_a_history_import_no_heavy_library_and_emit_no_warning(real_tokenizer, folder):
     loaded = run_python(
         """
         import sys, warnings
