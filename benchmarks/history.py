@@ -1,24 +1,25 @@
-"""History: a window against `trim_messages`, and a stored session as it grows.
+"""Compare `MessageWindow` with `trim_messages`, and measure a stored session as it grows.
 
 Each turn of the conversation is a question, a tool call, a result of 120 words and an answer of
-40. The words are drawn with a fixed seed from Python's own documentation. The contenders take
-turns in one process, and each figure is a median.
+40 words. The words are drawn with a fixed seed from Python's documentation. The contenders run
+alternately in one process, and each figure is a median.
 
-Window: all trim 100 and 10,000 messages to 4,000 tokens, and none keeps counts between calls. Each
-trimmer runs with tiktoken's o200k_base, which `trim_messages` gets from `ChatOpenAI` as LangChain's
-documentation shows, and with LangChain's approximate counter, which uses no tokenizer. A window
-keeps more turns in the same tokens, because it shrinks old tool results, so it also counts more.
+Window: both trim 100 and 10,000 messages to 4,000 tokens, and neither caches counts between calls.
+Each runs with two counters: tiktoken's o200k_base, which `trim_messages` gets from `ChatOpenAI` as
+LangChain's documentation shows, and LangChain's approximate counter, which uses no tokenizer. A
+window shrinks old tool results, so it keeps more turns and has more messages to count.
 
-One long turn: a window of ten messages on one question and the AI messages after it.
+One long turn: a window of ten messages trims one question followed by many AI messages.
 
-Steady window: 300 turns of 8,000 tokens through the window that `Hive` uses, with no notes or
-recall. A turn's length is drawn between half and one and a half of the mean. The summarizer is a
-stand-in that returns as many words as it is asked for. A prompt repeats the share of its characters
-that the prompt before it began with. Both shares are means from the first cut on.
+Hive's window: 300 turns pass through the 8,000-token window that `Hive` uses, without notes or
+recall. Each turn is between 0.5 and 1.5 times the mean length. The summarizer is a fake that
+returns as many words as it is asked for. "Repeats the prompt before" is the share of a prompt's
+characters that form a common prefix with the previous prompt. That share and the share of the
+budget used are averaged from the first cut on.
 
-Stored session: `.messages` with `max_tokens=4000`, through a new history object each time, as a
-chain does. Both sessions share one database and end with the same 1,000 messages. Memory is the
-peak that tracemalloc sees during one call.
+Stored session: `.messages` is read with `max_tokens=4000` through a new history object each time,
+as in a chain. Both sessions are in one database and end with the same 1,000 messages. Memory is the
+peak that tracemalloc reports for one call.
 """
 
 import os
@@ -47,10 +48,10 @@ WORDS = [word for text in topics.values() for word in text.split() if word.isalp
 
 
 def conversation(length):
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def text(words):
-        return " ".join(chance.choices(WORDS, k=words))
+        return " ".join(rng.choices(WORDS, k=words))
 
     messages = []
     for turn in range(length // 4):
@@ -93,11 +94,11 @@ def compare_long_turns():
     return [[f"{length:,}", f"{time * 1000:.1f} ms"] for length, time in times.items()]
 
 
-def steady_window(words, summarizes, budget=8000):
-    chance, calls = random.Random(0), []
+def measure_hive_window(words, summarizes, budget=8000):
+    rng, calls = random.Random(0), []
 
     def text(length):
-        return " ".join(chance.choices(WORDS, k=int(length)))
+        return " ".join(rng.choices(WORDS, k=int(length)))
 
     def summarize(prompt):
         calls.append(prompt)
@@ -107,13 +108,16 @@ def steady_window(words, summarizes, budget=8000):
     window = for_hive(MessageWindow(max_tokens=budget), llm, Clock())
     messages, prompts = [], []
     for _ in range(300):
-        length = words * chance.uniform(0.5, 1.5)
+        length = words * rng.uniform(0.5, 1.5)
         messages.append(HumanMessage(text(length / 4)))
         prompts.append(window.invoke(messages))
         messages.append(AIMessage(text(length * 3 / 4)))
-    first_cut = next(at for at, prompt in enumerate(prompts) if prompt[0] != messages[0])
+    first_cut = next(turn for turn, prompt in enumerate(prompts) if prompt[0] != messages[0])
     sent = ["\n".join(message.text for message in prompt) for prompt in prompts[first_cut - 1 :]]
-    repeated = mean(len(os.path.commonprefix(two)) / len(two[1]) for two in pairwise(sent))  # noqa: RUF071
+    repeated = mean(
+        len(os.path.commonprefix([previous, current])) / len(current)  # noqa: RUF071
+        for previous, current in pairwise(sent)
+    )
     used = mean(map(ModelMeter(None).total, prompts[first_cut:])) / budget
     return [words, len(calls) if summarizes else "none", f"{repeated:.0%}", f"{used:.0%}"]
 
@@ -154,14 +158,14 @@ def main():
     )
     report("A window of ten messages on one long turn", ["Messages", "Time"], compare_long_turns())
     report(
-        "A steady window of 8,000 tokens over 300 turns",
+        "Hive's window of 8,000 tokens over 300 turns",
         ["Words in a turn", "Summarizer calls", "Repeats the prompt before", "Budget used"],
-        [steady_window(words, llm) for words in (40, 150, 400) for llm in (False, True)],
+        [measure_hive_window(words, llm) for words in (40, 150, 400) for llm in (False, True)],
     )
     messages = conversation(100_000)
     with Postgres(durable=True) as postgres:
         locations = {"SQLite": new_folder(), "PostgreSQL": postgres.create_database()}
-        rows = [compare_sessions(*each, messages) for each in locations.items()]
+        rows = [compare_sessions(name, location, messages) for name, location in locations.items()]
     report(
         "`.messages` on a stored session: time and peak memory",
         ["Database", "1,000 messages", "100,000 messages", "Ratio"],

@@ -1,4 +1,4 @@
-"""Generated conversations, with the accidents of real ones, and windows to put on them."""
+"""Hypothesis strategies for window options, and for conversations with realistic defects."""
 
 from itertools import count
 
@@ -61,21 +61,21 @@ def tool_exchange(draw, numbers):
 
 @st.composite
 def server_exchange(draw, numbers):
-    """A server tool's call, paused or made beside other calls. Either half may be missing."""
+    """Draw a server tool call whose result is in a later reply. Either one may be missing."""
     call_id = f"srvtoolu_{next(numbers)}"
     first, *results = draw(tool_exchange(numbers) | st.just([AIMessage("")]))
     last, *more = draw(tool_exchange(numbers) | st.just([AIMessage("")]))
     first = first.model_copy(update={"content": [server_call(call_id)]})
     last = last.model_copy(update={"content": [server_result(call_id)]})
-    whole = [first, *results, last, *more]
-    return draw(st.sampled_from([whole, whole, [first, *results], [last, *more]]))
+    complete = [first, *results, last, *more]
+    return draw(st.sampled_from([complete, complete, [first, *results], [last, *more]]))
 
 
 @st.composite
 def conversations(draw, claude=False):
-    """A conversation that is ready for a model: it does not end with a call.
+    """Draw a conversation that can be sent to a model, so it does not end with a tool call.
 
-    With `claude`, it also has the blocks that only Claude takes.
+    With `claude`, it also has the blocks that only Claude accepts.
     """
     numbers = count()
     system = st.sampled_from(["Be brief.", "Be kind.", words(30)]).map(SystemMessage)
@@ -92,7 +92,7 @@ def conversations(draw, claude=False):
     replayed_turns = draw(st.integers(0, turns - 1))
     for number in range(turns):
         turn = [HumanMessage(draw(st.one_of(text, with_image)), id=f"question {number}")]
-        turn += [message for each in draw(st.lists(step, max_size=3)) for message in each]
+        turn += [message for group in draw(st.lists(step, max_size=3)) for message in group]
         messages += replayed(turn, number + 1) if number < replayed_turns else turn
     if getattr(messages[-1], "tool_calls", None):
         messages.append(HumanMessage("Never mind.", id="last question"))

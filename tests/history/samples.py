@@ -1,4 +1,4 @@
-"""Messages and images for the tests of history."""
+"""Sample messages and images for the history and message tests."""
 
 import base64
 import io
@@ -23,14 +23,17 @@ def words(count):
 
 
 def calling(*ids, content="", **args):
+    """Return an AI message that calls the tool `look` once for each id."""
     return AIMessage(content, tool_calls=[{"name": "look", "args": args, "id": id} for id in ids])
 
 
 def exchange(call_id, result="found"):
+    """Return a tool call and its result."""
     return [calling(call_id), ToolMessage(result, tool_call_id=call_id)]
 
 
 def chat(turns):
+    """Return alternating human and AI messages: q0, a0, q1, a1 and so on."""
     pairs = ((HumanMessage(f"q{n}"), AIMessage(f"a{n}")) for n in range(turns))
     return [message for pair in pairs for message in pair]
 
@@ -40,6 +43,7 @@ def texts(messages):
 
 
 def thinking(text="a", **fields):
+    """Return a reply from Claude that has a signed thinking block."""
     blocks = [
         {"type": "thinking", "thinking": "Let me see.", "signature": "c2ln"},
         {"type": "text", "text": text},
@@ -62,6 +66,7 @@ def tool_addition(name="added"):
 
 
 def replayed(messages, day):
+    """Return copies of `messages`, marked as replayed from the given day of March 2026."""
     origin = {"replayed_from": {"thread_id": "old", "at": f"2026-03-{day:02}T09:00:00+01:00"}}
     return [message.model_copy(update={"response_metadata": origin}) for message in messages]
 
@@ -85,6 +90,7 @@ def image(data=None):
 
 
 def spellings(data):
+    """Return an image as a content block in each format that the package recognizes."""
     text = encoded(data)
     url = f"data:image/png;base64,{text}"
     source = {"type": "base64", "media_type": "image/png", "data": text}

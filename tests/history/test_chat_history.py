@@ -1,3 +1,5 @@
+"""`HiveChatMessageHistory`, in memory and on both databases."""
+
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
@@ -14,11 +16,11 @@ from tests.support.models import ScriptedModel
 @pytest.fixture(params=["unstored", "sqlite", "postgres"])
 def new_history(request):
     fixture = {"sqlite": "folder", "postgres": "postgres_url"}.get(request.param)
-    place = ("session", request.getfixturevalue(fixture)) if fixture else ()
-    return lambda **options: HiveChatMessageHistory(*place, **options)
+    session_arguments = ("session", request.getfixturevalue(fixture)) if fixture else ()
+    return lambda **options: HiveChatMessageHistory(*session_arguments, **options)
 
 
-def test_a_history_shows_five_messages_unless_told_otherwise(new_history):
+def test_a_history_shows_five_messages_by_default(new_history):
     history = new_history()
     history.update(chat(5))
 
@@ -29,14 +31,14 @@ def test_a_history_shows_five_messages_unless_told_otherwise(new_history):
     "options",
     [{"capacity": None}, {"max_tokens": 999}, {"lookback_days": 1}, {"window": MessageWindow()}],
 )
-def test_any_other_limit_lifts_the_default_capacity(options):
+def test_any_other_limit_disables_the_default_capacity(options):
     history = HiveChatMessageHistory(**options)
     history.add_messages(chat(5))
 
     assert history.messages == chat(5)
 
 
-async def test_preserved_messages_come_first_and_outlast_clear(new_history):
+async def test_preserved_messages_come_first_and_survive_clear(new_history):
     history = new_history(capacity=3, preserve=[SystemMessage("s")])
     await history.aadd_messages(chat(3))
     assert texts(await history.aget_messages()) == ["s", "q2", "a2"]
@@ -45,7 +47,7 @@ async def test_preserved_messages_come_first_and_outlast_clear(new_history):
     assert (texts(history.messages), history.transcript()) == (["s"], [])
 
 
-def test_a_call_waits_for_results_that_are_added_later(new_history):
+def test_a_tool_call_is_kept_until_its_results_are_added(new_history):
     history = new_history(capacity=2)
     turn = [
         HumanMessage("q"),
@@ -58,7 +60,7 @@ def test_a_call_waits_for_results_that_are_added_later(new_history):
     assert history.messages == turn
 
 
-def test_images_are_not_stored_when_they_are_not_kept(new_history):
+def test_images_are_not_stored_when_keep_images_is_false(new_history):
     message = HumanMessage([image()])
     before = deepcopy(message)
     history = new_history(keep_images=False)
@@ -94,7 +96,7 @@ def test_lookback_shows_the_turns_that_end_in_the_period(new_history, clock):
     assert texts(history.messages) == ["s", "new", "today"]
 
 
-def test_a_message_over_the_budget_is_kept_and_reported_on_reading(new_history):
+def test_a_message_over_the_budget_is_stored_and_raises_on_reading(new_history):
     history = new_history(max_tokens=50)
     history.add_user_message(words(100))
 
@@ -106,7 +108,7 @@ def test_a_message_over_the_budget_is_kept_and_reported_on_reading(new_history):
     assert texts(history.messages) == ["shorter"]
 
 
-def test_threads_lose_none_of_each_others_turns(new_history):
+def test_concurrent_threads_do_not_lose_or_interleave_turns(new_history):
     history = new_history(capacity=None)
 
     with ThreadPoolExecutor(8) as pool:
@@ -136,7 +138,7 @@ async def test_a_history_works_in_runnable_with_message_history(location):
     assert len(HiveChatMessageHistory("ann", location).transcript()) == 8
 
 
-def test_with_no_session_a_history_lets_go_and_writes_no_file(home):
+def test_a_history_without_a_session_discards_old_messages_and_writes_no_file(home):
     history = HiveChatMessageHistory(capacity=4)
     for message in chat(50):
         history.add_message(message)
@@ -145,7 +147,7 @@ def test_with_no_session_a_history_lets_go_and_writes_no_file(home):
     assert list(home.iterdir()) == []
 
 
-def test_a_location_with_no_session_is_left_alone_with_a_warning(tmp_path):
+def test_a_location_without_a_session_is_ignored_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="no session_id stores nothing"):
         history = HiveChatMessageHistory(location=tmp_path / "memory")
     history.add_messages(chat(1))
@@ -154,7 +156,7 @@ def test_a_location_with_no_session_is_left_alone_with_a_warning(tmp_path):
     assert not (tmp_path / "memory").exists()
 
 
-def test_a_record_that_only_names_an_image_outlasts_pruning(new_history):
+def test_an_artifact_that_only_names_an_image_is_not_pruned(new_history):
     record = {"type": "image", "name": "logo.png"}
     history = new_history(keep_images=False)
 
@@ -168,7 +170,7 @@ def test_a_record_that_only_names_an_image_outlasts_pruning(new_history):
     ]
 
 
-def test_a_later_system_message_is_let_go_with_its_turn():
+def test_a_later_system_message_is_dropped_with_its_turn():
     history = HiveChatMessageHistory(capacity=3)
     history.add_messages([*chat(1), SystemMessage("hint"), "q1", AIMessage("a1")])
     assert texts(history.messages) == ["hint", "q1", "a1"]
@@ -177,7 +179,7 @@ def test_a_later_system_message_is_let_go_with_its_turn():
     assert texts(history.messages) == ["q2", "a2"]
 
 
-def test_a_history_adds_its_own_options_to_a_windows():
+def test_a_history_combines_its_options_with_those_of_its_window():
     window = MessageWindow(capacity=4, keep_images=False)
     history = HiveChatMessageHistory(window=window, preserve=[("system", "s")])
     history.add_messages([*chat(2), HumanMessage([image()])])
@@ -196,6 +198,6 @@ def test_a_history_adds_its_own_options_to_a_windows():
         ({"session_id": ""}, "session_id is empty"),
     ],
 )
-def test_a_bad_option_is_refused(options, message):
+def test_an_invalid_option_is_rejected(options, message):
     with pytest.raises(HiveMemError, match=message):
         HiveChatMessageHistory(**options)

@@ -1,3 +1,5 @@
+"""The stored format of messages."""
+
 import sys
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
@@ -55,13 +57,13 @@ MESSAGES = [
 ]
 
 
-def test_a_message_with_every_field_set_comes_back_equal(location):
+def test_a_message_with_every_field_set_round_trips(location):
     HiveChatMessageHistory("s", location).add_messages(MESSAGES)
 
     assert HiveChatMessageHistory("s", location).transcript() == MESSAGES
 
 
-def test_the_stored_form_stays_as_it_was_released():
+def test_the_stored_format_matches_the_released_format():
     message = ToolMessage("ü", id=None, tool_call_id="a", artifact=(b"\0", timedelta(seconds=1)))
     stored = (
         '{"type":"tool","data":{"content":"ü","additional_kwargs":{},"response_metadata":{},'
@@ -75,7 +77,7 @@ def test_the_stored_form_stays_as_it_was_released():
 
 
 @pytest.mark.parametrize("name", ["this:Point", "os:system", "subprocess:Popen"])
-def test_reading_imports_and_calls_nothing_that_a_row_names(name, caplog):
+def test_decoding_does_not_import_or_call_a_name_from_stored_data(name, caplog):
     stored = encode(ToolMessage("r", tool_call_id="a", artifact=Point(1, ())))
 
     message = decode(stored.replace(f"{__name__}:Point".encode(), name.encode()))
@@ -85,6 +87,6 @@ def test_reading_imports_and_calls_nothing_that_a_row_names(name, caplog):
     assert "this" not in sys.modules
 
 
-def test_a_message_of_an_unknown_type_is_refused_before_it_is_stored():
+def test_a_message_of_an_unknown_type_is_rejected_before_it_is_stored():
     with pytest.raises(HiveMemError, match=r"cannot store this BaseMessage.*memo"):
         encode(BaseMessage("text", type="memo"))

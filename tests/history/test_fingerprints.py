@@ -1,3 +1,5 @@
+"""Which of Claude's thinking blocks a window keeps."""
+
 import hashlib
 import json
 
@@ -16,11 +18,12 @@ from tests.support.models import ScriptedModel, call
 THREAD = {"configurable": {"thread_id": "1"}}
 
 
-def kept(window):
+def thinking_kept(window):
+    """Return whether each AI message in `window` still has its thinking blocks."""
     return [has_thinking(message) for message in window if isinstance(message, AIMessage)]
 
 
-def test_thinking_is_kept_exactly_while_nothing_before_it_changed():
+def test_thinking_is_kept_if_nothing_before_it_changed():
     messages = [SystemMessage("s"), HumanMessage("q"), thinking(), HumanMessage("next")]
 
     assert MessageWindow(capacity=9, max_tokens=500).invoke(messages) == messages
@@ -42,20 +45,20 @@ def test_thinking_after_a_change_is_removed(options, middle, expected):
 
     window = MessageWindow(**options).invoke(messages)
 
-    assert kept(window) == expected
+    assert thinking_kept(window) == expected
     assert window[-2].text == "a1"
 
 
-def test_thinking_gives_way_to_the_budget_before_any_turn_does():
+def test_thinking_is_removed_before_any_turn_is_dropped():
     long = thinking()
     long.content[0]["thinking"] = words(2000)
 
     window = MessageWindow(max_tokens=100).invoke(["q", long, "next"])
 
-    assert (len(window), kept(window)) == (3, [False])
+    assert (len(window), thinking_kept(window)) == (3, [False])
 
 
-def test_geminis_signatures_and_openais_reasoning_outlast_a_cut():
+def test_gemini_signatures_and_openai_reasoning_survive_trimming():
     gemini = calling("a", content=thinking().content)
     gemini.response_metadata = {"model_provider": "google_genai"}
     gemini.additional_kwargs = {"__gemini_function_call_thought_signatures__": {"a": "c2ln"}}
@@ -67,19 +70,19 @@ def test_geminis_signatures_and_openais_reasoning_outlast_a_cut():
 
 
 @pytest.mark.parametrize("session_id", [None, "s"])
-def test_a_history_knows_what_it_has_dropped_or_pruned(session_id, clock):
-    aged = HiveChatMessageHistory(session_id, lookback_days=0, clock=clock)
-    aged.add_messages(["old", thinking()])
+def test_a_history_removes_thinking_after_dropping_turns_or_pruning_images(session_id, clock):
+    history = HiveChatMessageHistory(session_id, lookback_days=0, clock=clock)
+    history.add_messages(["old", thinking()])
     clock.advance(days=1)
-    aged.add_messages(["q", thinking()])
-    assert kept(aged.messages) == [False]
-    aged.clear()
+    history.add_messages(["q", thinking()])
+    assert thinking_kept(history.messages) == [False]
+    history.clear()
 
-    aged.add_messages([HumanMessage([image()]), thinking()])
-    assert kept(aged.messages) == [True]
-    aged.prune_images()
-    assert kept(aged.messages) == [False]
-    assert kept(aged.transcript()) == [True]
+    history.add_messages([HumanMessage([image()]), thinking()])
+    assert thinking_kept(history.messages) == [True]
+    history.prune_images()
+    assert thinking_kept(history.messages) == [False]
+    assert thinking_kept(history.transcript()) == [True]
 
 
 def signature(messages):
@@ -90,10 +93,10 @@ def signature(messages):
 
 
 def claude(prompt):
-    """Sign thinking with the request before it, and refuse a block whose request has changed."""
-    for at, message in enumerate(prompt):
+    """Imitate Claude: sign thinking with its prompt, and reject a block whose prompt changed."""
+    for index, message in enumerate(prompt):
         if has_thinking(message):
-            assert message.content[0]["signature"] == signature(prompt[:at])
+            assert message.content[0]["signature"] == signature(prompt[:index])
     reply = call("look") if prompt[-1].text.startswith("question") else AIMessage("")
     reply.content = thinking().content
     reply.content[0]["signature"] = signature(prompt)
@@ -109,7 +112,7 @@ def look():
 @pytest.mark.parametrize(
     "options", [{}, {"capacity": 16, "step": 8}, {"max_tokens": 1500}, {"max_images": 2}]
 )
-def test_an_agent_keeps_the_thinking_that_claude_accepts_and_no_other(options):
+def test_an_agent_sends_only_the_thinking_that_claude_accepts(options):
     @dynamic_prompt
     def notes(request):
         return f"Notes, version {len(request.messages) // 18}."
@@ -122,7 +125,7 @@ def test_an_agent_keeps_the_thinking_that_claude_accepts_and_no_other(options):
     for _ in range(6):
         agent.invoke({"messages": ["question"]}, THREAD)
 
-    assert kept(model.prompts[1]) == [True]
-    assert not all(kept(model.prompts[-1]))
-    assert any(kept(prompt)[-1] for prompt in model.prompts[-3:])
-    assert all(kept(agent.get_state(THREAD).values["messages"]))
+    assert thinking_kept(model.prompts[1]) == [True]
+    assert not all(thinking_kept(model.prompts[-1]))
+    assert any(thinking_kept(prompt)[-1] for prompt in model.prompts[-3:])
+    assert all(thinking_kept(agent.get_state(THREAD).values["messages"]))

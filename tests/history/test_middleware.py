@@ -1,3 +1,5 @@
+"""A window as an agent's middleware."""
+
 import json
 
 import openai
@@ -28,14 +30,14 @@ def take_one_screenshot(body):
     return tool_call("screenshot") if len(body["messages"]) == 1 else "It is teal."
 
 
-async def test_the_model_sees_the_window_and_the_state_stays_whole():
+async def test_the_model_sees_the_window_and_the_state_keeps_every_message():
     model = ScriptedModel(script=["sync", "async"])
     agent = create_agent(
         model, system_prompt="s", middleware=[MessageWindow(capacity=3).middleware()]
     )
-    given = {"messages": [SystemMessage("s"), *chat(4), "q"]}
+    inputs = {"messages": [SystemMessage("s"), *chat(4), "q"]}
 
-    states = [agent.invoke(given), await agent.ainvoke(given)]
+    states = [agent.invoke(inputs), await agent.ainvoke(inputs)]
 
     assert [texts(prompt) for prompt in model.prompts] == [["s", "q3", "a3", "q"]] * 2
     assert [len(state["messages"]) for state in states] == [11, 11]
@@ -66,17 +68,17 @@ def test_the_budget_covers_the_schema_of_a_structured_response():
 
 
 @pytest.mark.parametrize("stream_mode", ["values", "messages"])
-def test_a_tools_image_reaches_openai_in_a_form_that_it_can_see(stream_mode):
+def test_an_image_from_a_tool_is_sent_to_openai_in_a_user_message(stream_mode):
     with OpenAIServer(take_one_screenshot) as server:
         agent = create_agent(
             model_at(server), [screenshot], middleware=[MessageWindow().middleware()]
         )
         list(agent.stream({"messages": ["What is on the screen?"]}, stream_mode=stream_mode))
 
-    shown = server.requests[-1]["messages"][-1]
+    last_message = server.requests[-1]["messages"][-1]
     assert server.refusals == []
-    assert shown["role"] == "user"
-    assert shown["content"][-1]["image_url"]["url"].endswith(image()["base64"])
+    assert last_message["role"] == "user"
+    assert last_message["content"][-1]["image_url"]["url"].endswith(image()["base64"])
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_a_tools_image_reaches_openai_in_a_form_that_it_can_see(stream_mode):
         (["q", *exchange("a", [image()])], "image_url in a tool message"),
     ],
 )
-def test_the_stand_in_refuses_what_the_window_mends(messages, reason):
+def test_the_window_repairs_requests_that_the_mock_openai_server_rejects(messages, reason):
     with OpenAIServer() as server:
         with pytest.raises(openai.BadRequestError, match=reason):
             model_at(server).invoke(messages)

@@ -1,3 +1,5 @@
+"""Properties that hold for every conversation and every combination of options."""
+
 from copy import deepcopy
 
 import pytest
@@ -19,34 +21,38 @@ def call_ids(message):
 
 
 def assert_ordered(window):
+    """Check that system messages come first and each tool call is followed by its results."""
     body = [message for message in window if not isinstance(message, SystemMessage)]
     assert window[len(window) - len(body) :] == body
-    waiting, has_human = [], False
+    pending, has_human = [], False
     for message in body:
         if isinstance(message, ToolMessage):
-            waiting.remove(message.tool_call_id)
+            pending.remove(message.tool_call_id)
             assert count_images(message) == 0
         else:
-            assert not waiting
-            waiting = call_ids(message)
+            assert not pending
+            pending = call_ids(message)
             has_human = has_human or isinstance(message, HumanMessage)
-            assert has_human or not waiting
-    assert not waiting
+            assert has_human or not pending
+    assert not pending
 
 
 def assert_server_calls_are_paired(sent):
-    """Only the last reply's calls may wait, and while one waits only results are sent."""
-    waiting = set()
+    """Check that each server call has its result, with only tool results in between.
+
+    A call in the last reply may still be pending.
+    """
+    pending = set()
     for message in sent:
         blocks = message["content"] if isinstance(message["content"], list) else [{"type": "text"}]
-        if waiting and message["role"] != "assistant":
+        if pending and message["role"] != "assistant":
             assert {block["type"] for block in blocks} == {"tool_result"}
         for block in blocks:
             if block["type"] == "server_tool_use":
-                waiting.add(block["id"])
+                pending.add(block["id"])
             elif block["type"] == "web_search_tool_result":
-                waiting.remove(block["tool_use_id"])
-    assert all(repr(call_id) in str(sent[-2:]) for call_id in waiting)
+                pending.remove(block["tool_use_id"])
+    assert all(repr(call_id) in str(sent[-2:]) for call_id in pending)
 
 
 def question(messages):
@@ -60,27 +66,27 @@ def newest_calls(messages):
 
 @settings(max_examples=300)
 @given(conversations(), options)
-def test_a_window_keeps_its_promises(messages, options):
+def test_a_window_is_valid_within_its_limits_and_idempotent(messages, options):
     before = deepcopy(messages)
     window = MessageWindow(**options)
 
-    once = window.invoke(messages)
+    trimmed = window.invoke(messages)
 
     assert messages == before
-    assert_ordered(once)
-    assert question(once).id == question(messages).id
-    assert newest_calls(once) == newest_calls(messages)
-    assert all(message.content in [m.content for m in once] for message in options["preserve"])
+    assert_ordered(trimmed)
+    assert question(trimmed).id == question(messages).id
+    assert newest_calls(trimmed) == newest_calls(messages)
+    assert all(message.content in [m.content for m in trimmed] for message in options["preserve"])
     if options["max_tokens"]:
-        assert count_message_tokens(once) <= options["max_tokens"]
+        assert count_message_tokens(trimmed) <= options["max_tokens"]
     if options["max_images"] is not None or not options["keep_images"]:
-        assert sum(map(count_images, once)) <= (options["keep_images"] and options["max_images"])
-    assert window.invoke(once) == once
+        assert sum(map(count_images, trimmed)) <= (options["keep_images"] and options["max_images"])
+    assert window.invoke(trimmed) == trimmed
 
 
 @settings(max_examples=100)
 @given(conversations(), options)
-def test_only_what_must_stay_goes_past_capacity(messages, options):
+def test_only_required_messages_exceed_capacity(messages, options):
     capacity = options["capacity"] or 5
     window = MessageWindow(**options | {"capacity": capacity, "preserve": []}).invoke(messages)
     body = [message for message in window if not isinstance(message, SystemMessage)]
@@ -95,7 +101,7 @@ def test_only_what_must_stay_goes_past_capacity(messages, options):
 
 @settings(max_examples=60)
 @given(conversations(), options)
-def test_a_history_that_lets_go_still_gives_a_whole_window(messages, options):
+def test_a_history_that_discards_old_messages_still_returns_a_valid_window(messages, options):
     history = HiveChatMessageHistory(window=MessageWindow(**options))
     for message in messages:
         history.add_message(message)
@@ -106,7 +112,7 @@ def test_a_history_that_lets_go_still_gives_a_whole_window(messages, options):
 
 @settings(max_examples=40)
 @given(conversations(), options)
-def test_a_stored_history_gives_the_same_window_as_a_list(messages, options):
+def test_a_stored_history_returns_the_same_window_as_a_list(messages, options):
     window = MessageWindow(**options | {"keep_images": True})
     with HiveChatMessageHistory("s", ":memory:", window=window) as history:
         history.add_messages(messages)
@@ -142,14 +148,14 @@ def test_claude_is_sent_every_result_first_in_the_message_after_its_call(message
 
     assert "tool_addition" not in str(system)
     assert_server_calls_are_paired(sent)
-    waiting = []
+    pending = []
     for message in sent:
         blocks = message["content"] if isinstance(message["content"], list) else []
         results = [block for block in blocks if block["type"] == "tool_result"]
-        assert sorted(block["tool_use_id"] for block in results) == waiting
+        assert sorted(block["tool_use_id"] for block in results) == pending
         assert blocks[: len(results)] == results
-        waiting = sorted(block["id"] for block in blocks if block["type"] == "tool_use")
-    assert waiting == []
+        pending = sorted(block["id"] for block in blocks if block["type"] == "tool_use")
+    assert pending == []
 
 
 @settings(max_examples=60)
@@ -157,16 +163,18 @@ def test_claude_is_sent_every_result_first_in_the_message_after_its_call(message
 def test_bedrock_is_sent_a_user_turn_first_and_every_call_before_its_results(messages, options):
     from langchain_aws.chat_models.bedrock_converse import _messages_to_bedrock
 
-    # Its LangChain model takes no image that is given by URL, and sends no malformed call.
+    # Bedrock's LangChain model rejects image URLs and omits malformed tool calls.
     assume(not any(getattr(message, "invalid_tool_calls", None) for message in messages))
     window = MessageWindow(**options | {"keep_images": False, "start_on": "human"})
     sent, _ = _messages_to_bedrock(window.invoke(messages))
 
     def ids(kind):
-        found = ([block[kind] for block in each["content"] if kind in block] for each in sent)
-        return [sorted(block["toolUseId"] for block in blocks) for blocks in found]
+        blocks_by_message = (
+            [block[kind] for block in message["content"] if kind in block] for message in sent
+        )
+        return [sorted(block["toolUseId"] for block in blocks) for blocks in blocks_by_message]
 
-    assert [each["role"] for each in sent] == (["user", "assistant"] * len(sent))[: len(sent)]
+    assert [message["role"] for message in sent] == (["user", "assistant"] * len(sent))[: len(sent)]
     assert [[], *ids("toolUse")] == [*ids("toolResult"), []]
 
 
@@ -175,11 +183,11 @@ def test_bedrock_is_sent_a_user_turn_first_and_every_call_before_its_results(mes
 def test_gemini_is_sent_every_call_after_a_user_turn_and_before_its_results(messages, options):
     from langchain_google_genai.chat_models import _parse_chat_history
 
-    # Its LangChain model downloads an image that is given by URL.
+    # Gemini's LangChain model would download image URLs, so images are removed.
     window = MessageWindow(**options | {"keep_images": False}).invoke(messages)
     _, sent = _parse_chat_history(window, model="gemini-3-pro")
 
-    calls = [sum(bool(part.function_call) for part in each.parts) for each in sent]
-    results = [sum(bool(part.function_response) for part in each.parts) for each in sent]
+    calls = [sum(bool(part.function_call) for part in message.parts) for message in sent]
+    results = [sum(bool(part.function_response) for part in message.parts) for message in sent]
     assert [0, *calls] == [*results, 0]
-    assert not any(calls[: [each.role for each in sent].index("user")])
+    assert not any(calls[: [message.role for message in sent].index("user")])

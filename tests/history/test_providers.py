@@ -1,4 +1,4 @@
-"""Providers' rules, on the payloads that their LangChain models build."""
+"""Providers' rules, checked against the payloads that their LangChain models build."""
 
 import base64
 import io
@@ -35,22 +35,27 @@ def claude_payload(messages):
     return ChatAnthropic(model="claude-opus-5-5", api_key="none")._get_request_payload(messages)
 
 
-def kinds(payload):
+def block_types(payload):
     """Return each message's role and the types of its blocks."""
     return [
-        " ".join([each["role"], *(b["type"] for b in each["content"] if isinstance(b, dict))])
-        for each in payload["messages"]
+        " ".join(
+            [
+                message["role"],
+                *(block["type"] for block in message["content"] if isinstance(block, dict)),
+            ]
+        )
+        for message in payload["messages"]
     ]
 
 
-def test_a_tool_addition_stays_after_its_results_and_goes_with_them():
+def test_a_tool_addition_stays_after_its_results_and_is_dropped_with_them():
     messages = [SystemMessage("s"), "q", *exchange("a", [image()]), tool_addition()]
 
     payload = claude_payload(MessageWindow().invoke(messages))
     later = MessageWindow(capacity=3).invoke([*messages, AIMessage("a"), "next"])
 
     assert payload["system"] == "s"
-    assert kinds(payload)[2:] == ["user tool_result text image", "system tool_addition"]
+    assert block_types(payload)[2:] == ["user tool_result text image", "system tool_addition"]
     assert [message.text for message in later] == ["s", "next"]
 
 
@@ -64,7 +69,7 @@ def test_openais_additional_tools_stay_in_place():
 
     sent = model._get_request_payload(MessageWindow(capacity=1).invoke(messages))["input"]
 
-    assert [each["type"] for each in sent[:3]] == ["message", "additional_tools", "function_call"]
+    assert [item["type"] for item in sent[:3]] == ["message", "additional_tools", "function_call"]
 
 
 @needs("deepagents", "0.7.32")
@@ -96,7 +101,7 @@ def test_a_tool_of_a_deep_agents_skill_is_added_in_place(tmp_path):
     claude = ChatAnthropic(model="claude-opus-5-5", api_key="none")
     create_agent(claude, middleware=middleware).invoke({"messages": ["Refund it."]})
 
-    assert kinds(claude_payload(model.prompts[1]))[-1] == "system tool_addition"
+    assert block_types(claude_payload(model.prompts[1]))[-1] == "system tool_addition"
 
 
 def test_a_window_on_a_default_history_starts_with_a_user_on_bedrock():
@@ -107,11 +112,11 @@ def test_a_window_on_a_default_history_starts_with_a_user_on_bedrock():
 
     sent, _ = _messages_to_bedrock(MessageWindow().invoke([*history.messages, "q"]))
 
-    assert [each["role"] for each in sent] == ["user", "assistant"] * 3 + ["user"]
+    assert [message["role"] for message in sent] == ["user", "assistant"] * 3 + ["user"]
 
 
-def searching(result):
-    """A search that starts beside a call of ours, and so ends in the next reply."""
+def search_turn(result):
+    """Return a turn whose server-side search gets its result after a client tool call."""
     return [
         HumanMessage("q"),
         calling("a", content=[server_call("srv")]),
@@ -121,18 +126,18 @@ def searching(result):
     ]
 
 
-def test_a_cut_keeps_a_server_call_with_its_result():
-    turn = searching("found")
+def test_trimming_keeps_a_server_call_with_its_result():
+    turn = search_turn("found")
 
     assert MessageWindow(capacity=3).invoke(turn) == turn
     assert MessageWindow(capacity=5).invoke(turn + exchange("c")) == turn[:1] + exchange("c")
 
 
 def test_only_results_come_between_a_server_call_and_its_result():
-    waiting, answered = (MessageWindow().invoke(searching([image()])[:end]) for end in (3, 5))
+    waiting, answered = (MessageWindow().invoke(search_turn([image()])[:end]) for end in (3, 5))
 
-    assert kinds(claude_payload(waiting))[2] == "user tool_result"
-    assert kinds(claude_payload(answered))[2::2] == [
+    assert block_types(claude_payload(waiting))[2] == "user tool_result"
+    assert block_types(claude_payload(answered))[2::2] == [
         "user tool_result",
         "user tool_result text image",
     ]
@@ -140,12 +145,12 @@ def test_only_results_come_between_a_server_call_and_its_result():
 
 
 def test_a_server_call_that_was_interrupted_is_removed():
-    window = MessageWindow().invoke([*searching("found")[:3], "Stop."])
+    window = MessageWindow().invoke([*search_turn("found")[:3], "Stop."])
 
-    assert kinds(claude_payload(window))[1] == "assistant tool_use"
+    assert block_types(claude_payload(window))[1] == "assistant tool_use"
 
 
-def test_the_calls_that_a_servers_program_makes_stay_with_it():
+def test_calls_made_by_server_side_code_stay_with_their_server_call():
     def nested(call_id, *before):
         caller = {"type": "code_execution_20260120", "tool_id": "srv"}
         block = {"type": "tool_use", "id": call_id, "name": "look", "input": {}, "caller": caller}
@@ -158,7 +163,7 @@ def test_the_calls_that_a_servers_program_makes_stay_with_it():
     assert "srv" not in str(claude_payload(MessageWindow().invoke([*turn, "Stop."])))
 
 
-def loop(model, steps, thought="Let me see."):
+def tool_loop(model, steps, thought="Let me see."):
     turn = [HumanMessage("q")]
     for number in range(steps):
         turn += exchange(f"c{number}", words(50))
@@ -179,15 +184,15 @@ def loop(model, steps, thought="Let me see."):
         ("an-alias", False),
     ],
 )
-def test_after_a_cut_a_running_loop_has_the_thinking_that_its_model_takes(model, stays):
-    window = MessageWindow(capacity=5).invoke([*chat(3), *loop(model, 2)])
+def test_a_trimmed_tool_loop_keeps_its_thinking_only_for_models_that_need_it(model, stays):
+    window = MessageWindow(capacity=5).invoke([*chat(3), *tool_loop(model, 2)])
 
-    assert kinds(claude_payload(window))[1] == "assistant " + "thinking " * stays + "tool_use"
+    assert block_types(claude_payload(window))[1] == "assistant " + "thinking " * stays + "tool_use"
 
 
 @pytest.mark.parametrize("limit", [{"capacity": 7}, {"max_tokens": 400}])
-def test_a_cut_inside_a_loop_keeps_the_thinking_that_it_began_with(limit):
-    turn = loop("claude-haiku-4-5", 100, words(200))
+def test_trimming_inside_a_tool_loop_keeps_its_first_thinking_block(limit):
+    turn = tool_loop("claude-haiku-4-5", 100, words(200))
 
     window = MessageWindow(**limit).invoke(turn)
 
@@ -196,8 +201,8 @@ def test_a_cut_inside_a_loop_keeps_the_thinking_that_it_began_with(limit):
     assert count_message_tokens(window) <= limit.get("max_tokens", 999)
 
 
-def test_thinking_goes_once_its_loop_has_ended_or_if_it_cannot_fit():
-    turn = loop("claude-haiku-4-5", 2, words(900))
+def test_thinking_is_removed_after_its_loop_ends_or_if_it_cannot_fit():
+    turn = tool_loop("claude-haiku-4-5", 2, words(900))
     window = MessageWindow(max_tokens=400)
 
     assert not any(map(has_thinking, window.invoke(turn)))
@@ -229,19 +234,23 @@ BEDROCK = {"format": "pdf", "name": "a", "source": {"bytes": PDF}}
     ],
     ids=lambda block: block.get("type") or next(iter(block)),
 )
-def test_a_document_counts_alike_wherever_it_is(block):
+def test_a_document_costs_the_same_in_every_block_format(block):
     usual = count_message_tokens([HumanMessage([{"type": "document", "source": SOURCE}])])
 
     assert usual <= count_message_tokens([AIMessage([block])]) < usual + 60
 
 
 def sent_images(messages):
-    blocks = [b for each in claude_payload(messages)["messages"] for b in each["content"]]
-    sources = [b["source"] for b in blocks if isinstance(b, dict) and b["type"] == "image"]
+    blocks = [
+        block for message in claude_payload(messages)["messages"] for block in message["content"]
+    ]
+    sources = [
+        block["source"] for block in blocks if isinstance(block, dict) and block["type"] == "image"
+    ]
     return [base64.b64decode(source["data"]) for source in sources]
 
 
-def opened(data):
+def open_image(data):
     return Image.open(io.BytesIO(data))
 
 
@@ -250,7 +259,7 @@ def test_a_scaled_photo_does_not_become_a_png():
 
     [sent] = sent_images(MessageWindow(max_image_side=550).invoke([HumanMessage([image(photo)])]))
 
-    assert opened(sent).size == (550, 183)
+    assert open_image(sent).size == (550, 183)
     assert len(sent) < 1.5 * len(photo)
 
 
@@ -260,10 +269,10 @@ def test_an_image_over_five_megabytes_is_compressed_and_keeps_its_pixels():
     [sent] = sent_images(MessageWindow().invoke([HumanMessage([image(large)])]))
 
     assert len(encoded(sent)) <= 5_000_000 < len(encoded(large))
-    assert opened(sent).size == (1200, 1100)
+    assert open_image(sent).size == (1200, 1100)
 
 
-def test_images_together_stay_within_a_requests_size(monkeypatch):
+def test_the_total_size_of_images_stays_within_the_request_limit(monkeypatch):
     monkeypatch.setattr(images, "_MAX_REQUEST_BYTES", 100_000)
     messages = [HumanMessage([image(picture(300, 300, noise=True))])] * 5
 
@@ -271,12 +280,12 @@ def test_images_together_stay_within_a_requests_size(monkeypatch):
 
 
 @pytest.mark.parametrize(("count", "size"), [(20, (2560, 144)), (21, (2000, 113))])
-def test_more_than_twenty_images_are_scaled_to_claudes_size_for_many(count, size):
-    shots = [m for n in range(count) for m in exchange(f"c{n}", [image(picture(2560, 144))])]
+def test_more_than_twenty_images_are_scaled_to_claudes_lower_size_limit(count, size):
+    screenshots = [m for n in range(count) for m in exchange(f"c{n}", [image(picture(2560, 144))])]
 
-    sent = sent_images(MessageWindow().invoke(["q", *shots]))
+    sent = sent_images(MessageWindow().invoke(["q", *screenshots]))
 
-    assert [opened(data).size for data in sent] == [size] * count
+    assert [open_image(data).size for data in sent] == [size] * count
 
 
 @pytest.mark.parametrize(
@@ -287,23 +296,23 @@ def test_more_than_twenty_images_are_scaled_to_claudes_size_for_many(count, size
         ("gemini-2.5-pro", {}, 103),
     ],
 )
-def test_claude_is_sent_its_newest_hundred_images_unless_told_otherwise(model, options, sent):
+def test_claude_is_sent_only_the_newest_hundred_images_by_default(model, options, sent):
     reply = AIMessage("Seen.", response_metadata={"model_name": model})
     first, last = (HumanMessage([image(picture(side, side))] * n) for side, n in [(8, 102), (9, 1)])
 
     shown = sent_images(MessageWindow(**options).invoke([first, reply, last]))
 
-    assert (len(shown), opened(shown[-1]).size) == (sent, (9, 9))
+    assert (len(shown), open_image(shown[-1]).size) == (sent, (9, 9))
 
 
 @pytest.mark.parametrize(
     ("mode", "level", "kind"),
     [("I;16", 16_448, "PNG"), ("I;16B", 16_448, "TIFF"), ("F", 0.25, "TIFF")],
 )
-def test_a_deep_grey_image_keeps_its_brightness(mode, level, kind):
+def test_a_high_bit_depth_grayscale_image_keeps_its_brightness(mode, level, kind):
     out = io.BytesIO()
     Image.new(mode, (64, 64), level).save(out, kind)
 
     window = MessageWindow(max_image_side=32).invoke([HumanMessage([image(out.getvalue())])])
 
-    assert opened(*sent_images(window)).getpixel((9, 9)) == (64, 64, 64)
+    assert open_image(*sent_images(window)).getpixel((9, 9)) == (64, 64, 64)

@@ -1,4 +1,4 @@
-"""The order in which a token budget gives way."""
+"""The order in which a window shrinks and drops messages to fit its token budget."""
 
 from itertools import pairwise
 
@@ -49,7 +49,7 @@ def test_the_oldest_results_shrink_first_and_no_more_than_needed():
     assert len(window) == 17
 
 
-def test_a_stub_keeps_the_handles_and_a_short_result_needs_none():
+def test_a_stub_keeps_the_handles_and_a_short_result_is_not_stubbed():
     messages = [*turn(0, "sunny"), *turn(1, f"{words(500)} {HANDLE} {words(500)} {HANDLE}"), "q"]
 
     assert results(MessageWindow(max_tokens=200).invoke(messages)) == [
@@ -58,13 +58,13 @@ def test_a_stub_keeps_the_handles_and_a_short_result_needs_none():
     ]
 
 
-def test_the_oldest_turns_go_once_stubs_are_not_enough():
+def test_the_oldest_turns_are_dropped_when_stubs_are_not_enough():
     window = MessageWindow(max_tokens=100).invoke([*turns(9, words(500)), "q"])
 
     assert texts(window) == ["q7", "", STUB, "answer", "q8", "", STUB, "answer", "q"]
 
 
-def test_one_huge_old_message_does_not_cost_the_later_results():
+def test_dropping_a_huge_old_message_does_not_stub_later_results():
     messages = [HumanMessage(words(5000)), AIMessage("a"), *turns(2, words(100)), "q"]
 
     assert results(MessageWindow(max_tokens=1000).invoke(messages)) == [words(100)] * 2
@@ -103,7 +103,7 @@ def test_the_newest_result_loses_its_media_only_when_nothing_else_helps(block):
     assert count_message_tokens(tight) <= 150
 
 
-def test_an_old_tool_image_goes_with_its_result():
+def test_an_old_tool_image_is_removed_when_its_result_is_stubbed():
     messages = [*turn(0, [image()]), *turn(1, [image()]), "q"]
 
     window = MessageWindow(max_tokens=500).invoke(messages)
@@ -111,20 +111,20 @@ def test_an_old_tool_image_goes_with_its_result():
     assert [count_images(message) for message in window] == [0] * 8 + [1, 0, 0]
 
 
-def test_a_result_in_anthropics_own_form_shrinks_and_keeps_that_form():
+def test_a_result_in_anthropics_native_format_is_stubbed_in_that_format():
     result = {"type": "tool_result", "tool_use_id": "a", "content": words(500)}
     messages = ["q", calling("a"), HumanMessage([result]), AIMessage("a"), "next"]
 
     assert MessageWindow(max_tokens=100).invoke(messages)[2].content == [result | {"content": STUB}]
 
 
-def test_an_answer_that_cannot_fit_is_dropped_and_is_no_error():
+def test_an_answer_that_cannot_fit_is_dropped_without_an_error():
     messages = turn(0, "found", answer=words(500))
 
     assert MessageWindow(max_tokens=100).invoke(messages) == messages[:3]
 
 
-def test_a_week_of_replayed_answers_outlasts_their_tool_results(real_tokenizer, caplog):
+def test_a_week_of_replayed_answers_is_kept_by_stubbing_their_tool_results(real_tokenizer, caplog):
     days = [replayed(turn(day, words(1900), f"{day} {words(749)}"), day) for day in range(1, 8)]
     messages = [*(message for day in days for message in day), *turn(8, words(1900))[:3]]
 
@@ -135,7 +135,7 @@ def test_a_week_of_replayed_answers_outlasts_their_tool_results(real_tokenizer, 
     assert not caplog.records
 
 
-def test_step_holds_the_stubs_still_too():
+def test_step_reduces_how_often_stubs_change_the_prompt():
     def changes(step):
         window = MessageWindow(max_tokens=3500, step=step)
         prompts = [window.invoke([*turns(count, words(300)), "q"]) for count in range(12, 24)]
@@ -145,7 +145,7 @@ def test_step_holds_the_stubs_still_too():
     assert changes(step=16) <= 4
 
 
-def test_a_budget_too_small_for_what_must_stay_gives_the_numbers():
+def test_a_budget_too_small_for_the_required_messages_reports_the_token_counts():
     messages = [SystemMessage(words(1000)), *chat(2), HumanMessage(words(300))]
 
     with pytest.raises(HiveMemError, match=r"is 1,200.* 1,311 tokens: 304 .* 1,007 ") as raised:
@@ -161,21 +161,21 @@ def test_a_budget_too_small_for_what_must_stay_gives_the_numbers():
         (lambda messages: sum(len(message.text) for message in messages) // 4, 3, 6),
     ],
 )
-def test_the_budget_holds_by_a_users_own_counter(counter, budget, kept):
+def test_the_budget_is_enforced_with_a_custom_token_counter(counter, budget, kept):
     window = MessageWindow(max_tokens=budget, token_counter=counter).invoke(chat(9))
 
     assert window == chat(9)[-kept:]
 
 
-def test_a_counter_that_returns_no_count_is_named():
+def test_a_token_counter_that_returns_none_raises_a_clear_error():
     with pytest.raises(HiveMemError, match="token_counter returned None"):
         MessageWindow(max_tokens=10, token_counter=lambda messages: None).invoke(["q"])
 
 
 @pytest.mark.parametrize(
-    "form", [lambda text: ("ai", text), lambda t: {"role": "ai", "content": t}]
+    "make_reply", [lambda text: ("ai", text), lambda t: {"role": "ai", "content": t}]
 )
-def test_replies_far_out_of_reach_are_not_converted(form):
-    replies = [form(object()), *map(form, ["a"] * 200)]
+def test_old_replies_in_a_long_turn_are_not_converted(make_reply):
+    replies = [make_reply(object()), *map(make_reply, ["a"] * 200)]
 
-    assert [each.text for each in MessageWindow(capacity=2).invoke(["q", *replies])] == ["q", "a"]
+    assert texts(MessageWindow(capacity=2).invoke(["q", *replies])) == ["q", "a"]

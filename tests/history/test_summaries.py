@@ -1,3 +1,5 @@
+"""The running summary of the messages that a window drops."""
+
 import pickle
 import re
 from copy import deepcopy
@@ -26,23 +28,27 @@ def facts(messages):
 
 
 def summarizer():
-    """A model that keeps every fact, and nothing else."""
+    """Return a model whose summary lists every fact in its prompt and nothing else."""
     return ScriptedModel(script=lambda prompt: f"<summary> {' '.join(facts(prompt))}")
 
 
-def said(number):
+def text_with_fact(number):
     return f"fact{number} {words(30)}"
 
 
 def turns(numbers):
-    return [each for n in numbers for each in (HumanMessage(said(n)), AIMessage(words(20)))]
+    return [
+        message
+        for n in numbers
+        for message in (HumanMessage(text_with_fact(n)), AIMessage(words(20)))
+    ]
 
 
 def all_facts(count):
     return {f"fact{number}" for number in range(count)}
 
 
-def agent_on(saver, llm, *middleware, **options):
+def build_agent(saver, llm, *middleware, **options):
     model = ScriptedModel(script=lambda _: words(20))
     window = MessageWindow(summarizer=llm, **options or {"max_tokens": 800})
     middleware = [*middleware, window.middleware()]
@@ -50,26 +56,36 @@ def agent_on(saver, llm, *middleware, **options):
 
 
 @pytest.fixture(params=["runnable", "agent", "thread", "unstored", "stored"])
-def talk(request, folder):
-    """Makes a function from a question to the prompt. What is stored has a new window each time."""
+def start_chat(request, folder):
+    """Provide a factory for `ask(text)`, which adds a turn and returns the prompt for it.
+
+    The stored variants create a new window on every turn, so the summary must come from storage.
+    """
 
     def start(llm, **options):
         messages, saver = [], InMemorySaver() if request.param == "thread" else None
         window = MessageWindow(summarizer=llm, **options)
-        unstored, stateless = HiveChatMessageHistory(window=window), agent_on(None, llm, **options)
+        unstored, stateless = (
+            HiveChatMessageHistory(window=window),
+            build_agent(None, llm, **options),
+        )
 
         def ask(text):
             messages.extend([HumanMessage(text), AIMessage(words(20))])
             if request.param == "runnable":
                 return window.invoke(messages[:-1])
             if request.param in ("agent", "thread"):
-                agent, model = agent_on(saver, llm, **options) if saver else stateless
-                given = [(each.type, each.text) for each in messages[-2 if saver else 0 : -1]]
-                agent.invoke({"messages": given}, THREAD)
+                agent, model = build_agent(saver, llm, **options) if saver else stateless
+                inputs = [
+                    (message.type, message.text) for message in messages[-2 if saver else 0 : -1]
+                ]
+                agent.invoke({"messages": inputs}, THREAD)
                 return model.prompts[-1][1:]
-            anew = MessageWindow(summarizer=llm, **options)
+            new_window = MessageWindow(summarizer=llm, **options)
             is_stored = request.param == "stored"
-            history = HiveChatMessageHistory("s", folder, window=anew) if is_stored else unstored
+            history = (
+                HiveChatMessageHistory("s", folder, window=new_window) if is_stored else unstored
+            )
             history.add_message(messages[-2])
             prompt = history.messages
             history.add_message(messages[-1])
@@ -82,12 +98,12 @@ def talk(request, folder):
 
 
 @pytest.mark.parametrize("limit", [{"max_tokens": 800}, {"capacity": 24}])
-def test_nothing_leaves_the_window_unsummarized_and_nothing_is_read_twice(talk, limit):
+def test_every_dropped_message_is_summarized_exactly_once(start_chat, limit):
     llm = summarizer()
-    ask = talk(llm, **limit)
+    ask = start_chat(llm, **limit)
 
     for number in range(30):
-        prompt = ask(said(number))
+        prompt = ask(text_with_fact(number))
         assert set(facts(prompt)) == all_facts(number + 1)
         assert count_message_tokens(prompt) <= limit.get("max_tokens", 9999)
         assert len(prompt) <= limit.get("capacity", 99)
@@ -99,7 +115,9 @@ def test_nothing_leaves_the_window_unsummarized_and_nothing_is_read_twice(talk, 
 
 
 @pytest.mark.parametrize("failure", [RuntimeError("quota"), " \n"])
-def test_a_failing_summarizer_costs_no_reply_and_loses_nothing(talk, failure, caplog):
+def test_a_failing_summarizer_does_not_block_replies_and_catches_up_later(
+    start_chat, failure, caplog
+):
     def fail(prompt):
         if isinstance(failure, Exception):
             raise failure
@@ -107,18 +125,18 @@ def test_a_failing_summarizer_costs_no_reply_and_loses_nothing(talk, failure, ca
 
     llm = summarizer()
     working, llm.script = llm.script, fail
-    ask = talk(llm, max_tokens=400)
+    ask = start_chat(llm, max_tokens=400)
     for number in range(9):
-        prompt = ask(said(number))
+        prompt = ask(text_with_fact(number))
     assert count_message_tokens(prompt) > 330
     assert not any(map(is_summary, prompt))
     assert "gave no summary" in caplog.text
 
     llm.script = working
-    assert set(facts(ask(said(9)))) == all_facts(10)
+    assert set(facts(ask(text_with_fact(9)))) == all_facts(10)
 
 
-def test_a_summarizer_that_is_slow_to_fail_rests_and_then_catches_up(folder, clock):
+def test_a_summarizer_that_fails_slowly_is_retried_after_a_backoff(folder, clock):
     def time_out(prompt):
         clock.advance(seconds=10)
         raise TimeoutError
@@ -143,12 +161,12 @@ def test_a_summarizer_that_is_slow_to_fail_rests_and_then_catches_up(folder, clo
 
 def test_an_agent_that_is_a_node_of_a_graph_summarizes_each_message_once():
     llm = summarizer()
-    agent, model = agent_on(None, llm)
+    agent, model = build_agent(None, llm)
     builder = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent")
     graph = builder.compile(checkpointer=InMemorySaver())
 
     for number in range(20):
-        graph.invoke({"messages": [said(number)]}, THREAD)
+        graph.invoke({"messages": [text_with_fact(number)]}, THREAD)
 
     read = facts(prompt[1] for prompt in llm.prompts)
     assert len(read) == len(set(read)) > 0
@@ -166,7 +184,7 @@ def test_the_summary_follows_the_system_messages_and_is_dated(clock):
     assert "Up to 2026-03-02:\n<summary> fact0" in summary.text
 
 
-def test_a_long_history_is_read_whole_in_pieces():
+def test_a_long_history_is_summarized_completely_in_several_calls():
     llm = summarizer()
     huge = HumanMessage(f"{words(9000)} fact400 {words(9000)} fact401")
 
@@ -176,7 +194,7 @@ def test_a_long_history_is_read_whole_in_pieces():
     assert max(len(prompt[1].text) for prompt in llm.prompts) <= 24_000
 
 
-def test_a_piece_that_the_summarizer_refuses_does_not_hold_up_the_others():
+def test_a_span_that_the_summarizer_refuses_does_not_block_the_others():
     llm = ScriptedModel(script=lambda p: "" if "fact0" in facts(p) else " ".join(facts(p)[:2]))
     window, messages = MessageWindow(max_tokens=800, summarizer=llm), turns(range(200))
 
@@ -187,7 +205,7 @@ def test_a_piece_that_the_summarizer_refuses_does_not_hold_up_the_others():
 
 
 @pytest.mark.parametrize("reply", [lambda prompt: words(60), lambda prompt: prompt[1].text])
-def test_sections_are_condensed_when_they_outgrow_their_share(reply):
+def test_sections_are_merged_when_they_exceed_their_token_budget(reply):
     llm = ScriptedModel(script=reply)
     window = MessageWindow(max_tokens=800, summarizer=llm)
 
@@ -211,12 +229,12 @@ def test_a_result_is_summarized_when_it_becomes_a_stub_and_its_handle_is_kept():
     assert HANDLE in dropped[0].text
 
 
-def test_a_long_tool_loop_is_summarized_beside_its_question():
+def test_a_long_tool_loop_is_summarized_and_its_question_is_kept():
     llm = summarizer()
     window, messages = MessageWindow(max_tokens=800, summarizer=llm), [HumanMessage("task")]
 
     for number in range(40):
-        messages += exchange(f"c{number}", said(number))
+        messages += exchange(f"c{number}", text_with_fact(number))
         prompt = window.invoke(messages)
         assert set(facts(prompt)) == all_facts(number + 1)
         assert messages[0] in prompt
@@ -224,7 +242,7 @@ def test_a_long_tool_loop_is_summarized_beside_its_question():
     assert len(llm.prompts) <= 5
 
 
-def test_replayed_turns_are_left_to_search():
+def test_replayed_turns_are_not_summarized():
     llm = summarizer()
     window, earlier = MessageWindow(max_tokens=400, summarizer=llm), replayed(turns(range(20)), 1)
 
@@ -233,9 +251,9 @@ def test_replayed_turns_are_left_to_search():
     assert facts(window.invoke([*earlier, *turns(range(20, 40))]))[0] == "fact20"
 
 
-def test_the_summary_follows_an_edit_a_removal_and_a_fork(folder):
+def test_the_summary_is_updated_after_an_edit_a_removal_and_a_fork(folder):
     llm = summarizer()
-    agent, model = agent_on(HiveSaver(folder), llm)
+    agent, model = build_agent(HiveSaver(folder), llm)
 
     def ask(messages, config=THREAD):
         state = agent.invoke({"messages": messages}, config)
@@ -255,9 +273,9 @@ def test_the_summary_follows_an_edit_a_removal_and_a_fork(folder):
     assert seen == all_facts(20) | (all_facts(70) - all_facts(50))
 
 
-def test_turns_that_lookback_leaves_behind_leave_the_summary(folder, clock):
+def test_turns_older_than_the_lookback_period_are_removed_from_the_summary(folder, clock):
     saver = HiveSaver(folder, lookback_days=1, history_key="k", clock=clock)
-    agent, model = agent_on(saver, summarizer())
+    agent, model = build_agent(saver, summarizer())
     window = MessageWindow(max_tokens=800, summarizer=summarizer())
     history = HiveChatMessageHistory("s", folder, window=window, lookback_days=1, clock=clock)
 
@@ -270,12 +288,12 @@ def test_turns_that_lookback_leaves_behind_leave_the_summary(folder, clock):
         clock.advance(days=1)
 
 
-def test_a_threads_summary_is_not_in_its_messages_or_its_stream_and_goes_with_it(folder):
+def test_a_threads_summary_is_not_in_its_messages_or_stream_and_is_deleted_with_it(folder):
     saver = HiveSaver(folder)
-    agent, model = agent_on(saver, summarizer())
+    agent, model = build_agent(saver, summarizer())
 
-    given = {"messages": [*turns(range(20)), "q"]}
-    streamed = [message for message, _ in agent.stream(given, THREAD, stream_mode="messages")]
+    inputs = {"messages": [*turns(range(20)), "q"]}
+    streamed = [message for message, _ in agent.stream(inputs, THREAD, stream_mode="messages")]
 
     assert is_summary(model.prompts[0][1])
     assert texts(streamed) == [words(20)]
@@ -285,7 +303,7 @@ def test_a_threads_summary_is_not_in_its_messages_or_its_stream_and_goes_with_it
     assert texts(model.prompts[-1]) == ["s", "q"]
 
 
-def test_a_historys_summary_outlasts_a_restart_and_goes_with_it(location, folder):
+def test_a_historys_summary_survives_a_restart_and_is_deleted_by_clear(location, folder):
     llm = summarizer()
 
     def history():
@@ -301,7 +319,7 @@ def test_a_historys_summary_outlasts_a_restart_and_goes_with_it(location, folder
     assert location != folder or files_holding(folder, "<summary>") == []
 
 
-def test_one_window_keeps_conversations_that_begin_alike_apart():
+def test_conversations_with_the_same_first_message_do_not_share_a_summary():
     window = deepcopy(MessageWindow(max_tokens=400, summarizer=summarizer()))
 
     window.invoke(["Hello", *turns(range(10))])
@@ -316,17 +334,19 @@ def test_a_window_can_be_pickled():
 
 
 def test_langchains_own_summary_stays_in_the_window():
-    theirs = SummarizationMiddleware(summarizer(), trigger=("messages", 20), keep=("messages", 8))
-    agent, model = agent_on(InMemorySaver(), None, theirs, max_tokens=400)
+    langchain_summarizer = SummarizationMiddleware(
+        summarizer(), trigger=("messages", 20), keep=("messages", 8)
+    )
+    agent, model = build_agent(InMemorySaver(), None, langchain_summarizer, max_tokens=400)
 
     for number in range(22):
-        agent.invoke({"messages": [said(number)]}, THREAD)
+        agent.invoke({"messages": [text_with_fact(number)]}, THREAD)
 
     assert all(is_summary(prompt[1]) for prompt in model.prompts[10:])
     assert max(map(count_message_tokens, model.prompts)) <= 400
 
 
-def test_a_summary_gives_way_to_a_question_that_needs_the_room():
+def test_a_summary_is_truncated_to_make_space_for_a_long_question():
     summary = HumanMessage(words(900), additional_kwargs={"lc_source": "summarization"})
 
     window = MessageWindow(max_tokens=400).invoke([summary, *turns(range(3)), words(300)])
@@ -337,7 +357,7 @@ def test_a_summary_gives_way_to_a_question_that_needs_the_room():
 
 @settings(max_examples=60)
 @given(conversations(), options)
-def test_a_window_with_a_summarizer_keeps_its_promises(messages, options):
+def test_a_window_with_a_summarizer_is_valid_within_its_budget_and_repeatable(messages, options):
     llm = ScriptedModel(script=lambda _: words(50))
     window = MessageWindow(**options, summarizer=llm)
 
@@ -354,6 +374,6 @@ def test_a_window_with_a_summarizer_keeps_its_promises(messages, options):
 
 
 @pytest.mark.parametrize("value", [7, "nobody:nothing"])
-def test_a_summarizer_that_is_no_model_is_refused_by_name(value):
+def test_a_summarizer_that_is_not_a_model_is_rejected(value):
     with pytest.raises(HiveMemError, match="summarizer"):
         MessageWindow(summarizer=value)
