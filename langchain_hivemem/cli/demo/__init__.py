@@ -12,15 +12,16 @@ from langchain_hivemem.cli import output
 commands = typer.Typer()
 
 _WIDTH = 79
+_LABEL_WIDTH = 12
 _LEGEND = """
 Each day the agent reopened its memory and started a new thread. Each figure is
 read from that day's last request to the model.
   Replayed  earlier days in the prompt, with 7 days of lookback
   Tokens    the size of the messages, within a window of 12,000
-  Without   the same for a scripted agent without this package, in one thread
-  Pruned    screenshots that were left out
-  Notes     notes that the question brought
-  Recalled  messages that it brought, from before the lookback"""
+  Without   the same size for a scripted one-thread agent without this package
+  Pruned    screenshots that were removed from the prompt
+  Notes     notes that were added to the question
+  Recalled  messages from before the lookback that were added to the question"""
 
 
 @commands.command()
@@ -35,7 +36,7 @@ def demo(
         str | None, typer.Option(help="An OpenAI model. Default: a scripted one, with no key.")
     ] = None,
     base_url: Annotated[
-        str | None, typer.Option(help="A server that speaks OpenAI's API, for --model.")
+        str | None, typer.Option(help="An OpenAI-compatible server, for --model.")
     ] = None,
 ) -> None:
     """Watch an agent use all four kinds of memory for ten simulated days."""
@@ -43,40 +44,43 @@ def demo(
 
     if base_url and not model:
         raise typer.BadParameter("name the server's model with --model", param_hint="--base-url")
-    text = agent.read(file)
-    driver = agent.openai_model(model, base_url) if model else agent.ScriptedModel()
-    _say("Report", f"{file or 'the Python language reference'}, {len(text):,} characters")
-    _say("Model", model or "scripted, so no key is needed; --model runs a real one")
+    report = agent.read_report(file)
+    chat_model = agent.openai_model(model, base_url) if model else agent.ScriptedModel()
+    _print_labelled(
+        "Report", f"{file or 'the Python language reference'}, {len(report):,} characters"
+    )
+    _print_labelled("Model", model or "scripted, so no key is needed; --model runs a real one")
     rows = []
     with TemporaryDirectory(prefix="hivemem-demo-") as folder, output.bar() as advance:
-        story = days.Story(driver, Path(folder))
-        for row in story.days(text):
+        simulation = days.Simulation(chat_model, Path(folder))
+        for row in simulation.run_days(report):
             rows.append(row)
             advance("Working", len(rows), days.DAYS)
-        scenes = {
-            "A note outlives the conversation that it came from": story.note(),
-            "A fact comes back after the lookback has passed": story.fact(),
-            "A large table stays off the prompt, and its sum is exact": story.table(),
+        examples = {
+            "A note from an earlier conversation is added to the prompt": simulation.note_example(),
+            "A fact from before the lookback is recalled": simulation.recall_example(),
+            "A large table is summed exactly, outside the prompt": simulation.table_example(),
         }
     output.say("")
     output.show_table(rows)
     output.say(_LEGEND)
-    for title, scene in scenes.items():
+    for title, transcript in examples.items():
         output.say(f"\n{title}:")
-        for speaker, line in scene:
-            _say(f"  {speaker}", line)
+        for label, line in transcript:
+            _print_labelled(f"  {label}", line)
 
 
-def _say(label: str, text: str) -> None:
-    indent = f"{label:12}"
+def _print_labelled(label: str, text: str) -> None:
+    """Print a label, and wrap the text in a column beside it."""
+    indent = label.ljust(_LABEL_WIDTH)
     for line in text.splitlines():
         output.say(
             fill(
                 line,
                 _WIDTH,
                 initial_indent=indent,
-                subsequent_indent=" " * 12,
+                subsequent_indent=" " * _LABEL_WIDTH,
                 break_on_hyphens=False,
             )
         )
-        indent = " " * 12
+        indent = " " * _LABEL_WIDTH

@@ -1,7 +1,4 @@
-"""What the demo's agent fetches: a report every day, and a table of orders.
-
-The models that can drive the demo.
-"""
+"""The demo agent's tools, which return a report and a table of orders, and its models."""
 
 import base64
 import io
@@ -27,18 +24,22 @@ from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import HANDLE, split_turns
 from langchain_hivemem.utils.text import decode
 
-REPORT, ORDERS = "fetch_report", "export_orders"
+REPORT_TOOL = "fetch_report"
+ORDERS_TOOL = "export_orders"
+# Matches a user's message in the form in which recall adds it to a prompt.
+RECALLED = re.compile(r"^\[m[\d.]+\] (?P<when>\w+ [\d-]+) [\d:]+ (?P<text>user: .*)", re.MULTILINE)
+
 _ORDER_COUNT = 100_000
+_MAX_REPORT_BYTES = 20_000_000
 
-_MAX_BYTES = 20_000_000
 
-
-def read(file: Path | None) -> str:
+def read_report(file: Path | None) -> str:
+    """Return the text of a file, or Python's language reference if there is no file."""
     if file is None:
         return "\n".join(python_reference.values())
-    with file.open("rb") as opened:
-        data = opened.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
+    with file.open("rb") as stream:
+        data = stream.read(_MAX_REPORT_BYTES + 1)
+    if len(data) > _MAX_REPORT_BYTES:
         raise ArgumentError(f"{file} is over the demo's limit of 20 MB; give it a smaller file")
     decoded = decode(data)
     if decoded is None or not decoded.text.strip():
@@ -46,28 +47,30 @@ def read(file: Path | None) -> str:
     return decoded.text
 
 
-def topics(text: str, count: int) -> list[str]:
-    """Return words to ask about: the most frequent of the report's longer ones."""
-    words = re.findall(r"[^\W\d_]{7,14}", text.lower()) or re.findall(r"\w{1,14}", text)
+def pick_topics(report: str, count: int) -> list[str]:
+    """Return words to ask about: the most frequent long words in the report."""
+    words = re.findall(r"[^\W\d_]{7,14}", report.lower()) or re.findall(r"\w{1,14}", report)
     return [word for word, _ in Counter(words).most_common(count)] or ["anything"]
 
 
-def report_tool(text: str, day: int) -> BaseTool:
-    @tool(REPORT)
+def report_tool(report: str, day: int) -> BaseTool:
+    """Return a tool that fetches the report, with a different screenshot for each day."""
+
+    @tool(REPORT_TOOL)
     def fetch_report() -> list[dict[str, Any]]:
         """Fetch today's report, and a screenshot of the dashboard."""
-        image = {"type": "image", "mime_type": "image/png", "base64": _screenshot(day)}
-        return [{"type": "text", "text": text}, image]
+        image = {"type": "image", "mime_type": "image/png", "base64": _draw_screenshot(day)}
+        return [{"type": "text", "text": report}, image]
 
     return fetch_report
 
 
 def orders_tool() -> tuple[BaseTool, Decimal]:
-    """Return a tool that exports made-up orders, and the sum of their amounts."""
-    chance = random.Random(1)
-    amounts = [Decimal(chance.randrange(100, 20_000)).scaleb(-2) for _ in range(_ORDER_COUNT)]
+    """Return a tool that exports generated orders, and the sum of their amounts."""
+    rng = random.Random(1)
+    amounts = [Decimal(rng.randrange(100, 20_000)).scaleb(-2) for _ in range(_ORDER_COUNT)]
 
-    @tool(ORDERS)
+    @tool(ORDERS_TOOL)
     def export_orders() -> str:
         """Export all orders as CSV."""
         return "id,amount\n" + "".join(f"{n},{amount}\n" for n, amount in enumerate(amounts, 1))
@@ -75,7 +78,8 @@ def orders_tool() -> tuple[BaseTool, Decimal]:
     return export_orders, sum(amounts, Decimal())
 
 
-def _screenshot(day: int) -> str:
+def _draw_screenshot(day: int) -> str:
+    """Return a bar chart with one bar for each day so far, as a base64 PNG."""
     image = Image.new("RGB", (1280, 720), "white")
     draw = ImageDraw.Draw(image)
     draw.text((60, 40), f"Visits, up to day {day}", fill="black", font_size=44)
@@ -87,63 +91,8 @@ def _screenshot(day: int) -> str:
     return base64.b64encode(png.getvalue()).decode()
 
 
-RECALLED = re.compile(r"^\[m[\d.]+\] (?P<when>\w+ [\d-]+) [\d:]+ (?P<text>user: .*)", re.MULTILINE)
-"""A person's message, as recall quotes it."""
-
-
-class ScriptedModel(BaseChatModel):
-    """Follows a few rules, as far as its tools allow. It knows only what its prompt holds."""
-
-    tools: Sequence[str] = ()
-
-    @property
-    def _llm_type(self) -> str:
-        return "scripted"
-
-    def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> Self:
-        return self.model_copy(update={"tools": [tool.name for tool in tools]})
-
-    def _generate(self, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> ChatResult:
-        question, *work = split_turns(messages)[-1]
-        results = {step.name: step.text for step in work if isinstance(step, ToolMessage)}
-        if REPORT in self.tools:
-            reply = self._next_step(question.text.split('"')[1], results)
-        elif ORDERS in self.tools:
-            reply = _sum_orders(results)
-        else:
-            said = re.search(
-                r"order number is (\S+)\.",
-                "".join(m["text"] for m in RECALLED.finditer(question.text)),
-            )
-            reply = AIMessage(f"It is {said[1]}." if said else "I do not know.")
-        return ChatResult(generations=[ChatGeneration(message=reply)])
-
-    def _next_step(self, topic: str, results: Mapping[str | None, str]) -> AIMessage:
-        if REPORT not in results:
-            return _call(REPORT)
-        handle = HANDLE.search(results[REPORT])
-        if handle and "memory_search" in self.tools and "memory_search" not in results:
-            return _call("memory_search", handle=handle[0], query=topic)
-        passages = results.get("memory_search", results[REPORT])
-        # Whole words from the topic on, and a whole sentence if there is one.
-        phrases = (rf"{re.escape(topic)}[\w\s,()]{{20,120}}{end}" for end in (r"\.", r"\b"))
-        searches = (re.search(one, passages, re.IGNORECASE) for one in (*phrases, re.escape(topic)))
-        quote = next(filter(None, searches), None)
-        finding = " ".join(quote[0].split()) if quote else f"{topic} is not in the report"
-        if "remember_note" in self.tools and "remember_note" not in results:
-            return _call("remember_note", text=finding)
-        return AIMessage(f"The report says: {finding}")
-
-
-def _sum_orders(results: Mapping[str | None, str]) -> AIMessage:
-    if ORDERS not in results:
-        return _call(ORDERS)
-    if "memory_sql" not in results and (handle := HANDLE.search(results[ORDERS])):
-        return _call("memory_sql", handle=handle[0], query="SELECT sum(amount) FROM data")
-    return AIMessage(f"The total is {results['memory_sql'].split()[1]}.")
-
-
 def openai_model(name: str, base_url: str | None) -> BaseChatModel:
+    """Return a model at OpenAI, or at a compatible server, which may need no key."""
     from langchain_openai import ChatOpenAI
     from pydantic import SecretStr
 
@@ -156,5 +105,68 @@ def openai_model(name: str, base_url: str | None) -> BaseChatModel:
     return ChatOpenAI(model=name, base_url=base_url, api_key=SecretStr(key or "none"), timeout=120)
 
 
-def _call(name: str, **arguments: str) -> AIMessage:
+class ScriptedModel(BaseChatModel):
+    """A rule-based model that needs no key. Like a real model, it knows only its prompt."""
+
+    tools: Sequence[str] = ()
+
+    @property
+    def _llm_type(self) -> str:
+        return "scripted"
+
+    def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> Self:
+        return self.model_copy(update={"tools": [tool.name for tool in tools]})
+
+    def _generate(self, messages: list[BaseMessage], *args: Any, **kwargs: Any) -> ChatResult:
+        question, *steps = split_turns(messages)[-1]
+        results = {step.name: step.text for step in steps if isinstance(step, ToolMessage)}
+        if REPORT_TOOL in self.tools:
+            topic = question.text.split('"')[1]
+            reply = self._research_topic(topic, results)
+        elif ORDERS_TOOL in self.tools:
+            reply = _sum_orders(results)
+        else:
+            reply = _recall_order_number(question.text)
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+    def _research_topic(self, topic: str, results: Mapping[str | None, str]) -> AIMessage:
+        """Take the next step: fetch the report, search it, save a note, or answer."""
+        if REPORT_TOOL not in results:
+            return _tool_call(REPORT_TOOL)
+        handle = HANDLE.search(results[REPORT_TOOL])
+        if handle and "memory_search" in self.tools and "memory_search" not in results:
+            return _tool_call("memory_search", handle=handle[0], query=topic)
+        finding = _quote_topic(topic, results.get("memory_search", results[REPORT_TOOL]))
+        if "remember_note" in self.tools and "remember_note" not in results:
+            return _tool_call("remember_note", text=finding)
+        return AIMessage(f"The report says: {finding}")
+
+
+def _quote_topic(topic: str, text: str) -> str:
+    """Quote from the topic to the end of its sentence or, failing that, to the end of a word."""
+    word = re.escape(topic)
+    phrase = rf"{word}[\w\s,()]{{20,120}}"
+    for pattern in (rf"{phrase}\.", rf"{phrase}\b", word):
+        if quote := re.search(pattern, text, re.IGNORECASE):
+            return " ".join(quote[0].split())
+    return f"{topic} is not in the report"
+
+
+def _sum_orders(results: Mapping[str | None, str]) -> AIMessage:
+    """Take the next step: export the orders, sum them with SQL, or answer."""
+    if ORDERS_TOOL not in results:
+        return _tool_call(ORDERS_TOOL)
+    if "memory_sql" not in results and (handle := HANDLE.search(results[ORDERS_TOOL])):
+        return _tool_call("memory_sql", handle=handle[0], query="SELECT sum(amount) FROM data")
+    return AIMessage(f"The total is {results['memory_sql'].split()[1]}.")
+
+
+def _recall_order_number(question: str) -> AIMessage:
+    """Answer from the recalled messages that were added to the question."""
+    recalled = "".join(match["text"] for match in RECALLED.finditer(question))
+    number = re.search(r"order number is (\S+)\.", recalled)
+    return AIMessage(f"It is {number[1]}." if number else "I do not know.")
+
+
+def _tool_call(name: str, **arguments: str) -> AIMessage:
     return AIMessage("", tool_calls=[{"name": name, "args": arguments, "id": uuid4().hex}])

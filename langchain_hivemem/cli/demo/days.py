@@ -1,4 +1,4 @@
-"""The demo's ten days, with this package and without it, and the questions that follow them."""
+"""The demo's ten simulated days, run with and without this package, and three final examples."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -25,20 +25,23 @@ from langchain_hivemem.messages.turns import split_turns
 from langchain_hivemem.store.store import catalog_of
 
 DAYS = 10
-_TOPICS = 8  # The last two days come back to topics that have left the lookback.
+# With eight topics, the last two days repeat topics that are older than the lookback.
+_TOPIC_COUNT = 8
 _FACT = "By the way, our purchase order number is PO-48213."
 _INSTRUCTIONS = (
     "When asked about the report, fetch it once, look up the topic in it, and save one short note "
     "of what you found. Use SQL for sums. Answer in a sentence."
 )
-_DAY = re.compile(r"It is day (\d+)\.")
-_NOTE = re.compile(r"^- \[\w+\] (.*)", re.MULTILINE)
+_DAY_NUMBER = re.compile(r"It is day (\d+)\.")
+_NOTE_LINE = re.compile(r"^- \[\w+\] (.*)", re.MULTILINE)
 
-Scene = list[tuple[str, str]]
-"""Who said or did each thing, and what."""
+Transcript = list[tuple[str, str]]
+"""The lines of an example, each as a label and its text."""
 
 
-class _LastRequest(BaseCallbackHandler):
+class _RequestRecorder(BaseCallbackHandler):
+    """Records the last prompt that was sent to the model, and any error from the model."""
+
     def __init__(self) -> None:
         self.messages: list[BaseMessage] = []
         self.error: BaseException | None = None
@@ -54,60 +57,65 @@ class _LastRequest(BaseCallbackHandler):
 
 @dataclass(frozen=True)
 class _Turn:
-    sent: list[BaseMessage]
-    """The last request to the model."""
+    prompt: list[BaseMessage]
+    """The last prompt that was sent to the model in this turn."""
     messages: list[BaseMessage]
-    """From the question to the answer."""
+    """The turn's messages, from the question to the answer."""
 
     @property
-    def report(self) -> dict[str, Any]:
+    def memory_report(self) -> dict[str, Any]:
+        """What the middleware recorded about the prompt, such as the notes that it added."""
         return dict(self.messages[-1].response_metadata["hivemem"])
 
     @property
-    def supplied(self) -> str:
-        """The question as the model got it, with its notes and recalled messages."""
-        return split_turns(self.sent)[-1][0].text
+    def question_with_memory(self) -> str:
+        """The question as the model received it, with notes and recalled messages added."""
+        return split_turns(self.prompt)[-1][0].text
 
 
-class Story:
+class Simulation:
+    """Runs the demo's agent. Call `run_days` first, because the examples use what it stores."""
+
     def __init__(self, model: BaseChatModel, folder: Path) -> None:
         self._model, self._folder = model, folder
         self._first_day = datetime.now().astimezone() - timedelta(days=DAYS - 1)
         self._turns: list[_Turn] = []
 
-    def days(self, text: str) -> Iterator[dict[str, object]]:
-        """Yield a row of the table for each day."""
+    def run_days(self, report: str) -> Iterator[dict[str, object]]:
+        """Ask one question on each day, and yield that day's row of the table."""
         meter = ModelMeter(None)
-        plain_thread: list[Any] = []
-        for day, topic in zip(range(1, DAYS + 1), cycle(agent.topics(text, _TOPICS))):
+        baseline_thread: list[Any] = []
+        for day, topic in zip(range(1, DAYS + 1), cycle(agent.pick_topics(report, _TOPIC_COUNT))):
             question = f'It is day {day}. What does the report say about "{topic}"?'
-            question += f" {_FACT}" * (day == 1)
-            tool = agent.report_tool(text, day)
+            if day == 1:
+                question += f" {_FACT}"
+            tool = agent.report_tool(report, day)
             turn = self._ask(question, day, [tool])
-            plain_thread, plain_sent = _without_memory(
-                tool, [*plain_thread, HumanMessage(question)]
+            baseline_thread, baseline_prompt = _run_without_memory(
+                tool, [*baseline_thread, HumanMessage(question)]
             )
             yield {
                 "Day": day,
-                "Replayed": _replayed_days(turn.sent),
-                "Tokens": f"{meter.total(turn.sent):,}",
-                "Without": f"{meter.total(plain_sent):,}",
-                "Pruned": _reports_fetched(turn.sent) - sum(map(count_images, turn.sent)),
-                "Notes": len(turn.report["notes"]),
-                "Recalled": len(turn.report["recalled"]),
+                "Replayed": _replayed_days(turn.prompt),
+                "Tokens": f"{meter.total(turn.prompt):,}",
+                "Without": f"{meter.total(baseline_prompt):,}",
+                "Pruned": _count_reports(turn.prompt) - sum(map(count_images, turn.prompt)),
+                "Notes": len(turn.memory_report["notes"]),
+                "Recalled": len(turn.memory_report["recalled"]),
             }
 
-    def note(self) -> Scene:
-        """Return the note that the last day's question brought first."""
+    def note_example(self) -> Transcript:
+        """Show the first note that was added to the last day's question."""
         last = self._turns[DAYS - 1]
-        notes = _NOTE.findall(last.supplied)
+        notes = _NOTE_LINE.findall(last.question_with_memory)
         return [("You", last.messages[0].text), ("Note", notes[0] if notes else "None was saved.")]
 
-    def fact(self) -> Scene:
-        """Ask for what was said on the first day, which has left the lookback."""
+    def recall_example(self) -> Transcript:
+        """Ask for a fact from the first day, which is older than the lookback."""
         turn = self._ask("What is our purchase order number?", DAYS, [])
         recalled = [
-            f"{found['when']}, {found['text']}" for found in RECALLED.finditer(turn.supplied)
+            f"{match['when']}, {match['text']}"
+            for match in RECALLED.finditer(turn.question_with_memory)
         ]
         return [
             ("You", turn.messages[0].text),
@@ -115,69 +123,73 @@ class Story:
             ("Agent", turn.messages[-1].text),
         ]
 
-    def table(self) -> Scene:
-        """Ask for a sum over a table that no prompt could hold."""
+    def table_example(self) -> Transcript:
+        """Ask for a sum over a table that is too large for a prompt."""
         tool, total = agent.orders_tool()
         turn = self._ask("What is the total amount of all orders?", DAYS, [tool])
-        scene: Scene = [("You", turn.messages[0].text)]
+        transcript: Transcript = [("You", turn.messages[0].text)]
         for message in turn.messages[1:-1]:
             if message.name == tool.name:
-                scene.append(("Tool", message.text.partition("\nIt starts:")[0]))
+                transcript.append(("Tool", message.text.partition("\nIt starts:")[0]))
             elif isinstance(message, AIMessage):
                 queries = (call["args"].get("query") for call in message.tool_calls)
-                scene += [("SQL", str(query)) for query in queries if query]
+                transcript += [("SQL", str(query)) for query in queries if query]
         return [
-            *scene,
+            *transcript,
             ("Agent", turn.messages[-1].text),
             ("Check", f"Python's own sum is {total}."),
         ]
 
-    def _ask(self, question: str, day: int, offered: Sequence[BaseTool]) -> _Turn:
+    def _ask(self, question: str, day: int, tools: Sequence[BaseTool]) -> _Turn:
         """Open the memory as a new process would, and ask in a new thread."""
         now = self._first_day + timedelta(days=day - 1, seconds=len(self._turns))
-        request = _LastRequest()
+        recorder = _RequestRecorder()
         window = MessageWindow(max_tokens=12_000, max_images=1, max_image_side=512)
         with Notes(self._folder, project="demo", author="agent", clock=lambda: now) as notes:
-            # The setting may name a team's server. Leave nothing there.
+            # The settings may name a shared Chroma server, which the demo must not write to.
             catalog_of(notes.store).chroma = None
             with Hive(lookback_days=7, clock=lambda: now, notes=notes, window=window) as hive:
-                agent = create_agent(
+                graph = create_agent(
                     self._model,
-                    offered,
+                    tools,
                     system_prompt=_INSTRUCTIONS,
                     checkpointer=hive.saver,
                     store=hive.store,
                     middleware=hive.middleware(),
                 )
                 try:
-                    state = agent.invoke(
+                    state = graph.invoke(
                         {"messages": [HumanMessage(question)]},
                         {
                             "configurable": {"thread_id": len(self._turns)},
-                            "callbacks": [request],
+                            "callbacks": [recorder],
                             "recursion_limit": 60,
                         },
                     )
                 except Exception as error:
-                    if error is request.error or isinstance(error, GraphRecursionError):
+                    if error is recorder.error or isinstance(error, GraphRecursionError):
                         raise HiveMemError(f"the model did not answer: {error}") from None
                     raise
-        self._turns.append(_Turn(request.messages, split_turns(state["messages"])[-1]))
+        self._turns.append(_Turn(recorder.messages, split_turns(state["messages"])[-1]))
         return self._turns[-1]
 
 
-def _without_memory(tool: BaseTool, thread: list[Any]) -> tuple[list[Any], list[BaseMessage]]:
-    """Return the thread after the day, and its last request. A real model would refuse its size."""
-    request = _LastRequest()
-    agent = create_agent(ScriptedModel(), tools=[tool], system_prompt=_INSTRUCTIONS)
-    state = agent.invoke({"messages": thread}, {"callbacks": [request]})
-    return state["messages"], request.messages
+def _run_without_memory(tool: BaseTool, thread: list[Any]) -> tuple[list[Any], list[BaseMessage]]:
+    """Run one day without this package, and return the updated thread and the last prompt.
+
+    This always uses the scripted model, because a real one would reject so large a prompt.
+    """
+    recorder = _RequestRecorder()
+    graph = create_agent(ScriptedModel(), tools=[tool], system_prompt=_INSTRUCTIONS)
+    state = graph.invoke({"messages": thread}, {"callbacks": [recorder]})
+    return state["messages"], recorder.messages
 
 
-def _replayed_days(sent: list[BaseMessage]) -> str:
-    days = [day for turn in split_turns(sent)[1:-1] for day in _DAY.findall(turn[0].text)]
+def _replayed_days(prompt: list[BaseMessage]) -> str:
+    """Return the range of earlier days that a prompt holds, such as "2-8"."""
+    days = [day for turn in split_turns(prompt)[1:-1] for day in _DAY_NUMBER.findall(turn[0].text)]
     return "-".join(dict.fromkeys(days[:1] + days[-1:])) or "none"
 
 
-def _reports_fetched(sent: list[BaseMessage]) -> int:
-    return sum(message.type == "tool" and message.name == agent.REPORT for message in sent)
+def _count_reports(prompt: list[BaseMessage]) -> int:
+    return sum(message.type == "tool" and message.name == agent.REPORT_TOOL for message in prompt)
