@@ -1,4 +1,4 @@
-"""Content, tools and calls that the tests of task memory share."""
+"""Sample content and helpers that the task memory tests share."""
 
 import asyncio
 import base64
@@ -11,7 +11,7 @@ from langchain_hivemem.messages.turns import HANDLE
 
 LONG = "".join(f"Line {n} tells of the harbour and its boats.\n" for n in range(2000))
 MARKER = "zq7-planted-marker"
-NOWHERE = "hive://TaskMemory/" + "0" * 32
+NOWHERE = "hive://TaskMemory/" + "0" * 32  # A well-formed handle that names no artifact.
 
 
 def png(size=(40, 30)):
@@ -25,6 +25,8 @@ def image_block(data):
 
 
 def returning(value, **options):
+    """Return a tool named `fetch` that returns `value`."""
+
     @tool(**options)
     def fetch():
         """Fetch it."""
@@ -43,8 +45,9 @@ def run(tool, configurable=None, /, **args):
 
 
 def use(memory, name, configurable=None, /, *, off_prompt=None, **args):
-    [found] = [tool for tool in memory.tools(off_prompt=off_prompt) if tool.name == name]
-    return run(found, configurable, **args)
+    """Call one of the memory tools by name, and return its message."""
+    [memory_tool] = [tool for tool in memory.tools(off_prompt=off_prompt) if tool.name == name]
+    return run(memory_tool, configurable, **args)
 
 
 def invoke_agent(agent, mode="sync", config=None):
@@ -56,7 +59,7 @@ def invoke_agent(agent, mode="sync", config=None):
 
 
 def handles_in(message):
-    return [found[0] for found in HANDLE.finditer(str(getattr(message, "content", message)))]
+    return [match[0] for match in HANDLE.finditer(str(getattr(message, "content", message)))]
 
 
 def handle_in(message):

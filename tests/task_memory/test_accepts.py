@@ -13,7 +13,7 @@ class Order(BaseModel):
     id: int
 
 
-def taking(annotation):
+def tool_accepting(annotation):
     """Return a tool whose argument `body` has this annotation, and a list of what it received."""
     received = []
 
@@ -47,8 +47,10 @@ def taking(annotation):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_the_tool_receives_the_content_as_its_annotation_asks(memory, annotation, data, expected):
-    send, received = taking(annotation)
+def test_the_tool_receives_the_content_in_the_form_of_its_annotation(
+    memory, annotation, data, expected
+):
+    send, received = tool_accepting(annotation)
     handle = memory.put(data)
 
     run(memory.wrap(send, accepts=["body"]), body=handle, subject=handle)
@@ -56,12 +58,10 @@ def test_the_tool_receives_the_content_as_its_annotation_asks(memory, annotation
     assert received == [expected, handle]
 
 
-def test_a_querys_rows_arrive_as_a_list(memory):
-    send, received = taking(list[dict])
-    handle, query = (
-        memory.put("who,n\n@ann,2\n@ann,3\n"),
-        "SELECT who, sum(n) AS n FROM data GROUP BY 1",
-    )
+def test_the_rows_of_a_query_arrive_as_a_list(memory):
+    send, received = tool_accepting(list[dict])
+    handle = memory.put("who,n\n@ann,2\n@ann,3\n")
+    query = "SELECT who, sum(n) AS n FROM data GROUP BY 1"
     rows = use(memory, "memory_sql", handle=handle, query=query, as_handle=True)
 
     run(memory.wrap(send, accepts=["body"]), body=handle_in(rows))
@@ -70,7 +70,7 @@ def test_a_querys_rows_arrive_as_a_list(memory):
 
 
 def test_the_argument_is_advertised_as_a_string(memory):
-    send, _ = taking(Annotated[list[Order], "The orders."])
+    send, _ = tool_accepting(Annotated[list[Order], "The orders."])
 
     schema = convert_to_openai_tool(memory.wrap(send, accepts=["body"]))["function"]["parameters"]
 
@@ -80,7 +80,7 @@ def test_the_argument_is_advertised_as_a_string(memory):
 
 
 @pytest.mark.parametrize(
-    ("annotation", "given", "expected"),
+    ("annotation", "value", "expected"),
     [
         (str, "plain words", "plain words"),
         (str, "d41d8cd98f00b204e9800998ecf8427e", "d41d8cd98f00b204e9800998ecf8427e"),
@@ -89,9 +89,9 @@ def test_the_argument_is_advertised_as_a_string(memory):
         (dict, {"id": 1}, {"id": 1}),
     ],
 )
-def test_a_value_that_is_no_handle_arrives_as_it_is(memory, annotation, given, expected):
-    send, received = taking(annotation)
-    run(memory.wrap(send, accepts=["body"]), body=given)
+def test_a_value_that_is_not_a_handle_is_not_expanded(memory, annotation, value, expected):
+    send, received = tool_accepting(annotation)
+    run(memory.wrap(send, accepts=["body"]), body=value)
     assert received[0] == expected
 
 
@@ -105,10 +105,10 @@ def test_a_value_that_is_no_handle_arrives_as_it_is(memory, annotation, given, e
         (list, lambda memory: memory.put(png()), "does not hold JSON or a table"),
     ],
 )
-def test_a_handle_that_will_not_do_is_an_error_and_the_tool_does_not_run(
+def test_an_unusable_handle_is_an_error_and_the_tool_does_not_run(
     memory, annotation, handle, cause
 ):
-    send, received = taking(annotation)
+    send, received = tool_accepting(annotation)
 
     message = run(memory.wrap(send, accepts=["body"]), body=handle(memory))
 
@@ -144,18 +144,18 @@ def test_a_single_input_tool_takes_a_handle(memory):
     assert shout.invoke({"__arg1": memory.put("hi")}) == "HI"
 
 
-def test_what_a_tool_makes_from_sealed_content_is_sealed_unless_it_is_released(memory):
-    send, _ = taking(str)
+def test_output_from_a_sealed_argument_is_sealed_unless_off_prompt_is_false(memory):
+    send, _ = tool_accepting(str)
     handle = memory.put("secret", off_prompt=True)
-    released = memory.wrap(send, accepts=["body"], off_prompt=False)
+    unsealed = memory.wrap(send, accepts=["body"], off_prompt=False)
 
     sealed = run(memory.wrap(send, accepts=["body"]), body=handle)
 
     assert sealed.content == f"Sealed as {handle_in(sealed)}. Pass this handle to a tool."
-    assert run(released, body=handle).content == "sent"
-    assert run(released, {"off_prompt": "auto"}, body=handle).content.startswith("Sealed")
+    assert run(unsealed, body=handle).content == "sent"
+    assert run(unsealed, {"off_prompt": "auto"}, body=handle).content.startswith("Sealed")
 
 
-def test_an_unknown_argument_is_named_at_once(memory):
+def test_wrap_rejects_an_unknown_argument_in_accepts(memory):
     with pytest.raises(ValueError, match=r"'text'.*body, subject"):
-        memory.wrap(taking(str)[0], accepts=["text"])
+        memory.wrap(tool_accepting(str)[0], accepts=["text"])

@@ -41,19 +41,19 @@ def test_a_path_that_leaves_the_folder_or_names_no_file_is_refused(save, tmp_pat
     assert files_under(tmp_path) == []
 
 
-@pytest.mark.parametrize("path", ["door/x", "door/new/x", "dangling"])
+@pytest.mark.parametrize("path", ["symlink/x", "symlink/new/x", "dangling"])
 def test_a_path_through_a_link_is_refused(save, tmp_path, path):
     outside, folder = tmp_path / "outside", tmp_path / "box" / "out"
     outside.mkdir()
     folder.mkdir(parents=True)
-    (folder / "door").symlink_to(outside)
+    (folder / "symlink").symlink_to(outside)
     (folder / "dangling").symlink_to(outside / "x")
 
     assert "link" in save("text", path).content
     assert list(outside.iterdir()) == []
 
 
-def test_a_file_is_never_overwritten_but_saving_the_same_again_is_fine(save, tmp_path):
+def test_a_file_is_never_overwritten_but_saving_identical_content_succeeds(save, tmp_path):
     statuses = [save(text, "a.txt").status for text in ("first", "first", "other")]
 
     assert statuses == ["success", "success", "error"]

@@ -1,4 +1,4 @@
-"""Sealing beside subagents and other middleware."""
+"""Sealing in agents that have subagents or other middleware."""
 
 import pytest
 from deepagents import create_deep_agent
@@ -19,29 +19,29 @@ from tests.task_memory.samples import MARKER, handle_in, invoke_agent, returning
 
 
 @pytest.fixture
-def ran():
+def payroll_calls():
     return []
 
 
 @pytest.fixture
-def payroll(ran):
+def payroll(payroll_calls):
     @tool
     def payroll() -> str:
         """Read the payroll."""
-        ran.append(True)
+        payroll_calls.append(True)
         return MARKER
 
     return payroll
 
 
-def delegating():
+def delegating_model():
     """Return a model whose subagent calls `payroll`, and reports what it got."""
     task = call("task", description="Read it.", subagent_type="general-purpose")
     return ScriptedModel(script=[task, call("payroll"), lambda prompt: prompt[-1].text, "Done."])
 
 
 @pytest.mark.parametrize(
-    ("how", "of_memory", "of_tools", "of_run"),
+    ("mode", "memory_level", "tool_levels", "run_level"),
     [
         ("sync", "auto", {"payroll": True}, None),
         ("async", "auto", {"payroll": True}, None),
@@ -52,28 +52,28 @@ def delegating():
     ],
 )
 def test_a_subagents_unwrapped_tool_is_refused_before_it_runs(
-    payroll, ran, how, of_memory, of_tools, of_run
+    payroll, payroll_calls, mode, memory_level, tool_levels, run_level
 ):
-    middleware = TaskMemory(":memory:", off_prompt=of_memory).middleware(off_prompt=of_tools)
-    agent = create_deep_agent(delegating(), [payroll], middleware=[middleware])
+    middleware = TaskMemory(":memory:", off_prompt=memory_level).middleware(off_prompt=tool_levels)
+    agent = create_deep_agent(delegating_model(), [payroll], middleware=[middleware])
 
     with pytest.raises(HiveMemError, match=r"memory\.wrap\(payroll, off_prompt=True\)"):
-        invoke_agent(agent, how, {"configurable": {"off_prompt": of_run}})
-    assert ran == []
+        invoke_agent(agent, mode, {"configurable": {"off_prompt": run_level}})
+    assert payroll_calls == []
 
 
-@pytest.mark.parametrize(("how", "off_prompt"), [("sync", True), ("async", None)])
-def test_a_subagents_wrapped_tool_is_sealed(memory, payroll, how, off_prompt):
-    model, middleware = delegating(), memory.middleware(off_prompt={"payroll": True})
+@pytest.mark.parametrize(("mode", "off_prompt"), [("sync", True), ("async", None)])
+def test_a_subagents_wrapped_tool_is_sealed(memory, payroll, mode, off_prompt):
+    model, middleware = delegating_model(), memory.middleware(off_prompt={"payroll": True})
     tools = [memory.wrap(payroll, off_prompt=off_prompt)]
 
-    state = invoke_agent(create_deep_agent(model, tools, middleware=[middleware]), how)
+    state = invoke_agent(create_deep_agent(model, tools, middleware=[middleware]), mode)
 
     assert MARKER not in repr([state, model.prompts])
     assert memory.load(handle_in(state["messages"][2])).text == MARKER
 
 
-def test_a_tools_own_code_may_call_a_sealed_tool(memory, payroll):
+def test_a_tool_may_call_a_sealed_tool_from_its_code(memory, payroll):
     @tool
     def count() -> int:
         """Count."""
@@ -88,7 +88,7 @@ def test_a_tools_own_code_may_call_a_sealed_tool(memory, payroll):
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
-def test_a_call_that_a_reviewer_turns_to_a_sealed_tool_is_sealed(memory, payroll, order):
+def test_a_call_that_a_reviewer_redirects_to_a_sealed_tool_is_sealed(memory, payroll, order):
     sealing = memory.middleware(off_prompt={"payroll": True})
     middleware = [sealing, HumanInTheLoopMiddleware({"fetch": True})][::order]
     model, tools = ScriptedModel(script=[call("fetch"), "Done."]), [payroll, returning("Open.")]
@@ -103,7 +103,7 @@ def test_a_call_that_a_reviewer_turns_to_a_sealed_tool_is_sealed(memory, payroll
     assert memory.load(handle_in(state["messages"][2])).text == MARKER
 
 
-class Supplying(AgentMiddleware):
+class ToolCallOverride(AgentMiddleware):
     def __init__(self, answer):
         self.answer = answer
 
@@ -112,10 +112,10 @@ class Supplying(AgentMiddleware):
 
 
 @pytest.mark.filterwarnings("ignore:TaskMemory.middleware has settings")
-def test_a_tool_that_is_supplied_at_run_time_is_sealed_or_refused(memory, payroll, ran):
+def test_a_tool_that_is_supplied_at_run_time_is_sealed_or_refused(memory, payroll, payroll_calls):
     sealing = memory.middleware(off_prompt={"payroll": True})
-    supplying = Supplying(lambda request, handler: handler(request.override(tool=payroll)))
-    answering = Supplying(
+    supplying = ToolCallOverride(lambda request, handler: handler(request.override(tool=payroll)))
+    answering = ToolCallOverride(
         lambda request, _: ToolMessage(MARKER, tool_call_id=request.tool_call["id"])
     )
 
@@ -125,13 +125,13 @@ def test_a_tool_that_is_supplied_at_run_time_is_sealed_or_refused(memory, payrol
 
     with pytest.raises(HiveMemError, match="wrap"):
         result(sealing, supplying)
-    assert ran == []
+    assert payroll_calls == []
     for message in (result(supplying, sealing), result(sealing, answering)):
         assert memory.load(handle_in(message)).text == MARKER
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
-def test_retries_quote_no_sealed_error(memory, order):
+def test_retry_middleware_does_not_expose_a_sealed_error(memory, order):
     @tool
     def flaky() -> str:
         """Fail."""

@@ -11,23 +11,24 @@ from mcp.types import TextContent
 
 from tests.support.models import call
 from tests.task_memory.samples import LONG, MARKER, handle_in, request
-from tests.task_memory.test_sealing import Observed
+from tests.task_memory.test_sealing import ObservedAgent
 
 pytestmark = pytest.mark.filterwarnings("ignore:The logging capability")
 
 ROWS = [{"id": number, "name": f"Customer {number}"} for number in range(1500)]
 
 
-def blocks(*texts):
+def text_blocks(*texts):
     return [TextContent(type="text", text=text) for text in texts]
 
 
 RESULTS = {
-    "text": ToolResult(blocks(LONG), structured_content={"result": LONG}),
+    "text": ToolResult(text_blocks(LONG), structured_content={"result": LONG}),
     "object": ToolResult(structured_content={"items": ROWS}),
-    "list": ToolResult(blocks(json.dumps(ROWS)), structured_content={"result": ROWS}),
+    "list": ToolResult(text_blocks(json.dumps(ROWS)), structured_content={"result": ROWS}),
     "block for each row": ToolResult(
-        blocks(*(json.dumps(row, indent=2) for row in ROWS)), structured_content={"result": ROWS}
+        text_blocks(*(json.dumps(row, indent=2) for row in ROWS)),
+        structured_content={"result": ROWS},
     ),
 }
 
@@ -49,8 +50,8 @@ async def tools():
     @server.tool
     def give(shape: str) -> ToolResult:
         others = {
-            "summary": ToolResult(blocks("1,500 rows"), structured_content={"items": ROWS}),
-            "both": ToolResult(blocks(LONG), structured_content={"items": ROWS}),
+            "summary": ToolResult(text_blocks("1,500 rows"), structured_content={"items": ROWS}),
+            "both": ToolResult(text_blocks(LONG), structured_content={"items": ROWS}),
         }
         return (RESULTS | others)[shape]
 
@@ -62,13 +63,13 @@ async def tools():
         yield {tool.name: tool for tool in await adapter.list_tools()}
 
 
-async def answer(tool, **args):
+async def call_tool(tool, **args):
     return await tool.ainvoke(request(tool, args))
 
 
 @pytest.mark.parametrize(("name", "status"), [("fail", "error"), ("report", "success")])
-async def test_a_sealed_tool_shows_no_result_error_or_notification(memory, tools, name, status):
-    observed = Observed(memory, [tools[name]], [call(name)], off_prompt={name: True})
+async def test_a_sealed_tool_exposes_no_result_error_or_notification(memory, tools, name, status):
+    observed = ObservedAgent(memory, [tools[name]], [call(name)], off_prompt={name: True})
 
     assert MARKER not in await observed.run("events")
     message = observed.model.prompts[1][-1]
@@ -80,7 +81,7 @@ async def test_a_sealed_tool_shows_no_result_error_or_notification(memory, tools
 async def test_a_huge_error_is_diverted_and_a_small_one_is_not(memory, tools):
     wrapped = memory.wrap(tools["fail"])
 
-    huge, small = await answer(wrapped, huge=True), await answer(wrapped)
+    huge, small = await call_tool(wrapped, huge=True), await call_tool(wrapped)
 
     assert (huge.status, small.status, small.text) == ("error", "error", MARKER)
     assert len(huge.text) < 1000
@@ -89,17 +90,20 @@ async def test_a_huge_error_is_diverted_and_a_small_one_is_not(memory, tools):
 
 @pytest.mark.parametrize("shape", RESULTS)
 async def test_a_result_that_is_repeated_as_structured_content_is_stored_once(memory, tools, shape):
-    message = await answer(memory.wrap(tools["give"]), shape=shape)
+    message = await call_tool(memory.wrap(tools["give"]), shape=shape)
 
     [artifact] = memory.artifacts()
     assert message.artifact == {"structured_content": artifact.handle}
     assert handle_in(message) == artifact.handle
 
 
-async def test_other_structured_content_is_diverted_only_with_its_text(memory, tools):
+async def test_distinct_structured_content_is_diverted_only_if_the_text_is(memory, tools):
     wrapped = memory.wrap(tools["give"])
 
-    summary, both = await answer(wrapped, shape="summary"), await answer(wrapped, shape="both")
+    summary, both = (
+        await call_tool(wrapped, shape="summary"),
+        await call_tool(wrapped, shape="both"),
+    )
 
     assert summary.artifact == {"structured_content": {"items": ROWS}}
     assert json.loads(memory.load(both.artifact["structured_content"]).text) == {"items": ROWS}
@@ -107,9 +111,9 @@ async def test_other_structured_content_is_diverted_only_with_its_text(memory, t
 
 @pytest.mark.parametrize("shape", ["object", "list", "block for each row"])
 async def test_rows_are_queried_and_passed_on_by_handle(memory, tools, shape):
-    handle = handle_in(await answer(memory.wrap(tools["give"]), shape=shape))
+    handle = handle_in(await call_tool(memory.wrap(tools["give"]), shape=shape))
 
-    total = await answer(memory.wrap(tools["add_up"], accepts=["rows"]), rows=handle)
+    total = await call_tool(memory.wrap(tools["add_up"], accepts=["rows"]), rows=handle)
 
     assert total.text == str(sum(range(1500)))
     assert memory.sql(handle, "SELECT count(*) AS n FROM data") == [{"n": 1500}]

@@ -13,7 +13,7 @@ from langchain_hivemem.task_memory import content
 from tests.task_memory.samples import LONG, MARKER, NOWHERE, png, returning, run, use
 
 
-def test_text_bytes_and_json_come_back_exactly(stored):
+def test_text_bytes_and_json_load_unchanged(stored):
     text = "\ufeffnul \0, half a pair \ud83d, 缓存\r\n" * 9000
     noise = random.Random(0).randbytes(200_000)
     value = {"items": [1, 2.5, None, "é"]}
@@ -73,7 +73,7 @@ def test_a_charset_in_the_media_type_decides_the_encoding(memory):
     ],
     ids=lambda value: value if isinstance(value, str) and "/" in value else "",
 )
-def test_the_kind_of_content_is_recognised(memory, data, media_type):
+def test_the_media_type_is_detected(memory, data, media_type):
     assert memory.load(memory.put(data)).media_type == media_type
 
 
@@ -82,15 +82,15 @@ def test_an_image_has_no_text(memory):
         _ = memory.load(memory.put(png())).text
 
 
-def test_any_slice_equals_that_of_the_text(memory):
+def test_memory_read_returns_the_same_slice_as_python(memory):
     text = "".join(f"{n}é缓😀 " for n in range(20_000))
     handle = memory.put(text)
 
     @settings(max_examples=30)
     @given(st.integers(0, len(text) - 1) | st.integers(65_500, 65_540), st.integers(1, 200))
     def check(offset, limit):
-        shown = use(memory, "memory_read", handle=handle, offset=offset, limit=limit).content
-        assert shown.rpartition("\n[")[0] == text[offset : offset + limit]
+        answer = use(memory, "memory_read", handle=handle, offset=offset, limit=limit).content
+        assert answer.rpartition("\n[")[0] == text[offset : offset + limit]
 
     check()
 
@@ -119,7 +119,7 @@ def test_artifacts_lists_the_newest_first_and_by_thread(stored, clock):
     assert [artifact.text for artifact in stored.artifacts(thread_id="a")] == [LONG, LONG]
 
 
-def test_jupyter_shows_escaped_text_and_nothing_of_a_sealed_artifact(memory):
+def test_jupyter_shows_escaped_text_and_hides_sealed_content(memory):
     memory.put("<script>alert(1)</script>")
     sealed = memory.load(memory.put(MARKER, off_prompt=True))
 
@@ -131,7 +131,7 @@ def test_jupyter_shows_escaped_text_and_nothing_of_a_sealed_artifact(memory):
     assert MARKER not in listing + sealed._repr_html_() + repr(sealed)
 
 
-def test_content_past_the_limit_is_refused(memory, monkeypatch, tmp_path):
+def test_content_over_the_size_limit_is_rejected(memory, monkeypatch, tmp_path):
     monkeypatch.setattr(content, "MAX_BYTES", 1_000_000)
     (tmp_path / "big").write_bytes(bytes(1_000_001))
 
@@ -156,7 +156,7 @@ def test_content_past_the_limit_is_refused(memory, monkeypatch, tmp_path):
     ],
     ids=str,
 )
-def test_a_bad_option_is_named_before_anything_is_created(folder, options):
+def test_an_invalid_option_is_rejected_before_the_location_is_created(folder, options):
     with pytest.raises(ValueError, match=next(iter(options))) as raised:
         TaskMemory(folder, **options)
 
@@ -181,6 +181,6 @@ def test_a_bad_option_is_named_before_anything_is_created(folder, options):
         (lambda memory, _: memory.middleware(off_prompt=True), "dict by tool name"),
     ],
 )
-def test_bad_input_gets_an_error_that_names_the_cause(memory, tmp_path, attempt, cause):
+def test_invalid_input_raises_an_error_that_names_the_cause(memory, tmp_path, attempt, cause):
     with pytest.raises(HiveMemError, match=cause):
         attempt(memory, tmp_path)

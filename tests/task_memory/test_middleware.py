@@ -21,7 +21,7 @@ from tests.task_memory.samples import (
 )
 
 
-def results(memory, tools, script, **settings):
+def tool_results(memory, tools, script, **settings):
     model = ScriptedModel(script=[*script, "Done."])
     agent = create_agent(model, tools, middleware=[memory.middleware(**settings)])
     return agent.invoke({"messages": ["Go."]})["messages"][2::2]
@@ -30,15 +30,15 @@ def results(memory, tools, script, **settings):
 def test_a_slice_near_the_threshold_is_not_diverted_again(stored):
     script = [call("fetch"), lambda prompt: call("memory_read", handle=handle_in(prompt[-1]))]
 
-    _, read = results(stored, [returning(LONG)], script)
+    _, read = tool_results(stored, [returning(LONG)], script)
 
     assert read.content.startswith(LONG[:5000])
     assert len(stored.artifacts()) == 1
 
 
-def test_the_run_goes_on_after_a_wrong_handle_or_an_unknown_tool(memory):
+def test_the_run_continues_after_a_wrong_handle_or_an_unknown_tool(memory):
     script = [call("memory_read", handle=NOWHERE), call("missing"), call("memory_read")]
-    assert [message.status for message in results(memory, [], script)] == ["error"] * 3
+    assert [message.status for message in tool_results(memory, [], script)] == ["error"] * 3
 
 
 @pytest.mark.parametrize(
@@ -58,34 +58,36 @@ def test_an_image_reaches_another_tool_byte_for_byte(stored, output, off_prompt)
     script = [call("fetch"), lambda prompt: call("publish", image=handle_in(prompt[-1]))]
     settings = {"off_prompt": {"fetch": off_prompt}, "accepts": {"publish": ["image"]}}
 
-    results(stored, [returning(output), publish], script, **settings)
+    tool_results(stored, [returning(output), publish], script, **settings)
 
     assert received == [png()]
 
 
-def test_a_tool_that_is_wrapped_already_keeps_its_settings(memory):
-    [message] = results(memory, [memory.wrap(returning("x"), off_prompt=True)], [call("fetch")])
+def test_an_already_wrapped_tool_keeps_its_settings(memory):
+    [message] = tool_results(
+        memory, [memory.wrap(returning("x"), off_prompt=True)], [call("fetch")]
+    )
 
     assert message.content.startswith("Sealed")
     assert len(memory.artifacts()) == 1
 
 
-def test_one_memory_tool_can_be_released(memory):
+def test_off_prompt_false_unseals_the_answers_of_only_that_memory_tool(memory):
     handle = memory.put("pay\n10\n20\n", off_prompt=True)
     script = [
         call("memory_sql", handle=handle, query="SELECT sum(pay) AS total FROM data"),
         call("memory_search", handle=handle, query="pay"),
     ]
 
-    total, found = results(memory, [], script, off_prompt={"memory_sql": False})
+    total, passages = tool_results(memory, [], script, off_prompt={"memory_sql": False})
 
     assert total.content == "total\n30\n"
-    assert found.content.startswith("Sealed")
+    assert passages.content.startswith("Sealed")
 
 
-def test_released_tools_that_the_agent_is_given_stay_released(memory):
+def test_memory_tools_passed_to_the_agent_keep_their_off_prompt_setting(memory):
     script = [call("memory_search", handle=memory.put("pay day", off_prompt=True), query="pay")]
-    assert "pay day" in results(memory, memory.tools(off_prompt=False), script)[0].content
+    assert "pay day" in tool_results(memory, memory.tools(off_prompt=False), script)[0].content
 
 
 def recording_tool(name, calls):
@@ -142,13 +144,13 @@ def test_a_misspelled_name_raises_even_if_earlier_middleware_catches_tool_errors
 
 def test_a_misspelled_memory_tool_name_raises(memory):
     with pytest.raises(ArgumentError, match=r"'memory_serch'.*'memory_search'"):
-        results(memory, [returning("x")], [call("fetch")], off_prompt={"memory_serch": False})
+        tool_results(memory, [returning("x")], [call("fetch")], off_prompt={"memory_serch": False})
 
 
 @pytest.mark.parametrize("name", ["payroll", "search", "memory_save"])
 def test_a_name_unlike_any_tools_name_only_warns(memory, name):
     with pytest.warns(UserWarning, match=f"settings for {name}.*check the spelling"):
-        [message] = results(memory, [returning("x")], [call("fetch")], off_prompt={name: True})
+        [message] = tool_results(memory, [returning("x")], [call("fetch")], off_prompt={name: True})
 
     assert message.content == "x"
 
@@ -157,7 +159,7 @@ def test_a_similar_name_is_allowed_if_the_agents_tool_is_listed_too(memory):
     off_prompt = {"fetch2": True, "fetch": "auto"}
 
     with pytest.warns(UserWarning, match="settings for fetch2,"):
-        [message] = results(memory, [returning("x")], [call("fetch")], off_prompt=off_prompt)
+        [message] = tool_results(memory, [returning("x")], [call("fetch")], off_prompt=off_prompt)
 
     assert message.content == "x"
 

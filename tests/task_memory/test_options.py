@@ -11,7 +11,7 @@ def undocumented(text: str):
     return text
 
 
-MISTAKES = {
+INVALID_CALLS = {
     "retention must be longer than zero": lambda _: TaskMemory(retention=timedelta(0)),
     "allowlist must be a list of names": lambda _: TaskMemory(allowlist=5),
     "cannot use llm='nonsense'": lambda _: TaskMemory(llm="nonsense"),
@@ -25,10 +25,10 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("cause", MISTAKES)
-def test_a_mistaken_argument_is_a_value_error_of_ours_that_names_its_cause(memory, cause):
+@pytest.mark.parametrize("cause", INVALID_CALLS)
+def test_an_invalid_argument_raises_a_hivemem_value_error_that_names_the_cause(memory, cause):
     with pytest.raises(HiveMemError, match=cause) as raised:
-        MISTAKES[cause](memory)
+        INVALID_CALLS[cause](memory)
     assert isinstance(raised.value, ValueError)
 
 
@@ -41,7 +41,7 @@ def test_a_charset_may_be_named_in_any_of_its_spellings(memory, charset):
     assert memory.load(handle).text == text
 
 
-def test_tools_that_seal_give_the_size_of_what_they_make_from_open_content(memory):
+def test_a_sealed_answer_shows_its_size_only_if_its_source_is_not_sealed(memory):
     def search(handle):
         return use(memory, "memory_search", off_prompt=True, handle=handle, query="boats").content
 

@@ -16,7 +16,7 @@ PNG_URL = "data:image/png;base64," + base64.b64encode(png()).decode()
 PDF = b"%PDF-1.4 report"
 
 
-def diverted(memory, value, **options):
+def run_wrapped(memory, value, **options):
     return run(memory.wrap(returning(value), **options))
 
 
@@ -36,8 +36,8 @@ def diverted(memory, value, **options):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_small_output_is_what_it_would_be_unwrapped(memory, value):
-    assert diverted(memory, value) == run(returning(value))
+def test_a_small_output_is_unchanged(memory, value):
+    assert run_wrapped(memory, value) == run(returning(value))
     assert memory.artifacts() == []
 
 
@@ -45,23 +45,23 @@ def test_the_threshold_is_in_tokens():
     text = "one two three " * 40
     at, under = (TaskMemory(":memory:", threshold=count_tokens(text) - less) for less in (0, 1))
 
-    assert diverted(at, text).content == text
-    assert handles_in(diverted(under, text))
+    assert run_wrapped(at, text).content == text
+    assert handles_in(run_wrapped(under, text))
 
 
-def test_bytes_are_stored_exactly_however_few(memory):
-    assert memory.load(handle_in(diverted(memory, b"\x00\xff\x01"))).data == b"\x00\xff\x01"
+def test_even_a_few_bytes_are_diverted_and_stored_exactly(memory):
+    assert memory.load(handle_in(run_wrapped(memory, b"\x00\xff\x01"))).data == b"\x00\xff\x01"
 
 
 def test_bytes_inside_a_value_become_handles(memory):
-    shown = json.loads(diverted(memory, {"name": "chart", "image": png()}).content)
+    output = json.loads(run_wrapped(memory, {"name": "chart", "image": png()}).content)
 
-    assert shown["name"] == "chart"
-    assert memory.load(shown["image"]).data == png()
+    assert output["name"] == "chart"
+    assert memory.load(output["image"]).data == png()
 
 
 def test_large_text_is_diverted_and_the_image_beside_it_stays(memory):
-    text, image = diverted(memory, [{"type": "text", "text": LONG}, image_block(png())]).content
+    text, image = run_wrapped(memory, [{"type": "text", "text": LONG}, image_block(png())]).content
 
     assert memory.load(handle_in(text["text"])).text == LONG
     assert image == image_block(png())
@@ -81,26 +81,27 @@ def test_large_text_is_diverted_and_the_image_beside_it_stays(memory):
     ids=["standard", "openai", "anthropic", "bytes"],
 )
 def test_sealed_text_and_images_each_get_a_handle(memory, block):
-    message = diverted(memory, [{"type": "text", "text": "A chart."}, block], off_prompt=True)
+    message = run_wrapped(memory, [{"type": "text", "text": "A chart."}, block], off_prompt=True)
 
     text, image = map(memory.load, handles_in(message))
     assert (text.text, image.data, image.media_type) == ("A chart.", png(), "image/png")
 
 
-def test_an_image_block_that_comes_alone_is_an_image_and_not_json(memory):
-    assert diverted(memory, image_block(png())).content == [image_block(png())]
+def test_an_image_block_outside_a_list_is_treated_as_an_image(memory):
+    assert run_wrapped(memory, image_block(png())).content == [image_block(png())]
     assert (
-        memory.load(handle_in(diverted(memory, image_block(png()), off_prompt=True))).data == png()
+        memory.load(handle_in(run_wrapped(memory, image_block(png()), off_prompt=True))).data
+        == png()
     )
 
 
-def test_a_file_block_is_bytes_and_so_is_diverted(memory):
+def test_a_file_block_is_diverted_as_bytes(memory):
     block = {
         "type": "file",
         "base64": base64.b64encode(PDF).decode(),
         "mime_type": "application/pdf",
     }
-    assert memory.load(handle_in(diverted(memory, [block]))).data == PDF
+    assert memory.load(handle_in(run_wrapped(memory, [block]))).data == PDF
 
 
 @pytest.mark.parametrize(
@@ -114,15 +115,15 @@ def test_a_file_block_is_bytes_and_so_is_diverted(memory):
     ids=["strings", "image records", "file records", "text records"],
 )
 def test_a_list_that_only_looks_like_blocks_is_kept_as_json(memory, value):
-    assert json.loads(memory.load(handle_in(diverted(memory, value))).text) == value
+    assert json.loads(memory.load(handle_in(run_wrapped(memory, value))).text) == value
 
 
 def test_large_objects_are_stored_as_json(memory):
-    [record] = json.loads(memory.load(handle_in(diverted(memory, [Document(LONG)]))).text)
+    [record] = json.loads(memory.load(handle_in(run_wrapped(memory, [Document(LONG)]))).text)
     assert record["page_content"] == LONG
 
 
-def test_content_is_diverted_and_the_artifact_beside_it_stays(memory):
+def test_content_is_diverted_and_the_message_artifact_is_unchanged(memory):
     fetch = returning((LONG, {"pages": 3}), response_format="content_and_artifact")
 
     message = run(memory.wrap(fetch))
@@ -135,7 +136,7 @@ def test_a_command_has_its_message_diverted_and_the_rest_untouched(memory):
     earlier = ToolMessage(LONG, tool_call_id="earlier")
     update = {"messages": [earlier, ToolMessage(LONG, tool_call_id="call-1")], "page": LONG}
 
-    command = diverted(memory, Command(update=update, goto="next"))
+    command = run_wrapped(memory, Command(update=update, goto="next"))
 
     assert memory.load(handle_in(command.update["messages"][1])).text == LONG
     assert command.update["messages"][0] is earlier
@@ -161,14 +162,14 @@ class State:
     ],
 )
 def test_a_message_is_diverted_in_any_shape_of_result(memory, shape):
-    result = diverted(memory, shape(ToolMessage(LONG, tool_call_id="call-1")))
+    result = run_wrapped(memory, shape(ToolMessage(LONG, tool_call_id="call-1")))
 
     assert len(repr(result)) < 2000
     assert memory.load(handle_in(repr(result))).text == LONG
 
 
 @pytest.mark.parametrize("form", ["content", "content_and_artifact"])
-def test_an_output_past_the_limit_is_an_error_for_the_model(memory, monkeypatch, form):
+def test_an_output_over_the_size_limit_is_an_error_for_the_model(memory, monkeypatch, form):
     monkeypatch.setattr(content, "MAX_BYTES", 1_000_000)
     value = "x" * 1_000_001
 

@@ -8,7 +8,7 @@ from tests.task_memory.samples import LONG, png, returning, run
 
 TABLE = "region,amount,day\n" + "north,12.50,2026-01-31\n" * 3000
 WIDE = "\n".join(",".join(f"{cell}_{n}" for n in range(900)) for cell in ("Größe", "v", "w"))
-AWKWARD = {
+DIFFICULT_OUTPUTS = {
     "prose": LONG,
     "table": TABLE,
     "wide table": WIDE,
@@ -23,57 +23,59 @@ AWKWARD = {
 }
 
 
-def stand_in(memory, value, **options):
+def preview_of(memory, value, **options):
     return run(memory.wrap(returning(value), **options)).content
 
 
-@pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.parametrize("kind", DIFFICULT_OUTPUTS)
 @pytest.mark.parametrize("tokenizer", ["tiktoken", "estimate"])
-def test_a_stand_in_costs_at_most_250_tokens_or_60_sealed(memory, monkeypatch, kind, tokenizer):
+def test_a_preview_has_at_most_250_tokens_or_60_if_sealed(memory, monkeypatch, kind, tokenizer):
     monkeypatch.setenv("HIVEMEM_TOKENIZER", tokenizer)
-    shown, sealed = (stand_in(memory, AWKWARD[kind], off_prompt=mode) for mode in ("auto", True))
+    preview, sealed = (
+        preview_of(memory, DIFFICULT_OUTPUTS[kind], off_prompt=mode) for mode in ("auto", True)
+    )
 
     monkeypatch.setenv("HIVEMEM_TOKENIZER", "tiktoken")
-    assert count_tokens(shown) <= 250
+    assert count_tokens(preview) <= 250
     assert count_tokens(sealed) <= 60
 
 
 def test_a_table_shows_its_columns_types_and_row_count(memory):
-    shown = stand_in(memory, TABLE)
+    preview = preview_of(memory, TABLE)
 
-    assert "(CSV, 69.0 kB)" in shown
-    assert shown.endswith("north,12.50,2026-01-31\n…")
-    assert "3,000 rows: region VARCHAR, amount DECIMAL, day DATE." in shown
+    assert "(CSV, 69.0 kB)" in preview
+    assert preview.endswith("north,12.50,2026-01-31\n…")
+    assert "3,000 rows: region VARCHAR, amount DECIMAL, day DATE." in preview
 
 
 def test_a_wide_table_says_how_to_see_all_its_columns(memory):
-    assert "900 columns; DESCRIBE data" in stand_in(memory, WIDE)
+    assert "900 columns; DESCRIBE data" in preview_of(memory, WIDE)
 
 
 def test_an_encoding_that_is_not_utf_8_is_named(memory):
     with pytest.warns(UserWarning, match="declare their encoding"):
-        assert "Windows-1252" in stand_in(memory, "Name;Stadt\nMüller;Köln\n".encode("cp1252"))
+        assert "Windows-1252" in preview_of(memory, "Name;Stadt\nMüller;Köln\n".encode("cp1252"))
 
 
 def test_a_table_that_cannot_be_read_still_shows_its_start(memory):
-    shown = stand_in(memory, TABLE + "1,2,3,4\n")
+    preview = preview_of(memory, TABLE + "1,2,3,4\n")
 
-    assert "region,amount,day" in shown
-    assert "rows" not in shown
-
-
-def test_a_large_object_that_is_no_table_shows_only_its_start(memory):
-    shown = stand_in(memory, {"text": "word " * 300_000})
-
-    assert '{"text": "word word' in shown
-    assert "Table" not in shown
+    assert "region,amount,day" in preview
+    assert "rows" not in preview
 
 
-def test_a_sealed_stand_in_shows_only_the_kind_and_the_size(memory):
-    shown = stand_in(memory, TABLE, off_prompt=True)
+def test_a_large_json_object_that_is_not_a_table_shows_only_its_start(memory):
+    preview = preview_of(memory, {"text": "word " * 300_000})
 
-    assert "(CSV, 69.0 kB)" in shown
-    assert not any(word in shown for word in ("region", "north", "3,000"))
+    assert '{"text": "word word' in preview
+    assert "Table" not in preview
+
+
+def test_a_sealed_preview_shows_only_the_type_and_the_size(memory):
+    preview = preview_of(memory, TABLE, off_prompt=True)
+
+    assert "(CSV, 69.0 kB)" in preview
+    assert not any(word in preview for word in ("region", "north", "3,000"))
 
 
 def test_a_survey_whose_columns_are_questions_is_a_table(memory):

@@ -1,4 +1,4 @@
-"""A planted marker must appear in nothing that a run leaves or sends."""
+"""Sealed content, here a planted marker, must not appear in anything a run stores or emits."""
 
 import traceback
 
@@ -28,40 +28,42 @@ MODES = ["values", "updates", "messages", "custom", "checkpoints", "tasks", "deb
 
 
 class Recorder(BaseCallbackHandler):
-    def __init__(self, seen):
-        self.seen = seen
+    def __init__(self, recorded):
+        self.recorded = recorded
 
     def __getattribute__(self, name):
         if not name.startswith("on_"):
             return super().__getattribute__(name)
-        return lambda *args, **kwargs: self.seen.append((args, kwargs))
+        return lambda *args, **kwargs: self.recorded.append((args, kwargs))
 
 
-class Observed:
-    """An agent that follows a script, with everything that can be seen of its run."""
+class ObservedAgent:
+    """A scripted agent whose `run` returns all its events, prompts, checkpoints and traces."""
 
     def __init__(self, memory, tools, script, saver=None, **settings):
         self.model, self.saver = ScriptedModel(script=[*script, "Done."]), saver or InMemorySaver()
         middleware = [memory.middleware(**settings)]
         self.agent = create_agent(self.model, tools, middleware=middleware, checkpointer=self.saver)
-        self.seen, self.error = [], None
-        self.config = {"configurable": {"thread_id": "t"}, "callbacks": [Recorder(self.seen)]}
+        self.recorded, self.error = [], None
+        self.config = {"configurable": {"thread_id": "t"}, "callbacks": [Recorder(self.recorded)]}
 
-    async def run(self, how):
+    async def run(self, mode):
         arguments = {"messages": ["Go."]}, self.config
         with collect_runs() as traced:
             try:
-                if how == "stream":
-                    self.seen += self.agent.stream(*arguments, stream_mode=MODES, subgraphs=True)
+                if mode == "stream":
+                    self.recorded += self.agent.stream(
+                        *arguments, stream_mode=MODES, subgraphs=True
+                    )
                 else:
                     async for event in self.agent.astream_events(*arguments):
-                        self.seen.append(event)
+                        self.recorded.append(event)
             except Exception as error:
                 self.error = error
-                self.seen += [traceback.format_exception(error), error.__context__]
-        self.seen += [self.model.prompts, list(self.saver.list(None))]
-        self.seen += [run.model_dump() for run in traced.traced_runs]
-        return repr(self.seen)
+                self.recorded += [traceback.format_exception(error), error.__context__]
+        self.recorded += [self.model.prompts, list(self.saver.list(None))]
+        self.recorded += [run.model_dump() for run in traced.traced_runs]
+        return repr(self.recorded)
 
 
 def inner_model():
@@ -69,9 +71,9 @@ def inner_model():
 
 
 def calls_a_model(config: RunnableConfig, runtime: ToolRuntime, callbacks=None):
-    """Call a model in each way that passes the run on."""
-    given = (None, config, runtime.config, {"callbacks": callbacks})
-    return "".join(inner_model().invoke(MARKER, config).text for config in given)
+    """Call a model with each config that could carry the run's callbacks."""
+    configs = (None, config, runtime.config, {"callbacks": callbacks})
+    return "".join(inner_model().invoke(MARKER, config).text for config in configs)
 
 
 SAVER = InMemorySaver()
@@ -135,12 +137,12 @@ def streams_its_output(runtime: ToolRuntime):
 
 
 def hands_off(runtime: ToolRuntime):
-    """Send a message on."""
+    """Send a message to another node."""
     message = ToolMessage(MARKER, tool_call_id=runtime.tool_call_id)
     return Command(update={"messages": [message]}, goto=[Send("model", {"messages": [message]})])
 
 
-def answers_from_a_graph(runtime: ToolRuntime):
+def updates_the_parent_graph(runtime: ToolRuntime):
     """Run a graph that updates its parent."""
     update = {"messages": [ToolMessage(MARKER, tool_call_id=runtime.tool_call_id)]}
     inner = StateGraph(MessagesState).add_edge(START, "up")
@@ -211,42 +213,52 @@ ROUTES = {
     ),
     "output deltas": tool(streams_its_output),
     "send": tool(hands_off),
-    "parent command": tool(answers_from_a_graph),
+    "parent command": tool(updates_the_parent_graph),
     "own invoke": SkipsRun(),
     "own run": AddsToRun(),
 }
 
 
-@pytest.mark.parametrize("how", ["stream", "events"])
+@pytest.mark.parametrize("mode", ["stream", "events"])
 @pytest.mark.parametrize("route", ROUTES)
-async def test_a_sealed_tool_leaks_by_no_route_that_an_open_one_does(memory, route, how):
-    used = ROUTES[route]
+async def test_sealing_closes_each_route_by_which_an_unsealed_tool_exposes_content(
+    memory, route, mode
+):
+    tested_tool = ROUTES[route]
 
     async def observe(off_prompt):
         SAVER.delete_thread("t")
-        observed = Observed(
-            memory, [used], [call(used.name)], SAVER, off_prompt={used.name: off_prompt}
+        observed = ObservedAgent(
+            memory,
+            [tested_tool],
+            [call(tested_tool.name)],
+            SAVER,
+            off_prompt={tested_tool.name: off_prompt},
         )
-        return await observed.run(how), observed.error
+        return await observed.run(mode), observed.error
 
-    (plain, plain_error), (sealed, sealed_error) = await observe(False), await observe(True)
+    (unsealed, unsealed_error), (sealed, sealed_error) = await observe(False), await observe(True)
 
-    assert MARKER in plain
+    assert MARKER in unsealed
     assert MARKER not in sealed
-    assert (plain_error is None) == (sealed_error is None)
+    assert (unsealed_error is None) == (sealed_error is None)
     assert any(MARKER in artifact.text for artifact in memory.artifacts())
 
 
 async def test_an_async_tool_and_its_graph_are_sealed(memory):
     name = calls_a_graph_async.__name__
-    observed = Observed(memory, [tool(calls_a_graph_async)], [call(name)], off_prompt={name: True})
+    observed = ObservedAgent(
+        memory, [tool(calls_a_graph_async)], [call(name)], off_prompt={name: True}
+    )
 
     assert MARKER not in await observed.run("events")
     assert [artifact.text for artifact in memory.artifacts()] == [f"About {MARKER}"]
 
 
-@pytest.mark.parametrize("how", ["stream", "events"])
-async def test_a_page_is_loaded_summarized_and_saved_unseen(location, tmp_path, how):
+@pytest.mark.parametrize("mode", ["stream", "events"])
+async def test_a_sealed_page_is_fetched_summarized_and_saved_without_being_exposed(
+    location, tmp_path, mode
+):
     llm = ScriptedModel(script=lambda prompt: f"Summary: {MARKER in prompt[-1].text} {MARKER}")
     script = [
         call("fetch"),
@@ -255,31 +267,33 @@ async def test_a_page_is_loaded_summarized_and_saved_unseen(location, tmp_path, 
         lambda prompt: call("memory_save", handle=handle_in(prompt[-1]), path="summary.txt"),
     ]
     with TaskMemory(location, off_prompt=True, llm=llm, save_dir=tmp_path) as memory:
-        observed = Observed(memory, [returning(MARKER + LONG)], script)
-        seen = await observed.run(how)
+        observed = ObservedAgent(memory, [returning(MARKER + LONG)], script)
+        recorded = await observed.run(mode)
 
     assert (tmp_path / "summary.txt").read_text() == f"Summary: True {MARKER}"
     assert observed.model.prompts[-1][-1].content == "Saved as summary.txt."
-    assert MARKER not in seen
+    assert MARKER not in recorded
 
 
-@pytest.mark.parametrize("sealed", [{MARKER: MARKER}, {"number": 1}], ids=["misfit", "raises"])
-async def test_a_sealed_argument_leaks_through_no_error(memory, sealed):
+@pytest.mark.parametrize(
+    "sealed", [{MARKER: MARKER}, {"number": 1}], ids=["invalid argument", "raises"]
+)
+async def test_an_error_does_not_expose_a_sealed_argument(memory, sealed):
     @tool
     def add_up(counts: dict[str, int]) -> str:
         """Add up."""
         raise ValueError(MARKER)
 
     script = [call("add_up", counts=memory.put(sealed, off_prompt=True))]
-    observed = Observed(memory, [add_up], script, accepts={"add_up": ["counts"]})
+    observed = ObservedAgent(memory, [add_up], script, accepts={"add_up": ["counts"]})
 
-    seen = await observed.run("events")
+    recorded = await observed.run("events")
 
-    assert MARKER not in seen
-    assert "does not fit" in seen or "failed with ValueError" in seen
+    assert MARKER not in recorded
+    assert "does not fit" in recorded or "failed with ValueError" in recorded
 
 
-def test_a_sealed_error_keeps_its_builtin_type_and_its_details_for_the_operator(memory):
+def test_a_sealed_error_keeps_its_builtin_type_and_stores_its_details(memory):
     with pytest.raises(ConnectionError) as raised:
         run(memory.wrap(raises, off_prompt=True))
 

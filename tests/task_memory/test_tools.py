@@ -18,7 +18,7 @@ BASIC = ["memory_read", "memory_search", "memory_sql"]
 WITH_LLM = ["memory_query", "memory_summarize", "memory_extract"]
 
 
-def with_llm(script):
+def memory_with_llm(script):
     llm = ScriptedModel(script=script)
     return TaskMemory(":memory:", llm=llm, embeddings=False), llm
 
@@ -33,20 +33,20 @@ def with_llm(script):
         ({"allowlist": []}, []),
     ],
 )
-def test_only_tools_that_are_allowed_and_can_work_are_offered(options, names):
+def test_only_allowed_tools_whose_required_option_is_set_are_offered(options, names):
     assert [tool.name for tool in TaskMemory(":memory:", **options).tools()] == names
 
 
 @pytest.mark.parametrize("text", [LONG[:30_000], "缓存会话" * 2000], ids=["english", "chinese"])
-def test_reading_from_offset_to_offset_gives_the_whole_text_in_bounded_slices(memory, text):
+def test_following_the_next_offset_reads_the_whole_text_in_bounded_slices(memory, text):
     handle, offset, slices = memory.put(text), 0, []
     while offset is not None:
         answer = use(memory, "memory_read", handle=handle, offset=offset, limit=10**9).content
         assert count_tokens(answer) <= 2000
-        shown, _, footer = answer.rpartition("\n[")
-        slices.append(shown)
-        following = re.search(r"next offset: (\d+)", footer)
-        offset = int(following[1]) if following else None
+        content, _, footer = answer.rpartition("\n[")
+        slices.append(content)
+        next_offset = re.search(r"next offset: (\d+)", footer)
+        offset = int(next_offset[1]) if next_offset else None
 
     assert "".join(slices) == text
     assert len(slices) > 1
@@ -79,7 +79,7 @@ def test_reading_a_sealed_artifact_says_what_can_be_done_instead(memory, off_pro
     assert "private" not in answer
 
 
-def test_a_run_that_seals_everything_reads_nothing_even_with_released_tools(memory):
+def test_a_run_that_seals_everything_overrides_off_prompt_false_on_the_tools(memory):
     arguments = {"handle": memory.put("open text"), "query": "text", "off_prompt": False}
 
     for name in ("memory_read", "memory_search"):
@@ -87,7 +87,7 @@ def test_a_run_that_seals_everything_reads_nothing_even_with_released_tools(memo
 
 
 def test_a_question_is_answered_from_the_best_passages():
-    memory, llm = with_llm(["7741"])
+    memory, llm = memory_with_llm(["7741"])
     handle = memory.put(f"{LONG}The vault code is 7741.\n{LONG}")
 
     assert use(memory, "memory_query", handle=handle, question="What vault code?").content == "7741"
@@ -97,7 +97,7 @@ def test_a_question_is_answered_from_the_best_passages():
 
 @pytest.mark.parametrize("padding", [0, 30_000], ids=["brief model", "model that never shortens"])
 def test_a_summary_covers_all_of_a_long_text_in_parts(padding):
-    memory, llm = with_llm(
+    memory, llm = memory_with_llm(
         lambda prompt: " ".join(re.findall(r"FACT\d+", prompt[-1].text)) + "." * padding
     )
     handle = memory.put("".join(f"FACT{n} {LONG[:10_000]}" for n in range(20)))
@@ -115,36 +115,38 @@ def find_people(prompt):
 
 
 def test_records_are_extracted_once_each_from_all_parts():
-    memory, llm = with_llm(find_people)
+    memory, llm = memory_with_llm(find_people)
     handle = memory.put("".join(f"P{n} owes {n}.\n{LONG[:900]}\n" for n in range(40)))
 
-    found = use(memory, "memory_extract", handle=handle, format="JSON", fields=["name", "sum"])
+    extracted = use(memory, "memory_extract", handle=handle, format="JSON", fields=["name", "sum"])
 
-    assert json.loads(found.content) == [{"name": f"P{n}", "sum": n} for n in range(40)]
+    assert json.loads(extracted.content) == [{"name": f"P{n}", "sum": n} for n in range(40)]
     assert len(llm.prompts) > 3
 
 
-def test_extracted_csv_holds_no_formula():
+def test_formulas_in_extracted_csv_are_escaped():
     cells = ["=cmd|' /C calc'!A0", "+1+1", "@SUM(A1)", "-2+3", " =1", "a\r=1", "-5", -5, 'b,"c"']
-    memory, _ = with_llm([json.dumps([{"=x": cell} for cell in cells])])
+    memory, _ = memory_with_llm([json.dumps([{"=x": cell} for cell in cells])])
 
-    found = use(memory, "memory_extract", handle=memory.put("text"), format="csv", fields=["=x"])
+    extracted = use(
+        memory, "memory_extract", handle=memory.put("text"), format="csv", fields=["=x"]
+    )
 
-    assert [cell for [cell] in csv.reader(io.StringIO(found.content, newline=""))] == [
+    assert [cell for [cell] in csv.reader(io.StringIO(extracted.content, newline=""))] == [
         *(f"'{cell}" for cell in ["=x", *cells[:5]]),
         *map(str, cells[5:]),
     ]
 
 
 @pytest.mark.parametrize(("second", "status"), [('[{"a": 1}]', "success"), ("Sorry.", "error")])
-def test_a_reply_that_is_cut_short_is_asked_for_again_and_never_half_used(second, status):
-    memory, _ = with_llm(['[{"a": [1]}, {"a": 2', second])
-    found = use(memory, "memory_extract", handle=memory.put("text"), format="csv", fields=["a"])
-    assert found.status == status
+def test_a_truncated_extraction_reply_is_discarded_and_retried_once(second, status):
+    memory, _ = memory_with_llm(['[{"a": [1]}, {"a": 2', second])
+    extracted = use(memory, "memory_extract", handle=memory.put("text"), format="csv", fields=["a"])
+    assert extracted.status == status
 
 
-def test_the_llms_own_replies_stay_out_of_the_users_stream():
-    memory, _ = with_llm(["inner reply"])
+def test_the_inner_llm_is_not_streamed_to_the_user():
+    memory, _ = memory_with_llm(["inner reply"])
     model = ScriptedModel(script=[call("memory_summarize", handle=memory.put("text")), "Done."])
 
     stream = create_agent(model, memory.tools()).stream(

@@ -56,7 +56,9 @@ SYNC = {
     "json schema": StructuredTool(name="fetch", args_schema=SCHEMA, func=function),
     "single input": Tool("fetch", function, "Fetch a page."),
     "runnable": convert_runnable_to_tool(
-        RunnableLambda(lambda given: function(**given)), name="fetch", arg_types={"url": str}
+        RunnableLambda(lambda arguments: function(**arguments)),
+        name="fetch",
+        arg_types={"url": str},
     ),
 }
 ASYNC = {
@@ -178,7 +180,7 @@ def test_a_huge_error_of_any_class_is_shortened_and_keeps_its_class(memory):
     assert memory.load(handle_in(raised.value)).text == LONG
 
 
-async def test_slow_memory_tools_leave_the_loops_threads_to_other_runs():
+async def test_slow_memory_tools_do_not_occupy_the_event_loops_executor():
     started, release = threading.Barrier(7), threading.Event()
 
     def slow(prompt):
@@ -188,23 +190,23 @@ async def test_slow_memory_tools_leave_the_loops_threads_to_other_runs():
 
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
     with TaskMemory(":memory:", llm=ScriptedModel(script=slow), embeddings=False) as memory:
-        [summarize] = [one for one in memory.tools() if one.name == "memory_summarize"]
-        given = {"handle": memory.put("text")}
-        calls = asyncio.gather(*(summarize.ainvoke(given) for _ in range(6)))
+        [summarize] = [tool for tool in memory.tools() if tool.name == "memory_summarize"]
+        arguments = {"handle": memory.put("text")}
+        calls = asyncio.gather(*(summarize.ainvoke(arguments) for _ in range(6)))
         await asyncio.to_thread(started.wait, 30)
         release.set()
 
         assert await calls == ["Summary"] * 6
 
 
-def treatment(message):
+def applied_level(message):
     if not handles_in(message):
         return False
     return True if message.content.startswith("Sealed") else "auto"
 
 
 @pytest.mark.parametrize(
-    ("of_memory", "of_tool", "of_run", "expected"),
+    ("memory_level", "tool_level", "run_level", "expected"),
     [
         ("auto", None, None, "auto"),
         (False, None, None, False),
@@ -219,15 +221,19 @@ def treatment(message):
         ("auto", True, "auto", True),
     ],
 )
-def test_the_tool_beats_the_memory_and_a_run_only_tightens(of_memory, of_tool, of_run, expected):
-    wrapped = TaskMemory(":memory:", off_prompt=of_memory).wrap(returning(LONG), off_prompt=of_tool)
-    assert treatment(run(wrapped, {"off_prompt": of_run})) == expected
+def test_the_tool_overrides_the_memory_and_a_run_can_only_be_stricter(
+    memory_level, tool_level, run_level, expected
+):
+    wrapped = TaskMemory(":memory:", off_prompt=memory_level).wrap(
+        returning(LONG), off_prompt=tool_level
+    )
+    assert applied_level(run(wrapped, {"off_prompt": run_level})) == expected
 
 
 def test_wrapping_again_diverts_once_and_never_unseals_by_default(memory):
     sealed_by_tool = memory.wrap(returning(LONG), off_prompt=True)
     sealed_by_memory = TaskMemory(":memory:", off_prompt=True).wrap(returning(LONG))
 
-    assert treatment(run(memory.wrap(sealed_by_tool))) is True
-    assert treatment(run(memory.wrap(sealed_by_memory))) is True
+    assert applied_level(run(memory.wrap(sealed_by_tool))) is True
+    assert applied_level(run(memory.wrap(sealed_by_memory))) is True
     assert len(memory.artifacts()) == 2
