@@ -1,9 +1,4 @@
-"""Text to bytes and back.
-
-Unicode normalization in linear time.
-
-Keeping the passwords in URLs out of messages and logs.
-"""
+"""Text utilities: decoding files, encoding for storage, normalization and password redaction."""
 
 import json
 import re
@@ -13,77 +8,88 @@ from math import inf
 from typing import Any, Literal
 from urllib.parse import unquote
 
-_COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_COMPACT_JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+# A combining mark is never a word character, but the two halfwidth sound marks decompose into one.
+_LONG_RUN_OF_MARKS = re.compile(r"((?:[^\w\x00-\u02ff]|[\uff9e\uff9f]){64})")
+# The first alternative extends to the last "@", because people do not escape it in passwords.
+_PASSWORD = re.compile(r"(://[^:/@]*:)(.*)(?=@)|((?:password|token)\s*=\s*)([^&\s]+)", re.I | re.S)
 
 
 @dataclass(frozen=True)
 class Decoded:
+    """Decoded text, and the name of the encoding that was used."""
+
     text: str
     encoding: str
 
 
 def decode(data: bytes, charset: str | None = None) -> Decoded | None:
-    """Read bytes from outside, such as a user's file. Return None if they are not text."""
+    """Decode external bytes, such as a user's file. Return None if they are not text.
+
+    Without `charset`, the encoding is UTF-8, UTF-16 with a byte-order mark, or Windows-1252. The
+    last is only a guess.
+    """
     from charset_normalizer import from_bytes
 
-    # Left to choose among all encodings, it reads a small German table as Big5.
+    # With all encodings to choose from, the library reads a small German table as Big5.
     encodings = [charset] if charset else ["utf_8", "utf_16", "cp1252"]
-    # Its `best()` goes by looks, and takes mixed scripts in valid UTF-8 for Windows-1252.
-    # Almost any bytes are valid in that one, so there alone looks tell text from binary data.
+    # `best()` cannot be used. It ranks by `chaos`, which is high for mixed scripts, so it reads
+    # valid UTF-8 such as "the →" as Windows-1252. No argument of `from_bytes` changes that ranking.
     matches = from_bytes(data, cp_isolation=encodings, threshold=inf)
-    texts = (one for one in matches if charset or one.encoding != "cp1252" or one.chaos < 0.5)
-    match = min(texts, key=lambda one: one.encoding == "cp1252", default=None)
-    return None if match is None else Decoded(str(match), match.encoding)
+    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    # Almost any bytes are valid Windows-1252, so there only `chaos` reveals binary data.
+    if match is None or (match.encoding == "cp1252" and not charset and match.chaos >= 0.5):
+        return None
+    return Decoded(str(match), match.encoding)
 
 
 def to_stored(text: str) -> bytes:
-    """Encode any Python string for a BLOB column. TEXT cannot hold NUL or a lone surrogate."""
+    """Encode any Python string for a BLOB column. TEXT cannot store NUL or a lone surrogate."""
     return text.encode("utf-8", "surrogatepass")
 
 
 def from_stored(data: bytes) -> str:
+    """Decode the result of `to_stored`."""
     return data.decode("utf-8", "surrogatepass")
 
 
-def printable(text: str) -> str:
-    """Return text with `?` for half of a surrogate pair, which DuckDB and providers refuse."""
-    return text.encode(errors="replace").decode()
-
-
 def json_to_stored(value: object) -> bytes:
-    return to_stored(_COMPACT.encode(value))
+    """Encode a value as compact JSON for a BLOB column."""
+    return to_stored(_COMPACT_JSON.encode(value))
 
 
 def json_from_stored(data: bytes) -> Any:
+    """Decode the result of `json_to_stored`."""
     return json.loads(from_stored(data))
 
 
-# Python sorts each run of combining marks in quadratic time, and holds the GIL meanwhile. A mark is
-# never a word character, but the two halfwidth sound marks decompose into marks.
-_LONG_RUN = re.compile(r"((?:[^\w\x00-\u02ff]|[\uff9e\uff9f]){64})")
+def printable(text: str) -> str:
+    """Replace each lone surrogate with `?`, because DuckDB and model providers reject them."""
+    return text.encode(errors="replace").decode()
 
 
 def normalize(form: Literal["NFC", "NFD", "NFKC", "NFKD"], text: str) -> str:
-    """As `unicodedata.normalize`, but a run of marks that no language has is sorted in pieces."""
+    """Apply `unicodedata.normalize` in linear time.
+
+    Python sorts a run of combining marks in quadratic time, and holds the GIL while it does. So a
+    run that is longer than any language needs is normalized in pieces.
+    """
     if text.isascii():
         return text
-    return "".join(unicodedata.normalize(form, piece) for piece in _LONG_RUN.split(text))
-
-
-# The first form reaches to the last "@", because people leave that sign unescaped in passwords.
-_PASSWORD = re.compile(r"(://[^:/@]*:)(.*)(?=@)|((?:password|token)\s*=\s*)([^&\s]+)", re.I | re.S)
+    return "".join(unicodedata.normalize(form, piece) for piece in _LONG_RUN_OF_MARKS.split(text))
 
 
 def redact(url: str) -> str:
-    """Return `url` with `***` for its password."""
-    return _PASSWORD.sub(lambda found: f"{found[1] or found[3]}***", url)
+    """Return `url` with its password or token replaced by `***`."""
+    return _PASSWORD.sub(lambda match: f"{match[1] or match[3]}***", url)
 
 
 def redact_message(message: str, url: str) -> str:
-    """Return a client library's `message` without any part of the password in `url`."""
-    passwords = [found[2] or found[4] or "" for found in _PASSWORD.finditer(url)]
-    # A client that misreads the URL quotes pieces of the password as a host, a port or a path.
+    """Remove every part of the password in `url` from a client library's error message."""
+    passwords = [match[2] or match[4] or "" for match in _PASSWORD.finditer(url)]
+    # A client that misparses the URL quotes pieces of the password as a host, a port or a path.
     pieces = [piece for password in passwords for piece in re.split(r"[@/:?#&=,\s]", password)]
-    for secret in sorted({*passwords, *map(unquote, passwords), *pieces} - {""}, key=len)[::-1]:
+    secrets = {*passwords, *map(unquote, passwords), *pieces} - {""}
+    for secret in sorted(secrets, key=len, reverse=True):
         message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", message)
     return message
