@@ -1,8 +1,8 @@
-"""Queries on task memory's tables, beside `duckdb.sql` on the same file.
+"""Compare queries on task memory's tables with `duckdb.sql` on the same file.
 
-The file holds generated sales, in seven columns, and the query sums one of them by region. Times
-are medians of rounds that take turns. The first query includes starting the confined process, as
-does a new process's. Memory is the peak growth of this process and the confined one together.
+The file contains generated sales in seven columns, and the query sums the amounts by region. Each
+time is the median of interleaved rounds. The first query, and the query in a new process, include
+starting the worker. Memory is the peak growth of this process and the worker together.
 """
 
 import argparse
@@ -31,7 +31,7 @@ TITLES = {
     "later": "A later query",
     "new": "A later query, as a new process's first",
 }
-# Imports and opening the location come before the clock starts, as DuckDB's import does.
+# The time excludes imports and opening the location, just as DuckDB's excludes its import.
 IN_A_NEW_PROCESS = """
 import sys, time
 from langchain_hivemem import TaskMemory
@@ -43,19 +43,27 @@ print(time.perf_counter() - start)
 """
 
 
-def sales():
-    pick = random.Random(0).randrange
+def generate_sales():
+    randrange = random.Random(0).randrange
     for number in range(1, sys.maxsize):
-        day = f"202{pick(6)}-{1 + pick(12):02}-{1 + pick(28):02}"
-        amount, customer = pick(1_000_000) / 100, f"customer {pick(50_000)}"
-        yield number, day, REGIONS[pick(5)], f"item {pick(500)}", pick(100), amount, customer
+        day = f"202{randrange(6)}-{1 + randrange(12):02}-{1 + randrange(28):02}"
+        amount, customer = randrange(1_000_000) / 100, f"customer {randrange(50_000)}"
+        yield (
+            number,
+            day,
+            REGIONS[randrange(5)],
+            f"item {randrange(500)}",
+            randrange(100),
+            amount,
+            customer,
+        )
 
 
-def write(kind, size):
+def write_sales(kind, size):
     file = new_folder() / f"sales.{kind.lower()}"
     with file.open("w") as out:
         written = out.write(",".join(FIELDS) if kind == "CSV" else "[")
-        for row in sales():
+        for row in generate_sales():
             if kind == "CSV":
                 written += out.write("\n" + ",".join(map(str, row)))
             else:
@@ -68,18 +76,20 @@ def write(kind, size):
 
 
 def memory_in_use():
-    """Return what this process and its children hold, their files in memory included."""
+    """Return the bytes that this process and its children use, including in-memory files."""
     total = 0
-    for one in (psutil.Process(), *psutil.Process().children()):
+    for process in (psutil.Process(), *psutil.Process().children()):
         with suppress(psutil.Error, OSError):
-            usage = one.memory_info()
+            usage = process.memory_info()
             total += usage.rss - getattr(usage, "shared", 0)
-            files = [fd.stat() for fd in Path(f"/proc/{one.pid}/fd").glob("*") if in_memory(fd)]
+            files = [
+                fd.stat() for fd in Path(f"/proc/{process.pid}/fd").glob("*") if is_memory_file(fd)
+            ]
             total += sum({file.st_ino: file.st_size for file in files}.values())
     return total
 
 
-def in_memory(descriptor):
+def is_memory_file(descriptor):
     with suppress(OSError):
         return "memfd:" in str(descriptor.readlink())
     return False
@@ -101,28 +111,28 @@ def peak_growth(action):
 
 
 def measure(file, rounds):
-    """Return the median seconds of each way to run the query, and the first one's memory."""
+    """Return the median seconds for each way to run the query, and the first query's memory."""
     folder, query = new_folder(), QUERY.format("data")
     times = {name: [] for name in TITLES}
     handles = []
     with TaskMemory(folder, embeddings=False) as memory:
 
-        def peer():
+        def query_with_duckdb():
             return duckdb.sql(QUERY.format(f"'{file}'")).fetchall()
 
-        def first():
+        def store_and_query():
             handles.append(memory.put(file))
             memory.sql(handles[-1], query)
 
         handle = memory.put(file)
-        client.end_idle()
+        client.stop_idle_workers()
         growth = peak_growth(lambda: memory.sql(handle, query))
-        ours = [(row["region"], round(row["total"])) for row in memory.sql(handle, query)]
-        assert ours == [(region, round(total)) for region, total in peer()]
+        totals = [(row["region"], round(row["total"])) for row in memory.sql(handle, query)]
+        assert totals == [(region, round(total)) for region, total in query_with_duckdb()]
         for _ in range(rounds):
-            times["duckdb"].append(seconds(peer))
-            client.end_idle()
-            times["first"].append(seconds(first))
+            times["duckdb"].append(seconds(query_with_duckdb))
+            client.stop_idle_workers()
+            times["first"].append(seconds(store_and_query))
             times["later"] += [seconds(lambda: memory.sql(handle, query)) for _ in range(3)]
             command = [sys.executable, "-c", IN_A_NEW_PROCESS, folder, handle, query]
             times["new"].append(float(subprocess.check_output(command)))
@@ -136,7 +146,7 @@ def main():
     parser.add_argument("--kinds", nargs="+", default=["CSV", "JSON"], choices=["CSV", "JSON"])
     options = parser.parse_args()
     for kind in options.kinds:
-        file = write(kind, options.megabytes * 1e6)
+        file = write_sales(kind, options.megabytes * 1e6)
         times, growth = measure(file, options.rounds)
         rows = [
             (title, f"{times[name]:.2f} s", f"{times[name] / times['duckdb']:.2f}×")
@@ -145,7 +155,7 @@ def main():
         title = "Peak memory of the first query, over the file's size"
         rows.append((title, f"{growth / 1e6:.0f} MB", f"{growth / file.stat().st_size:.1f}×"))
         report(f"A {options.megabytes:g} MB {kind} table", ["", "Measured", "Ratio"], rows)
-    times, _ = measure(write("CSV", 5_000), options.rounds)
+    times, _ = measure(write_sales("CSV", 5_000), options.rounds)
     rows = [(title, f"{times[name] * 1000:.0f} ms") for name, title in TITLES.items()]
     report("A 5 kB CSV table", ["", "Measured"], rows)
 

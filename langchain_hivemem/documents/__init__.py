@@ -1,4 +1,5 @@
-"""PDFs, web pages and workbooks as text and rows of cells.
+"""Convert PDFs, web pages and workbooks to text and to rows of cells.
 
-Only the confined process runs these readers, so nothing here may import LangChain.
+Each format has its own module, and `document` has what they share. These readers run in the
+confined worker process of `tables`, so no module here may import LangChain, Pydantic or NumPy.
 """

@@ -1,5 +1,8 @@
-"""Reading tables as people save them, and querying them, in a confined process.
+"""Parse tables and documents, and run SQL on them, in a confined worker process.
 
-`parsing` and `query` hand work to that process. It starts in `worker`, and goes on in `readers` or
-`answering`. It imports this package, so nothing here may import LangChain.
+The application's process uses `client`, which sends requests to the worker, and `formats`, which
+detects media types. It never imports DuckDB. The worker process starts in `worker`, which runs
+queries itself and parses content with `readers`.
+
+The worker imports this package, so no module here may import LangChain, Pydantic or NumPy.
 """

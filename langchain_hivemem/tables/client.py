@@ -1,12 +1,8 @@
-"""The confined process, as the one that starts it sees it.
+"""Send parsing and queries to a confined worker process. Call `parse` or `answer_query`.
 
-DuckDB's own limits on time and memory are soft, and the readers of files have none, so only a
-process that can be ended holds them. Starting one takes longer than most queries, so a process
-that has answered waits a minute for the next request. It keeps nothing of the last one.
-
-Parsing content once, in the confined process, into typed tables and readable text.
-
-Answering a query: finding the tables that it names, and handing them to the confined process.
+DuckDB's time and memory limits are soft, and the libraries that read files have none, so the only
+way to enforce a limit is to kill a process. Starting a worker takes longer than most queries, so a
+worker waits a minute for the next request. It keeps no data between requests.
 """
 
 import atexit
@@ -22,175 +18,66 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any, cast
+from typing import IO, Any, Literal, cast
 
 from langchain_hivemem.errors import ArgumentError, HiveMemError
-from langchain_hivemem.tables.schema import Outline, Parsed, Table, TableError, as_typed, refusal
+from langchain_hivemem.tables.schema import (
+    Outline,
+    ParseResult,
+    Table,
+    TableError,
+    normalize_text,
+    safe_error,
+)
 
-Content = str | bytes | Iterable[str | bytes]
+Payload = str | bytes | Iterable[str | bytes]
+"""The text or bytes to send to a worker as one file, either whole or in pieces."""
+Job = Literal["parse", "table_names", "query"]
 
 IDLE_SECONDS = 60
-SENDING_SECONDS = 300
+SEND_TIMEOUT_SECONDS = 300
 HAS_MEMORY_FILES = hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir()
-_MAX_IDLE = 2
-_MAX_IDLE_BYTES = 300_000_000
-_PIECE = 1 << 20
-# Not `multiprocessing`, which would run a script that has no `__main__` guard a second time.
-_START = (
+
+_MAX_IDLE_WORKERS = 2
+_MAX_IDLE_WORKER_BYTES = 300_000_000
+_PIECE_SIZE = 1 << 20
+# `multiprocessing` is not used, because it would run a script without a `__main__` guard again.
+_WORKER_SCRIPT = (
     "import sys; sys.path += sys.argv[1:];from langchain_hivemem.tables.worker import main; main()"
 )
+_MAX_QUERY_CHARACTERS = 100_000
+_MAX_HANDLES = 100
+_NUMBERED_TABLE = re.compile(r"data(?:_(\d{1,4}))?")
+_LINES_HINT = "Any text can be queried as the table lines (number, text)."
 
 
 @dataclass(frozen=True)
 class JobLimits:
+    """The time and memory at which a worker is killed."""
+
     seconds: float
     megabytes: int
     message: str
-    """What to say if the work is stopped, with `{}` for the cause."""
+    """The error message for a job that is stopped, with `{}` in place of the cause."""
 
-    def out_of_time(self) -> TableError:
-        return self.stopped(f"at its limit of {self.seconds:g} seconds")
+    def timeout_error(self) -> TableError:
+        return self.stopped_error(f"at its limit of {self.seconds:g} seconds")
 
-    def out_of_memory(self) -> TableError:
-        return self.stopped(f"at its limit of {self.megabytes:,} MB of memory")
+    def memory_error(self) -> TableError:
+        return self.stopped_error(f"at its limit of {self.megabytes:,} MB of memory")
 
-    def stopped(self, cause: str) -> TableError:
-        return refusal(self.message.format(cause))
+    def stopped_error(self, cause: str) -> TableError:
+        return safe_error(self.message.format(cause))
 
 
 @dataclass(frozen=True)
-class Request:
-    job: str
-    arguments: tuple[Any, ...]
-    limits: JobLimits
-    files: int
-    """How many files follow, each as pickled pieces and then None."""
-    folder: str | None
-    """For temporary files, on a system that has none in memory."""
+class QueryLimits:
+    """The limits on one query and on its result."""
 
-
-class _Worker:
-    def __init__(self) -> None:
-        self._process = subprocess.Popen(
-            # -P keeps a file in the working folder from being imported in place of a library.
-            [sys.executable, "-P", "-c", _START, *filter(None, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the program that started it.
-        )
-        import psutil  # type: ignore[import-untyped]  # It loads while the process starts.
-
-        self._usage = psutil.Process(self._process.pid)
-        self._gone: type[Exception] = psutil.Error
-        self._owner = os.getpid()
-        self._used_at = self._deadline = time.monotonic()
-        self._stopped: TableError | None = None
-
-    def is_ready(self) -> bool:
-        """Say whether it is this process's own, and far from ending for lack of work."""
-        fresh = time.monotonic() - self._used_at < IDLE_SECONDS - 10
-        return self._owner == os.getpid() and fresh and self._process.poll() is None
-
-    def memory(self) -> int:
-        with suppress(self._gone):
-            return int(self._usage.memory_info().rss)
-        return 0
-
-    def ask(self, request: Request, files: Sequence[Content]) -> Any:
-        requests = cast(IO[bytes], self._process.stdin)
-        self._deadline = time.monotonic() + SENDING_SECONDS
-        done = threading.Event()
-        watch = threading.Thread(target=self._watch, args=(request.limits, done), daemon=True)
-        watch.start()
-        try:
-            for message in _messages(request, files):
-                pickle.dump(message, requests)
-            requests.flush()
-            self._deadline = time.monotonic() + request.limits.seconds
-            return pickle.load(cast(IO[bytes], self._process.stdout))
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            raise self._stopped or self._failure(request.limits) from None
-        finally:
-            done.set()
-            watch.join()
-            self._used_at = time.monotonic()
-
-    def end(self) -> None:
-        if self._owner == os.getpid():
-            self._process.kill()
-            with suppress(OSError), self._process:  # This closes the pipes, and waits.
-                pass
-            self._process.wait()
-
-    def _watch(self, limits: JobLimits, done: threading.Event) -> None:
-        while not done.wait(0.01):
-            if time.monotonic() > self._deadline:
-                self._stopped = limits.out_of_time()
-            elif self.memory() > limits.megabytes * 1_000_000:
-                self._stopped = limits.out_of_memory()
-            if self._stopped:
-                self._process.kill()
-                self._process.wait()
-                return
-
-    def _failure(self, limits: JobLimits) -> HiveMemError:
-        # The process writes to its standard error only until it has started.
-        printed = cast(IO[bytes], self._process.stderr).read().decode(errors="replace").strip()
-        if printed and self._process.wait() == 1:
-            reason = printed.rpartition("\n")[2]
-            return HiveMemError(f"the process that runs SQL could not start: {reason}")
-        return limits.stopped(f"by the system (status {self._process.wait()})")
-
-
-_idle: list[_Worker] = []
-
-
-def run(job: str, arguments: tuple[Any, ...], files: Sequence[Content], limits: JobLimits) -> Any:
-    """Have a confined process do one of its jobs. Return the reply, or raise `TableError`."""
-    with ExitStack() as stack:
-        folder = None if HAS_MEMORY_FILES else stack.enter_context(TemporaryDirectory())
-        worker = _take()
-        try:
-            reply = worker.ask(Request(job, arguments, limits, len(files), folder), files)
-        except BaseException:
-            worker.end()
-            raise
-    if len(_idle) >= _MAX_IDLE:
-        worker.end()
-    elif worker.memory() > _MAX_IDLE_BYTES:
-        worker.end()
-        _idle.append(_Worker())
-    else:
-        _idle.append(worker)
-    if isinstance(reply, TableError):
-        raise reply
-    return reply
-
-
-def _take() -> _Worker:
-    with suppress(IndexError):
-        while not (worker := _idle.pop()).is_ready():
-            worker.end()
-        return worker
-    return _Worker()
-
-
-@atexit.register
-def end_idle() -> None:
-    with suppress(IndexError):
-        while True:
-            _idle.pop().end()
-
-
-def _messages(request: Request, files: Sequence[Content]) -> Iterator[object]:
-    yield request
-    for content in files:
-        for part in [content] if isinstance(content, str | bytes) else content:
-            for at in range(0, len(part), _PIECE):
-                piece = part[at : at + _PIECE]
-                yield piece.encode(errors="replace") if isinstance(piece, str) else bytes(piece)
-        yield None
+    query_seconds: float = 20
+    megabytes: int = 2000
+    rows: int = 1_000_000
+    result_megabytes: int = 200
 
 
 PARSE_LIMITS = JobLimits(
@@ -198,43 +85,23 @@ PARSE_LIMITS = JobLimits(
     megabytes=2000,
     message="it is damaged or too large to read: reading it was stopped {}",
 )
-
-
-def parse(content: Content, media_type: str) -> Parsed:
-    """Parse text or a file, whole or in pieces. Raise `TableError` rather than misread it."""
-    parsed: Parsed = run("parse", (media_type,), [content], PARSE_LIMITS)
-    return parsed
-
-
-_MAX_QUERY_CHARACTERS = 100_000
-_MAX_HANDLES = 100
-_NUMBERED = re.compile(r"data(?:_(\d{1,4}))?")
-_TRY_LINES = "Any text can be queried as the table lines (number, text)."
-
-
-@dataclass(frozen=True)
-class QueryLimits:
-    query_seconds: float = 20
-    megabytes: int = 2000
-    rows: int = 1_000_000
-    result_megabytes: int = 200
-
-
 QUERY_LIMITS = QueryLimits()
 
 
 @dataclass(frozen=True)
 class TableSource:
-    """An artifact as a query sees it. Each part is asked for only if the query needs it."""
+    """The parts of an artifact that a query can read. Each is loaded only if the query needs it."""
 
     outline: Callable[[], Outline]
-    table: Callable[[int], Content]
-    """Gives the Parquet of the table at a position in the outline."""
-    text: Callable[[], Content]
+    table: Callable[[int], Payload]
+    """Returns the Parquet data of the table at a position in the outline."""
+    text: Callable[[], Payload]
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A query's result, and the reasons why it could be wrong."""
+
     columns: list[str]
     rows: list[tuple[Any, ...]]
     doubts: list[str] = field(default_factory=list)
@@ -242,17 +109,37 @@ class Answer:
 
 @dataclass(frozen=True)
 class View:
-    """What the confined process makes of one file: a table, or lines if there is none."""
+    """An SQL view that the worker creates over one file."""
 
     name: str
     table: Table | None = None
+    """None if the file is text, which the view splits into lines."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The first message of a job that is sent to a worker."""
+
+    job: Job
+    arguments: tuple[Any, ...]
+    limits: JobLimits
+    file_count: int
+    """The number of files that follow. Each is sent as pickled pieces, and ends with None."""
+    folder: str | None
+    """The folder for temporary files, on a system that cannot keep them in memory."""
+
+
+def parse(content: Payload, media_type: str) -> ParseResult:
+    """Parse content into typed tables and readable text. Raise `TableError` if that fails."""
+    result: ParseResult = _run_job("parse", (media_type,), [content], PARSE_LIMITS)
+    return result
 
 
 def answer_query(
     query: str, source: TableSource, open_handle: Callable[[str], TableSource]
 ) -> Answer:
-    """Answer one SELECT over the tables of `source` and of other handles, or raise `TableError`."""
-    # The confined process imports this module, and starts sooner without the formats.
+    """Run one SELECT on the tables of `source` and of other handles, or raise `TableError`."""
+    # The worker imports this module, and starts faster if it does not import `formats`.
     from langchain_hivemem.tables.formats import strip_code_fence
 
     if not isinstance(query, str) or not 0 < len(query.strip()) <= _MAX_QUERY_CHARACTERS:
@@ -260,69 +147,217 @@ def answer_query(
             f"query must be one SELECT of at most {_MAX_QUERY_CHARACTERS:,} characters, "
             "such as SELECT count(*) FROM data"
         )
-    query = as_typed(strip_code_fence(query))
+    query = normalize_text(strip_code_fence(query))
     limits = JobLimits(
-        QUERY_LIMITS.query_seconds,
-        QUERY_LIMITS.megabytes,
-        "the query was stopped {}; filter or aggregate sooner, and avoid cross joins",
+        seconds=QUERY_LIMITS.query_seconds,
+        megabytes=QUERY_LIMITS.megabytes,
+        message="the query was stopped {}; filter or aggregate sooner, and avoid cross joins",
     )
-    names: list[str] = run("names", (query,), [], limits)
+    names: list[str] = _run_job("table_names", (query,), [], limits)
     handles = [name for name in names if name.lower().startswith("hive://")]
     if len(handles) > _MAX_HANDLES:
-        raise refusal(f"a query can name at most {_MAX_HANDLES} handles")
-    others = {handle: open_handle(handle) for handle in handles}
-    own = [name for name in names if name not in others]
-    views, files = _own_views(own, source, is_alone=not others)
-    for handle, other in others.items():
-        views.append(View(handle, _tables(other, f"{handle}: ")[0]))
-        files.append(other.table(0))
-    answer: Answer = run("answer", (query, views, QUERY_LIMITS), files, limits)
+        raise safe_error(f"a query can name at most {_MAX_HANDLES} handles")
+    other_sources = {handle: open_handle(handle) for handle in handles}
+    source_names = [name for name in names if name not in other_sources]
+    views, files = _source_views(source_names, source, has_other_handles=bool(other_sources))
+    for handle, other_source in other_sources.items():
+        views.append(View(handle, _require_tables(other_source, f"{handle}: ")[0]))
+        files.append(other_source.table(0))
+    answer: Answer = _run_job("query", (query, views, QUERY_LIMITS), files, limits)
     return answer
 
 
-def _own_views(
-    names: list[str], source: TableSource, *, is_alone: bool
-) -> tuple[list[View], list[Content]]:
+def _source_views(
+    names: list[str], source: TableSource, *, has_other_handles: bool
+) -> tuple[list[View], list[Payload]]:
+    """Return a view and its file for each table of `source` that the query needs."""
     views, files = [], []
-    if lines := [name for name in names if name.lower() == "lines"]:
+    uses_lines = any(name.lower() == "lines" for name in names)
+    if uses_lines:
         views.append(View("lines"))
         files.append(source.text())
-    names = [name for name in names if name not in lines]
-    if not names and (lines or not is_alone):
+    names = [name for name in names if name.lower() != "lines"]
+    if not names and (uses_lines or has_other_handles):
         return views, files
-    tables = _tables(source)
-    positions = {name: _position(name, tables) for name in names}
+    tables = _require_tables(source)
+    positions = {name: _find_table(name, tables) for name in names}
     if not names or None in positions.values():
-        # Such as SHOW TABLES, or a name that is mistyped, for which DuckDB offers the nearest.
+        # Load every table, so that SHOW TABLES works and DuckDB can suggest a fix for a typo.
         positions = {
-            table.label if at and table.label else table.name: at for at, table in enumerate(tables)
+            table.label if position and table.label else table.name: position
+            for position, table in enumerate(tables)
         } | positions
-    for name, position in {name.lower(): (name, at) for name, at in positions.items()}.values():
-        if position is not None:
+    # SQL ignores case, so names that differ only in case need a single view.
+    spellings = {name.lower(): name for name in positions}
+    for name in spellings.values():
+        if (position := positions[name]) is not None:
             views.append(View(name, tables[position]))
             files.append(source.table(position))
     return views, files
 
 
-def _tables(source: TableSource, prefix: str = "") -> list[Table]:
+def _require_tables(source: TableSource, error_prefix: str = "") -> list[Table]:
+    """Return the tables of `source`, or raise `TableError` if it has none."""
     try:
         tables = source.outline().tables
     except TableError as error:
-        # Only the readers of text quote it. A damaged file has no lines either.
-        hint = f". {_TRY_LINES}" if str(error) != error.safe_message and not prefix else ""
+        # Only errors about text quote their content. A damaged binary file has no lines to query.
+        is_text = str(error) != error.safe_message
+        hint = f". {_LINES_HINT}" if is_text and not error_prefix else ""
         raise TableError(
-            f"{prefix}{error}{hint}", safe_message=prefix + error.safe_message
+            f"{error_prefix}{error}{hint}", safe_message=error_prefix + error.safe_message
         ) from None
     if not tables:
-        raise refusal(f"{prefix}it holds no table. {_TRY_LINES}")
+        raise safe_error(f"{error_prefix}it holds no table. {_LINES_HINT}")
     return tables
 
 
-def _position(name: str, tables: list[Table]) -> int | None:
-    for position, table in enumerate(tables):
-        if table.label and table.label.lower() == name.lower() != "data":
-            return position
-    if numbered := _NUMBERED.fullmatch(name.lower()):
-        position = int(numbered[1] or 1) - 1
+def _find_table(name: str, tables: list[Table]) -> int | None:
+    """Return the position of the table that has a sheet name or a name such as `data_2`."""
+    name = name.lower()
+    if name != "data":  # `data` is always the first table, even if a later sheet has that name.
+        for position, table in enumerate(tables):
+            if table.label and table.label.lower() == name:
+                return position
+    if match := _NUMBERED_TABLE.fullmatch(name):
+        position = int(match[1] or 1) - 1
         return position if 0 <= position < len(tables) else None
     return None
+
+
+class _Worker:
+    """A worker process, and the watchdog that kills it at a limit."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            # -P prevents a file in the working folder from being imported in place of a library.
+            [sys.executable, "-P", "-c", _WORKER_SCRIPT, *filter(None, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C should reach the application and not the worker.
+        )
+        # Importing it here overlaps the import with the worker's start.
+        import psutil  # type: ignore[import-untyped]
+
+        self._usage = psutil.Process(self._process.pid)
+        self._psutil_error: type[Exception] = psutil.Error
+        self._parent_pid = os.getpid()
+        self._last_used = self._deadline = time.monotonic()
+        self._limit_error: TableError | None = None
+
+    def is_reusable(self) -> bool:
+        """Return whether the worker is alive, not about to exit, and not inherited by a fork."""
+        is_recent = time.monotonic() - self._last_used < IDLE_SECONDS - 10
+        return self._parent_pid == os.getpid() and is_recent and self._process.poll() is None
+
+    def memory_bytes(self) -> int:
+        with suppress(self._psutil_error):
+            return int(self._usage.memory_info().rss)
+        return 0
+
+    def send(self, request: Request, files: Sequence[Payload]) -> Any:
+        """Send a request with its files, and return the worker's reply."""
+        stdin = cast(IO[bytes], self._process.stdin)
+        self._deadline = time.monotonic() + SEND_TIMEOUT_SECONDS
+        done = threading.Event()
+        watchdog = threading.Thread(target=self._watch, args=(request.limits, done), daemon=True)
+        watchdog.start()
+        try:
+            for message in _messages(request, files):
+                pickle.dump(message, stdin)
+            stdin.flush()
+            self._deadline = time.monotonic() + request.limits.seconds
+            return pickle.load(cast(IO[bytes], self._process.stdout))
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            raise self._limit_error or self._crash_error(request.limits) from None
+        finally:
+            done.set()
+            watchdog.join()
+            self._last_used = time.monotonic()
+
+    def stop(self) -> None:
+        """Kill the worker, unless it belongs to the process that this one was forked from."""
+        if self._parent_pid == os.getpid():
+            self._process.kill()
+            with suppress(OSError), self._process:  # Leaving the block closes the pipes.
+                pass
+            self._process.wait()
+
+    def _watch(self, limits: JobLimits, done: threading.Event) -> None:
+        while not done.wait(0.01):
+            if time.monotonic() > self._deadline:
+                self._limit_error = limits.timeout_error()
+            elif self.memory_bytes() > limits.megabytes * 1_000_000:
+                self._limit_error = limits.memory_error()
+            if self._limit_error:
+                self._process.kill()
+                self._process.wait()
+                return
+
+    def _crash_error(self, limits: JobLimits) -> HiveMemError:
+        # The worker redirects stderr once it has started, so any output is a startup error.
+        stderr = cast(IO[bytes], self._process.stderr).read().decode(errors="replace").strip()
+        if stderr and self._process.wait() == 1:
+            reason = stderr.rpartition("\n")[2]
+            return HiveMemError(f"the process that runs SQL could not start: {reason}")
+        return limits.stopped_error(f"by the system (status {self._process.wait()})")
+
+
+_idle_workers: list[_Worker] = []
+
+
+def _run_job(
+    job: Job, arguments: tuple[Any, ...], files: Sequence[Payload], limits: JobLimits
+) -> Any:
+    """Run a job in a worker. Return its reply, or raise `TableError`."""
+    with ExitStack() as stack:
+        folder = None if HAS_MEMORY_FILES else stack.enter_context(TemporaryDirectory())
+        worker = _acquire_worker()
+        try:
+            reply = worker.send(Request(job, arguments, limits, len(files), folder), files)
+        except BaseException:
+            worker.stop()
+            raise
+    _release_worker(worker)
+    if isinstance(reply, TableError):
+        raise reply
+    return reply
+
+
+def _acquire_worker() -> _Worker:
+    # Another thread may empty the list at any moment, so pop from it without checking first.
+    with suppress(IndexError):
+        while not (worker := _idle_workers.pop()).is_reusable():
+            worker.stop()
+        return worker
+    return _Worker()
+
+
+def _release_worker(worker: _Worker) -> None:
+    if len(_idle_workers) >= _MAX_IDLE_WORKERS:
+        worker.stop()
+    elif worker.memory_bytes() > _MAX_IDLE_WORKER_BYTES:
+        # A new worker frees that memory, and is ready for the next request.
+        worker.stop()
+        _idle_workers.append(_Worker())
+    else:
+        _idle_workers.append(worker)
+
+
+@atexit.register
+def stop_idle_workers() -> None:
+    with suppress(IndexError):
+        while True:
+            _idle_workers.pop().stop()
+
+
+def _messages(request: Request, files: Sequence[Payload]) -> Iterator[object]:
+    """Yield the request, and then each file as pieces of bytes followed by None."""
+    yield request
+    for content in files:
+        for part in [content] if isinstance(content, str | bytes) else content:
+            for start in range(0, len(part), _PIECE_SIZE):
+                piece = part[start : start + _PIECE_SIZE]
+                yield piece.encode(errors="replace") if isinstance(piece, str) else bytes(piece)
+        yield None

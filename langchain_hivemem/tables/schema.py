@@ -1,8 +1,8 @@
-"""The error of reading or querying a table.
+"""The description of parsed tables, the SQL spelling of their names, and `TableError`.
 
-Names and text as SQL takes them.
-
-What is known of an artifact once it is parsed: its tables, their columns, and its pages.
+`Outline`, `Table` and `Column` are stored as JSON with each parsed artifact, so their field names
+are part of the storage format. A *doubt* is a warning that a query's answer may be wrong, because
+the table could be read in another way.
 """
 
 import json
@@ -13,29 +13,14 @@ from dataclasses import asdict, dataclass, field
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.utils.text import normalize, printable
 
-
-class TableError(ArgumentError):
-    """Content cannot be read, or a query on it failed. The message may quote content."""
-
-    def __init__(self, message: str, *, safe_message: str = "it cannot be read as a table") -> None:
-        super().__init__(message)
-        self.safe_message = safe_message
-        """What can be said without quoting any content."""
-
-
-def refusal(message: str) -> TableError:
-    """Return an error that quotes no content, and so can be shown for a sealed table."""
-    return TableError(message, safe_message=message)
-
-
-def excerpt(text: str) -> str:
-    return repr(text if len(text) <= 40 else text[:40] + "…")
-
-
 MAX_COLUMNS = 2000
-_BARE = re.compile(r"[A-Za-z_]\w*")
-# The keywords that DuckDB does not take for a column's name. A test compares them with its own.
-_RESERVED = frozenset(
+
+# Increase this when the readers' output changes, so that stored tables are parsed again.
+_READER_VERSION = 1
+_SELECTS_ALL_COLUMNS = re.compile(r"(?<!\()\*\s*(?:,|from\b|exclude\b|$)", re.IGNORECASE)
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
+# DuckDB does not accept these keywords as unquoted column names. A test checks the list.
+_RESERVED_WORDS = frozenset(
     """
     all analyse analyze and anti any array as asc asof asymmetric at authorization binary both by
     case cast check collate collation column concurrently constraint create cross default
@@ -49,103 +34,83 @@ _RESERVED = frozenset(
 )
 
 
-def quoted(name: str) -> str:
-    """Return a name as SQL takes it, whatever it holds."""
-    return '"' + name.replace('"', '""') + '"'
+class TableError(ArgumentError):
+    """Content could not be parsed, or a query on it failed. The message may quote the content."""
+
+    def __init__(self, message: str, *, safe_message: str = "it cannot be read as a table") -> None:
+        super().__init__(message)
+        self.safe_message = safe_message
+        """A message that quotes no content, which is shown when the table is sealed."""
 
 
-def sql_name(name: str) -> str:
-    """Return a name as a query must type it: in quotes only if it needs them."""
-    return name if _BARE.fullmatch(name) and name.lower() not in _RESERVED else quoted(name)
+def safe_error(message: str) -> TableError:
+    """Return an error whose message quotes no content, and so can be shown for a sealed table."""
+    return TableError(message, safe_message=message)
 
 
-def literal(text: str) -> str:
-    """Return text as a constant in SQL, whatever it holds."""
-    pieces = ["'" + piece.replace("'", "''") + "'" for piece in printable(text).split("\0")]
-    return f"concat_ws(chr(0), {', '.join(pieces)})" if pieces[1:] else pieces[0]
-
-
-def bound(value: str, name: str, expression: str) -> str:
-    """Return SQL that computes `value` once, for an expression that uses it as `name`."""
-    return f"list_transform([{value}], lambda {name}: {expression})[1]"
-
-
-def check_width(columns: int) -> None:
-    if columns > MAX_COLUMNS:
-        raise refusal(f"it has more than {MAX_COLUMNS:,} columns, which is the limit")
-
-
-def distinct_names(names: list[str]) -> list[str]:
-    """Name the unnamed, and number the repeats. SQL does not tell names apart by case."""
-    taken: dict[str, str] = {}
-    for position, written in enumerate(names, 1):
-        name = base = " ".join(as_typed(written).replace("\0", " ").split()) or f"column{position}"
-        repeat = 1
-        while name.lower() in taken:
-            repeat += 1
-            name = f"{base}_{repeat}"
-        taken[name.lower()] = name
-    return list(taken.values())
-
-
-def as_typed(text: str) -> str:
-    """Return text as a keyboard writes it, so that cells and queries that look alike are equal."""
-    if text.isascii():
-        return text
-    return normalize("NFC", printable(text)).replace("\xa0", " ")
-
-
-# Raise it when the readers change what they make of a file, so that kept tables are made again.
-_VERSION = 1
-_STAR = re.compile(r"(?<!\()\*\s*(?:,|from\b|exclude\b|$)", re.IGNORECASE)
+def excerpt(text: str) -> str:
+    """Return the start of a text in quotes, for use in a message."""
+    return repr(text if len(text) <= 40 else text[:40] + "…")
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column's SQL type, and the notes on how its cells were read."""
+
     type: str
     doubt: str | None = None
-    """Why a query on it may not mean what it seems to."""
+    """The reason why a query on this column may give a misleading answer."""
     remark: str | None = None
-    """What was tidied away, with no effect on the values."""
+    """A note on cleanup that did not change the values, such as removing a currency sign."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """A parsed table's columns, and the notes on how its rows were found."""
+
     columns: dict[str, Column]
     row_count: int
     row_doubts: list[str] = field(default_factory=list)
-    """Where the header or the rows could be read otherwise."""
+    """Warnings that the header or some rows could be read in another way."""
     layout: str | None = None
-    """Where the rows were found, if that is beyond doubt but not plain."""
+    """A note on where the rows were found, when that is certain but not obvious."""
     beside: str | None = None
     """The other values of the JSON that wraps the rows, such as the cursor of the next page."""
     is_one_object: bool = False
+    """Whether the table is a single JSON object, read as one row."""
     name: str = "data"
-    """As a query types it."""
+    """The table's name as it is written in SQL."""
     label: str | None = None
-    """A sheet's name, by which a query can name it too."""
+    """The name of the table's sheet, which a query can also use."""
 
     def column_definitions(self) -> list[str]:
-        """Return each column as a query types it, with its type."""
+        """Return each column's SQL name and type, such as `"unit price" DECIMAL`."""
         return [
             f"{sql_name(name)} {column.type.replace('DECIMAL(38,4)', 'DECIMAL')}"
             for name, column in self.columns.items()
         ]
 
     def doubts(self, query: str = "SELECT *") -> list[str]:
-        """Return what could make the answer to `query` wrong."""
-        used = self._used_by(query).items()
-        of_columns = (f"{sql_name(name)} {column.doubt}." for name, column in used if column.doubt)
-        return [*self.row_doubts, *of_columns]
+        """Return the reasons why the answer to `query` could be wrong."""
+        column_doubts = [
+            f"{sql_name(name)} {column.doubt}."
+            for name, column in self._columns_used_by(query).items()
+            if column.doubt
+        ]
+        return [*self.row_doubts, *column_doubts]
 
     def notes(self, query: str = "SELECT *") -> list[str]:
-        """Return the doubts, and then all else that helps to write `query`."""
-        used = self._used_by(query).items()
-        remarks = (f"{sql_name(name)} {column.remark}." for name, column in used if column.remark)
+        """Return the doubts, followed by the other notes that help to write `query`."""
+        remarks = [
+            f"{sql_name(name)} {column.remark}."
+            for name, column in self._columns_used_by(query).items()
+            if column.remark
+        ]
         return [*self.doubts(query), *filter(None, [self.layout]), *remarks]
 
-    def _used_by(self, query: str) -> dict[str, Column]:
-        if _STAR.search(query) or "select" not in query.lower():
+    def _columns_used_by(self, query: str) -> dict[str, Column]:
+        # DuckDB's `FROM data`, which has no SELECT, also returns every column.
+        if _SELECTS_ALL_COLUMNS.search(query) or "select" not in query.lower():
             return self.columns
         return {
             name: column
@@ -156,6 +121,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Outline:
+    """The structure of a parsed artifact: its tables, title and pages."""
+
     tables: list[Table] = field(default_factory=list)
     title: str | None = None
     pages: list[int] = field(default_factory=list)
@@ -163,26 +130,76 @@ class Outline:
     notes: list[str] = field(default_factory=list)
 
     def page_at(self, offset: int) -> int | None:
+        """Return the number of the page that contains `offset`, or None if there are no pages."""
         return bisect_right(self.pages, offset) or None
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"version": _VERSION, **asdict(self)}).encode()
+        return json.dumps({"version": _READER_VERSION, **asdict(self)}).encode()
 
     @staticmethod
     def from_bytes(data: bytes) -> "Outline | None":
-        """Return a stored outline, or None if other readers than today's made it."""
+        """Load a stored outline. Return None if another version of the readers produced it."""
         fields = json.loads(data)
-        if fields.pop("version") != _VERSION:
+        if fields.pop("version") != _READER_VERSION:
             return None
         for table in fields["tables"]:
-            table["columns"] = {name: Column(**one) for name, one in table["columns"].items()}
+            table["columns"] = {name: Column(**column) for name, column in table["columns"].items()}
         return Outline(**fields | {"tables": [Table(**table) for table in fields["tables"]]})
 
 
 @dataclass(frozen=True, repr=False)
-class Parsed:
+class ParseResult:
+    """Everything that parsing produces from one artifact."""
+
     outline: Outline
     tables: list[bytes]
     """Each of the outline's tables, as Parquet."""
     text: str | None = None
-    """What is read and searched, if that is not the content itself."""
+    """The readable text of a document. It is None when the content itself is that text."""
+
+
+def quote_name(name: str) -> str:
+    """Return any name as a quoted SQL identifier."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def sql_name(name: str) -> str:
+    """Return a name as an SQL identifier, which is quoted only if it has to be."""
+    is_plain = _IDENTIFIER.fullmatch(name) and name.lower() not in _RESERVED_WORDS
+    return name if is_plain else quote_name(name)
+
+
+def sql_literal(text: str) -> str:
+    """Return any text as an SQL constant. DuckDB's parser cannot take a NUL inside quotes."""
+    pieces = ["'" + piece.replace("'", "''") + "'" for piece in printable(text).split("\0")]
+    return f"concat_ws(chr(0), {', '.join(pieces)})" if len(pieces) > 1 else pieces[0]
+
+
+def sql_let(name: str, value: str, expression: str) -> str:
+    """Return SQL that computes `value` once, and evaluates `expression` with it bound to `name`."""
+    return f"list_transform([{value}], lambda {name}: {expression})[1]"
+
+
+def check_column_count(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise safe_error(f"it has more than {MAX_COLUMNS:,} columns, which is the limit")
+
+
+def distinct_names(names: list[str]) -> list[str]:
+    """Replace empty names and number duplicates. Like SQL, the comparison ignores case."""
+    by_lower_case: dict[str, str] = {}
+    for position, raw_name in enumerate(names, 1):
+        base = " ".join(normalize_text(raw_name).replace("\0", " ").split()) or f"column{position}"
+        name, count = base, 1
+        while name.lower() in by_lower_case:
+            count += 1
+            name = f"{base}_{count}"
+        by_lower_case[name.lower()] = name
+    return list(by_lower_case.values())
+
+
+def normalize_text(text: str) -> str:
+    """Compose accents and replace no-break spaces, so that text that looks alike compares equal."""
+    if text.isascii():
+        return text
+    return normalize("NFC", printable(text)).replace("\xa0", " ")

@@ -1,6 +1,6 @@
-"""The confined process. It does one job at a time, each with a DuckDB of its own.
+"""The confined worker process: its request loop, and the code that runs a query.
 
-Running a query, inside the confined process.
+The worker runs one job at a time. Each job that reads content gets a new DuckDB connection.
 """
 
 import faulthandler
@@ -19,7 +19,7 @@ import duckdb
 
 from langchain_hivemem.tables.client import (
     IDLE_SECONDS,
-    SENDING_SECONDS,
+    SEND_TIMEOUT_SECONDS,
     Answer,
     QueryLimits,
     Request,
@@ -28,14 +28,14 @@ from langchain_hivemem.tables.client import (
 from langchain_hivemem.tables.schema import (
     Table,
     TableError,
-    as_typed,
     distinct_names,
-    quoted,
-    refusal,
+    normalize_text,
+    quote_name,
+    safe_error,
     sql_name,
 )
 from langchain_hivemem.tables.workspace import (
-    PIECE,
+    PIECE_SIZE,
     Connection,
     Workspace,
     confine,
@@ -46,145 +46,157 @@ from langchain_hivemem.tables.workspace import (
 
 
 def main() -> None:
+    """Answer requests from stdin, until it is closed or no request arrives for a minute."""
     # DuckDB's Python client imports these if it can, which takes longer than most queries.
     sys.modules.update(dict.fromkeys(("numpy", "pandas", "pyarrow", "polars")))  # type: ignore[arg-type]
     connection = connect()
-    # Nothing that a library prints may pass for a reply, which is unpickled.
+    # The client unpickles replies, so text that a library prints must never reach that pipe.
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     while True:
-        _end_after(IDLE_SECONDS)
+        _exit_after(IDLE_SECONDS)
         if not requests.peek(1):
             os._exit(0)
-        _end_after(SENDING_SECONDS)
+        _exit_after(SEND_TIMEOUT_SECONDS)
         request: Request = pickle.load(requests)
         with ExitStack() as stack:
-            files = [_receive(requests, request, stack) for _ in range(request.files)]
-            _end_after(request.limits.seconds + 5)
-            reply = _reply(connection, request, files, stack)
+            files = [_receive_file(requests, request, stack) for _ in range(request.file_count)]
+            _exit_after(request.limits.seconds + 5)
+            reply = _handle_request(connection, request, files, stack)
         pickle.dump(reply, replies)
         replies.flush()
         del reply
-        if request.job != "names":  # That one runs nothing, and reads no content.
+        if request.job != "table_names":  # That job runs no query and reads no content.
             connection = connect()
         del request
 
 
-def _end_after(seconds: float) -> None:
-    """End even if the process that watches this one is gone, and a library holds the GIL."""
+def _exit_after(seconds: float) -> None:
+    """Set an exit timer, which works even if the parent is gone and a library holds the GIL."""
     faulthandler.dump_traceback_later(seconds, exit=True)
 
 
-def _receive(requests: IO[bytes], request: Request, stack: ExitStack) -> Path:
-    file = stack.enter_context(temporary_file(request.folder))
-    with file.open("wb") as opened:
-        opened.writelines(iter(lambda: pickle.load(requests), None))
-    return file
+def _receive_file(requests: IO[bytes], request: Request, stack: ExitStack) -> Path:
+    path = stack.enter_context(temporary_file(request.folder))
+    with path.open("wb") as file:
+        file.writelines(iter(lambda: pickle.load(requests), None))
+    return path
 
 
-def _reply(connection: Connection, request: Request, files: list[Path], stack: ExitStack) -> object:
+def _handle_request(
+    connection: Connection, request: Request, files: list[Path], stack: ExitStack
+) -> object:
+    """Return a job's result, or the `TableError` that the client should raise."""
     try:
-        if request.job == "names":
-            return table_names(connection, *request.arguments)
+        if request.job == "table_names":
+            return _table_names(connection, *request.arguments)
         with connection:
-            if request.job == "answer":
-                return answer(connection, files, *request.arguments)
+            if request.job == "query":
+                return _run_query(connection, files, *request.arguments)
+            # The readers are imported late, because a query does not need them.
             from langchain_hivemem.tables.readers import read
 
-            files += [stack.enter_context(temporary_file(request.folder)) for _ in range(2)]
-            confine(connection, files, request.limits.megabytes)
-            return read(Workspace(connection, *files), *request.arguments)
+            [source] = files
+            rewritten = stack.enter_context(temporary_file(request.folder))
+            output = stack.enter_context(temporary_file(request.folder))
+            confine(connection, [source, rewritten, output], request.limits.megabytes)
+            return read(Workspace(connection, source, rewritten, output), *request.arguments)
     except TableError as error:
         return error.with_traceback(None)
     except (MemoryError, duckdb.OutOfMemoryException):
-        return request.limits.out_of_memory()
+        return request.limits.memory_error()
     except Exception as error:
-        what = "it cannot be read" if request.job == "parse" else "the query failed"
-        return TableError(f"{what}: {brief(error)}", safe_message=what)
+        summary = "it cannot be read" if request.job == "parse" else "the query failed"
+        return TableError(f"{summary}: {_short_message(error)}", safe_message=summary)
 
 
-def table_names(connection: Connection, query: str) -> list[str]:
-    """Return the tables that a query names and does not define. It is parsed, and not run."""
+def _table_names(connection: Connection, query: str) -> list[str]:
+    """Return the tables that a query reads and does not define itself, without running it."""
     try:
         statements = connection.extract_statements(query)
     except duckdb.Error as error:
-        is_bare = re.search(r"""(?<!['"])hive://""", query)
-        raise refusal(brief(error) + ". Put a handle in quotes." * bool(is_bare)) from None
+        has_unquoted_handle = re.search(r"""(?<!['"])hive://""", query)
+        hint = ". Put a handle in quotes." if has_unquoted_handle else ""
+        raise safe_error(_short_message(error) + hint) from None
     if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
-        raise refusal(
+        raise safe_error(
             "only one SELECT statement is allowed, over the table data; a PIVOT needs IN (...)"
         )
     [(tree,)] = connection.execute("SELECT json_serialize_sql(?)", [query]).fetchall()
-    return list({name.lower(): name for name in _named(json.loads(tree), frozenset())}.values())
+    names = _referenced_tables(json.loads(tree), frozenset())
+    return list({name.lower(): name for name in names}.values())
 
 
-def _named(node: Any, defined: frozenset[str]) -> Iterator[str]:
+def _referenced_tables(node: Any, cte_names: frozenset[str]) -> Iterator[str]:
+    """Yield the table names in a syntax tree, except those that a WITH clause has defined."""
     if isinstance(node, list):
         for child in node:
-            yield from _named(child, defined)
+            yield from _referenced_tables(child, cte_names)
     elif isinstance(node, dict):
-        # In `WITH data AS (FROM data ...)`, the inner one is the artifact's.
-        for entry in node.get("cte_map", {}).get("map", ()):
-            yield from _named(entry["value"], defined)
-            defined |= {entry["key"].lower()}
+        # In `WITH data AS (FROM data ...)`, the inner name refers to the artifact's table.
+        for cte in node.get("cte_map", {}).get("map", ()):
+            yield from _referenced_tables(cte["value"], cte_names)
+            cte_names |= {cte["key"].lower()}
         if node.get("type") == "RECURSIVE_CTE_NODE":
-            defined |= {node["cte_name"].lower()}
-        if node.get("type") == "BASE_TABLE" and node["table_name"].lower() not in defined:
+            cte_names |= {node["cte_name"].lower()}
+        if node.get("type") == "BASE_TABLE" and node["table_name"].lower() not in cte_names:
             yield node["table_name"]
-        yield from _named([child for key, child in node.items() if key != "cte_map"], defined)
+        children = [child for key, child in node.items() if key != "cte_map"]
+        yield from _referenced_tables(children, cte_names)
 
 
-def answer(
+def _run_query(
     connection: Connection, files: list[Path], query: str, views: list[View], limits: QueryLimits
 ) -> Answer:
     confine(connection, files, limits.megabytes)
     for view, file in zip(views, files, strict=True):
-        rows = _table(view.table, file) if view.table else _lines(connection, file)
-        connection.execute(f"CREATE VIEW {quoted(view.name)} AS {rows}")
+        select = _table_sql(view.table, file) if view.table else _load_lines(connection, file)
+        connection.execute(f"CREATE VIEW {quote_name(view.name)} AS {select}")
     if "to_number" in query.lower():
-        from langchain_hivemem.tables.cells import to_number_macro
+        from langchain_hivemem.tables.cells import to_number_macro  # It is slow to import.
 
         connection.execute(to_number_macro())
-    # A DELETE inside WITH passes for a SELECT; the read-only transaction is what stops it.
+    # DuckDB classifies a DELETE inside WITH as a SELECT. The read-only transaction rejects it.
     connection.execute("BEGIN TRANSACTION READ ONLY")
     try:
-        found = connection.execute(query).fetchmany(limits.rows + 1)
+        rows = connection.execute(query).fetchmany(limits.rows + 1)
     except duckdb.OutOfMemoryException:
         raise
     except duckdb.Error as error:
-        notes = _notes(views, query, doubts_only=False)
-        if "Table with name" in str(error):
-            notes = [f"Its tables are {', '.join(sql_name(view.name) for view in views)}."[:400]]
-        raise _explained(error, notes) from None
-    if len(found) > limits.rows:
-        raise refusal(f"the result has more than {limits.rows:,} rows; aggregate, or add a LIMIT")
+        raise _query_error(error, query, views) from None
+    if len(rows) > limits.rows:
+        raise safe_error(
+            f"the result has more than {limits.rows:,} rows; aggregate, or add a LIMIT"
+        )
     names = distinct_names([column[0] for column in connection.description])
-    found = [tuple(map(_plain, row)) for row in found]
-    if len(pickle.dumps(found)) > limits.result_megabytes * 1_000_000:
-        raise refusal(f"the result is over {limits.result_megabytes} MB; select less")
-    return Answer(names, found, _notes(views, query, doubts_only=True))
+    rows = [tuple(map(_decimals_to_floats, row)) for row in rows]
+    if len(pickle.dumps(rows)) > limits.result_megabytes * 1_000_000:
+        raise safe_error(f"the result is over {limits.result_megabytes} MB; select less")
+    return Answer(names, rows, _notes(views, query, doubts_only=True))
 
 
-def _table(table: Table, file: Path) -> str:
-    values = (
-        (f"CAST(#{position} AS {column.type})" if "HUGEINT" in column.type else f"#{position}")
-        + f" AS {quoted(name)}"
-        for position, (name, column) in enumerate(table.columns.items(), 1)
-    )
-    return f"SELECT {', '.join(values)} FROM read_parquet({path_sql(file)})"
+def _table_sql(table: Table, file: Path) -> str:
+    """Return the SELECT that reads a Parquet file with the table's column names and types."""
+    columns = []
+    for position, (name, column) in enumerate(table.columns.items(), 1):
+        value = f"#{position}"
+        if "HUGEINT" in column.type:  # Parquet stores it as a decimal.
+            value = f"CAST({value} AS {column.type})"
+        columns.append(f"{value} AS {quote_name(name)}")
+    return f"SELECT {', '.join(columns)} FROM read_parquet({path_sql(file)})"
 
 
-def _lines(connection: Connection, file: Path) -> str:
-    """Load text in blocks of whole lines, and return the SQL that splits them."""
+def _load_lines(connection: Connection, file: Path) -> str:
+    """Load a text file in blocks of whole lines, and return the SELECT that splits the blocks."""
     connection.execute("CREATE SCHEMA loaded; CREATE TABLE loaded.text (first BIGINT, block TEXT)")
-    first = 1
+    first_line = 1
     with file.open(encoding="utf-8-sig", errors="replace") as text:
-        while block := text.read(PIECE) + text.readline():
-            block = as_typed(block.removesuffix("\n"))
-            connection.execute("INSERT INTO loaded.text VALUES (?, ?)", [first, block])
-            first += block.count("\n") + 1
-    file.write_bytes(b"")
+        while block := text.read(PIECE_SIZE) + text.readline():
+            block = normalize_text(block.removesuffix("\n"))
+            connection.execute("INSERT INTO loaded.text VALUES (?, ?)", [first_line, block])
+            first_line += block.count("\n") + 1
+    file.write_bytes(b"")  # The file may be in memory, and DuckDB has its own copy.
     return (
         "SELECT unnest(range(first, first + len(texts))) AS number, unnest(texts) AS text"
         " FROM (SELECT first, string_split(block, chr(10)) AS texts FROM loaded.text)"
@@ -192,6 +204,7 @@ def _lines(connection: Connection, file: Path) -> str:
 
 
 def _notes(views: list[View], query: str, *, doubts_only: bool) -> list[str]:
+    """Return the notes of every view. If there are several tables, each note names its table."""
     tables = {view.name: view.table for view in views if view.table}
     return [
         f"In {sql_name(name)}: {note}" if len(tables) > 1 else note
@@ -200,28 +213,34 @@ def _notes(views: list[View], query: str, *, doubts_only: bool) -> list[str]:
     ]
 
 
-def _explained(error: duckdb.Error, notes: list[str]) -> TableError:
+def _query_error(error: duckdb.Error, query: str, views: list[View]) -> TableError:
+    """Return DuckDB's error with the notes that help to fix the query."""
     if isinstance(error, duckdb.PermissionException):
-        return refusal(
+        return safe_error(
             "a query can read only the table data, its other tables, lines, and another handle "
             "as FROM 'hive://…': no file, URL or extension"
         )
-    kind = type(error).__name__.removesuffix("Exception").lower()
+    if "Table with name" in str(error):
+        notes = [f"Its tables are {', '.join(sql_name(view.name) for view in views)}."[:400]]
+    else:
+        notes = _notes(views, query, doubts_only=False)
+    category = type(error).__name__.removesuffix("Exception").lower()
     return TableError(
-        " ".join([brief(error), *notes]),
-        safe_message=f"the query failed with a {kind} error; check its column names and types",
+        " ".join([_short_message(error), *notes]),
+        safe_message=f"the query failed with a {category} error; check its column names and types",
     )
 
 
-def brief(error: BaseException) -> str:
+def _short_message(error: BaseException) -> str:
+    """Return an error as one line, without DuckDB's copy of the query or its list of functions."""
     message = re.split(r"\n\s*(?:LINE \d+:|Candidate functions:)", str(error))[0]
     return " ".join(message.split())[:400]
 
 
-def _plain(value: Any) -> Any:
-    """Return a result's value with floats for decimals, as JSON and plotting libraries expect."""
+def _decimals_to_floats(value: Any) -> Any:
+    """Replace the decimals in a value with floats, which JSON and plotting libraries expect."""
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(_decimals_to_floats, value))
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _decimals_to_floats(item) for key, item in value.items()}
     return float(value) if isinstance(value, Decimal) else value

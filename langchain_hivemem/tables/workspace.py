@@ -1,4 +1,4 @@
-"""A confined DuckDB, and the temporary files that are all it can open."""
+"""The worker's DuckDB connection, and the temporary files that are the only files it can open."""
 
 import mmap
 import os
@@ -10,31 +10,35 @@ from typing import Any
 
 import duckdb
 
-from langchain_hivemem.tables.schema import literal
+from langchain_hivemem.tables.schema import sql_literal
 
-PIECE = 1 << 20
+Connection = duckdb.DuckDBPyConnection
+
+PIECE_SIZE = 1 << 20
+"""The amount of a large file that is read or copied at a time."""
+
 _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "allow_persistent_secrets": False,
     "python_enable_replacements": False,
-    "temp_directory": "",  # Nothing spills to disk.
-    "enable_external_file_cache": False,  # One path holds one sheet after another.
-    "threads": min(os.cpu_count() or 1, 8),  # Each has buffers of its own.
+    "temp_directory": "",  # DuckDB must not spill content to disk.
+    "enable_external_file_cache": False,  # Every sheet of a workbook is written to the same path.
+    "threads": min(os.cpu_count() or 1, 8),  # Each thread needs memory for its own buffers.
 }
-
-Connection = duckdb.DuckDBPyConnection
 
 
 @dataclass(frozen=True)
 class Workspace:
+    """The connection and the files that one parse job uses."""
+
     connection: Connection
     source: Path
-    """The content. Readers cut it down to its rows."""
+    """The content. Readers trim this file so that only the rows remain."""
     rewritten: Path
-    """The rows in a regular form, if DuckDB cannot read them as they are."""
-    typed: Path
-    """The table that was made last, as Parquet."""
+    """The rows in a regular format, when DuckDB cannot read the source directly."""
+    output: Path
+    """The most recently parsed table, as Parquet."""
 
 
 def connect() -> Connection:
@@ -44,7 +48,7 @@ def connect() -> Connection:
 
 
 def confine(connection: Connection, files: list[Path], megabytes: int) -> None:
-    """Leave a connection no network and no file but these, for good."""
+    """Permanently block a connection's access to the network and to all files except `files`."""
     connection.execute(
         f"SET memory_limit = '{megabytes}MB';"
         f"SET allowed_paths = [{', '.join(map(path_sql, files))}];"
@@ -52,42 +56,44 @@ def confine(connection: Connection, files: list[Path], megabytes: int) -> None:
     )
 
 
-def path_sql(file: Path) -> str:
-    return literal(str(file))
+def path_sql(path: Path) -> str:
+    return sql_literal(str(path))
 
 
 @contextmanager
 def temporary_file(folder: str | None) -> Iterator[Path]:
-    """Give an empty file. With no folder it is in memory, and cannot outlive the process."""
-    # DuckDB knows a file in memory by its name, so two of one name would both be allowed.
+    """Create an empty file. Without a folder it is in memory, and disappears with the process."""
+    # DuckDB identifies an in-memory file by its name, so it would allow two files with one name.
     name = os.urandom(16).hex()
     if folder:
-        file = Path(folder, name)
-        file.touch()
+        path = Path(folder, name)
+        path.touch()
         try:
-            yield file
+            yield path
         finally:
-            file.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
     else:
-        with os.fdopen(os.memfd_create(name), "rb") as held:
-            yield Path(f"/proc/self/fd/{held.fileno()}")
+        with os.fdopen(os.memfd_create(name), "rb") as file:
+            yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
 @contextmanager
-def mapped(file: Path) -> Iterator[mmap.mmap | bytes]:
-    if not file.stat().st_size:
+def memory_map(path: Path) -> Iterator[mmap.mmap | bytes]:
+    """Map a file into memory for reading. An empty file, which cannot be mapped, gives `b""`."""
+    if not path.stat().st_size:
         yield b""
         return
-    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         yield data
 
 
-def cut(file: Path, start: int, end: int) -> None:
-    """Keep only a range of a file's bytes, without making a copy of it."""
-    with file.open("r+b") as opened:
-        for at in range(start, end, PIECE) if start else ():
-            opened.seek(at)
-            piece = opened.read(PIECE)
-            opened.seek(at - start)
-            opened.write(piece)
-        opened.truncate(max(end - start, 0))
+def trim_file(path: Path, start: int, end: int) -> None:
+    """Reduce a file to a range of its bytes, in place."""
+    with path.open("r+b") as file:
+        if start:
+            for offset in range(start, end, PIECE_SIZE):
+                file.seek(offset)
+                piece = file.read(PIECE_SIZE)
+                file.seek(offset - start)
+                file.write(piece)
+        file.truncate(max(end - start, 0))

@@ -1,8 +1,8 @@
-"""What parsing makes of an artifact: its outline, its typed tables and its readable text.
+"""An artifact's outline, typed tables and readable text.
 
-These are made once, when they are first needed, and kept as more chunks of the artifact. So they
-go when it is deleted, by any version of this package. Each parse writes forms of its own, and then
-the index that names them, so that a reader sees all of one parse or none.
+An artifact is parsed once, when one of these is first needed. The result is stored as additional
+chunks of the artifact, so it is deleted with the artifact. Each parse writes its chunks under its
+own id, and then writes a manifest that names that id. A reader sees all of one parse, or none.
 """
 
 import json
@@ -15,162 +15,199 @@ from itertools import chain
 
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError, StorageError
-from langchain_hivemem.tables.client import TableSource, parse
+from langchain_hivemem.tables.client import Payload, TableSource, parse
 from langchain_hivemem.tables.formats import PARQUET, detect_file_type
-from langchain_hivemem.tables.schema import Outline, Parsed, TableError
+from langchain_hivemem.tables.schema import Outline, ParseResult, TableError
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
-from langchain_hivemem.task_memory.content import HTML_TYPES, PARSEABLE_FILE_TYPES, Typed, is_media
+from langchain_hivemem.task_memory.content import (
+    HTML_TYPES,
+    PARSEABLE_FILE_TYPES,
+    TypedTable,
+    is_media,
+)
 
-_INDEX = "parsed"
+_MANIFEST_FORM = "parsed"
 
 
 @dataclass(frozen=True)
-class _Index:
+class _Manifest:
+    """The description of a stored parse. Its field names are part of the storage format."""
+
     id: str
     outline: str
     table_sizes: list[int | None]
-    """None if the table is the artifact's own bytes."""
+    """The size of each table's Parquet data, or None if the artifact itself is that data."""
     characters: int | None
+    """The length of the readable text, or None if the parse produced none."""
     is_typed: bool
-    """Whether its table came with types that the artifact's text does not hold."""
+    """Whether the table was stored with column types that the artifact's text does not contain."""
 
     def form(self, part: int | str) -> str:
+        """Return the `form` of the chunks that contain a table, or the readable text."""
         return f"{self.id}/{part}"
 
 
+@dataclass(frozen=True)
+class _StoredParse:
+    manifest: _Manifest
+    outline: Outline
+
+
+@dataclass(frozen=True)
+class _StoredText:
+    form: str
+    characters: int
+
+
 class ParsedArtifact:
-    """An artifact as the tools see it, for the length of one call."""
+    """Reads one artifact, and parses it when needed. An instance lasts for one call."""
 
     def __init__(self, database: Database, entry: ArtifactRow) -> None:
-        self._database, self.entry = database, entry
-        self._stored_index: bytes | None = None
+        self.entry = entry
+        self._database = database
+        self._manifest_data: bytes | None = None
 
     def outline(self) -> Outline:
-        """Raises `TableError` if the content cannot be parsed, and `NotText` for other bytes."""
-        found = self._parse
-        return found.outline if isinstance(found, Parsed) else found[1]
+        """Return the outline. Raise `TableError` if parsing fails, or `NotText` for other bytes."""
+        return self._parsed.outline
 
     def table_source(self) -> TableSource:
-        return TableSource(self.outline, self._table, self._pieces)
+        return TableSource(outline=self.outline, table=self._table, text=self._text_pieces)
 
     def text(self, start: int = 0, stop: int | None = None) -> str:
-        """Return a slice of the readable text, loading only the chunks that hold it."""
-        return "".join(self._pieces(start, stop))
+        """Return a slice of the readable text, loading only the chunks that contain it."""
+        return "".join(self._text_pieces(start, stop))
 
     @property
     def characters(self) -> int:
-        text = self._readable
-        return len(text) if isinstance(text, str) else text[1]
+        """The length of the readable text."""
+        text = self._readable_text
+        return len(text) if isinstance(text, str) else text.characters
 
     def page_at(self, offset: int) -> int | None:
+        """Return the page of a PDF that contains an offset, or None for other artifacts."""
         return self.outline().page_at(offset) if self.entry.characters is None else None
 
-    def store_typed_table(self, typed: Typed) -> None:
-        """Keep a table with its own types. If that fails, its text is parsed like any other."""
+    def store_typed_table(self, typed_table: TypedTable) -> None:
+        """Store a table with its original column types. If that fails, its text is parsed later."""
         with suppress(HiveMemError):
-            self._keep(parse(*typed()), is_typed=True)
+            self._store(parse(*typed_table()), is_typed=True)
 
     @cached_property
-    def _readable(self) -> str | tuple[str, int]:
-        """The readable text if it is at hand, and else its form and its length."""
+    def _readable_text(self) -> str | _StoredText:
+        """The readable text itself if it was just parsed, or else where it is stored."""
         entry = self.entry
         if entry.characters is None or entry.media_type in HTML_TYPES | PARSEABLE_FILE_TYPES:
             try:
-                found = self._parse
+                parsed = self._parsed
             except TableError as error:
                 if entry.characters is None:
-                    raise _unreadable(entry, error) from None
+                    raise _unreadable_error(entry, error) from None
             else:
-                if isinstance(found, Parsed):
-                    if found.text is not None:
-                        return found.text
-                elif found[0].characters is not None:
-                    return found[0].form("text"), found[0].characters
+                if isinstance(parsed, ParseResult):
+                    if parsed.text is not None:
+                        return parsed.text
+                elif parsed.manifest.characters is not None:
+                    return _StoredText(parsed.manifest.form("text"), parsed.manifest.characters)
         if entry.characters is None:
             raise NotText(entry, is_table=True)
-        return queries.TEXT, entry.characters
+        return _StoredText(queries.TEXT, entry.characters)
 
-    def _pieces(self, start: int = 0, stop: int | None = None) -> Iterable[str]:
-        text = self._readable
+    def _text_pieces(self, start: int = 0, stop: int | None = None) -> Iterable[str]:
+        text = self._readable_text
         if isinstance(text, str):
             return [text[start:stop]]
-        form, length = text
-        stop = length if stop is None else min(stop, length)
-        return queries.read_text(self._database, self.entry, form, stop, start)
+        stop = text.characters if stop is None else min(stop, text.characters)
+        return queries.read_text(self._database, self.entry, text.form, stop, start)
 
     def _table(self, position: int) -> bytes | Iterator[bytes]:
-        found = self._parse
-        if isinstance(found, Parsed):
-            return found.tables[position]
-        return self._kept_table(found[0], position)
+        parsed = self._parsed
+        if isinstance(parsed, ParseResult):
+            return parsed.tables[position]
+        return self._stored_table(parsed.manifest, position)
 
-    def _kept_table(self, index: _Index, position: int) -> Iterator[bytes]:
-        if (size := index.table_sizes[position]) is None:
+    def _stored_table(self, manifest: _Manifest, position: int) -> Iterator[bytes]:
+        if (size := manifest.table_sizes[position]) is None:
             return queries.read_data(self._database, self.entry)
-        return queries.read_bytes(self._database, self.entry, index.form(position), size)
+        return queries.read_bytes(self._database, self.entry, manifest.form(position), size)
 
     @cached_property
-    def _parse(self) -> Parsed | tuple[_Index, Outline]:
-        """A parse that is new, or the one that is kept."""
+    def _parsed(self) -> ParseResult | _StoredParse:
+        """The stored parse, or a new one if there is none from this version of the readers."""
         with self._database.read() as tx:
-            self._stored_index = queries.chunk(tx, self.entry.namespace, _INDEX)
-        index = self._stored_index and _Index(**json.loads(self._stored_index))
-        if index and (outline := Outline.from_bytes(index.outline.encode())):
-            return index, outline
-        is_typed = bool(index and index.is_typed)
-        content, kind = (self._kept_table(index, 0), PARQUET) if index and is_typed else self._own()
-        parsed = parse(content, kind)
-        with suppress(StorageError):  # Reading must go on when the disk is full.
-            self._keep(parsed, is_typed=is_typed, is_own=kind == PARQUET and not is_typed)
-        return parsed
+            self._manifest_data = queries.chunk(tx, self.entry.namespace, _MANIFEST_FORM)
+        manifest = _Manifest(**json.loads(self._manifest_data)) if self._manifest_data else None
+        if manifest and (outline := Outline.from_bytes(manifest.outline.encode())):
+            return _StoredParse(manifest, outline)
+        content: Payload
+        if manifest and manifest.is_typed:
+            # Parsing the artifact's text would lose the column types.
+            content, media_type, is_typed = self._stored_table(manifest, 0), PARQUET, True
+        else:
+            content, media_type = self._original_content()
+            is_typed = False
+        result = parse(content, media_type)
+        with suppress(StorageError):  # Reading must still work when the disk is full.
+            is_parquet_artifact = media_type == PARQUET and not is_typed
+            self._store(result, is_typed=is_typed, is_parquet_artifact=is_parquet_artifact)
+        return result
 
-    def _own(self) -> tuple[bytes | Iterable[str | bytes], str]:
-        """Return the content to parse, and its kind, which format 1 did not know for every file."""
+    def _original_content(self) -> tuple[Payload, str]:
+        """Return the content to parse and its media type, which format 1 did not always detect."""
         database, entry = self._database, self.entry
         has_text = entry.characters is not None
-        if entry.media_type in PARSEABLE_FILE_TYPES or not (has_text or is_media(entry.media_type)):
+        is_file = entry.media_type in PARSEABLE_FILE_TYPES
+        if is_file or not (has_text or is_media(entry.media_type)):
             data = b"".join(queries.read_data(database, entry))
-            if kind := detect_file_type(data):
-                return data, kind
-            if entry.media_type in PARSEABLE_FILE_TYPES and not has_text:
+            if file_type := detect_file_type(data):
+                return data, file_type
+            if is_file and not has_text:
                 return data, entry.media_type
         if entry.characters is None:
             raise NotText(entry)
-        kind = "text/plain" if entry.media_type in PARSEABLE_FILE_TYPES else entry.media_type
-        return queries.read_text(database, entry, queries.TEXT, entry.characters), kind
+        media_type = "text/plain" if is_file else entry.media_type
+        return queries.read_text(database, entry, queries.TEXT, entry.characters), media_type
 
-    def _keep(self, parsed: Parsed, *, is_typed: bool, is_own: bool = False) -> None:
-        namespace, tables = self.entry.namespace, [] if is_own else parsed.tables
-        index = _Index(
-            secrets.token_hex(4),
-            parsed.outline.to_bytes().decode(),
-            [None] if is_own else list(map(len, tables)),
-            None if parsed.text is None else len(parsed.text),
-            is_typed,
+    def _store(
+        self, result: ParseResult, *, is_typed: bool, is_parquet_artifact: bool = False
+    ) -> None:
+        """Store a parse, and delete the chunks of any other. A Parquet artifact is not copied."""
+        namespace = self.entry.namespace
+        tables = [] if is_parquet_artifact else result.tables
+        manifest = _Manifest(
+            id=secrets.token_hex(4),
+            outline=result.outline.to_bytes().decode(),
+            table_sizes=[None] if is_parquet_artifact else list(map(len, tables)),
+            characters=None if result.text is None else len(result.text),
+            is_typed=is_typed,
         )
-        packed = chain(
-            queries.packed(index.form("text"), parsed.text or ""),
-            *(queries.packed(index.form(at), table) for at, table in enumerate(tables)),
+        parts: dict[int | str, str | bytes] = {"text": result.text or ""}
+        parts.update(enumerate(tables))
+        chunks = chain.from_iterable(
+            queries.packed(manifest.form(part), content) for part, content in parts.items()
         )
-        for batch, is_last in queries.in_batches(packed, lambda chunk: len(chunk[2])):
+        for batch, is_last in queries.in_batches(chunks, lambda chunk: len(chunk[2])):
             with self._database.write(queries.lock(namespace)) as tx:
-                # It may have been deleted, or another process may have kept its own parse.
                 if not queries.hold(tx, namespace):
-                    return
-                if queries.chunk(tx, namespace, _INDEX) != self._stored_index:
-                    return
+                    return  # The artifact was deleted while it was being parsed.
+                if queries.chunk(tx, namespace, _MANIFEST_FORM) != self._manifest_data:
+                    return  # Another process stored its parse first.
                 queries.insert_chunks(tx, namespace, batch)
                 if is_last:
-                    queries.delete_chunks(tx, [(namespace, _INDEX, 0)])
-                    stored = json.dumps(asdict(index)).encode()
-                    queries.insert_chunks(tx, namespace, [(_INDEX, 0, stored)])
+                    queries.delete_chunks(tx, [(namespace, _MANIFEST_FORM, 0)])
+                    manifest_data = json.dumps(asdict(manifest)).encode()
+                    queries.insert_chunks(tx, namespace, [(_MANIFEST_FORM, 0, manifest_data)])
                     sizes = queries.chunk_sizes(tx, [namespace])
-        current = (queries.TEXT, queries.ORIGINAL, _INDEX, index.id)
-        stale = {key: size for key, size in sizes.items() if not key[1].startswith(current)}
+        current_forms = (queries.TEXT, queries.ORIGINAL, _MANIFEST_FORM, manifest.id)
+        stale = {
+            (namespace, form, number): size
+            for (_, form, number), size in sizes.items()
+            if not form.startswith(current_forms)
+        }
         queries.delete_unused_chunks(self._database, stale)
 
 
-def _unreadable(entry: ArtifactRow, error: TableError) -> TableError:
-    opening = f"{entry.handle} holds {entry.media_type}, which is not text, and "
-    return TableError(opening + str(error), safe_message=opening + error.safe_message)
+def _unreadable_error(entry: ArtifactRow, error: TableError) -> TableError:
+    prefix = f"{entry.handle} holds {entry.media_type}, which is not text, and "
+    return TableError(prefix + str(error), safe_message=prefix + error.safe_message)

@@ -1,3 +1,5 @@
+"""Unicode normalization in linear time."""
+
 import sys
 import unicodedata
 
@@ -12,9 +14,10 @@ def test_ordinary_text_is_normalized_as_python_does(form):
     assert normalize(form, text) == unicodedata.normalize(form, text)
 
 
-def test_python_is_never_given_a_long_run_of_marks(monkeypatch):
+def test_a_long_run_of_combining_marks_is_normalized_in_pieces(monkeypatch):
     decomposed = (
-        (c, unicodedata.normalize("NFKD", c)) for c in map(chr, range(sys.maxunicode // 8))
+        (character, unicodedata.normalize("NFKD", character))
+        for character in map(chr, range(sys.maxunicode // 8))
     )
     marks = "".join(mark for mark, parts in decomposed if all(map(unicodedata.combining, parts)))
     pieces = []

@@ -1,4 +1,4 @@
-"""Small workbooks and PDFs, made by other libraries than those that read them."""
+"""Build small workbooks and PDFs, with different libraries from the ones that read them."""
 
 import io
 from datetime import date
@@ -21,12 +21,13 @@ def xlsx(sheets, adjust=lambda book: None):
 def xls(sheets):
     import xlwt
 
-    book, as_date = xlwt.Workbook(), xlwt.easyxf(num_format_str="DD/MM/YY")
+    book, date_style = xlwt.Workbook(), xlwt.easyxf(num_format_str="DD/MM/YY")
     for name, rows in sheets.items():
         sheet = book.add_sheet(name)
-        for at, row in enumerate(rows):
+        for row_number, row in enumerate(rows):
             for column, value in enumerate(row):
-                sheet.write(at, column, value, *[as_date] * isinstance(value, date))
+                style = date_style if isinstance(value, date) else xlwt.Style.default_style
+                sheet.write(row_number, column, value, style)
     book.save(file := io.BytesIO())
     return file.getvalue()
 

@@ -1,4 +1,4 @@
-"""Reading content in this process, with one DuckDB for all tests, which is much quicker."""
+"""Parse content in the test process with a shared DuckDB, which is much faster than a worker."""
 
 import tempfile
 from decimal import Decimal
@@ -12,20 +12,20 @@ connection = cache(connect)
 
 
 def parse(content, media_type="text/plain"):
-    """Return what is parsed, and each table as its columns' types and cells by their names."""
+    """Return the parse result, and each table as a dict from column name to type and cells."""
     with tempfile.TemporaryDirectory() as folder:
-        source, rewritten, typed = (Path(folder, name) for name in "abc")
+        source, rewritten, output = (Path(folder, name) for name in "abc")
         source.write_bytes(content.encode() if isinstance(content, str) else content)
-        parsed = readers.read(Workspace(connection(), source, rewritten, typed), media_type)
+        parsed = readers.read(Workspace(connection(), source, rewritten, output), media_type)
         tables = []
         for table, data in zip(parsed.outline.tables, parsed.tables, strict=True):
-            typed.write_bytes(data)
-            rows = connection().execute(f"FROM read_parquet('{typed}')").fetchall()
+            output.write_bytes(data)
+            rows = connection().execute(f"FROM read_parquet('{output}')").fetchall()
             assert len(rows) == table.row_count
             tables.append(
                 {
-                    name: (column.type, [_text(row[at]) for row in rows])
-                    for at, (name, column) in enumerate(table.columns.items())
+                    name: (column.type, [_cell_text(row[position]) for row in rows])
+                    for position, (name, column) in enumerate(table.columns.items())
                 }
             )
     return parsed, tables
@@ -36,12 +36,12 @@ def read_table(text):
 
 
 def read(content, media_type="text/plain"):
-    """Return each column's type and cells by its name, and the notes."""
+    """Return the first table as a dict from column name to type and cells, and its notes."""
     parsed, tables = parse(content, media_type)
     return tables[0], " ".join(parsed.outline.tables[0].notes())
 
 
-def _text(value):
+def _cell_text(value):
     if isinstance(value, Decimal):
         return f"{value.normalize():f}"
     if isinstance(value, bool | int | float):

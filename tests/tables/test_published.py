@@ -1,4 +1,4 @@
-"""Tables as statistics offices, banks, reports and APIs publish them."""
+"""Tables in the layouts that statistics offices, banks, reports and APIs publish."""
 
 import json
 
@@ -40,16 +40,16 @@ BODY = "a,1,2,3,4\nb,5,6,7,8\nc,9,1,1,1\n"
     ],
     ids=lambda text: text[-24:],
 )
-def test_it_is_taken_for_a_table_and_its_sum_is_right(text):
-    kind, cells = read(text)[0]["n"]
+def test_a_published_table_is_detected_and_sums_correctly(text):
+    sql_type, cells = read(text)[0]["n"]
 
-    assert kind != "VARCHAR"
+    assert sql_type != "VARCHAR"
     assert sum(float(cell) for cell in cells if cell) == 350
     assert detect_text_type(text) != "text/plain"
 
 
 @pytest.mark.parametrize(
-    ("text", "named"),
+    ("text", "expected"),
     [
         ("k,n\nPeru,601\na,100\nb,200\nc,300.9\n", "The first line, whose n is the sum"),
         ("k,n\na,100\nb,-20\nc,300\nNet,380\n", "The last line"),
@@ -66,8 +66,8 @@ def test_it_is_taken_for_a_table_and_its_sum_is_right(text):
     ],
     ids=lambda text: text[-12:],
 )
-def test_what_would_make_a_sum_wrong_raises_a_doubt(text, named):
-    assert named in " ".join(read_table(text).doubts())
+def test_a_value_that_would_make_a_sum_wrong_raises_a_doubt(text, expected):
+    assert expected in " ".join(read_table(text).doubts())
 
 
 def test_small_numbers_that_happen_to_add_up_raise_no_doubt():
@@ -83,7 +83,7 @@ def test_small_numbers_that_happen_to_add_up_raise_no_doubt():
         ("k,p,q,r,s\n,2023,2023,2024,2024\n", ["p 2023", "q 2023", "r 2024", "s 2024"]),
     ],
 )
-def test_several_rows_of_headings_give_one_name_to_each_column(headings, names):
+def test_several_header_rows_are_joined_into_one_name_per_column(headings, names):
     table = read_table(headings + BODY)
 
     assert (list(table.columns), table.row_count) == (["k", *names], 3)
@@ -103,7 +103,7 @@ def test_merged_headings_in_a_workbook_are_not_summed():
     assert (table["Sales 2023"][1], table["Cost 2024"][1]) == (["1", "3"], ["6", "8"])
 
 
-def test_a_pages_row_headings_and_stacked_figures_are_kept_apart():
+def test_html_row_headings_stay_data_and_stacked_numbers_are_not_merged():
     rows = "<tr><th>k<th>n<tr><th colspan=2>North<tr><th>a<br>b<td>5<tr><th>c<td>100<br>200"
 
     assert read(f"<table>{rows}</table>", HTML)[0] == {

@@ -1,3 +1,5 @@
+"""SQL on artifacts, through `TaskMemory.sql` and the `memory_sql` tool."""
+
 import json
 import subprocess
 import sys
@@ -22,11 +24,16 @@ def test_a_german_spreadsheet_gives_an_exact_sum(stored):
     assert rows == [{"Ort": "Köln", "Tag": date(2024, 1, 31), "total": 600}]
 
 
-def test_nested_json_has_structs_and_lists_and_any_name_stays_text(memory):
-    odd = 'a"; DROP TABLE data; --'
+def test_nested_json_becomes_structs_and_lists_and_keys_cannot_inject_sql(memory):
+    sql_key = 'a"; DROP TABLE data; --'
     records = [
-        {odd: 1, "user": {odd: "Ann", "tags": ["x"]}, "at": "2024-01-01T02:00:00+02:00", "any": 1},
-        {odd: 2, "user": None, "any": {"b": [1.10, "\ud83d"]}},
+        {
+            sql_key: 1,
+            "user": {sql_key: "Ann", "tags": ["x"]},
+            "at": "2024-01-01T02:00:00+02:00",
+            "any": 1,
+        },
+        {sql_key: 2, "user": None, "any": {"b": [1.10, "\ud83d"]}},
     ]
 
     first, second = memory.sql(memory.put(records), "SELECT * FROM data;")
@@ -44,15 +51,15 @@ def test_one_line_of_json_can_be_sliced_searched_and_queried(memory):
     handle = memory.put({"items": items})
     assert memory.load(handle).size > 1_000_000
 
-    [found, *_] = memory.search(handle, "faulty valves")
-    read = use(memory, "memory_read", handle=handle, offset=found.offset, limit=1000)
-    asked = use(
+    [passage, *_] = memory.search(handle, "faulty valves")
+    read = use(memory, "memory_read", handle=handle, offset=passage.offset, limit=1000)
+    answer = use(
         memory, "memory_sql", handle=handle, query="SELECT id FROM data WHERE note ^@ 'rec'"
     )
 
-    assert '"id": 7777' in found.text
+    assert '"id": 7777' in passage.text
     assert "faulty valve" in read.content
-    assert asked.content == "id\n7777\n"
+    assert answer.content == "id\n7777\n"
 
 
 @pytest.mark.parametrize(
@@ -66,7 +73,7 @@ def test_one_line_of_json_can_be_sliced_searched_and_queried(memory):
         "WITH gone AS (DELETE FROM data RETURNING n) SELECT * FROM gone",
     ],
 )
-def test_a_query_reaches_no_file_and_changes_nothing(memory, tmp_path, statement):
+def test_a_query_cannot_access_files_or_change_data(memory, tmp_path, statement):
     folder = tmp_path / "files"
     folder.mkdir()
     (folder / "private.csv").write_text(f"a\n{MARKER}\n")
@@ -110,12 +117,12 @@ def test_a_query_in_a_code_fence_runs(memory):
     assert memory.sql(memory.put(SMALL), "```sql\nSELECT sum(n) AS n FROM data\n```") == [{"n": 3}]
 
 
-def test_an_error_names_what_is_wrong_with_the_column(memory):
+def test_a_query_error_explains_why_the_column_is_text(memory):
     with pytest.raises(HiveMemError, match="n is text, because 'about 3'"):
         memory.sql(memory.put(SMALL + "about 3\n"), "SELECT sum(n) FROM data")
 
 
-def test_a_long_result_comes_as_a_table_of_its_own_whose_text_stays_text(memory):
+def test_a_long_result_is_stored_as_a_table_with_formulas_escaped(memory):
     statement = "SELECT range AS n, '=1+1' AS cell FROM range(5000)"
 
     message = use(memory, "memory_sql", handle=memory.put(SMALL), query=statement)
@@ -133,14 +140,14 @@ def test_a_long_result_comes_as_a_table_of_its_own_whose_text_stays_text(memory)
     ],
     ids=["a value in an error", "a column in an error", "a title in a note"],
 )
-def test_a_sealed_table_shows_nothing_unless_the_tool_is_released(memory, table, statement):
+def test_a_sealed_table_is_hidden_unless_the_tool_has_off_prompt_false(memory, table, statement):
     arguments = {"handle": memory.put(table, off_prompt=True), "query": statement}
 
     assert MARKER not in use(memory, "memory_sql", **arguments).content
     assert MARKER in use(memory, "memory_sql", off_prompt=False, **arguments).content
 
 
-def test_a_script_with_no_main_guard_runs_once_beside_a_file_named_like_a_library(tmp_path):
+def test_the_worker_neither_reruns_the_script_nor_imports_from_the_working_folder(tmp_path):
     (tmp_path / "work").mkdir()
     (tmp_path / "work" / "duckdb.py").write_text("raise SystemExit('the wrong duckdb')")
     (tmp_path / "script.py").write_text(
@@ -154,14 +161,24 @@ def test_a_script_with_no_main_guard_runs_once_beside_a_file_named_like_a_librar
     assert printed.strip() == b"[(3,)]"
 
 
-def test_the_sql_process_does_not_import_langchain():
+def test_the_worker_does_not_import_langchain():
     modules = run_python(
         "import sys; from langchain_hivemem.tables import readers, worker; print(*sys.modules)"
     ).split()
     assert not {"langchain_core", "langgraph", "pydantic", "numpy"} & set(modules)
 
 
-def test_a_doubt_comes_with_the_answer_and_a_plain_title_does_not(memory, recwarn):
+def test_the_application_process_does_not_import_duckdb():
+    modules = run_python(
+        "import sys; from langchain_hivemem import TaskMemory;"
+        "memory = TaskMemory(':memory:', embeddings=False);"
+        f"memory.sql(memory.put({SMALL!r}), 'FROM data'); print(*sys.modules)"
+    ).split()
+    assert "langchain_hivemem.tables.client" in modules
+    assert "duckdb" not in modules
+
+
+def test_a_doubt_is_reported_with_the_answer_and_a_title_is_not(memory, recwarn):
     query, table = "SELECT sum(n) AS total FROM data", "k,n\na,1\nb,2\n"
 
     titled = use(memory, "memory_sql", handle=memory.put("Sales\n" + table), query=query)

@@ -1,4 +1,4 @@
-"""Workbooks, Parquet, frames, PDFs and web pages."""
+"""Parsing workbooks, Parquet, data frames, PDFs and web pages."""
 
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -35,15 +35,15 @@ SALES = [
 ]
 
 
-def sheets_of(data):
+def parse_file(data):
     return parse(data, detect_file_type(data))
 
 
 @pytest.mark.parametrize("save", [xlsx, xls, ods])
-def test_a_workbook_has_real_dates_and_loses_its_title_and_total(save):
+def test_a_workbook_keeps_its_dates_and_drops_its_title_and_total(save):
     data = save({"Sales": SALES, "Empty": [], "Cost centres": [["k", "n"], ["a", 1.234]]})
 
-    parsed, (sales, costs) = sheets_of(data)
+    parsed, (sales, costs) = parse_file(data)
 
     assert WORKBOOKS[detect_file_type(data)] == save.__name__
     assert sales == {
@@ -60,8 +60,8 @@ def test_a_workbook_has_real_dates_and_loses_its_title_and_total(save):
     assert Outline.from_bytes(parsed.outline.to_bytes()) == parsed.outline
 
 
-def test_a_real_number_is_not_misread_beside_text_with_decimal_commas():
-    _, [table] = sheets_of(xlsx({"S": [["typed", "real"], ["2,50", 1.234], ["1,5", 5.678]]}))
+def test_a_numeric_cell_is_not_misread_next_to_text_with_decimal_commas():
+    _, [table] = parse_file(xlsx({"S": [["typed", "real"], ["2,50", 1.234], ["1,5", 5.678]]}))
 
     assert (table["typed"][1], table["real"][1]) == (["2.5", "1.5"], ["1.234", "5.678"])
 
@@ -72,29 +72,29 @@ def test_a_merged_label_fills_its_rows_and_a_merged_amount_counts_once():
             book["S"].merge_cells(cells)
 
     rows = [[], [None, "region", "n", "fee"], [None, "north", 1, 50], [None, None, 2, None]]
-    _, [table] = sheets_of(xlsx({"S": rows}, merge))
+    _, [table] = parse_file(xlsx({"S": rows}, merge))
 
     assert (table["region"][1], table["fee"][1]) == (["north", "north"], ["50", None])
 
 
-def test_the_first_table_is_no_hidden_sheet_or_prose_and_odd_names_stay_apart():
+def test_hidden_and_prose_sheets_are_not_first_and_reserved_names_are_replaced():
     table = [["at", "took"], [datetime(2024, 1, 2, 3, 4), timedelta(hours=26)]]
     about = [["These figures were gathered over many years."]]
     sheets = {"old": table, "Read me": about, "lines": table, "Data": table}
 
-    parsed, tables = sheets_of(
+    parsed, tables = parse_file(
         xlsx(sheets, lambda book: setattr(book["old"], "sheet_state", "hidden"))
     )
 
-    named = [(table.name, table.label) for table in parsed.outline.tables]
-    assert named == [("data", "lines_2"), ("data_2", "Data"), ("old", "old")]
+    names = [(table.name, table.label) for table in parsed.outline.tables]
+    assert names == [("data", "lines_2"), ("data_2", "Data"), ("old", "old")]
     assert "'Read me' is left out" in parsed.outline.notes[0]
     assert tables[0]["at"] == ("TIMESTAMP", ["2024-01-02T03:04:00"])
     assert tables[0]["took"] == ("VARCHAR", ["26:00:00"])
 
 
 def test_formulas_that_were_never_computed_raise_a_doubt():
-    parsed, _ = sheets_of(xlsx({"S": [["n", "twice"], [1, "=A2*2"], [2, 4]]}))
+    parsed, _ = parse_file(xlsx({"S": [["n", "twice"], [1, "=A2*2"], [2, 4]]}))
 
     assert "never computed" in parsed.outline.tables[0].doubts()[0]
 
@@ -103,7 +103,7 @@ FRAME = {"zip": ["01234", "10115"], "price": [Decimal("1.50"), None], "tags": [[
 
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch])
-def test_a_frame_keeps_its_own_types(make):
+def test_a_frame_keeps_its_column_types(make):
     frame = make(FRAME)
     data = frame_as_parquet(frame)
 
@@ -132,7 +132,7 @@ def test_a_pandas_index_with_labels_becomes_columns():
     assert frame_as_csv(pd.Series({2023: 5, 2024: 7}, name="n")) == ",n\n2023,5\n2024,7\n"
 
 
-def test_a_pdf_has_its_pages_and_names_those_with_no_text():
+def test_a_pdf_has_page_numbers_and_lists_its_blank_pages():
     parsed, _ = parse(pdf("Revenue rose.", "", "Costs fell."), PDF)
 
     assert parsed.text.startswith("[Page 1]\nRevenue rose.")
@@ -150,7 +150,7 @@ PAGE = """<!doctype html><html><head><title>Towns &amp; trade</title><style>p {c
 </table><table><tr><td>k</td><td>n</td></tr><tr><td>a_b*</td><td>-1</td></tr></table></body></html>"""
 
 
-def test_a_page_is_markdown_and_its_tables_are_typed():
+def test_html_becomes_markdown_and_its_tables_are_typed():
     parsed, (first, second) = parse(PAGE, detect_text_type(PAGE))
 
     assert parsed.outline.title == "Towns & trade"
@@ -171,7 +171,7 @@ def test_a_page_is_markdown_and_its_tables_are_typed():
     [("<script>draw()</script>", "no text"), ("<div>" * 5000 + "a", "too deeply")],
     ids=["scripts", "nesting"],
 )
-def test_a_page_whose_text_is_missing_says_so(page, note):
+def test_a_page_with_missing_text_gets_a_note(page, note):
     assert note in parse(page, HTML)[0].outline.notes[0]
 
 
@@ -187,11 +187,11 @@ def test_a_page_whose_text_is_missing_says_so(page, note):
         (lambda: frame_as_parquet(pa.table(FRAME))[:-20], "damaged"),
     ],
 )
-def test_a_file_that_cannot_be_read_says_why(make, cause):
+def test_the_error_for_an_unreadable_file_gives_the_cause(make, cause):
     data = make()
-    with pytest.raises(TableError, match=cause) as refused:
+    with pytest.raises(TableError, match=cause) as raised:
         parse(data, detect_file_type(data) or (PDF if b"%PDF" in data else next(iter(WORKBOOKS))))
-    assert cause in refused.value.safe_message
+    assert cause in raised.value.safe_message
 
 
 @pytest.mark.parametrize(
@@ -203,4 +203,4 @@ def test_a_file_that_expands_past_a_limit_is_refused(monkeypatch, module, limit)
     data = xlsx({"S": SALES}) if module is workbooks else frame_as_parquet(pa.table(FRAME))
 
     with pytest.raises(TableError, match="expands to more than 5 "):
-        sheets_of(data)
+        parse_file(data)

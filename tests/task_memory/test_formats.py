@@ -1,4 +1,4 @@
-"""Workbooks, documents, frames and logs, from a tool's result to the model's answer."""
+"""How task memory previews, reads and queries workbooks, documents, frames and logs."""
 
 import io
 import json
@@ -46,12 +46,13 @@ SALES = workbook(
 REPORT = pdf(LONG[:5000], LONG[:5000], f"{LONG[:2000]}The vault code is 7741.\n{LONG[:2000]}")
 
 
-def shown(memory, value, **options):
+def model_text(memory, value, **options):
+    """Return what the model sees when a wrapped tool returns `value`."""
     return run(memory.wrap(returning(value), **options)).content
 
 
 def test_a_workbook_names_its_sheets_and_keeps_its_bytes(stored):
-    message = shown(stored, SALES)
+    message = model_text(stored, SALES)
     handle = handle_in(message)
     query = 'SELECT owner, day FROM data JOIN "Cost centres" USING ("group") WHERE amount > 3'
 
@@ -62,16 +63,16 @@ def test_a_workbook_names_its_sheets_and_keeps_its_bytes(stored):
     assert "b,Bob" in stored.load(handle).readable
 
 
-def test_a_workbook_of_many_wide_sheets_has_a_short_stand_in(memory):
+def test_a_workbook_of_many_wide_sheets_has_a_short_preview(memory):
     rows = [[f"Größe {n}" for n in range(30)], list(range(30))]
-    message = shown(memory, workbook(**{f"Region number {n}": rows for n in range(20)}))
+    message = model_text(memory, workbook(**{f"Region number {n}": rows for n in range(20)}))
 
     assert count_tokens(message) <= 250
     assert "SHOW TABLES lists all 20" in message
 
 
 def test_a_pdf_is_read_and_searched_with_page_numbers(stored):
-    message = shown(stored, REPORT)
+    message = model_text(stored, REPORT)
     handle = handle_in(message)
     best = stored.search(handle, "vault code")[0]
 
@@ -104,8 +105,8 @@ def test_each_part_of_a_pdf_that_the_llm_reads_names_its_page():
     [(REPORT[:600], "damaged"), (SALES[:2500], "damaged"), (pdf(""), "scan")],
     ids=["pdf", "workbook", "scan"],
 )
-def test_a_file_that_cannot_be_read_says_why_and_is_still_stored(memory, data, cause):
-    message = shown(memory, data)
+def test_an_unreadable_file_is_stored_and_its_preview_gives_the_cause(memory, data, cause):
+    message = model_text(memory, data)
 
     assert cause in message
     assert cause in use(memory, "memory_read", handle=handle_in(message)).content
@@ -113,7 +114,7 @@ def test_a_file_that_cannot_be_read_says_why_and_is_still_stored(memory, data, c
 
 
 def test_a_page_is_read_as_markdown_and_its_tables_are_queried(memory):
-    message = shown(memory, PAGE)
+    message = model_text(memory, PAGE)
     handle = handle_in(message)
     artifact, best = memory.load(handle), memory.search(handle, "lighthouse")[0]
 
@@ -125,8 +126,8 @@ def test_a_page_is_read_as_markdown_and_its_tables_are_queried(memory):
     assert memory.sql(handle, "SELECT sum(Tons) AS n FROM data") == [{"n": Decimal("1500.5")}]
 
 
-def test_a_log_is_counted_by_its_lines(memory):
-    message = shown(memory, LONG)
+def test_a_log_can_be_queried_by_line(memory):
+    message = model_text(memory, LONG)
     query = "SELECT count(*) AS n, max(number) AS last FROM lines WHERE text LIKE '%9 tells%'"
 
     assert "2,000 lines" in message
@@ -137,10 +138,10 @@ def test_a_log_is_counted_by_its_lines(memory):
 
 @pytest.mark.parametrize("make", [pandas.DataFrame, polars.DataFrame, pyarrow.table])
 @pytest.mark.parametrize("nested", [False, True], ids=["alone", "in a dict"])
-def test_a_frame_comes_whole_or_as_a_table_with_its_own_types(memory, make, nested):
+def test_a_small_frame_is_shown_whole_and_a_large_one_keeps_its_types(memory, make, nested):
     def result(count):
         frame = make({"code": [str(n) for n in range(count)], "n": list(range(count))})
-        return shown(memory, {"table": frame} if nested else frame)
+        return model_text(memory, {"table": frame} if nested else frame)
 
     small, large = result(100), result(5000)
 
@@ -150,16 +151,18 @@ def test_a_frame_comes_whole_or_as_a_table_with_its_own_types(memory, make, nest
 
 
 def test_a_sealed_frame_in_a_dict_is_sealed_too(memory):
-    shown(memory, {"table": pandas.DataFrame({"name": [MARKER]})}, off_prompt=True)
+    model_text(memory, {"table": pandas.DataFrame({"name": [MARKER]})}, off_prompt=True)
 
-    answers = [use(memory, "memory_read", handle=one.handle).text for one in memory.artifacts()]
+    answers = [
+        use(memory, "memory_read", handle=artifact.handle).text for artifact in memory.artifacts()
+    ]
 
     assert ["is sealed" in answer for answer in answers] == [True, True]
 
 
-def test_the_stand_in_shows_the_values_beside_the_rows(memory):
+def test_the_preview_shows_the_json_values_next_to_the_rows(memory):
     page = {"items": [{"id": n} for n in range(3000)], "has_more": True, "next_cursor": "c2"}
-    assert 'has_more: true, next_cursor: "c2"' in shown(memory, json.dumps(page))
+    assert 'has_more: true, next_cursor: "c2"' in model_text(memory, json.dumps(page))
 
 
 @pytest.mark.parametrize(
@@ -169,14 +172,28 @@ def test_the_stand_in_shows_the_values_beside_the_rows(memory):
         ("Město,Částka\nBrno,120\nPlzeň,80\n", "cp1250", "Windows-1252, which is a guess"),
     ],
 )
-def test_another_encoding_is_declared_or_else_warned_of(memory, recwarn, text, charset, guess):
+def test_an_undeclared_encoding_is_labelled_and_causes_a_warning(
+    memory, recwarn, text, charset, guess
+):
     data = text.encode(charset)
 
-    declared = shown(memory, data, media_type=f"text/csv; charset={charset}")
+    declared = model_text(memory, data, media_type=f"text/csv; charset={charset}")
 
     assert (text in declared, "guess" in declared, recwarn.list) == (True, False, [])
     with pytest.warns(UserWarning, match=r"memory\.wrap\(fetch, media_type="):
-        assert guess in shown(memory, data)
+        assert guess in model_text(memory, data)
+
+
+@pytest.mark.parametrize(
+    "text", ["a\1b\1c\n" * 50, "10%\b\b\b" * 50, "a,b\n" * 100 + "\0"], ids=len
+)
+def test_text_with_control_characters_is_text(memory, text):
+    assert memory.load(memory.put(text.encode())).text == text
+
+
+@pytest.mark.parametrize("data", [bytes(100), b"MAGIC" + bytes(10) + b"a header " * 20], ids=len)
+def test_binary_data_that_is_valid_utf_8_is_not_text(memory, data):
+    assert memory.load(memory.put(data)).media_type == "application/octet-stream"
 
 
 def test_a_bad_media_type_is_refused_when_the_tool_is_wrapped(memory):
@@ -185,7 +202,7 @@ def test_a_bad_media_type_is_refused_when_the_tool_is_wrapped(memory):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_csv_file_that_is_called_excel_is_text(memory, encoding):
+def test_a_csv_file_declared_as_excel_is_text(memory, encoding):
     handle = memory.put("a,b\n1,2\n".encode(encoding), media_type="application/vnd.ms-excel")
     assert memory.load(handle).media_type == "text/csv"
 
@@ -217,7 +234,7 @@ def test_a_page_is_read_in_the_encoding_that_it_declares(memory, recwarn, saved_
     assert not recwarn.list
 
 
-def test_a_file_in_memory_is_stored_as_its_bytes(memory):
+def test_a_bytesio_is_stored_as_its_bytes(memory):
     message = run(memory.wrap(returning(io.BytesIO(b"\0\1"))))
 
     assert memory.load(handle_in(message)).data == b"\0\1"
@@ -233,7 +250,7 @@ def test_a_long_cursor_is_shown_whole(memory):
 
 
 @pytest.mark.parametrize("line", ["12:00:01,250 INFO took 5 ms, twice", "12:00:01 | INFO | done"])
-def test_a_log_with_separators_in_its_lines_is_no_table(memory, line):
+def test_a_log_with_separators_in_its_lines_is_not_a_table(memory, line):
     assert memory.load(memory.put(f"2024-01-31 {line}\n" * 5)).media_type == "text/plain"
 
 
@@ -241,7 +258,7 @@ def test_a_pdf_may_follow_an_empty_line(memory):
     assert "Revenue" in memory.load(memory.put(b"\r\n" + pdf("Revenue"))).readable
 
 
-def test_a_page_that_was_stored_as_plain_text_has_its_tables_and_an_error_names_them(memory):
+def test_html_declared_as_plain_text_has_its_tables_and_an_error_names_them(memory):
     handle = memory.put("<div><table><tr><th>k<th>n<tr><td>a<td>3</table>", media_type="text/plain")
 
     assert memory.sql(handle, "SELECT n FROM data") == [{"n": 3}]
@@ -258,5 +275,5 @@ def test_a_page_that_was_stored_as_plain_text_has_its_tables_and_an_error_names_
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_table_is_shown_by_whichever_name_a_server_gives_its_type(memory, data, media_type):
+def test_a_table_is_previewed_under_any_variant_of_its_media_type(memory, data, media_type):
     assert "k VARCHAR, n BIGINT" in run(memory.wrap(returning(data), media_type=media_type)).text

@@ -1,4 +1,4 @@
-"""Keeping an artifact's tables, and joining them."""
+"""Storing an artifact's parsed tables, and joining the tables of several artifacts."""
 
 import pandas
 import pytest
@@ -20,69 +20,73 @@ PARQUET = pandas.DataFrame({"n": [10, 20]}).to_parquet()
 
 @pytest.fixture
 def parses(monkeypatch):
-    """The kinds that were parsed. A test can add work to do during the next parse."""
-    kinds, parse = [], parsed.parse
+    """List the parsed media types. A function appended to the list runs during the next parse."""
+    media_types, parse = [], parsed.parse
 
-    def watched(content, kind):
-        result = parse(content, kind)
-        if kinds and callable(kinds[-1]):
-            kinds.pop()()
-        kinds.append(kind)
+    def record_parse(content, media_type):
+        result = parse(content, media_type)
+        if media_types and callable(media_types[-1]):
+            media_types.pop()()
+        media_types.append(media_type)
         return result
 
-    monkeypatch.setattr(parsed, "parse", watched)
-    return kinds
+    monkeypatch.setattr(parsed, "parse", record_parse)
+    return media_types
 
 
-def forms(location):
+def chunk_forms(location):
     with Database(location).read() as tx:
         rows = tx.all("SELECT DISTINCT form FROM artifact_chunks")
     return sorted(form.rpartition("/")[2] for (form,) in rows)
 
 
-def test_a_table_is_parsed_once_for_all_and_goes_with_its_artifact(stored, location, parses):
+def test_a_table_is_parsed_once_and_is_deleted_with_its_artifact(stored, location, parses):
     handle = stored.put(TABLE)
 
     with TaskMemory(location) as other:
         assert stored.sql(handle, SUM) == other.sql(handle, SUM) == [{"n": 30}]
 
-    assert (parses, forms(location)) == (["text/csv"], ["0", "parsed", "text"])
+    assert (parses, chunk_forms(location)) == (["text/csv"], ["0", "parsed", "text"])
     stored.delete(handle)
-    assert forms(location) == []
+    assert chunk_forms(location) == []
 
 
 def test_parquet_is_not_stored_twice(stored, location):
     handle = stored.put(PARQUET)
 
     assert stored.sql(handle, SUM) == stored.sql(handle, SUM) == [{"n": 30}]
-    assert forms(location) == ["original", "parsed"]
+    assert chunk_forms(location) == ["original", "parsed"]
 
 
-def test_nothing_is_kept_of_an_artifact_that_is_deleted_as_it_is_parsed(stored, location, parses):
+def test_nothing_remains_of_an_artifact_that_is_deleted_while_it_is_parsed(
+    stored, location, parses
+):
     handle = stored.put(TABLE)
     parses.append(lambda: stored.delete(handle))
 
     stored.sql(handle, SUM)
 
-    assert forms(location) == []
+    assert chunk_forms(location) == []
 
 
-def test_of_two_parses_at_once_one_is_kept(stored, location, parses, monkeypatch):
+def test_only_one_of_two_concurrent_parses_is_stored(stored, location, parses, monkeypatch):
     monkeypatch.setattr(queries, "TRANSACTION_BYTES", 1)
     handle = stored.put(SALES)
     parses.append(lambda: stored.load(handle).readable)
 
     assert stored.load(handle).readable == stored.load(handle).readable
-    assert (len(parses), forms(location)) == (2, ["0", "1", "original", "parsed", "text"])
+    assert (len(parses), chunk_forms(location)) == (2, ["0", "1", "original", "parsed", "text"])
 
 
-def test_newer_readers_replace_a_kept_table_and_keep_a_frames_types(stored, location, monkeypatch):
+def test_newer_readers_replace_a_stored_table_and_keep_a_frames_types(
+    stored, location, monkeypatch
+):
     handle = stored.put(pandas.DataFrame({"n": ["10", "9"]}))
-    monkeypatch.setattr(schema, "_VERSION", -1)
+    monkeypatch.setattr(schema, "_READER_VERSION", -1)
 
     for _ in range(2):
         assert stored.sql(handle, "SELECT max(n) AS n FROM data") == [{"n": "9"}]
-    assert forms(location) == ["0", "parsed", "text"]
+    assert chunk_forms(location) == ["0", "parsed", "text"]
 
 
 @pytest.mark.parametrize(
@@ -100,31 +104,31 @@ def test_a_file_as_format_1_stored_it_can_be_queried(memory, data, media_type, q
     assert len(memory.sql(handle, query)) == 2
 
 
-def joined(memory, other, configurable=None, select="sum(n)", **options):
+def join_with(memory, other, configurable=None, select="sum(n)", **options):
     query = f"SELECT {select} AS n FROM data JOIN '{other}' USING (id)"
     return use(memory, "memory_sql", configurable, handle=memory.put(TABLE), query=query, **options)
 
 
 def test_a_joined_handle_is_checked_for_its_user(memory):
-    hers = memory.put("id,name\n2,Ann\n", user_id="ann")
+    anns_handle = memory.put("id,name\n2,Ann\n", user_id="ann")
 
-    refused = joined(memory, hers, {"user_id": "bob"})
+    refused = join_with(memory, anns_handle, {"user_id": "bob"})
 
-    assert joined(memory, hers, {"user_id": "ann"}).text == "n\n20\n"
-    assert refused.text == joined(memory, NOWHERE).text.replace(NOWHERE, hers)
+    assert join_with(memory, anns_handle, {"user_id": "ann"}).text == "n\n20\n"
+    assert refused.text == join_with(memory, NOWHERE).text.replace(NOWHERE, anns_handle)
     assert refused.status == "error"
 
 
 def test_a_sealed_handle_seals_the_answer_and_the_errors_of_a_join(memory):
     sealed = memory.put(f"id,name\n2,{MARKER}\n", off_prompt=True)
 
-    answer = joined(memory, sealed, select="name")
-    error = joined(memory, sealed, select="name::INT")
+    answer = join_with(memory, sealed, select="name")
+    error = join_with(memory, sealed, select="name::INT")
 
     assert answer.text == f"Sealed as {handle_in(answer)}. Pass this handle to a tool."
     assert memory.load(handle_in(answer)).text == f"n\n{MARKER}\n"
     assert (error.status, MARKER in error.text) == ("error", False)
-    assert MARKER in joined(memory, sealed, select="name::INT", off_prompt=False).text
+    assert MARKER in join_with(memory, sealed, select="name::INT", off_prompt=False).text
 
 
 @pytest.mark.filterwarnings("ignore:.*code is text")

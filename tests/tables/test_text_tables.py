@@ -1,4 +1,4 @@
-"""Tables as people save them. These read in this process; test_query.py uses the confined one."""
+"""Parsing CSV, TSV, Markdown and JSON in the many forms in which people save them."""
 
 import csv
 import io
@@ -24,13 +24,13 @@ RECORDS = [
 ]
 
 
-def column(*cells, separator="\t"):
+def read_column(*cells, separator="\t"):
     rows = [f"id{separator}x", *(f"a{separator}{cell}" for cell in cells)]
     columns, notes = read("\n".join(rows))
     return *columns["x"], notes
 
 
-def test_the_clean_table():
+def test_a_clean_table_is_typed_and_has_no_notes():
     assert read(CLEAN) == (
         {
             "name": ("VARCHAR", ["José Roy", "Bob", "Eve"]),
@@ -41,7 +41,7 @@ def test_the_clean_table():
     )
 
 
-SAME = {
+VARIANTS = {
     "byte-order mark": "\ufeff" + CLEAN,
     "windows line ends": CLEAN.replace("\n", "\r\n"),
     "old mac line ends": CLEAN.replace("\n", "\r"),
@@ -71,7 +71,7 @@ SAME = {
     "json lines": "\n\n".join(map(json.dumps, RECORDS)),
     "json with a comment and a last comma": "// export\n" + json.dumps(RECORDS)[:-1] + ",]",
 }
-SAME_WITH_A_NOTE = {
+VARIANTS_WITH_A_NOTE = {
     "title": ("Sales,,\n,,\n" + CLEAN, "Sales"),
     "title with commas": ("Sales, March\nby Ann, Bob\n" + SEMICOLONS, "Sales"),
     "export details": ("Exported by,Ann\nOn,2024-01-07\n\n" + CLEAN, "Exported by"),
@@ -86,18 +86,18 @@ SAME_WITH_A_NOTE = {
 }
 
 
-@pytest.mark.parametrize("form", SAME)
-def test_a_saved_form_reads_as_the_clean_table(form):
-    assert read(SAME[form]) == read(CLEAN)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_variant_reads_as_the_clean_table(variant):
+    assert read(VARIANTS[variant]) == read(CLEAN)
 
 
-@pytest.mark.parametrize("form", SAME_WITH_A_NOTE)
-def test_what_is_left_out_of_a_table_is_named(form):
-    text, named = SAME_WITH_A_NOTE[form]
+@pytest.mark.parametrize("variant", VARIANTS_WITH_A_NOTE)
+def test_a_note_names_what_is_left_out_of_a_table(variant):
+    text, expected = VARIANTS_WITH_A_NOTE[variant]
     columns, notes = read(text)
 
     assert columns == read(CLEAN)[0]
-    assert named in notes
+    assert expected in notes
 
 
 @pytest.mark.parametrize(
@@ -117,9 +117,9 @@ def test_what_is_left_out_of_a_table_is_named(form):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_ambiguous_column_stays_text_with_a_note_that_says_why(cells, cause):
-    kind, values, notes = column(*cells)
+    sql_type, values, notes = read_column(*cells)
 
-    assert (kind, values) == ("VARCHAR", cells)
+    assert (sql_type, values) == ("VARCHAR", cells)
     assert cause in notes
 
 
@@ -134,11 +134,11 @@ def test_an_ambiguous_column_stays_text_with_a_note_that_says_why(cells, cause):
     ids=["leading zero past any sample", "phone numbers", "codes", "times"],
 )
 def test_codes_stay_as_they_are_written(cells):
-    assert column(*cells) == ("VARCHAR", cells, "")
+    assert read_column(*cells) == ("VARCHAR", cells, "")
 
 
 @pytest.mark.parametrize(
-    ("cells", "kind", "values"),
+    ("cells", "sql_type", "values"),
     [
         (["1", "", "n/a"], "BIGINT", ["1", None, None]),
         (["12345678901234567890123"], "HUGEINT", ["12345678901234567890123"]),
@@ -150,12 +150,12 @@ def test_codes_stay_as_they_are_written(cells):
         (["2024-03-04T10:00:00+02:00"], "TIMESTAMPTZ", ["2024-03-04T08:00:00+00:00"]),
     ],
 )
-def test_a_column_gets_the_type_that_all_its_cells_have(cells, kind, values):
-    assert column(*cells)[:2] == (kind, values)
+def test_a_column_gets_the_type_that_all_its_cells_have(cells, sql_type, values):
+    assert read_column(*cells)[:2] == (sql_type, values)
 
 
-def test_another_column_settles_what_a_point_means_among_semicolons():
-    assert column("1.234", separator=";")[0] == "VARCHAR"
+def test_another_column_decides_the_decimal_mark_in_a_semicolon_table():
+    assert read_column("1.234", separator=";")[0] == "VARCHAR"
     assert read("price;units\n2,50;1.234\n")[0]["units"] == ("BIGINT", ["1234"])
 
 
@@ -181,7 +181,7 @@ def test_another_column_settles_what_a_point_means_among_semicolons():
         ("[1, 2, 3]", ["value"], 3),
     ],
 )
-def test_the_header_and_the_rows_are_told_apart(text, names, rows):
+def test_the_header_is_distinguished_from_the_rows(text, names, rows):
     table = read_table(text)
     assert (list(table.columns), table.row_count) == (names, rows)
 
@@ -204,7 +204,7 @@ def test_a_broken_table_is_refused_with_its_cause(text, cause):
         read_table(text)
 
 
-def test_json_strings_stay_text_and_say_if_they_look_like_numbers():
+def test_json_strings_stay_text_with_a_note_if_they_look_like_numbers():
     columns, notes = read('[{"version": "1.10", "name": " Ann "}]')
 
     assert columns["version"] == ("VARCHAR", ["1.10"])
@@ -212,7 +212,7 @@ def test_json_strings_stay_text_and_say_if_they_look_like_numbers():
     assert "name has spaces" in notes
 
 
-def test_days_as_serial_numbers_are_pointed_out():
+def test_spreadsheet_serial_dates_get_a_note():
     assert "1899-12-30" in read("day,n\n45355,1\n45366,2\n")[1]
 
 
@@ -231,7 +231,7 @@ WORDS = st.text('ab ,;|\t"\né', max_size=8).map(lambda text: f"x{text}y")
 @given(
     st.lists(st.tuples(WORDS, st.integers(-999, 999), WORDS), min_size=1), st.sampled_from(",;\t|")
 )
-def test_whatever_a_csv_writer_writes_is_read_back(rows, separator):
+def test_the_output_of_a_csv_writer_round_trips(rows, separator):
     out = io.StringIO()
     csv.writer(out, delimiter=separator).writerows([("name", "n", "remark"), *rows])
 
@@ -245,7 +245,10 @@ def test_whatever_a_csv_writer_writes_is_read_back(rows, separator):
 @pytest.mark.parametrize(
     "text",
     [
-        *(SAME_WITH_A_NOTE[form][0] for form in ("title", "currency", "json in a wrapper")),
+        *(
+            VARIANTS_WITH_A_NOTE[variant][0]
+            for variant in ("title", "currency", "json in a wrapper")
+        ),
         CLEAN.replace(",7,", ",N/A,"),
         "app,version,host\na,1.2.3,10.0.0.1\nb,1.4.0,10.0.0.2\n",
         "a,b\n,1\n2,3\n,4\n",
@@ -261,7 +264,7 @@ def test_a_harmless_table_raises_no_doubt(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "named"),
+    ("text", "expected"),
     [
         (CLEAN + ",1221.25,\n", "Line 5"),
         ("region,product,n\nnorth,a,1\nsouth,b,2\nTotal,all,3\n", "Line 4"),
@@ -273,11 +276,11 @@ def test_a_harmless_table_raises_no_doubt(text):
     ],
     ids=lambda text: text[-12:],
 )
-def test_a_table_that_can_be_read_in_another_way_raises_a_doubt(text, named):
-    assert named in " ".join(read_table(text).doubts())
+def test_a_table_that_can_be_read_in_another_way_raises_a_doubt(text, expected):
+    assert expected in " ".join(read_table(text).doubts())
 
 
-def test_addresses_are_no_numbers_and_say_nothing_of_the_decimal_mark():
+def test_ip_addresses_stay_text_and_do_not_decide_the_decimal_mark():
     columns, _ = read("host,load\n192.168.100.200,1.250\n172.160.100.100,2.500\n")
 
     assert columns["host"] == ("VARCHAR", ["192.168.100.200", "172.160.100.100"])
@@ -293,7 +296,7 @@ def test_addresses_are_no_numbers_and_say_nothing_of_the_decimal_mark():
     ],
     ids=["prose", "markdown", "html"],
 )
-def test_text_that_is_no_table_is_refused_as_such(text):
+def test_prose_and_markup_are_refused_as_not_being_tables(text):
     with pytest.raises(TableError, match="holds no table; search it"):
         read_table(text)
 
@@ -325,15 +328,15 @@ def test_text_that_is_no_table_is_refused_as_such(text):
     ],
     ids=lambda value: str(value)[-24:],
 )
-def test_the_sum_is_right(text, total):
-    kind, cells = read(text)[0]["n"]
+def test_an_irregular_table_sums_correctly(text, total):
+    sql_type, cells = read(text)[0]["n"]
 
-    assert kind != "VARCHAR"
+    assert sql_type != "VARCHAR"
     assert sum(float(cell) for cell in cells if cell) == total
     assert None not in cells or "b\n" in text
 
 
-def test_a_point_that_may_group_thousands_is_never_read_in_silence():
+def test_a_point_that_may_group_thousands_always_raises_a_doubt():
     for text in ("k\tn\na\t1.200\nb\t950\n", "k,n\na,1.200\nb,950\n", "k|n\na|1.234\nb|5.678\n"):
         assert "the point in" in read_table(text).doubts()[0]
 
@@ -347,27 +350,27 @@ def test_a_cell_may_be_longer_than_duckdbs_buffers():
     assert read_table("k,n\n" + "x" * 2_100_000 + ",1\ny,2\n").row_count == 2
 
 
-def test_a_short_table_with_remarks_is_still_taken_for_one():
+def test_a_short_table_with_remarks_is_detected_as_csv():
     text = "state,n\nA,1\nB,2\nNote: some count twice,\nso do not add them up.,\n"
 
     assert detect_text_type(text) == "text/csv"
     assert "Line 4 ('Note: some count twice') starts" in read_table(text).doubts()[0]
 
 
-def test_what_is_beside_the_rows_is_kept_with_the_paging_first():
+def test_json_metadata_is_kept_with_the_paging_keys_first():
     page = {"about": "x" * 400, "items": RECORDS, "has_more": True, "meta": {"next_cursor": "c2"}}
 
-    shown = read_table(json.dumps(page)).beside
+    metadata = read_table(json.dumps(page)).beside
 
-    assert shown == 'has_more: true, meta.next_cursor: "c2", about: …'
+    assert metadata == 'has_more: true, meta.next_cursor: "c2", about: …'
 
 
-def test_a_column_is_listed_as_it_must_be_typed():
+def test_column_names_are_quoted_when_sql_requires_it():
     keywords = connection().execute("SELECT keyword_name FROM duckdb_keywords()").fetchall()
     values = ", ".join(f'7 AS "{word}"' for (word,) in keywords)
-    typed = ", ".join(sql_name(word) for (word,) in keywords)
+    names = ", ".join(sql_name(word) for (word,) in keywords)
 
-    assert set(connection().execute(f"SELECT {typed} FROM (SELECT {values})").fetchone()) == {7}
+    assert set(connection().execute(f"SELECT {names} FROM (SELECT {values})").fetchone()) == {7}
     assert read_table("group,day,unit price\na,b,1\n").column_definitions() == [
         '"group" VARCHAR',
         "day VARCHAR",
@@ -376,7 +379,7 @@ def test_a_column_is_listed_as_it_must_be_typed():
 
 
 @pytest.mark.parametrize(
-    ("usual", "late", "kind", "value"),
+    ("usual", "late", "sql_type", "value"),
     [
         ("1", "2.5", "DECIMAL(38,4)", "2.5"),
         ("1.5", "0.00001", "DOUBLE", "1e-05"),
@@ -390,16 +393,16 @@ def test_a_column_is_listed_as_it_must_be_typed():
         ("true", "maybe", "VARCHAR", "maybe"),
     ],
 )
-def test_one_cell_far_from_both_ends_decides_the_type(monkeypatch, usual, late, kind, value):
+def test_one_cell_far_from_both_ends_decides_the_type(monkeypatch, usual, late, sql_type, value):
     monkeypatch.setattr(readers, "_SAMPLE_CELLS", 50)
     monkeypatch.setattr(readers, "_TAIL_BYTES", 50)
 
-    found, values, _ = column(*[usual] * 300, late, *[usual] * 300)
+    inferred_type, values, _ = read_column(*[usual] * 300, late, *[usual] * 300)
 
-    assert (found, values[300], len(values)) == (kind, value, 601)
+    assert (inferred_type, values[300], len(values)) == (sql_type, value, 601)
 
 
-def test_a_long_table_loses_what_is_between_and_after_its_rows():
+def test_a_long_table_drops_blank_rows_repeated_headers_and_its_total():
     rows = '"a\nb",1,\r\n' * 8000
     text = f"k,n,\r\n{rows},,\r\nk , n,\r\nSubtotal,8000,\r\nc,1,x\r\n{rows}Total,16001,\r\n"
 
@@ -417,7 +420,7 @@ def test_every_record_counts_towards_the_columns_and_their_types():
 
     columns, _ = read(json.dumps({"items": [*usual, late, *usual]}))
 
-    assert {name: kind for name, (kind, _) in columns.items()} == {
+    assert {name: sql_type for name, (sql_type, _) in columns.items()} == {
         "a": "DECIMAL(38,4)",
         "in": 'STRUCT("at" VARCHAR[], n BIGINT, "~/" BOOLEAN)',
         "A_2": "VARCHAR",

@@ -1,4 +1,4 @@
-"""What a query can name, and the process that answers it."""
+"""The tables that a query can use, and the worker process that runs it."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -21,12 +21,13 @@ SALES = "k,n\na,1\nb,2\n"
 OTHER = "hive://TaskMemory/" + "a" * 32
 
 
-def source(content, asked=None):
-    kind = detect_file_type(content) if isinstance(content, bytes) else "text/plain"
-    parsed = cache(lambda: parse(content, kind)[0])
+def source(content, loaded=None):
+    media_type = detect_file_type(content) if isinstance(content, bytes) else "text/plain"
+    parsed = cache(lambda: parse(content, media_type)[0])
 
     def table(position):
-        ([] if asked is None else asked).append(position)
+        if loaded is not None:
+            loaded.append(position)
         return parsed().tables[position]
 
     return TableSource(lambda: parsed().outline, table, lambda: content)
@@ -36,7 +37,7 @@ def rows(query, content, other=None):
     return answer_query(query, source(content), lambda handle: source(other)).rows
 
 
-def test_a_query_joins_another_handle_and_gets_the_doubts_of_each_by_name():
+def test_a_query_joins_another_handle_and_each_doubt_names_its_table():
     opened = []
 
     def open_handle(handle):
@@ -50,7 +51,7 @@ def test_a_query_joins_another_handle_and_gets_the_doubts_of_each_by_name():
     assert answer.doubts[0].startswith(f"In \"{OTHER}\": Line 4 ('Total')")
 
 
-def test_pages_are_put_together_under_a_name_that_the_query_defines():
+def test_a_cte_named_data_can_combine_data_with_another_handle():
     query = f'WITH data AS (FROM data UNION ALL BY NAME FROM "{OTHER}") SELECT sum(n) FROM data'
 
     assert rows(query, SALES, other='{"items": [{"n": 4}]}') == [(7,)]
@@ -58,15 +59,15 @@ def test_pages_are_put_together_under_a_name_that_the_query_defines():
 
 def test_only_the_sheets_that_a_query_names_are_loaded():
     book = xlsx({name: [["n"], [n]] for n, name in enumerate(["Sales", "Cost centres", "Rest"])})
-    asked = []
+    loaded = []
 
-    answer = answer_query('FROM "cost centres", data_3', source(book, asked), None)
+    answer = answer_query('FROM "cost centres", data_3', source(book, loaded), None)
 
-    assert (answer.rows, sorted(asked)) == ([(1, 2)], [1, 2])
+    assert (answer.rows, sorted(loaded)) == ([(1, 2)], [1, 2])
     assert rows("SHOW TABLES", book) == [("Cost centres",), ("Rest",), ("data",)]
 
 
-def test_any_text_has_numbered_lines_even_if_it_is_no_table():
+def test_text_that_is_not_a_table_can_be_queried_as_lines():
     log = '"started, at last\r\n\r\n' + "12:01 ERROR disk, full\n" * 60_000 + "end"
     query = (
         "WITH RECURSIVE one(n) AS (SELECT 1 UNION SELECT n FROM one)"
@@ -88,14 +89,14 @@ def test_any_text_has_numbered_lines_even_if_it_is_no_table():
         ('[{"n": "$1,200.50"}, {"n": "2"}]', 1202.5),
     ],
 )
-def test_following_the_note_of_a_text_column_gives_its_sum(text, total):
+def test_the_advice_for_a_text_column_gives_the_correct_sum(text, total):
     [note] = parse(text)[0].outline.tables[0].doubts()
     advised = note[note.index("to_number(") :].partition(")")[0] + ")"
 
     assert rows(f"SELECT sum({advised}) FROM data", text) == [(total,)]
 
 
-def test_to_number_gives_null_for_what_it_would_misread():
+def test_to_number_returns_null_for_a_cell_that_it_would_misread():
     query = "SELECT to_number(text) FROM lines"
 
     assert rows(query, "2,5\n1,23\n12 kg\n1,00,000\n") == [(None,), (None,), (None,), (100_000,)]
@@ -106,33 +107,38 @@ def test_a_number_too_long_for_parquet_keeps_every_digit():
     assert rows("SELECT n + 1 FROM data", f"n\n{10**30}\n") == [(10**30 + 1,)]
 
 
-def test_a_confined_connection_opens_no_other_temporary_file(tmp_path):
+def test_a_confined_connection_cannot_open_another_temporary_file(tmp_path):
     folder = None if client.HAS_MEMORY_FILES else tmp_path
-    with temporary_file(folder) as own, temporary_file(folder) as other, connect() as connection:
-        confine(connection, [own], 100)
-        connection.execute(f"FROM read_text('{own}')")
+    with (
+        temporary_file(folder) as allowed,
+        temporary_file(folder) as other,
+        connect() as connection,
+    ):
+        confine(connection, [allowed], 100)
+        connection.execute(f"FROM read_text('{allowed}')")
         with pytest.raises(duckdb.PermissionException):
             connection.execute(f"FROM read_text('{other}')")
 
 
 @pytest.mark.parametrize("in_memory", {client.HAS_MEMORY_FILES, False})
-def test_the_waiting_process_keeps_no_table_and_no_file(monkeypatch, tmp_path, in_memory):
+def test_an_idle_worker_keeps_no_table_and_no_file(monkeypatch, tmp_path, in_memory):
     monkeypatch.setattr(client, "HAS_MEMORY_FILES", in_memory)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    client.end_idle()
+    client.stop_idle_workers()
 
     assert client.parse(SALES, "text/csv").outline.tables[0].row_count == 2
     assert rows(f"SELECT sum(n) FROM '{OTHER}'", "", other=SALES) == [(3,)]
 
     assert rows("SHOW TABLES", SALES) == [("data",)]
-    [worker] = [one for one in psutil.Process().children() if "tables.worker" in str(one.cmdline())]
+    children = psutil.Process().children()
+    [worker] = [child for child in children if "tables.worker" in str(child.cmdline())]
     assert not any(
-        "memfd" in str(one.resolve()) for one in Path(f"/proc/{worker.pid}/fd").glob("*")
+        "memfd" in str(link.resolve()) for link in Path(f"/proc/{worker.pid}/fd").glob("*")
     )
     assert list(tmp_path.iterdir()) == []
 
 
-def test_reading_is_stopped_at_its_limit_and_the_next_request_is_answered(monkeypatch):
+def test_parsing_is_stopped_at_its_limit_and_the_next_request_succeeds(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(client, "PARSE_LIMITS", client.JobLimits(60, 20, "stopped {}"))
         with pytest.raises(TableError, match="20 MB of memory"):
