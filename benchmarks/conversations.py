@@ -23,15 +23,15 @@ from pathlib import Path
 
 import numpy as np
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_hivemem.checkpoints.search.methods import conversations_of
+from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langgraph.checkpoint.base import empty_checkpoint
 
 from benchmarks import transcripts
 from benchmarks.measure import in_turns, medians, new_folder, report, seconds
 from benchmarks.notes_recall import Remembered
 from langchain_hivemem import HiveSaver, LocalEmbeddings
-from langchain_hivemem.checkpoints.search.methods import conversations_of
-from langchain_hivemem.checkpoints.search.scope import SearchScope
-from langchain_hivemem.utils.batches import unreported
+from langchain_hivemem.utils.batches import ignore_progress
 from tests.checkpoints.graphs import chat_graph, on, say
 from tests.support.embeddings import ArbitraryEmbeddings
 from tests.support.servers import Postgres
@@ -54,7 +54,7 @@ def store(saver, thread_id, messages, **configurable):
 def index_all(saver):
     index = conversations_of(saver).finder.index
     model = index.semantic and index.semantic.query("anything").model
-    index.complete(SearchScope(), model, unreported)
+    index.complete(SearchScope(), model, ignore_progress)
 
 
 def store_conversation(saver, clock, key, conversation):

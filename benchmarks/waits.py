@@ -28,7 +28,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from benchmarks.measure import new_folder, report, seconds
 from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, TaskMemory
-from langchain_hivemem.database import survey
+from langchain_hivemem.database import inspect_location
 from tests.checkpoints.graphs import on
 from tests.checkpoints.search.chats import write
 from tests.support.processes import hivemem
@@ -178,7 +178,7 @@ def operations(hive, location, scaled):
 
     with HiveChatMessageHistory("short", location) as history:
         history.add_user_message("Hello")
-        size = survey(location).size / 1e6
+        size = inspect_location(location).size / 1e6
         yield f"Clear a history of one message, in {size:.0f} MB", history.clear
     yield "Erase an unknown user", partial(hive.delete_user, "nobody")
     memory.put(b"\0", user_id="u1")

@@ -3,11 +3,10 @@
 The names exported here are the whole public API. Every submodule is internal.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from langchain_hivemem.core import display
+from langchain_hivemem.core import stored_records
 from langchain_hivemem.errors import HiveMemError
 
 if TYPE_CHECKING:
@@ -38,8 +37,7 @@ __all__ = [
     "prune_images_from_messages",
 ]
 
-# A listing that was pickled into a checkpoint names its class by this module.
-sys.modules[f"{__name__}.display"] = display
+stored_records.register_modules()
 
 # Each name loads on first use, so one part never pays for another's dependencies.
 _MODULES = {

@@ -9,27 +9,28 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
 from langchain_hivemem.checkpoints import importing
 from langchain_hivemem.checkpoints.importing import source_for
-from langchain_hivemem.checkpoints.saver import HiveSaver, options_of, storage_of
-from langchain_hivemem.compat.serializer import faithful_serializer
-from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.database import Database, copying, erasures, survey
-from langchain_hivemem.database.copying import Tables, Tally
-from langchain_hivemem.database.database import backend_for, resolve
-from langchain_hivemem.database.migrations import FORMAT, users_with_rows
+from langchain_hivemem.checkpoints.runs import SaverOptions
+from langchain_hivemem.compat.serializer import passthrough_serializer
+from langchain_hivemem.core.arguments import identifier, optional
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.database import inspect_location, users
+from langchain_hivemem.database.database import backend_for, resolve_location
+from langchain_hivemem.database.migrations import FORMAT
 from langchain_hivemem.database.sqlite import FILE_NAME, SIZE
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.store import importing as items
 from langchain_hivemem.store.catalog import Catalog
-from langchain_hivemem.store.store import HiveStore, catalog_of, import_items
+from langchain_hivemem.transfer import rows as copying
+from langchain_hivemem.transfer.rows import Tables, Tally
 from langchain_hivemem.utils.batches import Progress
 from langchain_hivemem.utils.text import redact, redact_message
 
 # The conditions leave out what is being written or deleted.
-HISTORIES = Tables(
-    "history_sessions", "session_id", {"history_messages": "session"}, "COALESCE(expires_at, 1) > 0"
-)
+HISTORIES = Tables("history_sessions", "session_id", {"history_messages": "session"})
 ARTIFACTS = Tables(
     "artifacts", "namespace", {"artifact_chunks": "namespace"}, "memory != ''", can_grow=False
 )
@@ -68,12 +69,12 @@ class _Official:
 
 def migrate(source: str, history_key: str | None, *, upgrade: bool, progress: Progress) -> Migrated:
     """Copy what the location lacks. `history_key` is for LangGraph's threads that have none."""
-    place = resolve(source)
+    place = resolve_location(source)
     if isinstance(place, Path) and place.name == FILE_NAME:
         place = place.parent
     is_file = isinstance(place, Path) and place.is_file()
-    name, is_target = redact(str(place)), place == resolve(None)
-    stored = None if is_file or is_target else survey(place)
+    name, is_target = redact(str(place)), place == resolve_location(None)
+    stored = None if is_file or is_target else inspect_location(place)
     if stored and 0 < stored.format < FORMAT and not upgrade:
         raise ArgumentError(
             f"{name} has format {stored.format}, and reading it would upgrade it to {FORMAT}; back "
@@ -88,56 +89,50 @@ def migrate(source: str, history_key: str | None, *, upgrade: bool, progress: Pr
                 f"{name} {reason}; give a SQLite file or a PostgreSQL URL of LangGraph's savers "
                 "and stores, or another location"
             )
-        with HiveSaver(history_key=history_key) as saver, HiveStore() as store:
-            done = Migrated(name, storage_of(saver).database.name)
+        options = SaverOptions(history_key=optional(identifier, history_key, "history_key"))
+        with closing(Storage(None)) as target:
+            target.progress = progress
+            done = Migrated(name, target.database.name)
             if official:
                 done.source_size += official.size
-                _from_official(official, saver, store, done.tallies, progress)
+                _from_official(official, target, options, done.tallies)
             if stored and stored.format:
                 done.source_size += stored.size
-                with closing(Database(place)) as database:
-                    _from_location(database, store, done.tallies, progress)
-    done.target_size = survey(None).size
+                with closing(Storage(place)) as location:
+                    _from_location(location, target, done.tallies)
+    done.target_size = inspect_location(None).size
     return done
 
 
 def _from_official(
-    source: _Official,
-    saver: HiveSaver,
-    store: HiveStore,
-    tallies: dict[str, Tally],
-    progress: Progress,
+    source: _Official, target: Storage, options: SaverOptions, tallies: dict[str, Tally]
 ) -> None:
     if "checkpoints" in source.tables:
-        serde = faithful_serializer()
+        serde = passthrough_serializer()
         tallies["threads"] = importing.import_threads(
             source_for(source.open("checkpoint", "Saver", serde=serde)),
-            storage_of(saver).database,
-            options_of(saver),
-            saver.serde,
+            target.database,
+            options,
+            JsonPlusSerializer(),
             checking_serde=serde,
-            progress=progress,
+            progress=target.progress,
         )
     if "store" in source.tables:
-        tallies["items"] = import_items(store, source.open("store", "Store"), progress)
+        tallies["items"] = items.copy(Catalog(target), source.open("store", "Store"))
 
 
-def _from_location(
-    source: Database, store: HiveStore, tallies: dict[str, Tally], progress: Progress
-) -> None:
-    catalog = catalog_of(store)
-    target = catalog.database
+def _from_location(source: Storage, target: Storage, tallies: dict[str, Tally]) -> None:
+    old, new, progress = source.database, target.database, target.progress
     copied = {
-        "threads": importing.copy_threads(source, target, progress),
-        "histories": copying.copy(source, target, HISTORIES, "Histories", progress),
-        "artifacts": copying.copy(source, target, ARTIFACTS, "Artifacts", progress),
+        "threads": importing.copy_threads(old, new, progress),
+        "histories": copying.copy(old, new, HISTORIES, "Histories", progress),
+        "artifacts": copying.copy(old, new, ARTIFACTS, "Artifacts", progress),
     }
-    copying.copy_table(source, target, "learning_queue")
-    stored = items.copy(catalog, Catalog(source, Clock(), None, None, None), ["$"], progress)
-    with target.write() as tx:
-        for user_id in users_with_rows(tx) if tx.dialect == "sqlite" else ():
-            erasures.admit(tx, user_id, None)  # Notes and queued messages were copied as rows.
-    for name, tally in (copied | {"items": stored}).items():
+    copying.copy_table(old, new, "learning_queue")
+    copied["items"] = items.copy(Catalog(target), Catalog(source))
+    with new.write() as tx:
+        users.record_all(tx)  # Notes and queued messages were copied without their users.
+    for name, tally in copied.items():
         tallies[name] = tallies.get(name, Tally()) + tally
 
 

@@ -17,6 +17,9 @@ LAYERS = [
     {"hive", "migration"},
     {"history", "checkpoints", "notes", "task_memory"},
     {"store"},
+    {"recall"},
+    {"prompt"},
+    {"transfer"},
     {"tables"},
     {"documents"},
     {"search"},
@@ -67,26 +70,31 @@ def test_no_two_classes_share_a_name():
     assert [name for name in names if names[name] > 1 and name[0] != "_"] == []
 
 
+def private_names_defined(module):
+    for node in nodes(module, ast.FunctionDef | ast.Attribute):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self":
+            yield node.attr
+
+
 def private_names_used(module):
     for node in nodes(module, ast.ImportFrom):
         names = [*node.module.split("."), *(alias.name for alias in node.names)]
         yield from (name for name in names if re.match("_[A-Za-z]", name))
-    ours = {
-        node.name if isinstance(node, ast.FunctionDef) else node.attr
-        for node in nodes(module, ast.FunctionDef | ast.Attribute)
-        if isinstance(node, ast.FunctionDef) or getattr(node.value, "id", "") in ("self", "cls")
-    }
     for node in nodes(module, ast.Attribute):
-        if re.match("_[A-Za-z]|__pydantic", node.attr) and node.attr not in ours:
+        is_inherited = getattr(node.value, "id", "") in ("self", "cls")
+        if re.match("_[A-Za-z]|__pydantic", node.attr) and not is_inherited:
             yield node.attr
     for node in nodes(module, ast.Constant):
-        # The codec's compression dictionary is stored data, which no library has to match.
-        if str(node.value).startswith("__pregel") and module != "checkpoints.storage.codec":
+        # The compression dictionary is stored data, which no library has to match.
+        if str(node.value).startswith("__pregel") and module != "utils.compression":
             yield node.value
 
 
-def test_only_compat_uses_the_private_names_of_others():
-    own = {"_cells", "_catalog", "_options", "_toolbox", "_exit"}
-    used = {module: set(private_names_used(module)) - own for module in TREES}
+def test_only_compat_uses_the_private_names_of_other_libraries():
+    outside_compat = [module for module in TREES if not module.startswith("compat")]
+    allowed = {"_exit", *(name for m in outside_compat for name in private_names_defined(m))}
+    used = {module: set(private_names_used(module)) - allowed for module in TREES}
     assert used["compat.tools"]
-    assert {m: names for m, names in used.items() if names and not m.startswith("compat")} == {}
+    assert {module: used[module] for module in outside_compat if used[module]} == {}

@@ -14,7 +14,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -22,19 +22,21 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, Check
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langchain_hivemem.checkpoints import reading, writing
-from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_in
+from langchain_hivemem.checkpoints.runs import SaverCall, SaverOptions, checkpoint_id_in
 from langchain_hivemem.checkpoints.storage import deletion, queries
-from langchain_hivemem.checkpoints.storage.blocks import Cache
 from langchain_hivemem.checkpoints.storage.codec import Codec
-from langchain_hivemem.checkpoints.storage.thread import Storage
+from langchain_hivemem.checkpoints.storage.thread import Threads
 from langchain_hivemem.compat.checkpoints import TranscriptRef
 from langchain_hivemem.core.arguments import identifier
+from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.database import Database, Transaction, copying
-from langchain_hivemem.database.copying import Rows, Tables, Tally
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.database import MEMORY
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
-from langchain_hivemem.utils.batches import Progress, unreported
+from langchain_hivemem.transfer import rows as copying
+from langchain_hivemem.transfer.rows import Rows, Tables, Tally
+from langchain_hivemem.utils.batches import Progress, ignore_progress
 
 
 class SourceSaver:
@@ -122,8 +124,8 @@ _FAILURES_SHOWN = 5
 
 def import_from(
     saver: object,
-    source: Storage | None,
-    target: Storage,
+    source: Threads | None,
+    target: Threads,
     options: SaverOptions,
     serde: SerializerProtocol,
 ) -> int:
@@ -159,7 +161,7 @@ def import_threads(
     serde: SerializerProtocol,
     *,
     checking_serde: SerializerProtocol | None = None,
-    progress: Progress = unreported,
+    progress: Progress = ignore_progress,
 ) -> Tally:
     """Copy the threads that the target lacks, or has only the start of."""
     try:
@@ -186,7 +188,7 @@ def import_threads(
     return imported
 
 
-def copy_threads(source: Database, target: Database, progress: Progress = unreported) -> Tally:
+def copy_threads(source: Database, target: Database, progress: Progress = ignore_progress) -> Tally:
     """As `import_threads`, from another location. Rows are not opened, so no key is needed."""
     imported, total = Tally(), copying.count(source, THREADS)
     for done, thread_id in enumerate(copying.keys(source, THREADS)):
@@ -221,7 +223,7 @@ def _is_wanted(tx: Transaction, thread_id: str, source_ids: set[str]) -> bool:
 def _checkpoint_ids(tx: Transaction, thread_id: str) -> set[str]:
     keys = queries.checkpoint_keys(
         tx,
-        queries.ThreadFilter(thread_id=thread_id),
+        Selection(Scope(), thread_id=thread_id),
         namespace=None,
         checkpoint_id=None,
         before=None,
@@ -243,7 +245,7 @@ def _store(target: Database, rows: Rows | None, ids: set[str], imported: Tally) 
                 "delete it here to import it as it is there"
             )
             return
-        queries.delete_threads(tx, [earlier.id] if earlier else [])
+        deletion.delete_whole(tx, [earlier.id] if earlier else [])
         copying.insert(tx, THREADS, rows)
     imported.new += earlier is None
     imported.known += earlier is not None
@@ -264,8 +266,11 @@ class _ThreadDraft:
         self._exact = replace(
             options, lookback_days=None, require_user=False, check_owner=None, retention=None
         )
-        self._storage = Storage(
-            scratch, Clock(lambda: self._now), Cache(_CACHE_BYTES), Codec(serde)
+        self._storage = Threads(
+            scratch,
+            Clock(lambda: self._now),
+            Cache(_CACHE_BYTES, size_of=attrgetter("size")),
+            Codec(serde),
         )
 
     def rows_of(self, source: SourceSaver, configs: list[RunnableConfig]) -> Rows:
@@ -287,21 +292,20 @@ class _ThreadDraft:
         if rows is None:
             raise StorageError("it was deleted from the source meanwhile")
         defaults = {
-            "history_key": self._options.history_key,
+            "history_key": self._options.default_history_key,
             "retention": self._options.retention,
-            # The source did not record a user in a run's context, so the thread still opens to one.
-            "user_source": int(queries.UserSource.FORMAT_1),
+            "user_source": int(queries.UserSource.CONFIG),
         }
         return replace(rows, head=rows.head | defaults | origin | source.origin(thread_id))
 
     def _put(self, saved: CheckpointTuple) -> None:
         moment = datetime.fromisoformat(saved.checkpoint["ts"])
         self._now = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-        run = self._run(saved)
+        call = self._run(saved)
         channels = {*saved.checkpoint["channel_versions"], *saved.checkpoint["channel_values"]}
         writing.put(
             self._storage,
-            replace(run, checkpoint_id=checkpoint_id_in(saved.parent_config)),
+            replace(call, checkpoint_id=checkpoint_id_in(saved.parent_config)),
             saved.checkpoint,
             saved.metadata,
             channels,
@@ -309,18 +313,18 @@ class _ThreadDraft:
         # A source does not give its tasks' paths. These keep the writes in the order that it gave.
         for place, (task, given) in enumerate(groupby(saved.pending_writes or (), itemgetter(0))):
             writes = sorted((write[1:] for write in given), key=lambda w: w[0] in WRITES_IDX_MAP)
-            writing.put_writes(self._storage, run, writes, task, f"{place:06}")
+            writing.put_writes(self._storage, call, writes, task, f"{place:06}")
 
     def _check(self, source: SourceSaver, saved: CheckpointTuple) -> None:
         """Read a checkpoint back, with what its delta channels are rebuilt from."""
-        storage, run = replace(self._storage, codec=Codec(self._checking_serde)), self._run(saved)
-        copy, values = reading.get(storage, run), saved.checkpoint["channel_values"]
+        storage, call = replace(self._storage, codec=Codec(self._checking_serde)), self._run(saved)
+        copy, values = reading.get(storage, call), saved.checkpoint["channel_values"]
         deltas = [*saved.metadata.get("counters_since_delta_snapshot", {}).keys() - values.keys()]
         expected = source.saver.get_delta_channel_history(config=saved.config, channels=deltas)
         pairs = [
             (copy and copy.checkpoint, saved.checkpoint),
             (copy and copy.pending_writes, saved.pending_writes or []),
-            (reading.delta_histories(storage, run, deltas), expected),
+            (reading.delta_histories(storage, call, deltas), expected),
         ]
         if not all(self._same(*pair) for pair in pairs):
             raise StorageError("its latest state does not read back as the source has it")
@@ -334,18 +338,16 @@ class _ThreadDraft:
         codec = self._storage.codec
         return codec.dumps(one) == codec.dumps(other) or (one == other) is True
 
-    def _run(self, saved: CheckpointTuple) -> Run:
+    def _run(self, saved: CheckpointTuple) -> SaverCall:
         given = saved.config["configurable"]
         keys = ("thread_id", "checkpoint_ns", "checkpoint_id")
-        return Run.of({"configurable": {key: given.get(key) for key in keys}}, self._exact)
+        return SaverCall.of({"configurable": {key: given.get(key) for key in keys}}, self._exact)
 
 
 def _origin(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Return the columns of a thread that LangGraph copied from a run's config to its metadata."""
     names = [name for name in ("user_id", "history_key") if metadata.get(name) not in (None, "")]
     origin: dict[str, Any] = {name: identifier(metadata[name], name) for name in names}
-    if "user_id" in origin:
-        origin["user_source"] = int(queries.UserSource.CONFIG)
     return origin | {"is_temporary": 1} if metadata.get("temporary") else origin
 
 

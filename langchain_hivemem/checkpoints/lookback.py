@@ -10,12 +10,12 @@ from langchain_core.messages import BaseMessage
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.messages.repair import repair, without_bound_reasoning
 from langchain_hivemem.messages.turns import (
-    ID_PREFIX,
-    ORIGIN,
-    first_said,
+    REPLAYED_FROM_KEY,
+    REPLAYED_ID_PREFIX,
     is_replayed,
     is_summary,
     is_system,
+    original_time,
     split_turns,
 )
 
@@ -48,7 +48,7 @@ class Source:
 
 def time_of(message: BaseMessage, stored_at: int, clock: Clock) -> int:
     """Return when a message was first said, which for a replayed one was in another thread."""
-    at = first_said(message)
+    at = original_time(message)
     return stored_at if at is None else clock.stamp(at)
 
 
@@ -108,10 +108,10 @@ def _copies(turn: list[DatedMessage], source: Source, clock: Clock) -> Iterable[
         at = clock.moment(times.get(id(original), _end_of(turn))).isoformat()
         # A new id, or a run that reuses one would overwrite the copy. It is the same on each read.
         digest = blake2b(turn[0].identity + place.to_bytes(4), digest_size=12).hexdigest()
-        origin = {ORIGIN: {"thread_id": source.thread_id, "at": at}}
+        origin = {REPLAYED_FROM_KEY: {"thread_id": source.thread_id, "at": at}}
         yield message.model_copy(
             update={
-                "id": ID_PREFIX + digest,
+                "id": REPLAYED_ID_PREFIX + digest,
                 "response_metadata": message.response_metadata | origin,
             }
         )

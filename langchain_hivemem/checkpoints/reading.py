@@ -1,7 +1,6 @@
 """Reading checkpoints."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
@@ -11,50 +10,56 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointTuple, DeltaChannelH
 
 from langchain_hivemem.checkpoints import replay
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
-from langchain_hivemem.checkpoints.runs import Run, SaverOptions, checkpoint_id_in, text_version
+from langchain_hivemem.checkpoints.runs import (
+    SaverCall,
+    SaverOptions,
+    checkpoint_id_in,
+    text_version,
+)
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.thread import (
-    Storage,
     StoredCheckpoint,
     Thread,
+    Threads,
     Write,
     delta_history,
 )
 from langchain_hivemem.compat.checkpoints import is_served
-from langchain_hivemem.compat.runs import configurable_of, is_run
+from langchain_hivemem.compat.runs import configurable_of
+from langchain_hivemem.core.scope import Scope, Selection
 
 _CHECKPOINTS_PER_TRANSACTION = 20
 
 
-def get(storage: Storage, run: Run) -> CheckpointTuple | None:
-    days = run.options.lookback_days
-    with storage.existing(run.thread_id) as thread:
+def get(threads: Threads, call: SaverCall) -> CheckpointTuple | None:
+    days = call.options.lookback_days
+    with threads.existing(call.thread_id) as thread:
         if thread:
-            run.check(thread)
-            saved = thread.checkpoint(run.namespace, run.checkpoint_id)
+            call.check_access(thread.row)
+            saved = thread.checkpoint(call.namespace, call.checkpoint_id)
             if saved and (not saved.hidden or is_served()):
-                view = _whole(thread, saved, run)
+                view = _whole(thread, saved, call)
                 if is_served():
                     _make_versions_text(view.checkpoint)
-                key, clock = run.options.messages_key, storage.clock
+                key, clock = call.options.messages_key, threads.clock
                 conversation = ThreadConversation(thread, saved, key, clock)
-                if days is not None and run.user_id and run.claims(thread.row):
+                if days is not None and call.scope.user_id and call.claims(thread.row):
                     # What it was given came from the threads that have no user.
                     replay.drop_replay(view, conversation)
-                elif days is not None and run.checkpoint_id is None:
+                elif days is not None and call.checkpoint_id is None:
                     start = clock.period_start(days)
-                    replay.trim(view, conversation, start, is_new_call=run.is_new_call)
+                    replay.trim(view, conversation, start, is_new_call=call.is_new_call)
                 return view
             if thread.row.started:
                 return None
-    if days is None or run.namespace or (run.checkpoint_id and not replay.names_seed(run)):
+    if days is None or call.namespace or (call.checkpoint_id and not replay.names_seed(call)):
         return None
-    seed = replay.build(storage, run)
-    return seed if seed.checkpoint["channel_values"][run.options.messages_key] else None
+    seed = replay.build(threads, call)
+    return seed if seed.checkpoint["channel_values"][call.options.messages_key] else None
 
 
 def find(
-    storage: Storage,
+    threads: Threads,
     options: SaverOptions,
     config: RunnableConfig | None,
     *,
@@ -64,8 +69,8 @@ def find(
 ) -> Iterator[CheckpointTuple]:
     """Return checkpoints as they were saved, newest first. They are read as the caller goes."""
     configurable = configurable_of(config)
-    selection, caller = _threads_open_to(storage, options, config)
-    with storage.database.read() as tx:
+    selection, scope = _listed_threads(threads, options, config)
+    with threads.database.read() as tx:
         keys = queries.checkpoint_keys(
             tx,
             selection,
@@ -75,18 +80,18 @@ def find(
             limit=None if metadata else limit,
         )
     stop = None if limit is None else min(limit, len(keys))
-    return islice(_matching(storage, options, keys, metadata, caller), stop)
+    return islice(_matching(threads, options, keys, metadata, scope), stop)
 
 
 def delta_histories(
-    storage: Storage, run: Run, channels: Sequence[str]
+    threads: Threads, call: SaverCall, channels: Sequence[str]
 ) -> dict[str, DeltaChannelHistory]:
     found = {channel: DeltaChannelHistory(writes=[]) for channel in channels}
-    with storage.existing(run.thread_id) as thread:
+    with threads.existing(call.thread_id) as thread:
         if thread is None:
             return found
-        run.check(thread)
-        saved = thread.checkpoint(run.namespace, run.checkpoint_id)
+        call.check_access(thread.row)
+        saved = thread.checkpoint(call.namespace, call.checkpoint_id)
         for channel, history in delta_history(thread, saved, channels).items() if saved else ():
             found[channel]["writes"] = _loaded(thread, history.writes)
             if history.snapshot is not None:
@@ -94,42 +99,42 @@ def delta_histories(
     return found
 
 
-def _threads_open_to(
-    storage: Storage, options: SaverOptions, config: RunnableConfig | None
-) -> tuple[queries.ThreadFilter, Run | None]:
-    """Return the threads that a listing covers, and who asks. None is the operator."""
-    selection = queries.ThreadFilter(live_at=storage.clock.now())
-    if config is None:
-        return selection, None
-    if configurable_of(config).get("thread_id") is not None:
-        run = Run.of(config, options)
-        with storage.existing(run.thread_id) as thread:
+def _listed_threads(
+    threads: Threads, options: SaverOptions, config: RunnableConfig | None
+) -> tuple[Selection, Scope | None]:
+    """Return the threads that `list` covers, and its caller unless that is unrestricted."""
+    now = threads.clock.now()
+    if config and configurable_of(config).get("thread_id") is not None:
+        call = SaverCall.of(config, options)
+        with threads.existing(call.thread_id) as thread:
             if thread:
-                run.check(thread)
-        return replace(selection, thread_id=run.thread_id), run
-    user_id = options.caller(config)
-    is_operator = options.check_owner == "runs" and user_id is None and not is_run(config)
-    if options.check_owner is None or is_operator:
-        return selection, None
-    return replace(selection, user_id=user_id), Run(options, "", "", None, user_id, None)
+                call.check_access(thread.row)
+        return Selection(Scope(), thread_id=call.thread_id, live_at=now), call.scope
+    scope = Scope.current()
+    if config is not None and options.check_owner and scope.is_unrestricted:
+        scope = options.check_user(Scope.of(config))
+        scope = scope.restricted() if options.check_owner == "always" else scope
+    return Selection(scope, live_at=now), None if scope.is_unrestricted else scope
 
 
 def _matching(
-    storage: Storage,
+    threads: Threads,
     options: SaverOptions,
     keys: list[tuple[str, str, str]],
     metadata: Mapping[str, Any],
-    caller: Run | None,
+    scope: Scope | None,
 ) -> Iterator[CheckpointTuple]:
+    """Load checkpoints by their keys. With no `scope`, each is read as its thread's owner."""
     for start in range(0, len(keys), _CHECKPOINTS_PER_TRANSACTION):
         page = keys[start : start + _CHECKPOINTS_PER_TRANSACTION]
         for thread_id, group in groupby(page, key=itemgetter(0)):
-            with storage.existing(thread_id) as thread:
-                if thread is None or (caller and not caller.may_open(thread.row)):
+            with threads.existing(thread_id) as thread:
+                # The id may have been deleted and taken by another user since it was listed.
+                if thread is None or (scope and not options.may_open(scope, thread.row)):
                     continue
-                run = caller or Run(options, "", "", None, thread.row.user_id, None)
+                reader = scope or Scope(thread.row.user_id)
                 found = [
-                    _whole(thread, saved, replace(run, thread_id=thread_id, namespace=namespace))
+                    _whole(thread, saved, SaverCall(options, reader, thread_id, namespace))
                     for _, namespace, checkpoint_id in group
                     if (saved := thread.checkpoint(namespace, checkpoint_id))
                     if _has_metadata(thread, saved, metadata)
@@ -143,14 +148,14 @@ def _has_metadata(thread: Thread, saved: StoredCheckpoint, wanted: Mapping[str, 
     return all(metadata.get(key) == value for key, value in wanted.items())
 
 
-def _whole(thread: Thread, saved: StoredCheckpoint, run: Run) -> CheckpointTuple:
+def _whole(thread: Thread, saved: StoredCheckpoint, call: SaverCall) -> CheckpointTuple:
     checkpoint, metadata = thread.header(saved)
     checkpoint["channel_values"] = {name: thread.load(ref) for name, ref in saved.channels.items()}
     return CheckpointTuple(
-        run.config(saved.id),
+        call.config(saved.id),
         checkpoint,
         metadata,
-        run.config(saved.parent_id) if saved.parent_id else None,
+        call.config(saved.parent_id) if saved.parent_id else None,
         _loaded(thread, thread.writes(saved.namespace, [saved.id])[saved.id]),
     )
 

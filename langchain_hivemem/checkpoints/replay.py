@@ -20,13 +20,14 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, Checkpoint
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.lookback import DatedMessage
-from langchain_hivemem.checkpoints.runs import Run, text_version
+from langchain_hivemem.checkpoints.runs import SaverCall, text_version
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
-from langchain_hivemem.checkpoints.storage.thread import Storage, StoredCheckpoint, Thread
+from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, Threads
 from langchain_hivemem.compat.checkpoints import DeltaSnapshot, holds_message_position
+from langchain_hivemem.core.scope import Selection
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.turns import is_replayed, source_of
+from langchain_hivemem.messages.turns import is_replayed, source_thread_id
 
 logger = logging.getLogger(__name__)
 
@@ -40,20 +41,20 @@ def seed_id(thread_id: str) -> str:
     return "00000000-0000-6000-8000-" + blake2b(thread_id.encode(), digest_size=6).hexdigest()
 
 
-def names_seed(run: Run) -> bool:
-    if run.options.lookback_days is None or run.namespace:
+def names_seed(call: SaverCall) -> bool:
+    if call.options.lookback_days is None or call.namespace:
         return False
-    return run.checkpoint_id == seed_id(run.thread_id)
+    return call.checkpoint_id == seed_id(call.thread_id)
 
 
-def not_yet_stored(storage: Storage, run: Run) -> CheckpointTuple | None:
+def not_yet_stored(threads: Threads, call: SaverCall) -> CheckpointTuple | None:
     """Return the seed that a write names, as it would be made now, unless it is stored already."""
-    if not names_seed(run):
+    if not names_seed(call):
         return None
-    with storage.existing(run.thread_id) as thread:
-        if thread and thread.checkpoint("", run.checkpoint_id):
+    with threads.existing(call.thread_id) as thread:
+        if thread and thread.checkpoint("", call.checkpoint_id):
             return None
-    return build(storage, run)
+    return build(threads, call)
 
 
 def without_withdrawn(checkpoint: Checkpoint, seed: CheckpointTuple, key: str) -> Checkpoint:
@@ -66,8 +67,8 @@ def without_withdrawn(checkpoint: Checkpoint, seed: CheckpointTuple, key: str) -
     messages = value.value if isinstance(value, DeltaSnapshot) else value
     if not isinstance(messages, list):
         return checkpoint
-    sources = {None, *map(source_of, seed.checkpoint["channel_values"][key])}
-    kept = [message for message in messages if source_of(message) in sources]
+    sources = {None, *map(source_thread_id, seed.checkpoint["channel_values"][key])}
+    kept = [message for message in messages if source_thread_id(message) in sources]
     values = {
         **checkpoint["channel_values"],
         key: kept if messages is value else DeltaSnapshot(kept),
@@ -75,13 +76,13 @@ def without_withdrawn(checkpoint: Checkpoint, seed: CheckpointTuple, key: str) -
     return {**checkpoint, "channel_values": values}
 
 
-def build(storage: Storage, run: Run) -> CheckpointTuple:
-    key = run.options.messages_key
+def build(threads: Threads, call: SaverCall) -> CheckpointTuple:
+    key = call.options.messages_key
     checkpoint = Checkpoint(
         v=4,
-        id=seed_id(run.thread_id),
-        ts=storage.clock.moment(storage.clock.now()).astimezone(UTC).isoformat(),
-        channel_values={key: _replayed(storage, run)},
+        id=seed_id(call.thread_id),
+        ts=threads.clock.moment(threads.clock.now()).astimezone(UTC).isoformat(),
+        channel_values={key: _replayed(threads, call)},
         channel_versions={key: text_version(1)},  # LangGraph Server compares it with text.
         versions_seen={},
         updated_channels=None,
@@ -89,35 +90,38 @@ def build(storage: Storage, run: Run) -> CheckpointTuple:
     metadata = CheckpointMetadata(
         source="update", step=-2, parents={}, counters_since_delta_snapshot={key: SNAPSHOT_NOW}
     )
-    config = run.config(checkpoint["id"])
-    config["configurable"]["history_key"] = run.history_key
+    config = call.config(checkpoint["id"])
+    config["configurable"]["history_key"] = call.scope.history_key
     return CheckpointTuple(config, checkpoint, metadata, None, [])
 
 
-def _replayed(storage: Storage, run: Run) -> list[BaseMessage]:
-    if run.history_key is None or run.options.lookback_days is None:
+def _replayed(threads: Threads, call: SaverCall) -> list[BaseMessage]:
+    if call.scope.history_key is None or call.options.lookback_days is None:
         return []
-    start = storage.clock.period_start(run.options.lookback_days)
-    recent = queries.ThreadFilter(
-        history_key=run.history_key, user_id=run.user_id, used_since=start, is_temporary=False
+    start = threads.clock.period_start(call.options.lookback_days)
+    recent = Selection(
+        call.scope.restricted(),
+        history_key=call.scope.history_key,
+        used_since=start,
+        temporary=False,
     )
-    with storage.database.read() as tx:
+    with threads.database.read() as tx:
         rows = queries.threads(tx, recent, started=True)
     sources = []
     for row in rows:
         try:
-            with storage.existing(row.thread_id) as thread:
+            with threads.existing(row.thread_id) as thread:
                 # Since it was listed, it may have been deleted and begun again by another user.
                 if thread and thread.row.id == row.id and (saved := thread.checkpoint("")):
                     earlier = ThreadConversation(
-                        thread, saved, run.options.messages_key, storage.clock
+                        thread, saved, call.options.messages_key, threads.clock
                     )
                     thread.skip_replay()
                     own = earlier.own(since=start)
                     sources.append(lookback.Source(row.thread_id, own, earlier.is_waiting()))
         except (UnreadableThread, ArgumentError) as error:
             logger.warning("Left out of the replay: %s", error)
-    return lookback.replay(sources, start, storage.clock)
+    return lookback.replay(sources, start, threads.clock)
 
 
 MARK, _START, _COUNT = "__lookback__", "__start_of_period__", "__times_trimmed__"

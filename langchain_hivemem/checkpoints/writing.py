@@ -14,7 +14,7 @@ from langgraph.checkpoint.base import (
 
 from langchain_hivemem.checkpoints import lookback, replay
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
-from langchain_hivemem.checkpoints.runs import Run
+from langchain_hivemem.checkpoints.runs import SaverCall
 from langchain_hivemem.checkpoints.storage import deletion, transcripts, values
 from langchain_hivemem.checkpoints.storage.items import (
     Allowance,
@@ -25,9 +25,9 @@ from langchain_hivemem.checkpoints.storage.items import (
     unpack_numbers,
 )
 from langchain_hivemem.checkpoints.storage.thread import (
-    Storage,
     StoredCheckpoint,
     Thread,
+    Threads,
     Write,
     header_of,
 )
@@ -40,39 +40,43 @@ _RECENT_MICROSECONDS = 100_000
 
 
 def put(
-    storage: Storage,
-    run: Run,
+    threads: Threads,
+    call: SaverCall,
     checkpoint: Checkpoint,
     metadata: CheckpointMetadata,
     changed: Collection[str],
 ) -> None:
-    if seed := replay.not_yet_stored(storage, run):
-        checkpoint = replay.without_withdrawn(checkpoint, seed, run.options.messages_key)
-    draft = _Draft(storage, run, checkpoint, metadata, changed)
+    if seed := replay.not_yet_stored(threads, call):
+        checkpoint = replay.without_withdrawn(checkpoint, seed, call.options.messages_key)
+    draft = _Draft(threads, call, checkpoint, metadata, changed)
 
     def save(thread: Thread) -> None:
-        parent = thread.parent(run.namespace, run.checkpoint_id) if run.checkpoint_id else None
-        is_orphan = run.checkpoint_id is not None and parent is None
+        parent = thread.parent(call.namespace, call.checkpoint_id) if call.checkpoint_id else None
+        is_orphan = call.checkpoint_id is not None and parent is None
         if is_orphan and deletion.reject_checkpoint(
             thread.tx, thread.row, checkpoint["id"], thread.now
         ):
-            logger.warning("Thread %r was deleted, so this run is not saved", run.thread_id)
+            logger.warning("Thread %r was deleted, so this run is not saved", call.thread_id)
         else:
-            draft.save(thread, run.checkpoint_id, parent)
-            thread.mark_used(run.options.retention)
+            draft.save(thread, call.checkpoint_id, parent)
+            thread.mark_used(call.options.retention)
 
-    _write(storage, run, seed, save)
+    _write(threads, call, seed, save)
 
 
 def put_writes(
-    storage: Storage, run: Run, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    threads: Threads,
+    call: SaverCall,
+    writes: Sequence[tuple[str, Any]],
+    task_id: str,
+    task_path: str,
 ) -> None:
-    key, checkpoint_id = run.options.messages_key, run.checkpoint_id or ""
+    key, checkpoint_id = call.options.messages_key, call.checkpoint_id or ""
     drafts = [
         (
             WRITES_IDX_MAP.get(name, n),
             name,
-            values.draft(value, storage.codec, conversation=name == key),
+            values.draft(value, threads.codec, conversation=name == key),
         )
         for n, (name, value) in enumerate(writes)
     ]
@@ -80,35 +84,38 @@ def put_writes(
     def save(thread: Thread) -> None:
         if not deletion.reject_writes(thread.tx, thread.row, checkpoint_id):
             stored = [Write(task_path, task_id, n, name, d(thread.items)) for n, name, d in drafts]
-            thread.save_writes(run.namespace, checkpoint_id, stored)
+            thread.save_writes(call.namespace, checkpoint_id, stored)
             if thread.now - thread.row.updated_at > _RECENT_MICROSECONDS:
-                thread.mark_used(run.options.retention)
+                thread.mark_used(call.options.retention)
 
-    _write(storage, run, replay.not_yet_stored(storage, run), save)
+    _write(threads, call, replay.not_yet_stored(threads, call), save)
 
 
 def _write(
-    storage: Storage, run: Run, seed: CheckpointTuple | None, save: Callable[[Thread], None]
+    threads: Threads, call: SaverCall, seed: CheckpointTuple | None, save: Callable[[Thread], None]
 ) -> None:
     """Open the run's thread, store the seed that the run began with, and call `save`.
 
     Many or large new items take several transactions. Nothing refers to them until the last.
     """
     draft = seed and _Draft(
-        storage, run, seed.checkpoint, seed.metadata, seed.checkpoint["channel_values"]
+        threads, call, seed.checkpoint, seed.metadata, seed.checkpoint["channel_values"]
     )
-    continues = (run.namespace, run.checkpoint_id) if run.checkpoint_id and not seed else None
+    continues = (call.namespace, call.checkpoint_id) if call.checkpoint_id and not seed else None
     allowance, is_saved = Allowance(), False
     while not is_saved:
-        allowance.renew(storage.codec)
-        with storage.saving(run.thread_id, run.origin, continues) as thread, suppress(Unfinished):
-            run.check(thread)
-            if run.claims(thread.row):
-                thread.claim(run.origin)
+        allowance.renew(threads.codec)
+        with (
+            threads.saving(call.thread_id, call.scope, call.options.retention, continues) as thread,
+            suppress(Unfinished),
+        ):
+            call.check_access(thread.row)
+            if call.claims(thread.row):
+                thread.claim(call.scope)
             thread.items.allowance = allowance
-            if draft and not thread.checkpoint("", run.checkpoint_id):
+            if draft and not thread.checkpoint("", call.checkpoint_id):
                 stored = draft.save(thread, None, None)
-                thread.mark_replay(stored.channels[run.options.messages_key])
+                thread.mark_replay(stored.channels[call.options.messages_key])
             save(thread)
             is_saved = True
 
@@ -118,15 +125,15 @@ class _Draft:
 
     def __init__(
         self,
-        storage: Storage,
-        run: Run,
+        threads: Threads,
+        call: SaverCall,
         checkpoint: Checkpoint,
         metadata: CheckpointMetadata,
         changed: Collection[str],
     ) -> None:
-        self._storage, self._run, self._key = storage, run, run.options.messages_key
+        self._threads, self._run, self._key = threads, call, call.options.messages_key
         self._checkpoint, self._changed = checkpoint, changed
-        self._header = header_of(checkpoint, metadata, storage.codec)
+        self._header = header_of(checkpoint, metadata, threads.codec)
         self._run_id = str(run_id) if (run_id := metadata.get("run_id")) else None
         self._values = dict(checkpoint["channel_values"])
         self._transcripts = {
@@ -137,7 +144,7 @@ class _Draft:
         self._drafts = {
             name: self._draft(name)
             for name in self._values
-            if name in changed or not run.checkpoint_id
+            if name in changed or not call.checkpoint_id
         }
 
     def save(
@@ -182,14 +189,14 @@ class _Draft:
             channels.pop(self._key, None)
         if start is None:
             return channels, parent.aged_out
-        earlier = ThreadConversation(thread, parent, self._key, self._storage.clock)
+        earlier = ThreadConversation(thread, parent, self._key, self._threads.clock)
         newly = [entry.number for entry in lookback.aged_out(earlier.current(), start)]
         return channels, pack_numbers(
             unpack_numbers(parent.aged_out or [0], thread.items) + newly, thread.items
         )
 
     def _draft(self, name: str) -> values.Draft:
-        return values.draft(self._values[name], self._storage.codec, conversation=name == self._key)
+        return values.draft(self._values[name], self._threads.codec, conversation=name == self._key)
 
     def _without_ids(
         self, thread: Thread, messages: list[Any], aged_out: Packed | None

@@ -8,8 +8,8 @@ import typer
 
 from langchain_hivemem import settings
 from langchain_hivemem.cli import output
-from langchain_hivemem.database.database import resolve
-from langchain_hivemem.search.chroma import address
+from langchain_hivemem.database.database import resolve_location
+from langchain_hivemem.search.chroma import resolve_address
 from langchain_hivemem.utils.text import redact
 
 commands = typer.Typer(help="Show or change the settings.", no_args_is_help=True)
@@ -28,10 +28,10 @@ def set_(
         if not secret:
             raise typer.BadParameter("give a VALUE, or --secret to be asked for it")
         value = typer.prompt(key, hide_input=True, err=True)
-    if key == "location" and value and isinstance(folder := resolve(value), Path):
+    if key == "location" and value and isinstance(folder := resolve_location(value), Path):
         value = str(folder)  # A relative folder would move with the working directory.
     if key == "chroma" and value:
-        address.resolve(value)
+        resolve_address(value)
     settings.save(key, value, secret=secret)
     current = _printable(settings.look_up(key))
     if current.source.startswith("$"):

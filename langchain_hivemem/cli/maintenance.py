@@ -6,13 +6,14 @@
 """
 
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from langchain_hivemem.cli import output
-from langchain_hivemem.core.clock import parse_span
+from langchain_hivemem.core.clock import Clock, parse_span
 from langchain_hivemem.errors import StorageError
 
 commands = typer.Typer()
@@ -39,10 +40,12 @@ def expire(
             f"{older_than!r} is no span; write one such as 30d, 12h or 2w",
             param_hint="--older-than",
         )
-    from langchain_hivemem.hive import Hive, count_idle, database_of
+    from langchain_hivemem.core import lifecycle
+    from langchain_hivemem.hive import Hive
 
     with Hive() as hive:
-        found, where = count_idle(hive, span), database_of(hive).name
+        idle, where = lifecycle.idle_for(span, Clock()), hive._storage.database.name
+        found = lifecycle.count(hive._expiring_datasets(), idle)
         if not any(found.values()):
             output.say(f"Nothing in {where} has been idle for {older_than}.")
             return
@@ -55,11 +58,13 @@ def erase(
     user_id: UserArgument, namespace: NamespaceOption = None, yes: output.YesOption = False
 ) -> None:
     """Delete a user's threads, histories, artifacts and notes, with their vectors."""
-    from langchain_hivemem.hive import Hive, count_user, database_of
+    from langchain_hivemem.core import lifecycle
+    from langchain_hivemem.hive import Hive
 
     with Hive() as hive:
         prefixes = _prefixes(namespace)
-        found, where = count_user(hive, user_id, prefixes), database_of(hive).name
+        found = lifecycle.count(hive._user_datasets(prefixes), lifecycle.of_user(user_id))
+        where = hive._storage.database.name
         # Finding nothing is no reason to stop: an earlier deletion may have left traces.
         output.confirm(f"Erase {_listed(found)} of {user_id!r} from {where}?", yes=yes)
         output.say(f"Erased {_listed(hive.delete_user(user_id, namespaces=prefixes))}.")
@@ -137,22 +142,19 @@ def doctor(
     as_json: output.JsonOption = False,
 ) -> None:
     """Check the database, the embedding model and the indexes of notes and conversations."""
-    from langchain_hivemem.checkpoints.saver import HiveSaver
-    from langchain_hivemem.checkpoints.search import health
-    from langchain_hivemem.checkpoints.search.methods import conversations_of
-    from langchain_hivemem.search.health import Finding
-    from langchain_hivemem.store.health import examine
-    from langchain_hivemem.store.store import HiveStore, catalog_of
+    from langchain_hivemem.checkpoints.search import ThreadSource
+    from langchain_hivemem.core.storage import Storage
+    from langchain_hivemem.search.health import Finding, check_store
+    from langchain_hivemem.store.catalog import Catalog
 
     try:
-        with HiveStore() as store, output.bar() as report:
-            catalog_of(store).progress = report
-            findings = list(examine(catalog_of(store), fix=fix))
-            sound = {finding.check for finding in findings if finding.ok}
-            if "database" in sound:
-                with HiveSaver() as saver:
-                    index = conversations_of(saver).finder.index
-                    findings += health.examine(index, report, fix=fix, has_model="model" in sound)
+        with closing(Storage(None)) as storage, output.bar() as report:
+            storage.progress = report
+            findings = list(check_store(Catalog(storage).index, fix=fix))
+            passed = {finding.check for finding in findings if finding.ok}
+            if "database" in passed:
+                conversations = ThreadSource.on(storage).search
+                findings += conversations.check(fix=fix, has_model="model" in passed)
     except StorageError as error:
         findings = [Finding("database", False, str(error))]
     output.show_listing(

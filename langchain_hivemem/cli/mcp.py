@@ -1,5 +1,6 @@
 """`hivemem mcp`."""
 
+from contextlib import closing
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -29,12 +30,13 @@ def mcp(
         raise HiveMemError('the MCP server needs its extra: pip install "langchain-hivemem[mcp]"')
     import asyncio
 
-    from langchain_hivemem.checkpoints.saver import HiveSaver
+    from langchain_hivemem.core.storage import Storage
     from langchain_hivemem.mcp import server
-    from langchain_hivemem.notes.notes import Notes, notebook_of
+    from langchain_hivemem.notes.notebook import Notebook
+    from langchain_hivemem.store.catalog import Catalog
 
     key = optional(identifier, history_key, "--history-key")
-    with Notes(project=project, user_id=user) as opened, HiveSaver() as saver:
-        notes = notebook_of(opened)
-        tools = server.tools_for(notes, saver, key, read_only=read_only)
+    with closing(Storage(None)) as storage:
+        notes = Notebook.open(Catalog(storage), project=project, user_id=user)
+        tools = server.tools_for(notes, key, read_only=read_only)
         asyncio.run(server.serve(server.server_for(tools, notes.project)))

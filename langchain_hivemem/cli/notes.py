@@ -5,7 +5,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -37,12 +37,13 @@ _MAX_PIPED_BYTES = 1_000_000  # More than the longest note takes.
 
 @contextmanager
 def opened(project: str | None, user: str | None) -> "Iterator[Notebook]":
-    from langchain_hivemem.notes.notes import Notes, notebook_of
+    from langchain_hivemem.core.storage import Storage
+    from langchain_hivemem.notes.notebook import Notebook
+    from langchain_hivemem.store.catalog import Catalog
 
-    with Notes(project=project, user_id=user) as notes, output.bar() as report:
-        notebook = notebook_of(notes)
-        notebook.catalog.progress = report
-        yield notebook
+    with closing(Storage(None)) as storage, output.bar() as report:
+        storage.progress = report
+        yield Notebook.open(Catalog(storage), project=project, user_id=user)
 
 
 @commands.command()
@@ -250,11 +251,11 @@ def export(
     user: UserOption = None,
 ) -> None:
     """Write a project's notes as JSON Lines, with every field."""
-    from langchain_hivemem.database.database import refuse_overwriting
+    from langchain_hivemem.database.database import check_export_path
     from langchain_hivemem.notes import exchange
 
     if file:
-        refuse_overwriting(file)
+        check_export_path(file)
     with opened(project, user) as notes:
         lines = exchange.export(notes, everything=everything)
     text = "".join(f"{line}\n" for line in lines)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from langchain_hivemem.core.display import cell_text, used_headings
-from langchain_hivemem.utils.batches import Progress, unreported
+from langchain_hivemem.utils.batches import Progress, ignore_progress
 
 if TYPE_CHECKING:
     import rich.progress
@@ -131,6 +131,6 @@ class _Bar:
 def bar() -> Iterator[Progress]:
     shown = _Bar()
     try:
-        yield shown.report if sys.stderr.isatty() else unreported
+        yield shown.report if sys.stderr.isatty() else ignore_progress
     finally:
         shown.close()

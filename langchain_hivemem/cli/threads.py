@@ -76,3 +76,19 @@ def conversations(
     output.show_listing(
         found, lambda one: one._cells(), as_json=as_json, empty="No message matches."
     )
+
+
+@commands.command()
+def assign(
+    thread_id: Annotated[str, typer.Argument(help="A thread that has no owner or no history key.")],
+    user: Annotated[str | None, typer.Option(help="The user id of its owner.")] = None,
+    history_key: Annotated[str | None, typer.Option(help="Its history key.")] = None,
+) -> None:
+    """Give a thread the owner or the history key that it lacks."""
+    if user is None and history_key is None:
+        raise typer.BadParameter("pass --user, --history-key or both")
+    from langchain_hivemem.checkpoints.saver import HiveSaver
+
+    with HiveSaver() as saver:
+        saver.assign_thread(thread_id, user_id=user, history_key=history_key)
+    output.say(f"Assigned {thread_id!r}.")

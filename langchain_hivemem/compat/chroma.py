@@ -20,7 +20,7 @@ def set_timeout(client: Any, timeout: httpx.Timeout) -> None:
     session.timeout = timeout
 
 
-def clear_unused(segment: Path) -> None:
+def zero_empty_index(segment: Path) -> None:
     """Zero the files of an HNSW index that has no vectors on disk yet.
 
     Chroma fills those files from uninitialized memory. It can contain anything that the process has

@@ -44,7 +44,7 @@ def configurable_of(config: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 @contextmanager
-def inherited(config: RunnableConfig) -> Iterator[None]:
+def use_config(config: RunnableConfig) -> Iterator[None]:
     """Make the models and graphs that are called inside the block inherit `config`."""
     token = var_child_runnable_config.set(config)
     try:

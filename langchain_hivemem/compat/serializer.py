@@ -1,8 +1,8 @@
 """Extensions to LangGraph's serializer that depend on its internals, or on pydantic's.
 
 - `dumps` and `loads` handle ordinary values that LangGraph's serializer rejects, such as big ints.
-- `faithful_serializer` loads checkpoints without importing the application's classes.
-- `fastest` builds messages from already validated fields, faster than pydantic can.
+- `passthrough_serializer` loads checkpoints without importing the application's classes.
+- `fastest_message_builder` builds messages from already validated fields, faster than pydantic can.
 """
 
 import sys
@@ -128,7 +128,7 @@ def _jsonplus_private(name: str) -> Any:
     return getattr(jsonplus, name)
 
 
-def faithful_serializer() -> JsonPlusSerializer:
+def passthrough_serializer() -> JsonPlusSerializer:
     """Return a serializer that leaves instances of the application's classes as raw bytes.
 
     The command line cannot import those classes, and LangGraph would load the instances as dicts.
@@ -155,7 +155,7 @@ def faithful_serializer() -> JsonPlusSerializer:
     return JsonPlusSerializer(__unpack_ext_hook__=load)
 
 
-def validating(cls: Any, fields: Values, extra: Values | None) -> Any:
+def build_validated(cls: Any, fields: Values, extra: Values | None) -> Any:
     """Build a model with its normal constructor, which validates the fields."""
     return cls(**fields | (extra or {}))
 
@@ -178,14 +178,14 @@ def _slot_builder() -> Builder:
     return build
 
 
-def fastest() -> tuple[Builder, Callable[[Any], Values | None]]:
+def fastest_message_builder() -> tuple[Builder, Callable[[Any], Values | None]]:
     """Return the fastest working functions to build a message and to read its extra values."""
     with suppress(Exception):
         build = _slot_builder()
         sample = HumanMessage("text", id="1", more=2)
         built = build(HumanMessage, dict(vars(sample)), {"more": 2})
-        validated = validating(HumanMessage, dict(vars(sample)), {"more": 2})
+        validated = build_validated(HumanMessage, dict(vars(sample)), {"more": 2})
         has_no_other_slot = set(BaseModel.__slots__) == set(_PYDANTIC_SLOTS)
         if has_no_other_slot and built.__getstate__() == validated.__getstate__():
             return build, attrgetter("__pydantic_extra__")
-    return validating, attrgetter("model_extra")
+    return build_validated, attrgetter("model_extra")

@@ -117,7 +117,7 @@ class _InterceptedWithOverrides(_Intercepted):
         return await self._interceptor.aenclose(invoke, _call_id(input), config)
 
 
-def intercepted(
+def intercept_tool(
     template: BaseTool, interceptor: Interceptor, schema: dict[str, Any] | None
 ) -> BaseTool:
     """Return a copy of `template` whose calls go to `interceptor`.
@@ -153,7 +153,7 @@ def parse_input(tool: BaseTool, tool_input: ToolInput, call_id: str | None) -> A
     return tool._to_args_and_kwargs(tool_input, call_id)
 
 
-def run_own_code(
+def run_tool_body(
     tool: BaseTool, arguments: Arguments, config: RunnableConfig, run_manager: Any
 ) -> Any:
     """Run a tool without its callbacks, error handling and formatting."""
@@ -164,7 +164,7 @@ def run_own_code(
 def arun_own_code(
     tool: BaseTool, arguments: Arguments, config: RunnableConfig, run_manager: Any
 ) -> Coroutine[Any, Any, Any]:
-    """Return the coroutine that does what `run_own_code` does."""
+    """Return the coroutine that does what `run_tool_body` does."""
     args, kwargs = arguments
     method = type(tool)._run if type(tool)._arun is BaseTool._arun else type(tool)._arun
     return tool._arun(*args, **kwargs | _injected_arguments(method, config, run_manager))
@@ -224,7 +224,7 @@ class _ProbeInterceptor:
         self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
     ) -> Any:
         arguments = parse_input(self.tool, tool_input, call_id)
-        return f"{call_id} {run_own_code(self.tool, arguments, config, run_manager)}"
+        return f"{call_id} {run_tool_body(self.tool, arguments, config, run_manager)}"
 
     @staticmethod
     def _echo(text: str) -> str:

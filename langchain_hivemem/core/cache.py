@@ -25,6 +25,8 @@ class Cache(Generic[Key, Value]):
             whole cache.
     """
 
+    _entries: LRUCache[Key, Value]
+
     def __init__(
         self,
         max_size: int,
@@ -70,7 +72,7 @@ class Cache(Generic[Key, Value]):
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._entries: LRUCache[Key, Value] = LRUCache(self.max_size, self._size_of)
+        self._entries = LRUCache(self.max_size, self._size_of)
 
 
 _caches: WeakValueDictionary[int, Cache[Any, Any]] = WeakValueDictionary()

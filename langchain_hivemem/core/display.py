@@ -6,6 +6,8 @@ from datetime import datetime
 from html import escape
 from typing import SupportsIndex, TypeVar, overload
 
+from langchain_hivemem.core.stored_records import stored_record
+
 _MAX_ROWS = 100
 _MAX_CELL_CHARACTERS = 600
 _MAX_CELL_LINES = 12
@@ -29,6 +31,7 @@ class Displayed(ABC):
 Record = TypeVar("Record", bound=Displayed)
 
 
+@stored_record
 class Listing(list[Record]):
     """A list of records that shows as one table, as its slices do."""
 

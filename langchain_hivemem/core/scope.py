@@ -1,80 +1,178 @@
-"""The user and the thread of a run. Above the SQL, "no user" is always None."""
+"""Who is calling, and which records they may access.
+
+The access rule is the same for threads, chat histories, notes and artifacts:
+
+    A caller can access the records that its user owns. A run with no user can access the records
+    that have no owner. A call outside a run that names no user comes from the application itself,
+    and is unrestricted.
+
+`Scope.allows` applies the rule to one record, and `Scope.where` applies it in SQL. Every listing,
+count, deletion and export builds its SQL from a `Selection`, which includes that filter.
+"""
 
 from collections.abc import Mapping
-from enum import Enum
-from hashlib import blake2b
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Protocol, Self
 
-from langchain_hivemem.compat.runs import configurable_of, run_context
+from langchain_hivemem.compat.runs import (
+    configurable_of,
+    current_config,
+    is_history_wrapper,
+    run_context,
+    run_start,
+)
 from langchain_hivemem.core.arguments import identifier, optional
+from langchain_hivemem.core.clock import machine_now
+from langchain_hivemem.database.sql import Sql, every
 from langchain_hivemem.errors import AccessError
 
-
-class Anyone(Enum):
-    """In a filter, matches every user. None matches only what has no user."""
-
-    ANYONE = "anyone"
+NO_USER = ""
+"""The `user_id` column of a record with no owner. Unlike NULL, it can be matched by equality."""
 
 
-ANYONE = Anyone.ANYONE
+class Owned(Protocol):
+    """A record that belongs to a user, or has no owner."""
+
+    @property
+    def user_id(self) -> str | None: ...
 
 
-def user_filter(user_id: object) -> str | Anyone:
-    """Return the filter for a listing's `user_id` argument, which leaves None for everyone."""
-    return ANYONE if user_id is None else identifier(user_id, "user_id")
+@dataclass(frozen=True)
+class Scope:
+    """The caller. The default is the application itself, outside any run."""
 
+    user_id: str | None = None
+    thread_id: str | None = None
+    history_key: str | None = None
+    temporary: bool = False
+    """The run asks for a thread that is never replayed, searched or learned from."""
+    in_run: bool = False
+    started_at: int | None = None
+    """When the run started, by the machine's clock. It is compared with when users were erased."""
+    user_in_context: bool = False
+    """The user came from the run's `context` only, which calls such as `get_state` cannot pass."""
 
-def user_of(config: Mapping[str, Any] | None, *, required: bool = False) -> str | None:
-    """Return the `user_id` in a run's config or its context, where the model cannot set it."""
-    configured, in_context = configured_user(config), _context_user(config)
-    if configured and in_context and configured != in_context:
-        raise AccessError(
-            f"this run's config has the user_id {configured!r}, and its context {in_context!r}; "
-            "pass one of them, or the same in both"
+    @classmethod
+    def of(cls, config: Mapping[str, Any] | None) -> Self:
+        """Read the caller from a config and its context. A model cannot change either of them."""
+        configurable = configurable_of(config)
+        configured, in_context = _configured_user(configurable), _context_user(config)
+        if configured and in_context and configured != in_context:
+            raise AccessError(
+                f"this run's config has the user_id {configured!r}, and its context has "
+                f"{in_context!r}; pass one of them, or the same in both"
+            )
+        thread_id, started_at = configurable.get("thread_id"), run_start(config)
+        return cls(
+            user_id=configured or in_context,
+            thread_id=None if thread_id in (None, "") else str(thread_id),
+            history_key=optional(identifier, configurable.get("history_key"), "history_key"),
+            temporary=bool(configurable.get("temporary")),
+            in_run=started_at is not None,
+            started_at=started_at,
+            user_in_context=bool(in_context and not configured),
         )
-    if required and not (configured or in_context):
-        raise AccessError(
-            "require_user is set, but this run has no user_id; "
-            'pass one in its context, or in its config: {"configurable": {"user_id": ...}}'
-        )
-    return configured or in_context
+
+    @classmethod
+    def current(cls) -> Self:
+        """Return the caller of the graph or chain that this code is running in, if any.
+
+        A chain counts as a run when its config names a thread or a chat history. LangChain does
+        not record when a chain started, so the time of this call is used.
+        """
+        config = current_config()
+        scope = cls.of(config)
+        if config is None or scope.in_run:
+            return scope
+        in_run = scope.thread_id is not None or is_history_wrapper(config)
+        return replace(scope, in_run=in_run, started_at=machine_now())
+
+    @property
+    def is_unrestricted(self) -> bool:
+        return self.user_id is None and not self.in_run
+
+    def restricted(self) -> Self:
+        """Return this scope as a run's. Use it for anything that a model reads or asks for."""
+        return self if self.in_run else replace(self, in_run=True)
+
+    def require_user(self, is_required: bool) -> Self:
+        """Return this scope, or raise `AccessError` if it has no user and needs one."""
+        if is_required and self.user_id is None:
+            raise AccessError(
+                "require_user is set, but this run has no user_id; "
+                'pass one in its context, or in its config: {"configurable": {"user_id": ...}}'
+            )
+        return self
+
+    def allows(self, record: Owned, *, shared: bool = False, strict: bool = False) -> bool:
+        """Apply the access rule to one record.
+
+        Args:
+            shared: If the record has no owner, every user may access it.
+            strict: The application is not exempt, and has to name the record's owner too.
+        """
+        if self.is_unrestricted and not strict:
+            return True
+        return record.user_id == self.user_id or (shared and record.user_id is None)
+
+    def where(self, *, shared: bool = False) -> Sql:
+        """Return the access rule as a SQL condition on a table that has a `user_id` column."""
+        if self.is_unrestricted:
+            return "TRUE", []
+        if shared and self.user_id is not None:
+            return "user_id IN (?, ?)", [self.user_id, NO_USER]
+        return "user_id = ?", [self.user_id or NO_USER]
 
 
-def configured_user(config: Mapping[str, Any] | None) -> str | None:
-    """Return the `user_id` in a run's config alone."""
-    user_id = _configured(config, "user_id")
-    # LangGraph Server, with no authentication, gives a run "" for both.
-    if user_id == "" == _configured(config, "langgraph_auth_user_id"):
+@dataclass(frozen=True)
+class Selection:
+    """The records that a caller may access and that match every field that is not None."""
+
+    scope: Scope
+    user_id: str | None = None
+    key: str | None = None
+    """The record's own id, such as a session id."""
+    thread_id: str | None = None
+    history_key: str | None = None
+    temporary: bool | None = None
+    used_since: int | None = None
+    idle_since: int | None = None
+    live_at: int | None = None
+    """The record has not expired by this time."""
+    expired_at: int | None = None
+    """The record has expired by this time."""
+
+    def where(self, conditions: Mapping[str, str], *, shared: bool = False) -> Sql:
+        """Return the SQL condition for one table, given that table's condition for each field.
+
+        A field that the table has no condition for matches nothing. So deleting by history key,
+        for example, cannot delete every row of a table that does not store the key.
+        """
+        parts = [self.scope.where(shared=shared)]
+        for name in _FILTERS:
+            if (value := getattr(self, name)) is not None:
+                condition = conditions.get(name, "FALSE")
+                parameter = int(value) if isinstance(value, bool) else value
+                parts.append((condition, [parameter] * condition.count("?")))
+        return every(parts)
+
+
+_FILTERS = [field.name for field in fields(Selection) if field.name != "scope"]
+
+
+def _configured_user(configurable: Mapping[str, Any]) -> str | None:
+    user_id = configurable.get("user_id")
+    # LangGraph Server sets both of these to "" when it has no authentication.
+    if user_id == "" == configurable.get("langgraph_auth_user_id"):
         return None
     return optional(identifier, user_id, "user_id")
 
 
-def thread_of(config: Mapping[str, Any] | None) -> str | None:
-    """Return the `thread_id` in a run's config, as text."""
-    thread_id = _configured(config, "thread_id")
-    return None if thread_id in (None, "") else str(thread_id)
-
-
-def is_temporary(config: Mapping[str, Any] | None) -> bool:
-    """Say whether a run asks for a thread that is never replayed, searched or learned from."""
-    return bool(_configured(config, "temporary"))
-
-
-def user_digest(user_id: str) -> bytes:
-    """Return what stands for a user in rows that outlive their data. An id can be personal."""
-    return blake2b(user_id.encode(), digest_size=16, person=b"hivemem user").digest()
-
-
-def _configured(config: Mapping[str, Any] | None, key: str) -> object:
-    return configurable_of(config).get(key)
-
-
 def _context_user(config: Mapping[str, Any] | None) -> str | None:
     context = run_context(config)
-    user_id = (
-        context.get("user_id")
-        if isinstance(context, Mapping)
-        else getattr(context, "user_id", None)
-    )
-    # A context's schema often has "" as the default for no user.
+    if isinstance(context, Mapping):
+        user_id = context.get("user_id")
+    else:
+        user_id = getattr(context, "user_id", None)
+    # A context schema often uses "" as its default for no user.
     return None if user_id in (None, "") else identifier(user_id, "the context's user_id")

@@ -1,6 +1,6 @@
-"""The one SQL database under all four parts: SQLite in a folder, or PostgreSQL."""
+"""The SQL database under all four parts: SQLite in a folder, or PostgreSQL."""
 
-from langchain_hivemem.database.backend import Row, Transaction, all_of
-from langchain_hivemem.database.database import Closeable, Database, Location, survey
+from langchain_hivemem.database.backend import Row, Transaction
+from langchain_hivemem.database.database import Database, Location, inspect_location
 
-__all__ = ["Closeable", "Database", "Location", "Row", "Transaction", "all_of", "survey"]
+__all__ = ["Database", "Location", "Row", "Transaction", "inspect_location"]

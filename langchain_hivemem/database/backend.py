@@ -5,7 +5,7 @@ PostgreSQL is behind `Backend`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -142,7 +142,7 @@ class Transaction:
         """
         self._backend.send(self.connection, sql, parameters)
 
-    def load(self, table: str, rows: Sequence[Sequence[object]]) -> None:
+    def bulk_insert(self, table: str, rows: Sequence[Sequence[object]]) -> None:
         """Insert complete rows into a table. On PostgreSQL this is much faster than `run_many`."""
         if rows:
             self._backend.bulk_insert(self.connection, table, rows)
@@ -190,12 +190,6 @@ class Transaction:
     def lock(self, name: str, *, shared: bool = False) -> None:
         """Hold a named lock until the write ends. Only `shared` holders can hold it together."""
         self._backend.lock(self.connection, name, shared=shared)
-
-
-def all_of(conditions: Mapping[str, object]) -> tuple[str, list[object]]:
-    """Join with AND the conditions whose parameter is not None. Return the SQL and parameters."""
-    active = {sql: value for sql, value in conditions.items() if value is not None}
-    return " AND ".join(active) or "TRUE", list(active.values())
 
 
 def placeholders(count: int) -> str:

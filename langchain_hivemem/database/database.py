@@ -5,7 +5,6 @@ import re
 from collections import deque
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
 from weakref import WeakValueDictionary
 
 from langchain_hivemem import settings
@@ -45,19 +44,6 @@ _pools: WeakValueDictionary[ResolvedLocation, Pool] = WeakValueDictionary()
 _recent_pools: deque[Pool] = deque(maxlen=8)
 
 
-class Closeable:
-    """A mixin that makes a class with a `close()` method a context manager."""
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
 class Database:
     """An open location. Opening it creates it, or upgrades it to the current format.
 
@@ -69,7 +55,7 @@ class Database:
     """
 
     def __init__(self, location: Location | None) -> None:
-        self.location = resolve(location)
+        self.location = resolve_location(location)
         """A location that opens this same database, even if it is in memory."""
         self._pool = _pool_for(self.location)
         backend = self._pool.backend
@@ -98,16 +84,16 @@ class Database:
             return GroupCommitWrite(pool)
         return PooledTransaction(pool, write=True, lock=lock)
 
-    def scrub(self, *, rewrite: bool = False) -> None:
+    def scrub(self, *, require_vacuum: bool = False) -> None:
         """Remove the text of deleted rows from SQLite's files. This does nothing on PostgreSQL.
 
         Only `VACUUM`, which rewrites the whole database, removes every copy. A small database is
-        always vacuumed. Pass `rewrite` to vacuum a large one too, as erasing a user does; the call
+        always vacuumed. `require_vacuum` vacuums a large one too, as erasing a user does; the call
         then raises `StorageError` if it cannot finish.
         """
         pool = self._require_open()
         if self.folder and isinstance(pool.backend, SQLite):
-            remove_deleted_text(pool, pool.backend, require_vacuum=rewrite)
+            remove_deleted_text(pool, pool.backend, require_vacuum=require_vacuum)
 
     def close(self) -> None:
         """Close this object, and the pool's connections if no other object uses the location."""
@@ -121,16 +107,16 @@ class Database:
         return self._pool
 
 
-def survey(location: Location | None) -> LocationInfo:
+def inspect_location(location: Location | None) -> LocationInfo:
     """Return a location's stored format and size, without creating or upgrading it."""
-    backend = backend_for(resolve(location))
+    backend = backend_for(resolve_location(location))
     try:
         return backend.inspect()
     except backend.driver_error as error:
         raise backend.translate_error(error) from None
 
 
-def resolve(location: Location | None) -> ResolvedLocation:
+def resolve_location(location: Location | None) -> ResolvedLocation:
     """Convert a `location` argument to an absolute folder, a PostgreSQL URL or an `InMemory`."""
     if location is None:
         location = settings.get("location")
@@ -165,7 +151,7 @@ def backend_for(location: ResolvedLocation) -> Backend:
     return Postgres(location)
 
 
-def refuse_overwriting(path: Path) -> None:
+def check_export_path(path: Path) -> None:
     """Raise `ArgumentError` if exporting to `path` would overwrite a location's SQLite files."""
     if path.resolve().name in (FILE_NAME, f"{FILE_NAME}-wal", f"{FILE_NAME}-shm"):
         raise ArgumentError(f"{path} is a location's database; export to another file")

@@ -20,17 +20,18 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.database import Closeable, Location
+from langchain_hivemem.core.part import Part
+from langchain_hivemem.database import Location
 from langchain_hivemem.database.database import MEMORY
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.options import BudgetError, WindowOptions
-from langchain_hivemem.history.stored import StoredSession
-from langchain_hivemem.history.trimming import fit
+from langchain_hivemem.history.sessions import StoredSession
+from langchain_hivemem.history.trimming import trim_conversation
 from langchain_hivemem.history.window import MessageWindow
 from langchain_hivemem.messages.images import without_images
-from langchain_hivemem.messages.turns import Converted, as_messages
+from langchain_hivemem.messages.turns import LazyMessages, as_messages
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class _Held:
     cut: Cut = field(default_factory=Cut)
 
     def conversation(self, since: int | None) -> Conversation:
-        messages = Converted(self.messages)
+        messages = LazyMessages(self.messages)
         if self.leading is None:
             conversation = Conversation.whole(messages)
         else:
@@ -55,7 +56,7 @@ class _Held:
     def within_window(self, options: WindowOptions, since: int | None) -> "_Held":
         conversation = self.conversation(since)
         if options.capacity or options.max_tokens:
-            kept = sorted(fit(conversation, options).positions)
+            kept = sorted(trim_conversation(conversation, options).positions)
         else:  # Fitting a window with no limit would read every message on every addition.
             kept = [*range(conversation.leading), *range(conversation.start, len(self.messages))]
         if len(kept) == len(self.messages):
@@ -84,7 +85,7 @@ class UnstoredSession:
     def window(self, since: int | None) -> list[BaseMessage]:
         with self._lock:
             held = self._held
-            window = fit(held.conversation(since), self._options, cut=held.cut)
+            window = trim_conversation(held.conversation(since), self._options, cut=held.cut)
             self._held = replace(held, cut=window.cut)
         return window.messages
 
@@ -100,14 +101,11 @@ class UnstoredSession:
         with self._lock:
             self._held = _Held()
 
-    def close(self) -> None:
-        """There is nothing to release."""
-
 
 DEFAULT_CAPACITY = 5
 
 
-class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
+class HiveChatMessageHistory(BaseChatMessageHistory, Part):
     """A chat history whose `messages` are a window that providers accept.
 
     Args:
@@ -169,7 +167,7 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
         if session_id is not None:
             self._session = StoredSession(
                 identifier(session_id, "session_id"),
-                location,
+                self._open_storage(location, self._clock),
                 options,
                 user_id=user,
                 retention=kept_for,
@@ -217,8 +215,9 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Closeable):
         self._session.clear()
 
     def close(self) -> None:
-        """Let go of the location. What is stored stays."""
-        self._session.close()
+        """Close the location. The stored messages stay."""
+        if isinstance(self._session, StoredSession):
+            super().close()
 
     def _since(self) -> int | None:
         return None if self._days is None else self._clock.period_start(self._days)

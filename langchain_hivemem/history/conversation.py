@@ -12,7 +12,12 @@ from typing import Protocol
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.messages import repair
-from langchain_hivemem.messages.repair import Group, Numbered, groups_backward, wants_its_thinking
+from langchain_hivemem.messages.repair import (
+    MessageGroup,
+    Numbered,
+    groups_backward,
+    requires_tool_loop_thinking,
+)
 from langchain_hivemem.messages.turns import is_summary, is_system, starts_turn
 
 
@@ -36,9 +41,9 @@ class ReadLimitReached(Exception):
 class Turn:
     """One turn, with each tool call grouped with its results."""
 
-    groups: list[Group]
+    groups: list[MessageGroup]
     """The groups other than system messages, oldest first."""
-    system_groups: list[Group]
+    system_groups: list[MessageGroup]
     """The system messages inside the turn and directly before it."""
     is_partial: bool
     """Whether the turn's oldest replies were skipped because of `Conversation.read_limit`."""
@@ -98,8 +103,8 @@ class Conversation:
 
     def turns_backward(self) -> Iterator[Turn]:
         """Yield the turns from newest to oldest, with their tool calls and results repaired."""
-        groups: list[Group] = []
-        system_groups: list[Group] = []
+        groups: list[MessageGroup] = []
+        system_groups: list[MessageGroup] = []
         gaps: list[int] = []
         has_human_message = False
         turn_stop = len(self.messages)
@@ -118,17 +123,24 @@ class Conversation:
             yield self._build_turn(groups, system_groups, range(turn_stop), gaps)
 
     def _build_turn(
-        self, groups: list[Group], system_groups: list[Group], positions: range, gaps: list[int]
+        self,
+        groups: list[MessageGroup],
+        system_groups: list[MessageGroup],
+        positions: range,
+        gaps: list[int],
     ) -> Turn:
         """Build a turn from groups that are ordered newest first."""
         is_partial = any(gap in positions for gap in gaps)
         first_messages = (group.messages[0] for group in groups)
         # Server tool calls and thinking blocks can depend on the first reply of their turn.
         if is_partial and any(
-            repair.uses_server_tools(reply) or wants_its_thinking(reply) for reply in first_messages
+            repair.uses_server_tools(reply) or requires_tool_loop_thinking(reply)
+            for reply in first_messages
         ):
             raise ReadLimitReached
-        joined = repair.joined(groups[::-1], is_newest=positions.stop == len(self.messages))
+        joined = repair.merge_server_tool_groups(
+            groups[::-1], is_newest=positions.stop == len(self.messages)
+        )
         return Turn(joined, system_groups[::-1], is_partial)
 
     def _messages_backward(self, gaps: list[int]) -> Iterator[Numbered]:

@@ -20,7 +20,7 @@ from typing import Any
 from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.history.conversation import Conversation, Messages
 from langchain_hivemem.history.options import Budget, WindowOptions
-from langchain_hivemem.history.selection import Boundary, Plan, Selection
+from langchain_hivemem.history.selection import Boundary, Plan, SelectedMessages
 from langchain_hivemem.history.summaries import Section, Summarizer, transcribe
 from langchain_hivemem.messages.counting import NO_LIMIT
 from langchain_hivemem.utils.text import to_stored
@@ -84,8 +84,8 @@ def select_with_cut(
     conversation: Conversation,
     options: WindowOptions,
     budget: Budget,
-    select: Callable[[Plan], Selection],
-) -> tuple[Selection, Cut]:
+    select: Callable[[Plan], SelectedMessages],
+) -> tuple[SelectedMessages, Cut]:
     """Select the messages after `cut`. If they do not fit, make a new cut and extend the summary.
 
     Return the selection, and the cut to use on the next call.

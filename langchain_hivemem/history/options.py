@@ -20,7 +20,11 @@ from langchain_hivemem.messages.counting import (
     TokenCounter,
 )
 from langchain_hivemem.messages.llm import ChatModel
-from langchain_hivemem.messages.repair import groups_backward, unbound, without_bound_reasoning
+from langchain_hivemem.messages.repair import (
+    groups_backward,
+    strip_bound_reasoning,
+    without_bound_reasoning,
+)
 from langchain_hivemem.messages.turns import is_system
 
 _MINIMUMS = {"capacity": 1, "max_tokens": 1, "max_images": 0, "max_image_side": 1}
@@ -73,7 +77,7 @@ class WindowOptions:
         numbered = list(enumerate(without_bound_reasoning(self.preserve)))
         groups = list(groups_backward(reversed(numbered), closed=True))
         prepared = (
-            images.prepared(group.messages, 0, self.image_side) for group in reversed(groups)
+            images.prepare_images(group.messages, 0, self.image_side) for group in reversed(groups)
         )
         return list(chain.from_iterable(prepared))
 
@@ -128,7 +132,12 @@ class Budget:
         if self.meter is None or not messages:
             return 0
         call_ids = self.thinking_call_ids
-        return sum([self.meter.cost(unbound(message, call_ids), limit) for message in messages])
+        return sum(
+            [
+                self.meter.cost(strip_bound_reasoning(message, call_ids), limit)
+                for message in messages
+            ]
+        )
 
     def excess(self, request: Sequence[BaseMessage]) -> int:
         """Return by how much a whole request exceeds `max_tokens`. It is 0 or less if it fits."""

@@ -33,8 +33,18 @@ from langchain_hivemem.history.conversation import Conversation, ReadLimitReache
 from langchain_hivemem.history.options import Budget, BudgetError, WindowOptions
 from langchain_hivemem.messages import images
 from langchain_hivemem.messages.counting import NO_LIMIT
-from langchain_hivemem.messages.repair import Group, unbound, wants_its_thinking
-from langchain_hivemem.messages.turns import ORIGIN, first_said, is_replayed, is_system, starts_turn
+from langchain_hivemem.messages.repair import (
+    MessageGroup,
+    requires_tool_loop_thinking,
+    strip_bound_reasoning,
+)
+from langchain_hivemem.messages.turns import (
+    REPLAYED_FROM_KEY,
+    is_replayed,
+    is_system,
+    original_time,
+    starts_turn,
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Selection:
+class SelectedMessages:
     """The messages that were selected, and what was left out to make them fit."""
 
     head: list[BaseMessage]
@@ -98,11 +108,11 @@ class Selection:
 class _Candidate:
     """A group of messages that a window keeps or drops as a whole."""
 
-    group: Group
+    group: MessageGroup
     position: int
     can_start_window: bool
     """Whether the body may start here after older messages are dropped."""
-    system_groups: list[Group]
+    system_groups: list[MessageGroup]
     """The turn's system messages. Only the newest candidate of a turn carries them."""
     prepare: Callable[[], list[BaseMessage]] | None
     """Prunes and scales the images. It is called lazily, so dropped images are never processed."""
@@ -155,7 +165,7 @@ def select(
     budget: Budget,
     preamble: Sequence[BaseMessage],
     plan: Plan,
-) -> Selection:
+) -> SelectedMessages:
     """Return the messages of `conversation` that fit within the options and the token budget.
 
     `preamble` holds the system messages that the model receives in front of the window. The head
@@ -174,7 +184,7 @@ def select(
 def build_head(
     conversation: Conversation,
     options: WindowOptions,
-    system_groups: Iterable[Group],
+    system_groups: Iterable[MessageGroup],
     preamble: Sequence[BaseMessage],
 ) -> list[BaseMessage]:
     """Return the system messages without duplicates, followed by the other preserved messages."""
@@ -211,7 +221,7 @@ class _Selector:
         # Cuts already keep the start of the prompt stable, so `step` is not used with them.
         self._step = 1 if options.is_steady else options.step
 
-    def select(self) -> Selection:
+    def select(self) -> SelectedMessages:
         """Select the messages, with the thinking blocks of an unfinished tool loop if they fit.
 
         Older Claude models require such a turn to start with the reply that holds its first
@@ -257,7 +267,7 @@ class _Selector:
         older: Iterator[_CandidateTurn],
         required: list[_Candidate],
         budget: Budget,
-    ) -> Selection:
+    ) -> SelectedMessages:
         """Keep the head and the required candidates, and fill the rest with optional ones."""
         head = self._head(newest.turn.system_groups)
         tokens = budget.tokens - budget.cost(head)
@@ -307,7 +317,7 @@ class _Selector:
         system_groups += newest.turn.system_groups
         # A placeholder opening message has no position, so it sorts first.
         body = sorted(kept_required + kept_optional, key=lambda k: k.candidate.group.positions)
-        return Selection(
+        return SelectedMessages(
             head=self._head(system_groups) + summaries,
             body=[message for kept in body for message in kept.messages],
             positions=self._positions([*system_groups, *(kept.candidate.group for kept in body)]),
@@ -442,10 +452,10 @@ class _Selector:
         rounded = oldest + (self._conversation.start - oldest) % self._step
         return sum(kept.candidate.position >= rounded for kept in selected)
 
-    def _head(self, system_groups: list[Group]) -> list[BaseMessage]:
+    def _head(self, system_groups: list[MessageGroup]) -> list[BaseMessage]:
         return build_head(self._conversation, self._options, system_groups, self._preamble)
 
-    def _positions(self, groups: list[Group]) -> set[int]:
+    def _positions(self, groups: list[MessageGroup]) -> set[int]:
         """Return the positions of `groups`, the leading system messages and the leading summary."""
         positions = set(range(self._conversation.leading))
         positions.update(position for group in groups for position in group.positions)
@@ -478,7 +488,9 @@ def _candidate_turns(
             prepare = None
             if image_count or any(map(images.has_tool_files, group.messages)):
                 to_prune = max(0, image_count - images_left)
-                prepare = partial(images.prepared, group.messages, to_prune, options.image_side)
+                prepare = partial(
+                    images.prepare_images, group.messages, to_prune, options.image_side
+                )
                 images_left = max(0, images_left - image_count)
             position = group.positions[0] if group.positions else conversation.start
             system_groups = [] if candidates else turn.system_groups
@@ -488,7 +500,7 @@ def _candidate_turns(
 
 def _add_opening_message(
     turn: Turn, conversation: Conversation, options: WindowOptions
-) -> list[Group]:
+) -> list[MessageGroup]:
     """Return the turn's groups, with a placeholder human message first if the turn needs one.
 
     Gemini needs a human message before a tool call, Bedrock needs one at the start of a request,
@@ -504,14 +516,14 @@ def _add_opening_message(
         return groups
     message = opening_message()
     must_start_with_human = options.start_on == "human" and not options.examples
-    if origin := first.response_metadata.get(ORIGIN):
-        message.response_metadata[ORIGIN] = origin
+    if origin := first.response_metadata.get(REPLAYED_FROM_KEY):
+        message.response_metadata[REPLAYED_FROM_KEY] = origin
     elif not (must_start_with_human or any(group.is_exchange for group in groups)):
         return groups
-    return [Group([message], []), *groups]
+    return [MessageGroup([message], []), *groups]
 
 
-def _add_replay_date(groups: list[Group]) -> list[Group]:
+def _add_replay_date(groups: list[MessageGroup]) -> list[MessageGroup]:
     """Write a replayed turn's date into its human message, because a model gets no metadata."""
     if not groups or not (label := _date_label(first := groups[0].messages[0])):
         return groups
@@ -525,7 +537,7 @@ def _add_replay_date(groups: list[Group]) -> list[Group]:
 
 
 def _date_label(message: BaseMessage) -> str | None:
-    sent_at = first_said(message)
+    sent_at = original_time(message)
     if sent_at and starts_turn(message):
         return f"[Earlier conversation, {sent_at:%A %Y-%m-%d}]"
     return None
@@ -566,8 +578,8 @@ def _thinking_call_ids(newest_first: list[_Candidate]) -> frozenset[str]:
         for candidate in newest_first
         for reply in candidate.group.messages
         if isinstance(reply, AIMessage)
-        and unbound(reply) is not reply
-        and wants_its_thinking(reply)
+        and strip_bound_reasoning(reply) is not reply
+        and requires_tool_loop_thinking(reply)
         for call in reply.tool_calls
     )
 

@@ -22,7 +22,7 @@ from langchain_hivemem.messages.counting import as_json
 from langchain_hivemem.messages.images import count_images
 from langchain_hivemem.messages.turns import (
     HANDLE,
-    SUMMARY,
+    SUMMARY_SOURCE,
     answered_calls,
     is_replayed,
     is_system,
@@ -102,9 +102,12 @@ class Summarizer:
         # Sections exceed their budget only if merging failed. Each is then truncated in proportion.
         share = self._tokens_for_sections(handles_line) / max(1, _count_section_tokens(sections))
         if share < 1:
-            texts = [tokens.head(text, int(tokens.count_tokens(text) * share)) for text in texts]
+            texts = [
+                tokens.truncate_to_tokens(text, int(tokens.count_tokens(text) * share))
+                for text in texts
+            ]
         content = "\n\n".join(filter(None, [_HEADING, *texts, handles_line]))
-        return add_notification_metadata(HumanMessage(content, id=None), source=SUMMARY)
+        return add_notification_metadata(HumanMessage(content, id=None), source=SUMMARY_SOURCE)
 
     def extend(
         self, sections: tuple[Section, ...], conversation: Conversation, stop: int
@@ -135,7 +138,7 @@ class Summarizer:
     def _summarize_spans(self, model: llm.ChatModel, spans: list[_Span]) -> list[Section | None]:
         """Return a section for each span, or None for a span on which the model failed."""
         # A span has several parts only if it is a single message that is too long for one call.
-        parts_by_span = [list(llm.parts(span.text, llm.PART_CHARACTERS)) for span in spans]
+        parts_by_span = [list(llm.split_text(span.text, llm.CHUNK_CHARACTERS)) for span in spans]
         max_words = min(max(self._max_tokens // 6, 20), 400)
         all_parts = list(chain.from_iterable(parts_by_span))
         replies = iter(self._call_model(model, _SUMMARIZE_PROMPT.format(max_words), all_parts))
@@ -178,7 +181,9 @@ class Summarizer:
         text = "\n\n".join(map(_format_section, sections))
         # Text that needs several calls is merged again, until it needs one or stops shrinking.
         while True:
-            replies = self._call_model(model, prompt, list(llm.parts(text, llm.PART_CHARACTERS)))
+            replies = self._call_model(
+                model, prompt, list(llm.split_text(text, llm.CHUNK_CHARACTERS))
+            )
             if not all(replies):
                 return sections
             previous_length = len(text)
@@ -189,7 +194,7 @@ class Summarizer:
             start=sections[0].start,
             stop=sections[-1].stop,
             day=sections[-1].day,
-            text=tokens.head(text, max(max_tokens - _DATE_TOKENS, 20)),
+            text=tokens.truncate_to_tokens(text, max(max_tokens - _DATE_TOKENS, 20)),
             handles=_newest_handles(handle for section in sections for handle in section.handles),
         )
         return (merged,)
@@ -200,7 +205,7 @@ class Summarizer:
         # The upper limit ignores a retry time that is too far away, as after the clock is set back.
         if 0 < self.retry_at - started_at <= _MAX_BACKOFF_MICROSECONDS:
             return [""] * len(texts)
-        replies = llm.attempt(model, prompt, texts)
+        replies = llm.try_ask_each(model, prompt, texts)
         elapsed = self._clock.now() - started_at
         if not all(replies) and elapsed >= _SLOW_FAILURE_MICROSECONDS:
             backoff = min(_BACKOFF_FACTOR * elapsed, _MAX_BACKOFF_MICROSECONDS)
@@ -217,7 +222,9 @@ class Summarizer:
             for handle in _newest_handles(chain.from_iterable(s.handles for s in sections))
             if not any(handle in section.text for section in sections)
         ]
-        while len(handles) > 1 and not tokens.fits(" ".join(handles), self._max_tokens // 2):
+        while len(handles) > 1 and not tokens.fits_in_tokens(
+            " ".join(handles), self._max_tokens // 2
+        ):
             handles = handles[1 + len(handles) // 10 :]
         return f"Stored tool results: {' '.join(handles)}" if handles else ""
 
@@ -278,7 +285,7 @@ def _split_into_spans(conversation: Conversation, positions: range) -> Iterator[
     for position in positions:
         if not (text := transcribe(conversation.messages[position])):
             continue
-        if texts and length + len(text) > llm.PART_CHARACTERS:
+        if texts and length + len(text) > llm.CHUNK_CHARACTERS:
             yield _Span(start, stop, "\n\n".join(texts))
             texts = []
         if not texts:

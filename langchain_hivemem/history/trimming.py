@@ -1,7 +1,7 @@
 """Turning a conversation into the messages that a model receives.
 
-`trim` is the entry point for a request's messages, and `fit` for a `Conversation`. They take these
-steps:
+`trim` is the entry point for a request's messages, and `trim_conversation` for a `Conversation`.
+They take these steps:
 
 1. Select the messages that fit (see `selection`), starting from a saved cut if the window uses
    cuts (see `cuts`).
@@ -30,16 +30,22 @@ from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut, MessageDigests, RecentCuts, select_with_cut
 from langchain_hivemem.history.options import Budget, WindowOptions
-from langchain_hivemem.history.selection import Plan, Selection, build_head, opening_message, select
-from langchain_hivemem.messages.additions import Addition
+from langchain_hivemem.history.selection import (
+    Plan,
+    SelectedMessages,
+    build_head,
+    opening_message,
+    select,
+)
 from langchain_hivemem.messages.counting import NO_LIMIT, CallableMeter, Meter
 from langchain_hivemem.messages.images import (
+    fit_request_limits,
+    prune_to_claude_limit,
     was_pruned,
-    within_claudes_count,
-    within_request_limits,
 )
-from langchain_hivemem.messages.repair import unbound, without_bound_reasoning
-from langchain_hivemem.messages.turns import Converted, is_replayed, is_system, starts_turn
+from langchain_hivemem.messages.repair import strip_bound_reasoning, without_bound_reasoning
+from langchain_hivemem.messages.turns import LazyMessages, is_replayed, is_system, starts_turn
+from langchain_hivemem.prompt.pipeline import Addition
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +59,7 @@ _SENT_FIELDS = ("type", "content", "tool_calls", "invalid_tool_calls", "tool_cal
 
 
 @dataclass(frozen=True)
-class Fitted:
+class TrimResult:
     """The result of trimming a conversation."""
 
     messages: list[BaseMessage]
@@ -74,7 +80,7 @@ def trim(
     cut: Cut = _NO_CUT,
     recent: RecentCuts | None = None,
     additions: Sequence[Addition] = (),
-) -> Fitted:
+) -> TrimResult:
     """Trim the messages of a request that is about to be sent.
 
     Args:
@@ -83,12 +89,12 @@ def trim(
         cut: The cut from the previous call, if the caller stored it.
         recent: A cache that provides the previous cut if `cut` is not given, and keeps the new one.
     """
-    conversation = Conversation.whole(Converted(messages))
+    conversation = Conversation.whole(LazyMessages(messages))
     digests = MessageDigests(conversation.messages)
     recent = recent if options.is_steady else None
     if recent and cut == _NO_CUT:
         cut = recent.get(digests)
-    window = fit(
+    window = trim_conversation(
         _skip_preserved(conversation, options), options, preamble, digests.remap(cut), additions
     )
     window = replace(window, cut=digests.add_to(window.cut))
@@ -101,13 +107,13 @@ def trim(
     return window
 
 
-def fit(
+def trim_conversation(
     conversation: Conversation,
     options: WindowOptions,
     preamble: Sequence[BaseMessage] | None = None,
     cut: Cut = _NO_CUT,
     additions: Sequence[Addition] = (),
-) -> Fitted:
+) -> TrimResult:
     """Trim a conversation to the window's limits.
 
     Args:
@@ -120,7 +126,7 @@ def fit(
     budget = _create_budget(options, preamble)
     requested_tokens = _tokens_requested_by(additions, budget)
 
-    def select_for_plan(plan: Plan) -> Selection:
+    def select_for_plan(plan: Plan) -> SelectedMessages:
         plan = replace(plan, reserved_tokens=requested_tokens)
         return _select_within_budget(conversation, options, budget, preamble, plan)
 
@@ -130,8 +136,8 @@ def fit(
         selection = select_for_plan(Plan())
     selection, ids = _apply_additions(selection, additions, budget, preamble)
 
-    body = within_claudes_count(selection.body) if options.max_images is None else selection.body
-    messages = within_request_limits(selection.head + body, options.image_side)
+    body = prune_to_claude_limit(selection.body) if options.max_images is None else selection.body
+    messages = fit_request_limits(selection.head + body, options.image_side)
     head, body = messages[: len(selection.head)], messages[len(selection.head) :]
 
     if any(map(has_thinking, body)):
@@ -149,7 +155,7 @@ def fit(
 
     if not options.is_under_hive:  # In a hive, recall can retrieve the turns that were dropped.
         _warn_if_replay_dropped(conversation, options, selection.positions)
-    return Fitted(head + body, selection.positions, cut, ids, budget.meter)
+    return TrimResult(head + body, selection.positions, cut, ids, budget.meter)
 
 
 def _skip_preserved(conversation: Conversation, options: WindowOptions) -> Conversation:
@@ -177,7 +183,7 @@ def _select_within_budget(
     budget: Budget,
     preamble: Sequence[BaseMessage],
     plan: Plan,
-) -> Selection:
+) -> SelectedMessages:
     """Select messages, and retry with lower limits while a custom counter finds them too large.
 
     Selection counts messages one by one. A `token_counter` that rounds down can return more for
@@ -215,7 +221,7 @@ def _warn_if_replay_dropped(
 # Additions
 
 
-def with_cache_point(messages: list[BaseMessage], control: object) -> list[BaseMessage]:
+def add_cache_breakpoint(messages: list[BaseMessage], control: object) -> list[BaseMessage]:
     """Set `cache_control` on the AI message before the newest human message.
 
     Claude's prompt cache only matches at such breakpoints. The usual one, at the end of the
@@ -243,11 +249,11 @@ def _tokens_requested_by(additions: Sequence[Addition], budget: Budget) -> int:
 
 
 def _apply_additions(
-    selection: Selection,
+    selection: SelectedMessages,
     additions: Sequence[Addition],
     budget: Budget,
     preamble: Sequence[BaseMessage],
-) -> tuple[Selection, dict[str, list[str]]]:
+) -> tuple[SelectedMessages, dict[str, list[str]]]:
     """Add each addition's text. Return the new selection, and the inserted ids by addition name."""
     kept_messages = selection.messages
     ids: dict[str, list[str]] = {addition.name: [] for addition in additions}
@@ -258,7 +264,7 @@ def _apply_additions(
         # An addition may count with a different tokenizer than the window. If its text does not
         # fit, it is asked again for half as much.
         for max_tokens in filter(None, (granted_tokens, granted_tokens // 2)):
-            result = addition.supply(kept_messages, max_tokens)
+            result = addition.render(kept_messages, max_tokens)
             extended = _append_to_question(selection, result.text)
             body = without_bound_reasoning(extended.body, selection.thinking_call_ids)
             if not result.text or budget.excess([*preamble, *extended.head, *body]) <= 0:
@@ -268,7 +274,7 @@ def _apply_additions(
     return selection, ids
 
 
-def _append_to_question(selection: Selection, text: str) -> Selection:
+def _append_to_question(selection: SelectedMessages, text: str) -> SelectedMessages:
     """Append `text` to the newest human message. If there is none, start the body with one."""
     if not text:
         return selection
@@ -311,10 +317,10 @@ class _Fingerprint:
 
 def has_thinking(message: BaseMessage) -> bool:
     """Return whether a message has thinking blocks that are only valid after their own prompt."""
-    return unbound(message) is not message
+    return strip_bound_reasoning(message) is not message
 
 
-def marked(reply: BaseMessage, prompt: Iterable[BaseMessage]) -> BaseMessage:
+def add_prompt_fingerprint(reply: BaseMessage, prompt: Iterable[BaseMessage]) -> BaseMessage:
     """Return a copy of `reply` that records the fingerprint of the prompt that produced it."""
     metadata = {**reply.response_metadata, _FINGERPRINT_KEY: _Fingerprint(prompt).hexdigest()}
     return reply.model_copy(update={"response_metadata": metadata})
@@ -348,13 +354,13 @@ def _remove_invalid_thinking(
     fingerprint = None if prefix is None else _Fingerprint(prefix)
     valid_body = []
     for index, message in enumerate(body):
-        if unbound(message, thinking_call_ids) is not message:
+        if strip_bound_reasoning(message, thinking_call_ids) is not message:
             if fingerprint and (recorded := message.response_metadata.get(_FINGERPRINT_KEY)):
                 is_valid = recorded == fingerprint.hexdigest()
             else:
                 is_valid = index < unchanged_count
             if not is_valid:
-                message = unbound(message)
+                message = strip_bound_reasoning(message)
                 unchanged_count = 0  # The removal changes the prompt of every later reply.
         if fingerprint:
             fingerprint.add(message)

@@ -2,24 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from langchain_core.messages import BaseMessage, MessageLikeRepresentation
+from langchain_core.messages import BaseMessage, MessageLikeRepresentation, SystemMessage
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
-from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.history.cuts import RecentCuts
+from langchain_hivemem.compat.runs import current_config, in_subgraph, run_checkpointer
+from langchain_hivemem.core.cache import Cache
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.history import trimming
+from langchain_hivemem.history.cuts import MAX_RECENT_CUTS, Cut, RecentCuts
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.trimming import trim
-from langchain_hivemem.messages.counting import TokenCounter
+from langchain_hivemem.messages.counting import TokenCounter, as_json
 from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.messages.turns import as_messages
+from langchain_hivemem.prompt.pipeline import Memory, PreparedPrompt, Prompt
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
+    from langchain_core.tools import BaseTool
 
 WindowInput = PromptValue | str | Sequence[MessageLikeRepresentation]
+
+_MAX_CACHE_BREAKPOINTS = 4  # Claude accepts no more in a request.
+_CACHED_SCHEMAS = 256
 
 
 class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
@@ -97,9 +106,9 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         Example:
             create_agent(model, tools, middleware=[MessageWindow(max_tokens=8000).middleware()])
         """
-        from langchain_hivemem.history.middleware import MessageWindowMiddleware
+        from langchain_hivemem.prompt.middleware import middleware_for
 
-        return MessageWindowMiddleware(self._options, self._recent)
+        return middleware_for(Memory(window=self._prompt_window()), "MessageWindowMiddleware")
 
     def __repr__(self) -> str:
         options = (option for option in fields(WindowOptions) if option.repr)
@@ -107,13 +116,80 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         given = (f"{option.name}={value!r}" for option, value in values if value != option.default)
         return f"MessageWindow({', '.join(given)})"
 
+    def _prompt_window(self) -> "PromptWindow":
+        return PromptWindow(self._options, self._recent)
 
-def for_hive(window: MessageWindow, llm: ChatModel | None, clock: Clock) -> MessageWindow:
-    """Return a copy of a window that cuts rarely and deeply, and reports on each prompt.
+    def _for_hive(self, storage: Storage, llm: ChatModel | None) -> "MessageWindow":
+        """Return a copy that drops many turns at a time, and reports on each prompt.
 
-    It summarizes with `llm` unless it has a summarizer. A `step` of the user's is left to work.
-    """
-    options, steady = window._options, MessageWindow()
-    summarizer = llm if options.summarizer is None else options.summarizer
-    steady._options = replace(options, summarizer=summarizer, is_under_hive=True, clock=clock)
-    return steady
+        It summarizes with `llm`, unless it has a summarizer of its own.
+        """
+        options, copy = self._options, MessageWindow()
+        summarizer = llm if options.summarizer is None else options.summarizer
+        copy._options = replace(
+            options, summarizer=summarizer, is_under_hive=True, clock=storage.clock
+        )
+        copy._recent = RecentCuts(storage.cache(MAX_RECENT_CUTS))
+        return copy
+
+
+class PromptWindow:
+    """Fits a whole prompt to a window: its tools, its system message and its additions too."""
+
+    def __init__(self, options: WindowOptions, recent: RecentCuts) -> None:
+        self._options, self._recent = options, recent
+        self.saves_state = options.is_steady
+        self._schemas: Cache[tuple[int, str, str], tuple[BaseTool, dict[str, Any]]] = Cache(
+            _CACHED_SCHEMAS
+        )
+
+    def fit(self, prompt: Prompt) -> PreparedPrompt:
+        preamble, cut = self._preamble(prompt), Cut.read(prompt.window_state)
+        # A stored thread's summary needs no copy in this process, where another process's erase
+        # would miss it. A subgraph's state starts empty on each call, so it does need one.
+        config = current_config()
+        recent = None if run_checkpointer(config) and not in_subgraph(config) else self._recent
+        window = trim(prompt.messages, self._options, preamble, cut, recent, prompt.additions)
+        everything, report = preamble + window.messages, None
+        if self._options.is_under_hive:
+            report = {
+                "tokens": (window.meter or self._options.meter()).total(everything),
+                "kept": len(window.positions),
+                "dropped": len(prompt.messages) - len(window.positions),
+                "notes": [],
+                "recalled": [],
+                **window.ids,
+            }
+        messages, control = window.messages, prompt.cache_control
+        if prompt.additions and control and _has_free_breakpoint(prompt, everything):
+            messages = trimming.add_cache_breakpoint(messages, control)
+        state = window.cut.plain() if self.saves_state and window.cut != cut else None
+        return PreparedPrompt(prompt, messages, report, state, partial(_mark_reply, everything))
+
+    def _preamble(self, prompt: Prompt) -> list[BaseMessage]:
+        """Return the schemas and the system message, as messages that a token counter can read."""
+        schemas = [tool if isinstance(tool, dict) else self._schema(tool) for tool in prompt.tools]
+        schemas += prompt.output_schemas
+        tools: list[BaseMessage] = [SystemMessage(as_json(schemas))] if schemas else []
+        return [*tools, prompt.system_message] if prompt.system_message else tools
+
+    def _schema(self, tool: "BaseTool") -> dict[str, Any]:
+        """Convert a tool once. The entry holds the tool, so that no other tool can get its id."""
+        from langchain_core.utils.function_calling import convert_to_openai_tool
+
+        key = (id(tool), tool.name, tool.description)
+        if (entry := self._schemas.get(key)) is None:
+            self._schemas.put(key, entry := (tool, convert_to_openai_tool(tool)))
+        return entry[1]
+
+
+def _mark_reply(prompt: list[BaseMessage], reply: BaseMessage) -> BaseMessage:
+    return trimming.add_prompt_fingerprint(reply, prompt) if trimming.has_thinking(reply) else reply
+
+
+def _has_free_breakpoint(prompt: Prompt, messages: list[BaseMessage]) -> bool:
+    """Return whether Claude accepts one more cache breakpoint, besides the one at the end."""
+    tools = [tool if isinstance(tool, dict) else tool.extras for tool in prompt.tools]
+    blocks = [block for m in messages if isinstance(m.content, list) for block in m.content]
+    used = sum(isinstance(part, dict) and "cache_control" in part for part in (*tools, *blocks))
+    return used + 1 < _MAX_CACHE_BREAKPOINTS

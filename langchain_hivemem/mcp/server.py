@@ -11,23 +11,20 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 from pydantic import ValidationError
 
-from langchain_hivemem.checkpoints.saver import HiveSaver
-from langchain_hivemem.checkpoints.search.methods import conversations_of
-from langchain_hivemem.checkpoints.search.scope import SearchScope
-from langchain_hivemem.checkpoints.search.tools import conversation_tools
-from langchain_hivemem.core.scope import ANYONE
+from langchain_hivemem.checkpoints.search import ThreadSource
+from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.tools import context_tool, forget_tool, note_tools
+from langchain_hivemem.recall.source import ThreadFilter
+from langchain_hivemem.recall.tools import conversation_tools
 from langchain_hivemem.utils.text import printable
 
 _WRITING = ("remember_note", "forget_note")
 _DESTRUCTIVE = ("forget_note",)  # A superseded note is kept.
 
 
-def tools_for(
-    notes: Notebook, saver: HiveSaver, history_key: str | None, *, read_only: bool
-) -> list[BaseTool]:
+def tools_for(notes: Notebook, history_key: str | None, *, read_only: bool) -> list[BaseTool]:
     """Return the tools of one scope. None of their arguments names a project, a user or a key."""
     tools = [
         *note_tools(lambda: notes),
@@ -35,10 +32,9 @@ def tools_for(
         forget_tool(lambda: notes, by_author=True),
     ]
     if notes.user_id or history_key:
-        scope = SearchScope(notes.user_id, history_key or ANYONE)
-        conversations = conversations_of(saver)
-        conversations.use(notes.catalog.embeddings, notes.catalog.chroma)
-        tools += conversation_tools(conversations, lambda: scope)
+        scope = Scope(notes.user_id, history_key=history_key).restricted()
+        threads = ThreadFilter(Selection(scope), any_history_key=history_key is None)
+        tools += conversation_tools(ThreadSource.on(notes.catalog.storage).search, lambda: threads)
     return [tool for tool in tools if not (read_only and tool.name in _WRITING)]
 
 

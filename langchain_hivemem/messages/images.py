@@ -16,7 +16,11 @@ from langchain_core.messages import (
 
 from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.messages.image_blocks import MAX_SENT_BYTES, Block, is_image
-from langchain_hivemem.messages.repair import is_from_claude, pending_server_calls, unbound
+from langchain_hivemem.messages.repair import (
+    is_from_claude,
+    pending_server_calls,
+    strip_bound_reasoning,
+)
 from langchain_hivemem.messages.turns import TOOL_IMAGES, as_messages, changes_tools
 
 # The side of the largest square that OpenAI accepts (30,000 patches of 32 pixels). Claude's limit
@@ -58,7 +62,7 @@ def prune_images_from_messages(messages: Iterable[MessageLikeRepresentation]) ->
     prompt_changed = False
     for message in as_messages(messages):
         prompt_changed = prompt_changed or count_images(message) > 0
-        copy = without_images(unbound(message) if prompt_changed else message)
+        copy = without_images(strip_bound_reasoning(message) if prompt_changed else message)
         # An artifact can be any object, and not every object can be copied.
         fields = {name: deepcopy(value) for name, value in copy if name != "artifact"}
         copies.append(copy.model_copy(update=fields))
@@ -92,13 +96,13 @@ def was_pruned(message: BaseMessage) -> bool:
     return isinstance(message.content, list) and _PRUNED_TEXT in repr(message.content)
 
 
-def prepared(messages: Sequence[BaseMessage], prune: int, max_side: int) -> list[BaseMessage]:
+def prepare_images(messages: Sequence[BaseMessage], prune: int, max_side: int) -> list[BaseMessage]:
     """Prune the first `prune` images, scale the others, and move media out of tool results."""
     pruned = _prune_oldest(messages, prune)
     return _move_tool_media([_fit_images(message, max_side, MAX_SENT_BYTES) for message in pruned])
 
 
-def within_request_limits(messages: list[BaseMessage], max_side: int) -> list[BaseMessage]:
+def fit_request_limits(messages: list[BaseMessage], max_side: int) -> list[BaseMessage]:
     """Scale prepared images down further if the request has too many, or they are too large."""
     blocks = [block for message in messages for block in _images_in(message.content)]
     sizes = [
@@ -119,7 +123,7 @@ def within_request_limits(messages: list[BaseMessage], max_side: int) -> list[Ba
     ]
 
 
-def within_claudes_count(messages: list[BaseMessage]) -> list[BaseMessage]:
+def prune_to_claude_limit(messages: list[BaseMessage]) -> list[BaseMessage]:
     """Prune the oldest images beyond Claude's limit, if the newest reply came from Claude."""
     reply = next((message for message in reversed(messages) if message.type == "ai"), None)
     if reply is None or not is_from_claude(reply):
@@ -129,7 +133,7 @@ def within_claudes_count(messages: list[BaseMessage]) -> list[BaseMessage]:
 
 
 def has_tool_files(message: BaseMessage) -> bool:
-    """Return whether `prepared` would move an image or a file out of this message."""
+    """Return whether `prepare_images` would move an image or a file out of this message."""
     has_blocks = message.type == "tool" and isinstance(message.content, list)
     return has_blocks and any(map(_media_label, message.content))
 

@@ -22,9 +22,9 @@ logger = logging.getLogger(__name__)
 ChatModel = Runnable[Any, Any]
 
 # The most text to send in one model call.
-PART_CHARACTERS = 24_000
+CHUNK_CHARACTERS = 24_000
 # The token budget of a tool's result. It is below the size at which task memory offloads a result.
-ANSWER_TOKENS = 1800
+TOOL_RESULT_TOKENS = 1800
 
 # The places at which to split text, from best to worst.
 _SEPARATORS = ("\n\n", "\n", ". ", "。", " ")
@@ -58,7 +58,7 @@ def chat_model(llm: object, name: str = "llm") -> ChatModel | None:
     return llm
 
 
-def parts(text: str, size: int) -> Iterator[str]:
+def split_text(text: str, size: int) -> Iterator[str]:
     """Split text into chunks of at most `size` characters, between paragraphs if possible."""
     start = 0
     while start < len(text):
@@ -73,7 +73,7 @@ def parts(text: str, size: int) -> Iterator[str]:
         start = stop
 
 
-def ask(llm: ChatModel, instruction: str, inputs: Sequence[str]) -> list[str]:
+def ask_each(llm: ChatModel, instruction: str, inputs: Sequence[str]) -> list[str]:
     """Apply `instruction` to each input, and return the model's replies. A failure raises."""
     replies: list[Any] = []
     # The batches are small, so that after a failure the rest are not sent and paid for.
@@ -82,8 +82,8 @@ def ask(llm: ChatModel, instruction: str, inputs: Sequence[str]) -> list[str]:
     return list(map(_reply_text, replies))
 
 
-def attempt(llm: ChatModel, instruction: str, inputs: Sequence[str]) -> list[str]:
-    """Work like `ask`, but log a failure and return an empty string for that input.
+def try_ask_each(llm: ChatModel, instruction: str, inputs: Sequence[str]) -> list[str]:
+    """Work like `ask_each`, but log a failure and return an empty string for that input.
 
     Use this for work that can be retried later. If a whole batch fails, the rest are not sent.
     """
@@ -120,7 +120,7 @@ def as_tool(function: Callable[..., str], **options: Any) -> BaseTool:
 
 
 @contextmanager
-def correctable() -> Iterator[None]:
+def report_argument_errors() -> Iterator[None]:
     """Report an `ArgumentError` to the model, so that it can fix its call. Others propagate."""
     try:
         yield
@@ -128,6 +128,6 @@ def correctable() -> Iterator[None]:
         raise ToolException(f"Error: {error}") from error
 
 
-def bare_id(text: str) -> str:
+def strip_brackets(text: str) -> str:
     """Strip the brackets that a model may copy along with an id."""
     return text.strip("[] ")

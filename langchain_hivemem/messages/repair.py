@@ -5,13 +5,15 @@ Tool calls. Every provider requires each tool call to be followed directly by it
 
 Server tools. The result of one of Claude's server tools, such as web search, can arrive in a later
 reply than its call. Claude rejects a result without its call, a call that has no result by the end
-of its turn, and anything between the two except the results of other tools. See `joined`.
+of its turn, and anything between the two except the results of other tools.
+See `merge_server_tool_groups`.
 
 Reasoning. From version 5.1, Claude binds a thinking block to its prompt: the signature covers the
 system prompt, the tools and every earlier message. Claude rejects the request if any of those has
 changed, but accepts it without the block. Earlier versions do not check the prompt, and require the
 thinking blocks of a tool loop that is in progress. Gemini's thought signatures and OpenAI's
-reasoning items depend only on their own message, and must stay with it. See `unbound`.
+reasoning items depend only on their own message, and must stay with it.
+See `strip_bound_reasoning`.
 """
 
 import re
@@ -40,7 +42,7 @@ Numbered = tuple[int, BaseMessage]
 
 
 @dataclass(frozen=True)
-class Group:
+class MessageGroup:
     """Messages that are kept or dropped together: a tool call with its results, or one message.
 
     A system message that changes the tools belongs to the group before it.
@@ -73,7 +75,9 @@ def repair(messages: Sequence[BaseMessage], *, closed: bool = False) -> list[Bas
     return [message for group in reversed(groups) for message in group.messages]
 
 
-def groups_backward(newest_first: Iterable[Numbered], *, closed: bool = False) -> Iterator[Group]:
+def groups_backward(
+    newest_first: Iterable[Numbered], *, closed: bool = False
+) -> Iterator[MessageGroup]:
     """Yield repaired groups, newest first. Messages are read only as the groups are consumed."""
     results: list[Numbered] = []
     followers: list[Numbered] = []  # These are valid only after a call, and are dropped otherwise.
@@ -90,13 +94,13 @@ def groups_backward(newest_first: Iterable[Numbered], *, closed: bool = False) -
             yield _group_exchange(position, call, results, followers + tool_changes, closed=closed)
             followers, tool_changes = [], []
         elif tool_changes and not is_system(message):
-            yield Group(
+            yield MessageGroup(
                 messages=[message, *(change for _, change in tool_changes)],
                 positions=[position, *(index for index, _ in tool_changes)],
             )
             followers, tool_changes = [], []
         else:
-            yield Group([message], [position])
+            yield MessageGroup([message], [position])
             followers = []
         closed = True
 
@@ -144,7 +148,7 @@ def _group_exchange(
     followers: list[Numbered],
     *,
     closed: bool,
-) -> Group:
+) -> MessageGroup:
     """Group a message that calls tools with its results, which are removed from `results`."""
     calls = _call_ids_and_names(call)
     ids = [call_id for call_id, _ in calls]
@@ -160,7 +164,7 @@ def _group_exchange(
         ]
         # Gemini receives no ids, so it matches results to calls by their order.
         answers.sort(key=lambda answer: ids.index(answered_calls(answer)[0]))
-    return Group(
+    return MessageGroup(
         [call, *answers, *(message for _, message in followers)],
         [position, *(index for index, _ in matched + followers)],
         is_exchange=True,
@@ -200,7 +204,9 @@ def pending_server_calls(messages: Iterable[BaseMessage]) -> set[str]:
     return called - answered
 
 
-def joined(turn: Sequence[Group], *, is_newest: bool) -> list[Group]:
+def merge_server_tool_groups(
+    turn: Sequence[MessageGroup], *, is_newest: bool
+) -> list[MessageGroup]:
     """Merge a turn's groups from each server tool call to its result.
 
     A call without a result, or a result without a call, is removed. The exception is a call that
@@ -227,13 +233,13 @@ def joined(turn: Sequence[Group], *, is_newest: bool) -> list[Group]:
         for call_id in valid_ids
         for index in range(called_at[call_id], last_seen_at[call_id])
     }
-    groups: list[Group] = []
+    groups: list[MessageGroup] = []
     for index, group in enumerate(turn):
         first_message = _keep_server_calls(group.messages[0], valid_ids)
         group = replace(group, messages=[first_message, *group.messages[1:]])
         if index in merges_with_previous:
             previous = groups.pop()
-            group = Group(
+            group = MessageGroup(
                 messages=previous.messages + group.messages,
                 positions=previous.positions + group.positions,
                 is_exchange=True,
@@ -283,7 +289,7 @@ def _parse_server_block(block: object, message: BaseMessage) -> _ServerBlock | N
     return None
 
 
-def wants_its_thinking(reply: BaseMessage) -> bool:
+def requires_tool_loop_thinking(reply: BaseMessage) -> bool:
     """Return whether a reply is from a Claude version before 5.1.
 
     Those versions require the thinking blocks of a tool loop, even after the prompt has changed.
@@ -306,11 +312,11 @@ def _claude_version(reply: BaseMessage) -> tuple[int, int] | None:
 def without_bound_reasoning(
     messages: Iterable[BaseMessage], loop: Container[str | None] = ()
 ) -> list[BaseMessage]:
-    """Apply `unbound` to each message, so that the messages can follow a changed prompt."""
-    return [unbound(message, loop) for message in messages]
+    """Apply `strip_bound_reasoning` to each message, so that they can follow a changed prompt."""
+    return [strip_bound_reasoning(message, loop) for message in messages]
 
 
-def unbound(message: BaseMessage, loop: Container[str | None] = ()) -> BaseMessage:
+def strip_bound_reasoning(message: BaseMessage, loop: Container[str | None] = ()) -> BaseMessage:
     """Return `message` without the reasoning blocks that are bound to its original prompt.
 
     The result is a copy, or the same object if there is nothing to remove. A message keeps its

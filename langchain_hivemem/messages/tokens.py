@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from langchain_hivemem import settings
-from langchain_hivemem.utils.concurrency import on_fork, within
+from langchain_hivemem.utils.concurrency import call_with_timeout, on_fork
 
 if TYPE_CHECKING:
     from tiktoken import Encoding
@@ -63,14 +63,14 @@ def text_counter(model: str | None = None) -> Callable[[str], int]:
     return _estimate if vocabulary is None else partial(_count, vocabulary)
 
 
-def fits(text: str, tokens: int) -> bool:
+def fits_in_tokens(text: str, tokens: int) -> bool:
     """Return whether `text` has at most `tokens` tokens."""
     if len(text) * (1 if text.isascii() else 4) <= tokens:  # A token is at least one byte.
         return True
     return len(text) <= tokens * MAX_CHARACTERS_PER_TOKEN and count_tokens(text) <= tokens
 
 
-def head(text: str, tokens: int) -> str:
+def truncate_to_tokens(text: str, tokens: int) -> str:
     """Return approximately the longest prefix of `text` that fits in `tokens`."""
     count = text_counter()
     text = text[: max(tokens, 0) * MAX_CHARACTERS_PER_TOKEN]
@@ -112,7 +112,7 @@ def _load_vocabulary(name: str) -> "Encoding | None":
 def _load_vocabulary_once(name: str) -> "Encoding | None":
     seconds = _LOAD_SECONDS if _cached_file(name).exists() else _DOWNLOAD_SECONDS
     try:
-        return within(
+        return call_with_timeout(
             seconds, partial(_build_vocabulary, name)
         )  # tiktoken downloads with no timeout.
     except Exception as error:

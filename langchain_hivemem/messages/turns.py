@@ -28,13 +28,13 @@ from langchain_hivemem.errors import ArgumentError
 # The `lc_source` of the human message into which a window moves the images that tools returned.
 TOOL_IMAGES = "hivemem_tool_images"
 # The `lc_source` of a summary of earlier messages, whether from LangChain, deepagents or a window.
-SUMMARY = "summarization"
+SUMMARY_SOURCE = "summarization"
 
 # Lookback replays messages from an earlier thread, and marks each copy in two ways. This key in
 # `response_metadata` holds the original's `thread_id` and its time, `at`.
-ORIGIN = "replayed_from"
+REPLAYED_FROM_KEY = "replayed_from"
 # The copy's id starts with this prefix.
-ID_PREFIX = "replayed-"
+REPLAYED_ID_PREFIX = "replayed-"
 
 # The syntax of a task memory handle. It is here because a window keeps handles when it trims text.
 MEMORY_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -91,7 +91,7 @@ def is_system(message: BaseMessage) -> bool:
 
 def is_summary(message: BaseMessage) -> bool:
     """Return whether this is a model-written summary that replaces earlier messages."""
-    return message.additional_kwargs.get("lc_source") == SUMMARY
+    return message.additional_kwargs.get("lc_source") == SUMMARY_SOURCE
 
 
 def changes_tools(message: BaseMessage) -> bool:
@@ -124,27 +124,29 @@ def answered_calls(message: BaseMessage) -> list[str]:
 def is_replayed(message: BaseMessage) -> bool:
     """Return whether lookback copied this message from an earlier thread."""
     # The id is checked too, because editing a message can drop its metadata but must keep its id.
-    return ORIGIN in message.response_metadata or str(message.id).startswith(ID_PREFIX)
+    return REPLAYED_FROM_KEY in message.response_metadata or str(message.id).startswith(
+        REPLAYED_ID_PREFIX
+    )
 
 
-def source_of(message: object) -> str | None:
+def source_thread_id(message: object) -> str | None:
     """Return the id of the thread that a message was replayed from, or None."""
-    match getattr(message, "response_metadata", {}).get(ORIGIN):
+    match getattr(message, "response_metadata", {}).get(REPLAYED_FROM_KEY):
         case {"thread_id": str(thread_id)}:
             return thread_id
     return None
 
 
-def first_said(message: BaseMessage) -> datetime | None:
+def original_time(message: BaseMessage) -> datetime | None:
     """Return the time of the original of a replayed message, or None."""
-    match message.response_metadata.get(ORIGIN):
+    match message.response_metadata.get(REPLAYED_FROM_KEY):
         case {"at": str(timestamp)}:
             with suppress(ValueError):
                 return datetime.fromisoformat(timestamp)
     return None
 
 
-class Converted:
+class LazyMessages:
     """A lazy sequence of messages, given in any form that LangChain accepts.
 
     Each one is converted when it is read. `name` is the argument's name, for error messages.
@@ -206,5 +208,5 @@ def as_message(value: Any, name: str) -> BaseMessage:
 
 def as_messages(messages: object, name: str = "messages") -> list[BaseMessage]:
     """Convert messages in any form that LangChain accepts to a list of message objects."""
-    converted = Converted(messages, name)
+    converted = LazyMessages(messages, name)
     return [converted[position] for position in range(len(converted))]

@@ -7,6 +7,8 @@ import secrets
 import subprocess
 from pathlib import Path
 
+from langchain_hivemem import settings
+from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.utils.text import normalize, printable
 
 _GIT_SECONDS = 5
@@ -19,7 +21,14 @@ _REMOTE = re.compile(
 _sessions: dict[int, str] = {}
 
 
-def project(folder: Path) -> str:
+def resolve_project(project: str | None) -> str:
+    """Return the project that was given, or else the setting, or else the git repository's."""
+    if project is None:
+        project = settings.get("project") or project_at(Path.cwd())
+    return identifier(project, "project")
+
+
+def project_at(folder: Path) -> str:
     """Name the repository at `folder` alike in all of its clones and worktrees.
 
     That is its remote, as in "github.com/acme/news", or else the name of its main folder.

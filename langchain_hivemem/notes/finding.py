@@ -12,8 +12,8 @@ from math import inf
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.note import FoundBy, Note, from_item, is_note
-from langchain_hivemem.search.keyword_search import Matches
-from langchain_hivemem.search.ranking import Mode
+from langchain_hivemem.search.index import Mode
+from langchain_hivemem.search.postings import Matches
 from langchain_hivemem.store.catalog import Catalog, ItemFilter
 from langchain_hivemem.store.entries import StoredItem
 

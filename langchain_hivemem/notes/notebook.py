@@ -3,16 +3,18 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
 from itertools import islice
 from math import inf, isnan
 from numbers import Real
+from pathlib import Path
 from typing import Self, get_args
 
-from langchain_hivemem.compat.runs import current_config, run_start
-from langchain_hivemem.core.arguments import identifier, optional, whole_number
+from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.core.display import Listing
-from langchain_hivemem.core.scope import thread_of
+from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.notes import attribution, finding, note, prompt, stats
 from langchain_hivemem.notes.finding import ContextChoice
@@ -28,31 +30,51 @@ from langchain_hivemem.notes.note import (
 )
 from langchain_hivemem.notes.saving import SavedNote, each, save
 from langchain_hivemem.notes.stats import NoteHistory, Stats
-from langchain_hivemem.search.ranking import Mode
+from langchain_hivemem.search.index import Mode
 from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter
 from langchain_hivemem.store.entries import StoredItem
 from langchain_hivemem.store.queries import items
-from langchain_hivemem.store.store import HiveStore, catalog_of
 from langchain_hivemem.utils.batches import batched
 
 
 @dataclass(frozen=True)
 class Notebook:
-    store: HiveStore
+    catalog: Catalog
     clock: Clock
     project: str
-    user_id: str | None
+    scope: Scope
     author: Callable[[], str]
-    """Asked only for a save, because the default takes a call to git."""
+    """Called only for a save, because the default runs git."""
     session: str | None
     retention: int | None
 
-    @property
-    def catalog(self) -> Catalog:
-        return catalog_of(self.store)
+    @classmethod
+    def open(
+        cls,
+        catalog: Catalog,
+        *,
+        project: str | None = None,
+        user_id: str | None = None,
+        author: str | None = None,
+        session: str | None = None,
+        retention: timedelta | None = None,
+        clock: Clock | None = None,
+    ) -> Self:
+        """Check the arguments of `Notes`, and fill in their defaults."""
+        folder, author = Path.cwd(), optional(identifier, author, "author")
+        return cls(
+            catalog=catalog,
+            clock=clock or catalog.clock,
+            project=attribution.resolve_project(project),
+            scope=Scope(user_id=optional(identifier, user_id, "user_id")),
+            author=cache(lambda: author or attribution.author(folder)),
+            session=optional(identifier, session, "session"),
+            retention=optional(lifetime, retention, "retention"),
+        )
 
-    def as_user(self, user_id: str | None) -> Self:
-        return replace(self, user_id=user_id)
+    @property
+    def user_id(self) -> str | None:
+        return self.scope.user_id
 
     def save(
         self, records: Iterable[object], allowed: Sequence[str] = note.ARGUMENTS
@@ -69,10 +91,10 @@ class Notebook:
 
     def save_drafts(self, checked: Sequence[Note], guard: Guard | None = None) -> list[SavedNote]:
         ttl = self.retention or self.catalog.default_ttl
-        return save(self.catalog, checked, ttl=ttl, began=run_start(current_config()), guard=guard)
+        return save(self.catalog, checked, ttl=ttl, began=self.scope.started_at, guard=guard)
 
     def session_now(self) -> str:
-        return self.session or thread_of(current_config()) or attribution.session()
+        return self.session or self.scope.thread_id or attribution.session()
 
     def search(
         self,
@@ -90,7 +112,7 @@ class Notebook:
             raise ArgumentError(f"the query is {query!r}; say what to look for")
         if mode not in get_args(Mode):
             raise ArgumentError(f"mode is {mode!r}; use one of {', '.join(get_args(Mode))}")
-        if mode == "semantic" and self.catalog.embeddings is None:
+        if mode == "semantic" and not self.catalog.has_embeddings:
             raise ArgumentError(
                 "semantic search needs embeddings, which index=False or the setting "
                 "embedding.provider has turned off; search by keyword, or turn them on"
@@ -146,7 +168,7 @@ class Notebook:
         limit = min(whole_number(limit, "limit"), sys.maxsize)
         newest = finding.newest(self.catalog, self.selection(since=since), limit)
         found = list(islice(newest, limit))
-        if self.store.ttl_config:  # LangGraph's rule. Listing does not prolong a `retention`.
+        if self.catalog.ttl_config:  # LangGraph's rule. Listing does not prolong a `retention`.
             self._renew(found)
         listed = NoteHistory(from_item(item, self.clock) for item in found)
         listed.private_left_out = self._private_left_out()
@@ -164,9 +186,9 @@ class Notebook:
     def forget(self, id: str) -> bool:
         if not (found := self._find(id)):
             return False
-        if from_item(found[0], self.clock).user_id != self.user_id:
+        if not self.scope.allows(from_item(found[0], self.clock), strict=True):
             raise AccessError(f"the note {id} is shared; a user can forget only their own notes")
-        self.store.delete(found[0].namespace, found[0].key)
+        self.catalog.write({(found[0].namespace, found[0].key): None}, lambda _: None)
         self.catalog.database.scrub()
         return True
 
@@ -194,9 +216,9 @@ class Notebook:
             spaces = items.namespaces(tx, of_all_users(), now)
             here = (one for one in spaces if (whose := owner(one)) and whose[1] == self.project)
             return sum(
-                items.scope_of(tx, some, now, nested=False).items for some in batched(here, 200)
+                items.item_set(tx, some, now, nested=False).size for some in batched(here, 200)
             )
 
     def _renew(self, read: Sequence[StoredItem]) -> None:
-        if (self.store.ttl_config or {}).get("refresh_on_read", True):
+        if (self.catalog.ttl_config or {}).get("refresh_on_read", True):
             self.catalog.refresh(read)

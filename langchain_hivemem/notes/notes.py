@@ -1,27 +1,28 @@
 """`Notes`: what an agent or a team has decided, got wrong and learned."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date, datetime, timedelta
-from functools import cache, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from langchain_hivemem import settings
-from langchain_hivemem.compat.runs import current_config, run_start
+from langchain_hivemem.compat.runs import current_config, run_checkpointer
+from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock, Since
-from langchain_hivemem.core.scope import user_of
-from langchain_hivemem.database import Closeable, Location, erasures
+from langchain_hivemem.core.part import Part
+from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.database import Location
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes import attribution, note, user_data
+from langchain_hivemem.notes import attribution, note
+from langchain_hivemem.notes.dataset import NoteDataset
+from langchain_hivemem.notes.learning.queue import QueueDataset
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import NoteRefused
 from langchain_hivemem.notes.stats import Stats
-from langchain_hivemem.search.erasure import erase_vectors
-from langchain_hivemem.search.ranking import Mode
-from langchain_hivemem.store.store import HiveStore, catalog_of
+from langchain_hivemem.search.index import Mode
+from langchain_hivemem.store.store import HiveStore
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -30,10 +31,10 @@ if TYPE_CHECKING:
 
     from langchain_hivemem.notes.learning.extraction import Llm
     from langchain_hivemem.notes.learning.learner import Learner
-    from langchain_hivemem.notes.middleware import HiveRules
+    from langchain_hivemem.prompt.pipeline import PromptSource
 
 
-class Notes(Closeable):
+class Notes(Part):
     """Typed long-term memory for a project, searched by words and by meaning.
 
         notes = Notes(project="shop")
@@ -58,25 +59,26 @@ class Notes(Closeable):
         retention: timedelta | None = None,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
-        folder = Path.cwd()
-        if project is None:
-            project = settings.get("project") or attribution.project(folder)
-        project, author = identifier(project, "project"), optional(identifier, author, "author")
-        session = optional(identifier, session, "session")
-        user_id = optional(identifier, user_id, "user_id")
-        kept_for = optional(lifetime, retention, "retention")
+        # These are checked before the store is opened, which may create its location.
+        project, own_clock = attribution.resolve_project(project), clock and Clock(clock)
+        for name, value in {"author": author, "session": session, "user_id": user_id}.items():
+            optional(identifier, value, name)
+        optional(lifetime, retention, "retention")
         self._require_user = require_user
-        self._learners: WeakSet[Learner] = WeakSet()  # One at work is held by its thread.
+        self._learners: WeakSet[Learner] = WeakSet()  # The worker holds one that is busy.
         self._owns_store = not isinstance(store, HiveStore)
         self._store = store if isinstance(store, HiveStore) else HiveStore(store, clock=clock)
-        self._notebook = Notebook(
-            store=self._store,
-            clock=catalog_of(self._store).clock if clock is None else Clock(clock),
+        self._storage = self._store._storage
+        # The queue comes first, so that a note that is learned meanwhile is deleted as well.
+        self._datasets = [QueueDataset(self._storage), NoteDataset(self._storage)]
+        self._notebook = Notebook.open(
+            self._store._catalog,
             project=project,
             user_id=user_id,
-            author=cache(lambda: author or attribution.author(folder)),
+            author=author,
             session=session,
-            retention=kept_for,
+            retention=retention,
+            clock=own_clock,
         )
 
     @property
@@ -185,19 +187,15 @@ class Notes(Closeable):
 
     def delete_user(self, user_id: str) -> int:
         """Erase a user's notes and their vectors, in all projects. Return how many there were."""
-        user_id, catalog = identifier(user_id, "user_id"), self._notebook.catalog
-        database = catalog.database
-        delete = partial(user_data.delete, database, user_id)
-        try:
-            return erasures.erase(database, user_id, [delete])[0]
-        finally:  # Vectors go even if the rewrite of the file is still owed.
-            erase_vectors(database, catalog.chroma)
+        return lifecycle.erase_user(self._datasets, user_id)["notes"]
 
     def tools(self) -> "list[BaseTool]":
         """Return the tools `remember_note` and `search_notes`, for a model to call."""
         from langchain_hivemem.notes.tools import note_tools
 
-        return note_tools(self._for_run)
+        return note_tools(
+            lambda: self._for_model(Scope.current()), lambda: _is_temporary(Scope.current())
+        )
 
     def middleware(
         self, *, max_tokens: int = 1000, llm: "Llm | None" = None
@@ -206,64 +204,62 @@ class Notes(Closeable):
 
         With `llm`, a chat model or its name, it also learns from each run, in the background.
         """
-        return self._middleware(max_tokens, llm, None)
+        from langchain_hivemem.prompt.middleware import middleware_for
+        from langchain_hivemem.prompt.pipeline import Memory
+
+        source = self._prompt_source(whole_number(max_tokens, "max_tokens", minimum=1), llm)
+        return middleware_for(Memory([source]), "NotesMiddleware")
 
     def close(self) -> None:
         """Wait for learning, and close the store unless it was passed in."""
-        self._wait()
+        self._wait_for_learning()
         if self._owns_store:
             self._store.close()
 
-    def _project(self) -> str:
-        return self._notebook.project
-
-    def _wait(self) -> None:
+    def _wait_for_learning(self) -> None:
         for learner in list(self._learners):
             learner.wait()
 
-    def _middleware(
-        self, max_tokens: int, llm: "Llm | None", rules: "HiveRules | None"
-    ) -> "AgentMiddleware[Any, Any, Any]":
+    def _prompt_source(
+        self,
+        max_tokens: int,
+        llm: "Llm | None",
+        *,
+        is_temporary: Callable[[Scope], bool] | None = None,
+        in_hive: bool = False,
+        learns_without_user: bool = True,
+    ) -> "PromptSource":
         from langchain_hivemem.notes.learning.learner import Learner
-        from langchain_hivemem.notes.middleware import LearningNotesMiddleware, NotesMiddleware
+        from langchain_hivemem.notes.source import NotesSource
 
-        max_tokens = whole_number(max_tokens, "max_tokens", minimum=1)
-        if llm is None:
-            return NotesMiddleware(self._for_run, max_tokens, rules)
-        self._learners.add(learner := Learner(self._notebook, llm))
-        return LearningNotesMiddleware(self._for_run, max_tokens, rules, learner)
+        learner = None if llm is None else Learner(self._notebook, llm)
+        if learner:
+            self._learners.add(learner)
+        return NotesSource(
+            self._storage,
+            self._for_model,
+            max_tokens,
+            learner,
+            is_temporary or _is_temporary,
+            in_hive=in_hive,
+            learns_without_user=learns_without_user,
+        )
 
     def _current(self) -> Notebook:
-        """Return the notebook for a developer's call: the object's user wins over the run's."""
+        """Return the notes that the application's code sees. This object's user wins."""
         # A node or a tool that calls these methods in a user's run must not publish their words.
-        run = current_config()
-        run_start(run)  # An erasure from now on is one during the run.
-        required = self._require_user and run is not None
-        return self._notebook.as_user(self._notebook.user_id or user_of(run, required=required))
+        scope = Scope.current()
+        scope = replace(scope, user_id=self._notebook.user_id or scope.user_id)
+        scope.require_user(self._require_user and scope.started_at is not None)
+        return replace(self._notebook, scope=scope)
 
-    def _for_run(self) -> Notebook:
-        """Return the notebook for a call by a model: the run's user wins over the object's."""
-        run_start(run := current_config())
-        user_id = user_of(run, required=self._require_user)
-        return self._notebook.as_user(user_id or self._notebook.user_id)
-
-
-def notebook_of(notes: Notes) -> Notebook:
-    """Return what `notes` reads and writes, for the rest of the package."""
-    return notes._current()
+    def _for_model(self, scope: Scope) -> Notebook:
+        """Return the notes that a model sees. The run's user wins over this object's."""
+        user_id = scope.require_user(self._require_user).user_id or self._notebook.user_id
+        return replace(self._notebook, scope=replace(scope, user_id=user_id))
 
 
-def project_of(notes: Notes) -> str:
-    return notes._project()
-
-
-def wait_for_learning(notes: Notes) -> None:
-    """Return once each finished run has been learned from, or has failed to be."""
-    notes._wait()
-
-
-def hive_middleware(
-    notes: Notes, *, max_tokens: int, llm: "Llm | None", rules: "HiveRules"
-) -> "AgentMiddleware[Any, Any, Any]":
-    """Return the middleware as a `Hive` uses it, which needs a window's middleware after it."""
-    return notes._middleware(max_tokens, llm, rules)
+def _is_temporary(scope: Scope) -> bool:
+    """If the checkpointer is a `HiveSaver`, it knows whether the thread began as temporary."""
+    ask_saver = getattr(run_checkpointer(current_config()), "_is_temporary", None)
+    return bool(ask_saver(scope)) if ask_saver else scope.temporary

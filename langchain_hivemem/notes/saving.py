@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
+from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.database import Transaction, erasures
+from langchain_hivemem.database import Transaction
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes.note import CONTENT, Note, from_item, is_note, of_notes, to_entry
-from langchain_hivemem.store.catalog import Catalog, Entries, Guard, Lookup
+from langchain_hivemem.store.catalog import Catalog, Entries, Guard
 from langchain_hivemem.store.entries import Namespace, NewItem, StoredItem
+from langchain_hivemem.store.lookups import Lookup
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
@@ -83,13 +85,13 @@ def save(
 
     def admit(tx: Transaction) -> None:
         for user_id in user_ids:
-            erasures.admit(tx, user_id, began)
+            lifecycle.check_not_erased(tx, user_id, began)
         if guard:
             guard(tx)
 
     try:
         catalog.revise({home: _lookup(own) for home, own in by_home.items()}, plan, admit)
-    except erasures.UserErased:
+    except lifecycle.UserErased:
         return [SavedNote(_with_id(draft), "erased") for draft in drafts]
     return saved
 

@@ -8,7 +8,12 @@ from langchain_core.tools import BaseTool
 from pydantic import BaseModel, Field
 
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.llm import ANSWER_TOKENS, as_tool, bare_id, correctable
+from langchain_hivemem.messages.llm import (
+    TOOL_RESULT_TOKENS,
+    as_tool,
+    report_argument_errors,
+    strip_brackets,
+)
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
@@ -44,7 +49,7 @@ def note_tools(
         notes = for_run()
         if is_temporary():
             return "Not saved: this conversation is temporary."
-        with correctable():
+        with report_argument_errors():
             [draft] = notes.drafted([record])
             [saved] = notes.save_drafts([_permitted(notes, draft)])
         return saved.confirmation() + _alike(notes, saved)
@@ -56,9 +61,9 @@ def note_tools(
     ) -> str:
         """Search the notes from earlier conversations, by words and by meaning."""
         notes = for_run()
-        with correctable():
+        with report_argument_errors():
             found = notes.search(query, type=type, since=since or None)
-        return prompt.block(prompt.fitted(found, ANSWER_TOKENS)) or "No note matches."
+        return prompt.block(prompt.fitted(found, TOOL_RESULT_TOKENS)) or "No note matches."
 
     return [as_tool(remember_note, args_schema=NoteArguments), as_tool(search_notes)]
 
@@ -68,7 +73,7 @@ def context_tool(for_run: Callable[[], Notebook]) -> BaseTool:
 
     def get_context(query: Annotated[str | None, "The task at hand."] = None) -> str:
         """Get the notes to know before starting work: pinned ones, then the most useful."""
-        return for_run().context(query, ANSWER_TOKENS) or "There are no notes yet."
+        return for_run().context(query, TOOL_RESULT_TOKENS) or "There are no notes yet."
 
     return as_tool(get_context)
 
@@ -79,8 +84,8 @@ def forget_tool(for_run: Callable[[], Notebook], *, by_author: bool = False) -> 
     def forget_note(id: Annotated[str, "As it is shown in brackets."]) -> str:
         """Delete a note for good, when it is wrong or the user asks. To update, supersede."""
         notes = for_run()
-        with correctable():
-            note = notes.get(bare_id(id))
+        with report_argument_errors():
+            note = notes.get(strip_brackets(id))
             if note is None or note.project != notes.project:
                 raise ArgumentError("there is no note with that id; search for the id")
             if note.user_id is None and not (by_author and notes.user_id is None):
@@ -95,7 +100,7 @@ def forget_tool(for_run: Callable[[], Notebook], *, by_author: bool = False) -> 
 
 def _permitted(notes: Notebook, draft: Note) -> Note:
     """Keep a model from changing which shared notes are pinned. A user's pin passes on."""
-    older_id = bare_id(draft.supersedes or "") or None
+    older_id = strip_brackets(draft.supersedes or "") or None
     older = notes.get(older_id) if older_id else None
     was_pinned = bool(older and older.pinned and older.user_id == notes.user_id)
     if notes.user_id is None and draft.pinned:

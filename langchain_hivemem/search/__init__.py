@@ -1,5 +1,5 @@
-"""Finding text by its words and by its meaning, for everything that is searched.
+"""Finding text by its words and by its meaning.
 
-`keywords` splits text into terms, `embeddings` turns it into vectors, and `ranking` joins the two
-scores into one. Stored text is indexed in SQL (`queries`), and Chroma indexes its vectors.
+`index` is the entry point. It keeps a `corpus` searchable, by `postings` for its words and by
+`vectors` for its meaning, and `ranking` turns the evidence from both into one score.
 """

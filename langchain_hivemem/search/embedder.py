@@ -1,26 +1,30 @@
 """Making the vectors of items and queries, and never mixing those of two models."""
 
 import asyncio
-from collections import deque
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from time import monotonic
+from typing import Any, TypeVar
 
 import numpy as np
-from langchain_core.embeddings import Embeddings
 from langgraph.store.base.embed import EmbeddingsLambda
 from numpy.typing import NDArray
 
 from langchain_hivemem.compat.runs import current_config, run_start
+from langchain_hivemem.core.storage import VectorConfig
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
-from langchain_hivemem.search.queries import vectors
-from langchain_hivemem.search.queries.scope import Corpus
-from langchain_hivemem.search.queries.vectors import EmbeddingModel
+from langchain_hivemem.search import vectors
+from langchain_hivemem.search.corpus import Corpus
+from langchain_hivemem.search.vectors import EmbeddingModel
 from langchain_hivemem.utils.batches import Progress
 
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 Vectors = NDArray[np.float32]
 
 _BATCH = 256
@@ -36,25 +40,51 @@ _UNRELATED = (
 )
 _SAME_MODEL_COSINE = 0.98  # One quantized model differs a little from one processor to another.
 
-_recent: deque[tuple[object, Vectors]] = deque(maxlen=64)
+_SLOW_SECONDS = 2
+_MAX_PAUSE_SECONDS = 300
+
+
+class Outage:
+    """Warns once when attempts start to fail, and pauses them if failing takes long."""
+
+    def __init__(self, consequence: str) -> None:
+        self._consequence = consequence
+        self._warned = False
+        self._paused_until = 0.0
+
+    def attempt(self, action: Callable[[], T]) -> T | None:
+        """Return what `action` returns, or None if it fails or is paused."""
+        start = monotonic()
+        if start < self._paused_until:
+            return None
+        try:
+            result = action()
+        except Exception as error:
+            if (spent := monotonic() - start) > _SLOW_SECONDS:
+                self._paused_until = monotonic() + min(20 * spent, _MAX_PAUSE_SECONDS)
+            if not self._warned:
+                self._warned = True
+                logger.warning("%s. %s", str(error).rstrip(".") or repr(error), self._consequence)
+            return None
+        self._warned = False
+        return result
 
 
 class Embedder:
-    def __init__(self, database: Database, embeddings: Embeddings, corpus: Corpus) -> None:
+    def __init__(self, database: Database, corpus: Corpus, config: VectorConfig) -> None:
         self._database = database
         self._corpus = corpus
-        self._embeddings = embeddings
+        self._embeddings, self._query_vectors = config.embeddings, config.query_vectors
         self._models: dict[int, EmbeddingModel] = {}
 
     def query(self, text: str) -> tuple[EmbeddingModel, Vectors]:
         """Embed a query. A run that searches notes and conversations for it asks the model once."""
         run = run_start(current_config())
-        key = (run, id(self._embeddings), hash(text))
-        vector = next((known for each, known in _recent.copy() if each == key), None)
-        if vector is None:
+        key = (run, hash(text))
+        if (vector := self._query_vectors.get(key)) is None:
             [vector] = unit_vectors([self._call("embed_query", text)], 1)
             if run is not None:
-                _recent.append((key, vector))
+                self._query_vectors.put(key, vector)
         return self._model(len(vector)), vector
 
     @cached_property
@@ -106,8 +136,7 @@ class Embedder:
         made = unit_vectors(self._call("embed_documents", flat), len(flat))
         model, rows = self._model(made.shape[1]), iter(made)
         by_item = {item_id: [next(rows).tobytes() for _ in own] for item_id, own in texts.items()}
-        with self._database.write() as tx:
-            vectors.lock(tx, self._corpus)
+        with self._database.write(self._corpus.name) as tx:
             vectors.add(tx, model, by_item)
 
     def _model(self, dimensions: int) -> EmbeddingModel:
@@ -116,8 +145,7 @@ class Embedder:
             with self._database.read() as tx:
                 model = _find(vectors.models(tx, self._corpus), name, dimensions, probe)
             if model is None:
-                with self._database.write() as tx:
-                    vectors.lock(tx, self._corpus)
+                with self._database.write(self._corpus.name) as tx:
                     model = _find(vectors.models(tx, self._corpus), name, dimensions, probe)
                     model = model or vectors.add_model(tx, self._corpus, name, dimensions, probe)
             self._models[dimensions] = model

@@ -1,12 +1,16 @@
-"""What `hivemem doctor` checks and mends in any corpus: its vectors, and Chroma's index of them."""
+"""The checks of `hivemem doctor`, and what `--fix` does about them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from langchain_hivemem.errors import HiveMemError
+from langchain_hivemem.database import Database
+from langchain_hivemem.errors import HiveMemError, StorageError
+from langchain_hivemem.search import vectors
 from langchain_hivemem.search.chroma.index import Faulty
-from langchain_hivemem.search.queries import vectors
-from langchain_hivemem.search.semantic_search import SemanticQuery
+from langchain_hivemem.search.corpus import ItemSet
+from langchain_hivemem.search.index import Index, vector_config
+from langchain_hivemem.search.semantic import FEW_TEXTS, SemanticQuery
 
 FIX = "hivemem doctor --fix"
 PROBE = "Is the model working?"
@@ -19,7 +23,7 @@ class Finding:
     detail: str
 
 
-def finding(check: str, action: Callable[[], str]) -> Finding:
+def run_check(check: str, action: Callable[[], str]) -> Finding:
     """Return what `action` reports, or the problem that it raises."""
     try:
         return Finding(check, True, action())
@@ -29,23 +33,75 @@ def finding(check: str, action: Callable[[], str]) -> Finding:
         return Finding(check, False, str(error))
 
 
-def check_index(probe: SemanticQuery, *, fix: bool) -> str:
+def check_store(index: Index, *, fix: bool) -> Iterator[Finding]:
+    """Check the database, the embedding model and the store's index, as far as each allows."""
+    yield (database := run_check("database", partial(_check_database, index.database)))
+    if not database.ok:
+        return
+    with index.database.read() as tx:
+        items = ItemSet.of(index.corpus, tx.all("SELECT id, items, length FROM store_namespaces"))
+    if fix and not (words := run_check("words", partial(_index_words, index, items))).ok:
+        yield words
+    if not (semantic := index.semantic):
+        yield Finding("model", True, "embedding.provider is none, so search is by keyword alone")
+        return
+    try:
+        probe = SemanticQuery(semantic, *semantic.embedder.query(PROBE), index.storage.progress)
+    except HiveMemError as error:
+        yield Finding("model", False, str(error))
+        return
+    embeddings = vector_config(index.storage).embeddings
+    name = getattr(embeddings, "model", embeddings)
+    yield Finding("model", True, f"{name}, {probe.model.dimensions:,} dimensions")
+    yield run_check("vectors", partial(_check_vectors, probe, fix))
+    yield run_check("index", partial(_check_chroma, probe, fix))
+
+
+def _check_database(database: Database) -> str:
+    with database.read() as tx:
+        verdict = tx.value("PRAGMA quick_check(1)") if tx.dialect == "sqlite" else "ok"
+        if verdict != "ok":
+            raise StorageError(f"{database.name} is damaged ({verdict}); restore it from a backup")
+        size = int(tx.value("SELECT COALESCE(SUM(items), 0) FROM store_namespaces"))
+    return f"{database.name}, with {size:,} in the store"
+
+
+def _index_words(index: Index, items: ItemSet) -> str:
+    index.index_words(items, index.storage.progress)
+    return "all items are indexed"
+
+
+def _check_vectors(probe: SemanticQuery, fix: bool) -> str:
+    """A few missing vectors are normal, because the next search makes them."""
+    database, model = probe.source.database, probe.model
+    with database.read() as tx:
+        missing = vectors.unembedded(tx, model)
+    if fix:
+        probe.source.embedder.catch_up(model, missing, probe.progress)
+    elif len(missing) > FEW_TEXTS:
+        raise HiveMemError(f"{len(missing):,} still to be made; {FIX} makes them")
+    left = f"{len(missing):,} left for the next search" if missing and not fix else "none missing"
+    with database.read() as tx:
+        return f"{vectors.count(tx, model):,} stored, {left}"
+
+
+def _check_chroma(probe: SemanticQuery, fix: bool) -> str:
     if not fix:
-        return _verify(probe)
+        return _verify_chroma(probe)
     probe.source.complete(probe.model, probe.progress)
     try:
-        return _verify(probe)
+        return _verify_chroma(probe)
     except Faulty:
         probe.source.index.drop(probe.model)
         probe.source.complete(probe.model, probe.progress)
-        return _verify(probe)
+        return _verify_chroma(probe)
 
 
-def _verify(probe: SemanticQuery) -> str:
+def _verify_chroma(probe: SemanticQuery) -> str:
     index, model = probe.source.index, probe.model
     with index.open(model, wait=True) as session:
         if session.damaged:
-            raise Faulty(f"the index in {index.name} is damaged, or a write to it was cut short")
+            raise Faulty(f"the index in {index.name} is damaged, or a write to it was interrupted")
         with probe.source.database.read() as tx:
             head, expected = vectors.head(tx, model), vectors.count(tx, model)
         if session.position != head:

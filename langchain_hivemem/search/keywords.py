@@ -1,25 +1,18 @@
-"""Splitting text into search terms, and weighing them by BM25.
+"""Splitting text into search terms.
 
 This is done in Python so that every database ranks alike, and because no tokenizer of SQLite's
-finds a two-character Chinese word. Terms are stored, so a change to them must raise `VERSION`.
+finds a two-character Chinese word. Terms are stored, so changing them needs a migration
+that marks every item as pending.
 """
 
-import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 
 import Stemmer
 
 from langchain_hivemem.utils.text import normalize
-
-VERSION = 2
-"""Rises whenever `terms` changes. What was indexed under another one is indexed again."""
-K1 = 0.9
-"""How soon repeats of a term stop adding to a score."""
-B = 0.4
-"""How much a text's length counts against it. Both are the usual values for short passages."""
 
 _MAX_TERM_CHARACTERS = 64
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: no space marks where a word or its stem ends.
@@ -126,21 +119,6 @@ def is_form(term: str, word: str) -> bool:
         return False
     is_compound = len(word) >= _MIN_COMPOUND_PART and term.startswith(word)
     return is_compound or not _latin_stems(word).isdisjoint(_latin_stems(term))
-
-
-def rarity(matching: int, total: int) -> float:
-    """Return BM25's weight for a term that `matching` of `total` texts hold."""
-    return math.log(1 + (max(total - matching, 0) + 0.5) / (matching + 0.5))
-
-
-def saturation(count: int, length: int, average_length: float) -> float:
-    """Return BM25's factor for a term that a text of `length` terms holds `count` times."""
-    return count * (K1 + 1) / (count + K1 * (1 - B + B * length / average_length))
-
-
-def ceiling(rarities: Iterable[float]) -> float:
-    """Return the BM25 score that a text can approach, for a query with terms of these rarities."""
-    return sum(rarities) * (K1 + 1)
 
 
 def folded(text: str) -> str:

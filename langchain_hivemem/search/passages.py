@@ -3,14 +3,15 @@
 import heapq
 import logging
 import re
-import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.embeddings import Embeddings
 
+from langchain_hivemem.core.cache import Cache
+from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search import keywords, ranking
 
@@ -43,10 +44,11 @@ class Finder:
     huge text, and each search that words do not answer reaches further than the last.
     """
 
-    def __init__(self, embeddings: Embeddings | None) -> None:
+    def __init__(self, embeddings: Embeddings | None, storage: Storage) -> None:
         self._embeddings = embeddings
-        self._vectors: OrderedDict[tuple[str, int], NDArray[Any]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._vectors: Cache[str, dict[int, NDArray[Any]]] = storage.cache(
+            _MAX_VECTORS, size_of=len
+        )
         self._warned = False
 
     def find(self, namespace: str, text: str, query: str, limit: int) -> Found:
@@ -58,15 +60,14 @@ class Finder:
         best: dict[int, float] = dict(Counter(by_meaning).most_common(ranking.CANDIDATES))
         chosen: dict[int, float] = {}
         best |= {number: by_meaning[number] for number in by_words if number in by_meaning}
-        for number, score in ranking.fuse(by_words, best).items():
+        for number, score in ranking.rank_items(by_words, best).items():
             if len(chosen) < limit and not _repeats(number, chosen, text, query):
                 chosen[number] = score
         unread = 1 - len(by_meaning) / _count(text) if by_meaning else 0
         return Found({_span(text, number): score for number, score in chosen.items()}, unread)
 
-    def forget(self) -> None:
-        with self._lock:
-            self._vectors.clear()
+    def clear_cache(self) -> None:
+        self._vectors.clear()
 
     def _semantic_scores(
         self, namespace: str, text: str, query: str, wanted: Sequence[int]
@@ -75,8 +76,7 @@ class Finder:
             return {}
         from langchain_hivemem.search.embedder import unit_vectors  # It loads NumPy.
 
-        with self._lock:
-            known = {key[1]: vector for key, vector in self._vectors.items() if key[0] == namespace}
+        known = self._vectors.get(namespace) or {}
         new = [number for number in wanted if number not in known][:_EMBEDDED_PER_SEARCH]
         try:
             texts = [text[slice(*_span(text, number))] for number in new]
@@ -91,10 +91,7 @@ class Finder:
                 self._warned, cause = True, type(error).__name__
                 logger.warning("embedding failed (%s), so artifacts are searched by keyword", cause)
             return {}
-        with self._lock:
-            self._vectors.update({(namespace, number): added[number] for number in added})
-            while len(self._vectors) > _MAX_VECTORS:
-                self._vectors.popitem(last=False)
+        self._vectors.put(namespace, dict([*(known | added).items()][-_MAX_VECTORS:]))
         return scores
 
 
@@ -151,7 +148,7 @@ def _keyword_scores(text: str, query: str) -> dict[int, float]:
     holders = _scan(text, {t: t[:-1] if len(t) > 3 and t[-1] in "ie" else t for t in wanted})
     roots = {term: root for term, word in wanted.items() if (root := keywords.root(word))}
     holders |= _scan(text, {term: root for term, root in roots.items() if not holders[term]})
-    rarity = {term: keywords.rarity(len(holders[term]), total) for term in wanted}
+    rarity = {term: ranking.rarity(len(holders[term]), total) for term in wanted}
     rough: dict[int, float] = {}
     for term in wanted:
         for number, weight in holders[term].items():
@@ -166,15 +163,14 @@ def _keyword_scores(text: str, query: str) -> dict[int, float]:
                 found[term] = sum(found[t] for t in similar if keywords.is_form(t, wanted[term]))
     phrase = keywords.folded(query.strip())
     scores = {
-        number: sum(
-            rarity[term] * keywords.saturation(found[term], found.total(), average)
-            for term in wanted
+        number: ranking.bm25(
+            rarity.values(), map(found.__getitem__, wanted), found.total(), average
         )
         # Terms alone would rank "id 17 ... 4" with "17-4".
         * (2 if phrase in keywords.folded(text[slice(*_span(text, number))]) else 1)
         for number, found in counts.items()
     }
-    most = 2 * keywords.ceiling(rarity.values())
+    most = 2 * ranking.max_bm25(rarity.values())
     shares = Counter({number: score / most for number, score in scores.items() if score})
     return dict(shares.most_common(ranking.CANDIDATES))
 

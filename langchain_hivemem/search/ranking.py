@@ -1,105 +1,90 @@
-"""Ranking: keyword and semantic scores, joined into one."""
+"""The ranker for store items, notes, conversations and artifacts.
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from math import inf
-from typing import TYPE_CHECKING, Literal, TypeVar
+A candidate has *signals*, each from 0 to 1, such as how well its words match. `score` combines them
+with the weights of its corpus. The functions here use only arithmetic, so each takes either floats
+for one candidate or NumPy arrays for many.
+"""
 
-from langchain_hivemem.database import Database
-from langchain_hivemem.search import keyword_search
-from langchain_hivemem.search.keyword_search import Matches
-from langchain_hivemem.search.queries import vectors
-from langchain_hivemem.search.queries.scope import Scope
-from langchain_hivemem.utils.batches import Progress
-
-if TYPE_CHECKING:
-    from langchain_hivemem.search.semantic_search import SemanticSearch
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
-Mode = Literal["hybrid", "keyword", "semantic"]
+Number = Any
+"""A float, or an array with one for each candidate."""
 
 CANDIDATES = 100
-"""How many of each side's best results are worth fusing."""
-_MAX_QUERY_CHARACTERS = 10_000
-_MARGIN = 5
-_FEW_ITEMS = 5000
-_COSINE_ERROR = 1e-5  # The index works in single precision.
+"""How many of the best matches by words, and by meaning, are worth scoring."""
+
+# BM25's parameters, with the usual values for short passages.
+K1 = 0.9
+"""How soon repeats of a term stop adding to a score."""
+B = 0.4
+"""How much a text's length counts against it."""
+
+ITEM_WEIGHTS = {"meaning": 1.0, "words": 1.0}
+"""For the store, notes and artifacts. Neither signal depends on the other candidates."""
+
+CONVERSATION_WEIGHTS = {
+    "meaning": 0.24,
+    "words": 0.1,
+    "confident_words": 0.2,
+    "word_coverage": 0.02,
+    "date": 0.2,
+    "speaker": 0.11,
+    "role": 0.06,
+    "answers_when": 0.08,
+    "statement": 0.04,
+    "particulars": 0.04,
+    "names_time": 0.02,
+    "length": 0.02,
+}
+"""For passages of messages. `recall/signals.py` defines the signals."""
 
 
-@dataclass(frozen=True)
-class Ranking:
-    scores: Mapping[int, float]
-    """By item id, best first."""
-    matches: Matches
+def score(signals: Mapping[str, Number], weights: Mapping[str, float]) -> Number:
+    """Combine signals: each closes a share of the gap between the score so far and 1."""
+    total = 0.0
+    for name, signal in signals.items():
+        total = total + (1 - total) * weights[name] * signal
+    return total
 
 
-def rank(
-    database: Database,
-    semantic: "SemanticSearch | None",
-    scope: Scope,
-    query: str,
-    mode: Mode,
-    wanted: int,
-    progress: Progress,
-    *,
-    paged: bool = False,
-) -> Ranking:
-    """Score at least the best `wanted` items. With no query vector, words alone decide.
+def score_item(keyword_share: float, cosine: float) -> float:
+    """Return the cosine, raised towards 1 by the words in common.
 
-    An item that is not among either side's best can still beat some that are. If the results are
-    `paged`, the search goes deeper until none can, so that each page sees the same order.
+    `keyword_share` is BM25 as a share of `max_bm25`. A text that holds each word once gets only
+    about half of that, so the share is steepened.
     """
-    if not scope.items or scope.item_ids == [] or not wanted:
-        return Ranking({}, Matches())
-    query, wanted = query[:_MAX_QUERY_CHARACTERS], min(wanted, scope.items)
-    meaning = semantic.prepare(query, progress) if semantic and mode != "keyword" else None
-    if meaning and mode == "semantic":
-        return Ranking(meaning.nearest(scope, wanted), Matches())
-    depth, near = max(wanted * _MARGIN if paged and meaning else wanted, CANDIDATES), {}
-    while True:
-        # The index misses a few of the further items, which would shift the later pages.
-        if meaning and paged and depth > CANDIDATES and scope.items <= _FEW_ITEMS:
-            with database.read() as tx:
-                near = dict.fromkeys(vectors.in_scope(tx, meaning.model, scope).values(), 0.0)
-            depth = scope.items
-        elif meaning:
-            near = meaning.nearest(scope, depth)
-        with database.read() as tx:
-            weights = keyword_search.weigh(tx, scope, query)
-            bounded = bool(near) and not paged
-            matches = keyword_search.search(tx, scope, weights, depth, near, bounded=bounded)
-        if not meaning:
-            return Ranking(fuse(matches.scores, {}), matches)
-        ids = sorted({*near, *matches.scores}, reverse=True)
-        keyword = {item_id: matches.scores.get(item_id, 0.0) for item_id in ids}
-        scores = fuse(keyword, meaning.cosines(scope, ids))
-        beyond = _best_beyond(near, matches, depth)
-        is_settled = beyond == -inf or sum(each > beyond for each in scores.values()) >= wanted
-        if is_settled or not paged or depth >= scope.items:
-            return Ranking(scores, matches)
-        depth *= 4
+    words = 1 - (1 - min(keyword_share, 1.0)) ** 4
+    return float(score({"meaning": cosine, "words": words}, ITEM_WEIGHTS))
 
 
-def fuse(keyword: Mapping[Key, float], semantic: Mapping[Key, float]) -> dict[Key, float]:
-    """Return `score` for each key, best first. Equal scores keep the order that they came in."""
+def rank_items(keyword: Mapping[Key, float], semantic: Mapping[Key, float]) -> dict[Key, float]:
+    """Return `score_item` for each key, best first. Equal scores keep their order."""
     scores = {
-        key: round(score(keyword.get(key, 0.0), semantic.get(key, 0.0)), 9)
+        key: round(score_item(keyword.get(key, 0.0), semantic.get(key, 0.0)), 9)
         for key in {**keyword, **semantic}
     }
     return dict(sorted(scores.items(), key=lambda entry: -entry[1]))
 
 
-def score(keyword: float, cosine: float) -> float:
-    """Return the cosine, raised towards 1 by the words in common.
-
-    `keyword` is BM25 as a share of `keywords.ceiling`. A text that holds each word once gets only
-    about half of that, so the share is steepened.
-    """
-    return cosine + (1 - cosine) * (1 - (1 - min(keyword, 1.0)) ** 4)
+def rarity(matching: int, total: int) -> float:
+    """Return BM25's weight (its IDF) for a term that `matching` of `total` texts hold."""
+    return math.log(1 + (max(total - matching, 0) + 0.5) / (matching + 0.5))
 
 
-def _best_beyond(near: Mapping[int, float], matches: Matches, depth: int) -> float:
-    """Return the most that an item can score which neither side has proposed."""
-    cosine = min(near.values()) + _COSINE_ERROR if len(near) >= depth else -inf
-    # An item that has no vector yet counts with a cosine of 0.
-    return score(matches.cutoff, max(cosine, _COSINE_ERROR)) if matches.cutoff else cosine
+def bm25(
+    rarities: Iterable[float], repeats: Iterable[Number], length: Number, average_length: float
+) -> Number:
+    """Return the BM25 score of a text of `length` terms, given how often it holds each term."""
+    damping = K1 * (1 - B + B * length / average_length)
+    return sum(
+        weight * (K1 + 1) * count / (count + damping)
+        for weight, count in zip(rarities, repeats, strict=True)
+    )
+
+
+def max_bm25(rarities: Iterable[float]) -> float:
+    """Return the BM25 score that a text can approach, for terms of these rarities."""
+    return sum(rarities) * (K1 + 1)

@@ -4,10 +4,10 @@ Items as they are written and read, and the texts and terms by which they are fo
 """
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from langgraph.store.base import (
@@ -20,8 +20,10 @@ from pydantic_core import to_jsonable_python
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search import keywords
+from langchain_hivemem.search.index import ItemTerms
 from langchain_hivemem.store import filters
-from langchain_hivemem.utils.text import from_stored, to_stored
+from langchain_hivemem.utils.concurrency import call_with_timeout
+from langchain_hivemem.utils.text import from_stored, json_from_stored, to_stored
 
 Namespace = tuple[str, ...]
 
@@ -84,8 +86,9 @@ MAX_KEY_BYTES = 2000  # An entry of a PostgreSQL index holds about 2,700.
 MAX_VALUE_BYTES = 10_000_000
 MAX_DEPTH = 200  # Python reads JSON by recursion, from wherever in its stack the caller is.
 
-INDEXED = f"=v{keywords.VERSION}"
-"""The term of every item whose postings are complete, and made by today's rules."""
+MAX_TAGS = 50_000
+TOO_MANY_TAGS = "=*"
+"""The tag of an item with more fields than that. A filter then reads its namespaces in full."""
 
 Address = tuple[Namespace, str]
 
@@ -124,18 +127,25 @@ class StoredItem:
     expires_at: int | None = None
 
 
-@dataclass(frozen=True)
-class Terms:
-    """What the keyword index holds of an item."""
+def terms_of(stored_texts: bytes | None, stored_value: bytes) -> ItemTerms:
+    """Return an item's words and tags. A damaged item has none, and raises when it is read."""
+    texts, value = decode_json(stored_texts or b"[]"), decode_json(stored_value)
+    prose = (part for text in texts for part in _prose(text)) if isinstance(texts, list) else ()
+    tags = list(islice(filters.tags(value), MAX_TAGS + 1)) if isinstance(value, dict) else []
+    if len(tags) > MAX_TAGS:
+        tags = [TOO_MANY_TAGS]
+    return ItemTerms.of(keywords.terms(" ".join(prose)), tags)
 
-    repeats: Mapping[str, int]
-    """Each word with its count, and each tag with 0."""
-    length: int
 
-
-def terms_of(value: Mapping[str, Any], texts: Sequence[str]) -> Terms:
-    words = Counter(keywords.terms(" ".join(part for text in texts for part in _prose(text))))
-    return Terms({**words, **dict.fromkeys(filters.tags(value), 0), INDEXED: 0}, words.total())
+def decode_json(stored: bytes) -> Any:
+    """Return what some stored JSON holds, or None if it is damaged."""
+    try:
+        try:
+            return json_from_stored(stored)
+        except RecursionError:  # Format 1 had no limit on depth. A new thread has an empty stack.
+            return call_with_timeout(60, lambda: json_from_stored(stored))
+    except (UnicodeDecodeError, json.JSONDecodeError):
+        return None
 
 
 def checked(namespace: Namespace, key: str, value: object, paths: Sequence[str]) -> NewItem:

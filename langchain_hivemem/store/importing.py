@@ -19,14 +19,14 @@ from langgraph.store.base import BaseStore
 
 from langchain_hivemem.compat.checkpoints import event_loop_of
 from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.database.copying import Tally
-from langchain_hivemem.database.erasures import UserErased
+from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.store import entries, options
 from langchain_hivemem.store.catalog import Catalog, Entries, run_guard
 from langchain_hivemem.store.entries import Namespace, NewItem
 from langchain_hivemem.store.lookups import Found, Lookup
 from langchain_hivemem.store.queries import items
+from langchain_hivemem.transfer.rows import Tally
 from langchain_hivemem.utils.batches import Progress, batched, batched_by_size
 from langchain_hivemem.utils.text import json_from_stored, json_to_stored
 
@@ -152,14 +152,12 @@ def _stamp(moment: datetime | str) -> int:
 _BATCH_BYTES = 100_000
 
 
-def copy(
-    catalog: Catalog, source: BaseStore | Catalog, fields: Sequence[str], progress: Progress
-) -> Tally:
+def copy(catalog: Catalog, source: BaseStore | Catalog, fields: Sequence[str] = ("$",)) -> Tally:
     """Copy the items that have not expired. Another catalog's keep the texts they are found by.
 
     Of two versions of an item, the later one is kept.
     """
-    now, copied = catalog.clock.now(), Tally()
+    now, copied, progress = catalog.clock.now(), Tally(), catalog.storage.progress
     given = _of_catalog(source, now) if isinstance(source, Catalog) else _of(source, fields, now)
     # A listing gives the last written first, so they are written in the order of their dates. They
     # wait for that in a temporary file, which SQLite deletes.

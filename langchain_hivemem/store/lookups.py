@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from langchain_hivemem.database import Transaction
-from langchain_hivemem.search.queries import postings
+from langchain_hivemem.search import postings
+from langchain_hivemem.search.corpus import last_id
 from langchain_hivemem.store import filters
 from langchain_hivemem.store.entries import Namespace, StoredItem
-from langchain_hivemem.store.queries import items, parts
+from langchain_hivemem.store.queries import items
 from langchain_hivemem.utils.batches import batched
 
 Found = Mapping[Namespace, list[StoredItem]]
@@ -37,13 +38,13 @@ def look_up(
     """Return what the lookups find, and a check that raises `Outdated` once they would not."""
     found = {namespace: _find(tx, namespace, lookups[namespace], now) for namespace in lookups}
     ids = {item.id for each in found.values() for item in each}
-    last_id = items.last_id(tx)
+    newest_id = last_id(tx, "store_items")
     # Past this many newer items, looking up again is quicker than checking them under the lock.
     most = max(_MAX_CHECKED, sum(len(one.keys) + len(one.texts) for one in lookups.values()))
 
     def verify(tx: Transaction) -> None:
         # An item that is written again gets a new id, and ids rise in the order of commits.
-        written = items.after(tx, last_id, most)
+        written = items.after(tx, newest_id, most)
         if len(written) == most or items.count_of(tx, ids) != len(ids):
             raise Outdated
         newer = [item_id for item_id, namespace in written if namespace in lookups]
@@ -54,14 +55,14 @@ def look_up(
 
 
 def _find(tx: Transaction, namespace: Namespace, lookup: Lookup, now: int) -> list[StoredItem]:
-    scope = items.scope_of(tx, [namespace], now, nested=False)
-    if not scope.items:
+    stored = items.item_set(tx, [namespace], now, nested=False)
+    if not stored.size:
         return []
-    found = {item.id: item for item in items.by_key(tx, scope, lookup.keys)}
-    ids = postings.holders(tx, scope, {filters.tag(("text",), text) for text in lookup.texts})
-    if lookup.texts and parts.is_behind(tx, scope):
-        # A small write must not wait until a large one is indexed.
-        ids += items.without_terms(tx, scope, lookup.texts)
+    found = {item.id: item for item in items.by_key(tx, stored, lookup.keys)}
+    tags = {filters.tag(("text",), text) for text in lookup.texts}
+    ids = [item_id for _, item_id, _ in postings.of_terms(tx, stored, tags)]
+    if lookup.texts:  # Read these directly, because a write must not wait for indexing.
+        ids += items.unindexed(tx, stored, lookup.texts)
     for chunk in batched(ids, 2000):
         found |= {item.id: item for item in items.by_id(tx, chunk) if lookup.finds(item)}
     return list(found.values())

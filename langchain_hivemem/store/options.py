@@ -35,7 +35,7 @@ def embeddings_of(index: IndexConfig | Literal[False] | None) -> Embeddings | No
     if index is False:
         return None
     if not index or (embed := index.get("embed")) is None:
-        return embeddings.configured()
+        return embeddings.from_settings()
     if not isinstance(embed, Embeddings | str) and not callable(embed):
         raise ArgumentError(f"index's embed must be Embeddings, a function or a name: {embed!r}")
     return ensure_embeddings(embed)

@@ -23,20 +23,23 @@ from langgraph.store.base import (
     TTLConfig,
 )
 
+from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import whole_number
 from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.database import Closeable, Database, Location
-from langchain_hivemem.database.copying import Tally
-from langchain_hivemem.database.erasures import UserErased
+from langchain_hivemem.core.lifecycle import UserErased
+from langchain_hivemem.core.part import Part
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.database import Location
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.search.chroma import address
-from langchain_hivemem.store import entries, importing, options, user_data
+from langchain_hivemem.search.chroma import resolve_address
+from langchain_hivemem.store import entries, importing, options
 from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter, run_guard
+from langchain_hivemem.store.dataset import ItemDataset
 from langchain_hivemem.store.entries import NewItem, StoredItem
 from langchain_hivemem.store.gathering import Gatherer, is_small
 from langchain_hivemem.store.queries import items
 from langchain_hivemem.store.sweeper import Sweeper, awaitable
-from langchain_hivemem.utils.batches import Progress, unreported
 
 if TYPE_CHECKING:
     from chromadb.api import ClientAPI
@@ -44,7 +47,7 @@ if TYPE_CHECKING:
 _SWEEP_INTERVAL = 5 * 60_000_000
 
 
-class HiveStore(BaseStore, Closeable):
+class HiveStore(BaseStore, Part):
     """A LangGraph store that searches by words and by meaning, with no server and no API key.
 
         store = HiveStore()
@@ -60,7 +63,7 @@ class HiveStore(BaseStore, Closeable):
 
     def __init__(
         self,
-        location: Location | None = None,
+        location: Location | Storage | None = None,
         *,
         index: IndexConfig | Literal[False] | None = None,
         ttl: TTLConfig | None = None,
@@ -73,8 +76,10 @@ class HiveStore(BaseStore, Closeable):
         self._fields = options.fields(index)
         self._gatherer = Gatherer()
         self._sweeper: Sweeper | None = None
-        parts = Clock(clock), options.embeddings_of(index), address.resolve(chroma)
-        self._catalog = Catalog(Database(location), *parts, default_ttl)
+        embeddings, address = options.embeddings_of(index), resolve_address(chroma)
+        storage = self._open_storage(location, Clock(clock))
+        storage.set_vectors(embeddings, address)
+        self._catalog = Catalog(storage, default_ttl, ttl)
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """Run operations. Reads see the store as it was before; the writes commit together."""
@@ -96,9 +101,8 @@ class HiveStore(BaseStore, Closeable):
         entries.check(prefix)
         if not prefix:
             raise ArgumentError("the prefix () holds the whole store; name at least one label")
-        if deleted := user_data.delete(self._catalog.database, [prefix]):
-            self._catalog.database.scrub()
-        return deleted
+        dataset = ItemDataset(self._storage, [tuple(prefix)])
+        return lifecycle.delete([dataset], Selection(Scope()))["items"]
 
     def import_from(self, store: BaseStore) -> int:
         """Copy the items of any LangGraph store, and return how many were new.
@@ -109,7 +113,8 @@ class HiveStore(BaseStore, Closeable):
             raise ArgumentError(
                 f"import_from takes a LangGraph store, not a {type(store).__name__}"
             )
-        return import_items(self, store).new
+        source = store._catalog if isinstance(store, HiveStore) else store
+        return importing.copy(self._catalog, source, self._fields).new
 
     def setup(self) -> Any:
         """Do nothing, since opening a location sets it up. LangGraph's own stores need this."""
@@ -124,7 +129,7 @@ class HiveStore(BaseStore, Closeable):
         minutes = sweep_interval_minutes or (self.ttl_config or {}).get("sweep_interval_minutes")
         interval = options.microseconds(minutes, "sweep_interval_minutes") or _SWEEP_INTERVAL
         if self._sweeper is None or self._sweeper.done():
-            self._sweeper = Sweeper(self._sweep, interval / 1e6)
+            self._sweeper = Sweeper(self._storage.worker, self._sweep, interval / 1e6)
         return self._sweeper
 
     def stop_ttl_sweeper(self, timeout: float | None = None) -> Any:
@@ -134,14 +139,15 @@ class HiveStore(BaseStore, Closeable):
     def close(self) -> None:
         """Release the database and the index."""
         self.stop_ttl_sweeper()
-        self._catalog.close()
+        super().close()
 
     def _sweep(self) -> int:
-        return user_data.delete_expired(self._catalog.database, self._catalog.clock.now())
+        expired = Selection(Scope(), expired_at=self._storage.clock.now())
+        return lifecycle.delete([self._catalog.all_items], expired)["items"]
 
     def _is_quick(self, op: Op) -> bool:
         if isinstance(op, SearchOp):  # What waits for a model or a server gains from a thread.
-            needs_model = op.query and self._catalog.embeddings
+            needs_model = op.query and self._catalog.has_embeddings
             return not needs_model and self._catalog.database.dialect == "sqlite"
         return is_small(op.value) if isinstance(op, PutOp) else isinstance(op, GetOp)
 
@@ -212,17 +218,6 @@ class HiveStore(BaseStore, Closeable):
         moment = self._catalog.clock.moment
         times = {"created_at": moment(item.created_at), "updated_at": moment(item.updated_at)}
         return {"namespace": item.namespace, "key": item.key, "value": item.value, **times}
-
-
-def catalog_of(store: HiveStore) -> Catalog:
-    """Return the catalog under a store, for the rest of the package."""
-    return store._catalog
-
-
-def import_items(store: HiveStore, source: BaseStore, progress: Progress = unreported) -> Tally:
-    """As `HiveStore.import_from`, with progress and both counts."""
-    readable = catalog_of(source) if isinstance(source, HiveStore) else source
-    return importing.copy(catalog_of(store), readable, store._fields, progress)
 
 
 def _address(op: GetOp | PutOp) -> entries.Address:

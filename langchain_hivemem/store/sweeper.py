@@ -8,10 +8,11 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, InvalidStateError, wait
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, Self
 
+from langchain_hivemem.core.worker import Job, Worker
 from langchain_hivemem.errors import HiveMemError
 
 logger = logging.getLogger(__name__)
@@ -35,36 +36,37 @@ def awaitable(value: int | None) -> Any:
 
 
 class Sweeper(Future[None]):
-    """Sweeps on a thread of its own, until it is stopped or cancelled."""
+    """Sweeps at intervals in the background, until it is stopped or cancelled."""
 
-    def __init__(self, sweep: Callable[[], object], seconds: float) -> None:
+    def __init__(self, worker: Worker, sweep: Callable[[], object], seconds: float) -> None:
         super().__init__()
-        self._stopping: Future[None] = Future()
-        self.add_done_callback(lambda _: self._signal())
-        self._thread = threading.Thread(
-            target=self._run, args=(sweep, seconds), name="hivemem-sweeper", daemon=True
-        )
-        self._thread.start()
+        self._worker, self._sweep, self._seconds = worker, sweep, seconds
+        self._job: Job | None = None
+        self._scheduling = threading.Lock()
+        self._schedule()
 
     def __await__(self) -> Generator[Any, None, Self]:
         yield from ()
         return self
 
     def stop(self, timeout: float | None) -> bool:
-        """Stop sweeping, and say whether the thread ended in time."""
-        self._signal()
-        self._thread.join(timeout)
-        return not self._thread.is_alive()
-
-    def _signal(self) -> None:
-        with suppress(InvalidStateError):
-            self._stopping.set_result(None)
-
-    def _run(self, sweep: Callable[[], object], seconds: float) -> None:
-        while not wait([self._stopping], min(seconds, threading.TIMEOUT_MAX)).done:
-            try:
-                sweep()
-            except HiveMemError as error:
-                logger.warning("cannot delete expired items for now: %s", error)
-        with suppress(InvalidStateError):
+        """Stop sweeping, and return whether a sweep that was running ended in time."""
+        with self._scheduling, suppress(InvalidStateError):
             self.set_result(None)
+        if self._job is None:
+            return True
+        self._job.cancel()
+        return self._job.wait(timeout)
+
+    def _schedule(self) -> None:
+        with self._scheduling:
+            if not self.done():
+                self._job = self._worker.submit(self._run, delay=self._seconds)
+
+    def _run(self) -> None:
+        try:
+            if not self.done():
+                self._sweep()
+        except HiveMemError as error:
+            logger.warning("cannot delete expired items for now: %s", error)
+        self._schedule()

@@ -15,10 +15,15 @@ from pydantic import BaseModel, Field, field_validator
 
 from langchain_hivemem.core.arguments import whole_number
 from langchain_hivemem.core.display import Displayed
+from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages import image_blocks
-from langchain_hivemem.messages.llm import PART_CHARACTERS, ChatModel, ask, parts
-from langchain_hivemem.messages.tokens import MAX_CHARACTERS_PER_TOKEN, fits, head
+from langchain_hivemem.messages.llm import CHUNK_CHARACTERS, ChatModel, ask_each, split_text
+from langchain_hivemem.messages.tokens import (
+    MAX_CHARACTERS_PER_TOKEN,
+    fits_in_tokens,
+    truncate_to_tokens,
+)
 from langchain_hivemem.search.passages import Finder, Found
 from langchain_hivemem.tables.client import answer_query
 from langchain_hivemem.tables.formats import CSV, JSON
@@ -56,6 +61,7 @@ _EXTRACT_PROMPT = (
 )
 
 
+@stored_record
 @dataclass(frozen=True)
 class Passage(Displayed):
     """A part of an artifact's `readable` text, which starts at the character `offset`.
@@ -77,7 +83,7 @@ class Passage(Displayed):
         return {"offset": self.offset, **page, "score": self.score, "text": self.text}
 
 
-def passages_of(artifact: ParsedArtifact, text: str, found: Found) -> list[Passage]:
+def to_passages(artifact: ParsedArtifact, text: str, found: Found) -> list[Passage]:
     """Convert the spans that a search found in an artifact's text to passages."""
     return [
         Passage(start, text[start:stop], score, artifact.page_at(start))
@@ -125,7 +131,7 @@ class Actions:
         budget = self.answer_tokens - _FOOTER_TOKENS
         max_length = budget * MAX_CHARACTERS_PER_TOKEN
         length = min(limit or max_length, max_length)
-        text = head(artifact.text(start, start + length), budget)
+        text = truncate_to_tokens(artifact.text(start, start + length), budget)
         stop = start + len(text)
         position = f"characters {start} to {stop} of {total}{_page_range(artifact, start, text)}"
         continuation = "this is the end" if stop == total else f"next offset: {stop}"
@@ -137,18 +143,20 @@ class Actions:
         if not found.spans:
             return TextResult("No passage has those words; try others.")
         sections = []
-        for passage in passages_of(artifact, text, found):
+        for passage in to_passages(artifact, text, found):
             pages = _page_range(artifact, passage.offset, passage.text)
             sections.append(f"[offset {passage.offset}{pages}]\n{passage.text}")
         budget = self.answer_tokens - _FOOTER_TOKENS
-        while len(sections) > 1 and not fits("".join(sections), budget):
+        while len(sections) > 1 and not fits_in_tokens("".join(sections), budget):
             sections.pop()
         notes = []
         if "memory_read" in self.offered:
             notes.append("memory_read from an offset shows more.")
         if found.unread:
             notes.append(f"{found.unread:.0%} of the text was searched by its words alone.")
-        return TextResult(head("\n\n".join(sections), budget), footer=_format_footer(notes))
+        return TextResult(
+            truncate_to_tokens("\n\n".join(sections), budget), footer=_format_footer(notes)
+        )
 
     def sql(
         self, artifact: ParsedArtifact, query: str, open_handle: Callable[[str], ParsedArtifact]
@@ -168,7 +176,7 @@ class Actions:
             passages = [Passage(offset=0, text=text, score=1.0, page=artifact.page_at(0))]
         else:
             found = self.finder.find(artifact.entry.namespace, text, question, _QUERY_PASSAGES)
-            passages = passages_of(artifact, text, found)
+            passages = to_passages(artifact, text, found)
         if not passages:
             return TextResult("No passage has the question's words; try others.")
         return TextResult(_answer_question(self._require_llm(), question, passages))
@@ -210,7 +218,7 @@ def _page_range(artifact: ParsedArtifact, start: int, text: str) -> str:
 
 
 def _format_footer(notes: Sequence[str]) -> str:
-    return f"[{head(' '.join(notes), 150)}]" if notes else ""
+    return f"[{truncate_to_tokens(' '.join(notes), 150)}]" if notes else ""
 
 
 def _table_content(columns: list[str], rows: Sequence[Sequence[Any]]) -> Content:
@@ -229,20 +237,20 @@ def _answer_question(llm: ChatModel, question: str, passages: Sequence[Passage])
         f"<passage>\n{_label_page(passage.text, passage.page)}\n</passage>" for passage in in_order
     )
     instruction = _ANSWER_PROMPT + (_CITE_PAGES if in_order[0].page else "")
-    return ask(llm, instruction, [f"{context}\n\nQuestion: {question}"])[0]
+    return ask_each(llm, instruction, [f"{context}\n\nQuestion: {question}"])[0]
 
 
 def _summarize(llm: ChatModel, artifact: ParsedArtifact) -> str:
     """Summarize each part of an artifact, and merge the summaries until one is left."""
-    text_parts = _split_text(artifact, PART_CHARACTERS)
+    text_parts = _split_text(artifact, CHUNK_CHARACTERS)
     has_pages = bool(artifact.page_at(0))
-    summaries = ask(llm, _SUMMARIZE_PROMPT + (_CITE_PAGES if has_pages else ""), text_parts)
+    summaries = ask_each(llm, _SUMMARIZE_PROMPT + (_CITE_PAGES if has_pages else ""), text_parts)
     merge_instruction = _MERGE_PROMPT + (_KEEP_PAGES if has_pages else "")
     while len(summaries) > 1:
         # Each merge takes at least two summaries, so the loop ends however long the replies are.
-        group_size = max(2, PART_CHARACTERS // (max(map(len, summaries)) + 2))
+        group_size = max(2, CHUNK_CHARACTERS // (max(map(len, summaries)) + 2))
         groups = ["\n\n".join(group) for group in batched(summaries, group_size)]
-        summaries = ask(llm, merge_instruction, groups)
+        summaries = ask_each(llm, merge_instruction, groups)
     return "".join(summaries)
 
 
@@ -253,10 +261,10 @@ def _extract_records(
     instruction = _EXTRACT_PROMPT.format(json.dumps(list(fields), ensure_ascii=False))
     text_parts = _split_text(artifact, _EXTRACTION_PART_CHARACTERS)
     all_records: list[dict[str, Any]] = []
-    for part, reply in zip(text_parts, ask(llm, instruction, text_parts), strict=True):
+    for part, reply in zip(text_parts, ask_each(llm, instruction, text_parts), strict=True):
         records = _parse_records(reply, fields)
         if records is None:
-            records = _parse_records(ask(llm, instruction, [part])[0], fields)
+            records = _parse_records(ask_each(llm, instruction, [part])[0], fields)
         if records is None:
             raise ArgumentError(
                 "the extraction model failed twice to reply with a JSON array of those fields; "
@@ -286,7 +294,7 @@ def _split_text(artifact: ParsedArtifact, size: int) -> list[str]:
     text = artifact.text()
     labelled = []
     offset = 0
-    for part in parts(text, size):
+    for part in split_text(text, size):
         offset = text.index(part, offset)
         labelled.append(_label_page(part, artifact.page_at(offset)))
         offset += len(part)

@@ -6,19 +6,21 @@ crash leaves all of it or none.
 
 import re
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from langchain_hivemem.core.clock import Clock, SweepTimer
-from langchain_hivemem.database import Database, erasures
+from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.turns import MEMORY_NAME
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, UnknownHandle
 from langchain_hivemem.task_memory.content import Content
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
-from langchain_hivemem.task_memory.queries import ArtifactFilter
+from langchain_hivemem.task_memory.queries import ArtifactDataset
 from langchain_hivemem.task_memory.runs import ToolRun
 
 _DRAFT_LIFETIME = 600_000_000
@@ -43,25 +45,29 @@ def parse_handle(handle: object) -> ParsedHandle | None:
 
 
 class Archive:
-    def __init__(self, database: Database, name: str, clock: Clock, retention: int | None) -> None:
-        self.database, self.name, self.clock = database, name, clock
-        self.retention = retention
-        self._sweeps = SweepTimer(clock)
+    def __init__(
+        self, storage: Storage, name: str, retention: int | None, on_delete: Callable[[], None]
+    ) -> None:
+        self.database, self.clock = storage.database, storage.clock
+        self.name, self.retention = name, retention
+        self.own_artifacts = ArtifactDataset(storage, name, on_delete)
+        self.all_artifacts = ArtifactDataset(storage, None, on_delete)
+        """Those of every memory at the location."""
 
     def add(self, content: Content, run: ToolRun, *, sealed: bool) -> ArtifactRow:
-        self._sweep()
+        lifecycle.sweep(self.all_artifacts)
         now = self.clock.now()
         entry = ArtifactRow(
             namespace=secrets.token_hex(16),
             memory=self.name,
-            user_id=run.user_id,
-            thread_id=run.thread_id,
+            user_id=run.scope.user_id,
+            thread_id=run.scope.thread_id,
             tool=run.tool,
             sealed=int(sealed),
             media_type=content.media_type,
             size=content.size,
             characters=None if content.text is None else len(content.text),
-            has_original=int(content.original is not None),
+            has_original_bytes=int(content.original is not None),
             created_at=now,
             used_at=now,
             retention=self.retention,
@@ -71,7 +77,7 @@ class Archive:
             self._write(entry, content, run)
         except StorageError:
             with suppress(StorageError):  # A draft may be what fills the disk.
-                queries.delete_selected_rows(self.database, ArtifactFilter("", entry.namespace))
+                lifecycle.delete_rows(self.all_artifacts, Selection(Scope(), key=entry.namespace))
             raise
         if content.typed_table:
             self.parsed(entry).store_typed_table(content.typed_table)
@@ -91,27 +97,27 @@ class Archive:
             )
         return reference.namespace
 
-    def open(self, handle: object, run: ToolRun | None) -> ArtifactRow:
-        """Find an artifact for a run, or for the operator if `run` is None, and mark it used."""
-        namespace = self.namespace(handle)
-        found = self.entries(ArtifactFilter(self.name, namespace))
+    def open(self, handle: object, run: ToolRun) -> ArtifactRow:
+        """Return an artifact that the caller may read, and record that it was used."""
+        namespace, now = self.namespace(handle), self.clock.now()
+        lifecycle.sweep(self.all_artifacts)
+        with self.database.read() as tx:
+            entry = queries.find(tx, self.name, namespace, now)
         # Another user's handle gets the same answer as one that never existed.
-        if not found or (run and found[0].user_id not in (None, run.user_id)):
+        if entry is None or not run.scope.allows(entry, shared=True):
             raise UnknownHandle(
                 f"there is no artifact hive://{self.name}/{namespace}; check that the handle is "
                 "copied exactly, or call the tool that made it again"
             )
-        now = self.clock.now()
-        if now - found[0].used_at >= _TOUCH_AFTER:
+        if now - entry.used_at >= _TOUCH_AFTER:
             # Reading must go on when the disk is full.
             with suppress(StorageError), self.database.write(queries.lock(namespace)) as tx:
                 queries.touch(tx, namespace, now)
-        return found[0]
+        return entry
 
-    def entries(self, selection: ArtifactFilter) -> list[ArtifactRow]:
-        self._sweep()
-        with self.database.read() as tx:
-            return queries.entries(tx, replace(selection, live_at=self.clock.now()))
+    def entries(self, selection: Selection) -> list[ArtifactRow]:
+        lifecycle.sweep(self.all_artifacts)
+        return self.own_artifacts.rows(replace(selection, live_at=self.clock.now()))
 
     def parsed(self, entry: ArtifactRow) -> ParsedArtifact:
         return ParsedArtifact(self.database, entry)
@@ -128,7 +134,7 @@ class Archive:
 
     def content(self, entry: ArtifactRow) -> Content:
         text = None if entry.characters is None else self.text(entry)
-        original = self.data(entry) if entry.has_original else None
+        original = self.data(entry) if entry.has_original_bytes else None
         return Content(entry.media_type, entry.size, text, original)
 
     def _write(self, entry: ArtifactRow, content: Content, run: ToolRun) -> None:
@@ -140,18 +146,9 @@ class Archive:
         for number, (batch, is_last) in enumerate(batches):
             row = entry if is_last else queries.as_draft(entry, self.clock.now() + _DRAFT_LIFETIME)
             with self.database.write(queries.lock(entry.namespace)) as tx:
-                erasures.admit(tx, run.user_id, run.began)
+                lifecycle.check_not_erased(tx, run.scope.user_id, run.scope.started_at)
                 if number == 0:
                     queries.insert(tx, row)
                 elif not queries.update_draft(tx, row):
                     raise StorageError("the artifact was deleted while it was being stored")
                 queries.insert_chunks(tx, entry.namespace, batch)
-
-    def _sweep(self) -> None:
-        if self._sweeps.due():
-            expired = ArtifactFilter(expired_at=self.clock.now())
-            with suppress(StorageError):  # They are hidden already, and can go the next time.
-                with self.database.read() as tx:
-                    found = queries.count(tx, expired, with_hidden=True)
-                if found:
-                    queries.delete_selected(self.database, expired)

@@ -26,7 +26,7 @@ class ArtifactRow:
     media_type: str
     size: int
     characters: int | None
-    has_original: int
+    has_original_bytes: int
     created_at: int
     used_at: int
     retention: int | None

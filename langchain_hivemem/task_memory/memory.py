@@ -14,21 +14,30 @@ from langchain_core.runnables import Runnable, ensure_config
 from langchain_core.tools import BaseTool
 
 from langchain_hivemem.compat.runs import is_run
+from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.display import Listing
-from langchain_hivemem.core.scope import user_filter
-from langchain_hivemem.database import Closeable, Database, Location, erasures
+from langchain_hivemem.core.part import Part
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.database import Location
+from langchain_hivemem.errors import AccessError
 from langchain_hivemem.messages.llm import chat_model
 from langchain_hivemem.search.passages import Finder
 from langchain_hivemem.tables.client import TableSource, answer_query
-from langchain_hivemem.task_memory import content, options, queries
-from langchain_hivemem.task_memory.actions import Actions, Passage, passages_of
+from langchain_hivemem.task_memory import content, options
+from langchain_hivemem.task_memory.actions import Actions, Passage, to_passages
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import Artifact, ArtifactRow
 from langchain_hivemem.task_memory.options import Policy
-from langchain_hivemem.task_memory.queries import ArtifactFilter
-from langchain_hivemem.task_memory.runs import Level, level, run_of, tightest
+from langchain_hivemem.task_memory.runs import (
+    OffPrompt,
+    ToolRun,
+    parse_off_prompt,
+    run_of,
+    strictest,
+)
 from langchain_hivemem.task_memory.tools import Toolbox
 from langchain_hivemem.task_memory.wrapping import wrap_tool
 
@@ -40,7 +49,7 @@ _SHOWN_CHARACTERS = 120
 _SHOWN_ARTIFACTS = 100
 
 
-class TaskMemory(Closeable):
+class TaskMemory(Part):
     """Keeps large or private tool outputs off the prompt, behind handles that the model can use.
 
     ```python
@@ -65,10 +74,10 @@ class TaskMemory(Closeable):
 
     def __init__(
         self,
-        location: Location | None = None,
+        location: Location | Storage | None = None,
         *,
         name: str = "TaskMemory",
-        off_prompt: Level = "auto",
+        off_prompt: OffPrompt = "auto",
         threshold: int = 2000,
         llm: Runnable[Any, Any] | str | None = None,
         embeddings: Embeddings | bool | None = None,
@@ -79,13 +88,16 @@ class TaskMemory(Closeable):
         clock: Callable[[], datetime] | None = None,
     ) -> None:
         # Every argument is checked before the location is opened, which may create it.
-        name, off_prompt = options.memory_name(name), level(off_prompt, default="auto")
+        name, off_prompt = options.validate_name(name), parse_off_prompt(off_prompt, default="auto")
         threshold = whole_number(threshold, "threshold")
         kept_for = optional(lifetime, retention, "retention")
-        model, folder, time = chat_model(llm), options.folder(save_dir), Clock(clock)
-        names = options.tool_names(allowlist, llm=model, save_dir=folder)
-        self._finder = Finder(options.embeddings(embeddings))
-        self._archive = Archive(Database(location), name, time, kept_for)
+        model, folder, time = chat_model(llm), options.resolve_save_dir(save_dir), Clock(clock)
+        names = options.offered_tools(allowlist, llm=model, save_dir=folder)
+        embedder = options.resolve_embeddings(embeddings)
+        storage = self._open_storage(location, time)
+        self._finder = Finder(embedder, storage)
+        self._archive = Archive(storage, name, kept_for, self._finder.clear_cache)
+        self._datasets = [self._archive.all_artifacts]
         self._policy = Policy(self._archive, off_prompt, threshold, bool(require_user))
         answer_tokens = max(threshold, _MIN_ANSWER_TOKENS)
         actions = Actions(self._archive, self._finder, answer_tokens, model, folder, names)
@@ -95,7 +107,7 @@ class TaskMemory(Closeable):
         self,
         tool: BaseTool | Callable[..., Any],
         *,
-        off_prompt: Level | None = None,
+        off_prompt: OffPrompt | None = None,
         accepts: Iterable[str] = (),
         media_type: str | None = None,
     ) -> BaseTool:
@@ -108,10 +120,10 @@ class TaskMemory(Closeable):
         ToolNode([memory.wrap(fetch, off_prompt=True), memory.wrap(send, accepts=["body"])])
         ```
         """
-        arguments = options.names(accepts, "accepts")
+        arguments = options.name_list(accepts, "accepts")
         return wrap_tool(tool, self._policy, off_prompt, arguments, media_type)
 
-    def tools(self, *, off_prompt: Level | None = None) -> list[BaseTool]:
+    def tools(self, *, off_prompt: OffPrompt | None = None) -> list[BaseTool]:
         """Return the tools with which a model works on handles.
 
         With `off_prompt=False`, the model sees what they make from sealed content.
@@ -120,13 +132,13 @@ class TaskMemory(Closeable):
         ToolNode([memory.wrap(fetch), *memory.tools()])
         ```
         """
-        toolbox = replace(self._toolbox, off_prompt=level(off_prompt, default="auto"))
+        toolbox = replace(self._toolbox, off_prompt=parse_off_prompt(off_prompt, default="auto"))
         return [toolbox.tool(name) for name in toolbox.actions.offered]
 
     def middleware(
         self,
         *,
-        off_prompt: Mapping[str, Level] | None = None,
+        off_prompt: Mapping[str, OffPrompt] | None = None,
         accepts: Mapping[str, Iterable[str]] | None = None,
     ) -> "AgentMiddleware[Any, Any, Any]":
         """Return middleware that wraps all of an agent's tools, and adds `tools()`.
@@ -144,7 +156,7 @@ class TaskMemory(Closeable):
         data: object,
         *,
         media_type: str | None = None,
-        off_prompt: Level | None = None,
+        off_prompt: OffPrompt | None = None,
         user_id: str | None = None,
     ) -> str:
         """Store text, bytes, a `Path`'s file, a data frame or a JSON value, and return its handle.
@@ -159,14 +171,17 @@ class TaskMemory(Closeable):
         needs_user = self._policy.require_user and user_id is None and is_run(config)
         run = run_of(config, None, require_user=needs_user)
         if user_id is not None:
-            run = replace(run, user_id=identifier(user_id, "user_id"))
-        own = level(off_prompt, default=self._policy.off_prompt)
-        sealed = tightest(own, run.off_prompt) is True
+            owner = replace(run.scope, user_id=identifier(user_id, "user_id"))
+            if not Scope.current().allows(owner):
+                raise AccessError("a run can store only for its own user; leave user_id out")
+            run = replace(run, scope=owner)
+        own = parse_off_prompt(off_prompt, default=self._policy.off_prompt)
+        sealed = strictest(own, run.off_prompt) is True
 
         def keep(given: content.Content) -> str:
             try:
                 return self._archive.add(given, run, sealed=sealed).handle
-            except erasures.UserErased:  # The run goes on, as if this were erased with the rest.
+            except lifecycle.UserErased:  # The run goes on, as if this were erased with the rest.
                 return f"hive://{self._archive.name}/{secrets.token_hex(16)}"
 
         given = content.from_argument(data, media_type, keep)
@@ -190,7 +205,7 @@ class TaskMemory(Closeable):
         artifact = self._archive.parsed(entry)
         text = artifact.text()
         found = self._finder.find(entry.namespace, text, query, limit)
-        return Listing(passages_of(artifact, text, found))
+        return Listing(to_passages(artifact, text, found))
 
     def sql(self, handle: str, query: str) -> list[dict[str, Any]]:
         """Run one SELECT over an artifact's table, `data`, or its text, `lines`.
@@ -215,8 +230,11 @@ class TaskMemory(Closeable):
         self, *, thread_id: str | None = None, user_id: str | None = None
     ) -> list[Artifact]:
         """List this memory's artifacts, newest first. Content loads when it is asked for."""
-        thread = optional(identifier, thread_id, "thread_id")
-        selection = ArtifactFilter(self._archive.name, None, user_filter(user_id), thread)
+        selection = Selection(
+            Scope.current(),
+            user_id=optional(identifier, user_id, "user_id"),
+            thread_id=optional(identifier, thread_id, "thread_id"),
+        )
         entries = self._archive.entries(selection)
         return Listing(
             self._artifact(
@@ -227,38 +245,26 @@ class TaskMemory(Closeable):
 
     def delete(self, handle: str) -> bool:
         """Delete an artifact, and say whether there was one."""
-        return bool(
-            self._delete(ArtifactFilter(self._archive.name, self._archive.namespace(handle)))
-        )
+        return bool(self._delete(Selection(Scope.current(), key=self._archive.namespace(handle))))
 
     def delete_thread(self, thread_id: str) -> int:
         """Delete the artifacts that were made in a thread, and return how many."""
         thread = identifier(thread_id, "thread_id")
-        return self._delete(ArtifactFilter(self._archive.name, thread_id=thread))
+        return self._delete(Selection(Scope.current(), thread_id=thread))
 
     def delete_user(self, user_id: str) -> int:
         """Erase a user's artifacts, in every memory at the location, and return how many."""
-        user, database = identifier(user_id, "user_id"), self._archive.database
-        self._finder.forget()
-        return erasures.erase(database, user, [partial(queries.delete_user, database, user)])[0]
+        return lifecycle.erase_user(self._datasets, user_id)["artifacts"]
 
     def expire(self, older_than: timedelta) -> int:
         """Delete the artifacts that nothing has opened for this long, and return how many."""
-        return self._delete(queries.idle_for(older_than, self._archive.clock, self._archive.name))
-
-    def close(self) -> None:
-        """Let go of the location. What is stored stays."""
-        self._finder.forget()
-        self._archive.database.close()
+        return self._delete(lifecycle.idle_for(older_than, self._storage.clock))
 
     def _open(self, handle: str) -> ArtifactRow:
-        """In a user's run the handle may be a model's choice, so it opens as the tools do."""
-        run = run_of(ensure_config(), None, require_user=False)
-        return self._archive.open(handle, run if run.user_id else None)
+        return self._archive.open(handle, ToolRun(Scope.current()))
 
-    def _delete(self, selection: ArtifactFilter) -> int:
-        self._finder.forget()
-        return queries.delete_selected(self._archive.database, selection)
+    def _delete(self, selection: Selection) -> int:
+        return lifecycle.delete([self._archive.own_artifacts], selection)["artifacts"]
 
     def _artifact(
         self, entry: ArtifactRow, load: Callable[[], content.Content], *, shown: bool
@@ -272,12 +278,3 @@ class TaskMemory(Closeable):
         return Artifact(
             entry.handle, entry.media_type, entry.size, entry, created_at, start, load, readable
         )
-
-
-def archive_of(memory: TaskMemory) -> Archive:
-    return memory._archive
-
-
-def finder_of(memory: TaskMemory) -> Finder:
-    """Return a memory's search, which holds vectors of passages until it is told to `forget`."""
-    return memory._finder

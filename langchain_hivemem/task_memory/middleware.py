@@ -12,16 +12,16 @@ from langchain_core.messages import ToolMessage
 from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
 
-from langchain_hivemem.database.erasures import UserErased
+from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.actions import TOOLS
 from langchain_hivemem.task_memory.content import TooLarge
-from langchain_hivemem.task_memory.options import Policy, names
+from langchain_hivemem.task_memory.options import Policy, name_list
 from langchain_hivemem.task_memory.outputs import Diverter
-from langchain_hivemem.task_memory.runs import Level, level, run_of
+from langchain_hivemem.task_memory.runs import OffPrompt, parse_off_prompt, run_of
 from langchain_hivemem.task_memory.sealing import guard_tools
 from langchain_hivemem.task_memory.wrapping import wrap_tool, wrapping_of
-from langchain_hivemem.utils.concurrency import in_own_thread
+from langchain_hivemem.utils.concurrency import run_in_new_thread
 
 # Two names count as similar from this `difflib` ratio up, where 1.0 means equal.
 _MIN_SIMILARITY = 0.8
@@ -40,17 +40,17 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         self,
         policy: Policy,
         tools: Sequence[BaseTool],
-        off_prompt: Mapping[str, Level] | None,
+        off_prompt: Mapping[str, OffPrompt] | None,
         accepts: Mapping[str, Iterable[str]] | None,
     ) -> None:
         self._policy = policy
         self._off_prompt = _settings_by_tool(off_prompt, "off_prompt", example="True")
         accepts_by_tool = _settings_by_tool(accepts, "accepts", example='["text"]')
         self._accepts = {
-            tool: names(arguments, "accepts") for tool, arguments in accepts_by_tool.items()
+            tool: name_list(arguments, "accepts") for tool, arguments in accepts_by_tool.items()
         }
         for value in self._off_prompt.values():
-            level(value, default="auto")  # This raises for an invalid value.
+            parse_off_prompt(value, default="auto")  # This raises for an invalid value.
         self._copies: dict[str, _CachedCopy] = {}
         self._checked_tool_names: frozenset[str] | None = None
         self._name_error: str | None = None
@@ -81,7 +81,7 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         with guard_tools(sealed):
             result = await handler(self._prepare_tool_request(request, sealed))
         if _bypassed_sealing(request, result, sealed):
-            return await in_own_thread(self._seal_result, request, result)
+            return await run_in_new_thread(self._seal_result, request, result)
         return result
 
     def _prepare_model_request(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
@@ -149,7 +149,7 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         for name in {*tools, *self._off_prompt, request.tool_call["name"]} - TOOLS.keys():
             wrapping = wrapping_of(tools[name]) if name in tools else None
             default = wrapping.level if wrapping else self._policy.off_prompt
-            tool_level = level(self._off_prompt.get(name), default=default)
+            tool_level = parse_off_prompt(self._off_prompt.get(name), default=default)
             if tool_level is True or run.off_prompt is True:
                 sealed.add(name)
         return frozenset(sealed)

@@ -10,10 +10,10 @@ from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import MEMORY_NAME
-from langchain_hivemem.search.embeddings import configured
+from langchain_hivemem.search.embeddings import from_settings
 from langchain_hivemem.task_memory.actions import TOOLS
 from langchain_hivemem.task_memory.archive import Archive
-from langchain_hivemem.task_memory.runs import Level
+from langchain_hivemem.task_memory.runs import OffPrompt
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Policy:
     """The settings of one memory that apply to every tool it wraps or provides."""
 
     archive: Archive
-    off_prompt: Level
+    off_prompt: OffPrompt
     threshold: int
     require_user: bool
 
 
-def memory_name(name: object) -> str:
+def validate_name(name: object) -> str:
     """Validate the `name` option."""
     if not isinstance(name, str) or not MEMORY_NAME.fullmatch(name):
         raise ArgumentError(
@@ -36,10 +36,10 @@ def memory_name(name: object) -> str:
     return name
 
 
-def embeddings(option: object) -> Embeddings | None:
+def resolve_embeddings(option: object) -> Embeddings | None:
     """Return the model that the `embeddings` option selects, or None for keyword search only."""
     if option is None:
-        return configured()
+        return from_settings()
     if option is False:
         return None
     if not isinstance(option, Embeddings):
@@ -50,7 +50,7 @@ def embeddings(option: object) -> Embeddings | None:
     return option
 
 
-def folder(save_dir: object) -> Path | None:
+def resolve_save_dir(save_dir: object) -> Path | None:
     """Validate the `save_dir` option, and return it as an absolute path."""
     if save_dir is None:
         return None
@@ -62,7 +62,7 @@ def folder(save_dir: object) -> Path | None:
     return path
 
 
-def names(value: Any, argument: str) -> list[str]:
+def name_list(value: Any, argument: str) -> list[str]:
     """Return an option that holds None, one name or several names as a list."""
     if value is None:
         return []
@@ -73,9 +73,9 @@ def names(value: Any, argument: str) -> list[str]:
     return items
 
 
-def tool_names(allowlist: Iterable[str] | None, **options: object) -> list[str]:
+def offered_tools(allowlist: Iterable[str] | None, **options: object) -> list[str]:
     """Return the memory tools to offer: those in `allowlist` whose required option is set."""
-    allowed = list(TOOLS) if allowlist is None else names(allowlist, "allowlist")
+    allowed = list(TOOLS) if allowlist is None else name_list(allowlist, "allowlist")
     if unknown := [name for name in allowed if name not in TOOLS]:
         raise ArgumentError(
             f"allowlist names {unknown[0]!r}; the memory tools are {', '.join(TOOLS)}"

@@ -21,7 +21,7 @@ from pydantic import BaseModel
 from langchain_hivemem.core.display import size_text
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.messages import image_blocks
-from langchain_hivemem.messages.tokens import count_tokens, fits, head
+from langchain_hivemem.messages.tokens import count_tokens, fits_in_tokens, truncate_to_tokens
 from langchain_hivemem.messages.turns import HANDLE
 from langchain_hivemem.tables.formats import (
     CSV,
@@ -130,7 +130,7 @@ class Diverter:
             handle = _handle_in_preview(diverted)
             if handle:
                 return diverted, handle if self.sealed else {_STRUCTURED_KEY: handle}
-        if self.sealed or fits(as_text(structured, repr), self.threshold):
+        if self.sealed or fits_in_tokens(as_text(structured, repr), self.threshold):
             return diverted, self._divert_attachment(attachment)
         return diverted, {_STRUCTURED_KEY: self._store_value(structured)}
 
@@ -227,14 +227,16 @@ class Diverter:
             return self._add_artifact(nested).handle
 
         text = as_text(value, divert_nested)
-        if self.sealed or not fits(text, self.threshold):
+        if self.sealed or not fits_in_tokens(text, self.threshold):
             return self.store(from_text(text, self.media_type if text is value else None))
         return text if has_nested_content else value
 
     def _divert_frame(self, frame: Content) -> str:
         """Return all of a data frame's rows, or its preview. The frame's own `str` omits rows."""
         text = frame.text or ""
-        return self.store(frame) if self.sealed or not fits(text, self.threshold) else text
+        return (
+            self.store(frame) if self.sealed or not fits_in_tokens(text, self.threshold) else text
+        )
 
     def _store_value(self, value: Any) -> str:
         """Store any Python value as an artifact, and return only its handle."""
@@ -332,7 +334,7 @@ def _preview(artifact: ParsedArtifact, content: Content) -> str:
 
     excerpt_tokens = min(_MAX_EXCERPT_TOKENS, _tokens_left(lines))
     if excerpt and excerpt_tokens >= _MIN_EXCERPT_TOKENS:
-        excerpt = head(excerpt, excerpt_tokens)
+        excerpt = truncate_to_tokens(excerpt, excerpt_tokens)
         if tables and excerpt.count("\n") > 1:
             # End at a whole row, because a truncated cell would look like a different value.
             excerpt = excerpt[: excerpt.rindex("\n") + 1]
@@ -404,14 +406,18 @@ def _describe_columns(table: Table, budget: int) -> str:
     notes = f" {_truncate(' '.join(table.notes()), budget // 3)}".rstrip()
     columns = ", ".join(table.column_definitions())
     # A pagination cursor is often long and is useless if truncated, so it gets any spare tokens.
-    spare = max(budget // 3, budget - count_tokens(notes + head(columns, budget)) - 10)
+    spare = max(
+        budget // 3, budget - count_tokens(notes + truncate_to_tokens(columns, budget)) - 10
+    )
     beside = f" Beside the rows: {_truncate(table.beside, spare)}" if table.beside else ""
     budget -= count_tokens(notes + beside)
-    if len(head(columns, budget)) < len(columns):
+    if len(truncate_to_tokens(columns, budget)) < len(columns):
         hint = f"… ({len(table.columns)} columns; DESCRIBE {table.name} lists them)"
         if budget < count_tokens(hint):
             return f".{notes}{beside}"
-        whole_columns, _, _ = head(columns, budget - count_tokens(hint)).rpartition(", ")
+        whole_columns, _, _ = truncate_to_tokens(columns, budget - count_tokens(hint)).rpartition(
+            ", "
+        )
         columns = whole_columns + hint
     return f": {columns}.{notes}{beside}"
 
@@ -421,7 +427,7 @@ def _tokens_left(lines: list[str]) -> int:
 
 
 def _truncate(text: str, tokens: int) -> str:
-    start = head(text, max(tokens, 0))
+    start = truncate_to_tokens(text, max(tokens, 0))
     return start if len(start) == len(text) else f"{start}…"
 
 

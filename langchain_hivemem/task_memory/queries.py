@@ -1,69 +1,148 @@
-"""Task memory's SQL.
+"""Task memory's SQL: artifacts, and their content in compressed chunks.
 
-A row whose `memory` is empty is hidden: its chunks are still being written, or being deleted. No
-handle names it, and it has an expiry time, so that a sweep removes it if its process dies.
-
-An artifact's content as chunks, a few megabytes of them to a transaction.
-
-Deleting artifacts. A selection that names no memory reaches those of all.
-
-One transaction hides all that are selected, so a deletion is all or nothing. Their chunks then go
-in short ones, and a sweep finishes what a crash leaves.
-
-Counting, deleting and exporting a user's artifacts, and deleting idle ones, in every memory.
+A row whose `memory` column is empty is hidden, because no handle can name it. It is either a draft,
+whose chunks are still being written, or marked as deleted. A draft has an expiry time, so that a
+sweep removes it if its process dies.
 """
 
 import mimetypes
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields, replace
-from datetime import timedelta
+from dataclasses import astuple, fields, replace
 from typing import Any, TypeVar
 
 import zstandard
 
-from langchain_hivemem.core.arguments import duration, identifier
-from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.core.scope import ANYONE, Anyone
-from langchain_hivemem.database import Database, Transaction, all_of
+from langchain_hivemem.core.lifecycle import Dataset, Record
+from langchain_hivemem.core.scope import NO_USER, Selection
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.database import Database, Transaction
+from langchain_hivemem.database.sql import Sql, every
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.task_memory.artifact import ArtifactRow, UnknownHandle
 from langchain_hivemem.utils.batches import batched_by_size
 from langchain_hivemem.utils.text import from_stored, to_stored
 
+Item = TypeVar("Item")
+
 Chunk = tuple[str, int, bytes]
-"""Its form, its number and its data."""
+"""A chunk's form, number and data."""
 ChunkKey = tuple[str, str, int]
-"""Its artifact's namespace, its form and its number."""
+"""A chunk's artifact, form and number."""
+
+TEXT, ORIGINAL = "text", "original"
+TRANSACTION_BYTES = 8_000_000
+
+_CHUNK = 65_536  # Characters or bytes. Part of the storage format.
+_CHUNKS_PER_READ = 64
+_ARTIFACTS_PER_PURGE = 200
 
 _COLUMNS = ", ".join(column.name for column in fields(ArtifactRow))
 _MARKS = ", ".join("?" for _ in fields(ArtifactRow))
 _SHOWN, _HIDDEN = "memory <> ''", "memory = ''"
-_DISCARDED = f"{_HIDDEN} AND expires_at = 0"
+_CONDITIONS = {
+    "user_id": "user_id = ?",
+    "key": "namespace = ?",
+    "thread_id": "thread_id = ?",
+    "idle_since": "used_at <= ?",
+    "expired_at": "expires_at <= ?",
+    "live_at": "(expires_at IS NULL OR expires_at > ?)",
+}
 
 
-@dataclass(frozen=True)
-class ArtifactFilter:
-    """The artifacts that meet every condition that is given."""
+class ArtifactDataset(Dataset):
+    """The artifacts of one named memory or, with no name, of every memory at the location."""
 
-    memory: str | None = None
-    namespace: str | None = None
-    user_id: str | Anyone = ANYONE
-    thread_id: str | None = None
-    used_before: int | None = None
-    expired_at: int | None = None
-    live_at: int | None = None
+    name = "artifacts"
+    table = "artifacts"
+    key_column = "namespace"
+    lock = "artifacts"
+    batch_size = 5000
 
-    def where(self) -> tuple[str, list[object]]:
-        conditions = {
-            "memory = ?": self.memory,
-            "namespace = ?": self.namespace,
-            "user_id = ?": None if self.user_id is ANYONE else self.user_id,
-            "thread_id = ?": self.thread_id,
-            "used_at <= ?": self.used_before,
-            "expires_at <= ?": self.expired_at,
-            "(expires_at IS NULL OR expires_at > ?)": self.live_at,
-        }
-        return all_of(conditions)
+    def __init__(self, storage: Storage, memory: str | None, on_delete: Callable[[], None]) -> None:
+        super().__init__(storage)
+        self._memory, self._on_delete = memory, on_delete
+
+    def where(self, tx: Transaction, selection: Selection) -> Sql:
+        """Match drafts too, so that erasing a user also deletes what is still being written."""
+        named: list[Sql] = [] if self._memory is None else [("memory = ?", [self._memory])]
+        return every([selection.where(_CONDITIONS), ("deleted_at IS NULL", []), *named])
+
+    def rows(self, selection: Selection) -> list[ArtifactRow]:
+        """Return the selected artifacts, newest first."""
+        with self.storage.database.read() as tx:
+            return _select(tx, self.where(tx, selection))
+
+    def count(self, tx: Transaction, selection: Selection) -> int:
+        where, parameters = self.where(tx, selection)
+        sql = f"SELECT COUNT(*) FROM artifacts WHERE {where} AND {_SHOWN}"
+        return int(tx.value(sql, *parameters))
+
+    def mark_deleted(self, tx: Transaction, selection: Selection, keys: Sequence[Any]) -> int:
+        where, parameters = self.where(tx, selection)
+        now = self.storage.clock.now()
+
+        def mark(state: str) -> int:
+            sql = f"UPDATE artifacts SET memory = '', deleted_at = ? WHERE {where} AND {state}"
+            return tx.run_in(f"{sql} AND namespace IN (...)", now, *parameters, values=keys)
+
+        mark(_HIDDEN)  # Drafts go first, so that one that is published meanwhile is still found.
+        return mark(_SHOWN)
+
+    def purge(self, tx: Transaction) -> None:
+        sql = "SELECT namespace FROM artifacts WHERE deleted_at IS NOT NULL LIMIT ?"
+        namespaces = [namespace for (namespace,) in tx.all(sql, _ARTIFACTS_PER_PURGE)]
+        sizes = chunk_sizes(tx, namespaces)
+        keys, is_last = next(in_batches(sizes, sizes.__getitem__))
+        delete_chunks(tx, keys)
+        if is_last:
+            tx.run_in("DELETE FROM artifacts WHERE namespace IN (...)", values=namespaces)
+
+    def clean_up(self, *, erase: bool) -> None:
+        self._on_delete()
+
+    def export(self, selection: Selection) -> Iterator[Record]:
+        clock = self.storage.clock
+        for entry, file in self._with_file_names(selection):
+            yield {
+                "handle": entry.handle,
+                "file": file,
+                "media_type": entry.media_type,
+                "size": entry.size,
+                "sealed": bool(entry.sealed),
+                "user_id": entry.user_id,
+                "thread_id": entry.thread_id,
+                "tool": entry.tool,
+                "created_at": clock.moment(entry.created_at).isoformat(),
+                "used_at": clock.moment(entry.used_at).isoformat(),
+            }
+
+    def attachments(self, selection: Selection) -> Iterator[tuple[str, Iterable[bytes]]]:
+        for entry, file in self._with_file_names(selection):
+            yield file, read_data(self.storage.database, entry)
+
+    def _with_file_names(self, selection: Selection) -> Iterator[tuple[ArtifactRow, str]]:
+        types = mimetypes.MimeTypes()
+        for entry in reversed(self.rows(selection)):
+            extension = types.guess_extension(entry.media_type, strict=False) or ""
+            yield entry, f"artifacts/{entry.namespace}{extension}"
+
+
+def find(tx: Transaction, memory: str, namespace: str, now: int) -> ArtifactRow | None:
+    """Return an artifact that has not expired. The caller checks its owner."""
+    where = f"memory = ? AND namespace = ? AND {_CONDITIONS['live_at']}"
+    return next(iter(_select(tx, (where, [memory, namespace, now]))), None)
+
+
+def _select(tx: Transaction, where: Sql) -> list[ArtifactRow]:
+    rows = tx.all(
+        f"SELECT {_COLUMNS} FROM artifacts WHERE {where[0]} AND {_SHOWN}"
+        " ORDER BY created_at DESC, namespace",
+        *where[1],
+    )
+    return [
+        ArtifactRow(namespace, memory, user_id or None, *rest)
+        for namespace, memory, user_id, *rest in rows
+    ]
 
 
 def lock(namespace: str) -> str:
@@ -72,7 +151,8 @@ def lock(namespace: str) -> str:
 
 
 def insert(tx: Transaction, entry: ArtifactRow) -> None:
-    tx.run(f"INSERT INTO artifacts ({_COLUMNS}) VALUES ({_MARKS})", *astuple(entry))
+    row = astuple(replace(entry, user_id=entry.user_id or NO_USER))
+    tx.run(f"INSERT INTO artifacts ({_COLUMNS}) VALUES ({_MARKS})", *row)
 
 
 def as_draft(entry: ArtifactRow, deadline: int) -> ArtifactRow:
@@ -83,7 +163,7 @@ def update_draft(tx: Transaction, row: ArtifactRow) -> bool:
     """Renew or publish a draft. Say whether it was still there, and not discarded."""
     sql = (
         "UPDATE artifacts SET memory = ?, used_at = ?, expires_at = ?"
-        " WHERE namespace = ? AND expires_at <> 0"
+        " WHERE namespace = ? AND deleted_at IS NULL"
     )
     return bool(tx.run(sql, row.memory, row.used_at, row.expires_at, row.namespace))
 
@@ -94,17 +174,6 @@ def hold(tx: Transaction, namespace: str) -> bool:
     return bool(tx.run(sql, namespace))
 
 
-def entries(tx: Transaction, selection: ArtifactFilter) -> list[ArtifactRow]:
-    """Return artifacts, newest first."""
-    where, values = selection.where()
-    rows = tx.all(
-        f"SELECT {_COLUMNS} FROM artifacts WHERE {where} AND {_SHOWN}"
-        " ORDER BY created_at DESC, namespace",
-        *values,
-    )
-    return [ArtifactRow(*row) for row in rows]
-
-
 def touch(tx: Transaction, namespace: str, now: int) -> None:
     tx.run(
         "UPDATE artifacts SET used_at = ?, expires_at = retention + ?"
@@ -113,31 +182,6 @@ def touch(tx: Transaction, namespace: str, now: int) -> None:
         now,
         namespace,
     )
-
-
-def count(tx: Transaction, selection: ArtifactFilter, *, with_hidden: bool = False) -> int:
-    where, values = selection.where()
-    shown = "TRUE" if with_hidden else _SHOWN
-    return int(tx.value(f"SELECT count(*) FROM artifacts WHERE {where} AND {shown}", *values))
-
-
-def discard(tx: Transaction, selection: ArtifactFilter) -> int:
-    """Hide artifacts and drafts for deletion, and return how many artifacts there were."""
-    where, values = selection.where()
-    # With no retention left, a row stays expired even if a worker of format 1 touches it.
-    sql = f"UPDATE artifacts SET memory = '', retention = 0, expires_at = 0 WHERE {where} AND "
-    # Drafts come first, so that one that is published meanwhile is found as an artifact.
-    tx.run(sql + _HIDDEN, *values)
-    return tx.run(sql + _SHOWN, *values)
-
-
-def discarded(tx: Transaction, limit: int) -> list[str]:
-    rows = tx.all(f"SELECT namespace FROM artifacts WHERE {_DISCARDED} LIMIT ?", limit)
-    return [namespace for (namespace,) in rows]
-
-
-def delete_rows(tx: Transaction, namespaces: Sequence[str]) -> None:
-    tx.run_in("DELETE FROM artifacts WHERE namespace IN (...)", values=namespaces)
 
 
 def insert_chunks(tx: Transaction, namespace: str, chunks: Sequence[Chunk]) -> None:
@@ -175,15 +219,6 @@ def chunk_sizes(tx: Transaction, namespaces: Sequence[str]) -> dict[ChunkKey, in
 
 def delete_chunks(tx: Transaction, keys: Sequence[ChunkKey]) -> None:
     tx.run_many("DELETE FROM artifact_chunks WHERE namespace = ? AND form = ? AND number = ?", keys)
-
-
-Item = TypeVar("Item")
-
-TEXT, ORIGINAL = "text", "original"
-TRANSACTION_BYTES = 8_000_000
-
-_CHUNK = 65_536  # Characters or bytes. Part of the storage format.
-_CHUNKS_PER_READ = 64
 
 
 def packed(form: str, content: str | bytes) -> Iterator[Chunk]:
@@ -237,97 +272,13 @@ def read_text(
 
 def read_data(database: Database, entry: ArtifactRow) -> Iterator[bytes]:
     """Yield the bytes that an artifact was given as."""
-    if entry.has_original:
+    if entry.has_original_bytes:
         return read_bytes(database, entry, ORIGINAL, entry.size)
     return read_bytes(database, entry, TEXT, entry.characters or 0)
 
 
-# It keeps two deletions from taking PostgreSQL's rows in opposite orders.
-_LOCK = "artifacts"
-_ARTIFACTS_PER_TRANSACTION = 200
-
-
-def of_user(user_id: object) -> ArtifactFilter:
-    return ArtifactFilter(user_id=identifier(user_id, "user_id"))
-
-
-def idle_for(older_than: timedelta, clock: Clock, memory: str | None = None) -> ArtifactFilter:
-    return ArtifactFilter(memory, used_before=clock.now() - duration(older_than, "older_than"))
-
-
-def count_selected(database: Database, selection: ArtifactFilter) -> int:
-    with database.read() as tx:
-        return count(tx, selection)
-
-
-def delete_selected(database: Database, selection: ArtifactFilter) -> int:
-    """Delete artifacts, and their traces in SQLite's log. Return how many there were."""
-    if deleted := delete_selected_rows(database, selection):
-        database.scrub()
-    return deleted
-
-
-def delete_selected_rows(database: Database, selection: ArtifactFilter) -> int:
-    with database.write(_LOCK) as tx:
-        deleted = discard(tx, selection)
-        done = _purge_some(tx)
-    while not done:
-        with database.write(_LOCK) as tx:
-            done = _purge_some(tx)
-    return deleted
-
-
 def delete_unused_chunks(database: Database, sizes: Mapping[ChunkKey, int]) -> None:
-    """Delete chunks that their artifact no longer uses."""
+    """Delete chunks that their artifact does not use any more."""
     for keys, _ in in_batches(sizes, sizes.__getitem__) if sizes else ():
-        with database.write(_LOCK) as tx:
+        with database.write(ArtifactDataset.lock) as tx:
             delete_chunks(tx, keys)
-
-
-def _purge_some(tx: Transaction) -> bool:
-    """Delete some of what is discarded, and say whether that was all."""
-    namespaces = discarded(tx, _ARTIFACTS_PER_TRANSACTION)
-    sizes = chunk_sizes(tx, namespaces)
-    keys, is_last = next(in_batches(sizes, sizes.__getitem__))
-    delete_chunks(tx, keys)
-    if is_last:
-        delete_rows(tx, namespaces)
-    return is_last and len(namespaces) < _ARTIFACTS_PER_TRANSACTION
-
-
-def count_user(database: Database, user_id: str) -> int:
-    return count_selected(database, of_user(user_id))
-
-
-def delete_user(database: Database, user_id: str) -> int:
-    return delete_selected_rows(database, of_user(user_id))
-
-
-def count_idle(database: Database, before: int) -> int:
-    return count_selected(database, ArtifactFilter(used_before=before))
-
-
-def delete_idle(database: Database, before: int) -> int:
-    return delete_selected_rows(database, ArtifactFilter(used_before=before))
-
-
-def export(database: Database, user_id: str) -> Iterator[tuple[dict[str, Any], Iterator[bytes]]]:
-    """Yield each artifact's record and its bytes, oldest first. `file` is a safe name for them."""
-    with database.read() as tx:
-        rows = entries(tx, of_user(user_id))
-    clock, types = Clock(), mimetypes.MimeTypes()
-    for entry in reversed(rows):
-        extension = types.guess_extension(entry.media_type, strict=False) or ""
-        record = {
-            "handle": entry.handle,
-            "file": entry.namespace + extension,
-            "media_type": entry.media_type,
-            "size": entry.size,
-            "sealed": bool(entry.sealed),
-            "user_id": entry.user_id,
-            "thread_id": entry.thread_id,
-            "tool": entry.tool,
-            "created_at": clock.moment(entry.created_at).isoformat(),
-            "used_at": clock.moment(entry.used_at).isoformat(),
-        }
-        yield record, read_data(database, entry)

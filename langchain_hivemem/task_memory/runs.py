@@ -1,41 +1,38 @@
 """What a run's config says to task memory, and the three levels of `off_prompt`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from langchain_hivemem.compat.runs import configurable_of, run_start
+from langchain_hivemem.compat.runs import configurable_of
 from langchain_hivemem.core.arguments import identifier, optional
-from langchain_hivemem.core.scope import thread_of, user_of
+from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.errors import ArgumentError
 
-Level = bool | Literal["auto"]
+OffPrompt = bool | Literal["auto"]
 
 _LOOSE_TO_TIGHT = (False, "auto", True)
 
 
 @dataclass(frozen=True)
 class ToolRun:
-    user_id: str | None = None
-    thread_id: str | None = None
-    off_prompt: Level = False
+    """The caller of a tool, with the run's settings for task memory."""
+
+    scope: Scope = field(default_factory=Scope)
+    off_prompt: OffPrompt = False
     """The loosest level that this run allows."""
     tool: str | None = None
-    began: int | None = None
 
 
 def run_of(config: Mapping[str, Any] | None, tool: str | None, *, require_user: bool) -> ToolRun:
-    off_prompt = configurable_of(config).get("off_prompt")
+    scope = Scope.of(config).restricted().require_user(require_user)
+    optional(identifier, scope.thread_id, "thread_id")
     return ToolRun(
-        user_of(config, required=require_user),
-        optional(identifier, thread_of(config), "thread_id"),
-        level(off_prompt, default=False),
-        tool,
-        run_start(config),
+        scope, parse_off_prompt(configurable_of(config).get("off_prompt"), default=False), tool
     )
 
 
-def level(value: object, *, default: Level) -> Level:
+def parse_off_prompt(value: object, *, default: OffPrompt) -> OffPrompt:
     """Return an `off_prompt` argument, checked. None stands for `default`."""
     if value is None:
         return default
@@ -46,5 +43,5 @@ def level(value: object, *, default: Level) -> Level:
     raise ArgumentError(f'off_prompt must be True, False or "auto", not {value!r}')
 
 
-def tightest(*levels: Level) -> Level:
+def strictest(*levels: OffPrompt) -> OffPrompt:
     return max(levels, key=_LOOSE_TO_TIGHT.index)

@@ -23,7 +23,7 @@ from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from pydantic_core import PydanticCustomError, ValidationError
 
 from langchain_hivemem.compat.tools import is_intercepted, silent_context
-from langchain_hivemem.database.erasures import UserErased
+from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.content import from_text

@@ -13,9 +13,9 @@ from langchain_core.tools import BaseTool, ToolException
 from pydantic import PrivateAttr
 
 from langchain_hivemem.compat.runs import quiet_config, quiet_context
-from langchain_hivemem.database.erasures import UserErased
+from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError, HiveMemError
-from langchain_hivemem.messages.tokens import fits
+from langchain_hivemem.messages.tokens import fits_in_tokens
 from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory.actions import TOOLS, Actions, TextResult
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
@@ -23,9 +23,9 @@ from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES
 from langchain_hivemem.task_memory.options import Policy
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
-from langchain_hivemem.task_memory.runs import Level, ToolRun, run_of, tightest
+from langchain_hivemem.task_memory.runs import OffPrompt, ToolRun, run_of, strictest
 from langchain_hivemem.task_memory.sealing import is_control_flow, seal_error
-from langchain_hivemem.utils.concurrency import in_own_thread
+from langchain_hivemem.utils.concurrency import run_in_new_thread
 from langchain_hivemem.utils.text import printable
 
 
@@ -38,7 +38,7 @@ class MemoryTool(BaseTool):
 
     _toolbox: "Toolbox" = PrivateAttr()
 
-    def with_off_prompt(self, off_prompt: Level) -> "MemoryTool":
+    def with_off_prompt(self, off_prompt: OffPrompt) -> "MemoryTool":
         """Return the same tool with another `off_prompt` setting."""
         return replace(self._toolbox, off_prompt=off_prompt).tool(self.name)
 
@@ -46,7 +46,7 @@ class MemoryTool(BaseTool):
         return self._toolbox.run_tool(self.name, config, handle, arguments)
 
     async def _arun(self, handle: str, config: RunnableConfig, **arguments: Any) -> Any:
-        return await in_own_thread(self._toolbox.run_tool, self.name, config, handle, arguments)
+        return await run_in_new_thread(self._toolbox.run_tool, self.name, config, handle, arguments)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Toolbox:
 
     policy: Policy
     actions: Actions
-    off_prompt: Level = "auto"
+    off_prompt: OffPrompt = "auto"
 
     def tool(self, name: str) -> MemoryTool:
         spec = TOOLS[name]
@@ -73,7 +73,7 @@ class Toolbox:
     ) -> Any:
         """Run a memory tool on an artifact, and return its answer for the model."""
         run = run_of(config, name, require_user=self.policy.require_user)
-        level = tightest(self.off_prompt, run.off_prompt)
+        level = strictest(self.off_prompt, run.off_prompt)
         as_handle = bool(arguments.pop("as_handle", False))
         archive = self.policy.archive
         # A SQL query can open more handles as it runs, and any of them may be sealed.
@@ -116,7 +116,7 @@ class Toolbox:
         raise replacement
 
     def _replace_error(
-        self, error: Exception, run: ToolRun, level: Level, *, sealed: bool
+        self, error: Exception, run: ToolRun, level: OffPrompt, *, sealed: bool
     ) -> Exception:
         """Return the error to raise. One that the model can correct becomes a message for it."""
         if isinstance(error, TableError) and sealed and level is not False:
@@ -157,7 +157,7 @@ class Toolbox:
 def _format_answer(result: TextResult, diverter: Diverter, *, as_handle: bool) -> str:
     """Return a result's text, or store it and return a preview if the text should not be shown."""
     text = printable(result.text)
-    if diverter.sealed or as_handle or not fits(text + result.footer, diverter.threshold):
+    if diverter.sealed or as_handle or not fits_in_tokens(text + result.footer, diverter.threshold):
         text = diverter.store(result.content())
     if diverter.sealed or not result.footer:
         return text

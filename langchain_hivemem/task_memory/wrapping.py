@@ -27,12 +27,12 @@ from langchain_hivemem.compat.tools import (
     Arguments,
     ToolInput,
     arun_own_code,
-    intercepted,
+    intercept_tool,
     interceptor_of,
     parse_input,
-    run_own_code,
+    run_tool_body,
 )
-from langchain_hivemem.database.erasures import UserErased
+from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.accepts import (
     Forms,
@@ -43,7 +43,7 @@ from langchain_hivemem.task_memory.accepts import (
 from langchain_hivemem.task_memory.content import TooLarge, split_media_type
 from langchain_hivemem.task_memory.options import Policy
 from langchain_hivemem.task_memory.outputs import Diverter
-from langchain_hivemem.task_memory.runs import Level, level, run_of, tightest
+from langchain_hivemem.task_memory.runs import OffPrompt, parse_off_prompt, run_of, strictest
 from langchain_hivemem.task_memory.sealing import (
     HandledError,
     HandleErrorOnce,
@@ -54,7 +54,7 @@ from langchain_hivemem.task_memory.sealing import (
     sealed_context,
 )
 from langchain_hivemem.task_memory.tools import MemoryTool
-from langchain_hivemem.utils.concurrency import in_own_thread
+from langchain_hivemem.utils.concurrency import run_in_new_thread
 
 # An error message longer than this many characters is diverted. Most errors go to the developer,
 # but a `ToolNode` or middleware may show any of them to the model.
@@ -66,7 +66,7 @@ _MAX_TOKENS_PER_CHARACTER = 4
 def wrap_tool(
     tool: BaseTool | Callable[..., Any],
     policy: Policy,
-    off_prompt: Level | None,
+    off_prompt: OffPrompt | None,
     accepts: Iterable[str],
     media_type: str | None = None,
 ) -> BaseTool:
@@ -75,7 +75,7 @@ def wrap_tool(
     A tool that is already wrapped is not wrapped twice: these settings are merged with its own.
     """
     if off_prompt is not None:
-        off_prompt = level(off_prompt, default=policy.off_prompt)
+        off_prompt = parse_off_prompt(off_prompt, default=policy.off_prompt)
     split_media_type(media_type)  # Reject an invalid media type before the tool's first call.
     if not isinstance(tool, BaseTool):
         tool = _tool_from_function(tool)
@@ -121,7 +121,7 @@ def _tool_from_function(function: Callable[..., Any]) -> BaseTool:
 def _copy_tool(tool: BaseTool, wrapping: "Wrapping") -> BaseTool:
     """Copy a tool, which may itself be a wrapped copy, and route its calls to `wrapping`."""
     schema = schema_with_handles(wrapping.tool, wrapping.accepts) if wrapping.accepts else None
-    copy = intercepted(tool, wrapping, schema)
+    copy = intercept_tool(tool, wrapping, schema)
     if callable(copy.handle_tool_error):
         copy.handle_tool_error = HandleErrorOnce(copy.handle_tool_error)
     return copy
@@ -134,14 +134,14 @@ class Wrapping:
     policy: Policy
     tool: BaseTool
     """The original tool. It runs every call, so that its state is not split between copies."""
-    off_prompt: Level | None
+    off_prompt: OffPrompt | None
     """The tool's own setting. None means that the memory's setting applies."""
     accepts: Mapping[str, Forms]
     """The arguments that may be given a handle, and the forms of content that each can take."""
     media_type: str | None
 
     @property
-    def level(self) -> Level:
+    def level(self) -> OffPrompt:
         return self.policy.off_prompt if self.off_prompt is None else self.off_prompt
 
     def run(
@@ -153,14 +153,16 @@ class Wrapping:
             return error_result
         if call.has_sealed_content:
             run_manager = CallbackManagerForToolRun.get_noop_manager()
-        return call.run(lambda config: run_own_code(self.tool, call.arguments, config, run_manager))
+        return call.run(
+            lambda config: run_tool_body(self.tool, call.arguments, config, run_manager)
+        )
 
     async def arun(
         self, tool_input: ToolInput, call_id: str | None, config: RunnableConfig, run_manager: Any
     ) -> Any:
         call = WrappedCall(self, call_id, config)
         if self.accepts:  # Expanding a handle reads the database, which would block the loop.
-            error_result = await in_own_thread(call.prepare_arguments, tool_input)
+            error_result = await run_in_new_thread(call.prepare_arguments, tool_input)
         else:
             error_result = call.prepare_arguments(tool_input)
         if error_result is not None:
@@ -211,7 +213,7 @@ class WrappedCall:
         name = wrapping.tool.name
         self._run = run_of(config, name, require_user=self._policy.require_user)
         sealed_by_middleware = call_id is not None and is_guarded(name)
-        self._level = tightest(wrapping.level, self._run.off_prompt, sealed_by_middleware)
+        self._level = strictest(wrapping.level, self._run.off_prompt, sealed_by_middleware)
         self._has_sealed_argument = False
         self.arguments: Arguments = ((), {})
 
@@ -282,9 +284,9 @@ class WrappedCall:
                 result = await asyncio.create_task(call_tool(), context=context)
             if self._can_skip_diverting(result):
                 return result
-            return await in_own_thread(self._divert_result, result)
+            return await run_in_new_thread(self._divert_result, result)
         except Exception as error:
-            replacement = await in_own_thread(self._divert_error, error)
+            replacement = await run_in_new_thread(self._divert_error, error)
         raise replacement
 
     def _expand_handles(self, tool_input: ToolInput) -> ToolInput:

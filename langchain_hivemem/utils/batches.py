@@ -34,5 +34,5 @@ def batched_by_size(
         yield batch
 
 
-def unreported(task: str, done: int, total: int) -> None:
+def ignore_progress(task: str, done: int, total: int) -> None:
     """Ignore progress. This is the default `Progress` callback."""

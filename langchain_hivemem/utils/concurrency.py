@@ -133,7 +133,7 @@ def uninterrupted(call: Callable[[], Result]) -> Result:
     return cast(Result, result)
 
 
-def within(seconds: float, call: Callable[[], Result]) -> Result:
+def call_with_timeout(seconds: float, call: Callable[[], Result]) -> Result:
     """Return `call()`, or raise `TimeoutError` and leave the call running in a daemon thread."""
     outcome: Future[Result] = Future()
 
@@ -148,7 +148,7 @@ def within(seconds: float, call: Callable[[], Result]) -> Result:
     return outcome.result(seconds)
 
 
-async def in_own_thread(work: Callable[..., Result], *arguments: Any) -> Result:
+async def run_in_new_thread(work: Callable[..., Result], *arguments: Any) -> Result:
     """Run slow work in a new thread.
 
     `asyncio.to_thread` would occupy one of the event loop's few threads, which all runs share.

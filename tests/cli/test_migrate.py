@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, HiveStore, migration
 from langchain_hivemem.checkpoints.importing import THREADS
-from langchain_hivemem.database import Database, survey
+from langchain_hivemem.database import Database, inspect_location
 from tests.checkpoints.graphs import CHANNELS, chat_graph, on, say, shown, texts
 from tests.support.files import contents
 from tests.support.processes import hivemem, run_python
@@ -164,7 +164,7 @@ def test_an_older_location_is_upgraded_only_when_told(folder):
     shutil.copy(Path(__file__).parents[1] / "formats" / "1" / "hivemem.db", folder)
     refused = hivemem("migrate", folder)
     assert (refused.returncode, "--upgrade-source" in refused.stderr) == (2, True)
-    assert survey(folder).format == 1
+    assert inspect_location(folder).format == 1
     assert hivemem("migrate", folder, "--upgrade-source").stdout.startswith("Threads: 5 copied")
 
 

@@ -173,10 +173,10 @@ def test_a_serializer_is_stock_only_if_it_is_known_to_have_no_hook():
 def test_messages_are_built_by_pydantic_if_its_slots_have_changed(monkeypatch, changed):
     if changed:
         monkeypatch.setattr(BaseModel, "__slots__", (*BaseModel.__slots__, "__newer__"))
-    build, extra_of = serializer.fastest()
+    build, extra_of = serializer.fastest_message_builder()
     message = AIMessage("a", id="1", more=2)
     assert build(AIMessage, dict(vars(message)), extra_of(message)) == message
-    assert (build is serializer.validating) == changed
+    assert (build is serializer.build_validated) == changed
 
 
 def test_a_chroma_client_whose_timeout_cannot_be_set_is_unsupported():

@@ -15,7 +15,7 @@ import psycopg
 import langchain_hivemem
 from langchain_hivemem import HiveChatMessageHistory
 from langchain_hivemem.core.scope import user_digest
-from langchain_hivemem.database import Database, migrations, survey
+from langchain_hivemem.database import Database, inspect_location, migrations
 from langchain_hivemem.database.migrations import FORMAT
 from langchain_hivemem.database.postgres import Postgres
 from langchain_hivemem.database.sqlite import SQLite
@@ -50,13 +50,13 @@ def columns(location):
 def assert_whole(location):
     assert HiveChatMessageHistory("session", location).transcript() == HISTORY
     assert len(shown(chat_graph(open_saver(location)), "long")) == 50
-    assert survey(location).format == FORMAT
+    assert inspect_location(location).format == FORMAT
 
 
 def test_a_survey_creates_and_upgrades_nothing(location):
-    assert (survey(location).format, survey(location).size) == (0, 0)
+    assert (inspect_location(location).format, inspect_location(location).size) == (0, 0)
     before = columns(restore(location))  # It would fail on anything that the survey had made.
-    found = survey(location)
+    found = inspect_location(location)
     assert (found.format, columns(location)) == (1, before)
     if isinstance(location, Path):
         assert contents(location) == {"hivemem.db": (SAMPLE / "hivemem.db").read_bytes()}
@@ -82,7 +82,7 @@ def test_an_upgrade_that_is_killed_leaves_format_1_and_can_be_repeated(location)
         process, _ = crashes.start(die_while_upgrading, location, scripts_run=scripts_run)
         process.join()
         assert process.exitcode == -signal.SIGKILL
-        assert (survey(location).format, columns(location)) == (1, before)
+        assert (inspect_location(location).format, columns(location)) == (1, before)
     assert_whole(location)
 
 

@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from langchain_hivemem import HiveMemError
-from langchain_hivemem.database import Database, survey
+from langchain_hivemem.database import Database, inspect_location
 from tests.database.test_group_commit import wait_until
 from tests.database.test_transactions import increment, total, with_counter
 from tests.support.crashes import Parts
@@ -143,7 +143,7 @@ def test_a_schema_with_another_programs_tables_is_left_alone(postgres_url):
     administer(postgres_url, "CREATE TABLE threads (x INT)")
     with pytest.raises(HiveMemError, match="another program's tables"):
         Database(f"{postgres_url}?schema=public")
-    assert survey(f"{postgres_url}?schema=public").format == 0
+    assert inspect_location(f"{postgres_url}?schema=public").format == 0
 
 
 def create_database_with_encoding(postgres, encoding):

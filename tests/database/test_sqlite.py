@@ -91,7 +91,7 @@ def test_a_large_file_is_vacuumed_only_on_request(
     monkeypatch.setattr(vacuum, "_ALWAYS_VACUUM_BYTES", 200_000)
     database = with_deleted_secret(folder, size * 200_000)
     assert has_secret(folder)
-    database.scrub(rewrite=rewrite)
+    database.scrub(require_vacuum=rewrite)
     assert (vacuums.call_count, has_secret(folder)) == (expected_vacuums, False)
 
 
@@ -112,7 +112,7 @@ def test_a_required_vacuum_raises_if_a_reader_stays_open(folder, monkeypatch, va
     monkeypatch.setattr(vacuum, "_REQUIRED_WAIT_SECONDS", 0.05)
     database = with_deleted_secret(folder)
     with long_reader(folder), pytest.raises(HiveMemError, match="long reader"):
-        database.scrub(rewrite=True)
+        database.scrub(require_vacuum=True)
     assert vacuums.call_count == 0
 
 
@@ -120,7 +120,7 @@ def test_a_vacuum_checks_for_disk_space_first(folder, monkeypatch):
     database, usage = with_deleted_secret(folder, 3_000_000), shutil.disk_usage(folder)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=5_000_000))
     with pytest.raises(HiveMemError, match=r"needs \d+ MB of free space in .*has 5 MB"):
-        database.scrub(rewrite=True)
+        database.scrub(require_vacuum=True)
     database.scrub()  # An optional vacuum only logs the lack of space.
     increment(database)
 
@@ -130,7 +130,7 @@ def vacuum_with_a_file_size_limit(folder, pipe):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, resource.RLIM_INFINITY))
     with pytest.raises(HiveMemError, match=str(folder)):
-        database.scrub(rewrite=True)
+        database.scrub(require_vacuum=True)
     pipe.send((folder / "hivemem.db-wal").stat().st_size)
 
 

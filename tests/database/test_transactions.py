@@ -109,7 +109,7 @@ def test_load_inserts_complete_rows(location):
     with database.write() as tx:
         tx.run("CREATE TABLE t (id INTEGER PRIMARY KEY, text TEXT, data BYTEA)")
         for batch in ([], rows, [(9, "é", None)]):
-            tx.load("t", batch)
+            tx.bulk_insert("t", batch)
         assert tx.all("SELECT * FROM t ORDER BY id") == [*rows, (9, "é", None)]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import zstandard
 
-from langchain_hivemem.checkpoints.storage import codec
+from langchain_hivemem.utils import compression
 
 
 def contents(folder):
@@ -32,8 +32,8 @@ def files_holding(folder, text):
 
 
 def decompressed(data):
-    decompressor = zstandard.ZstdDecompressor(codec.DICTIONARY)
-    for frame in re.finditer(re.escape(codec.MAGIC), data):
+    decompressor = zstandard.ZstdDecompressor(compression.DICTIONARY)
+    for frame in re.finditer(re.escape(zstandard.FRAME_HEADER), data):
         with suppress(zstandard.ZstdError):
             yield decompressor.decompressobj().decompress(
                 data[frame.start() : frame.start() + 4096]

@@ -1,7 +1,7 @@
 import pytest
 
 from langchain_hivemem import HiveStore, Notes
-from langchain_hivemem.search import semantic_search
+from langchain_hivemem.search import semantic
 from tests.support.embeddings import WordEmbeddings
 
 
@@ -39,7 +39,7 @@ def open_notes(words):
 @pytest.fixture
 def only_chroma(monkeypatch, caplog):
     """Fails a test in which a search warns, or scores vectors without Chroma."""
-    monkeypatch.delattr(semantic_search._Search, "without_index")
+    monkeypatch.delattr(semantic._Search, "without_index")
     yield
     assert caplog.get_records("call") == []
 

@@ -8,26 +8,21 @@ So another process, or a transaction that fails, can only cause a miss.
 """
 
 import secrets
-import threading
 from bisect import bisect_left, bisect_right
-from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import (
-    QUICK,
-    TIGHT,
     Codec,
     Typed,
     Undecodable,
-    compress,
     decoding,
-    decompress,
 )
 from langchain_hivemem.database import Transaction
+from langchain_hivemem.utils.compression import QUICK, TIGHT, compress, decompress
 
 LARGE_BYTES = 1_000_000  # An item of this size is compressed between transactions.
 GROUP_SIZE = 32
@@ -138,36 +133,6 @@ class ThreadCache:
 def _group_key(packed: bytes) -> object:
     """Tell most groups apart by a sample, as hashing all their bytes is slower than comparing."""
     return len(packed), packed[:: len(packed) // 64 + 1]
-
-
-class Sized(Protocol):
-    @property
-    def size(self) -> int:
-        """In bytes."""
-
-
-class Cache:
-    """The threads that were used last. Use it only inside a transaction, which a fork waits for."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self._threads: OrderedDict[object, tuple[Sized, int]] = OrderedDict()
-        self._size = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: object) -> Any:
-        found = self._threads.get(key)
-        return found[0] if found else None
-
-    def put(self, key: object, thread: Sized) -> None:
-        size = thread.size
-        with self._lock:
-            self._size -= self._threads.pop(key, (None, 0))[1]
-            if size <= self.limit:
-                self._threads[key] = (thread, size)
-                self._size += size
-            while self._size > self.limit and self._threads:
-                self._size -= self._threads.popitem(last=False)[1][1]
 
 
 def _size(payloads: Iterable[Typed]) -> int:

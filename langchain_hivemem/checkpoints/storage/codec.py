@@ -11,7 +11,6 @@ serializer takes about five times as long as this, in both directions.
 import gc
 import logging
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -26,6 +25,7 @@ from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
 from langchain_hivemem.compat import serializer
 from langchain_hivemem.compat.checkpoints import is_stock_serializer
 from langchain_hivemem.errors import HiveMemError, StorageError
+from langchain_hivemem.utils.compression import QUICK, compress, decompress
 from langchain_hivemem.utils.concurrency import guarded
 
 logger = logging.getLogger(__name__)
@@ -35,44 +35,6 @@ Typed = Sequence[Any]
 
 MAGIC = zstandard.FRAME_HEADER
 _EXTENDED = "hivemem-msgpack"
-# Levels of compression. Twice `TIGHT` gains about a hundredth, and takes five times as long.
-QUICK, TIGHT = 3, 6
-
-# Part of the format: stored rows refer to these bytes, so they never change. Most rows are a few
-# hundred bytes of LangGraph's own field names, too short to compress without a dictionary.
-DICTIONARY = zstandard.ZstdCompressionDict(
-    b"".join(
-        map(
-            ormsgpack.packb,
-            [
-                ["langchain_core.messages.human", "HumanMessage", "model_validate_json"],
-                ["langgraph.types", "Send", "Interrupt", "__interrupt__", "__resume__"],
-                {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0, "model_provider": ""},
-                {"name": "", "args": {}, "id": "call_", "type": "tool_call", "text": "lc_run--"},
-                {"content": "", "additional_kwargs": {}, "response_metadata": {}, "type": "human"},
-                {"name": None, "id": "", "tool_call_id": "", "artifact": None, "status": "success"},
-                {"tool_calls": [], "invalid_tool_calls": [], "usage_metadata": None},
-                ["~__pregel_push, 0000000000, 0000000000", "__pregel_tasks", "__no_writes__"],
-                ["~__pregel_pull, __start__", "~__pregel_pull, model", "~__pregel_pull, tools"],
-                {"counters_since_delta_snapshot": {"messages": [1, 1]}, "run_id": ""},
-                {"ls_integration": "langchain_create_agent", "history_key": "", "user_id": ""},
-                {"source": "input", "step": 0, "parents": {}, "branch:to:agent": ["null", b""]},
-                {"source": "loop", "updated_channels": ["branch:to:model", "messages"]},
-                {"v": 4, "ts": "2026-01-01T00:00:00.000000+00:00", "msgpack": ["null", b""]},
-                {"channel_versions": {"__start__": 1, "messages": 1, "branch:to:tools": 1}},
-                {"versions_seen": {"__input__": {}, "__start__": {"__start__": 1}}},
-                {"model": {"branch:to:model": 1}, "tools": {"branch:to:tools": 1}},
-            ],
-        )
-    ),
-    dict_type=zstandard.DICT_TYPE_RAWCONTENT,
-)
-
-
-# zstd's objects are slow to make, and serve one thread at a time. LangGraph starts new threads
-# for each run, so idle ones wait here and not in thread-local storage.
-_compressors: dict[int, list[zstandard.ZstdCompressor]] = defaultdict(list)
-_decompressors: list[zstandard.ZstdDecompressor] = []
 
 
 class UnreadableThread(StorageError):
@@ -84,7 +46,7 @@ class Unserializable(HiveMemError, TypeError):
 
 
 class Undecodable(Exception):
-    """Stored bytes do not give a value. `Storage` names the thread."""
+    """Stored bytes do not give a value. `Threads` names the thread."""
 
 
 class _Decoding:
@@ -164,27 +126,6 @@ def _warn_of_missing(name: str) -> None:
     logger.warning("%s cannot be imported, so a checkpoint gives its fields as a dict", name)
 
 
-def compress(record: object, level: int = QUICK) -> bytes:
-    """Return a record of plain values as bytes."""
-    try:
-        compressor = _compressors[level].pop()
-    except IndexError:
-        compressor = zstandard.ZstdCompressor(level, DICTIONARY, write_checksum=True)
-    data = compressor.compress(ormsgpack.packb(record))
-    _compressors[level].append(compressor)
-    return data
-
-
-def decompress(data: bytes) -> Any:
-    try:
-        decompressor = _decompressors.pop()
-    except IndexError:
-        decompressor = zstandard.ZstdDecompressor(DICTIONARY)
-    record = ormsgpack.unpackb(decompressor.decompress(data))
-    _decompressors.append(decompressor)
-    return record
-
-
 _CLASSES: dict[str, type[BaseMessage]] = {
     "human": HumanMessage,
     "ai": AIMessage,
@@ -201,7 +142,7 @@ _ONLY_PLAIN = (
     | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
-_build, _extra_of = serializer.fastest()
+_build, _extra_of = serializer.fastest_message_builder()
 _unpackb = ormsgpack.unpackb
 _RAISED_THRESHOLD = 50_021  # Unlike any that a program would choose.
 
@@ -243,7 +184,7 @@ def validate_message(packed: bytes) -> tuple[bytes | None, str | None]:
     """
     kind, fields, extra = _unpackb(packed)
     try:
-        loaded = pack_message(serializer.validating(_CLASSES[kind], fields, extra))
+        loaded = pack_message(serializer.build_validated(_CLASSES[kind], fields, extra))
     except Exception:  # The serializer has its own way with these.
         loaded = None
     return packed if loaded == packed else loaded, id_of(fields)
@@ -277,6 +218,6 @@ def unpack_message(packed: bytes) -> BaseMessage:
     """Return a new message that shares nothing with any other."""
     kind, fields, extra = _unpackb(packed)
     # Another version of langchain-core may have written other fields.
-    build = _build if fields.keys() == _FIELDS[kind] else serializer.validating
+    build = _build if fields.keys() == _FIELDS[kind] else serializer.build_validated
     message: BaseMessage = build(_CLASSES[kind], fields, extra)
     return message

@@ -4,22 +4,24 @@ from dataclasses import replace
 
 from langchain_hivemem.checkpoints.storage import deletion, queries
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow
-from langchain_hivemem.checkpoints.storage.thread import Storage, live_row
+from langchain_hivemem.checkpoints.storage.thread import Threads, live_row
+from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.clock import machine_now
-from langchain_hivemem.database import Transaction, erasures
+from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.database import Transaction
 from langchain_hivemem.errors import ArgumentError
 
 _UNFINISHED_LIFETIME = 86_400_000_000
 
 
-def copy(storage: Storage, source_id: str, target_id: str) -> None:
+def copy(threads: Threads, source_id: str, target_id: str, scope: Scope) -> None:
     """Copy a thread whole, with its history key, user and times.
 
     A large one is written in parts under a spare id, which expires if this process dies.
     """
-    database, now, began = storage.database, storage.clock.now(), machine_now()
-    with storage.existing(source_id) as thread:
-        if thread is None:
+    database, now, began = threads.database, threads.clock.now(), machine_now()
+    with threads.existing(source_id) as thread:
+        if thread is None or not scope.allows(thread.row):
             return
         source, rows = thread.row, queries.content(thread.tx, thread.row.id)
     copy = replace(source, thread_id=target_id, updated_at=now)
@@ -30,8 +32,8 @@ def copy(storage: Storage, source_id: str, target_id: str) -> None:
             tx.lock(deletion.lock_name(spare.thread_id))
             _refuse_if_taken(tx, target_id, now)
             try:
-                erasures.admit(tx, source.user_id, began)
-            except erasures.UserErased:
+                lifecycle.check_not_erased(tx, source.user_id, began)
+            except lifecycle.UserErased:
                 return
             if number == 0:
                 spare = replace(spare, id=queries.insert_thread(tx, spare))

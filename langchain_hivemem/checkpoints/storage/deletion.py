@@ -1,28 +1,30 @@
-"""Deleting whole threads, for good."""
+"""What deleting a thread removes, and how a run in progress is kept from writing it back.
+
+Deleting a thread removes its checkpoints, its messages, its search index and its messages that are
+waiting to be learned from. It needs no serializer or key. A tombstone, which holds a digest of the
+thread's id and its last checkpoint id, stays for a week.
+"""
 
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import timedelta
 from hashlib import blake2b
 from typing import TypeVar
 
 from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.queries import ThreadFilter, ThreadRow
-from langchain_hivemem.core.arguments import duration, identifier
-from langchain_hivemem.core.clock import Clock
+from langchain_hivemem.checkpoints.storage.queries import ThreadRow
 from langchain_hivemem.database import Database, Transaction
+from langchain_hivemem.recall import queries as index_queries
 from langchain_hivemem.utils.batches import batched_by_size
 
 Item = TypeVar("Item")
 
+LOCK = "deleting threads"
+
 # What one transaction writes or deletes, so that other writers wait well under a second.
 PART_BYTES = 8_000_000
 _ROW_BYTES = 2000  # A small row takes as long as this many bytes.
-
-_LOCK = "deleting threads"
-_THREADS_PER_TRANSACTION = 50  # PostgreSQL budgets 64 locks for each connection.
-_MARK_LIFETIME = 7 * 86_400_000_000  # Longer than any run goes without a write.
+_TOMBSTONE_LIFETIME = 7 * 86_400_000_000  # Longer than any run goes without a write.
 
 
 def lock_name(thread_id: str) -> str:
@@ -30,120 +32,76 @@ def lock_name(thread_id: str) -> str:
 
 
 def spare_id() -> str:
-    """Return an id for a thread that is on its way in or out."""
+    """Return a placeholder id for a thread that is being copied or deleted."""
     return f"unfinished {secrets.token_hex(16)}"
 
 
 def in_parts(rows: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Split rows into as many as one transaction takes."""
+    """Split rows into batches that each fit in one short transaction."""
     return batched_by_size(rows, lambda row: size(row) + _ROW_BYTES, PART_BYTES)
 
 
-def of_user(user_id: object) -> ThreadFilter:
-    return ThreadFilter(user_id=identifier(user_id, "user_id"))
+def mark_deleted(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
+    """Hide threads and free their ids. The transaction must hold their locks."""
+    last = queries.last_checkpoint_ids(tx, [row.id for row in rows])
+    queries.save_tombstones(tx, [(_digest(row), last.get(row.id, ""), now) for row in rows])
+    queries.delete_queued_messages(tx, rows)
+    for row in rows:
+        queries.update_thread(tx, row.id, {"thread_id": spare_id(), "deleted_at": now})
 
 
-def idle_for(older_than: timedelta, clock: Clock) -> ThreadFilter:
-    return ThreadFilter(unused_since=clock.now() - duration(older_than, "older_than"))
-
-
-def count(database: Database, selection: ThreadFilter) -> int:
-    return len(_select(database, selection))
-
-
-def delete(database: Database, now: int, *selections: ThreadFilter, rewrite: bool = False) -> int:
-    """Delete threads, and return how many. No serializer or key is needed."""
-    deleted = sum(delete_selected(database, selection, now) for selection in selections)
-    if deleted or rewrite:  # An earlier deletion may have left traces.
-        database.scrub(rewrite=rewrite)
-    return deleted
-
-
-def sweep(database: Database, now: int) -> int:
-    """Delete old marks, and the threads whose retention has run out. Return how many threads."""
-    with database.read() as tx:
-        has_old_marks = queries.has_old_marks(tx, now - _MARK_LIFETIME)
-    if has_old_marks:
-        with database.write(_LOCK) as tx:
-            queries.drop_old_marks(tx, now - _MARK_LIFETIME)
-    return delete(database, now, ThreadFilter(expired_at=now))
-
-
-def delete_rows(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> list[int]:
-    """Delete threads whose locks the transaction holds, and mark them as deleted.
-
-    Those past what one transaction takes only lose their ids, and expire. Return these, for
-    `purge`; a later sweep finds them too.
-    """
-    ids = [row.id for row in rows]
-    last = queries.last_checkpoint_ids(tx, ids)
-    queries.mark_deleted(tx, [(_digest(row), last.get(row.id, ""), now) for row in rows])
+def purge(tx: Transaction, ids: Sequence[int]) -> None:
+    """Delete the marked threads that fit in one transaction or, if none does, a part of one."""
     sizes: Counter[int] = Counter()
-    for thread, count, size in queries.content_sizes(tx, ids):
-        sizes[thread] += count * _ROW_BYTES + int(size)
-    room, left = PART_BYTES, []
+    for thread, row_count, size in queries.content_sizes(tx, ids):
+        sizes[thread] += row_count * _ROW_BYTES + int(size)
+    room, fitting = PART_BYTES, []
     for thread in ids:
         if sizes[thread] <= room:
             room -= sizes[thread]
-        else:
-            left.append(thread)
-            expired = {"thread_id": spare_id(), "started": 0, "updated_at": 0, "retention": 1}
-            queries.update_thread(tx, thread, expired)
-    queries.delete_threads(tx, [thread for thread in ids if thread not in left])
-    return left
+            fitting.append(thread)
+    if fitting or not ids:
+        delete_whole(tx, fitting)
+    elif keys := queries.content_keys(tx, ids[0], PART_BYTES // _ROW_BYTES):
+        queries.delete_content(tx, ids[0], next(in_parts(keys, lambda key: key[1][-1])))
+    else:  # Only its search index is left.
+        delete_whole(tx, ids[:1])
 
 
-def purge(database: Database, ids: Iterable[int]) -> None:
-    """Delete what `delete_rows` left, a part at a time."""
-    for thread in ids:
-        with database.read() as tx:
-            keys = queries.content_keys(tx, thread)
-        for part in in_parts(keys, lambda key: key[1][-1]):
-            with database.write(_LOCK) as tx:
-                queries.delete_content(tx, thread, part)
-        with database.write(_LOCK) as tx:
-            queries.delete_threads(tx, [thread])
+def delete_whole(tx: Transaction, ids: Sequence[int]) -> None:
+    """Delete every row of some threads, and their search index."""
+    if ids:
+        index_queries.delete_threads(tx, ids)
+        queries.delete_threads(tx, ids)
+
+
+def delete_old_tombstones(database: Database, now: int) -> None:
+    with database.read() as tx:
+        has_old = queries.has_old_tombstones(tx, now - _TOMBSTONE_LIFETIME)
+    if has_old:
+        with database.write(LOCK) as tx:
+            queries.delete_old_tombstones(tx, now - _TOMBSTONE_LIFETIME)
 
 
 def reject_checkpoint(tx: Transaction, row: ThreadRow, checkpoint_id: str, now: int) -> bool:
-    """Reject a checkpoint with no stored parent, if it continues a deleted thread. Say if so."""
+    """Return whether a checkpoint with no stored parent continues a deleted thread."""
     last = queries.last_deleted_checkpoint(tx, _digest(row))
     if last is None:
         return False
-    queries.mark_deleted(tx, [(_digest(row), max(last, checkpoint_id), now)])
-    if not row.started:  # Writes and subgraphs of that run can arrive before its checkpoint.
+    queries.save_tombstones(tx, [(_digest(row), max(last, checkpoint_id), now)])
+    if not row.started:  # That run's writes and subgraphs can arrive before its checkpoint.
         queries.delete_threads(tx, [row.id])
     return True
 
 
 def reject_writes(tx: Transaction, row: ThreadRow, checkpoint_id: str) -> bool:
-    """Reject writes that belong to a deleted thread, and say if so. A new run's id is later."""
+    """Return whether writes belong to a deleted thread. A new run has a later checkpoint id."""
     if row.started or checkpoint_id > (queries.last_deleted_checkpoint(tx, _digest(row)) or ""):
         return False
     queries.delete_threads(tx, [row.id])
     return True
 
 
-def delete_selected(database: Database, selection: ThreadFilter, now: int) -> int:
-    """As `delete`, but leave the traces in the files to the caller."""
-    rows, deleted = _select(database, selection), 0
-    for start in range(0, len(rows), _THREADS_PER_TRANSACTION):
-        batch = rows[start : start + _THREADS_PER_TRANSACTION]
-        with database.write(_LOCK) as tx:
-            for thread_id in sorted(row.thread_id for row in batch):
-                tx.lock(lock_name(thread_id))
-            batch = queries.still_selected(tx, selection, (row.id for row in batch))
-            left = delete_rows(tx, batch, now)
-        purge(database, left)
-        deleted += len(batch)
-    return deleted
-
-
-def _select(database: Database, selection: ThreadFilter) -> list[ThreadRow]:
-    with database.read() as tx:
-        return queries.threads(tx, selection)
-
-
 def _digest(row: ThreadRow) -> bytes:
-    # A thread's id can be personal, such as an email address, so a mark does not hold it.
+    # A thread's id can be personal data, such as an email address, so a tombstone does not hold it.
     return blake2b(row.thread_id.encode(), digest_size=16).digest()

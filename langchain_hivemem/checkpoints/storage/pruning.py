@@ -11,15 +11,18 @@ from time import monotonic
 
 from langchain_hivemem.checkpoints.storage import deletion, items, queries, transcripts
 from langchain_hivemem.checkpoints.storage.items import numbers_used
-from langchain_hivemem.checkpoints.storage.queries import ThreadFilter
 from langchain_hivemem.checkpoints.storage.thread import (
-    Storage,
     StoredCheckpoint,
     Thread,
+    Threads,
     delta_ancestors,
     unsaved_delta_channels,
 )
 from langchain_hivemem.checkpoints.storage.values import TRANSCRIPT, has_tag, items_used
+from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core.lifecycle import Dataset
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.recall import queries as index_queries
 
 Choice = Callable[[list[StoredCheckpoint]], list[StoredCheckpoint]]
 Step = Callable[[Thread], object]
@@ -31,19 +34,15 @@ def latest_of_each_namespace(checkpoints: list[StoredCheckpoint]) -> list[Stored
 
 
 def keep(
-    storage: Storage,
-    thread_id: str,
-    choose: Choice,
-    past_of: Past,
-    take: Callable[[Thread, Step], object],
+    threads: Threads, dataset: Dataset, scope: Scope, thread_id: str, choose: Choice, past_of: Past
 ) -> None:
     """Keep the checkpoints that `choose` picks from all, oldest first, and delete the others.
 
-    `past_of` gives the messages that have left a checkpoint's state, and outlast its ancestors.
-    `take` runs each step in its transaction.
+    `past_of` returns the messages that have left a checkpoint's state, which must outlast its
+    ancestors. If no checkpoint of the root graph is kept, the thread is deleted from `dataset`.
     """
-    with storage.existing(thread_id) as thread:
-        if thread is None:
+    with threads.existing(thread_id) as thread:
+        if thread is None or not scope.allows(thread.row):
             return
         row, everything = thread.row, thread.all_checkpoints()
         kept = {_key(saved): saved for saved in choose([s for s in everything if not s.hidden])}
@@ -58,12 +57,17 @@ def keep(
             if table in ("checkpoints", "checkpoint_writes") and key[:2] in gone
         ]
     if not roots and row.started:
-        deletion.delete_selected(storage.database, ThreadFilter(thread_id), storage.clock.now())
+        lifecycle.delete_rows(dataset, Selection(scope, thread_id=thread_id))
         return
 
     def write(step: Step) -> object:
-        with storage.existing(thread_id, write=True) as thread:
-            return take(thread, step) if thread and thread.row.id == row.id else None
+        with threads.existing(thread_id, write=True) as thread:
+            if thread is None or thread.row.id != row.id:
+                return None
+            result = step(thread)
+            digests = thread.items.labels.digests
+            index_queries.delete_messages(thread.tx, row.id, lambda number: not digests[number])
+            return result
 
     if roots:
         write(partial(_list_past, roots[-1], past_of))
@@ -73,7 +77,7 @@ def keep(
     doomed.sort(key=lambda row: (row[1][1], row[0] == "checkpoints"), reverse=True)
     for keys in deletion.in_parts(doomed, lambda key: key[1][-1]):
         write(partial(_delete, keys))
-    with storage.existing(thread_id) as thread:
+    with threads.existing(thread_id) as thread:
         usage = thread and _Usage(thread)
     while usage and write(usage.erase_others) is False:
         pass

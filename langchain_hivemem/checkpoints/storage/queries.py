@@ -1,24 +1,35 @@
 """All the SQL of checkpoints."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
 
-from langchain_hivemem.core.scope import ANYONE, Anyone
-from langchain_hivemem.database import Row, Transaction, all_of
+from langchain_hivemem.core.scope import NO_USER, Selection
+from langchain_hivemem.database import Row, Transaction
+from langchain_hivemem.database.sql import Sql, among, every
 
-_NO_USER = ""  # Not NULL, so that it is found by equality like any user.
 _THREAD = """
     SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
-           secret, revision, is_temporary, user_source, replay_start, replay_stop
+           digest_key, revision, is_temporary, user_source, replay_start, replay_stop
     FROM threads
 """
 _CHECKPOINT = "SELECT namespace, checkpoint_id, parent_id, run_id, hidden, body FROM checkpoints"
-_LIVE = "(retention IS NULL OR updated_at + retention > ?)"
 # An expired thread is hidden at once. It is deleted a tenth of its retention later, or an hour,
 # so that a run which had already read it can still save.
 _GRACE = "CASE WHEN retention < 36000000000 THEN retention / 10 ELSE 3600000000 END"
+_CONDITIONS = {
+    "user_id": "user_id = ?",
+    "thread_id": "thread_id = ?",
+    "history_key": "history_key = ?",
+    "temporary": "is_temporary = ?",
+    "used_since": "updated_at >= ?",
+    "idle_since": "updated_at <= ?",
+    "live_at": "(retention IS NULL OR updated_at + retention > ?)",
+    # The first half lets the database use its index.
+    "expired_at": "retention IS NOT NULL AND updated_at + retention <= ?"
+    f" AND updated_at + retention + {_GRACE} <= ?",
+}
 # The tables that hold a thread's content, with their columns after `thread`.
 CONTENT = {
     "checkpoints": "namespace, checkpoint_id, parent_id, run_id, hidden, body",
@@ -32,14 +43,12 @@ TableRow = tuple[str, Row]
 
 
 class UserSource(IntEnum):
-    """How a thread came by its user, or by having none."""
+    """Where a thread's owner, or its lack of one, came from."""
 
-    FORMAT_1 = 0
-    """It is from format 1 or another saver, neither of which read a run's context."""
     CONFIG = 1
     CONTEXT = 2
     PENDING = 3
-    """A call that is no run began it, and named no user. Its first run will."""
+    """Created by `update_state` without a user. The first run sets the owner."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class ThreadRow:
     updated_at: int
     retention: int | None
     started: int
-    secret: bytes
+    digest_key: bytes
     revision: int
     is_temporary: int
     user_source: int
@@ -71,33 +80,9 @@ class ThreadRow:
         return self.retention is not None and self.updated_at + self.retention <= now
 
 
-@dataclass(frozen=True)
-class ThreadFilter:
-    """The threads that meet every condition that is given."""
-
-    thread_id: str | None = None
-    history_key: str | None = None
-    user_id: str | Anyone | None = ANYONE
-    used_since: int | None = None
-    unused_since: int | None = None
-    expired_at: int | None = None
-    live_at: int | None = None
-    is_temporary: bool | None = None
-
-    def where(self) -> tuple[str, list[object]]:
-        return all_of(
-            {
-                "thread_id = ?": self.thread_id,
-                "history_key = ?": self.history_key,
-                "user_id = ?": None if self.user_id is ANYONE else self.user_id or _NO_USER,
-                "updated_at >= ?": self.used_since,
-                "updated_at <= ?": self.unused_since,
-                "retention IS NOT NULL AND updated_at + retention <= ?": self.expired_at,
-                f"updated_at + retention + {_GRACE} <= ?": self.expired_at,
-                _LIVE: self.live_at,
-                "is_temporary = ?": None if self.is_temporary is None else int(self.is_temporary),
-            }
-        )
+def thread_condition(selection: Selection, *, shared: bool = False) -> Sql:
+    """Return the condition on `threads` for the selected threads that are not deleted."""
+    return every([selection.where(_CONDITIONS, shared=shared), ("deleted_at IS NULL", [])])
 
 
 def _limit(limit: int | None) -> str:
@@ -105,35 +90,34 @@ def _limit(limit: int | None) -> str:
 
 
 def thread(tx: Transaction, thread_id: str) -> ThreadRow | None:
-    row = tx.one(f"{_THREAD} WHERE thread_id = ?", thread_id)
+    row = tx.one(f"{_THREAD} WHERE thread_id = ? AND deleted_at IS NULL", thread_id)
     return ThreadRow.of(row) if row else None
 
 
 def threads(
-    tx: Transaction, selection: ThreadFilter, *, started: bool = False, limit: int | None = None
+    tx: Transaction, selection: Selection, *, started: bool = False, limit: int | None = None
 ) -> list[ThreadRow]:
     """Return threads, the one that was used last first."""
-    where, parameters = selection.where()
+    where, parameters = thread_condition(selection)
     sql = f"{_THREAD} WHERE {where} AND started >= ? ORDER BY updated_at DESC, id DESC"
     return [
         ThreadRow.of(row) for row in tx.all(f"{sql} {_limit(limit)}", *parameters, int(started))
     ]
 
 
-def still_selected(tx: Transaction, selection: ThreadFilter, ids: Iterable[int]) -> list[ThreadRow]:
-    where, parameters = selection.where()
-    rows = tx.all_in(f"{_THREAD} WHERE {where} AND id IN (...)", *parameters, values=ids)
-    return [ThreadRow.of(row) for row in rows]
+def threads_among(tx: Transaction, selection: Selection, ids: Collection[int]) -> list[ThreadRow]:
+    where, parameters = every([among(tx, "id", ids), thread_condition(selection)])
+    return [ThreadRow.of(row) for row in tx.all(f"{_THREAD} WHERE {where}", *parameters)]
 
 
 def insert_thread(tx: Transaction, row: ThreadRow) -> int:
     """Store a thread under a new id, and return the id."""
     tx.send(
         """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at, retention,
-                                started, secret, revision, is_temporary, user_source,
+                                started, digest_key, revision, is_temporary, user_source,
                                 replay_start, replay_stop)
            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
-        *astuple(replace(row, user_id=row.user_id or _NO_USER))[1:],
+        *astuple(replace(row, user_id=row.user_id or NO_USER))[1:],
     )
     return int(tx.value("SELECT id FROM threads WHERE thread_id = ?", row.thread_id))
 
@@ -163,14 +147,14 @@ def insert_content(tx: Transaction, thread: int, rows: Sequence[TableRow]) -> No
 def content_sizes(tx: Transaction, ids: Sequence[int]) -> list[tuple[int, int, int]]:
     """Return a thread's id, and its rows and bytes, for each table that it has rows in."""
     sql = "SELECT thread, count(*), sum(length(body)) FROM {} WHERE thread IN (...) GROUP BY thread"
-    # A trigger deletes a thread's search index with it. A passage there takes as long as two rows.
+    # A thread's search index is deleted with it. A passage there takes as long as two rows.
     index = "SELECT id, 2 * items, 0 FROM conversation_namespaces WHERE id IN (...)"
     return [row for q in (*map(sql.format, CONTENT), index) for row in tx.all_in(q, values=ids)]
 
 
-def content_keys(tx: Transaction, thread: int) -> list[TableRow]:
+def content_keys(tx: Transaction, thread: int, limit: int | None = None) -> list[TableRow]:
     """Return the key of each of a thread's rows, followed by its size."""
-    sql = "SELECT {}, length(body) FROM {} WHERE thread = ?"
+    sql = "SELECT {}, length(body) FROM {} WHERE thread = ? " + _limit(limit)
     return [
         (table, row)
         for table in CONTENT
@@ -192,6 +176,21 @@ def _key_of(table: str) -> list[str]:
     return CONTENT[table].split(", ")[: _KEY_LENGTHS[table]]
 
 
+def marked_threads(tx: Transaction, limit: int) -> list[int]:
+    sql = "SELECT id FROM threads WHERE deleted_at IS NOT NULL LIMIT ?"
+    return [thread for (thread,) in tx.all(sql, limit)]
+
+
+def delete_queued_messages(tx: Transaction, rows: Sequence[ThreadRow]) -> None:
+    """Delete the threads' messages that are waiting in the learning queue."""
+    tx.run_many(
+        # The expression keeps SQLite on the small index of waiting rows, not the one on `user_id`.
+        """DELETE FROM learning_queue
+           WHERE position IS NOT NULL AND session = ? AND user_id || '' = ?""",
+        [(row.thread_id, row.user_id or NO_USER) for row in rows],
+    )
+
+
 def delete_threads(tx: Transaction, ids: Sequence[int]) -> None:
     for table in CONTENT:
         tx.run_in(f"DELETE FROM {table} WHERE thread IN (...)", values=ids)
@@ -209,7 +208,7 @@ def last_deleted_checkpoint(tx: Transaction, digest: bytes) -> str | None:
     return found
 
 
-def mark_deleted(tx: Transaction, marks: Sequence[tuple[bytes, str, int]]) -> None:
+def save_tombstones(tx: Transaction, marks: Sequence[tuple[bytes, str, int]]) -> None:
     tx.run_many(
         """INSERT INTO deleted_threads VALUES (?, ?, ?) ON CONFLICT (thread_digest) DO UPDATE
            SET last_checkpoint_id = excluded.last_checkpoint_id,
@@ -218,11 +217,11 @@ def mark_deleted(tx: Transaction, marks: Sequence[tuple[bytes, str, int]]) -> No
     )
 
 
-def has_old_marks(tx: Transaction, before: int) -> bool:
+def has_old_tombstones(tx: Transaction, before: int) -> bool:
     return bool(tx.one("SELECT 1 FROM deleted_threads WHERE deleted_at < ? LIMIT 1", before))
 
 
-def drop_old_marks(tx: Transaction, before: int) -> None:
+def delete_old_tombstones(tx: Transaction, before: int) -> None:
     tx.run("DELETE FROM deleted_threads WHERE deleted_at < ?", before)
 
 
@@ -248,7 +247,7 @@ def all_checkpoints(tx: Transaction, thread: int) -> list[Row]:
 
 def checkpoint_keys(
     tx: Transaction,
-    selection: ThreadFilter,
+    selection: Selection,
     *,
     namespace: str | None,
     checkpoint_id: str | None,
@@ -256,13 +255,14 @@ def checkpoint_keys(
     limit: int | None,
 ) -> list[tuple[str, str, str]]:
     """Return the thread id, namespace and id of checkpoints, newest first."""
-    of_thread, thread_parameters = selection.where()
-    where, parameters = all_of(
-        {
-            "namespace = ?": namespace,
-            "checkpoint_id = ?": checkpoint_id,
-            "checkpoint_id < ?": before,
-        }
+    of_thread, thread_parameters = thread_condition(selection)
+    wanted = {
+        "namespace = ?": namespace,
+        "checkpoint_id = ?": checkpoint_id,
+        "checkpoint_id < ?": before,
+    }
+    where, parameters = every(
+        [(sql, [value]) for sql, value in wanted.items() if value is not None]
     )
     return tx.all(
         f"""SELECT thread_id, namespace, checkpoint_id FROM threads JOIN checkpoints ON thread = id

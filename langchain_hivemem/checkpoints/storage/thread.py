@@ -5,14 +5,16 @@ A `DeltaChannel` stores a snapshot now and then, and is rebuilt from the writes 
 
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, writes_sort_key
+from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langchain_hivemem.checkpoints.storage import deletion, queries, values
-from langchain_hivemem.checkpoints.storage.blocks import Blocks, Cache, ThreadCache
+from langchain_hivemem.checkpoints.storage.blocks import Blocks, ThreadCache
 from langchain_hivemem.checkpoints.storage.codec import (
     Codec,
     Typed,
@@ -23,13 +25,23 @@ from langchain_hivemem.checkpoints.storage.codec import (
 from langchain_hivemem.checkpoints.storage.items import Items, Packed
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.values import Reference
+from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.database import Database, Row, Transaction, erasures
+from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.database import Database, Row, Transaction
+from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.utils.concurrency import guarded
+
+DEFAULT_CACHE_MB = 64
 
 _ANCESTORS_PER_QUERY = 100
 _MAX_REMEMBERED_BYTES = 3000
 _LONG_REPLAY = 64
+
+ThreadCaches = Cache[Hashable, Any]
+"""What a saver keeps in memory of the threads that it used last. Each value has a `size`."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,7 @@ def header_of(checkpoint: Checkpoint, metadata: CheckpointMetadata, codec: Codec
 
 class Thread:
     def __init__(
-        self, tx: Transaction, row: queries.ThreadRow, cache: Cache, codec: Codec, now: int
+        self, tx: Transaction, row: queries.ThreadRow, cache: ThreadCaches, codec: Codec, now: int
     ) -> None:
         self.tx, self.row, self.codec, self.now = tx, row, codec, now
         self._caches = cache
@@ -82,15 +94,15 @@ class Thread:
 
     def skip_replay(self) -> None:
         """Read only the thread's own items. Nothing can be written then."""
-        is_cached = self._caches.get((self.row.id, self.row.secret))
+        is_cached = self._caches.get((self.row.id, self.row.digest_key))
         if len(self.row.replay) >= _LONG_REPLAY and not (self._items or is_cached):
             self._open_items(self.row.replay)
 
     def _open_items(self, skipped: range) -> Items:
-        cache = None if skipped else self._caches.get((self.row.id, self.row.secret))
+        cache = None if skipped else self._caches.get((self.row.id, self.row.digest_key))
         if cache is None:
-            secret = self.codec.loads(self.codec.unseal(self.row.secret))
-            cache = ThreadCache(bytes.fromhex(secret), self._caches.limit)
+            secret = self.codec.loads(self.codec.unseal(self.row.digest_key))
+            cache = ThreadCache(bytes.fromhex(secret), self._caches.max_size)
         blocks = Blocks(self.tx, self.row, cache, self.codec, skipped)
         self._items, self._is_whole = Items(blocks, cache, self.codec, self.now), not skipped
         return self._items
@@ -100,7 +112,7 @@ class Thread:
         if self._items is not None and self._is_whole:
             if (revision := self._items.blocks.save()) is not None:
                 self._updates["revision"] = revision
-            self._caches.put((self.row.id, self.row.secret), self._items.cache)
+            self._caches.put((self.row.id, self.row.digest_key), self._items.cache)
         if self._updates:
             queries.update_thread(self.tx, self.row.id, self._updates)
 
@@ -119,29 +131,45 @@ class Thread:
         if retention is not None and retention != self.row.retention:
             self._updates["retention"] = retention
 
-    def admit(self, origin: "ThreadOrigin") -> None:
-        """Raise `UserErased` if a run's user was erased after it began.
+    def check_not_erased(self, scope: Scope) -> None:
+        """Raise `UserErased` if the run's user was erased after the run started.
 
-        Once is enough for a run on its user's own thread, because an erase deletes the thread.
+        One check is enough for a run on its user's own thread, because an erase deletes the thread.
         """
-        if origin.user_id is None:
+        if scope.user_id is None:
             return
-        cache, is_own = self.items.cache, origin.user_id == self.row.user_id
-        if origin.began is None or cache.admitted != origin.began or not is_own:
-            erasures.admit(self.tx, origin.user_id, origin.began)
-            cache.admitted = origin.began
+        cache, is_own = self.items.cache, scope.user_id == self.row.user_id
+        if scope.started_at is None or cache.admitted != scope.started_at or not is_own:
+            lifecycle.check_not_erased(self.tx, scope.user_id, scope.started_at)
+            cache.admitted = scope.started_at
 
-    def claim(self, origin: "ThreadOrigin") -> None:
-        """Give the thread the user and the key of its first run."""
+    def claim(self, scope: Scope) -> None:
+        """Give the thread the user and the history key of its first run."""
         claimed: dict[str, Any] = {
-            "user_source": int(origin.user_source),
-            "is_temporary": self.row.is_temporary or int(origin.is_temporary),
-            "history_key": self.row.history_key or origin.history_key,
+            "user_source": int(user_source(scope)),
+            "is_temporary": self.row.is_temporary or int(scope.temporary),
+            "history_key": self.row.history_key or scope.history_key,
         }
-        if origin.user_id:
-            claimed["user_id"] = origin.user_id
+        if scope.user_id:
+            claimed["user_id"] = scope.user_id
         self.row = replace(self.row, **claimed)
         self._updates |= claimed
+
+    def assign(self, user_id: str | None, history_key: str | None) -> None:
+        """Set the owner or the history key, unless the thread has another one."""
+        for column, value in {"user_id": user_id, "history_key": history_key}.items():
+            if value is None or value == (current := getattr(self.row, column)):
+                continue
+            if current is not None:
+                raise ArgumentError(
+                    f"thread {self.row.thread_id!r} already has another {column}, "
+                    "which cannot be changed"
+                )
+            self._updates[column] = value
+        if "user_id" in self._updates:
+            lifecycle.check_not_erased(self.tx, user_id, None)
+            # The thread opened to `get_state` with no user until now, and still does.
+            self._updates["user_source"] = int(UserSource.CONTEXT)
 
     def checkpoint(
         self, namespace: str, checkpoint_id: str | None = None
@@ -230,25 +258,25 @@ class Thread:
             )
 
 
-@dataclass(frozen=True)
-class ThreadOrigin:
-    """What a new thread begins with."""
-
-    history_key: str | None
-    user_id: str | None
-    retention: int | None
-    is_temporary: bool = False
-    user_source: UserSource = UserSource.CONFIG
-    began: int | None = None
-    """When its run began, if a run writes it."""
+def user_source(scope: Scope) -> UserSource:
+    if scope.is_unrestricted:
+        return UserSource.PENDING
+    return UserSource.CONTEXT if scope.user_in_context else UserSource.CONFIG
 
 
 @dataclass(frozen=True)
-class Storage:
+class Threads:
+    """Opens the threads of one location, with one serializer."""
+
     database: Database
     clock: Clock
-    cache: Cache
+    cache: ThreadCaches
     codec: Codec
+
+    @classmethod
+    def on(cls, storage: Storage, serde: SerializerProtocol, cache_mb: int) -> "Threads":
+        cache: ThreadCaches = storage.cache(cache_mb * 1_000_000, size_of=attrgetter("size"))
+        return cls(storage.database, storage.clock, cache, Codec(serde))
 
     @guarded
     def existing(
@@ -269,7 +297,11 @@ class Storage:
 
     @guarded
     def saving(
-        self, thread_id: str, origin: ThreadOrigin, continues: tuple[str, str] | None
+        self,
+        thread_id: str,
+        scope: Scope,
+        retention: int | None,
+        continues: tuple[str, str] | None,
     ) -> Iterator[Thread]:
         """Open a thread for a run to write to, or create it.
 
@@ -282,19 +314,19 @@ class Storage:
             if row is None:
                 secret = self.codec.seal(self.codec.dumps(secrets.token_hex(16)))
                 row = ThreadRow(
-                    *(0, thread_id, origin.history_key, origin.user_id),
+                    *(0, thread_id, scope.history_key, scope.user_id),
                     created_at=now,
                     updated_at=now,
-                    retention=origin.retention,
+                    retention=retention,
                     started=0,
-                    secret=secret,
+                    digest_key=secret,
                     revision=0,
-                    is_temporary=int(origin.is_temporary),
-                    user_source=int(origin.user_source),
+                    is_temporary=int(scope.temporary),
+                    user_source=int(user_source(scope)),
                 )
                 row = replace(row, id=queries.insert_thread(tx, row))
             thread = Thread(tx, row, self.cache, self.codec, now)
-            thread.admit(origin)
+            thread.check_not_erased(scope)
             yield thread
             thread.finish()
 
@@ -325,7 +357,8 @@ def live_row(
         and row.has_expired(now)
         and not (continues and queries.checkpoint(tx, row.id, *continues))
     ):
-        deletion.delete_rows(tx, [row], now)
+        deletion.mark_deleted(tx, [row], now)
+        deletion.purge(tx, [row.id])
         return None
     return row
 

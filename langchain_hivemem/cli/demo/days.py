@@ -22,7 +22,6 @@ from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.messages.counting import ModelMeter
 from langchain_hivemem.messages.images import count_images
 from langchain_hivemem.messages.turns import split_turns
-from langchain_hivemem.store.store import catalog_of
 
 DAYS = 10
 # With eight topics, the last two days repeat topics that are older than the lookback.
@@ -147,7 +146,10 @@ class Simulation:
         window = MessageWindow(max_tokens=12_000, max_images=1, max_image_side=512)
         with Notes(self._folder, project="demo", author="agent", clock=lambda: now) as notes:
             # The settings may name a shared Chroma server, which the demo must not write to.
-            catalog_of(notes.store).chroma = None
+            storage = notes.store._storage
+            storage.set_vectors(
+                storage.vectors.embeddings if storage.vectors else None, chroma=None
+            )
             with Hive(lookback_days=7, clock=lambda: now, notes=notes, window=window) as hive:
                 graph = create_agent(
                     self._model,

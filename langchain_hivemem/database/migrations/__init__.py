@@ -1,32 +1,38 @@
-"""Bringing a location up to this version's format.
+"""Upgrading a location to this version's storage format.
 
-Folder N beside this file holds the SQL that takes format N-1 to format N. A released folder never
-changes. Its files run in name order: `x.sql` on both databases, `x.sqlite.sql` and
-`x.postgres.sql` on one. All of an upgrade is one transaction.
+Folder N beside this file holds the SQL that takes format N-1 to format N, and never changes once
+it is released. Its files run in name order: `x.sql` on both databases, and `x.sqlite.sql` or
+`x.postgres.sql` on one of them. Steps that SQL cannot do follow, from `_PYTHON_STEPS`.
+
+A whole upgrade is one transaction, so a process that is killed leaves the old format unchanged.
 """
 
 import re
 import time
+from collections.abc import Callable, Sequence
 from importlib.resources import files
-from urllib.parse import unquote
 
-from langchain_hivemem.core.scope import user_digest
+from langchain_hivemem.database import users
 from langchain_hivemem.database.backend import LockTimeout, Transaction
 from langchain_hivemem.database.pool import Pool, PooledTransaction
 
-FORMAT = 2
+FORMAT = 3
 
-_PATIENCE_SECONDS = 120
+_PYTHON_STEPS: dict[int, Sequence[Callable[[Transaction], None]]] = {
+    2: [users.record_all],
+}
+_TIMEOUT_SECONDS = 120
 
 
 def migrate(pool: Pool) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """Upgrade the location if it is older, waiting for other processes that are using it."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         try:
             return _upgrade(pool)
         except LockTimeout as error:
             if time.monotonic() > deadline:
-                raise LockTimeout(f"the upgrade to format {FORMAT} had to wait: {error}") from None
+                raise LockTimeout(f"the upgrade to format {FORMAT} timed out: {error}") from None
             time.sleep(0.1)
 
 
@@ -36,12 +42,12 @@ def _upgrade(pool: Pool) -> None:
         if pool.require_supported(backend.stored_format(tx.connection)) == FORMAT:
             return
     with PooledTransaction(pool, write=True, lock="migrations", check_format=False) as tx:
-        # Read again under the lock: another process may have been quicker.
+        # Read the format again under the lock, because another process may have upgraded it.
         stored = pool.require_supported(backend.stored_format(tx.connection))
         for version in range(stored + 1, FORMAT + 1):
             backend.apply(tx.connection, _scripts(version, tx.dialect), version)
-            if version == 2 and tx.dialect == "sqlite":
-                _record_users(tx)
+            for step in _PYTHON_STEPS.get(version, ()):
+                step(tx)
 
 
 def _scripts(version: int, dialect: str) -> list[str]:
@@ -51,20 +57,3 @@ def _scripts(version: int, dialect: str) -> list[str]:
         for name in sorted(scripts)
         if name.partition(".")[2] in ("sql", f"{dialect}.sql")
     ]
-
-
-def _record_users(tx: Transaction) -> None:
-    """Note whose data a format 1 file holds, so that erasing any of them rewrites it."""
-    tx.run_many(
-        "INSERT INTO users (digest, has_traces) VALUES (?, 1)",
-        [(user_digest(user),) for user in users_with_rows(tx)],
-    )
-
-
-def users_with_rows(tx: Transaction) -> set[str]:
-    tables = ("threads", "history_sessions", "artifacts", "learning_queue")
-    users = {user for (user,) in tx.all(" UNION ".join(f"SELECT user_id FROM {t}" for t in tables))}
-    for (path,) in tx.all("SELECT path FROM store_namespaces"):
-        if path.startswith(b"user_notes."):
-            users.add(unquote(path.split(b".")[1]))
-    return users - {None, ""}

@@ -17,7 +17,6 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
-    ChatMessage,
     HumanMessage,
     SystemMessage,
     ToolMessage,
@@ -26,11 +25,11 @@ from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.constants import TAG_NOSTREAM
 
+from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.clock import machine_now
-from langchain_hivemem.database import erasures
 from langchain_hivemem.errors import ArgumentError, HiveMemError
-from langchain_hivemem.messages.llm import ChatModel, bare_id, chat_model
-from langchain_hivemem.messages.turns import as_messages, is_replayed, starts_turn
+from langchain_hivemem.messages.llm import ChatModel, chat_model, strip_brackets
+from langchain_hivemem.messages.turns import as_messages, speaker_role
 from langchain_hivemem.notes import prompt
 from langchain_hivemem.notes.note import FIELDS_BY_TYPE, Note
 from langchain_hivemem.notes.notebook import Notebook
@@ -55,14 +54,16 @@ def remarks(messages: Iterable[BaseMessage], at: datetime) -> list[Remark]:
     return [
         Remark(message.id, role, message.name, text, at.isoformat())
         for message in messages
-        if (role := _role(message)) and (text := printable(message.text).strip())
+        if (role := speaker_role(message)) and (text := printable(message.text).strip())
     ]
 
 
 def newest_turn(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
     """Return the last human message, any that come right before it, and all that follow."""
-    start = next((n for n in reversed(range(len(messages))) if _role(messages[n]) == "user"), 0)
-    while start and _role(messages[start - 1]) == "user":
+    start = next(
+        (n for n in reversed(range(len(messages))) if speaker_role(messages[n]) == "user"), 0
+    )
+    while start and speaker_role(messages[start - 1]) == "user":
         start -= 1
     return messages[start:]
 
@@ -71,16 +72,6 @@ def was_cut_short(turn: Sequence[BaseMessage]) -> bool:
     """Say whether a turn stopped in its tool calls, as when its run failed or was never resumed."""
     last = turn[-1] if turn else None
     return isinstance(last, ToolMessage) or (isinstance(last, AIMessage) and bool(last.tool_calls))
-
-
-def _role(message: BaseMessage) -> str | None:
-    # Middleware marks the messages that it writes, such as summaries, with `lc_source`.
-    if "lc_source" in message.additional_kwargs or is_replayed(message):
-        return None
-    if starts_turn(message):
-        return "user"
-    is_chat_reply = isinstance(message, ChatMessage) and message.role in ("assistant", "ai")
-    return "assistant" if is_chat_reply or isinstance(message, AIMessage) else None
 
 
 logger = logging.getLogger(__name__)
@@ -140,7 +131,9 @@ def learn_now(notes: Notebook, messages: object, llm: object) -> list[Note]:
         return []
     began = machine_now()
     try:
-        return learn(notes, said, model, lambda tx: erasures.admit(tx, notes.user_id, began))
+        return learn(
+            notes, said, model, lambda tx: lifecycle.check_not_erased(tx, notes.user_id, began)
+        )
     except UnreadableAnswer as error:
         logger.warning("Nothing was learned: %s", error)
         return []
@@ -237,7 +230,7 @@ def _drafts(
         given = record if isinstance(record, Mapping) else {}
         older = None
         if sum(bool(draft.supersedes) for draft in drafts) < _MAX_SUPERSEDED:
-            older = replaceable.get(bare_id(str(given.get("supersedes"))))
+            older = replaceable.get(strip_brackets(str(given.get("supersedes"))))
         kind = given.get("type") or "learning"
         # A field of another type is dropped: there is no second call in which to correct it.
         content = {name: given.get(name) for name in ("text", *FIELDS_BY_TYPE.get(str(kind), ()))}

@@ -14,10 +14,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from time import time_ns
 from typing import Any
 
-from langchain_hivemem.database import Database, Transaction, erasures
+from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core.clock import machine_now
+from langchain_hivemem.core.lifecycle import Dataset, Record
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.database import Database, Transaction
+from langchain_hivemem.database.sql import Sql
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.utils.text import json_from_stored
 
@@ -61,7 +65,7 @@ class ClaimLost(HiveMemError):
 
 
 def now() -> int:
-    return time_ns() // 1000  # Not a part's clock, which may stand still.
+    return machine_now()  # Not a part's clock, which may stand still.
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class LearningQueue:
         """Queue the messages that were not queued before. They are held until the run has ended."""
         at, user = now(), user_id or ""
         with self.database.write(_LOCK) as tx:
-            erasures.admit(tx, user_id, began)
+            lifecycle.check_not_erased(tx, user_id, began)
             last = tx.value(
                 f"SELECT MAX(position) FROM learning_queue WHERE {_WAITING}", self.project
             )
@@ -203,53 +207,68 @@ class LearningQueue:
         )
 
 
-def sweep(database: Database) -> None:
-    """Delete the messages that could not be learned in a week, and old digests."""
-    at = now()
-    stale = "position IS NOT NULL AND queued_at < ?"
-    if given_up := _delete(database, stale, at - _MESSAGE_LIFETIME):
-        logger.warning("%d messages could not be learned from in a week, and are dropped", given_up)
-    _delete(database, "position IS NULL AND due_at < ?", at)
+class QueueDataset(Dataset):
+    """The rows of the queue. They are small, so they are deleted at once and never marked."""
 
+    name = "learning"
+    table = "learning_queue"
+    key_column = "digest"
+    lock = _LOCK
+    batch_size = 2000
+    is_counted = False
 
-def delete_user(database: Database, user_id: str) -> None:
-    _delete(database, "user_id = ?", user_id)
+    def where(self, tx: Transaction, selection: Selection) -> Sql:
+        return selection.where(
+            {"user_id": "user_id = ?", "expired_at": "position IS NULL AND due_at < ?"}
+        )
 
+    def mark_deleted(self, tx: Transaction, selection: Selection, keys: Sequence[Any]) -> int:
+        where, parameters = self.where(tx, selection)
+        sql = f"DELETE FROM learning_queue WHERE {where} AND digest IN (...)"
+        return tx.run_in(sql, *parameters, values=keys)
 
-def export(database: Database, user_id: str) -> Iterator[dict[str, Any]]:
-    after = b""
-    while True:
-        with database.read() as tx:
-            rows = tx.all(
-                "SELECT digest, project, session, queued_at, encoding, message FROM learning_queue"
-                " WHERE user_id = ? AND digest > ? ORDER BY digest LIMIT 500",
-                *(user_id, after),
-            )
-        if not rows:
+    def has_marked(self, tx: Transaction) -> bool:
+        return False
+
+    def purge(self, tx: Transaction) -> None:
+        pass
+
+    def export(self, selection: Selection) -> Iterator[Record]:
+        after = b""
+        while True:
+            with self.storage.database.read() as tx:
+                where, parameters = self.where(tx, selection)
+                rows = tx.all(
+                    "SELECT digest, project, session, queued_at, encoding, message"
+                    f" FROM learning_queue WHERE {where} AND digest > ? ORDER BY digest LIMIT 500",
+                    *parameters,
+                    after,
+                )
+            if not rows:
+                return
+            after = rows[-1][0]
+            for digest, project, session, queued_at, encoding, data in rows:
+                at = datetime.fromtimestamp(queued_at / 1e6, UTC).isoformat()
+                record = {"digest": digest.hex(), "project": project, "queued_at": at}
+                if data is None:
+                    yield {**record, "learned": True}
+                    continue
+                encrypted = {"encoding": encoding, "base64": b64encode(data).decode()}
+                message = json_from_stored(data) if encoding == PLAIN else encrypted
+                yield {**record, "learned": False, "session": session, "message": message}
+
+    def sweep(self) -> None:
+        """Delete old digests, and the messages that could not be learned from in a week."""
+        if not self.storage.worker.is_due(self.name, at := now()):
             return
-        after = rows[-1][0]
-        for digest, project, session, queued_at, encoding, data in rows:
-            at = datetime.fromtimestamp(queued_at / 1e6, UTC).isoformat()
-            record = {"digest": digest.hex(), "project": project, "queued_at": at}
-            if data is None:
-                yield {**record, "learned": True}
-                continue
-            encrypted = {"encoding": encoding, "base64": b64encode(data).decode()}
-            message = json_from_stored(data) if encoding == PLAIN else encrypted
-            yield {**record, "learned": False, "session": session, "message": message}
-
-
-def _delete(database: Database, condition: str, parameter: object) -> int:
-    deleted = 0
-    while True:
-        with database.read() as tx:
-            sql = f"SELECT user_id, digest FROM learning_queue WHERE {condition} LIMIT 2000"
-            keys = tx.all(sql, parameter)
-        if not keys:
-            return deleted
-        with database.write(_LOCK) as tx:
-            tx.run_many("DELETE FROM learning_queue WHERE user_id = ? AND digest = ?", keys)
-        deleted += len(keys)
+        lifecycle.delete_rows(self, Selection(Scope(), expired_at=at))
+        with self.storage.database.write(_LOCK) as tx:
+            sql = "DELETE FROM learning_queue WHERE position IS NOT NULL AND queued_at < ?"
+            dropped = tx.run(sql, at - _MESSAGE_LIFETIME)
+        if dropped:
+            logger.warning(
+                "%d messages could not be learned from in a week, and are dropped", dropped
+            )
 
 
 def _is_abandoned(claim: str, claimed_at: int) -> bool:

@@ -25,26 +25,26 @@ from weakref import WeakSet, WeakValueDictionary
 from filelock import FileLock, Timeout
 
 from langchain_hivemem import settings
-from langchain_hivemem.compat.chroma import clear_unused
+from langchain_hivemem.compat.chroma import zero_empty_index
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search.chroma.index import (
     Busy,
+    ChromaIndex,
     Faulty,
-    Index,
     OpenIndex,
     Unavailable,
     collection_name,
     collection_options,
 )
-from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
-from langchain_hivemem.utils.concurrency import guarded
+from langchain_hivemem.search.vectors import EmbeddingModel, Position
+from langchain_hivemem.utils.concurrency import guarded, on_fork
 
 _PATIENCE_SECONDS = 0.5
 _OLDEST_SQLITE = (3, 35)
 
 
-class EmbeddedIndex(Index):
+class EmbeddedIndex(ChromaIndex):
     def __init__(self, database: Database) -> None:
         self._scratch = None
         if database.folder:
@@ -205,7 +205,7 @@ class _Folder(OpenIndex):
 
     def _save(self, position: Position) -> None:
         for header in self.path.glob("*/*/header.bin"):
-            clear_unused(header.parent)
+            zero_empty_index(header.parent)
         self._state |= {"position": list(astuple(position)), "files": self._files()}
         self._state_file.write_text(json.dumps(self._state))
         self.position = position
@@ -229,5 +229,4 @@ def _after_fork() -> None:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(folder.client))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
+from langchain_hivemem.search import vectors
 from langchain_hivemem.search.embedder import Vectors, from_bytes
-from langchain_hivemem.search.queries import vectors
-from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
+from langchain_hivemem.search.vectors import EmbeddingModel, Position
 from langchain_hivemem.utils.batches import Progress
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class OpenIndex(ABC):
             self.collection.delete(removed)
 
 
-class Index(ABC):
+class ChromaIndex(ABC):
     name: str
     """Where the index is, as messages show it."""
 

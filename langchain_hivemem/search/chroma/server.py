@@ -16,17 +16,17 @@ import httpx
 from langchain_hivemem.compat.chroma import set_timeout
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
+from langchain_hivemem.search import vectors
 from langchain_hivemem.search.chroma.index import (
     BATCH,
+    ChromaIndex,
     Faulty,
-    Index,
     OpenIndex,
     Unavailable,
     collection_name,
     collection_options,
 )
-from langchain_hivemem.search.queries import vectors
-from langchain_hivemem.search.queries.vectors import EmbeddingModel, Position
+from langchain_hivemem.search.vectors import EmbeddingModel, Position
 from langchain_hivemem.utils.text import redact, redact_message
 
 _ANSWER_SECONDS = 3
@@ -35,7 +35,7 @@ _CALL_SECONDS = 30
 _LIMITED_RECORDS = 300
 
 
-class ServerIndex(Index):
+class ServerIndex(ChromaIndex):
     def __init__(self, chroma: Any) -> None:
         self._url = chroma if isinstance(chroma, str) else ""
         self._given = None if self._url else chroma

@@ -7,7 +7,7 @@ from langchain_hivemem.search.embeddings.hosted import HostedEmbeddings
 from langchain_hivemem.search.embeddings.local import DEFAULT_MODEL, SHORT_NAMES, LocalEmbeddings
 
 
-def configured() -> Embeddings | None:
+def from_settings() -> Embeddings | None:
     """Return the embeddings that the settings select. The model loads on first use."""
     provider, model = settings.get("embedding.provider"), settings.get("embedding.model")
     if provider in ("openai", "gemini"):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem.errors import ArgumentError, HiveMemError
-from langchain_hivemem.utils.concurrency import within
+from langchain_hivemem.utils.concurrency import call_with_timeout
 
 if TYPE_CHECKING:
     from langchain_hivemem.search.embeddings.encoder import Encoder
@@ -153,7 +153,9 @@ def _list_files(model: str) -> list[str]:
 
     try:
         # The client's own timeout does not cover the DNS lookup.
-        info = within(_HUB_TIMEOUT_SECONDS, lambda: model_info(model, timeout=_HUB_TIMEOUT_SECONDS))
+        info = call_with_timeout(
+            _HUB_TIMEOUT_SECONDS, lambda: model_info(model, timeout=_HUB_TIMEOUT_SECONDS)
+        )
         return [file.rfilename for file in info.siblings or []]
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or "no answer"

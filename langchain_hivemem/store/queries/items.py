@@ -4,17 +4,23 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from json import JSONDecodeError
-from typing import Any
 
 from langchain_hivemem.database import Database, Row, Transaction
+from langchain_hivemem.database.sql import Sql, among, every, joined
 from langchain_hivemem.errors import StorageError
-from langchain_hivemem.search.queries import postings
-from langchain_hivemem.search.queries.scope import Scope, Sql, among, every, joined
-from langchain_hivemem.store.entries import Address, Namespace, StoredItem, from_path, to_path
+from langchain_hivemem.search import postings
+from langchain_hivemem.search.corpus import STORE, ItemSet
+from langchain_hivemem.store.entries import (
+    TOO_MANY_TAGS,
+    Address,
+    Namespace,
+    StoredItem,
+    decode_json,
+    from_path,
+    to_path,
+)
 from langchain_hivemem.store.filters import Need
 from langchain_hivemem.utils.batches import batched
-from langchain_hivemem.utils.concurrency import within
 from langchain_hivemem.utils.text import from_stored, json_from_stored, json_to_stored, to_stored
 
 EVER = -(2**63)
@@ -25,7 +31,7 @@ _SELECT = (
     f"SELECT item.id, {_PATH}, item.key, item.value, item.created_at, item.updated_at, item.ttl,"
     " item.expires_at FROM store_items item"
 )
-_LIVE = "(item.expires_at IS NULL OR item.expires_at > ?)"
+_LIVE = "item.deleted_at IS NULL AND (item.expires_at IS NULL OR item.expires_at > ?)"
 # Up to this many items with a tag are listed at once, instead of being picked out of the rest.
 _FEW = 5000
 _FEW_TEXTS = 20
@@ -34,41 +40,42 @@ _MAX_TAGS = 20  # Each is a subquery, and SQLite limits the size of an expressio
 _namespace = lru_cache(maxsize=256)(from_path)
 
 
-def scope_of(
+def item_set(
     tx: Transaction, prefixes: Sequence[Namespace], now: int, *, nested: bool = True
-) -> Scope:
+) -> ItemSet:
     """Return the scope of some namespaces, and if `nested` of all that lie under them."""
     where, parameters = joined(" OR ", [_under(prefix, nested) for prefix in prefixes])
     sql = f"SELECT id, items, length FROM store_namespaces WHERE {where}"
-    rows = tx.all(sql, *parameters) if prefixes else []
-    items, length = sum(row[1] for row in rows), sum(row[2] for row in rows)
-    return Scope([row[0] for row in rows], items, max(length / max(items, 1), 1), now)
+    return ItemSet.of(STORE, tx.all(sql, *parameters) if prefixes else [], now)
 
 
-def tagged(tx: Transaction, scope: Scope, needs: Sequence[Need]) -> tuple[Scope, bool]:
-    """Narrow a scope to the items that meet `needs`. Say whether every one of them was applied."""
+def tagged(tx: Transaction, items: ItemSet, needs: Sequence[Need]) -> tuple[ItemSet, bool]:
+    """Narrow a set to the items that meet `needs`. Say whether every one of them was applied."""
     if not needs:
-        return scope, True
-    counts = postings.frequencies(tx, scope, set().union(*needs))
+        return items, True
+    counts = postings.frequencies(tx, items, {TOO_MANY_TAGS}.union(*needs))
+    if TOO_MANY_TAGS in counts:
+        return items, False
     sizes = {need: sum(counts.get(tag, 0) for tag in need) for need in needs}
     rarest, choices = min(sizes, key=sizes.__getitem__), {n for n in needs if len(n) != 1}
     tags = [tag for need in sorted(sizes, key=sizes.__getitem__) if len(need) == 1 for tag in need]
-    narrowed, are_all = replace(scope, tags=tags[:_MAX_TAGS]), len(tags) <= _MAX_TAGS
+    narrowed, are_all = replace(items, tags=tags[:_MAX_TAGS]), len(tags) <= _MAX_TAGS
     if sizes[rarest] > _FEW:
         return narrowed, are_all and not choices
-    ids = set(postings.holders(tx, narrowed, rarest))
+    ids = {item_id for _, item_id, _ in postings.of_terms(tx, narrowed, rarest)}
     return replace(narrowed, item_ids=list(ids)), are_all and choices <= {rarest}
 
 
 def by_id(tx: Transaction, ids: Collection[int]) -> list[StoredItem]:
     where, parameters = among(tx, "item.id", ids)
-    return _stored(tx.all(f"{_SELECT} WHERE {where}", *parameters)) if ids else []
+    sql = f"{_SELECT} WHERE {where} AND item.deleted_at IS NULL"
+    return _stored(tx.all(sql, *parameters)) if ids else []
 
 
-def by_key(tx: Transaction, scope: Scope, keys: Iterable[str]) -> list[StoredItem]:
-    where, parameters = among(tx, "item.namespace_id", scope.namespace_ids)
+def by_key(tx: Transaction, items: ItemSet, keys: Iterable[str]) -> list[StoredItem]:
+    where, parameters = among(tx, "item.namespace_id", items.namespace_ids)
     sql = f"{_SELECT} WHERE {where} AND {_LIVE} AND item.key IN (...)"
-    return _stored(tx.all_in(sql, *parameters, scope.now, values=map(to_stored, keys)))
+    return _stored(tx.all_in(sql, *parameters, items.now, values=map(to_stored, keys)))
 
 
 def by_address(tx: Transaction, addresses: Iterable[Address], now: int) -> list[StoredItem]:
@@ -83,10 +90,10 @@ def by_address(tx: Transaction, addresses: Iterable[Address], now: int) -> list[
 
 
 def page(
-    tx: Transaction, scope: Scope, limit: int, *, by_creation: bool, after: StoredItem | None
+    tx: Transaction, items: ItemSet, limit: int, *, by_creation: bool, after: StoredItem | None
 ) -> list[StoredItem]:
     """Return the newest items past `after`, by when they were created or last written."""
-    where, parameters = scope.where(tx, "item")
+    where, parameters = items.where(tx, "item")
     if after:
         where += " AND (item.created_at, item.id) < (?, ?)" if by_creation else " AND item.id < ?"
         parameters += [after.created_at, after.id] if by_creation else [after.id]
@@ -94,36 +101,27 @@ def page(
     return _stored(tx.all(f"{_SELECT} WHERE {where} ORDER BY {order} LIMIT ?", *parameters, limit))
 
 
-def ids_in(tx: Transaction, scope: Scope, limit: int = 2**62) -> list[int]:
-    """Return the ids of items in a scope's namespaces, expired ones too."""
-    where, parameters = among(tx, "namespace_id", scope.namespace_ids)
-    rows = tx.all(f"SELECT id FROM store_items WHERE {where} LIMIT ?", *parameters, limit)
-    return [row[0] for row in rows]
-
-
 def stream(database: Database, prefixes: Sequence[Namespace], now: int) -> Iterator[StoredItem]:
     """Yield the items that have not expired by `now`, the first written first."""
     with database.read() as tx:
-        ids = sorted(ids_in(tx, scope_of(tx, prefixes, now)))
+        where, parameters = among(tx, "namespace_id", item_set(tx, prefixes, now).namespace_ids)
+        rows = tx.all(f"SELECT id FROM store_items WHERE {where}", *parameters)
+    ids = sorted(item_id for (item_id,) in rows)
     for chunk in batched(ids, 100):
         with database.read() as tx:
             found = sorted(by_id(tx, chunk), key=lambda item: item.id)
         yield from (item for item in found if item.expires_at is None or item.expires_at > now)
 
 
-def without_terms(tx: Transaction, scope: Scope, texts: Collection[str]) -> list[int]:
+def unindexed(tx: Transaction, items: ItemSet, texts: Collection[str]) -> list[int]:
     """Return items that are not indexed yet, at least those whose value holds one of `texts`."""
     position = "INSTR(value, ?)" if tx.dialect == "sqlite" else "POSITION(? IN value)"
-    conditions = [scope.where(tx, "item"), ("LENGTH(terms) = 0", [])]
+    conditions = [items.where(tx, "item"), ("pending = 1 AND deleted_at IS NULL", [])]
     if len(texts) <= _FEW_TEXTS:
         holds, needles = joined(" OR ", [(f"{position} > 0", [json_to_stored(t)]) for t in texts])
         conditions.append((f"({holds})", needles))
     where, parameters = every(conditions)
     return [row[0] for row in tx.all(f"SELECT id FROM store_items item WHERE {where}", *parameters)]
-
-
-def last_id(tx: Transaction) -> int:
-    return int(tx.value("SELECT last_id FROM store_counters WHERE name = 'items'"))
 
 
 def after(tx: Transaction, item_id: int, limit: int) -> list[tuple[int, Namespace]]:
@@ -135,7 +133,8 @@ def after(tx: Transaction, item_id: int, limit: int) -> list[tuple[int, Namespac
 def count_of(tx: Transaction, ids: Collection[int]) -> int:
     """Return how many of some items are still there."""
     where, parameters = among(tx, "id", ids)
-    return tx.value(f"SELECT COUNT(*) FROM store_items WHERE {where}", *parameters) if ids else 0
+    sql = f"SELECT COUNT(*) FROM store_items WHERE {where} AND deleted_at IS NULL"
+    return tx.value(sql, *parameters) if ids else 0
 
 
 def texts_of(tx: Transaction, ids: Collection[int]) -> dict[int, list[str]]:
@@ -144,27 +143,11 @@ def texts_of(tx: Transaction, ids: Collection[int]) -> dict[int, list[str]]:
     return {item_id: json_from_stored(texts) if texts else [] for item_id, texts in rows}
 
 
-def expired(tx: Transaction, now: int, limit: int) -> list[int]:
-    rows = tx.all("SELECT id FROM store_items WHERE expires_at <= ? LIMIT ?", now, limit)
-    return [row[0] for row in rows]
-
-
 def namespaces(tx: Transaction, prefix: Namespace, now: int) -> list[Namespace]:
     where, parameters = _under(prefix, nested=True)
     live = f"SELECT 1 FROM store_items item WHERE item.namespace_id = space.id AND {_LIVE}"
     sql = f"SELECT path FROM store_namespaces space WHERE {where} AND EXISTS ({live})"
     return [from_path(row[0]) for row in tx.all(sql, *parameters, now)]
-
-
-def decoded(stored: bytes) -> Any:
-    """Return what some stored JSON holds, or None if it is damaged."""
-    try:
-        try:
-            return json_from_stored(stored)
-        except RecursionError:  # Format 1 had no limit on depth. A new thread has an empty stack.
-            return within(60, lambda: json_from_stored(stored))
-    except (UnicodeDecodeError, JSONDecodeError):
-        return None
 
 
 def _under(prefix: Namespace, nested: bool) -> Sql:
@@ -177,7 +160,7 @@ def _under(prefix: Namespace, nested: bool) -> Sql:
 def _stored(rows: list[Row]) -> list[StoredItem]:
     stored = []
     for item_id, path, key, content, *times in rows:
-        namespace, key, value = _namespace(path), from_stored(key), decoded(content)
+        namespace, key, value = _namespace(path), from_stored(key), decode_json(content)
         if not isinstance(value, dict):
             raise StorageError(f"the item {key!r} in {namespace} is damaged; delete it")
         stored.append(StoredItem(item_id, namespace, key, value, *times))

@@ -1,7 +1,6 @@
 import pytest
 
 from langchain_hivemem import HiveSaver
-from langchain_hivemem.checkpoints.search.methods import conversations_of
 
 
 @pytest.fixture
@@ -11,7 +10,7 @@ def open_saver(words, clock):
 
     def open_at(location, embed=words, chroma=None, **options):
         savers.append(HiveSaver(location, clock=clock, **options))
-        conversations_of(savers[-1]).use(embed, chroma)
+        savers[-1]._storage.set_vectors(embed, chroma)
         return savers[-1]
 
     yield open_at

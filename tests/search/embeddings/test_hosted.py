@@ -27,7 +27,7 @@ def test_a_provider_embeds_notes_and_queries_with_the_chosen_model(provider, fol
 
 def test_the_key_defaults_to_the_providers_own_variable(provider, monkeypatch):
     monkeypatch.setenv(f"{provider.name.upper()}_API_KEY", "right-key")
-    assert len(embeddings.configured().embed_query("缓" * 50_000)) == 64
+    assert len(embeddings.from_settings().embed_query("缓" * 50_000)) == 64
     assert 2000 < str(provider.requests).count("缓") <= 8192 // 3
 
 
@@ -58,12 +58,12 @@ def test_a_request_to_a_stalled_provider_times_out(provider, folder, monkeypatch
 def test_multilingual_is_a_short_name_that_a_provider_ignores():
     settings.save("embedding.model", "multilingual")
     assert "sentence-transformers/distiluse-base-multilingual-cased-v2" in repr(
-        embeddings.configured()
+        embeddings.from_settings()
     )
     settings.save("embedding.provider", "openai")
-    assert embeddings.configured().model == "text-embedding-3-small"
+    assert embeddings.from_settings().model == "text-embedding-3-small"
 
 
 def test_provider_none_turns_embeddings_off():
     settings.save("embedding.provider", "none")
-    assert embeddings.configured() is None
+    assert embeddings.from_settings() is None

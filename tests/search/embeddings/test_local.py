@@ -46,8 +46,8 @@ def test_any_text_gives_a_unit_vector_in_input_order():
 
 def test_the_setting_chooses_a_folder(model_folder, monkeypatch):
     monkeypatch.setenv("HIVEMEM_EMBEDDING_MODEL", str(model_folder))
-    assert str(model_folder) in repr(embeddings.configured())
-    assert embeddings.configured().embed_query("tea") == LocalEmbeddings().embed_query("tea")
+    assert str(model_folder) in repr(embeddings.from_settings())
+    assert embeddings.from_settings().embed_query("tea") == LocalEmbeddings().embed_query("tea")
 
 
 def test_a_models_dense_layer_is_applied(model_folder):

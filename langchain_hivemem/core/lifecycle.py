@@ -1,0 +1,283 @@
+"""Deleting, expiring, erasing and exporting records, in the same way for every part.
+
+Each kind of record is a `Dataset`, and a `Selection` says which records are meant. A deletion has
+four steps:
+
+1. Mark. The records get a `deleted_at` time and give up their ids. No read returns them after that.
+2. Purge. Their content and their search index entries are deleted, in short transactions. If the
+   process dies, the next deletion or sweep finishes this step.
+3. Scrub. The deleted text is removed from SQLite's files.
+4. Clean up. Copies outside the database, in memory or in Chroma, are dropped.
+
+Erasing a user also keeps that user's unfinished runs from storing anything more.
+"""
+
+import json
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from math import inf
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+
+from langchain_hivemem.core.arguments import duration, identifier
+from langchain_hivemem.core.clock import Clock, machine_now
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.database import Transaction, users
+from langchain_hivemem.database.backend import LockTimeout
+from langchain_hivemem.database.database import check_export_path
+from langchain_hivemem.database.sql import Sql
+from langchain_hivemem.errors import AccessError, HiveMemError, StorageError
+
+Counts = dict[str, int]
+"""A number of records for each dataset, by name."""
+
+Record = dict[str, Any]
+"""One line of an export."""
+
+_SWEEP_SECONDS = 0.5
+_ERASURE_RECORD_LIFETIME = 7 * 86_400_000_000  # A week, which is longer than any run.
+
+
+class UserErased(AccessError):
+    """A run tried to store data after its user was erased."""
+
+
+class Dataset(ABC):
+    """One kind of record, such as threads. Each record has one row in `table`."""
+
+    name: str
+    """The name in counts and in exports."""
+    table: str
+    key_column = "id"
+    lock: str
+    """The lock that a deletion holds, so that two deletions cannot deadlock."""
+    batch_size: int
+    """How many records one transaction marks as deleted."""
+    is_counted = True
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    @abstractmethod
+    def where(self, tx: Transaction, selection: Selection) -> Sql:
+        """Return the condition on `table` for the selected records that are not deleted."""
+
+    @abstractmethod
+    def mark_deleted(self, tx: Transaction, selection: Selection, keys: Sequence[Any]) -> int:
+        """Mark the records with these keys, if they are still selected, and return how many."""
+
+    @abstractmethod
+    def purge(self, tx: Transaction) -> None:
+        """Delete as much of the marked records as fits in one short transaction."""
+
+    @abstractmethod
+    def export(self, selection: Selection) -> Iterator[Record]:
+        """Yield the selected records as JSON objects, with no transaction open between them."""
+
+    def attachments(self, selection: Selection) -> Iterator[tuple[str, Iterable[bytes]]]:
+        """Yield the name and content of each file that the exported records refer to."""
+        return iter(())
+
+    def count(self, tx: Transaction, selection: Selection) -> int:
+        where, parameters = self.where(tx, selection)
+        return int(tx.value(f"SELECT COUNT(*) FROM {self.table} WHERE {where}", *parameters))
+
+    def has_marked(self, tx: Transaction) -> bool:
+        return bool(tx.one(f"SELECT 1 FROM {self.table} WHERE deleted_at IS NOT NULL LIMIT 1"))
+
+    def clean_up(self, *, erase: bool) -> None:  # noqa: B027
+        """Drop copies of deleted records that are outside the database. `erase` leaves no trace."""
+
+
+def of_user(user_id: object) -> Selection:
+    """Select a user's records, or raise `AccessError` if the current run is not that user's."""
+    selection = Selection(Scope.current(), user_id=identifier(user_id, "user_id"))
+    if not selection.scope.allows(selection):
+        raise AccessError(
+            "a run can erase or export only its own user; make this call outside the run"
+        )
+    return selection
+
+
+def idle_for(older_than: object, clock: Clock) -> Selection:
+    """Select the current caller's records that have not been used for that long."""
+    return Selection(Scope.current(), idle_since=clock.now() - duration(older_than, "older_than"))
+
+
+def count(datasets: Sequence[Dataset], selection: Selection) -> Counts:
+    """Return the counts that deleting the selection would return."""
+    counts = {}
+    for dataset in datasets:
+        if dataset.is_counted:
+            with dataset.storage.database.read() as tx:
+                counts[dataset.name] = dataset.count(tx, selection)
+    return counts
+
+
+def delete(datasets: Sequence[Dataset], *selections: Selection, erase: bool = False) -> Counts:
+    """Delete the selected records, and return how many each dataset had.
+
+    With `erase`, a SQLite file is vacuumed whatever its size, even if nothing was found.
+    """
+    counts = {
+        dataset.name: sum(delete_rows(dataset, selection) for selection in selections)
+        for dataset in datasets
+    }
+    with _cleaning_up([d for d in datasets if erase or counts[d.name]], erase=erase):
+        if erase or any(counts.values()):
+            datasets[0].storage.database.scrub(require_vacuum=erase)
+    return counts
+
+
+def sweep(dataset: Dataset) -> bool:
+    """Delete expired records, at most once a minute. Return whether a sweep was due.
+
+    The parts call this as they are used. No call waits long for it, and none fails because of it:
+    expired records are hidden already, so a later call can finish the work.
+    """
+    worker, now = dataset.storage.worker, dataset.storage.clock.now()
+    if not worker.is_due(dataset.name, now):
+        return False
+    deadline = time.monotonic() + _SWEEP_SECONDS
+    with suppress(StorageError):
+        deleted = delete_rows(dataset, Selection(Scope(), expired_at=now), deadline)
+        if time.monotonic() > deadline:
+            worker.make_due(dataset.name)
+        elif deleted:
+            dataset.storage.database.scrub()
+        if deleted:
+            dataset.clean_up(erase=False)
+    return True
+
+
+def delete_rows(dataset: Dataset, selection: Selection, deadline: float = inf) -> int:
+    """Mark and purge the selected records, without scrubbing. Return how many there were."""
+    database, deleted = dataset.storage.database, 0
+    while True:
+        with database.read() as tx:
+            where, parameters = dataset.where(tx, selection)
+            sql = f"SELECT {dataset.key_column} FROM {dataset.table} WHERE {where} LIMIT ?"
+            keys = [key for (key,) in tx.all(sql, *parameters, dataset.batch_size)]
+            if not keys and not dataset.has_marked(tx):
+                return deleted
+        with database.write(dataset.lock) as tx:
+            if keys:
+                deleted += dataset.mark_deleted(tx, selection, keys)
+            dataset.purge(tx)
+        if time.monotonic() > deadline:
+            return deleted
+
+
+def erase_user(datasets: Sequence[Dataset], user_id: object) -> Counts:
+    """Delete a user's records, leave no trace of them in the files, and return the counts."""
+    selection, storage, now = of_user(user_id), datasets[0].storage, machine_now()
+    database, user = storage.database, str(selection.user_id)
+    with database.write(users.lock_name(user)) as tx:
+        had_traces = users.read(tx, user).has_traces
+        # If this call is interrupted, the next one finds no rows, and must still vacuum.
+        users.save(tx, user, has_traces=True, erased_at=now)
+    with _cleaning_up(datasets, erase=True) as cleanups:
+        cleanups.callback(storage.clear_caches, user)
+        counts = _delete_from_each(datasets, selection)
+        if must_vacuum := had_traces or any(counts.values()):
+            try:
+                database.scrub(require_vacuum=True)
+            except StorageError as error:
+                raise StorageError(
+                    "the user's rows were deleted, but their text is still in the database file "
+                    f"because VACUUM failed: {error}; then erase the user again"
+                ) from error
+        with database.write(users.lock_name(user)) as tx:
+            # Erasing from one part leaves the user's rows in the others.
+            has_rows = must_vacuum and tx.dialect == "sqlite" and user in users.users_with_rows(tx)
+            users.save(tx, user, has_traces=has_rows)
+            users.delete_erased_before(tx, now - _ERASURE_RECORD_LIFETIME)
+    return {dataset.name: counts[dataset.name] for dataset in datasets if dataset.is_counted}
+
+
+def check_not_erased(tx: Transaction, user_id: str | None, started_at: int | None) -> None:
+    """Raise `UserErased` if the user was erased after the run started.
+
+    Every transaction that stores a user's data calls this. It also records that the file now holds
+    data of this user, so that erasing them vacuums it.
+    """
+    if user_id is None:
+        return
+    tx.lock(users.lock_name(user_id), shared=True)
+    user = users.read(tx, user_id)
+    if started_at is not None and user.erased_at is not None and started_at <= user.erased_at:
+        raise UserErased("this run's user was erased after the run started, so it stores nothing")
+    if not user.has_traces and tx.dialect == "sqlite":
+        users.save(tx, user_id, has_traces=True)
+
+
+def export(
+    datasets: Sequence[Dataset], selection: Selection, path: str | os.PathLike[str]
+) -> Counts:
+    """Write the selected records to a zip, with a JSON Lines file for each dataset."""
+    with _new_zip(Path(path).expanduser()) as archive:
+        for dataset in datasets:
+            for name, content in dataset.attachments(selection):
+                _add_file(archive, name, content)
+            _add_file(archive, f"{dataset.name}.jsonl", map(_json_line, dataset.export(selection)))
+    return count(datasets, selection)
+
+
+def _cleaning_up(datasets: Sequence[Dataset], *, erase: bool) -> ExitStack:
+    """Return a context manager that cleans up each dataset, even if the block fails."""
+    cleanups = ExitStack()
+    for dataset in datasets:
+        cleanups.callback(dataset.clean_up, erase=erase)
+    return cleanups
+
+
+def _delete_from_each(datasets: Sequence[Dataset], selection: Selection) -> Counts:
+    """Try every dataset, because a disk that is too full for one may have room for the others."""
+    counts, failure = {}, None
+    for dataset in datasets:
+        try:
+            counts[dataset.name] = delete_rows(dataset, selection)
+        except StorageError as error:
+            failure = error
+            if isinstance(error, LockTimeout):  # The other datasets would wait just as long.
+                break
+    if failure:
+        raise StorageError(
+            f"some of the user's rows are not deleted yet: {failure}; erase the user again"
+        ) from failure
+    return counts
+
+
+@contextmanager
+def _new_zip(path: Path) -> Iterator[ZipFile]:
+    """Write a zip that only its owner can read, and that appears only once it is complete."""
+    check_export_path(path)
+    try:
+        with TemporaryDirectory(dir=path.parent, prefix=".hivemem-") as folder:
+            draft = Path(folder, "export.zip")
+            draft.touch(0o600)
+            with ZipFile(draft, "w", ZIP_DEFLATED) as archive:
+                yield archive
+            draft.replace(path)
+    except OSError as error:
+        if isinstance(error, HiveMemError):
+            raise
+        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _add_file(archive: ZipFile, name: str, content: Iterable[bytes]) -> None:
+    entry = ZipInfo(name, time.localtime()[:6])
+    entry.compress_type = archive.compression
+    with archive.open(entry, "w", force_zip64=True) as file:
+        file.writelines(content)
+
+
+def _json_line(record: Mapping[str, Any]) -> bytes:
+    # An unpaired surrogate becomes a JSON escape.
+    return f"{json.dumps(record, ensure_ascii=False)}\n".encode(errors="backslashreplace")

@@ -1,0 +1,40 @@
+"""The base class of the public classes that store data."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from langchain_hivemem.core.clock import Clock
+from langchain_hivemem.core.lifecycle import Dataset
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.database import Location
+
+
+class Closeable:
+    """Makes a class that has `close()` a context manager."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Part(Closeable):
+    """Keeps its data in a `Storage`: the one that its hive passes as the location, or its own."""
+
+    _storage: Storage
+    _datasets: Sequence[Dataset] = ()
+    """The records that erasing, exporting and expiring reach in this part."""
+
+    def _open_storage(self, location: Location | Storage | None, clock: Clock) -> Storage:
+        self._owns_storage = not isinstance(location, Storage)
+        self._storage = location if isinstance(location, Storage) else Storage(location, clock)
+        return self._storage
+
+    def close(self) -> None:
+        """Close the location. This is optional, because each call has already saved its work."""
+        if self._owns_storage:
+            self._storage.close()

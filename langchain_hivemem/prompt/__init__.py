@@ -1,0 +1,1 @@
+"""Building the prompt that a model is sent, and observing its reply."""

@@ -1,0 +1,189 @@
+"""The two functions that put memory around a model call: `prepare_prompt` and `observe_reply`.
+
+They know nothing about agents, so the middleware and any other wrapper of a model share them.
+*Sources*, such as notes and recall, offer text. The *window* then fits everything to its budget.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
+
+from langchain_hivemem.core.cache import Cache
+from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.messages.repair import without_bound_reasoning
+from langchain_hivemem.messages.turns import starts_turn
+
+if TYPE_CHECKING:
+    from langchain_core.tools import BaseTool
+
+Value = TypeVar("Value")
+
+REPORT_KEY = "hivemem"
+"""The key in a reply's `response_metadata` that says what its prompt held."""
+
+_CACHED_TURNS = 1000
+
+
+@dataclass(frozen=True)
+class AdditionText:
+    text: str = ""
+    ids: Sequence[str] = ()
+    """The ids of the notes or messages that the prompt holds because of this addition."""
+
+
+@dataclass(frozen=True)
+class Addition:
+    """Text that the window puts after the newest human message.
+
+    There, text that changes with each turn leaves the start of the prompt to the provider's cache.
+    """
+
+    name: str
+    """The key of its ids in the report: "notes" or "recalled"."""
+    max_tokens: int
+    """The room that the window keeps free for it."""
+    render: Callable[[Sequence[BaseMessage], int], AdditionText]
+    """Takes the messages that the window kept, and the tokens that it may use. It may block."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What a model is about to be sent."""
+
+    messages: Sequence[BaseMessage]
+    conversation: Sequence[BaseMessage]
+    """The messages as the graph stores them, before any middleware changed the request."""
+    system_message: SystemMessage | None = None
+    tools: "Sequence[BaseTool | dict[str, Any]]" = ()
+    output_schemas: Sequence[dict[str, Any]] = ()
+    cache_control: object = None
+    """The mark that Claude's prompt caching uses in this request, if it is on."""
+    window_state: Mapping[str, Any] | None = None
+    """What the window asked to have saved at its last cut."""
+    additions: Sequence[Addition] = ()
+
+    def with_system_text(self, text: str) -> "Prompt":
+        """Add text at the end of the system message, so that what precedes it stays cached."""
+        system = self.system_message
+        if not text:
+            return self
+        if system is None or not system.content:
+            return replace(self, system_message=SystemMessage(text))
+        content: str | list[Any]
+        if isinstance(system.content, str):
+            content = f"{system.content}\n\n{text}"
+        else:
+            content = [*system.content, {"type": "text", "text": f"\n\n{text}"}]
+        return replace(self, system_message=system.model_copy(update={"content": content}))
+
+    def with_addition(self, addition: Addition) -> "Prompt":
+        return replace(self, additions=(*self.additions, addition))
+
+    def without_reasoning_before(self, position: int) -> "Prompt":
+        """Drop the thinking blocks that were produced under another system message."""
+        earlier, later = self.messages[:position], self.messages[position:]
+        return replace(self, messages=[*without_bound_reasoning(earlier), *later])
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    prompt: Prompt
+    """The prompt with every source's text, before the window."""
+    messages: Sequence[BaseMessage]
+    """The messages to send after `prompt.system_message`."""
+    report: dict[str, Any] | None = None
+    window_state: dict[str, Any] | None = None
+    """What to save, and pass in the next `Prompt`. None if it has not changed."""
+    mark_reply: Callable[[BaseMessage], BaseMessage] | None = None
+
+
+class PromptSource(ABC):
+    """Something that adds text to prompts, and tools to the model."""
+
+    tools: "Sequence[BaseTool]"
+    observes_turns = False
+    """Whether `finish_turn` does anything. Calling it adds a step to an agent's graph."""
+
+    @abstractmethod
+    def extend(self, scope: Scope, prompt: Prompt) -> Prompt:
+        """Return the prompt with this source's text. It may read the database."""
+
+    def finish_turn(self, scope: Scope, conversation: Sequence[BaseMessage]) -> None:  # noqa: B027
+        """Observe a turn that has ended."""
+
+
+class Window(Protocol):
+    @property
+    def saves_state(self) -> bool: ...
+
+    def fit(self, prompt: Prompt) -> PreparedPrompt: ...
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The sources and the window that serve one model."""
+
+    sources: Sequence[PromptSource] = field(default_factory=tuple)
+    window: Window | None = None
+    require_user: bool = False
+
+    def scope(self) -> Scope:
+        return Scope.current().restricted().require_user(self.require_user)
+
+
+def prepare_prompt(memory: Memory, prompt: Prompt) -> PreparedPrompt:
+    """Add every source's text to a prompt, and fit it to the window. This may block."""
+    if memory.sources:
+        scope = memory.scope()
+        for source in memory.sources:
+            prompt = source.extend(scope, prompt)
+    return memory.window.fit(prompt) if memory.window else PreparedPrompt(prompt, prompt.messages)
+
+
+def observe_reply(prepared: PreparedPrompt, reply: BaseMessage) -> BaseMessage:
+    """Return the model's reply with the report of its prompt, and the window's marks."""
+    if prepared.report and isinstance(reply, AIMessage):
+        metadata = {**reply.response_metadata, REPORT_KEY: prepared.report}
+        reply = reply.model_copy(update={"response_metadata": metadata})
+    return prepared.mark_reply(reply) if prepared.mark_reply else reply
+
+
+def finish_turn(memory: Memory, conversation: Sequence[BaseMessage]) -> None:
+    """Tell the sources that the turn's last reply has arrived, so that they can learn from it."""
+    scope = memory.scope()
+    for source in memory.sources:
+        source.finish_turn(scope, conversation)
+
+
+class TurnCache(Generic[Value]):
+    """What a source found for each recent question.
+
+    Reusing it keeps the prompt unchanged through the turn's tool calls. That lets the provider's
+    cache hit, and keeps the turn's thinking blocks valid.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        self._turns: Cache[tuple[Any, ...], Value] = storage.cache(
+            _CACHED_TURNS, user_of=lambda key: key[0]
+        )
+
+    def get(
+        self,
+        scope: Scope,
+        messages: Sequence[BaseMessage],
+        find: Callable[[str], Value],
+        variant: Hashable = None,
+    ) -> Value:
+        """Return what `find` gave for the newest question's text, at its turn's first call."""
+        question = next(filter(starts_turn, reversed(messages)), None)
+        query = str(question.text) if question else ""
+        caller = (scope.user_id, scope.thread_id, scope.history_key)
+        key = (*caller, variant, question.id if question else None, hash(query))
+        found = self._turns.get(key)
+        if found is None or question is None or question is messages[-1]:
+            self._turns.put(key, found := find(query))
+        return found

@@ -1,0 +1,241 @@
+"""The keyword index: for each term, the items that hold it.
+
+These are plain tables, and not FTS5 or tsvector, so that both databases rank alike and so that term
+statistics never span users.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from langchain_hivemem.database import Row, Transaction
+from langchain_hivemem.database.sql import Sql, among, delete_rows, every, insert_rows, joined
+from langchain_hivemem.search import keywords, ranking
+from langchain_hivemem.search.corpus import Corpus, ItemSet, has_term, posting_of
+from langchain_hivemem.search.ranking import K1, B
+
+_MAX_QUERY_TERMS = 32
+_POSTINGS_BUDGET = 4000
+_COMPLETE_MATCHES = 10
+# A query word that no item holds falls back on its other forms, at a lower weight.
+_MAX_FALLBACK_WORDS = 8
+_FORM_CANDIDATES = 200
+_MAX_FORMS = 4
+_FORM_WEIGHT = 0.5
+
+_NEWEST_FIRST = "ORDER BY created_at DESC, item_id DESC"
+
+
+@dataclass(frozen=True)
+class QueryTerms:
+    """The terms that a query looks for in one set of items."""
+
+    rarities: Mapping[str, float]
+    """The weight of each term that some item holds, the rarest first."""
+    counts: Mapping[str, int]
+    """How many items hold each of them."""
+    max_score: float
+    """The most that an item could score, if it also held the words that no item holds."""
+    are_all_held: bool
+    """Whether each of the query's words is held by some item."""
+
+
+@dataclass(frozen=True)
+class Matches:
+    scores: Mapping[int, float] = field(default_factory=dict)
+    """BM25 by item id, as a share of the most that the query could score. The best come first."""
+    newest: int | None = None
+    """The newest item with any of the query's words."""
+    newest_complete: int | None = None
+    """The newest item with all of them."""
+    cutoff: float = 0.0
+    """No item that was left out scores more, unless the search was bounded."""
+
+
+def add(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
+    """Add postings, each as namespace, term, item time, item, repeats and item length."""
+    insert_rows(tx, f"{corpus.name}_postings", sorted(postings))
+    _update_term_counts(tx, corpus, postings, +1)
+
+
+def remove(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
+    """Remove postings, each given as namespace, term, the item's time and item."""
+    columns = ("namespace_id", "term", "created_at", "item_id")
+    delete_rows(tx, f"{corpus.name}_postings", columns, sorted(postings))
+    terms = _update_term_counts(tx, corpus, postings, -1)
+    delete_rows(tx, f"{corpus.name}_terms", ("namespace_id", "term"), terms, "items = 0")
+
+
+def query_terms(tx: Transaction, items: ItemSet, query: str) -> QueryTerms:
+    """Split a query into terms, and weigh each by how rare it is among the items."""
+    words = keywords.query_words(query)
+    held = frequencies(tx, items, words)
+    missing = [word for term, word in words.items() if term not in held]
+    forms = {form for word in missing[:_MAX_FALLBACK_WORDS] for form in _forms(tx, items, word)}
+    counts = held | frequencies(tx, items, forms)
+    rarest = sorted(counts, key=lambda term: (counts[term], term))[:_MAX_QUERY_TERMS]
+    rarities = {
+        term: ranking.rarity(counts[term], items.size) * (1 if term in held else _FORM_WEIGHT)
+        for term in rarest
+    }
+    asked = [rarities[term] for term in rarest if term in held]
+    max_score = ranking.max_bm25([*asked, len(missing) * ranking.rarity(0, items.size)])
+    return QueryTerms(rarities, {term: counts[term] for term in rarest}, max_score, not missing)
+
+
+def search(
+    tx: Transaction,
+    items: ItemSet,
+    terms: QueryTerms,
+    depth: int,
+    also: Collection[int] = (),
+    *,
+    bounded: bool = False,
+) -> Matches:
+    """Score the best `depth` items by their words, the newest that match, and the items `also`.
+
+    If `bounded`, very common words add to the scores of items that were found in other ways, but
+    find only the newest items that hold them.
+    """
+    if not (rarities := terms.rarities):
+        return Matches()
+    complete = []
+    if terms.are_all_held:
+        source, parameters = _postings_of(tx, items, list(rarities), _COMPLETE_MATCHES)
+        complete = [item_id for (item_id,) in tx.all(f"SELECT item_id {source}", *parameters)]
+    newest = _newest_with_any(tx, items, rarities)
+    limits = _limits_within_budget(terms.counts, depth) if bounded else dict.fromkeys(rarities)
+    best = _shortlist(tx, items, rarities, limits, depth)
+    candidates = dict.fromkeys([*best, *complete, *also, *([newest] if newest else [])])
+    scores = _score(tx, items, rarities, candidates)
+    shares = {item: scores[item] / terms.max_score for item in candidates if scores.get(item)}
+    cutoff = min(shares[item] for item in best) if len(best) == depth else 0.0
+    return Matches(shares, newest, next(iter(complete), None), cutoff)
+
+
+def of_terms(tx: Transaction, items: ItemSet, terms: Collection[str]) -> list[Row]:
+    """Return the term, item and repeats of every posting of some terms."""
+    where, parameters = items.where(tx, "posting")
+    sql = f"SELECT term, item_id, repeats FROM {items.corpus.name}_postings posting"
+    return tx.all_in(f"{sql} WHERE {where} AND term IN (...)", *parameters, values=terms)
+
+
+def frequencies(tx: Transaction, items: ItemSet, terms: Collection[str]) -> dict[str, int]:
+    """Return how many items in the set's namespaces hold each term, if any does."""
+    where, parameters = among(tx, "namespace_id", items.namespace_ids)
+    sql = (
+        f"SELECT term, SUM(items) FROM {items.corpus.name}_terms"
+        f" WHERE {where} AND term IN (...) GROUP BY term"
+    )
+    return {term: int(count) for term, count in tx.all_in(sql, *parameters, values=terms)}
+
+
+def _update_term_counts(
+    tx: Transaction, corpus: Corpus, postings: Sequence[Row], sign: int
+) -> list[Row]:
+    """Add postings to the count of each term, or subtract them. Return the terms' keys."""
+    counts = Counter(posting[:2] for posting in postings)
+    insert_rows(
+        tx,
+        f"{corpus.name}_terms",
+        [(*key, sign * count) for key, count in counts.items()],
+        "ON CONFLICT (namespace_id, term) DO UPDATE"
+        f" SET items = {corpus.name}_terms.items + excluded.items",
+    )
+    return list(counts)
+
+
+def _forms(tx: Transaction, items: ItemSet, word: str) -> list[str]:
+    """Return stored terms that are other forms of a word."""
+    if not (root := keywords.root(word)):
+        return []
+    where, parameters = among(tx, "namespace_id", items.namespace_ids)
+    rows = tx.all(
+        f"SELECT DISTINCT term FROM {items.corpus.name}_terms"
+        f" WHERE {where} AND term >= ? AND term < ? ORDER BY term LIMIT ?",
+        *parameters,
+        root,
+        root + "\U0010ffff",
+        _FORM_CANDIDATES,
+    )
+    return sorted((term for (term,) in rows if keywords.is_form(term, word)), key=len)[:_MAX_FORMS]
+
+
+def _limits_within_budget(counts: Mapping[str, int], depth: int) -> dict[str, int | None]:
+    """Read all postings of the rarest terms, and then the newest of the first that does not fit."""
+    limits: dict[str, int | None] = {}
+    left = _POSTINGS_BUDGET
+    for term, count in counts.items():
+        if count > max(left, depth):
+            return {**limits, term: max(left, depth)}
+        limits[term], left = None, left - count
+    return limits
+
+
+def _shortlist(
+    tx: Transaction,
+    items: ItemSet,
+    rarities: Mapping[str, float],
+    limits: Mapping[str, int | None],
+    depth: int,
+) -> list[int]:
+    """Return the best items, from all postings of each term in `limits`, or from its newest n.
+
+    The database sorts them by `ranking.bm25`'s formula, so that only the best have to be fetched.
+    """
+    parts = []
+    for term, limit in limits.items():
+        source, parameters = _postings_of(tx, items, [term], limit)
+        weight = "? * repeats / (repeats + ? + ? * length)"
+        factors = [rarities[term] * (K1 + 1), K1 * (1 - B), K1 * B / items.average_length]
+        sql = f"SELECT * FROM (SELECT item_id, created_at, {weight} AS weight {source}) part"
+        parts.append((sql, [*factors, *parameters]))
+    union, parameters = joined(" UNION ALL ", parts)
+    rows = tx.all(
+        f"SELECT item_id FROM ({union}) weights GROUP BY item_id"
+        # Rounded, so that the order in which a database adds the weights does not break a tie.
+        " ORDER BY ROUND(SUM(weight) * 1e9) DESC, MAX(created_at) DESC, item_id DESC LIMIT ?",
+        *parameters,
+        depth,
+    )
+    return [item_id for (item_id,) in rows]
+
+
+def _score(
+    tx: Transaction, items: ItemSet, rarities: Mapping[str, float], item_ids: Collection[int]
+) -> dict[int, float]:
+    repeats = f"COALESCE((SELECT other.repeats {posting_of(items.corpus, 'item')}), 0)"
+    where, ids = among(tx, "item.id", item_ids)
+    rows = tx.all(
+        f"SELECT item.id, item.length, {', '.join([repeats] * len(rarities))}"
+        f" FROM {items.corpus.name}_items item WHERE {where}",
+        *rarities,
+        *ids,
+    )
+    return {
+        item_id: ranking.bm25(rarities.values(), counts, length, items.average_length)
+        for item_id, length, *counts in rows
+    }
+
+
+def _newest_with_any(tx: Transaction, items: ItemSet, terms: Collection[str]) -> int | None:
+    sources = (_postings_of(tx, items, [term], 1) for term in terms)
+    union, parameters = joined(
+        " UNION ALL ",
+        [(f"SELECT * FROM (SELECT item_id, created_at {sql}) part", args) for sql, args in sources],
+    )
+    newest: int | None = tx.value(f"{union} {_NEWEST_FIRST} LIMIT 1", *parameters)
+    return newest
+
+
+def _postings_of(tx: Transaction, items: ItemSet, terms: Sequence[str], newest: int | None) -> Sql:
+    """Return the FROM and WHERE for the first term's postings, in items that hold the rest too.
+
+    This is fastest with the rarest term first.
+    """
+    others = (has_term(items.corpus, "posting", term) for term in terms[1:])
+    where, parameters = every([("term = ?", [terms[0]]), items.where(tx, "posting"), *others])
+    sql = f"FROM {items.corpus.name}_postings posting WHERE {where}"
+    if newest is None:
+        return sql, parameters
+    return f"{sql} {_NEWEST_FIRST} LIMIT ?", [*parameters, newest]

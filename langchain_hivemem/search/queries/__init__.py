@@ -1,1 +1,0 @@
-"""The SQL of the keyword index and the vectors. Each function runs in its caller's transaction."""

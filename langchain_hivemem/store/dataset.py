@@ -1,0 +1,80 @@
+"""Deleting, expiring and exporting the store's items."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from langchain_hivemem.core.lifecycle import Dataset, Record
+from langchain_hivemem.core.scope import Selection
+from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.database import Transaction
+from langchain_hivemem.database.sql import Sql, among, every
+from langchain_hivemem.search import index
+from langchain_hivemem.search.corpus import STORE
+from langchain_hivemem.search.erasure import erase_store_vectors
+from langchain_hivemem.store.entries import Namespace, StoredItem
+from langchain_hivemem.store.queries import items, writes
+
+
+class ItemDataset(Dataset):
+    """The items in and under some namespaces, including expired ones.
+
+    Items have no owner: the application chooses the namespaces, so the caller's user plays no part.
+    """
+
+    name = "items"
+    table = "store_items"
+    lock = STORE.name
+    batch_size = 500
+
+    def __init__(self, storage: Storage, prefixes: Sequence[Namespace] = ((),)) -> None:
+        super().__init__(storage)
+        self._prefixes = prefixes
+
+    def prefixes(self, selection: Selection) -> Sequence[Namespace]:
+        return self._prefixes
+
+    def where(self, tx: Transaction, selection: Selection) -> Sql:
+        conditions: list[Sql] = [("deleted_at IS NULL", [])]
+        if () not in (prefixes := self.prefixes(selection)):
+            namespace_ids = items.item_set(tx, prefixes, items.EVER).namespace_ids
+            conditions.append(among(tx, "namespace_id", namespace_ids))
+        if selection.expired_at is not None:
+            conditions.append(("expires_at <= ?", [selection.expired_at]))
+        if selection.idle_since is not None:  # Items expire only by their own TTL.
+            conditions.append(("FALSE", []))
+        return every(conditions)
+
+    def mark_deleted(self, tx: Transaction, selection: Selection, keys: Sequence[Any]) -> int:
+        where, parameters = every([among(tx, "id", keys), self.where(tx, selection)])
+        rows = tx.all(f"SELECT id FROM store_items WHERE {where}", *parameters)
+        writes.delete(tx, [item_id for (item_id,) in rows], self.storage.clock.now())
+        return len(rows)
+
+    def has_marked(self, tx: Transaction) -> bool:
+        return bool(index.marked_items(tx, STORE, 1))
+
+    def purge(self, tx: Transaction) -> None:
+        index.purge_some(tx, STORE)
+
+    def clean_up(self, *, erase: bool) -> None:
+        if erase:
+            erase_store_vectors(self.storage)
+
+    def export(self, selection: Selection) -> Iterator[Record]:
+        stored = items.stream(self.storage.database, self.prefixes(selection), items.EVER)
+        return map(self.record_of, stored)
+
+    def record_of(self, item: StoredItem) -> Record:
+        return {
+            "namespace": list(item.namespace),
+            "key": item.key,
+            "value": item.value,
+            "created_at": _iso(item.created_at),
+            "updated_at": _iso(item.updated_at),
+            "expires_at": None if item.expires_at is None else _iso(item.expires_at),
+        }
+
+
+def _iso(stamp: int) -> str:
+    return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=stamp)).isoformat()
