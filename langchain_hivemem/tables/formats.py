@@ -68,7 +68,8 @@ _FRAME_CLASSES = {
 
 def detect_file_type(data: bytes) -> str | None:
     """Return the media type of a Parquet file or a workbook, or None for any other bytes."""
-    if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or data[4:5] == b"\x15"):
+    # Text can start with "PAR1" too, so also check a byte of the footer's length or the first page.
+    if data.startswith(b"PAR1") and (data.endswith(b"\0PAR1") or data[4:5] == b"\x15"):
         return PARQUET
     if data.startswith(OLE_SIGNATURE):
         return XLS if "Workbook\0".encode("utf-16-le") in data else None

@@ -92,13 +92,6 @@ _TOTAL_TOLERANCE = 0.0005
 def read(workspace: Workspace, media_type: str) -> ParseResult:
     """Parse the workspace's source file with the reader for its media type."""
     csv.field_size_limit(2**31 - 1)
-    if media_type == "text/plain":  # Format 1 gave this type to an HTML fragment.
-        with memory_map(workspace.source) as data:
-            if (
-                formats.starts_as_html(data[:1000].decode(errors="replace"))
-                and data.find(b"<table") >= 0
-            ):
-                media_type = formats.HTML
     try:
         if media_type in formats.WORKBOOKS:
             return _read_sheets(workspace, read_workbook(workspace.source.read_bytes()))

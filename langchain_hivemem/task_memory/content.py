@@ -37,7 +37,6 @@ _ARCHIVE_TYPES = {"application/zip", "application/gzip"}
 _MEDIA_TYPE_SYNTAX = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
 _MULTIMEDIA_TYPE = re.compile(r"(?:image|audio|video|font)/(?!svg)")
 _GENERIC_TYPE = re.compile(r".*/(?:octet-stream|(?:x-|force-)?download)")
-_TABLE_FILE_TYPE = re.compile("zip|excel|xls|ods|spreadsheet|parquet")
 _TABLE_TEXT_TYPE = re.compile(r".*[/+-](?:csv|tsv|tab-separated-values|(?:nd)?json|jsonl)")
 _CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")
 _META_CHARSET = re.compile(rb"""<meta\s[^<>]*charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
@@ -129,7 +128,7 @@ def from_text(text: str, media_type: str | None = None) -> Content:
         size = sum(len(to_stored(text[start : start + _PIECE_SIZE])) for start in starts)
     _check_size(size)
     declared_type, _ = split_media_type(media_type)
-    return Content(declared_type or formats.detect_text_type(text), size, text)
+    return Content(_text_type(text, declared_type), size, text)
 
 
 def from_frame(frame: Any, media_type: str | None = None) -> Content:
@@ -142,7 +141,8 @@ def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     """Return the content of bytes, which includes their text if they can be decoded."""
     _check_size(len(data))
     declared_type, charset = split_media_type(media_type)
-    may_be_table_file = not declared_type or _TABLE_FILE_TYPE.search(declared_type)
+    # Servers give workbooks and Parquet many wrong types, so their signatures take precedence.
+    may_be_table_file = not (declared_type and is_media(declared_type))
     if may_be_table_file and (file_type := formats.detect_file_type(data)):
         return Content(file_type, len(data), original=data)
     # Windows and many servers also use Excel's media type for CSV files.
@@ -162,7 +162,7 @@ def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     original = None if is_ascii or to_stored(decoded.text) == data else data
     encoding = None if original is None or decoded.encoding == "utf_8" else decoded.encoding
     return Content(
-        media_type=declared_type or formats.detect_text_type(decoded.text),
+        media_type=_text_type(decoded.text, declared_type),
         size=len(data),
         text=decoded.text,
         original=original,
@@ -262,6 +262,15 @@ def split_media_type(media_type: str | None) -> tuple[str | None, str | None]:
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise TooLarge
+
+
+def _text_type(text: str, declared_type: str | None) -> str:
+    """Return the declared media type of text, unless that would select the wrong parser."""
+    if not declared_type or declared_type in PARSEABLE_FILE_TYPES:
+        return formats.detect_text_type(text)
+    if declared_type == "text/plain" and formats.starts_as_html(text[:1000]) and "<table" in text:
+        return formats.HTML
+    return declared_type
 
 
 def _binary_type(data: bytes, declared_type: str | None) -> str | None:

@@ -16,7 +16,7 @@ from itertools import chain
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError, StorageError
 from langchain_hivemem.tables.client import Payload, TableSource, parse
-from langchain_hivemem.tables.formats import PARQUET, detect_file_type
+from langchain_hivemem.tables.formats import PARQUET
 from langchain_hivemem.tables.schema import Outline, ParseResult, TableError
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
@@ -24,7 +24,6 @@ from langchain_hivemem.task_memory.content import (
     HTML_TYPES,
     PARSEABLE_FILE_TYPES,
     TypedTable,
-    is_media,
 )
 
 _MANIFEST_FORM = "parsed"
@@ -145,29 +144,21 @@ class ParsedArtifact:
             # Parsing the artifact's text would lose the column types.
             content, media_type, is_typed = self._stored_table(manifest, 0), PARQUET, True
         else:
-            content, media_type = self._original_content()
-            is_typed = False
+            content, media_type, is_typed = self._original_content(), self.entry.media_type, False
         result = parse(content, media_type)
         with suppress(StorageError):  # Reading must still work when the disk is full.
             is_parquet_artifact = media_type == PARQUET and not is_typed
             self._store(result, is_typed=is_typed, is_parquet_artifact=is_parquet_artifact)
         return result
 
-    def _original_content(self) -> tuple[Payload, str]:
-        """Return the content to parse and its media type, which format 1 did not always detect."""
-        database, entry = self._database, self.entry
-        has_text = entry.characters is not None
-        is_file = entry.media_type in PARSEABLE_FILE_TYPES
-        if is_file or not (has_text or is_media(entry.media_type)):
-            data = b"".join(queries.read_data(database, entry))
-            if file_type := detect_file_type(data):
-                return data, file_type
-            if is_file and not has_text:
-                return data, entry.media_type
+    def _original_content(self) -> Payload:
+        """Return the bytes of a file that can be parsed, or else the artifact's text."""
+        entry = self.entry
+        if entry.media_type in PARSEABLE_FILE_TYPES:
+            return queries.read_data(self._database, entry)
         if entry.characters is None:
             raise NotText(entry)
-        media_type = "text/plain" if is_file else entry.media_type
-        return queries.read_text(database, entry, queries.TEXT, entry.characters), media_type
+        return queries.read_text(self._database, entry, queries.TEXT, entry.characters)
 
     def _store(
         self, result: ParseResult, *, is_typed: bool, is_parquet_artifact: bool = False

@@ -266,6 +266,24 @@ def test_html_declared_as_plain_text_has_its_tables_and_an_error_names_them(memo
 
 
 @pytest.mark.parametrize(
+    ("data", "declared", "stored_as"),
+    [
+        (xlsx({"S": [["k", "n"], ["a", 1]]}), "text/csv", "spreadsheetml.sheet"),
+        (pandas.DataFrame({"n": [1]}).to_parquet(), "application/pdf", "parquet"),
+        ("k,n\na,1\n", "application/vnd.ms-excel", "text/csv"),
+        (b"<table><tr><th>k<th>n<tr><td>a<td>1</table>", "text/plain", "text/html"),
+        (b"PAR1,n,k\na,1,PAR1", "text/csv", "text/csv"),
+    ],
+    ids=["workbook", "parquet", "csv", "html", "csv that looks like parquet"],
+)
+def test_a_table_is_stored_with_the_type_that_can_parse_it(memory, data, declared, stored_as):
+    handle = memory.put(data, media_type=declared)
+
+    assert memory.load(handle).media_type.endswith(stored_as)
+    assert memory.sql(handle, "SELECT n FROM data") == [{"n": 1}]
+
+
+@pytest.mark.parametrize(
     ("data", "media_type"),
     [
         (xlsx({"S": [["k", "n"], ["a", 1]]}), "application/xlsx"),

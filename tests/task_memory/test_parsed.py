@@ -7,11 +7,8 @@ from langchain_hivemem import TaskMemory
 from langchain_hivemem.database import Database
 from langchain_hivemem.tables import schema
 from langchain_hivemem.task_memory import parsed, queries
-from langchain_hivemem.task_memory.content import Content
-from langchain_hivemem.task_memory.memory import archive_of
-from langchain_hivemem.task_memory.runs import ToolRun
 from tests.task_memory.samples import MARKER, NOWHERE, handle_in, use
-from tests.task_memory.test_formats import REPORT, SALES
+from tests.task_memory.test_formats import SALES
 
 SUM = "SELECT sum(n) AS n FROM data"
 TABLE = "id,n\n1,10\n2,20\n"
@@ -87,21 +84,6 @@ def test_newer_readers_replace_a_stored_table_and_keep_a_frames_types(
     for _ in range(2):
         assert stored.sql(handle, "SELECT max(n) AS n FROM data") == [{"n": "9"}]
     assert chunk_forms(location) == ["0", "parsed", "text"]
-
-
-@pytest.mark.parametrize(
-    ("data", "media_type", "query"),
-    [
-        (SALES, "application/zip", "FROM data_2"),
-        (PARQUET, "application/octet-stream", "FROM data"),
-        (REPORT, "application/pdf", "FROM lines WHERE text LIKE '[Page%' LIMIT 2"),
-    ],
-    ids=["workbook", "parquet", "pdf"],
-)
-def test_a_file_as_format_1_stored_it_can_be_queried(memory, data, media_type, query):
-    old = Content(media_type, len(data), original=data)
-    handle = archive_of(memory).add(old, ToolRun(), sealed=False).handle
-    assert len(memory.sql(handle, query)) == 2
 
 
 def join_with(memory, other, configurable=None, select="sum(n)", **options):
