@@ -14,12 +14,14 @@ from importlib.resources import files
 
 from langchain_hivemem.database import users
 from langchain_hivemem.database.backend import LockTimeout, Transaction
+from langchain_hivemem.database.migrations import artifact_types
 from langchain_hivemem.database.pool import Pool, PooledTransaction
 
 FORMAT = 3
 
 _PYTHON_STEPS: dict[int, Sequence[Callable[[Transaction], None]]] = {
     2: [users.record_all],
+    3: [artifact_types.correct_artifact_types],
 }
 _TIMEOUT_SECONDS = 120
 

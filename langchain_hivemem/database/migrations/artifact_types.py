@@ -49,12 +49,14 @@ class _Artifact:
     media_type: str
     size: int
     characters: int | None
-    has_original: int
+    has_original_bytes: int
 
 
 def correct_artifact_types(tx: Transaction) -> None:
     """Update `artifacts.media_type` wherever the content shows that it is wrong."""
-    rows = tx.all("SELECT namespace, media_type, size, characters, has_original FROM artifacts")
+    rows = tx.all(
+        "SELECT namespace, media_type, size, characters, has_original_bytes FROM artifacts"
+    )
     for row in rows:
         artifact = _Artifact(*row)
         try:
@@ -74,7 +76,11 @@ def _correct_type(tx: Transaction, artifact: _Artifact) -> str:
     has_text = artifact.characters is not None
     has_file_type = media_type in _FILE_TYPES
     may_be_file = has_file_type or not (has_text or _MULTIMEDIA_TYPE.match(media_type))
-    if may_be_file and artifact.has_original and (file_type := _detect_file_type(tx, artifact)):
+    if (
+        may_be_file
+        and artifact.has_original_bytes
+        and (file_type := _detect_file_type(tx, artifact))
+    ):
         # The content of an .xlsm file looks like .xlsx, so the declared type is the better one.
         return _XLSM if (media_type, file_type) == (_XLSM, _XLSX) else file_type
     if has_text and (has_file_type or media_type == _PLAIN_TEXT):
