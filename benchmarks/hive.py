@@ -1,17 +1,18 @@
 """An agent under `Hive`, with no LLM: `python -m benchmarks.hive [DATA] [--only PART]`.
 
-- Evidence: each conversation of DATA is stored as `conversations` describes. Each question is asked
+- Evidence: each conversation of DATA is stored as `conversations` describes. Each question is question
   in a new, temporary thread, and its evidence counts if the prompt of 4,000 tokens holds the whole
   message. The tools' schemas take their share of those tokens. A window alone has no tools.
-- Repetition: the share of a prompt's characters that are the start of the prompt before it, which
-  is what a provider's cache can serve. The mean is over all model calls of 300 turns, beside 200
+- Repetition: the share of a prompt's characters in its common prefix with the previous prompt.
+  A provider's cache can serve that prefix. The mean is over all model calls of 300 turns, with 200
   notes. The agent's turns are those of `agent_loop`; the chat's are a conversation of DATA.
-- Time: copies of the agent's thread go on from turn 300, each with one more part than the last.
+- Time: copies of the agent's thread continue from turn 300, each with one more part than the last.
 """
 
 import argparse
 import json
 import statistics
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from itertools import count, pairwise
@@ -25,6 +26,7 @@ from benchmarks import agent_loop
 from benchmarks.conversations import index_all, store_conversation
 from benchmarks.measure import in_turns, medians, new_folder, report
 from langchain_hivemem import Hive, MessageWindow
+from langchain_hivemem.prompt.middleware import middleware_for
 from tests.checkpoints.graphs import on
 from tests.support.models import ScriptedModel, call
 
@@ -52,18 +54,18 @@ def evidence_shares(conversation):
         window, chats = MessageWindow(max_tokens=TOKENS), dict.fromkeys(conversation["threads"])
         whole = [message for chat in chats for message in fresh.saver.messages(f"k-{chat}")]
         threads = count()
-        for asked in conversation["questions"]:
-            said = {
+        for question in conversation["questions"]:
+            evidence = {
                 " ".join(conversation["notes"][n].partition(": ")[2].split())
-                for n in asked["evidence"]
+                for n in question["evidence"]
             }
             for agent in agents:
                 config = on(next(threads), temporary=True)
-                agent.invoke({"messages": [asked["question"]]}, config, durability="exit")
-            prompts = [window.invoke([*whole, asked["question"]]), *model.prompts]
+                agent.invoke({"messages": [question["question"]]}, config, durability="exit")
+            prompts = [window.invoke([*whole, question["question"]]), *model.prompts]
             model.prompts.clear()
             texts = [" ".join(word for m in each for word in m.text.split()) for each in prompts]
-            yield [statistics.mean(one in text for one in said) for text in texts]
+            yield [statistics.mean(one in text for one in evidence) for text in texts]
 
 
 def report_evidence(conversations):
@@ -106,12 +108,12 @@ def with_notes(hive):
     return hive
 
 
-def shared_start(one, other):
+def common_prefix_length(one, other):
     pairs = enumerate(zip(one, other, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
-def repeated(hive, model, questions, tools=()):
+def repeated_share(hive, model, questions, tools=()):
     middleware = hive.middleware()
     agent = agent_of(model, middleware, hive.saver, tools)
     for question in questions:
@@ -123,11 +125,13 @@ def repeated(hive, model, questions, tools=()):
         for prompt in model.prompts
     ]
     model.prompts.clear()
-    return statistics.mean(shared_start(*pair) / len(pair[1]) for pair in pairwise(prompts))
+    return statistics.mean(common_prefix_length(*pair) / len(pair[1]) for pair in pairwise(prompts))
 
 
 def report_time(hive, model):
-    task_memory, notes, _, window = hive.middleware()
+    task_memory, memory = hive.task_memory.middleware(), hive._memory()
+    window = middleware_for(replace(memory, sources=[]), "Window")
+    notes = middleware_for(replace(memory, sources=memory.sources[:1]), "NotesAndWindow")
     unsaved = agent_loop.NoSaver()
     unsaved.latest = hive.saver.get_tuple(on("t"))
     agents = {
@@ -135,7 +139,7 @@ def report_time(hive, model):
         "The saver": agent_of(model, [], hive.saver, [search]),
         "The window": agent_of(model, [window], hive.saver, [search]),
         "Task memory": agent_of(model, [task_memory, window], hive.saver, [search]),
-        "Notes": agent_of(model, [task_memory, notes, window], hive.saver, [search]),
+        "Notes": agent_of(model, [task_memory, notes], hive.saver, [search]),
         "Recall": agent_of(model, hive.middleware(), hive.saver, [search]),
     }
 
@@ -169,13 +173,13 @@ def report_turns(conversations):
     rows = []
     with with_notes(Hive(new_folder(), project="work")) as hive:
         questions = [agent_loop.text_of(turn, 0, agent_loop.QUESTION) for turn in range(TURNS)]
-        share = repeated(hive, model := working_model(), questions, [search])
+        share = repeated_share(hive, model := working_model(), questions, [search])
         rows.append(["An agent with a tool", f"{share:.1%}"])
         report_time(hive, model)
     if conversations:
-        said = max((each["notes"] for each in conversations), key=len)[: 2 * TURNS]
+        turns = max((each["notes"] for each in conversations), key=len)[: 2 * TURNS]
         with with_notes(Hive(new_folder(), project="chat")) as hive:
-            share = repeated(hive, ScriptedModel(script=said[1::2]), said[::2])
+            share = repeated_share(hive, ScriptedModel(script=turns[1::2]), turns[::2])
         rows.append(["A chat", f"{share:.1%}"])
     report(f"Each prompt's repetition of the last, over {TURNS} turns", ["Turns", "Share"], rows)
 

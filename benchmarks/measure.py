@@ -1,4 +1,4 @@
-"""Timing contenders side by side, and reporting the figures."""
+"""Timing several implementations in the same run, and printing the results."""
 
 import statistics
 import tempfile

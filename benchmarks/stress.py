@@ -31,26 +31,26 @@ def check(location, receipts):
         return Counter(acknowledged=len(receipts), Lost=len(parts.lost(receipts)))
 
 
-def kills(new_location, number, chance):
+def kills(new_location, number, rng):
     for _ in range(0, number, KILLS_PER_LOCATION):
         location, receipts = new_location(), []
         for _ in range(KILLS_PER_LOCATION // 2):
-            latest = crashes.kill_while_writing(location, chance)
+            latest = crashes.kill_while_writing(location, rng)
             receipts += latest
             yield Counter(done=2, Lost=check(location, latest)["Lost"])
         yield check(location, receipts)
 
 
-def starts(new_location, number, chance):
+def starts(new_location, number, rng):
     for _ in range(number):
         location = new_location()
         yield check(location, crashes.start_together(location)) + Counter(done=1)
 
 
-def interrupted(new_location, number, chance):
+def interrupted(new_location, number, rng):
     for _ in range(0, number, INTERRUPTS_PER_LOCATION):
         location = new_location()
-        outcome = interrupts.run(location, INTERRUPTS_PER_LOCATION, chance.random())
+        outcome = interrupts.run(location, INTERRUPTS_PER_LOCATION, rng.random())
         for error in outcome.errors:
             print(error)
         faults = {FAULTS[1]: len(outcome.errors), FAULTS[2]: outcome.stuck}

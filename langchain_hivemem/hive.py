@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
 
 _MAX_TOKENS = 8000
-# Notes and recalled messages each get one in so many of a prompt's tokens, up to a limit.
+# Notes get a twelfth of a prompt's tokens and recalled messages a sixth, each up to a maximum.
 _NOTES_SHARE, _MAX_NOTES_TOKENS = 12, 1000
 _RECALL_SHARE, _MAX_RECALL_TOKENS = 6, 700
 
@@ -51,17 +51,17 @@ class Hive(Closeable):
     ```
 
     Args:
-        location: A folder, a `postgresql://` URL or `":memory:"`. Default: that of the parts that
-            are given, else the setting.
-        project: The project of the notes. Default: the setting, else this git repository.
-        history_key: Names the threads that follow on from each other. Default: the project.
+        location: A folder, a `postgresql://` URL or `":memory:"`. Default: the location of any
+            part that you pass, or else the `location` setting.
+        project: The project of the notes. Default: the setting, or else this git repository.
+        history_key: Threads with the same key share replay and recall. Default: the project.
         lookback_days: Replay the turns of today and of this many days before it.
-        max_tokens: The most tokens in a prompt, with its notes and recalled messages.
+        max_tokens: The token budget of a prompt, including its notes and recalled messages.
         llm: A chat model or its name, to summarize what leaves the window and to learn notes.
         require_user: Refuse a run that has no `user_id`.
         retention: Delete threads and artifacts once they have been idle for this long.
         clock: Returns the time, as an aware `datetime`.
-        saver, notes, task_memory, window: A part that you have set up, and will close.
+        saver, notes, task_memory, window: A part that you created. You must close it yourself.
     """
 
     def __init__(
@@ -89,12 +89,12 @@ class Hive(Closeable):
         whole_number(max_tokens, "max_tokens", minimum=1)
         kept_for = optional(lifetime, retention, "retention")
         if window is not None and max_tokens != _MAX_TOKENS:
-            _warn_of_ignored(window._options, "window", max_tokens=max_tokens)
+            _warn_about_ignored(window._options, "window", max_tokens=max_tokens)
         if task_memory is not None:
-            _warn_of_ignored(task_memory._archive, "task_memory", retention=kept_for)
+            _warn_about_ignored(task_memory._archive, "task_memory", retention=kept_for)
         if saver is not None:
             options = {"history_key": history_key, "lookback_days": lookback_days}
-            _warn_of_ignored(saver._options, "saver", **options, retention=kept_for)
+            _warn_about_ignored(saver._options, "saver", **options, retention=kept_for)
             if self._llm is not None and saver._threads.codec.encrypts:
                 warnings.warn(
                     "the saver encrypts threads, but learned notes are not encrypted", stacklevel=2
@@ -154,7 +154,7 @@ class Hive(Closeable):
     def middleware(self) -> "list[AgentMiddleware[Any, Any, Any]]":
         """Return the middleware for task memory, notes, recall and the window, with their tools.
 
-        List it after other middleware, so that the window counts all that those add to a prompt.
+        List it after other middleware, so that the window counts the text that they add.
         """
         from langchain_hivemem.prompt.middleware import middleware_for
 
@@ -168,20 +168,20 @@ class Hive(Closeable):
         `namespaces` are prefixes in the store under which your own code keeps the user's items.
         """
         counts = lifecycle.erase_user(self._user_datasets(namespaces), user_id)
-        self._warn_of_other_items(str(user_id), _prefixes(namespaces))
+        self._warn_about_other_items(str(user_id), _prefixes(namespaces))
         return counts
 
     def export_user(
         self, user_id: str, path: str | os.PathLike[str], *, namespaces: Sequence[Namespace] = ()
     ) -> Counts:
-        """Write a zip of all that `delete_user` would erase, and return the same counts.
+        """Write a zip of everything that `delete_user` would erase, and return the same counts.
 
         >>> hive.export_user("u1", "u1.zip")
 
         It holds a JSON Lines file for each part, and a file for each artifact.
         """
         counts = lifecycle.export(self._user_datasets(namespaces), lifecycle.of_user(user_id), path)
-        self._warn_of_other_items(str(user_id), _prefixes(namespaces))
+        self._warn_about_other_items(str(user_id), _prefixes(namespaces))
         return counts
 
     def expire(self, older_than: timedelta) -> Counts:
@@ -215,8 +215,8 @@ class Hive(Closeable):
         own_items = ItemDataset(self._notes._storage, _prefixes(namespaces))
         return [*self._expiring_datasets(), *self._notes._datasets, own_items]
 
-    def _warn_of_other_items(self, user_id: str, prefixes: Sequence[Namespace]) -> None:
-        """Warn of namespaces that have the user's id as a label, and were not covered."""
+    def _warn_about_other_items(self, user_id: str, prefixes: Sequence[Namespace]) -> None:
+        """Warn about namespaces that contain the user's id but were not in `namespaces`."""
         with self._storage.database.read() as tx:
             labelled = sorted(n for n in items.namespaces(tx, (), items.EVER) if user_id in n)
         for namespace in labelled:
@@ -234,11 +234,12 @@ def _check_type(part: object, kind: type, name: str) -> None:
         raise ArgumentError(f"{name} must be a {kind.__name__}, not a {type(part).__name__}")
 
 
-def _warn_of_ignored(options: object, part: str, **given: object) -> None:
+def _warn_about_ignored(options: object, part: str, **given: object) -> None:
     for name, value in given.items():
         if value is not None and value != getattr(options, name):
             warnings.warn(
-                f"{name} does not reach a {part} that is given; set it there", stacklevel=3
+                f"{name} is ignored because you passed a {part}; set it on that {part}",
+                stacklevel=3,
             )
 
 

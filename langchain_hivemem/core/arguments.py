@@ -1,4 +1,4 @@
-"""Checks of the kinds of argument that several parts take."""
+"""Validation of the arguments that several parts take: ids, counts and durations."""
 
 import re
 from collections.abc import Callable
@@ -17,15 +17,15 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def identifier(value: object, name: str) -> str:
-    """Return an id as the text that both databases store. Numbers and UUIDs count as their text."""
+    """Validate an id and return it as a string. Integers and UUIDs are converted."""
     if isinstance(value, bool) or not isinstance(value, str | int | UUID):
-        given = f"a {type(value).__name__}; pass its .id" if hasattr(value, "id") else repr(value)
-        raise ArgumentError(f"{name} must be text, a whole number or a UUID, not {given}")
+        actual = f"a {type(value).__name__}; pass its .id" if hasattr(value, "id") else repr(value)
+        raise ArgumentError(f"{name} must be text, a whole number or a UUID, not {actual}")
     text = value if isinstance(value, str) else str(value)
     if not text:
         raise ArgumentError(f"{name} is empty; give it a value")
-    if found := _UNSTORABLE.search(text):
-        raise ArgumentError(f"{name} holds {found[0]!r}, which cannot be stored; remove it")
+    if invalid := _UNSTORABLE.search(text):
+        raise ArgumentError(f"{name} contains {invalid[0]!r}, which cannot be stored; remove it")
     if (size := len(text.encode())) > MAX_ID_BYTES:
         raise ArgumentError(f"{name} is {size:,} bytes long; the limit is {MAX_ID_BYTES:,}")
     return text
@@ -50,12 +50,12 @@ def duration(value: object, name: str) -> int:
 
 
 def lifetime(value: object, name: str) -> int:
-    """As `duration`, for how long something is kept. Zero would delete it as it is written."""
+    """Validate a retention period like `duration`. Zero would delete data as it is written."""
     if not (microseconds := duration(value, name)):
-        raise ArgumentError(f"{name} must be longer than zero; pass None to keep things for good")
+        raise ArgumentError(f"{name} must be longer than zero; pass None to keep data forever")
     return microseconds
 
 
 def optional(check: Callable[[object, str], Checked], value: object, name: str) -> Checked | None:
-    """Return None for None, and what `check` makes of anything else."""
+    """Apply `check` to a value unless it is None."""
     return None if value is None else check(value, name)

@@ -1,4 +1,4 @@
-"""Time as the package stores it: whole microseconds since 1970, UTC."""
+"""Clocks, and timestamps as the package stores them: whole microseconds since 1970, UTC."""
 
 import re
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_536_0
 
 
 def machine_now() -> int:
-    """Return the time that leases and erasures go by. A part's clock may stand still."""
+    """Return the system time. Leases and erasures use it, because a `clock` may be frozen."""
     return time_ns() // 1000
 
 
@@ -38,23 +38,23 @@ class Clock:
         return machine_now() if self._source is None else self.stamp(self._read())
 
     def stamp(self, moment: datetime) -> int:
-        """Return `moment` as a stored time. A naive one is taken to be in the clock's zone."""
+        """Convert a datetime to a timestamp. A naive datetime is in the clock's time zone."""
         if moment.tzinfo is None:
             moment = moment.replace(tzinfo=self._zone()).astimezone(UTC)
         return (moment - _EPOCH) // _MICROSECOND
 
     def moment(self, stamp: int) -> datetime:
-        """Return a stored time as an aware datetime in the clock's zone."""
+        """Convert a timestamp to an aware datetime in the clock's time zone."""
         return (_EPOCH + stamp * _MICROSECOND).astimezone(self._zone())
 
     def period_start(self, days: int) -> int:
-        """Return the midnight that starts the period of today and the `days` days before it."""
+        """Return the timestamp of midnight at the start of the day `days` days ago."""
         today = self._read().date()
         first = today - timedelta(days=min(days, (today - date(1971, 1, 1)).days))
         return self.stamp(datetime.combine(first, time.min))
 
     def since(self, value: Since) -> int:
-        """Return the time that a `since` argument names: a span back from now, a day or a time."""
+        """Convert a `since` argument to a timestamp. It is a duration ago, a date or a time."""
         if isinstance(value, str):
             span = parse_span(value)
             try:
@@ -82,27 +82,12 @@ class Clock:
         return moment
 
     def _zone(self) -> tzinfo | None:
-        # None is the local zone with its clock changes. `astimezone()` only gives today's offset.
+        # None means the local zone with daylight saving. `astimezone()` has only today's offset.
         return self._read().tzinfo if self._source else None
 
 
 def parse_span(text: str) -> timedelta | None:
-    """Read a span such as `30d`, `12h` or `2 weeks`. Return None for any other text."""
+    """Parse a duration such as `30d`, `12h` or `2 weeks`. Return None for any other text."""
     if not (match := _SPAN.fullmatch(text.strip())):
         return None
     return timedelta(seconds=float(match[1]) * _SECONDS[match[2][0].lower()])
-
-
-class SweepTimer:
-    """Says when to look for expired rows: at first, then once a minute by the given clock."""
-
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self._last: int | None = None
-
-    def due(self) -> bool:
-        now = self._clock.now()
-        if self._last is not None and abs(now - self._last) < 60_000_000:
-            return False
-        self._last = now
-        return True

@@ -18,7 +18,7 @@ _WRAPPED = "white-space:pre-wrap;overflow-wrap:anywhere;min-width:12em"
 
 
 class Displayed(ABC):
-    """A record that shows as a table row."""
+    """A record that Jupyter displays as a table row."""
 
     @abstractmethod
     def _cells(self) -> Mapping[str, object]:
@@ -33,7 +33,7 @@ Record = TypeVar("Record", bound=Displayed)
 
 @stored_record
 class Listing(list[Record]):
-    """A list of records that shows as one table, as its slices do."""
+    """A list of records that Jupyter displays as one table. A slice of it is a `Listing` too."""
 
     @overload
     def __getitem__(self, index: SupportsIndex, /) -> Record: ...
@@ -73,12 +73,12 @@ def _cell(tag: str, value: object) -> str:
 
 
 def used_headings(rows: Sequence[Mapping[str, object]]) -> list[str]:
-    """Return the headings of the columns that hold more than None."""
+    """Return the headings of the columns that have a value in some row."""
     return [name for name in rows[0] if any(row[name] is not None for row in rows)]
 
 
 def cell_text(value: object) -> str:
-    """Return a value as a person reads it in a table."""
+    """Format a value for a table cell."""
     match value:
         case None:
             return ""

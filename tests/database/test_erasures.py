@@ -1,4 +1,4 @@
-"""What an erase still owes. `tests/together/test_erasing.py` has the erases that go well."""
+"""Erasing that takes more than one call. `tests/together/test_erasing.py` has the usual case."""
 
 import os
 import resource
@@ -18,7 +18,7 @@ def no_model(monkeypatch):
     monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
 
 
-def test_one_parts_erase_does_not_spare_the_rewrite_that_another_part_needs(folder):
+def test_erasing_from_one_part_does_not_skip_the_vacuum_that_another_part_needs(folder):
     with Hive(folder, project="p") as hive:
         say(chat_graph(hive.saver), "hello", on("chat", user_id="u1"))
         assert hive.task_memory.delete_user("u1") == 0
@@ -26,7 +26,7 @@ def test_one_parts_erase_does_not_spare_the_rewrite_that_another_part_needs(fold
         with mock.patch.object(Database, "scrub") as scrub:
             hive.delete_user("u1")
             hive.delete_user("u1")
-    assert scrub.call_args_list == [mock.call(rewrite=True)]
+    assert scrub.call_args_list == [mock.call(require_vacuum=True)]
 
 
 def erase_on_a_nearly_full_disk(folder, pipe):
@@ -45,9 +45,9 @@ def test_an_erase_with_no_room_for_a_large_deletion_does_the_rest_and_says_so(fo
         notes.remember("A note")
         memory.put(os.urandom(3_000_000), user_id="u1")
     process, reader = crashes.start(erase_on_a_nearly_full_disk, folder)
-    [said] = crashes.received(reader)
+    [message] = crashes.received(reader)
     process.join()
-    assert said.startswith("some of the user's rows are not deleted yet")
+    assert message.startswith("some of the user's rows are not deleted yet")
     with Hive(folder, project="p") as hive:
         left = hive.delete_user("u1")
     assert (left["artifacts"], left["notes"]) == (1, 0)

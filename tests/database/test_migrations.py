@@ -1,4 +1,4 @@
-"""Format 1 is upgraded whole or not at all. `tests/formats` checks what it held."""
+"""An older format is upgraded completely or not at all. `tests/formats` checks what it held."""
 
 import os
 import re
@@ -11,11 +11,17 @@ from pathlib import Path
 from unittest import mock
 
 import psycopg
+import pytest
 
 import langchain_hivemem
-from langchain_hivemem import HiveChatMessageHistory
-from langchain_hivemem.core.scope import user_digest
-from langchain_hivemem.database import Database, inspect_location, migrations
+from langchain_hivemem import (
+    HiveChatMessageHistory,
+    HiveMemError,
+    HiveStore,
+    LocalEmbeddings,
+    Notes,
+)
+from langchain_hivemem.database import Database, inspect_location, migrations, users
 from langchain_hivemem.database.migrations import FORMAT
 from langchain_hivemem.database.postgres import Postgres
 from langchain_hivemem.database.sqlite import SQLite
@@ -26,25 +32,40 @@ from tests.formats.sample import HISTORY, open_saver
 from tests.support import crashes
 from tests.support.files import contents
 
-SAMPLE = Path(__file__).parents[1] / "formats" / "1"
+SAMPLES = Path(__file__).parents[1] / "formats"
 
 
-def restore(location):
+@pytest.fixture(params=range(1, FORMAT), ids="format {}".format)
+def old_format(request):
+    return request.param
+
+
+def restore(location, version):
+    sample = SAMPLES / str(version)
     if isinstance(location, str):
         with psycopg.connect(location) as connection:
-            connection.execute((SAMPLE / "postgres.sql").read_bytes())
+            connection.execute((sample / "postgres.sql").read_bytes())
     else:
         location.mkdir()
-        shutil.copy(SAMPLE / "hivemem.db", location)
+        shutil.copy(sample / "hivemem.db", location)
     return location
+
+
+def query(location, sql, *parameters):
+    """Run a statement without opening the location, which would upgrade it."""
+    if isinstance(location, str):
+        with psycopg.connect(location, options="-c search_path=hivemem") as connection:
+            cursor = connection.execute(sql.replace("?", "%s"), parameters)
+            return cursor.fetchall() if cursor.description else []
+    with closing(sqlite3.connect(location / "hivemem.db")) as connection, connection:
+        return connection.execute(sql, parameters).fetchall()
 
 
 def columns(location):
     if isinstance(location, str):
         listed = "SELECT table_name, column_name FROM information_schema.columns"
         return sorted(administer(location, f"{listed} WHERE table_schema = 'hivemem'"))
-    with closing(sqlite3.connect(location / "hivemem.db")) as connection:
-        return connection.execute("SELECT sql FROM sqlite_master").fetchall()
+    return query(location, "SELECT sql FROM sqlite_master")
 
 
 def assert_whole(location):
@@ -53,14 +74,14 @@ def assert_whole(location):
     assert inspect_location(location).format == FORMAT
 
 
-def test_a_survey_creates_and_upgrades_nothing(location):
+def test_inspecting_a_location_creates_and_upgrades_nothing(location):
     assert (inspect_location(location).format, inspect_location(location).size) == (0, 0)
-    before = columns(restore(location))  # It would fail on anything that the survey had made.
+    before = columns(restore(location, 1))  # This would fail if anything had been created.
     found = inspect_location(location)
     assert (found.format, columns(location)) == (1, before)
     if isinstance(location, Path):
-        assert contents(location) == {"hivemem.db": (SAMPLE / "hivemem.db").read_bytes()}
-        assert found.size == (SAMPLE / "hivemem.db").stat().st_size
+        assert contents(location) == {"hivemem.db": (SAMPLES / "1" / "hivemem.db").read_bytes()}
+        assert found.size == (SAMPLES / "1" / "hivemem.db").stat().st_size
     assert found.size > 100_000
 
 
@@ -69,20 +90,21 @@ def die_while_upgrading(location, _, scripts_run):
     apply = backend.apply
 
     def apply_and_die(self, connection, scripts, version):
-        apply(self, connection, scripts[:scripts_run], version)
-        os.kill(os.getpid(), signal.SIGKILL)
+        apply(self, connection, scripts if version < FORMAT else scripts[:scripts_run], version)
+        if version == FORMAT:
+            os.kill(os.getpid(), signal.SIGKILL)
 
     with mock.patch.object(backend, "apply", apply_and_die):
         Database(location)
 
 
-def test_an_upgrade_that_is_killed_leaves_format_1_and_can_be_repeated(location):
-    before = columns(restore(location))
-    for scripts_run in (3, None):
+def test_an_upgrade_that_is_killed_leaves_the_old_format_and_can_be_repeated(location, old_format):
+    before = columns(restore(location, old_format))
+    for scripts_run in (2, None):
         process, _ = crashes.start(die_while_upgrading, location, scripts_run=scripts_run)
         process.join()
         assert process.exitcode == -signal.SIGKILL
-        assert (inspect_location(location).format, columns(location)) == (1, before)
+        assert (inspect_location(location).format, columns(location)) == (old_format, before)
     assert_whole(location)
 
 
@@ -91,8 +113,8 @@ def open_at_once(location, pipe, gate):
     HiveChatMessageHistory("together", location).add_user_message("hello")
 
 
-def test_four_processes_upgrade_at_once(location):
-    restore(location)
+def test_four_processes_upgrade_at_once(location, old_format):
+    restore(location, old_format)
     gate = crashes.PROCESSES.Barrier(4)
     processes = [crashes.start(open_at_once, location, gate=gate)[0] for _ in range(4)]
     assert [process.join() or process.exitcode for process in processes] == [0] * 4
@@ -100,8 +122,10 @@ def test_four_processes_upgrade_at_once(location):
     assert_whole(location)
 
 
-def test_an_upgrade_gives_way_to_a_worker_that_takes_tables_in_another_order(postgres_url):
-    restore(postgres_url)
+def test_an_upgrade_does_not_deadlock_with_a_worker_that_locks_tables_in_another_order(
+    postgres_url,
+):
+    restore(postgres_url, 1)
     waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
     with ThreadPoolExecutor(1) as thread, psycopg.connect(postgres_url) as worker:
         worker.execute("UPDATE hivemem.history_sessions SET length = length")
@@ -114,12 +138,63 @@ def test_an_upgrade_gives_way_to_a_worker_that_takes_tables_in_another_order(pos
 
 
 def test_the_users_of_a_format_1_file_are_recorded(folder):
-    with closing(sqlite3.connect(restore(folder) / "hivemem.db")) as old, old:
-        old.execute("UPDATE artifacts SET user_id = 'u2' WHERE user_id = 'u1'")
-        old.execute("INSERT INTO store_namespaces VALUES (99, ?, 0, 0)", [b"user_notes.a%2Eb.p."])
+    query(restore(folder, 1), "UPDATE artifacts SET user_id = 'u2' WHERE user_id = 'u1'")
+    query(folder, "INSERT INTO store_namespaces VALUES (99, ?, 0, 0)", b"user_notes.a%2Eb.p.")
     with Database(folder).read() as tx:
-        recorded = {digest for (digest,) in tx.all("SELECT digest FROM users WHERE has_traces = 1")}
-    assert recorded == {user_digest(user) for user in ("u1", "u2", "a.b")}
+        assert all(users.read(tx, user).has_traces for user in ("u1", "u2", "a.b"))
+        assert tx.value("SELECT COUNT(*) FROM users") == 3
+
+
+def test_the_vectors_are_kept_and_nothing_is_embedded_again(location, old_format):
+    tables = ["store_vectors", "conversation_vectors"][:old_format]
+
+    def vectors():
+        return [query(location, f"SELECT * FROM {table} ORDER BY id") for table in tables]
+
+    restore(location, old_format)
+    before = vectors()
+    assert all(before)
+    with mock.patch.object(LocalEmbeddings, "embed_documents") as embed_documents:
+        notes = Notes(location, project="next.js")
+        assert notes.search("where are logins kept?", mode="semantic", type="decision")
+        if old_format > 1:
+            assert open_saver(location, history_key="two").search("insects", user_id="u2")
+    embed_documents.assert_not_called()
+    assert vectors() == before
+
+
+def test_an_item_that_format_2_had_only_partly_indexed_is_found(location):
+    restore(location, 2)
+    [(item, namespace, created_at)] = query(
+        location, "SELECT id, namespace_id, created_at FROM store_items WHERE key = ?", b"drink"
+    )
+    query(location, "DELETE FROM store_postings WHERE item_id = ? AND term = 'tea'", item)
+    part = (item, namespace, created_at, b"tea")
+    query(location, "INSERT INTO store_parts VALUES (?, 0, ?, ?, ?)", *part)
+    with HiveStore(location, index=False) as store:
+        assert [found.key for found in store.search(("users",), query="tea")] == ["drink"]
+
+
+def test_an_item_that_format_2_had_only_partly_deleted_leaves_nothing(location):
+    restore(location, 2)
+    [(item,)] = query(location, "SELECT id FROM store_items WHERE key = ?", b"drink")
+    query(location, "DELETE FROM store_items WHERE id = ?", item)
+    Database(location).close()
+    for table in ("store_postings", "store_vectors"):
+        assert query(location, f"SELECT 1 FROM {table} WHERE item_id = ?", item) == []
+    assert query(location, "SELECT 1 FROM store_terms WHERE term = 'tea'") == []
+
+
+def test_a_running_worker_is_refused_once_the_location_has_a_newer_format(location):
+    history = HiveChatMessageHistory("session", location)
+    history.add_user_message("before")
+    backend = history._storage.database._pool.backend
+    with Database(location).write() as tx:
+        backend.apply(tx.connection, [], FORMAT + 1)
+    for use in (lambda: history.add_user_message("after"), history.transcript):
+        with pytest.raises(HiveMemError, match=f"has format {FORMAT + 1}.* upgrade langchain-h"):
+            use()
+    assert query(location, "SELECT COUNT(*) FROM history_messages") == [(1,)]
 
 
 def test_no_statement_is_newer_than_sqlite_3_34():

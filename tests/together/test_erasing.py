@@ -55,18 +55,18 @@ def erase(hive, user):
 
 
 @pytest.fixture
-def rewrites(monkeypatch):
+def vacuums(monkeypatch):
     seen, scrub = [], Database.scrub
 
-    def counted(self, *, rewrite=False):
-        seen.extend([self] * rewrite)
-        scrub(self, rewrite=rewrite)
+    def counted(self, *, require_vacuum=False):
+        seen.extend([self] * require_vacuum)
+        scrub(self, require_vacuum=require_vacuum)
 
     monkeypatch.setattr(Database, "scrub", counted)
     return seen
 
 
-def test_an_export_holds_what_an_erase_deletes_and_nothing_of_others(location, tmp_path, rewrites):
+def test_an_export_holds_what_an_erase_deletes_and_nothing_of_others(location, tmp_path, vacuums):
     hive = open_hive(location)
     run(hive, location, "u1", "marmalade")
     run(hive, location, "u2", "porridge")
@@ -90,7 +90,7 @@ def test_an_export_holds_what_an_erase_deletes_and_nothing_of_others(location, t
         assert f"{kind} marmalade" in str([*map(json.loads, files[f"{name}.jsonl"].splitlines())])
     assert "porridge" not in str(files)
     assert stat.S_IMODE((tmp_path / "u1.zip").stat().st_mode) == 0o600
-    assert len(rewrites) == 1
+    assert len(vacuums) == 1
     assert [found.thread_id for found in hive.saver.search("thread marmalade")][:1] == ["of u2"]
     if not isinstance(location, str):
         assert files_holding(location, "marmalad") == []
@@ -111,24 +111,24 @@ def test_a_run_in_flight_stores_nothing_and_a_later_one_does(location, durabilit
     assert erase(hive, "u1") == EVERYTHING
 
 
-def test_only_a_user_who_had_something_costs_a_rewrite(folder, rewrites):
+def test_an_erase_vacuums_only_if_the_user_had_data(folder, vacuums):
     hive = open_hive(folder)
     hive.task_memory.delete(hive.task_memory.put("text", user_id="u1"))
-    assert (hive.delete_user("unknown"), len(rewrites)) == (NOTHING, 0)
-    assert (hive.delete_user("u1"), len(rewrites)) == (NOTHING, 1)
-    assert (hive.delete_user("u1"), len(rewrites)) == (NOTHING, 1)
+    assert (hive.delete_user("unknown"), len(vacuums)) == (NOTHING, 0)
+    assert (hive.delete_user("u1"), len(vacuums)) == (NOTHING, 1)
+    assert (hive.delete_user("u1"), len(vacuums)) == (NOTHING, 1)
 
 
-def test_with_no_room_to_rewrite_the_rows_go_and_a_retry_does_the_rest(
-    folder, monkeypatch, rewrites
+def test_with_no_room_to_vacuum_the_rows_are_deleted_and_a_retry_vacuums(
+    folder, monkeypatch, vacuums
 ):
     hive = open_hive(folder)
     run(hive, folder, "u1", "marmalade")
     with monkeypatch.context() as full:
         full.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 0))
-        with pytest.raises(HiveMemError, match=r"all deleted, and only the rewrite .* is owed"):
+        with pytest.raises(HiveMemError, match=r"rows were deleted, .* VACUUM failed"):
             erase(hive, "u1")
-    assert (erase(hive, "u1"), len(rewrites)) == (NOTHING, 2)
+    assert (erase(hive, "u1"), len(vacuums)) == (NOTHING, 2)
     assert files_holding(folder, "marmalad") == []
 
 
