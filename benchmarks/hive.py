@@ -1,11 +1,11 @@
-"""An agent under `Hive`, with no LLM: `python -m benchmarks.hive [DATA] [--only PART]`.
+"""An agent with a `Hive` and no LLM: `python -m benchmarks.hive [DATA] [--only PART]`.
 
-- Evidence: each conversation of DATA is stored as `conversations` describes. Each question is question
+- Evidence: each conversation of DATA is stored as `conversations` describes. Each question is asked
   in a new, temporary thread, and its evidence counts if the prompt of 4,000 tokens holds the whole
   message. The tools' schemas take their share of those tokens. A window alone has no tools.
-- Repetition: the share of a prompt's characters in its common prefix with the previous prompt.
-  A provider's cache can serve that prefix. The mean is over all model calls of 300 turns, with 200
-  notes. The agent's turns are those of `agent_loop`; the chat's are a conversation of DATA.
+- Repetition: the share of a prompt's characters that are a prefix of the previous prompt, which a
+  provider's cache can serve. The mean is over all model calls of 300 turns, with 200 notes. The
+  agent's turns are those of `agent_loop`, and the chat's are a conversation of DATA.
 - Time: copies of the agent's thread continue from turn 300, each with one more part than the last.
 """
 

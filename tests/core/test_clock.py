@@ -25,7 +25,7 @@ def test_since_takes_a_span_a_day_or_a_time(clock, since, expected):
 
 
 @pytest.mark.parametrize("since", ["soon", "30", "3 months", "500ms", "01/02/2026", 30, "-1d"])
-def test_what_is_not_clearly_a_time_is_refused(clock, since):
+def test_an_ambiguous_time_is_refused(clock, since):
     with pytest.raises(ValueError, match="since"):
         Clock(clock).since(since)
 

@@ -32,7 +32,7 @@ def test_a_slice_of_a_listing_is_a_table_too():
     assert older not in html
 
 
-def test_a_long_or_tall_text_is_cut_short():
+def test_a_long_or_tall_text_is_truncated():
     notes = Notes(HiveStore(":memory:", index=False), project="shop")
     for filler in ("word " * 200, "line\n" * 20):
         html = notes.remember(filler + "the end")._repr_html_()

@@ -1,4 +1,4 @@
-"""Processes that write to all the stored parts, and the check that nothing of it was lost."""
+"""Processes that write to all the stored parts, and a check that no write was lost."""
 
 import hashlib
 import multiprocessing
@@ -35,7 +35,7 @@ class Parts:
             part.close()
 
     def writes(self, writer):
-        """Write for ever, and yield a receipt when each call has returned."""
+        """Write forever, and yield a receipt when each call has returned."""
         history = HiveChatMessageHistory(writer, self.location)
         for number in count():
             label = f"{writer}n{number}"
@@ -51,7 +51,7 @@ class Parts:
         return [receipt for receipt in receipts if not self._holds(*receipt)]
 
     def check_whole(self):
-        """Read all that is there, with the writes that were cut short."""
+        """Read every record, including those whose writes were interrupted."""
         with closing(Database(self.location)) as database, database.read() as tx:
             assert tx.dialect != "sqlite" or tx.value("PRAGMA integrity_check") == "ok"
         for thread in self.graph.checkpointer.threads():

@@ -1,4 +1,4 @@
-"""A `Hive` beside deepagents, langmem and the middleware that LangChain brings."""
+"""A `Hive` together with deepagents, langmem and LangChain's own middleware."""
 
 import pytest
 from deepagents import create_deep_agent
@@ -160,7 +160,7 @@ def test_a_deep_agents_files_are_kept_in_the_store_and_erased_with_their_user(hi
     assert hive.delete_user("u1", namespaces=[("files", "u1")])["items"] == 1
 
 
-def test_langmems_memories_are_named_by_an_erase_until_it_is_given_them(hive):
+def test_erasing_warns_about_langmems_namespace_until_it_is_passed(hive):
     namespace = ("memories", "{user_id}")
     script = [
         call("manage_memory", content="Takes black tea"),
@@ -175,7 +175,7 @@ def test_langmems_memories_are_named_by_an_erase_until_it_is_given_them(hive):
 
 
 @pytest.mark.parametrize("durability", ["async", "exit"])
-def test_what_a_guard_blocked_reaches_no_model_by_recall_or_search(hive, durability):
+def test_a_message_that_a_guardrail_blocked_is_not_recalled_or_searched(hive, durability):
     chat = Chat(hive, before=[theirs.PIIMiddleware("email", strategy="block")])
     chat.say(ORDER, "first", "u1")
     blocked = {"messages": ["Send the order to ada@example.com"]}

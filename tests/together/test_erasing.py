@@ -99,7 +99,7 @@ def test_an_export_holds_what_an_erase_deletes_and_nothing_of_others(location, t
 
 
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
-def test_a_run_in_flight_stores_nothing_and_a_later_one_does(location, durability, tmp_path):
+def test_a_run_in_progress_stores_nothing_and_a_later_one_does(location, durability, tmp_path):
     hive, control = open_hive(location), RunControl()
     other = open_hive(location)
     options = {"durability": durability, "control": control}
@@ -132,7 +132,9 @@ def test_with_no_room_to_vacuum_the_rows_are_deleted_and_a_retry_vacuums(
     assert files_holding(folder, "marmalad") == []
 
 
-def test_the_command_names_what_is_left_and_erases_it_when_told(folder, tmp_path, monkeypatch):
+def test_the_command_warns_about_other_namespaces_and_erases_them_when_asked(
+    folder, tmp_path, monkeypatch
+):
     monkeypatch.setenv("HIVEMEM_LOCATION", str(folder))
     monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
     run(Hive(project="shop"), folder, "u1", "marmalade")

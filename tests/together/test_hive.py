@@ -27,7 +27,7 @@ class Context:
 
 
 @pytest.fixture(autouse=True)
-def by_words_alone(monkeypatch):
+def keyword_search_only(monkeypatch):
     monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
 
 
@@ -98,7 +98,7 @@ def test_a_dropped_turn_is_recalled_within_max_tokens_and_a_kept_one_is_not():
         assert chat.report["kept"] + chat.report["dropped"] == len(chat.state["messages"]) - 1
 
 
-def test_what_was_said_many_times_is_recalled_once_and_crowds_nothing_out():
+def test_a_repeated_message_is_recalled_once_and_does_not_displace_others():
     with Hive(":memory:", project="shop") as hive:
         chat = Chat(hive, lambda prompt: "I cannot find your order number.")
         chat.say(f"Hello. {ORDER} I bought a lamp, a desk and two chairs.", "first", "u1")
@@ -114,7 +114,7 @@ def test_a_question_that_was_asked_before_recalls_its_answer():
         assert "ZX-48213" in Chat(hive).say(QUESTION, "second", "u1")
 
 
-def test_a_replayed_turn_is_not_recalled_beside_itself():
+def test_a_replayed_turn_is_not_also_recalled():
     with Hive(":memory:", project="shop", lookback_days=1) as hive:
         chat = Chat(hive)
         chat.say(ORDER, "first")
@@ -144,7 +144,7 @@ def test_visitors_with_no_user_share_nothing_unless_threads_are_linked(options, 
 
 
 @pytest.mark.parametrize("change", ["fork", "removal", "removal of all"])
-def test_what_a_run_takes_out_of_its_thread_is_not_recalled_before_that_is_saved(change):
+def test_a_message_that_a_run_removed_is_not_recalled_before_the_removal_is_saved(change):
     with Hive(":memory:", project="shop") as hive:
         chat = Chat(hive)
         chat.say("Hello", "t")
@@ -159,7 +159,7 @@ def test_what_a_run_takes_out_of_its_thread_is_not_recalled_before_that_is_saved
 
 
 @pytest.mark.parametrize("days", [0, 9])
-def test_what_a_run_summarizes_or_ages_out_is_recalled_before_that_is_saved(days, clock):
+def test_a_message_that_a_run_summarized_or_trimmed_is_recalled_in_the_same_run(days, clock):
     llm = ScriptedModel(script=lambda prompt: "A chat.")
     summarizing = SummarizationMiddleware(llm, trigger=("messages", 5), keep=("messages", 2))
     with Hive(":memory:", project="shop", lookback_days=1, clock=clock) as hive:
@@ -201,7 +201,7 @@ def test_a_thread_that_is_deleted_during_an_interrupt_is_not_recalled_after_it()
         assert "ZX" not in chat.prompt
 
 
-def test_the_prompt_holds_still_through_tool_calls_and_an_interrupt():
+def test_the_prompt_does_not_change_during_tool_calls_and_an_interrupt():
     with Hive(":memory:", project="shop") as hive:
         hive.notes.remember("An order is refunded within a week")
         Chat(hive).say(ORDER, "first", "u1")
@@ -236,7 +236,7 @@ def test_a_deep_agent_recalls():
         assert "ZX" in chat.say(QUESTION, "second", "u1")
 
 
-def test_a_thread_opens_to_its_user_and_to_the_operator():
+def test_a_thread_opens_to_its_user_and_to_calls_outside_a_run():
     with Hive(":memory:", project="shop", require_user=True) as hive:
         chat = Chat(hive)
         chat.say(ORDER, "t", "u1")
@@ -247,7 +247,7 @@ def test_a_thread_opens_to_its_user_and_to_the_operator():
         assert [thread.history_key for thread in hive.saver.threads()] == ["shop"]
 
 
-def test_require_user_holds_with_parts_that_do_not_ask_for_it(folder):
+def test_require_user_applies_even_if_the_given_parts_do_not_set_it(folder):
     parts = {"saver": HiveSaver(folder), "notes": Notes(folder), "task_memory": TaskMemory(folder)}
     with pytest.raises(PermissionError, match="require_user"):
         Chat(Hive(require_user=True, **parts)).say("Hello", "t")
@@ -266,7 +266,7 @@ def test_given_parts_set_the_location_and_stay_open(home):
         hive.notes.history()
 
 
-def test_arguments_that_cannot_work_are_refused_or_warned_of(tmp_path):
+def test_arguments_that_cannot_work_are_refused_or_give_a_warning(tmp_path):
     saver = HiveSaver(tmp_path / "a")
     with pytest.raises(ValueError, match="saver and location are on different locations"):
         Hive(tmp_path / "b", saver=saver)

@@ -172,7 +172,7 @@ def test_state_history_update_copy_and_delete(url, saver, graph):
     assert ada.say(copy, "3", graph)[:-1] == [*state, "added", "3"]
 
 
-def test_a_thread_from_outside_the_server_goes_on_in_it_after_a_pruning(url, saver):
+def test_a_pruned_thread_from_outside_the_server_continues_in_it(url, saver):
     ada, thread = Client(url), str(uuid4())
     update = {"messages": [HumanMessage("1")]}
     chat_graph(saver, "delta").invoke(update, on(thread, user_id=ada.user))

@@ -1,4 +1,4 @@
-"""One agent with every part, and a second user who tries each route to the first one's words."""
+"""One agent with every part, and a second user who tries every way to read the first user's text."""
 
 import pytest
 from langchain.agents import create_agent
@@ -35,7 +35,7 @@ class Service:
         self.memory = TaskMemory(location, embeddings=False, llm=reader, save_dir=save_dir)
 
     def run(self, config, *script, question="What is my code?"):
-        """Return all that the model was sent."""
+        """Return everything that the model was sent."""
         model = ScriptedModel(script=[*script, "Done."])
         middleware = [
             self.memory.middleware(accepts={"echo": ["text"]}),
@@ -83,7 +83,7 @@ def test_no_route_leads_from_one_user_to_another(service, other, tmp_path):
     assert SECRET not in service.run(on("theirs", user_id=other), *routes(service))
     assert not (tmp_path / "saved" / "taken.csv").exists()
 
-    # The same routes are open to the owner, whose note still stands.
+    # The same routes are open to the owner, whose note is still there.
     service.run(on("again", user_id=OWNER), *routes(service)[:5])
     results = [m.text for m in service.saver.messages("again") if m.type == "tool"]
     assert [SECRET in result for result in results] == [True] * 5
