@@ -1,4 +1,4 @@
-"""One agent with every part, and a second user who tries every way to read the first user's text."""
+"""One agent with every part, and a second user who tries every way to read the first's text."""
 
 import pytest
 from langchain.agents import create_agent
