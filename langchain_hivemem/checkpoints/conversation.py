@@ -255,7 +255,7 @@ class ThreadConversation:
         except ArgumentError:
             raise ArgumentError(
                 f"{self.key!r} in thread {self.thread.row.thread_id!r} holds a "
-                f"{type(value).__name__} that is no message; set messages_key to the state's "
+                f"{type(value).__name__} that is not a message; set messages_key to the state's "
                 "list of messages"
             ) from None
 

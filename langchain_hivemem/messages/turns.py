@@ -203,7 +203,7 @@ def as_message(value: Any, name: str) -> BaseMessage:
         return value if isinstance(value, BaseMessage) else convert_to_messages([value])[0]
     except (ValueError, TypeError, KeyError, NotImplementedError) as error:
         reason = str(error).partition("\n")[0][:200]
-        raise ArgumentError(f"{name} is no message: {reason}") from error
+        raise ArgumentError(f"{name} is not a message: {reason}") from error
 
 
 def as_messages(messages: object, name: str = "messages") -> list[BaseMessage]:

@@ -220,4 +220,4 @@ def test_a_thread_whose_messages_are_no_messages_is_left_out(graph, caplog):
     builder.compile(graph.checkpointer).invoke({"messages": [{"text": "hi"}]}, on("odd"))
     say(graph, "1", "a")
     assert shown(graph, "b") == ["1", "re 1"]
-    assert "'odd' holds a dict that is no message" in caplog.text
+    assert "'odd' holds a dict that is not a message" in caplog.text

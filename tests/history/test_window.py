@@ -252,8 +252,8 @@ def test_messages_may_be_in_any_form_that_langchain_accepts():
     [
         ({"messages": []}, r'pass state\["messages"\]'),
         (None, "not a NoneType"),
-        (["q", 7], r"messages\[1\] is no message"),
-        ([("wizard", "q")], r"messages\[0\] is no message.*wizard"),
+        (["q", 7], r"messages\[1\] is not a message"),
+        ([("wizard", "q")], r"messages\[0\] is not a message.*wizard"),
         ([RemoveMessage("1")], "RemoveMessage"),
     ],
 )
