@@ -33,7 +33,7 @@ _BREAKS = tuple(map(re.compile, (r"\n", r"[.!?。！？]\s|\},\s?", r"[\s,;，�
 class Found:
     spans: dict[tuple[int, int], float]
     """The score of each passage, by where it starts and stops, best first."""
-    unread: float
+    unembedded_share: float
     """The share of the text that has not been compared by meaning, if any has."""
 
 
@@ -63,8 +63,10 @@ class Finder:
         for number, score in ranking.rank_items(by_words, best).items():
             if len(chosen) < limit and not _repeats(number, chosen, text, query):
                 chosen[number] = score
-        unread = 1 - len(by_meaning) / _count(text) if by_meaning else 0
-        return Found({_span(text, number): score for number, score in chosen.items()}, unread)
+        unembedded_share = 1 - len(by_meaning) / _count(text) if by_meaning else 0
+        return Found(
+            {_span(text, number): score for number, score in chosen.items()}, unembedded_share
+        )
 
     def clear_cache(self) -> None:
         self._vectors.clear()

@@ -152,8 +152,9 @@ class Actions:
         notes = []
         if "memory_read" in self.offered:
             notes.append("memory_read from an offset shows more.")
-        if found.unread:
-            notes.append(f"{found.unread:.0%} of the text was searched by its words alone.")
+        if found.unembedded_share:
+            share = found.unembedded_share
+            notes.append(f"{share:.0%} of the text was searched by its words alone.")
         return TextResult(
             truncate_to_tokens("\n\n".join(sections), budget), footer=_format_footer(notes)
         )
