@@ -10,7 +10,7 @@ import pytest
 from langchain_hivemem import HiveMemError
 from langchain_hivemem.tables import client
 from tests.support.processes import run_python
-from tests.task_memory.samples import MARKER, handle_in, use
+from tests.task_memory.samples import MARKER, call_memory_tool, handle_in
 
 SMALL = "n\n1\n2\n"
 
@@ -52,8 +52,8 @@ def test_one_line_of_json_can_be_sliced_searched_and_queried(memory):
     assert memory.load(handle).size > 1_000_000
 
     [passage, *_] = memory.search(handle, "faulty valves")
-    read = use(memory, "memory_read", handle=handle, offset=passage.offset, limit=1000)
-    answer = use(
+    read = call_memory_tool(memory, "memory_read", handle=handle, offset=passage.offset, limit=1000)
+    answer = call_memory_tool(
         memory, "memory_sql", handle=handle, query="SELECT id FROM data WHERE note ^@ 'rec'"
     )
 
@@ -78,7 +78,7 @@ def test_a_query_cannot_access_files_or_change_data(memory, tmp_path, statement)
     folder.mkdir()
     (folder / "private.csv").write_text(f"a\n{MARKER}\n")
 
-    message = use(
+    message = call_memory_tool(
         memory, "memory_sql", handle=memory.put(SMALL), query=statement.format(folder=folder)
     )
 
@@ -106,7 +106,7 @@ def test_a_query_past_a_limit_is_stopped_with_a_short_error(
 ):
     monkeypatch.setattr(client, "QUERY_LIMITS", client.QueryLimits(**limits))
 
-    message = use(memory, "memory_sql", handle=memory.put(SMALL), query=statement)
+    message = call_memory_tool(memory, "memory_sql", handle=memory.put(SMALL), query=statement)
 
     assert message.status == "error"
     assert cause in message.content
@@ -125,7 +125,7 @@ def test_a_query_error_explains_why_the_column_is_text(memory):
 def test_a_long_result_is_stored_as_a_table_with_formulas_escaped(memory):
     statement = "SELECT range AS n, '=1+1' AS cell FROM range(5000)"
 
-    message = use(memory, "memory_sql", handle=memory.put(SMALL), query=statement)
+    message = call_memory_tool(memory, "memory_sql", handle=memory.put(SMALL), query=statement)
 
     assert "5,000 rows" in message.content
     assert memory.load(handle_in(message)).text.startswith("n,cell\n0,'=1+1\n")
@@ -143,8 +143,8 @@ def test_a_long_result_is_stored_as_a_table_with_formulas_escaped(memory):
 def test_a_sealed_table_is_hidden_unless_the_tool_has_off_prompt_false(memory, table, statement):
     arguments = {"handle": memory.put(table, off_prompt=True), "query": statement}
 
-    assert MARKER not in use(memory, "memory_sql", **arguments).content
-    assert MARKER in use(memory, "memory_sql", off_prompt=False, **arguments).content
+    assert MARKER not in call_memory_tool(memory, "memory_sql", **arguments).content
+    assert MARKER in call_memory_tool(memory, "memory_sql", off_prompt=False, **arguments).content
 
 
 def test_the_worker_neither_reruns_the_script_nor_imports_from_the_working_folder(tmp_path):
@@ -181,7 +181,9 @@ def test_the_application_process_does_not_import_duckdb():
 def test_a_doubt_is_reported_with_the_answer_and_a_title_is_not(memory, recwarn):
     query, table = "SELECT sum(n) AS total FROM data", "k,n\na,1\nb,2\n"
 
-    titled = use(memory, "memory_sql", handle=memory.put("Sales\n" + table), query=query)
+    titled = call_memory_tool(
+        memory, "memory_sql", handle=memory.put("Sales\n" + table), query=query
+    )
     assert titled.content == "total\n3\n"
 
     assert memory.sql(memory.put(table + "Total,3\n"), query) == [{"total": 3}]

@@ -11,7 +11,7 @@ from langchain_hivemem.messages.turns import HANDLE
 
 LONG = "".join(f"Line {n} tells of the harbour and its boats.\n" for n in range(2000))
 MARKER = "zq7-planted-marker"
-NOWHERE = "hive://TaskMemory/" + "0" * 32  # A well-formed handle that names no artifact.
+UNKNOWN_HANDLE = "hive://TaskMemory/" + "0" * 32  # A well-formed handle that names no artifact.
 
 
 def png(size=(40, 30)):
@@ -39,15 +39,15 @@ def request(tool, args):
     return {"type": "tool_call", "name": tool.name, "args": args, "id": "call-1"}
 
 
-def run(tool, configurable=None, /, **args):
+def call_tool(tool, configurable=None, /, **args):
     """Call a tool as an agent does, and return its message."""
     return tool.invoke(request(tool, args), {"configurable": configurable or {}})
 
 
-def use(memory, name, configurable=None, /, *, off_prompt=None, **args):
+def call_memory_tool(memory, name, configurable=None, /, *, off_prompt=None, **args):
     """Call one of the memory tools by name, and return its message."""
     [memory_tool] = [tool for tool in memory.tools(off_prompt=off_prompt) if tool.name == name]
-    return run(memory_tool, configurable, **args)
+    return call_tool(memory_tool, configurable, **args)
 
 
 def invoke_agent(agent, mode="sync", config=None):

@@ -6,7 +6,7 @@ from langchain_core.tools import StructuredTool, Tool, tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel
 
-from tests.task_memory.samples import NOWHERE, handle_in, png, run, use
+from tests.task_memory.samples import UNKNOWN_HANDLE, call_memory_tool, call_tool, handle_in, png
 
 
 class Order(BaseModel):
@@ -53,7 +53,7 @@ def test_the_tool_receives_the_content_in_the_form_of_its_annotation(
     send, received = tool_accepting(annotation)
     handle = memory.put(data)
 
-    run(memory.wrap(send, accepts=["body"]), body=handle, subject=handle)
+    call_tool(memory.wrap(send, accepts=["body"]), body=handle, subject=handle)
 
     assert received == [expected, handle]
 
@@ -62,9 +62,9 @@ def test_the_rows_of_a_query_arrive_as_a_list(memory):
     send, received = tool_accepting(list[dict])
     handle = memory.put("who,n\n@ann,2\n@ann,3\n")
     query = "SELECT who, sum(n) AS n FROM data GROUP BY 1"
-    rows = use(memory, "memory_sql", handle=handle, query=query, as_handle=True)
+    rows = call_memory_tool(memory, "memory_sql", handle=handle, query=query, as_handle=True)
 
-    run(memory.wrap(send, accepts=["body"]), body=handle_in(rows))
+    call_tool(memory.wrap(send, accepts=["body"]), body=handle_in(rows))
 
     assert received[0] == [{"who": "@ann", "n": 5}]
 
@@ -84,22 +84,22 @@ def test_the_argument_is_advertised_as_a_string(memory):
     [
         (str, "plain words", "plain words"),
         (str, "d41d8cd98f00b204e9800998ecf8427e", "d41d8cd98f00b204e9800998ecf8427e"),
-        (str, f"{NOWHERE} has the data", f"{NOWHERE} has the data"),
+        (str, f"{UNKNOWN_HANDLE} has the data", f"{UNKNOWN_HANDLE} has the data"),
         (dict, '{"id": 1}', {"id": 1}),
         (dict, {"id": 1}, {"id": 1}),
     ],
 )
 def test_a_value_that_is_not_a_handle_is_not_expanded(memory, annotation, value, expected):
     send, received = tool_accepting(annotation)
-    run(memory.wrap(send, accepts=["body"]), body=value)
+    call_tool(memory.wrap(send, accepts=["body"]), body=value)
     assert received[0] == expected
 
 
 @pytest.mark.parametrize(
     ("annotation", "handle", "cause"),
     [
-        (str, lambda _: NOWHERE, "no artifact"),
-        (str, lambda _: NOWHERE[:-5], "not a handle"),
+        (str, lambda _: UNKNOWN_HANDLE, "no artifact"),
+        (str, lambda _: UNKNOWN_HANDLE[:-5], "not a handle"),
         (str, lambda memory: memory.put(png()), "does not hold text"),
         (dict, lambda memory: memory.put("prose"), "does not hold JSON"),
         (list, lambda memory: memory.put(png()), "does not hold JSON or a table"),
@@ -110,7 +110,7 @@ def test_an_unusable_handle_is_an_error_and_the_tool_does_not_run(
 ):
     send, received = tool_accepting(annotation)
 
-    message = run(memory.wrap(send, accepts=["body"]), body=handle(memory))
+    message = call_tool(memory.wrap(send, accepts=["body"]), body=handle(memory))
 
     assert (message.status, received) == ("error", [])
     assert cause in message.content
@@ -149,11 +149,11 @@ def test_output_from_a_sealed_argument_is_sealed_unless_off_prompt_is_false(memo
     handle = memory.put("secret", off_prompt=True)
     unsealed = memory.wrap(send, accepts=["body"], off_prompt=False)
 
-    sealed = run(memory.wrap(send, accepts=["body"]), body=handle)
+    sealed = call_tool(memory.wrap(send, accepts=["body"]), body=handle)
 
     assert sealed.content == f"Sealed as {handle_in(sealed)}. Pass this handle to a tool."
-    assert run(unsealed, body=handle).content == "sent"
-    assert run(unsealed, {"off_prompt": "auto"}, body=handle).content.startswith("Sealed")
+    assert call_tool(unsealed, body=handle).content == "sent"
+    assert call_tool(unsealed, {"off_prompt": "auto"}, body=handle).content.startswith("Sealed")
 
 
 def test_wrap_rejects_an_unknown_argument_in_accepts(memory):

@@ -9,7 +9,7 @@ from langchain_hivemem import HiveMemError
 from langchain_hivemem.database import Database
 from langchain_hivemem.task_memory import queries
 from tests.support.processes import output_of, start_python
-from tests.task_memory.samples import LONG, use
+from tests.task_memory.samples import LONG, call_memory_tool
 
 # It forks a writer for each round, because a new interpreter takes seconds to start.
 WRITER = """
@@ -73,7 +73,7 @@ def test_a_handle_opens_as_models_write_it(memory, written):
     handle = memory.put("found")
     given = written.format(handle, bare=handle[-32:])
 
-    assert use(memory, "memory_read", handle=given).content.startswith("found")
+    assert call_memory_tool(memory, "memory_read", handle=given).content.startswith("found")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_handle_opens_as_models_write_it(memory, written):
     ids=["unknown", "cut", "empty", "huge"],
 )
 def test_a_wrong_handle_gets_a_short_error_that_says_what_to_do(memory, wrong):
-    message = use(memory, "memory_read", handle=wrong)
+    message = call_memory_tool(memory, "memory_read", handle=wrong)
 
     assert message.status == "error"
     assert "exactly" in message.content

@@ -7,7 +7,14 @@ from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Database
 from langchain_hivemem.task_memory import queries
 from tests.support.files import files_holding
-from tests.task_memory.samples import LONG, MARKER, handle_in, returning, run, use
+from tests.task_memory.samples import (
+    LONG,
+    MARKER,
+    call_memory_tool,
+    call_tool,
+    handle_in,
+    returning,
+)
 
 
 def rows_left(location):
@@ -34,7 +41,7 @@ def test_a_listed_artifact_that_is_deleted_says_so(stored):
 
 def test_delete_thread_leaves_other_threads(stored):
     for thread_id in (1, 1, 12):
-        run(stored.wrap(returning(LONG)), {"thread_id": thread_id})
+        call_tool(stored.wrap(returning(LONG)), {"thread_id": thread_id})
 
     assert stored.delete_thread("1") == 2
     assert len(stored.artifacts(thread_id=12)) == len(stored.artifacts()) == 1
@@ -43,7 +50,7 @@ def test_delete_thread_leaves_other_threads(stored):
 def test_expire_counts_from_the_last_use(stored, clock):
     _, used = stored.put("idle"), stored.put("used")
     clock.advance(days=20)
-    use(stored, "memory_read", handle=used)
+    call_memory_tool(stored, "memory_read", handle=used)
     clock.advance(days=20)
 
     assert stored.expire(timedelta(days=30)) == 1
@@ -67,7 +74,7 @@ def test_an_expired_artifact_is_gone_before_any_sweep(location, clock):
         handle = memory.put("brief")
         clock.advance(seconds=11)
 
-        assert use(memory, "memory_read", handle=handle).status == "error"
+        assert call_memory_tool(memory, "memory_read", handle=handle).status == "error"
         assert rows_left(location) == 1
 
 
@@ -88,7 +95,9 @@ def test_the_operator_can_count_and_delete_in_every_memory(stored, location, clo
 def test_an_erased_user_is_in_none_of_the_files(folder):
     with TaskMemory(folder) as memory:
         for number in range(30):
-            run(memory.wrap(returning(MARKER), off_prompt=True), {"user_id": "ann@example.com"})
+            call_tool(
+                memory.wrap(returning(MARKER), off_prompt=True), {"user_id": "ann@example.com"}
+            )
             kept = memory.put(f"Bob's text {number}", user_id="bob")
         assert files_holding(folder, MARKER)
 

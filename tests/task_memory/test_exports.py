@@ -1,13 +1,15 @@
 import pytest
 
 from langchain_hivemem import TaskMemory
-from tests.task_memory.samples import png, use
+from tests.task_memory.samples import call_memory_tool, png
 
 
 @pytest.fixture
 def save(tmp_path):
     memory = TaskMemory(":memory:", save_dir=tmp_path / "box" / "out")
-    return lambda data, path: use(memory, "memory_save", handle=memory.put(data), path=path)
+    return lambda data, path: call_memory_tool(
+        memory, "memory_save", handle=memory.put(data), path=path
+    )
 
 
 def files_under(folder):

@@ -16,7 +16,15 @@ from langchain_hivemem import HiveMemError, TaskMemory
 from langchain_hivemem.messages.tokens import count_tokens
 from tests.support.models import ScriptedModel
 from tests.tables.files import xlsx
-from tests.task_memory.samples import LONG, MARKER, handle_in, png, returning, run, use
+from tests.task_memory.samples import (
+    LONG,
+    MARKER,
+    call_memory_tool,
+    call_tool,
+    handle_in,
+    png,
+    returning,
+)
 
 PAGE = (
     "<html><head><title>Port  news</title><style>p { color: teal }</style></head><body>"
@@ -48,7 +56,7 @@ REPORT = pdf(LONG[:5000], LONG[:5000], f"{LONG[:2000]}The vault code is 7741.\n{
 
 def model_text(memory, value, **options):
     """Return what the model sees when a wrapped tool returns `value`."""
-    return run(memory.wrap(returning(value), **options)).content
+    return call_tool(memory.wrap(returning(value), **options)).content
 
 
 def test_a_workbook_names_its_sheets_and_keeps_its_bytes(stored):
@@ -79,8 +87,11 @@ def test_a_pdf_is_read_and_searched_with_page_numbers(stored):
     assert re.search(r"\(PDF, .* kB, 3 pages\)\.\nIt starts:\n\[Page 1\]\s+Line 0 tells", message)
     assert best.page == 3
     assert stored.load(handle).readable[best.offset :].startswith(best.text)
-    assert ", page 3]" in use(stored, "memory_search", handle=handle, query="vault").content
-    assert ", pages 1 to 2; next" in use(stored, "memory_read", handle=handle).content
+    assert (
+        ", page 3]"
+        in call_memory_tool(stored, "memory_search", handle=handle, query="vault").content
+    )
+    assert ", pages 1 to 2; next" in call_memory_tool(stored, "memory_read", handle=handle).content
     with pytest.raises(HiveMemError, match=r"\.readable"):
         _ = stored.load(handle).text
 
@@ -90,10 +101,10 @@ def test_each_part_of_a_pdf_that_the_llm_reads_names_its_page():
     memory = TaskMemory(":memory:", llm=llm, embeddings=False)
     handle = memory.put(REPORT)
 
-    use(memory, "memory_extract", handle=handle, format="csv", fields=["code"])
+    call_memory_tool(memory, "memory_extract", handle=handle, format="csv", fields=["code"])
     starts = sorted(prompt[-1].text[:8] for prompt in llm.prompts)
-    use(memory, "memory_query", handle=handle, question="What is the vault code?")
-    use(memory, "memory_summarize", handle=handle)
+    call_memory_tool(memory, "memory_query", handle=handle, question="What is the vault code?")
+    call_memory_tool(memory, "memory_summarize", handle=handle)
 
     assert starts == ["[Page 1]", "[Page 2]", "[Page 3]"]
     assert re.search(r"<passage>\n\[Page 3\][^<]*7741", llm.prompts[-2][-1].text)
@@ -109,7 +120,7 @@ def test_an_unreadable_file_is_stored_and_its_preview_gives_the_cause(memory, da
     message = model_text(memory, data)
 
     assert cause in message
-    assert cause in use(memory, "memory_read", handle=handle_in(message)).content
+    assert cause in call_memory_tool(memory, "memory_read", handle=handle_in(message)).content
     assert memory.load(handle_in(message)).data == data
 
 
@@ -131,7 +142,7 @@ def test_a_log_can_be_queried_by_line(memory):
     query = "SELECT count(*) AS n, max(number) AS last FROM lines WHERE text LIKE '%9 tells%'"
 
     assert "2,000 lines" in message
-    assert use(memory, "memory_sql", handle=handle_in(message), query=query).text == (
+    assert call_memory_tool(memory, "memory_sql", handle=handle_in(message), query=query).text == (
         "n,last\n200,2000\n"
     )
 
@@ -154,7 +165,8 @@ def test_a_sealed_frame_in_a_dict_is_sealed_too(memory):
     model_text(memory, {"table": pandas.DataFrame({"name": [MARKER]})}, off_prompt=True)
 
     answers = [
-        use(memory, "memory_read", handle=artifact.handle).text for artifact in memory.artifacts()
+        call_memory_tool(memory, "memory_read", handle=artifact.handle).text
+        for artifact in memory.artifacts()
     ]
 
     assert ["is sealed" in answer for answer in answers] == [True, True]
@@ -220,7 +232,7 @@ def test_a_csv_file_declared_as_excel_is_text(memory, encoding):
 def test_the_advice_for_bytes_names_only_a_tool_that_is_offered(data, options, advice):
     memory = TaskMemory(":memory:", embeddings=False, **options)
 
-    answer = use(memory, "memory_search", handle=memory.put(data), query="a").text
+    answer = call_memory_tool(memory, "memory_search", handle=memory.put(data), query="a").text
 
     assert answer.endswith(advice)
     assert ("save" in answer) == bool(options)
@@ -235,7 +247,7 @@ def test_a_page_is_read_in_the_encoding_that_it_declares(memory, recwarn, saved_
 
 
 def test_a_bytesio_is_stored_as_its_bytes(memory):
-    message = run(memory.wrap(returning(io.BytesIO(b"\0\1"))))
+    message = call_tool(memory.wrap(returning(io.BytesIO(b"\0\1"))))
 
     assert memory.load(handle_in(message)).data == b"\0\1"
 
@@ -246,7 +258,7 @@ def test_a_long_cursor_is_shown_whole(memory):
         "next": "https://a.example/?p=" + "aB3x" * 20,
     }
 
-    assert page["next"] in run(memory.wrap(returning(page))).text
+    assert page["next"] in call_tool(memory.wrap(returning(page))).text
 
 
 @pytest.mark.parametrize("line", ["12:00:01,250 INFO took 5 ms, twice", "12:00:01 | INFO | done"])
@@ -262,7 +274,10 @@ def test_html_declared_as_plain_text_has_its_tables_and_an_error_names_them(memo
     handle = memory.put("<div><table><tr><th>k<th>n<tr><td>a<td>3</table>", media_type="text/plain")
 
     assert memory.sql(handle, "SELECT n FROM data") == [{"n": 3}]
-    assert "Its tables are data." in use(memory, "memory_sql", handle=handle, query="FROM t").text
+    assert (
+        "Its tables are data."
+        in call_memory_tool(memory, "memory_sql", handle=handle, query="FROM t").text
+    )
 
 
 @pytest.mark.parametrize(
@@ -294,4 +309,6 @@ def test_a_table_is_stored_with_the_type_that_can_parse_it(memory, data, declare
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_table_is_previewed_under_any_variant_of_its_media_type(memory, data, media_type):
-    assert "k VARCHAR, n BIGINT" in run(memory.wrap(returning(data), media_type=media_type)).text
+    assert (
+        "k VARCHAR, n BIGINT" in call_tool(memory.wrap(returning(data), media_type=media_type)).text
+    )

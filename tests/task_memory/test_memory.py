@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 
 from langchain_hivemem import HiveMemError, TaskMemory
 from langchain_hivemem.task_memory import content
-from tests.task_memory.samples import LONG, MARKER, NOWHERE, png, returning, run, use
+from tests.task_memory.samples import (
+    LONG,
+    MARKER,
+    UNKNOWN_HANDLE,
+    call_memory_tool,
+    call_tool,
+    png,
+    returning,
+)
 
 
 def test_text_bytes_and_json_load_unchanged(stored):
@@ -89,7 +97,9 @@ def test_memory_read_returns_the_same_slice_as_python(memory):
     @settings(max_examples=30)
     @given(st.integers(0, len(text) - 1) | st.integers(65_500, 65_540), st.integers(1, 200))
     def check(offset, limit):
-        answer = use(memory, "memory_read", handle=handle, offset=offset, limit=limit).content
+        answer = call_memory_tool(
+            memory, "memory_read", handle=handle, offset=offset, limit=limit
+        ).content
         assert answer.rpartition("\n[")[0] == text[offset : offset + limit]
 
     check()
@@ -97,10 +107,10 @@ def test_memory_read_returns_the_same_slice_as_python(memory):
 
 def test_reading_a_slice_does_not_load_the_whole_artifact(stored):
     handle = stored.put(random.Random(0).randbytes(3_000_000).hex())
-    use(stored, "memory_read", handle=handle, limit=10)
+    call_memory_tool(stored, "memory_read", handle=handle, limit=10)
 
     tracemalloc.start()
-    use(stored, "memory_read", handle=handle, offset=4_000_000, limit=100)
+    call_memory_tool(stored, "memory_read", handle=handle, offset=4_000_000, limit=100)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
@@ -110,7 +120,7 @@ def test_reading_a_slice_does_not_load_the_whole_artifact(stored):
 def test_artifacts_lists_the_newest_first_and_by_thread(stored, clock):
     fetch = stored.wrap(returning(LONG))
     for thread_id in ("a", "b", "a"):
-        run(fetch, {"thread_id": thread_id})
+        call_tool(fetch, {"thread_id": thread_id})
         clock.advance(minutes=1)
     newest = stored.put("newest")
 
@@ -171,7 +181,7 @@ def test_an_invalid_option_is_rejected_before_the_location_is_created(folder, op
         (lambda memory, folder: memory.put(folder / "missing.csv"), "missing.csv is not a file"),
         (lambda memory, _: memory.put("x", media_type="csv"), "text/csv"),
         (lambda memory, _: memory.load("sales.csv"), "not a handle"),
-        (lambda memory, _: memory.load(NOWHERE), "no artifact"),
+        (lambda memory, _: memory.load(UNKNOWN_HANDLE), "no artifact"),
         (lambda memory, _: memory.search(memory.put("x"), " "), "query"),
         (lambda memory, _: memory.sql(memory.put(png()), "SELECT 1"), "not text"),
         (lambda memory, _: memory.expire(timedelta(days=-1)), "older_than"),

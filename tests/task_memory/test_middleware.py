@@ -12,7 +12,7 @@ from tests.support.models import ScriptedModel, call
 from tests.support.openai_server import OpenAIServer
 from tests.task_memory.samples import (
     LONG,
-    NOWHERE,
+    UNKNOWN_HANDLE,
     handle_in,
     image_block,
     invoke_agent,
@@ -37,7 +37,7 @@ def test_a_slice_near_the_threshold_is_not_diverted_again(stored):
 
 
 def test_the_run_continues_after_a_wrong_handle_or_an_unknown_tool(memory):
-    script = [call("memory_read", handle=NOWHERE), call("missing"), call("memory_read")]
+    script = [call("memory_read", handle=UNKNOWN_HANDLE), call("missing"), call("memory_read")]
     assert [message.status for message in tool_results(memory, [], script)] == ["error"] * 3
 
 

@@ -4,7 +4,7 @@ from functools import reduce
 import pytest
 
 from langchain_hivemem import HiveMemError, TaskMemory
-from tests.task_memory.samples import returning, use
+from tests.task_memory.samples import call_memory_tool, returning
 
 
 def undocumented(text: str):
@@ -43,7 +43,9 @@ def test_a_charset_may_be_named_in_any_of_its_spellings(memory, charset):
 
 def test_a_sealed_answer_shows_its_size_only_if_its_source_is_not_sealed(memory):
     def search(handle):
-        return use(memory, "memory_search", off_prompt=True, handle=handle, query="boats").content
+        return call_memory_tool(
+            memory, "memory_search", off_prompt=True, handle=handle, query="boats"
+        ).content
 
     assert "bytes)" in search(memory.put("The boats."))
     assert "bytes" not in search(memory.put("The boats.", off_prompt=True))

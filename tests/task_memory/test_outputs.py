@@ -10,14 +10,22 @@ from langgraph.types import Command
 from langchain_hivemem import TaskMemory
 from langchain_hivemem.messages.tokens import count_tokens
 from langchain_hivemem.task_memory import content
-from tests.task_memory.samples import LONG, handle_in, handles_in, image_block, png, returning, run
+from tests.task_memory.samples import (
+    LONG,
+    call_tool,
+    handle_in,
+    handles_in,
+    image_block,
+    png,
+    returning,
+)
 
 PNG_URL = "data:image/png;base64," + base64.b64encode(png()).decode()
 PDF = b"%PDF-1.4 report"
 
 
 def run_wrapped(memory, value, **options):
-    return run(memory.wrap(returning(value), **options))
+    return call_tool(memory.wrap(returning(value), **options))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +45,7 @@ def run_wrapped(memory, value, **options):
     ids=lambda value: str(value)[:30],
 )
 def test_a_small_output_is_unchanged(memory, value):
-    assert run_wrapped(memory, value) == run(returning(value))
+    assert run_wrapped(memory, value) == call_tool(returning(value))
     assert memory.artifacts() == []
 
 
@@ -126,7 +134,7 @@ def test_large_objects_are_stored_as_json(memory):
 def test_content_is_diverted_and_the_message_artifact_is_unchanged(memory):
     fetch = returning((LONG, {"pages": 3}), response_format="content_and_artifact")
 
-    message = run(memory.wrap(fetch))
+    message = call_tool(memory.wrap(fetch))
 
     assert memory.load(handle_in(message)).text == LONG
     assert message.artifact == {"pages": 3}
@@ -173,7 +181,7 @@ def test_an_output_over_the_size_limit_is_an_error_for_the_model(memory, monkeyp
     monkeypatch.setattr(content, "MAX_BYTES", 1_000_000)
     value = "x" * 1_000_001
 
-    message = run(
+    message = call_tool(
         memory.wrap(returning(value if form == "content" else (value, 1), response_format=form))
     )
 

@@ -7,7 +7,7 @@ from langchain_hivemem import TaskMemory
 from langchain_hivemem.database import Database
 from langchain_hivemem.tables import schema
 from langchain_hivemem.task_memory import parsed, queries
-from tests.task_memory.samples import MARKER, NOWHERE, handle_in, use
+from tests.task_memory.samples import MARKER, UNKNOWN_HANDLE, call_memory_tool, handle_in
 from tests.task_memory.test_formats import SALES
 
 SUM = "SELECT sum(n) AS n FROM data"
@@ -88,7 +88,9 @@ def test_newer_readers_replace_a_stored_table_and_keep_a_frames_types(
 
 def join_with(memory, other, configurable=None, select="sum(n)", **options):
     query = f"SELECT {select} AS n FROM data JOIN '{other}' USING (id)"
-    return use(memory, "memory_sql", configurable, handle=memory.put(TABLE), query=query, **options)
+    return call_memory_tool(
+        memory, "memory_sql", configurable, handle=memory.put(TABLE), query=query, **options
+    )
 
 
 def test_a_joined_handle_is_checked_for_its_user(memory):
@@ -97,7 +99,9 @@ def test_a_joined_handle_is_checked_for_its_user(memory):
     refused = join_with(memory, anns_handle, {"user_id": "bob"})
 
     assert join_with(memory, anns_handle, {"user_id": "ann"}).text == "n\n20\n"
-    assert refused.text == join_with(memory, NOWHERE).text.replace(NOWHERE, anns_handle)
+    assert refused.text == join_with(memory, UNKNOWN_HANDLE).text.replace(
+        UNKNOWN_HANDLE, anns_handle
+    )
     assert refused.status == "error"
 
 
@@ -119,7 +123,7 @@ def test_a_stored_answer_keeps_its_values_for_the_next_query(memory):
     query = f"FROM (VALUES {rows}) AS t(who, code, n)"
     handle = memory.put(TABLE)
 
-    stored = use(memory, "memory_sql", handle=handle, query=query, as_handle=True)
+    stored = call_memory_tool(memory, "memory_sql", handle=handle, query=query, as_handle=True)
 
     assert memory.sql(handle_in(stored), "FROM data") == memory.sql(handle, query)
     assert "'@ann" in memory.load(handle_in(stored)).text

@@ -4,7 +4,7 @@ import pytest
 from langchain_core.embeddings import Embeddings
 
 from langchain_hivemem import TaskMemory
-from tests.task_memory.samples import LONG, MARKER, use
+from tests.task_memory.samples import LONG, MARKER, call_memory_tool
 
 
 def planted(fact, filler=LONG):
@@ -78,13 +78,16 @@ def test_a_large_artifact_is_embedded_a_little_at_a_time_and_only_if_words_fail(
     memory.search(handle, "puppy barking")
     assert embeddings.sent == 1
 
-    answer = use(memory, "memory_search", handle=handle, query="large boats").content
+    answer = call_memory_tool(memory, "memory_search", handle=handle, query="large boats").content
     assert embeddings.sent == 1 + 64
     assert "was searched by its words alone" in answer
 
     memory.search(handle, "ships")
     assert "puppy" in memory.search(handle, "dog")[0].text
-    assert "words alone" not in use(memory, "memory_search", handle=handle, query="dog").content
+    assert (
+        "words alone"
+        not in call_memory_tool(memory, "memory_search", handle=handle, query="dog").content
+    )
 
 
 def test_keywords_still_answer_when_embedding_fails_with_one_discreet_warning(caplog):
@@ -105,4 +108,7 @@ def test_keywords_answer_when_the_settings_turn_embeddings_off(monkeypatch):
     handle = memory.put(planted("a lighthouse"))
 
     assert len(memory.search(handle, "lighthouse")) == 1
-    assert "No passage" in use(memory, "memory_search", handle=handle, query="volcano").content
+    assert (
+        "No passage"
+        in call_memory_tool(memory, "memory_search", handle=handle, query="volcano").content
+    )

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from langchain_hivemem.messages.tokens import count_tokens
-from tests.task_memory.samples import LONG, png, returning, run
+from tests.task_memory.samples import LONG, call_tool, png, returning
 
 TABLE = "region,amount,day\n" + "north,12.50,2026-01-31\n" * 3000
 WIDE = "\n".join(",".join(f"{cell}_{n}" for n in range(900)) for cell in ("Größe", "v", "w"))
@@ -24,7 +24,7 @@ DIFFICULT_OUTPUTS = {
 
 
 def preview_of(memory, value, **options):
-    return run(memory.wrap(returning(value), **options)).content
+    return call_tool(memory.wrap(returning(value), **options)).content
 
 
 @pytest.mark.parametrize("kind", DIFFICULT_OUTPUTS)
@@ -81,4 +81,4 @@ def test_a_sealed_preview_shows_only_the_type_and_the_size(memory):
 def test_a_survey_whose_columns_are_questions_is_a_table(memory):
     survey = "Age,How would you rate the service that you got from us today?\n" + "31,Good\n" * 5000
 
-    assert "5,000 rows" in run(memory.wrap(returning(survey))).content
+    assert "5,000 rows" in call_tool(memory.wrap(returning(survey))).content

@@ -22,7 +22,14 @@ from pydantic import BaseModel
 from langchain_hivemem import HiveMemError, TaskMemory
 from langchain_hivemem.compat.runs import quiet_context
 from tests.support.models import ScriptedModel, call
-from tests.task_memory.samples import LONG, MARKER, handle_in, returning, run, use
+from tests.task_memory.samples import (
+    LONG,
+    MARKER,
+    call_memory_tool,
+    call_tool,
+    handle_in,
+    returning,
+)
 
 MODES = ["values", "updates", "messages", "custom", "checkpoints", "tasks", "debug", "tools"]
 
@@ -62,7 +69,7 @@ class ObservedAgent:
                 self.error = error
                 self.recorded += [traceback.format_exception(error), error.__context__]
         self.recorded += [self.model.prompts, list(self.saver.list(None))]
-        self.recorded += [run.model_dump() for run in traced.traced_runs]
+        self.recorded += [call_tool.model_dump() for call_tool in traced.traced_runs]
         return repr(self.recorded)
 
 
@@ -183,7 +190,7 @@ class AddsToRun(BaseTool):
     def _run(self):
         return "rows"
 
-    def run(self, *args, **kwargs):
+    def call_tool(self, *args, **kwargs):
         return super().run(*args, **kwargs).model_copy(update={"artifact": MARKER})
 
     async def arun(self, *args, **kwargs):
@@ -295,17 +302,19 @@ async def test_an_error_does_not_expose_a_sealed_argument(memory, sealed):
 
 def test_a_sealed_error_keeps_its_builtin_type_and_stores_its_details(memory):
     with pytest.raises(ConnectionError) as raised:
-        run(memory.wrap(raises, off_prompt=True))
+        call_tool(memory.wrap(raises, off_prompt=True))
 
     assert isinstance(raised.value, HiveMemError)
     assert (raised.value.__cause__, raised.value.__context__) == (None, None)
     assert f"lost {MARKER}" in memory.load(handle_in(raised.value)).text
-    assert "sealed" in use(memory, "memory_read", handle=handle_in(raised.value)).content
+    assert (
+        "sealed" in call_memory_tool(memory, "memory_read", handle=handle_in(raised.value)).content
+    )
 
 
 def test_an_error_in_storing_a_sealed_output_is_sealed_too(memory):
     with pytest.raises(RuntimeError) as raised:
-        run(memory.wrap(returning(Unprintable()), off_prompt=True))
+        call_tool(memory.wrap(returning(Unprintable()), off_prompt=True))
     assert MARKER not in str(raised.value)
 
 
@@ -313,13 +322,13 @@ def test_an_llm_error_on_sealed_content_is_sealed():
     memory = TaskMemory(":memory:", llm=ScriptedModel(script=lambda _: raises()))
 
     with pytest.raises(ConnectionError) as raised:
-        use(memory, "memory_summarize", handle=memory.put("text", off_prompt=True))
+        call_memory_tool(memory, "memory_summarize", handle=memory.put("text", off_prompt=True))
 
     assert MARKER not in "".join(traceback.format_exception(raised.value))
 
 
 def test_a_tool_with_its_own_run_is_sealed_once(memory):
-    message = run(memory.wrap(AddsToRun(), off_prompt=True))
+    message = call_tool(memory.wrap(AddsToRun(), off_prompt=True))
 
     assert memory.load(handle_in(message)).text == "rows"
     assert memory.load(message.artifact).text == MARKER

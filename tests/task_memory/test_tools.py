@@ -12,7 +12,7 @@ from langchain_hivemem import TaskMemory
 from langchain_hivemem.messages.tokens import count_tokens
 from tests.support.models import ScriptedModel, call
 from tests.support.openai_server import OpenAIServer
-from tests.task_memory.samples import LONG, handle_in, png, use
+from tests.task_memory.samples import LONG, call_memory_tool, handle_in, png
 
 BASIC = ["memory_read", "memory_search", "memory_sql"]
 WITH_LLM = ["memory_query", "memory_summarize", "memory_extract"]
@@ -41,7 +41,9 @@ def test_only_allowed_tools_whose_required_option_is_set_are_offered(options, na
 def test_following_the_next_offset_reads_the_whole_text_in_bounded_slices(memory, text):
     handle, offset, slices = memory.put(text), 0, []
     while offset is not None:
-        answer = use(memory, "memory_read", handle=handle, offset=offset, limit=10**9).content
+        answer = call_memory_tool(
+            memory, "memory_read", handle=handle, offset=offset, limit=10**9
+        ).content
         assert count_tokens(answer) <= 2000
         content, _, footer = answer.rpartition("\n[")
         slices.append(content)
@@ -55,25 +57,29 @@ def test_following_the_next_offset_reads_the_whole_text_in_bounded_slices(memory
 def test_an_offset_can_count_from_the_end_but_not_pass_it(memory):
     handle = memory.put("abcdef")
 
-    assert use(memory, "memory_read", handle=handle, offset=-2).content.startswith("ef\n")
-    assert "6 characters" in use(memory, "memory_read", handle=handle, offset=9).content
+    assert call_memory_tool(memory, "memory_read", handle=handle, offset=-2).content.startswith(
+        "ef\n"
+    )
+    assert (
+        "6 characters" in call_memory_tool(memory, "memory_read", handle=handle, offset=9).content
+    )
 
 
 def test_an_image_is_read_scaled_down(memory):
-    [block] = use(memory, "memory_read", handle=memory.put(png((3000, 1500)))).content
+    [block] = call_memory_tool(memory, "memory_read", handle=memory.put(png((3000, 1500)))).content
     assert Image.open(io.BytesIO(base64.b64decode(block["base64"]))).size == (1024, 512)
 
 
 @pytest.mark.parametrize(("data", "cause"), [(png()[:60], "damaged"), (b"%PDF-1.4", "not text")])
 def test_bytes_that_cannot_be_shown_get_an_error(memory, data, cause):
-    assert cause in use(memory, "memory_read", handle=memory.put(data)).content
+    assert cause in call_memory_tool(memory, "memory_read", handle=memory.put(data)).content
 
 
 @pytest.mark.parametrize("off_prompt", [None, False])
 def test_reading_a_sealed_artifact_says_what_can_be_done_instead(memory, off_prompt):
     handle = memory.put("private", off_prompt=True)
 
-    answer = use(memory, "memory_read", handle=handle, off_prompt=off_prompt).content
+    answer = call_memory_tool(memory, "memory_read", handle=handle, off_prompt=off_prompt).content
 
     assert "memory_search, memory_sql, or a tool" in answer
     assert "private" not in answer
@@ -83,14 +89,20 @@ def test_a_run_that_seals_everything_overrides_off_prompt_false_on_the_tools(mem
     arguments = {"handle": memory.put("open text"), "query": "text", "off_prompt": False}
 
     for name in ("memory_read", "memory_search"):
-        assert "open text" not in use(memory, name, {"off_prompt": True}, **arguments).content
+        assert (
+            "open text"
+            not in call_memory_tool(memory, name, {"off_prompt": True}, **arguments).content
+        )
 
 
 def test_a_question_is_answered_from_the_best_passages():
     memory, llm = memory_with_llm(["7741"])
     handle = memory.put(f"{LONG}The vault code is 7741.\n{LONG}")
 
-    assert use(memory, "memory_query", handle=handle, question="What vault code?").content == "7741"
+    assert (
+        call_memory_tool(memory, "memory_query", handle=handle, question="What vault code?").content
+        == "7741"
+    )
     assert "The vault code is 7741." in llm.prompts[0][-1].text
     assert len(llm.prompts[0][-1].text) < 15_000
 
@@ -102,7 +114,7 @@ def test_a_summary_covers_all_of_a_long_text_in_parts(padding):
     )
     handle = memory.put("".join(f"FACT{n} {LONG[:10_000]}" for n in range(20)))
 
-    summary = use(memory, "memory_summarize", handle=handle, as_handle=True)
+    summary = call_memory_tool(memory, "memory_summarize", handle=handle, as_handle=True)
 
     facts = memory.load(handle_in(summary)).text.rstrip(".").split()
     assert facts == [f"FACT{n}" for n in range(20)]
@@ -118,7 +130,9 @@ def test_records_are_extracted_once_each_from_all_parts():
     memory, llm = memory_with_llm(find_people)
     handle = memory.put("".join(f"P{n} owes {n}.\n{LONG[:900]}\n" for n in range(40)))
 
-    extracted = use(memory, "memory_extract", handle=handle, format="JSON", fields=["name", "sum"])
+    extracted = call_memory_tool(
+        memory, "memory_extract", handle=handle, format="JSON", fields=["name", "sum"]
+    )
 
     assert json.loads(extracted.content) == [{"name": f"P{n}", "sum": n} for n in range(40)]
     assert len(llm.prompts) > 3
@@ -128,7 +142,7 @@ def test_formulas_in_extracted_csv_are_escaped():
     cells = ["=cmd|' /C calc'!A0", "+1+1", "@SUM(A1)", "-2+3", " =1", "a\r=1", "-5", -5, 'b,"c"']
     memory, _ = memory_with_llm([json.dumps([{"=x": cell} for cell in cells])])
 
-    extracted = use(
+    extracted = call_memory_tool(
         memory, "memory_extract", handle=memory.put("text"), format="csv", fields=["=x"]
     )
 
@@ -141,7 +155,9 @@ def test_formulas_in_extracted_csv_are_escaped():
 @pytest.mark.parametrize(("second", "status"), [('[{"a": 1}]', "success"), ("Sorry.", "error")])
 def test_a_truncated_extraction_reply_is_discarded_and_retried_once(second, status):
     memory, _ = memory_with_llm(['[{"a": [1]}, {"a": 2', second])
-    extracted = use(memory, "memory_extract", handle=memory.put("text"), format="csv", fields=["a"])
+    extracted = call_memory_tool(
+        memory, "memory_extract", handle=memory.put("text"), format="csv", fields=["a"]
+    )
     assert extracted.status == status
 
 
@@ -162,4 +178,7 @@ def test_the_llm_can_be_given_by_name(monkeypatch):
         monkeypatch.setenv("OPENAI_API_KEY", "none")
         memory = TaskMemory(":memory:", llm="openai:gpt-4o-mini")
 
-        assert use(memory, "memory_summarize", handle=memory.put("text")).content == "A summary."
+        assert (
+            call_memory_tool(memory, "memory_summarize", handle=memory.put("text")).content
+            == "A summary."
+        )

@@ -6,7 +6,15 @@ from langgraph.graph import START, StateGraph
 
 from langchain_hivemem import HiveMemError, TaskMemory
 from tests.support.models import ScriptedModel
-from tests.task_memory.samples import LONG, MARKER, NOWHERE, handle_in, returning, run, use
+from tests.task_memory.samples import (
+    LONG,
+    MARKER,
+    UNKNOWN_HANDLE,
+    call_memory_tool,
+    call_tool,
+    handle_in,
+    returning,
+)
 
 ANN, BOB = {"user_id": "ann"}, {"user_id": "bob"}
 ARGUMENTS = {
@@ -30,27 +38,29 @@ def echo(text: str) -> str:
 def test_no_route_opens_another_users_handle(location, tmp_path, other):
     llm = ScriptedModel(script=[])
     with TaskMemory(location, llm=llm, save_dir=tmp_path / "out", embeddings=False) as memory:
-        handle = handle_in(run(memory.wrap(returning(MARKER + LONG)), ANN))
-        unknown = use(memory, "memory_read", other, handle=NOWHERE).content
+        handle = handle_in(call_tool(memory.wrap(returning(MARKER + LONG)), ANN))
+        unknown = call_memory_tool(memory, "memory_read", other, handle=UNKNOWN_HANDLE).content
 
         answers = [
-            use(memory, name, other, handle=handle, user_id="ann", **arguments)
+            call_memory_tool(memory, name, other, handle=handle, user_id="ann", **arguments)
             for name, arguments in ARGUMENTS.items()
         ]
-        answers.append(run(memory.wrap(echo, accepts=["text"]), other, text=handle))
+        answers.append(call_tool(memory.wrap(echo, accepts=["text"]), other, text=handle))
 
-        assert {answer.content for answer in answers} == {unknown.replace(NOWHERE, handle)}
-        assert MARKER in use(memory, "memory_read", ANN, handle=handle).content
+        assert {answer.content for answer in answers} == {unknown.replace(UNKNOWN_HANDLE, handle)}
+        assert MARKER in call_memory_tool(memory, "memory_read", ANN, handle=handle).content
         assert MARKER in memory.load(handle).text
 
 
 def test_a_handle_made_with_no_user_opens_for_all_but_what_is_made_from_it_does_not(stored):
     shared = stored.put("n\n1\n2\n")
 
-    made = use(stored, "memory_sql", ANN, handle=shared, query="FROM data", as_handle=True)
+    made = call_memory_tool(
+        stored, "memory_sql", ANN, handle=shared, query="FROM data", as_handle=True
+    )
 
-    assert use(stored, "memory_read", BOB, handle=shared).status == "success"
-    assert use(stored, "memory_read", BOB, handle=handle_in(made)).status == "error"
+    assert call_memory_tool(stored, "memory_read", BOB, handle=shared).status == "success"
+    assert call_memory_tool(stored, "memory_read", BOB, handle=handle_in(made)).status == "error"
 
 
 def test_put_inside_a_run_belongs_to_the_runs_user(memory):
@@ -59,10 +69,10 @@ def test_put_inside_a_run_belongs_to_the_runs_user(memory):
         """Export."""
         return memory.put("hers")
 
-    handle = run(export, ANN).content
+    handle = call_tool(export, ANN).content
 
-    assert use(memory, "memory_read", ANN, handle=handle).status == "success"
-    assert use(memory, "memory_read", BOB, handle=handle).status == "error"
+    assert call_memory_tool(memory, "memory_read", ANN, handle=handle).status == "success"
+    assert call_memory_tool(memory, "memory_read", BOB, handle=handle).status == "error"
 
 
 def test_require_user_refuses_a_run_with_none_before_the_tool_runs():
@@ -75,11 +85,11 @@ def test_require_user_refuses_a_run_with_none_before_the_tool_runs():
         return "done"
 
     with pytest.raises(HiveMemError, match="user_id"):
-        run(memory.wrap(charge))
+        call_tool(memory.wrap(charge))
     with pytest.raises(HiveMemError, match="user_id"):
-        use(memory, "memory_read", handle=memory.put("shared"))
+        call_memory_tool(memory, "memory_read", handle=memory.put("shared"))
     assert calls == []
-    assert run(memory.wrap(charge), ANN).content == "done"
+    assert call_tool(memory.wrap(charge), ANN).content == "done"
 
 
 async def test_require_user_refuses_an_agents_run_before_its_model_is_called():

@@ -25,7 +25,7 @@ from pydantic import ValidationError
 
 from langchain_hivemem import TaskMemory
 from tests.support.models import ScriptedModel, call
-from tests.task_memory.samples import LONG, handle_in, handles_in, request, returning, run
+from tests.task_memory.samples import LONG, call_tool, handle_in, handles_in, request, returning
 
 
 def function(url: str) -> str:
@@ -80,7 +80,7 @@ async def test_every_kind_of_tool_is_diverted_once_and_keeps_its_schema(memory, 
 
     messages = [await wrapped.ainvoke(request(wrapped, {"url": "a"}))]
     if kind in SYNC:
-        messages.append(run(wrapped, url="a"))
+        messages.append(call_tool(wrapped, url="a"))
 
     assert [memory.load(handle_in(m)).text for m in messages] == ["a" + LONG] * len(messages)
     assert len(memory.artifacts()) == len(messages)
@@ -91,10 +91,10 @@ async def test_every_kind_of_tool_is_diverted_once_and_keeps_its_schema(memory, 
 def test_the_original_tool_is_unchanged_and_keeps_its_state(memory):
     original = Subclass()
 
-    run(memory.wrap(original), url="a")
+    call_tool(memory.wrap(original), url="a")
 
     assert original.calls == 1
-    assert run(original, url="a").content == "a" + LONG
+    assert call_tool(original, url="a").content == "a" + LONG
 
 
 def test_a_wrapped_function_works_in_a_chain(memory):
@@ -107,7 +107,7 @@ def test_a_wrapped_tool_can_be_copied_renamed_and_dumped(memory):
 
     assert convert_to_openai_tool(wrapped)["function"]["name"] == "get"
     assert wrapped.model_dump().keys() == tool(function).model_dump().keys()
-    assert handles_in(run(wrapped, url="a"))
+    assert handles_in(call_tool(wrapped, url="a"))
 
 
 @pytest.mark.parametrize("off_prompt", ["auto", True])
@@ -153,14 +153,14 @@ def test_error_handling_and_return_direct_are_kept(memory):
     wrapped = memory.wrap(handled)
 
     assert wrapped.return_direct
-    assert run(wrapped, reason="no") == ToolMessage(
+    assert call_tool(wrapped, reason="no") == ToolMessage(
         "no", name="fail", tool_call_id="call-1", status="error"
     )
-    assert memory.load(handle_in(run(wrapped, reason=LONG))).text == LONG
+    assert memory.load(handle_in(call_tool(wrapped, reason=LONG))).text == LONG
     with pytest.raises(ValidationError):
-        run(wrapped, reason=3)
+        call_tool(wrapped, reason=3)
     with pytest.raises(ToolException, match="no"):
-        run(memory.wrap(fail), reason="no")
+        call_tool(memory.wrap(fail), reason="no")
 
 
 def test_a_huge_error_of_any_class_is_shortened_and_keeps_its_class(memory):
@@ -174,7 +174,7 @@ def test_a_huge_error_of_any_class_is_shortened_and_keeps_its_class(memory):
         raise Rejected(LONG, 502)
 
     with pytest.raises(Rejected) as raised:
-        run(memory.wrap(fail))
+        call_tool(memory.wrap(fail))
 
     assert (raised.value.status, len(str(raised.value)) < 1000) == (502, True)
     assert memory.load(handle_in(raised.value)).text == LONG
@@ -227,13 +227,13 @@ def test_the_tool_overrides_the_memory_and_a_run_can_only_be_stricter(
     wrapped = TaskMemory(":memory:", off_prompt=memory_level).wrap(
         returning(LONG), off_prompt=tool_level
     )
-    assert applied_level(run(wrapped, {"off_prompt": run_level})) == expected
+    assert applied_level(call_tool(wrapped, {"off_prompt": run_level})) == expected
 
 
 def test_wrapping_again_diverts_once_and_never_unseals_by_default(memory):
     sealed_by_tool = memory.wrap(returning(LONG), off_prompt=True)
     sealed_by_memory = TaskMemory(":memory:", off_prompt=True).wrap(returning(LONG))
 
-    assert applied_level(run(memory.wrap(sealed_by_tool))) is True
-    assert applied_level(run(memory.wrap(sealed_by_memory))) is True
+    assert applied_level(call_tool(memory.wrap(sealed_by_tool))) is True
+    assert applied_level(call_tool(memory.wrap(sealed_by_memory))) is True
     assert len(memory.artifacts()) == 2
