@@ -23,15 +23,14 @@ from pathlib import Path
 
 import numpy as np
 from langchain_core.messages import AIMessage, HumanMessage
-from langchain_hivemem.checkpoints.search.methods import conversations_of
-from langchain_hivemem.checkpoints.search.scope import SearchScope
 from langgraph.checkpoint.base import empty_checkpoint
 
 from benchmarks import transcripts
 from benchmarks.measure import in_turns, medians, new_folder, report, seconds
 from benchmarks.notes_recall import Remembered
 from langchain_hivemem import HiveSaver, LocalEmbeddings
-from langchain_hivemem.utils.batches import ignore_progress
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.recall.source import ThreadFilter
 from tests.checkpoints.graphs import chat_graph, on, say
 from tests.support.embeddings import ArbitraryEmbeddings
 from tests.support.servers import Postgres
@@ -41,7 +40,7 @@ WORDS = ["".join(letters) for letters in product("bcdfgklmnprt", repeat=4)]
 
 def open_saver(location, embeddings, **options):
     saver = HiveSaver(location, **options)
-    conversations_of(saver).use(embeddings, None)
+    saver._storage.set_vectors(embeddings, None)
     return saver
 
 
@@ -52,9 +51,7 @@ def store(saver, thread_id, messages, **configurable):
 
 
 def index_all(saver):
-    index = conversations_of(saver).finder.index
-    model = index.semantic and index.semantic.query("anything").model
-    index.complete(SearchScope(), model, ignore_progress)
+    list(saver._source.search.check(fix=True, has_model=True))
 
 
 def store_conversation(saver, clock, key, conversation):
@@ -103,7 +100,7 @@ def in_transcripts(embeddings, seed):
         for number, messages in enumerate(transcripts.threads(seed)):
             store(saver, number, messages)
         index_all(saver)
-        find = partial(conversations_of(saver).finder.find, SearchScope())
+        find = partial(saver._source.search.find, ThreadFilter(Selection(Scope())))
         for fact, question in (transcripts.SAID_BY_PERSON | transcripts.SAID_BY_MODEL).items():
             found = find(question)
             passages = [hit.public().passage for hit in found.hits]
