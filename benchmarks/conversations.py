@@ -30,7 +30,7 @@ from benchmarks.measure import in_turns, medians, new_folder, report, seconds
 from benchmarks.notes_recall import Remembered
 from langchain_hivemem import HiveSaver, LocalEmbeddings
 from langchain_hivemem.core.scope import Scope, Selection
-from langchain_hivemem.recall.source import ThreadFilter
+from langchain_hivemem.recall.records import ThreadFilter
 from tests.checkpoints.graphs import chat_graph, on, say
 from tests.support.embeddings import ArbitraryEmbeddings
 from tests.support.servers import Postgres

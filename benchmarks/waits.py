@@ -30,7 +30,7 @@ from benchmarks.measure import new_folder, report, seconds
 from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, TaskMemory
 from langchain_hivemem.database import inspect_location
 from tests.checkpoints.graphs import on
-from tests.checkpoints.search.chats import write
+from tests.recall.chats import write
 from tests.support.processes import hivemem
 from tests.support.servers import Postgres
 

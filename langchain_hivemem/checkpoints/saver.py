@@ -52,8 +52,7 @@ from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
 from langchain_hivemem.errors import ArgumentError, StorageError
-from langchain_hivemem.recall.results import FoundMessage
-from langchain_hivemem.recall.source import ThreadFilter
+from langchain_hivemem.recall.records import FoundMessage, ThreadFilter
 from langchain_hivemem.search.corpus import CONVERSATIONS, warn_of_backlog
 
 if TYPE_CHECKING:

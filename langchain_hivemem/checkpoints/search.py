@@ -23,7 +23,7 @@ from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.sql import Sql, among, every, joined
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import is_summary, is_system, speaker_role
-from langchain_hivemem.recall.source import (
+from langchain_hivemem.recall.records import (
     ListedThread,
     StoredMessage,
     ThreadFilter,

@@ -15,7 +15,7 @@ Class = TypeVar("Class", bound=type)
 _PACKAGE = "langchain_hivemem"
 # For each class: the module that defines it, then the names it is stored under, oldest first.
 _RECORDS = {
-    "FoundMessage": ("recall.results", "checkpoints.search.results"),
+    "FoundMessage": ("recall.records", "checkpoints.search.results"),
     "Listing": ("core.display", "display", "conventions.display"),
     "Passage": ("task_memory.actions", "task_memory.passages"),
     "ThreadSummary": ("checkpoints.dataset", "checkpoints.listing"),

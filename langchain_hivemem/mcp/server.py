@@ -16,7 +16,7 @@ from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.tools import context_tool, forget_tool, note_tools
-from langchain_hivemem.recall.source import ThreadFilter
+from langchain_hivemem.recall.records import ThreadFilter
 from langchain_hivemem.recall.tools import conversation_tools
 from langchain_hivemem.utils.text import printable
 

@@ -14,7 +14,7 @@ from langchain_hivemem.database.database import MEMORY
 from langchain_hivemem.recall import passages, queries
 from langchain_hivemem.recall.passages import MessagePassage
 from langchain_hivemem.recall.queries import ThreadState
-from langchain_hivemem.recall.source import (
+from langchain_hivemem.recall.records import (
     ConversationSource,
     ListedThread,
     ThreadFilter,

@@ -6,7 +6,7 @@ from enum import IntFlag
 from hashlib import blake2b
 
 from langchain_hivemem.messages.turns import starts_turn
-from langchain_hivemem.recall.source import StoredMessage
+from langchain_hivemem.recall.records import StoredMessage
 from langchain_hivemem.utils.text import to_stored
 
 MAX_CHARACTERS = 1_000_000

@@ -16,14 +16,18 @@ from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.worker import background_paused
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import is_replayed
-from langchain_hivemem.recall import queries, signals, tables
+from langchain_hivemem.recall import queries, scoring
 from langchain_hivemem.recall.index import ConversationIndex, Coverage
 from langchain_hivemem.recall.passages import digest
-from langchain_hivemem.recall.periods import bound
-from langchain_hivemem.recall.question import ALWAYS, Question
-from langchain_hivemem.recall.results import Hit, SearchResults
-from langchain_hivemem.recall.source import ConversationSource, ListedThread, ThreadFilter
-from langchain_hivemem.recall.tables import Floats, Integers, TableCache, ThreadTable
+from langchain_hivemem.recall.question import ALWAYS, Question, bound
+from langchain_hivemem.recall.records import (
+    ConversationSource,
+    Hit,
+    ListedThread,
+    SearchResults,
+    ThreadFilter,
+)
+from langchain_hivemem.recall.scoring import Floats, Integers, TableCache, ThreadTable
 from langchain_hivemem.search import postings, ranking, vectors
 from langchain_hivemem.search.corpus import ItemSet
 from langchain_hivemem.search.health import FIX, PROBE, Finding, run_check
@@ -106,11 +110,11 @@ class ConversationSearch:
         """
         coverage = self.index.update(threads)
         named, ids = _REFERENCE.fullmatch(reference), list(coverage.states)
-        column, wanted = tables.ID_DIGEST, digest(reference) or -1
+        column, wanted = scoring.ID_DIGEST, digest(reference) or -1
         if named and int(named[1]) in ids:
-            ids, column, wanted = [int(named[1])], tables.NUMBER, int(named[2])
+            ids, column, wanted = [int(named[1])], scoring.NUMBER, int(named[2])
         for table in self._load_tables(ids, None):
-            firsts = np.flatnonzero(table.rows[:, tables.START] == 0)
+            firsts = np.flatnonzero(table.rows[:, scoring.START] == 0)
             for at in np.flatnonzero(table.rows[firsts, column] == wanted):
                 places = firsts[max(at - before, 0) : at + after + 1].tolist()
                 candidates = [_Candidate(table.rows[place].tolist(), place) for place in places]
@@ -148,7 +152,7 @@ class ConversationSearch:
     ) -> list[ThreadTable]:
         with self.index.database.read() as tx:
             model = meaning.model if meaning else None
-            return tables.load(tx, self._cache, queries.states(tx, threads), model)
+            return scoring.load(tx, self._cache, queries.states(tx, threads), model)
 
     def _unembedded(self, coverage: Coverage, meaning: SemanticQuery) -> list[int]:
         if (items := coverage.items).size > MAX_SCORED:
@@ -171,31 +175,31 @@ class ConversationSearch:
             threads = self._shortlist(items, question, meaning, max(ranking.CANDIDATES, 3 * limit))
         with self.index.database.read() as tx:
             states = queries.states(tx, threads)
-            loaded = tables.load(tx, self._cache, states, meaning.model if meaning else None)
+            loaded = scoring.load(tx, self._cache, states, meaning.model if meaning else None)
             named = question.with_speaker({name for table in loaded for name in table.speakers})
             terms = postings.query_terms(tx, items, named.words)
             held = postings.of_terms(tx, queries.item_set(states), terms.rarities)
         if not loaded:
             return SearchResults([])
         rows = np.concatenate([table.rows for table in loaded])
-        times = rows[:, tables.TIME]
+        times = rows[:, scoring.TIME]
         others = (times >= question.since) & (times < question.until) & ~_is_among(rows, known)
         # The same question, asked before, is not a result. It does show that its answer is related.
-        eligible = others & ~np.isin(rows[:, tables.TEXT_DIGEST], [digest(m.text) for m in known])
+        eligible = others & ~np.isin(rows[:, scoring.TEXT_DIGEST], [digest(m.text) for m in known])
         if not eligible.any():
             return SearchResults([])
-        words, near = signals.by_words(rows, eligible, terms, held), None
+        words, near = scoring.by_words(rows, eligible, terms, held), None
         if meaning and named.text != question.text:
             meaning = meaning.source.query(named.text)
         if meaning:
             baseline = meaning.source.embedder.baseline
-            near = signals.by_meaning(rows, eligible, loaded, meaning.vector, baseline)
-        scores = signals.score(rows, named, words, near) * eligible
+            near = scoring.by_meaning(rows, eligible, loaded, meaning.vector, baseline)
+        scores = scoring.score(rows, named, words, near) * eligible
         best = _best_of_each_message(rows, scores, coverage.threads, by_text=bool(known))
         hits: list[Hit] = []
         while candidates := list(islice(best, min(limit, len(rows)) - len(hits))):
             hits += self._load_hits(scope, coverage, candidates)
-        return SearchResults(hits, bool((signals.related(rows, named, words, near) & others).any()))
+        return SearchResults(hits, bool((scoring.related(rows, named, words, near) & others).any()))
 
     def _shortlist(
         self, items: ItemSet, question: Question, meaning: SemanticQuery | None, depth: int
@@ -221,7 +225,7 @@ class ConversationSearch:
         """Load the candidates' messages, in the same order, if they are still stored."""
         numbers: defaultdict[int, list[int]] = defaultdict(list)
         for candidate in candidates:
-            numbers[candidate.row[tables.THREAD]].append(candidate.row[tables.NUMBER])
+            numbers[candidate.row[scoring.THREAD]].append(candidate.row[scoring.NUMBER])
         listed = {thread.id: thread for thread in coverage.threads}
         messages = {
             thread: self.source.load(
@@ -235,16 +239,16 @@ class ConversationSearch:
         hits = []
         for candidate in candidates:
             row = candidate.row
-            if message := messages[row[tables.THREAD]].get(row[tables.NUMBER]):
+            if message := messages[row[scoring.THREAD]].get(row[scoring.NUMBER]):
                 hit = Hit(
                     message=message,
-                    thread_id=listed[row[tables.THREAD]].thread_id,
-                    at=self._storage.clock.moment(row[tables.TIME]),
+                    thread_id=listed[row[scoring.THREAD]].thread_id,
+                    at=self._storage.clock.moment(row[scoring.TIME]),
                     score=candidate.score,
-                    thread=row[tables.THREAD],
-                    number=row[tables.NUMBER],
+                    thread=row[scoring.THREAD],
+                    number=row[scoring.NUMBER],
                     place=candidate.place,
-                    span=(row[tables.START], row[tables.STOP]),
+                    span=(row[scoring.START], row[scoring.STOP]),
                 )
                 hits.append(hit)
         return hits
@@ -257,11 +261,11 @@ def _job_group(scope: Scope) -> tuple[str | None, ...]:
     return (scope.thread_id,)
 
 
-def _is_among(rows: Integers, messages: Sequence[BaseMessage]) -> signals.Mask:
+def _is_among(rows: Integers, messages: Sequence[BaseMessage]) -> scoring.Mask:
     """Match by id or, for a replayed copy and a message with no id, by text."""
     texts = [digest(m.text) for m in messages if not m.id or is_replayed(m)]
     ids = [digest(message.id) for message in messages if message.id]
-    return np.isin(rows[:, tables.ID_DIGEST], ids) | np.isin(rows[:, tables.TEXT_DIGEST], texts)
+    return np.isin(rows[:, scoring.ID_DIGEST], ids) | np.isin(rows[:, scoring.TEXT_DIGEST], texts)
 
 
 def _best_of_each_message(
@@ -274,11 +278,15 @@ def _best_of_each_message(
     """
     owners, seen = {thread.id: (thread.user_id, thread.history_key) for thread in threads}, set()
     places = np.flatnonzero(scores > 0)
-    order = (-rows[places, tables.NUMBER], rows[places, tables.THREAD], -rows[places, tables.TIME])
+    order = (
+        -rows[places, scoring.NUMBER],
+        rows[places, scoring.THREAD],
+        -rows[places, scoring.TIME],
+    )
     for place in places[np.lexsort((*order, -scores[places].round(5)))].tolist():
         row = rows[place].tolist()
-        identity = row[tables.ID_DIGEST] or (row[tables.TIME], row[tables.NUMBER])
-        key = (owners[row[tables.THREAD]], row[tables.TEXT_DIGEST], None if by_text else identity)
+        identity = row[scoring.ID_DIGEST] or (row[scoring.TIME], row[scoring.NUMBER])
+        key = (owners[row[scoring.THREAD]], row[scoring.TEXT_DIGEST], None if by_text else identity)
         if key not in seen:
             seen.add(key)
             yield _Candidate(row, place, round(float(scores[place]), 5))

@@ -28,9 +28,8 @@ from langchain_hivemem.prompt.pipeline import (
     PromptSource,
     TurnCache,
 )
-from langchain_hivemem.recall.results import Hit, speaker_of
+from langchain_hivemem.recall.records import Hit, ThreadFilter, speaker_of
 from langchain_hivemem.recall.search import ConversationSearch
-from langchain_hivemem.recall.source import ThreadFilter
 from langchain_hivemem.utils.text import printable
 
 _PAGE_TOKENS = 1000

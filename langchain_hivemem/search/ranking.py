@@ -39,7 +39,7 @@ CONVERSATION_WEIGHTS = {
     "names_time": 0.02,
     "length": 0.02,
 }
-"""For passages of messages. `recall/signals.py` defines the signals."""
+"""For passages of messages. `recall/scoring.py` defines the signals."""
 
 
 def score(signals: Mapping[str, Number], weights: Mapping[str, float]) -> Number:

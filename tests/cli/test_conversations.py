@@ -1,7 +1,7 @@
 import json
 
 from langchain_hivemem import HiveSaver
-from tests.checkpoints.search.chats import write
+from tests.recall.chats import write
 from tests.support.processes import hivemem
 
 

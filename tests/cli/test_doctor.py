@@ -3,8 +3,8 @@ import json
 import pytest
 
 from langchain_hivemem import HiveSaver, HiveStore, Notes
-from tests.checkpoints.search.chats import index_rows, write
 from tests.formats.sample import cipher
+from tests.recall.chats import index_rows, write
 from tests.support.embeddings import dead_endpoint
 from tests.support.processes import hivemem
 

@@ -11,13 +11,13 @@ from langchain_core.messages import (
     SystemMessage,
     ToolMessage,
 )
+from langchain_hivemem.checkpoints.search.methods import conversations_of
+from langchain_hivemem.checkpoints.search.scope import SearchScope
 
 from langchain_hivemem import HiveSaver
 from langchain_hivemem.checkpoints.search import finder, passages
-from langchain_hivemem.checkpoints.search.methods import conversations_of
-from langchain_hivemem.checkpoints.search.scope import SearchScope
 from tests.checkpoints.graphs import chat_graph, on, say
-from tests.checkpoints.search.chats import index_rows, said, write
+from tests.recall.chats import index_rows, said, write
 
 
 def test_a_result_is_a_message_with_its_thread_and_time(location, open_saver, channel, clock):

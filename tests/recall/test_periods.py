@@ -1,7 +1,6 @@
 from datetime import date, timedelta
 
 import pytest
-
 from langchain_hivemem.checkpoints.search.periods import period_in
 
 WEDNESDAY = date(2026, 3, 18)

@@ -7,16 +7,16 @@ import numpy as np
 import psycopg
 import pytest
 from langchain_core.messages import HumanMessage, RemoveMessage
+from langchain_hivemem.checkpoints.search.methods import conversations_of
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_hivemem import HiveSaver
 from langchain_hivemem.checkpoints.search import finder, indexing
-from langchain_hivemem.checkpoints.search.methods import conversations_of
 from langchain_hivemem.database import Database
 from tests.checkpoints.graphs import CHANNELS, on
-from tests.checkpoints.search.chats import index_rows, indexed_terms, recorder, said, write
 from tests.formats import sample
+from tests.recall.chats import index_rows, indexed_terms, recorder, said, write
 from tests.support.files import contents, files_holding
 
 SECRET = "quokka7731"

@@ -5,7 +5,7 @@ import pytest
 from langchain_hivemem.checkpoints.search import indexing, scanning
 from langchain_hivemem.search import backlog
 from tests.checkpoints.graphs import on
-from tests.checkpoints.search.chats import index_rows, said, write
+from tests.recall.chats import index_rows, said, write
 from tests.support.processes import run_python
 
 

@@ -9,7 +9,7 @@ from langchain_core.tools import tool
 from langchain_hivemem.errors import AccessError
 from langchain_hivemem.messages.tokens import count_tokens
 from tests.checkpoints.graphs import on
-from tests.checkpoints.search.chats import write
+from tests.recall.chats import write
 from tests.support.models import ScriptedModel, call
 
 
