@@ -25,9 +25,9 @@ from langchain_hivemem.notes.attribution import resolve_project
 from langchain_hivemem.notes.note import owner
 from langchain_hivemem.notes.notes import Notes
 from langchain_hivemem.prompt.pipeline import Memory
+from langchain_hivemem.store import queries
 from langchain_hivemem.store.dataset import ItemDataset
-from langchain_hivemem.store.entries import Namespace, check
-from langchain_hivemem.store.queries import items
+from langchain_hivemem.store.entries import Namespace, check_namespace
 from langchain_hivemem.store.store import HiveStore
 from langchain_hivemem.task_memory.memory import TaskMemory
 
@@ -218,7 +218,9 @@ class Hive(Closeable):
     def _warn_about_other_items(self, user_id: str, prefixes: Sequence[Namespace]) -> None:
         """Warn about namespaces that contain the user's id but were not in `namespaces`."""
         with self._storage.database.read() as tx:
-            labelled = sorted(n for n in items.namespaces(tx, (), items.EVER) if user_id in n)
+            labelled = sorted(
+                n for n in queries.list_namespaces(tx, (), queries.INCLUDE_EXPIRED) if user_id in n
+            )
         for namespace in labelled:
             if owner(namespace) is None and not any(namespace[: len(p)] == p for p in prefixes):
                 warnings.warn(
@@ -267,5 +269,5 @@ def _prefixes(namespaces: Sequence[Namespace]) -> list[Namespace]:
             f"not {namespaces!r}"
         )
     for prefix in namespaces:
-        check(prefix)
+        check_namespace(prefix)
     return list(map(tuple, namespaces))

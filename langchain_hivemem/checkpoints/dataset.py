@@ -26,7 +26,7 @@ from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.sql import Sql
-from langchain_hivemem.search.erasure import erase_conversation_vectors
+from langchain_hivemem.search.index import erase_conversation_vectors
 from langchain_hivemem.utils.batches import batched
 
 Key = TypeVar("Key")

@@ -199,7 +199,7 @@ def to_entry(note: Note, clock: Clock, ttl: int | None) -> NewItem:
     # One text, so that a note is near a query as a whole. A superseded one is not searched.
     texts = [] if note.superseded_by else ["\n".join(filter(None, [*parts, note.category]))]
     namespace = of_notes(note.user_id, note.project)
-    entries.check(namespace, writing=True)
+    entries.check_namespace(namespace, writing=True)
     return NewItem(namespace, note.id, value, texts, ttl, clock.stamp(note.created_at))
 
 

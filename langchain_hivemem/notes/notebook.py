@@ -31,9 +31,9 @@ from langchain_hivemem.notes.note import (
 from langchain_hivemem.notes.saving import SavedNote, each, save
 from langchain_hivemem.notes.stats import NoteHistory, Stats
 from langchain_hivemem.search.index import Mode
+from langchain_hivemem.store import queries
 from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter
 from langchain_hivemem.store.entries import StoredItem
-from langchain_hivemem.store.queries import items
 from langchain_hivemem.utils.batches import batched
 
 
@@ -213,10 +213,10 @@ class Notebook:
             return 0
         now = self.clock.now()
         with self.catalog.database.read() as tx:
-            spaces = items.namespaces(tx, of_all_users(), now)
+            spaces = queries.list_namespaces(tx, of_all_users(), now)
             here = (one for one in spaces if (whose := owner(one)) and whose[1] == self.project)
             return sum(
-                items.item_set(tx, some, now, nested=False).size for some in batched(here, 200)
+                queries.item_set(tx, some, now, nested=False).size for some in batched(here, 200)
             )
 
     def _renew(self, read: Sequence[StoredItem]) -> None:

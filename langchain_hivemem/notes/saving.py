@@ -11,9 +11,8 @@ from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes.note import CONTENT, Note, from_item, is_note, of_notes, to_entry
-from langchain_hivemem.store.catalog import Catalog, Entries, Guard
+from langchain_hivemem.store.catalog import Catalog, Entries, Guard, Lookup
 from langchain_hivemem.store.entries import Namespace, NewItem, StoredItem
-from langchain_hivemem.store.lookups import Lookup
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")

@@ -1,4 +1,7 @@
-"""The items of one location: saving, listing and searching them. `HiveStore` and `Notes` use it."""
+"""The items of one location: saving, listing and searching them. `HiveStore` and `Notes` use it.
+
+Reading the items that a write depends on, and checking at its commit that they still hold.
+"""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,13 +15,13 @@ from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.worker import background_paused
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.errors import ArgumentError, StorageError
-from langchain_hivemem.search.corpus import STORE, ItemSet
+from langchain_hivemem.search import postings
+from langchain_hivemem.search.corpus import STORE, ItemSet, last_id
 from langchain_hivemem.search.index import Index, Mode, Ranking, vector_config
-from langchain_hivemem.store import filters
+from langchain_hivemem.store import filters, queries
 from langchain_hivemem.store.dataset import ItemDataset
 from langchain_hivemem.store.entries import Address, Namespace, NewItem, StoredItem, terms_of
-from langchain_hivemem.store.lookups import Found, Lookup, Outdated, look_up
-from langchain_hivemem.store.queries import items, writes
+from langchain_hivemem.utils.batches import batched
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +63,63 @@ def run_guard() -> Guard:
     return _NotErasedGuard(scope.user_id, scope.started_at)
 
 
+LookupResults = Mapping[Namespace, list[StoredItem]]
+
+_MAX_CHECKED = 5000
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The items of one namespace that have one of some keys, or one of some texts as `text`."""
+
+    keys: Collection[str] = ()
+    texts: Collection[str] = ()
+
+    def finds(self, item: StoredItem) -> bool:
+        text = item.value.get("text")
+        return item.key in self.keys or (isinstance(text, str) and text in self.texts)
+
+
+class Outdated(Exception):
+    """Another write has changed what a lookup found."""
+
+
+def look_up(
+    tx: Transaction, lookups: Mapping[Namespace, Lookup], now: int
+) -> tuple[LookupResults, Callable[[Transaction], None]]:
+    """Return what the lookups find, and a check that raises `Outdated` once they would not."""
+    found = {namespace: _find(tx, namespace, lookups[namespace], now) for namespace in lookups}
+    ids = {item.id for each in found.values() for item in each}
+    newest_id = last_id(tx, "store_items")
+    # Past this many newer items, looking up again is quicker than checking them under the lock.
+    most = max(_MAX_CHECKED, sum(len(one.keys) + len(one.texts) for one in lookups.values()))
+
+    def verify(tx: Transaction) -> None:
+        # An item that is written again gets a new id, and ids rise in the order of commits.
+        written = queries.after(tx, newest_id, most)
+        if len(written) == most or queries.count_of(tx, ids) != len(ids):
+            raise Outdated
+        newer = [item_id for item_id, namespace in written if namespace in lookups]
+        if any(lookups[item.namespace].finds(item) for item in queries.by_id(tx, newer)):
+            raise Outdated
+
+    return found, verify
+
+
+def _find(tx: Transaction, namespace: Namespace, lookup: Lookup, now: int) -> list[StoredItem]:
+    stored = queries.item_set(tx, [namespace], now, nested=False)
+    if not stored.size:
+        return []
+    found = {item.id: item for item in queries.by_key(tx, stored, lookup.keys)}
+    tags = {filters.tag(("text",), text) for text in lookup.texts}
+    ids = [item_id for _, item_id, _ in postings.of_terms(tx, stored, tags)]
+    if lookup.texts:  # Read these directly, because a write must not wait for indexing.
+        ids += queries.unindexed(tx, stored, lookup.texts)
+    for chunk in batched(ids, 2000):
+        found |= {item.id: item for item in queries.by_id(tx, chunk) if lookup.finds(item)}
+    return list(found.values())
+
+
 class Catalog:
     def __init__(
         self, storage: Storage, default_ttl: int | None = None, ttl_config: Any = None
@@ -75,13 +135,13 @@ class Catalog:
 
     def write(self, entries: Entries, guard: Guard, also: Iterable[Namespace] = ()) -> None:
         """Commit entries together. `also` names more namespaces to lock."""
-        encoded = [writes.EncodedItem.of(entry) for entry in entries.values() if entry]
+        encoded = [queries.EncodedItem.of(entry) for entry in entries.values() if entry]
         deleted = [address for address, entry in entries.items() if entry is None]
         namespaces = {*also, *(namespace for namespace, _ in entries)}
         with self.database.write() as tx:
-            writes.lock(tx, namespaces)
+            queries.lock(tx, namespaces)
             guard(tx)
-            ids, must_purge = writes.write(tx, encoded, deleted, self.clock.now())
+            ids, must_purge = queries.write(tx, encoded, deleted, self.clock.now())
         try:
             if must_purge:
                 self.index.purge(self.storage.progress)
@@ -90,7 +150,10 @@ class Catalog:
             logger.warning("%s. The write is stored, and a later search indexes it.", error)
 
     def revise(
-        self, lookups: Mapping[Namespace, Lookup], plan: Callable[[Found], Entries], guard: Guard
+        self,
+        lookups: Mapping[Namespace, Lookup],
+        plan: Callable[[LookupResults], Entries],
+        guard: Guard,
     ) -> None:
         """Write what `plan` makes of the items that `lookups` find, all or nothing.
 
@@ -111,17 +174,17 @@ class Catalog:
     def get(self, prefixes: Sequence[Namespace], key: str) -> list[StoredItem]:
         """Return the items that have a key, in and under some namespaces."""
         with self.database.read() as tx:
-            covered = items.item_set(tx, prefixes, self.clock.now())
-            return items.by_key(tx, covered, [key])
+            covered = queries.item_set(tx, prefixes, self.clock.now())
+            return queries.by_key(tx, covered, [key])
 
     def get_many(self, addresses: Iterable[Address]) -> dict[Address, StoredItem]:
         with self.database.read() as tx:
-            found = items.by_address(tx, addresses, self.clock.now())
+            found = queries.by_address(tx, addresses, self.clock.now())
         return {(item.namespace, item.key): item for item in found}
 
     def load(self, ids: Collection[int]) -> dict[int, StoredItem]:
         with self.database.read() as tx:
-            return {item.id: item for item in items.by_id(tx, ids)}
+            return {item.id: item for item in queries.by_id(tx, ids)}
 
     def newest(
         self, selection: ItemFilter, expected: int, *, by_creation: bool
@@ -149,8 +212,8 @@ class Catalog:
         """Start the time to live of items that were just read again."""
         if expiring := [item for item in read if item.ttl is not None]:
             with self.database.write() as tx:
-                writes.lock(tx, {item.namespace for item in expiring})
-                writes.refresh(tx, [item.id for item in expiring], self.clock.now())
+                queries.lock(tx, {item.namespace for item in expiring})
+                queries.refresh(tx, [item.id for item in expiring], self.clock.now())
 
     def sweep(self) -> None:
         lifecycle.sweep(self.all_items)
@@ -161,7 +224,7 @@ class Catalog:
         is_indexed = None
         while True:
             with self.database.read() as tx:
-                covered = items.item_set(tx, selection.prefixes, self.clock.now())
+                covered = queries.item_set(tx, selection.prefixes, self.clock.now())
                 covered = replace(covered, since=selection.since)
                 needs_index = bool(needs or by_words) and covered.size > 0
                 if is_indexed is not None or not (
@@ -169,7 +232,7 @@ class Catalog:
                 ):
                     if needs and is_indexed is False and not selection.may_lag:
                         return covered, False
-                    covered, are_all_applied = items.tagged(tx, covered, needs)
+                    covered, are_all_applied = queries.tagged(tx, covered, needs)
                     return covered, is_enough and are_all_applied
             is_indexed = self.index.catch_up(covered, wait=not selection.may_lag)
 
@@ -183,7 +246,7 @@ class Catalog:
                 background_paused() if size == _MAX_PAGE else nullcontext(),
                 self.database.read() as tx,
             ):
-                page = items.page(tx, covered, size, by_creation=by_creation, after=after)
+                page = queries.page(tx, covered, size, by_creation=by_creation, after=after)
             yield from (item for item in page if filters.matches(item.value, selection.filter))
             if len(page) < size:
                 return

@@ -11,9 +11,9 @@ from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.sql import Sql, among, every
 from langchain_hivemem.search import index
 from langchain_hivemem.search.corpus import STORE
-from langchain_hivemem.search.erasure import erase_store_vectors
+from langchain_hivemem.search.index import erase_store_vectors
+from langchain_hivemem.store import queries
 from langchain_hivemem.store.entries import Namespace, StoredItem
-from langchain_hivemem.store.queries import items, writes
 
 
 class ItemDataset(Dataset):
@@ -37,7 +37,7 @@ class ItemDataset(Dataset):
     def where(self, tx: Transaction, selection: Selection) -> Sql:
         conditions: list[Sql] = [("deleted_at IS NULL", [])]
         if () not in (prefixes := self.prefixes(selection)):
-            namespace_ids = items.item_set(tx, prefixes, items.EVER).namespace_ids
+            namespace_ids = queries.item_set(tx, prefixes, queries.INCLUDE_EXPIRED).namespace_ids
             conditions.append(among(tx, "namespace_id", namespace_ids))
         if selection.expired_at is not None:
             conditions.append(("expires_at <= ?", [selection.expired_at]))
@@ -48,7 +48,7 @@ class ItemDataset(Dataset):
     def mark_deleted(self, tx: Transaction, selection: Selection, keys: Sequence[Any]) -> int:
         where, parameters = every([among(tx, "id", keys), self.where(tx, selection)])
         rows = tx.all(f"SELECT id FROM store_items WHERE {where}", *parameters)
-        writes.delete(tx, [item_id for (item_id,) in rows], self.storage.clock.now())
+        queries.delete(tx, [item_id for (item_id,) in rows], self.storage.clock.now())
         return len(rows)
 
     def has_marked(self, tx: Transaction) -> bool:
@@ -62,7 +62,9 @@ class ItemDataset(Dataset):
             erase_store_vectors(self.storage)
 
     def export(self, selection: Selection) -> Iterator[Record]:
-        stored = items.stream(self.storage.database, self.prefixes(selection), items.EVER)
+        stored = queries.stream_items(
+            self.storage.database, self.prefixes(selection), queries.INCLUDE_EXPIRED
+        )
         return map(self.record_of, stored)
 
     def record_of(self, item: StoredItem) -> Record:

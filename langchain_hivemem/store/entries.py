@@ -34,7 +34,7 @@ class NamespaceError(ArgumentError, InvalidNamespaceError):
     """A namespace that LangGraph's stores do not allow."""
 
 
-def check(namespace: Namespace, *, writing: bool = False) -> None:
+def check_namespace(namespace: Namespace, *, writing: bool = False) -> None:
     if not isinstance(namespace, tuple | list):
         raise NamespaceError(f'a namespace is a tuple such as ("users", "1"), not {namespace!r}')
     for label in namespace:
@@ -148,9 +148,9 @@ def decode_json(stored: bytes) -> Any:
         return None
 
 
-def checked(namespace: Namespace, key: str, value: object, paths: Sequence[str]) -> NewItem:
+def make_item(namespace: Namespace, key: str, value: object, paths: Sequence[str]) -> NewItem:
     """Return an item that can be stored, to be found by the texts at LangGraph's field paths."""
-    check(namespace, writing=True)
+    check_namespace(namespace, writing=True)
     if (size := len(to_stored(key))) > MAX_KEY_BYTES:
         raise ArgumentError(f"a key is {size:,} bytes; the limit is {MAX_KEY_BYTES:,}")
     plain = as_json(value, "value")
@@ -204,3 +204,20 @@ def _leaves(value: object) -> Iterator[str]:
             yield from _leaves(inner)
     elif value is not None:
         yield str(value)
+
+
+_MAX_TTL_MINUTES = 1000 * 365 * 24 * 60
+
+
+def check_paths(given: object, name: str) -> Sequence[str]:
+    if not isinstance(given, list | tuple) or not all(isinstance(path, str) for path in given):
+        raise ArgumentError(f'{name} must be a list of paths such as ["text"], not {given!r}')
+    return given
+
+
+def parse_minutes(minutes: object, name: str = "a ttl") -> int | None:
+    if minutes is None:
+        return None
+    if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not minutes >= 0:
+        raise ArgumentError(f"{name} must be a number of minutes, not negative; it is {minutes!r}")
+    return round(min(minutes, _MAX_TTL_MINUTES) * 60_000_000)

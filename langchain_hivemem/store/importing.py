@@ -21,11 +21,9 @@ from langchain_hivemem.compat.checkpoints import event_loop_of
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError, StorageError
-from langchain_hivemem.store import entries, options
-from langchain_hivemem.store.catalog import Catalog, Entries, run_guard
+from langchain_hivemem.store import entries, queries
+from langchain_hivemem.store.catalog import Catalog, Entries, Lookup, LookupResults, run_guard
 from langchain_hivemem.store.entries import Namespace, NewItem
-from langchain_hivemem.store.lookups import Found, Lookup
-from langchain_hivemem.store.queries import items
 from langchain_hivemem.transfer.rows import Tally
 from langchain_hivemem.utils.batches import Progress, batched, batched_by_size
 from langchain_hivemem.utils.text import json_from_stored, json_to_stored
@@ -184,8 +182,8 @@ def _of(source: BaseStore, fields: Sequence[str], now: int) -> Iterator[NewItem]
             continue
         try:
             yield replace(
-                entries.checked(item.namespace, item.key, item.value, fields),
-                ttl=options.microseconds(item.ttl_minutes),
+                entries.make_item(item.namespace, item.key, item.value, fields),
+                ttl=entries.parse_minutes(item.ttl_minutes),
                 created_at=item.created_at,
                 updated_at=item.updated_at,
                 expires_at=item.expires_at,
@@ -198,9 +196,9 @@ def _of(source: BaseStore, fields: Sequence[str], now: int) -> Iterator[NewItem]
 
 
 def _of_catalog(source: Catalog, now: int) -> Iterator[NewItem]:
-    for batch in batched(items.stream(source.database, [()], now), 100):
+    for batch in batched(queries.stream_items(source.database, [()], now), 100):
         with source.database.read() as tx:
-            texts = items.texts_of(tx, [item.id for item in batch])
+            texts = queries.texts_of(tx, [item.id for item in batch])
         for item in batch:
             if item.id in texts:
                 times = item.ttl, item.created_at, item.updated_at, item.expires_at
@@ -229,14 +227,15 @@ def _write(catalog: Catalog, batch: Sequence[NewItem]) -> int:
         keys[item.namespace].add(item.key)
     new = 0
 
-    def plan(found: Found) -> Entries:
+    def plan(found: LookupResults) -> Entries:
         nonlocal new
         there = {(i.namespace, i.key): i.updated_at for each in found.values() for i in each}
         new = len(batch) - len(there)
         return {
             (item.namespace, item.key): item
             for item in batch
-            if there.get((item.namespace, item.key), items.EVER) < (item.updated_at or 0)
+            if there.get((item.namespace, item.key), queries.INCLUDE_EXPIRED)
+            < (item.updated_at or 0)
         }
 
     catalog.revise({namespace: Lookup(keys[namespace]) for namespace in keys}, plan, run_guard())

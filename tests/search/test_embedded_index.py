@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from langchain_hivemem.search import backlog, semantic_search
 from langchain_hivemem.search.chroma.index import OpenIndex
-from langchain_hivemem.search.erasure import erase_vectors
+from langchain_hivemem.search.index import erase_vectors
 from langchain_hivemem.store.store import catalog_of
 from tests.support.files import contents
 from tests.support.notes import nearest, texts

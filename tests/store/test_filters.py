@@ -31,7 +31,7 @@ CASES = [
 
 @pytest.mark.parametrize("few", [5000, 0])
 def test_a_filter_gives_its_matches_whether_or_not_the_index_lists_them(store, monkeypatch, few):
-    monkeypatch.setattr("langchain_hivemem.store.queries.items._FEW", few)
+    monkeypatch.setattr("langchain_hivemem.store.queries._FEW", few)
     store.batch([PutOp(("a",), key, {**value, "t": "pet"}) for key, value in PETS.items()])
     for wanted, expected in CASES:
         for query in (None, "pet"):

@@ -1,11 +1,11 @@
 import asyncio
 
-from langchain_hivemem.store.queries import writes
+from langchain_hivemem.store import queries
 
 
 async def test_calls_made_together_share_a_commit_and_no_value(store, monkeypatch):
-    commits, real = [], writes.write
-    monkeypatch.setattr(writes, "write", lambda *args: commits.append(len(args[1])) or real(*args))
+    commits, real = [], queries.write
+    monkeypatch.setattr(queries, "write", lambda *args: commits.append(len(args[1])) or real(*args))
     puts = [store.aput(("a",), str(n), {"n": [n]}) for n in range(50)]
     await asyncio.gather(*puts, store.aput(("a",), "large", {"text": "tea " * 10_000}))
     assert sorted(commits) == [1, 50]

@@ -3,13 +3,13 @@
 import threading
 
 import pytest
+from langchain_hivemem.search.queries import postings
 from langgraph.store.base import PutOp
 
 from langchain_hivemem import HiveStore, Notes
 from langchain_hivemem.search import backlog, keywords
-from langchain_hivemem.search.queries import postings
 from langchain_hivemem.store import entries, health, indexing
-from langchain_hivemem.store.queries import parts, writes
+from langchain_hivemem.store.queries import parts
 from tests.support.notes import keys
 
 LONG = " ".join(f"w{number}x" for number in range(150))

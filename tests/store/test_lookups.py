@@ -1,7 +1,7 @@
 import pytest
 
+from langchain_hivemem.store.catalog import Lookup
 from langchain_hivemem.store.entries import NewItem
-from langchain_hivemem.store.lookups import Lookup
 from langchain_hivemem.store.store import catalog_of
 
 

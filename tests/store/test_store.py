@@ -91,7 +91,7 @@ def test_filters_match_nested_fields_lists_and_several_fields(store):
 
 
 def test_a_filter_that_most_items_pass_still_leaves_out_the_rest(store, monkeypatch):
-    monkeypatch.setattr("langchain_hivemem.store.queries.items._FEW", 1)
+    monkeypatch.setattr("langchain_hivemem.store.queries._FEW", 1)
     store.batch([PutOp(("a",), str(n), {"t": "tea", "odd": n % 2}) for n in range(6)])
     for query in (None, "tea"):
         assert keys(store.search(("a",), query=query, filter={"odd": 1})) == ["5", "3", "1"]
@@ -239,9 +239,7 @@ def test_a_deeper_value_that_the_last_release_stored_is_still_read(store):
 
 def test_a_bug_in_reading_is_not_called_damage(store, monkeypatch):
     store.put(("a",), "k", {})
-    monkeypatch.setattr(
-        "langchain_hivemem.store.queries.items.json_from_stored", lambda _: int("x")
-    )
+    monkeypatch.setattr("langchain_hivemem.store.queries.json_from_stored", lambda _: int("x"))
     with pytest.raises(ValueError, match="invalid literal"):
         store.get(("a",), "k")
 

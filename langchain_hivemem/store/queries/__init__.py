@@ -1,1 +1,0 @@
-"""The store's SQL. Each function runs inside its caller's transaction."""
