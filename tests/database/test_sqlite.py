@@ -99,12 +99,12 @@ def test_writes_proceed_while_a_vacuum_waits_for_a_reader(folder):
     database = with_deleted_secret(folder)
     with ThreadPoolExecutor(1) as thread:
         with long_reader(folder):
-            rewrite = thread.submit(database.scrub, rewrite=True)
+            vacuum = thread.submit(database.scrub, require_vacuum=True)
             for _ in range(5):
                 time.sleep(0.04)
                 increment(database)
-            assert not rewrite.done()
-        rewrite.result()
+            assert not vacuum.done()
+        vacuum.result()
     assert (total(database), has_secret(folder)) == (5, False)
 
 
