@@ -20,7 +20,9 @@ _LINE_END = re.compile(r"\r\n?|\n")  # `splitlines` also splits at signs that JS
 
 def export(notes: Notebook, *, everything: bool) -> list[str]:
     """Return a line for each note, oldest first: the project's, or all projects' and users'."""
-    selection = ItemFilter(of_all_notes()) if everything else notes.selection()
+    selection = notes.selection(all_projects=everything)
+    if everything and notes.scope.is_unrestricted:
+        selection = ItemFilter(of_all_notes())
     newest = finding.newest(notes.catalog, selection, sys.maxsize)
     return [json.dumps(as_record(from_item(item, notes.clock))) for item in newest][::-1]
 

@@ -76,6 +76,10 @@ class Notebook:
     def user_id(self) -> str | None:
         return self.scope.user_id
 
+    def for_caller(self, scope: Scope) -> Self:
+        """Return the same project's notes for a caller. This notebook's user is the default."""
+        return replace(self, scope=replace(scope, user_id=scope.user_id or self.user_id))
+
     def save(
         self, records: Iterable[object], allowed: Sequence[str] = note.ARGUMENTS
     ) -> list[SavedNote]:
@@ -209,7 +213,7 @@ class Notebook:
 
     def _private_left_out(self) -> int:
         """Count all users' notes in the project. A user is told nothing of the others."""
-        if self.user_id is not None:
+        if not self.scope.is_unrestricted:
             return 0
         now = self.clock.now()
         with self.catalog.database.read() as tx:

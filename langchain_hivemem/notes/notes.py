@@ -1,7 +1,6 @@
 """`Notes`: what an agent or a team has decided, got wrong and learned."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from datetime import date, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -13,7 +12,7 @@ from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.core.part import Part
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.database import Location
-from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.notes import attribution, note
 from langchain_hivemem.notes.dataset import NoteDataset
 from langchain_hivemem.notes.learning.queue import QueueDataset
@@ -246,17 +245,20 @@ class Notes(Part):
         )
 
     def _current(self) -> Notebook:
-        """Return the notes that the application's code sees. This object's user wins."""
-        # A node or a tool that calls these methods in a user's run must not publish their words.
-        scope = Scope.current()
-        scope = replace(scope, user_id=self._notebook.user_id or scope.user_id)
-        scope.require_user(self._require_user and scope.started_at is not None)
-        return replace(self._notebook, scope=scope)
+        """Return the notes for a call that the application's code makes, in a run or outside."""
+        scope, own_user = Scope.current(), self._notebook.user_id
+        if own_user and scope.user_id not in (None, own_user):
+            raise AccessError(
+                "this Notes object has another user_id than the current run; "
+                "use a Notes object with no user_id, or make this call outside the run"
+            )
+        notebook = self._notebook.for_caller(scope)
+        notebook.scope.require_user(self._require_user and scope.started_at is not None)
+        return notebook
 
     def _for_model(self, scope: Scope) -> Notebook:
-        """Return the notes that a model sees. The run's user wins over this object's."""
-        user_id = scope.require_user(self._require_user).user_id or self._notebook.user_id
-        return replace(self._notebook, scope=replace(scope, user_id=user_id))
+        """Return the notes for a prompt or for a tool call."""
+        return self._notebook.for_caller(scope.restricted().require_user(self._require_user))
 
 
 def _is_temporary(scope: Scope) -> bool:

@@ -91,6 +91,13 @@ def test_a_newer_export_brings_what_was_superseded_since():
     assert saved() == ["Redis", "Valkey"]
 
 
+def test_an_export_as_a_user_has_no_other_users_notes():
+    for text, options in [("shared", []), ("own", ["--user", "ada"]), ("other", ["--user", "bo"])]:
+        hivemem("remember", text, "--project", "blog", *options)
+    lines = hivemem("export", "--all", "--user", "ada").stdout.splitlines()
+    assert [json.loads(line)["text"] for line in lines] == ["shared", "own"]
+
+
 def test_the_project_option_wins_over_the_file(tmp_path):
     import_bytes(tmp_path, b'{"text": "tea", "project": "old"}', "--project", "new")
     assert (saved(project="old"), saved(project="new")) == ([], ["tea"])

@@ -13,7 +13,6 @@ from mcp import Client, MCPError, StdioServerParameters
 
 from langchain_hivemem import HiveSaver, Notes
 from langchain_hivemem.mcp.server import server_for, tools_for
-from langchain_hivemem.notes.notes import notebook_of
 from tests.support.models import ScriptedModel
 from tests.support.processes import hivemem, start_python
 
@@ -29,8 +28,8 @@ def no_embeddings(monkeypatch):
 
 @asynccontextmanager
 async def client_of(user=None, key=None, author="Ada", read_only=False):
-    with Notes(project="shop", author=author, user_id=user) as notes, HiveSaver() as saver:
-        tools = tools_for(notebook_of(notes), saver, key, read_only=read_only)
+    with Notes(project="shop", author=author, user_id=user) as notes:
+        tools = tools_for(notes._notebook, key, read_only=read_only)
         async with Client(server_for(tools, "shop")) as client:
             yield client
 

@@ -13,11 +13,9 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
 
 from langchain_hivemem import HiveSaver, HiveStore, Notes
-from langchain_hivemem.checkpoints.storage import deletion
-from langchain_hivemem.notes import user_data
 from langchain_hivemem.notes.learning import queue
-from langchain_hivemem.notes.notes import notebook_of
 from tests.formats.sample import cipher
+from tests.notes.exports import exported
 from tests.support.files import files_holding
 from tests.support.models import ScriptedModel, call
 from tests.support.notes import texts
@@ -60,8 +58,8 @@ def of(notes, user="ada"):
     return Notes(notes.store, project="shop", user_id=user)
 
 
-def queued(notes, user="ada"):
-    return list(user_data.export_learning(notebook_of(notes).catalog.database, user))
+def queued(notes, **parts):
+    return exported(notes, "ada", "learning", **parts)
 
 
 def later(monkeypatch, microseconds):
@@ -285,7 +283,7 @@ def test_middleware_that_is_built_for_each_request_shares_one_timer(ada):
         with pytest.raises(ConnectionError):
             say(agent_of(ada, learner(), down), "tea", thread)
         for worker in set(threading.enumerate()) - before:
-            if worker.name == "hivemem-learning":
+            if worker.name == "hivemem":
                 worker.join()
     timers = [one for one in set(threading.enumerate()) - before if type(one) is threading.Timer]
     assert sum(not timer.finished.is_set() for timer in timers) == 1
@@ -371,11 +369,7 @@ def test_messages_that_always_fail_step_aside_and_are_dropped_in_a_week(ada, mon
     assert "poison" not in str(queued(ada))
 
 
-@pytest.mark.parametrize("at_once", [deletion.PART_BYTES, 3000], ids=["whole", "in parts"])
-def test_a_deleted_thread_takes_along_its_messages_that_were_stuck(
-    notes, location, monkeypatch, at_once
-):
-    monkeypatch.setattr(deletion, "PART_BYTES", at_once)
+def test_deleting_a_thread_deletes_its_failed_and_unanswered_messages(notes, location):
     with HiveSaver(location) as saver:
         with pytest.raises(ConnectionError):
             say(agent_of(notes, learner(), down, checkpointer=saver), "unanswered", "a")
@@ -387,6 +381,22 @@ def test_a_deleted_thread_takes_along_its_messages_that_were_stuck(
         for thread in "ab":
             saver.delete_thread(thread)
     assert {row["session"] for row in queued(notes)} == {"c"}
+
+
+@pytest.mark.parametrize("session", [None, "monday"])
+def test_a_thread_that_is_deleted_during_learning_produces_no_notes(store, location, session):
+    gate, notes = Gate(), Notes(store, project="shop", session=session)
+    with HiveSaver(location) as saver:
+        agent = agent_of(notes, learner([gate, echo]), checkpointer=saver)
+        say(agent, "deleted", "a")
+        assert gate.reached.wait(60)
+        say(agent, "also deleted", "a")
+        saver.delete_thread("a")
+        say(agent, "kept", "b")
+        gate.opened.set()
+        notes.close()
+    [note] = of(notes).history()
+    assert (note.text, note.session) == ("Said: kept", session or "b")
 
 
 def test_a_long_message_is_read_whole_in_several_calls(ada):
@@ -453,7 +463,7 @@ def test_beside_an_encrypting_saver_a_waiting_message_is_encrypted(folder):
     with HiveSaver(folder, serde=cipher()) as saver, HiveStore(folder, index=False) as store:
         with Notes(store, project="shop") as notes:
             say(agent_of(notes, learner(down), checkpointer=saver), "xylophonist")
-        assert [row["learned"] for row in queued(notes)] == [False, False]
+        assert [row["learned"] for row in queued(notes, saver=saver)] == [False, False]
         assert files_holding(folder, "xylophon") == []
         with Notes(store, project="shop") as notes:
             say(agent_of(notes, learner(), checkpointer=saver), "tea", "other")

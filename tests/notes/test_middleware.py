@@ -1,12 +1,12 @@
+from contextlib import ExitStack
+
 import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
-from langchain_hivemem import HiveMemError, HiveStore, MessageWindow, Notes
-from langchain_hivemem.notes.middleware import HiveRules
-from langchain_hivemem.notes.notes import hive_middleware
+from langchain_hivemem import Hive, HiveMemError, HiveSaver, HiveStore, Notes
 from tests.support.models import ScriptedModel, call
 
 THREAD = {"configurable": {"thread_id": "t1"}}
@@ -184,18 +184,22 @@ def test_a_model_pins_only_private_notes_and_leaves_shared_pins_alone(notes):
     assert Notes(notes.store, project="shop", user_id="ada").stats().pinned == 2
 
 
-def hive_agent(notes, *script, llm=None, **rules):
-    rules = HiveRules(**{"may_learn": lambda config: True, **rules})
-    layers = [hive_middleware(notes, max_tokens=500, llm=llm, rules=rules)]
-    model = ScriptedModel(script=list(script))
-    window = MessageWindow(max_tokens=4000).middleware()
-    return create_agent(model, middleware=[*layers, window]), model.prompts
+@pytest.fixture
+def hive_agent(notes):
+    with ExitStack() as hives:
+
+        def create(*script, llm=None):
+            hive = hives.enter_context(Hive(notes=notes, max_tokens=6000, llm=llm))
+            model = ScriptedModel(script=list(script))
+            return create_agent(model, middleware=hive.middleware()), model.prompts
+
+        yield create
 
 
-def test_for_a_hive_only_pinned_notes_are_in_the_system_message(notes):
+def test_for_a_hive_only_pinned_notes_are_in_the_system_message(notes, hive_agent):
     notes.remember("Be brief", pinned=True)
     notes.remember_many([{"text": "Likes tea"}, {"text": "Sessions live in Redis"}])
-    agent, prompts = hive_agent(notes, "ok", "ok")
+    agent, prompts = hive_agent("ok", "ok")
     for question in ("tea?", "Redis?"):
         agent.invoke({"messages": [question]})
     assert prompts[0][0].content == prompts[1][0].content
@@ -204,30 +208,42 @@ def test_for_a_hive_only_pinned_notes_are_in_the_system_message(notes):
     assert "Likes tea" in str(prompts[0][1:])
 
 
-def test_for_a_hive_a_model_forgets_only_its_users_notes(notes):
+def test_for_a_hive_a_model_forgets_only_its_users_notes(notes, hive_agent):
     shared = notes.remember("shared")
     own, other = (Notes(notes.store, project="shop", user_id=u).remember("x") for u in "ab")
     calls = [call("forget_note", id=note.id) for note in (shared, other, own)]
-    agent, _ = hive_agent(notes, *calls, "ok", calls[0], "ok")
+    agent, _ = hive_agent(*calls, "ok", calls[0], "ok")
     results = agent.invoke({"messages": ["go"]}, user("a"))["messages"][2::2]
     assert [message.status for message in results] == ["error", "error", "success"]
     assert "is shared" in agent.invoke({"messages": ["go"]})["messages"][2].text
     assert Notes(notes.store, project="shop", user_id="a").history() == [shared]
 
 
-def test_a_hives_rules_keep_a_run_from_being_learned_or_remembered(notes):
-    llm = ScriptedModel(script=[])
-    rules = {"may_learn": lambda config: False, "is_temporary": lambda config: True}
-    agent, _ = hive_agent(notes, call("remember_note", text="tea"), "ok", llm=llm, **rules)
-    assert "temporary" in agent.invoke({"messages": ["tea"]})["messages"][2].text
+def test_for_a_hive_a_temporary_run_is_not_learned_from_or_remembered(notes, hive_agent):
+    llm, config = ScriptedModel(script=[]), {"configurable": {"user_id": "ada", "temporary": True}}
+    agent, _ = hive_agent(call("remember_note", text="tea"), "ok", llm=llm)
+    assert "temporary" in agent.invoke({"messages": ["tea"]}, config)["messages"][2].text
     notes.close()
-    assert llm.prompts == notes.history() == []
+    assert llm.prompts == Notes(notes.store, project="shop", user_id="ada").history() == []
 
 
-def test_for_a_hive_notes_that_the_question_is_not_about_take_little_room(notes):
+@pytest.mark.parametrize("with_middleware", [True, False])
+def test_remember_note_saves_nothing_in_a_temporary_thread(notes, with_middleware):
+    model = ScriptedModel(script=[call("remember_note", text="tea"), "ok"] * 2)
+    options = {"middleware": [notes.middleware()]} if with_middleware else {"tools": notes.tools()}
+    with HiveSaver(":memory:") as saver:
+        agent = create_agent(model, checkpointer=saver, **options)
+        # Only the thread's first run says that it is temporary.
+        for config in ({"configurable": {"thread_id": "t1", "temporary": True}}, THREAD):
+            result = agent.invoke({"messages": ["tea"]}, config)["messages"][-2]
+            assert result.text == "Not saved: this conversation is temporary."
+    assert notes.history() == []
+
+
+def test_for_a_hive_notes_that_the_question_is_not_about_take_little_room(notes, hive_agent):
     notes.remember_many({"text": f"Parcel class {n}"} for n in range(40))
     Notes(notes.store, project="shop", user_id="ada").remember("Allergic to nuts", type="fact")
-    agent, prompts = hive_agent(notes, "ok", "ok")
+    agent, prompts = hive_agent("ok", "ok")
     for question in ("A dessert, please", "parcel class"):
         agent.invoke({"messages": [question]}, user("ada"))
     few, many = (str(prompt).count("Parcel class") for prompt in prompts)

@@ -3,9 +3,7 @@ import pytest
 from langchain_core.runnables import RunnableLambda
 
 from langchain_hivemem import HiveMemError, Notes
-from langchain_hivemem.database import Database
-from langchain_hivemem.notes import user_data
-from langchain_hivemem.notes.notes import notebook_of
+from tests.notes.exports import exported
 from tests.support.files import contents, files_holding
 from tests.support.notes import texts
 
@@ -60,6 +58,38 @@ def test_a_note_saved_by_code_in_a_users_run_is_private(notes):
     assert notes.history() == []
 
 
+def in_run(action, user_id):
+    config = {"configurable": {"thread_id": "t1", "user_id": user_id}}
+    return RunnableLambda(lambda _: action()).invoke(None, config)
+
+
+def test_code_in_a_run_cannot_use_another_users_notes(notes):
+    ada = as_user(notes, "ada")
+    note = ada.remember("tea")
+    for action in [
+        ada.history,
+        ada.stats,
+        ada.context,
+        lambda: ada.search("tea"),
+        lambda: ada.get(note.id),
+        lambda: ada.forget(note.id),
+        lambda: ada.remember("coffee"),
+        lambda: notes.delete_user("ada"),
+    ]:
+        with pytest.raises(PermissionError, match="outside the run"):
+            in_run(action, "bo")
+    assert in_run(ada.history, "ada") == in_run(notes.history, "ada") == [note]
+
+
+def test_a_run_with_no_user_reaches_only_shared_notes(notes):
+    shared, private = notes.remember("shared"), as_user(notes, "ada").remember("private")
+    assert in_run(notes.history, None) == [shared]
+    assert in_run(notes.stats, None).private_left_out == 0
+    assert not in_run(lambda: notes.forget(private.id), None)
+    with pytest.raises(PermissionError, match="only its own user"):
+        in_run(lambda: notes.delete_user("ada"), None)
+
+
 def test_delete_user_reaches_all_their_projects_and_nothing_else(location, open_notes):
     shared = open_notes(location)
     shared.remember("shared tea")
@@ -68,7 +98,7 @@ def test_delete_user_reaches_all_their_projects_and_nothing_else(location, open_
     as_user(shared, "ada", "blog").remember("more tea")
     as_user(shared, "ada2").remember("kept tea")
     as_user(shared, "ada").search("tea")
-    assert user_data.count(Database(location), "ada") == 3
+    assert len(exported(shared, "ada", "notes")) == 3
     assert (shared.delete_user("ada"), shared.delete_user("ada")) == (3, 0)
     assert texts(as_user(shared, "ada").search("tea", all_projects=True)) == ["shared tea"]
     assert len(as_user(shared, "ada2").search("anything", mode="semantic")) == 2
@@ -132,6 +162,6 @@ def test_a_users_export_holds_all_that_erasing_deletes(notes):
     note = as_user(notes, "ada", "blog").remember("tea", type="fact", pinned=True)
     as_user(notes, "bo").remember("coffee")
     notes.store.put(("user_notes", "ada", "other", "data"), "key", {"cups": 3})
-    first, second = user_data.export(notebook_of(notes).catalog.database, "ada")
+    first, second = exported(notes, "ada", "notes")
     assert (first["id"], first["pinned"], second["value"]) == (note.id, True, {"cups": 3})
     assert notes.delete_user("ada") == 2

@@ -47,6 +47,7 @@ class Remark:
     text: str
     at: str
     """When it was said, in ISO 8601."""
+    session: str | None = None
 
 
 def remarks(messages: Iterable[BaseMessage], at: datetime) -> list[Remark]:

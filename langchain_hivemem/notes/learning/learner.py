@@ -57,7 +57,11 @@ class Learner:
             if not run_ended and (not queued or self._queue.has_seen(notes.user_id, queued[-1])):
                 return  # Most calls in a tool loop add no words, and need no write.
             self._queue.add(
-                notes.user_id, notes.session_now(), queued, began=began, run_ended=run_ended
+                notes.user_id,
+                notes.scope.thread_id or notes.session_now(),
+                queued,
+                began=began,
+                run_ended=run_ended,
             )
         except UserErased:
             return
@@ -107,7 +111,10 @@ class Learner:
         serde = getattr(run_checkpointer(current_config()), "serde", None)
         for number, text in enumerate(split_text(remark.text, _PART_CHARACTERS)):
             identity = json_to_stored([self._notes.project, key, number, text])
-            encoding, data = queue.PLAIN, json_to_stored(asdict(replace(remark, text=text)))
+            fields = asdict(replace(remark, text=text, session=self._notes.session))
+            if fields["session"] is None:
+                del fields["session"]
+            encoding, data = queue.PLAIN, json_to_stored(fields)
             if serde is not None:
                 encoding, data = serde.dumps_typed(data)
                 self._ciphers = {**self._ciphers, encoding: serde}
@@ -132,6 +139,8 @@ class Learner:
         """Come back for what failed, and for the questions of runs that never end."""
         # One job serves the process, because a server may build its middleware for each request.
         key = ("learn", self._queue.database.location, self._queue.project, *sorted(self._ciphers))
+        if (retry := self._storage.worker.find(key)) and retry.has_started:
+            retry.wait()
         if self._storage.worker.find(key) is None:
             self._retry = self._storage.worker.submit(self._wake, key=key, delay=_RETRY_SECONDS)
 
@@ -160,6 +169,7 @@ class Learner:
         notes = replace(self._notes, scope=Scope(batch.user_id), session=batch.session)
         try:
             said = [self._decoded(message) for message in batch.messages]
+            notes = replace(notes, session=said[-1].session or batch.session)
             extraction.learn(notes, said, self._model, lambda tx: self._queue.finish(tx, batch))
         except queue.ClaimLost:
             pass
