@@ -94,7 +94,7 @@ def test_quick_commands_do_not_load_what_they_do_not_use():
             assert hivemem(*command).returncode == 0
             print([name for name in ("numpy", "chromadb", "langchain") if name in sys.modules])
     """
-    assert run_python(code) == "[]\n['numpy']\n"
+    assert run_python(code) == "[]\n[]\n"
 
 
 def test_a_piped_note_is_pinned_and_shown_whole():

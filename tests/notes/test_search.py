@@ -51,7 +51,7 @@ def test_a_few_notes_among_many_are_all_found(location, open_notes, monkeypatch)
     Notes(notes.store, project="other").remember_many({"text": f"tea {n}"} for n in range(400))
     notes.remember_many([{"text": "black coffee"}, {"text": "warm milk"}])
     for large in (10_000, 100):
-        monkeypatch.setattr("langchain_hivemem.search.semantic_search._LARGE_INDEX", large)
+        monkeypatch.setattr("langchain_hivemem.search.semantic._LARGE_INDEX", large)
         assert texts(notes.search("tea milk", mode="semantic")) == ["warm milk", "black coffee"]
 
 
@@ -75,7 +75,7 @@ def test_an_old_answer_beats_50_000_newer_matches_and_the_newest_is_there_too(fo
 def test_it_does_so_too_when_common_words_are_read_only_in_part(
     location, open_notes, clock, monkeypatch
 ):
-    monkeypatch.setattr("langchain_hivemem.search.keyword_search._POSTINGS_BUDGET", 100)
+    monkeypatch.setattr("langchain_hivemem.search.postings._POSTINGS_BUDGET", 100)
     remember_a_crowd(open_notes(location), clock, 400)
 
 
