@@ -1,4 +1,8 @@
-"""Moving everything from LangGraph's savers and stores, or another location, into the location."""
+"""`hivemem migrate`: copying all that a source holds into the configured location.
+
+The source is a database of LangGraph's savers and stores, or another location. One PostgreSQL
+database can be both. Search indexes are not copied: the target builds its own from the records.
+"""
 
 import sqlite3
 from collections.abc import Iterator
@@ -11,8 +15,7 @@ from urllib.parse import parse_qsl
 
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from langchain_hivemem.checkpoints import importing
-from langchain_hivemem.checkpoints.importing import source_for
+from langchain_hivemem.checkpoints.importing import RebuiltThreads, StoredThreads
 from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.compat.serializer import passthrough_serializer
 from langchain_hivemem.core.arguments import identifier, optional
@@ -22,41 +25,87 @@ from langchain_hivemem.database.database import backend_for, resolve_location
 from langchain_hivemem.database.migrations import FORMAT
 from langchain_hivemem.database.sqlite import FILE_NAME, SIZE
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
-from langchain_hivemem.store import importing as items
+from langchain_hivemem.history import sessions
+from langchain_hivemem.store import importing as store_importing
 from langchain_hivemem.store.catalog import Catalog
-from langchain_hivemem.transfer import rows as copying
-from langchain_hivemem.transfer.rows import Tables, Tally
+from langchain_hivemem.task_memory.queries import ArtifactDataset
+from langchain_hivemem.transfer.loop import CopyResult, copy_records
+from langchain_hivemem.transfer.rows import FlatTable, RecordTables, StoredRecords, StoredRows
 from langchain_hivemem.utils.batches import Progress
 from langchain_hivemem.utils.text import redact, redact_message
 
-# The conditions leave out what is being written or deleted.
-HISTORIES = Tables("history_sessions", "session_id", {"history_messages": "session"})
-ARTIFACTS = Tables(
-    "artifacts", "namespace", {"artifact_chunks": "namespace"}, "memory != ''", can_grow=False
+_HISTORIES = RecordTables(
+    name="histories",
+    head="history_sessions",
+    key="session_id",
+    content={"history_messages": "session"},
+    lock_name=sessions._lock_name,
 )
-_SAVER_TABLES = ("checkpoints", "writes", "checkpoint_blobs", "checkpoint_writes")
-_STORE_TABLES = ("store", "store_vectors")
+_ARTIFACTS = RecordTables(
+    name="artifacts",
+    head="artifacts",
+    key="namespace",
+    content={"artifact_chunks": "namespace"},
+    # A deleted artifact keeps its key until it is purged, so a purge must not run at the same time.
+    lock_name=lambda _: ArtifactDataset.lock,
+    visible="deleted_at IS NULL AND memory <> ''",
+    is_immutable=True,
+)
+_FLAT_TABLES = [
+    FlatTable(
+        name="the learning queue",
+        table="learning_queue",
+        key=("user_id", "digest"),
+        # The claims are dropped, because their workers will never finish at the target.
+        columns="user_id, digest, project, session, position, encoding, message, queued_at,"
+        " due_at, held, failures, NULL, NULL",
+    ),
+    # These two keep runs that are still in progress from writing deleted data back.
+    FlatTable(name="thread deletions", table="deleted_threads", key=("thread_digest",)),
+    FlatTable(
+        name="user erasures",
+        table="users",
+        key=("digest",),
+        columns="digest, 0, erased_at",  # `has_traces` describes the source's file.
+        where="erased_at IS NOT NULL",
+        on_conflict="DO UPDATE SET erased_at = excluded.erased_at"
+        " WHERE COALESCE(users.erased_at, 0) < excluded.erased_at",
+    ),
+]
+_LANGGRAPH_TABLES = [
+    "checkpoints",
+    "writes",
+    "checkpoint_blobs",
+    "checkpoint_writes",
+    "store",
+    "store_vectors",
+]
 
 
 @dataclass
-class Migrated:
+class MigrationReport:
     source: str
     target: str
     source_size: int = 0
     target_size: int = 0
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    results: dict[str, CopyResult] = field(default_factory=dict)
+    """What happened to each kind of record, by its plural noun."""
+
+    def add(self, name: str, result: CopyResult) -> None:
+        self.results.setdefault(name, CopyResult()).add(result)
 
 
 @dataclass(frozen=True)
-class _Official:
-    """A database that LangGraph's savers and stores may have written, open for reading only."""
+class _LangGraphDatabase:
+    """A connection to a database that LangGraph's savers and stores may have written."""
 
     dialect: str
     connection: Any
     tables: set[str]
     size: int
 
-    def open(self, package: str, kind: str, **options: Any) -> Any:
+    def open(self, package: str, class_suffix: str, **options: Any) -> Any:
+        """Return LangGraph's saver or store for this database, such as a `SqliteSaver`."""
         try:
             module = import_module(f"langgraph.{package}.{self.dialect}")
         except ImportError as error:
@@ -64,97 +113,100 @@ class _Official:
                 "reading that source needs the package that wrote it; "
                 f"install it with: pip install langgraph-checkpoint-{self.dialect}"
             ) from error
-        return getattr(module, f"{self.dialect.title()}{kind}")(self.connection, **options)
+        return getattr(module, f"{self.dialect.title()}{class_suffix}")(self.connection, **options)
 
 
-def migrate(source: str, history_key: str | None, *, upgrade: bool, progress: Progress) -> Migrated:
-    """Copy what the location lacks. `history_key` is for LangGraph's threads that have none."""
-    place = resolve_location(source)
-    if isinstance(place, Path) and place.name == FILE_NAME:
-        place = place.parent
-    is_file = isinstance(place, Path) and place.is_file()
-    name, is_target = redact(str(place)), place == resolve_location(None)
-    stored = None if is_file or is_target else inspect_location(place)
-    if stored and 0 < stored.format < FORMAT and not upgrade:
+def migrate(
+    source: str, history_key: str | None, *, upgrade: bool, progress: Progress
+) -> MigrationReport:
+    """Copy the records that the configured location lacks.
+
+    Args:
+        history_key: The history key for LangGraph's threads that have none.
+        upgrade: Allow a source location in an older format to be upgraded, which opening it does.
+    """
+    address = resolve_location(source)
+    if isinstance(address, Path) and address.name == FILE_NAME:
+        address = address.parent
+    name = redact(str(address))
+    is_file = isinstance(address, Path) and address.is_file()
+    is_target = address == resolve_location(None)
+    location = None if is_file or is_target else inspect_location(address)
+    if location and 0 < location.format < FORMAT and not upgrade:
         raise ArgumentError(
-            f"{name} has format {stored.format}, and reading it would upgrade it to {FORMAT}; back "
-            "it up, stop its workers and pass --upgrade-source, or migrate from a copy"
+            f"{name} has format {location.format}, and reading it would upgrade it to {FORMAT}; "
+            "back it up, stop its workers and pass --upgrade-source, or migrate from a copy"
         )
-    with _official(place) as official:
-        if not official and not (stored and stored.format):
-            reason = (
-                "is the location itself" if is_target else "holds no threads, items or location"
-            )
+    with _open_langgraph_database(address) as langgraph:
+        if not langgraph and not (location and location.format):
+            problem = "is the location itself" if is_target else "holds no threads or items"
             raise ArgumentError(
-                f"{name} {reason}; give a SQLite file or a PostgreSQL URL of LangGraph's savers "
+                f"{name} {problem}; pass a SQLite file or a PostgreSQL URL of LangGraph's savers "
                 "and stores, or another location"
             )
         options = SaverOptions(history_key=optional(identifier, history_key, "history_key"))
         with closing(Storage(None)) as target:
             target.progress = progress
-            done = Migrated(name, target.database.name)
-            if official:
-                done.source_size += official.size
-                _from_official(official, target, options, done.tallies)
-            if stored and stored.format:
-                done.source_size += stored.size
-                with closing(Storage(place)) as location:
-                    _from_location(location, target, done.tallies)
-    done.target_size = inspect_location(None).size
-    return done
+            report = MigrationReport(source=name, target=target.database.name)
+            if langgraph:
+                report.source_size += langgraph.size
+                _copy_from_langgraph(langgraph, target, options, report)
+            if location and location.format:
+                report.source_size += location.size
+                with closing(Storage(address)) as storage:
+                    _copy_from_location(storage, target, report)
+    report.target_size = inspect_location(None).size
+    return report
 
 
-def _from_official(
-    source: _Official, target: Storage, options: SaverOptions, tallies: dict[str, Tally]
+def _copy_from_langgraph(
+    source: _LangGraphDatabase, target: Storage, options: SaverOptions, report: MigrationReport
 ) -> None:
     if "checkpoints" in source.tables:
         serde = passthrough_serializer()
-        tallies["threads"] = importing.import_threads(
-            source_for(source.open("checkpoint", "Saver", serde=serde)),
-            target.database,
-            options,
-            JsonPlusSerializer(),
-            checking_serde=serde,
-            progress=target.progress,
+        saver = source.open("checkpoint", "Saver", serde=serde)
+        threads = RebuiltThreads(
+            saver, target.database, options, JsonPlusSerializer(), verifying_serde=serde
         )
+        with closing(threads):
+            report.add(threads.name, copy_records(threads, target.progress))
     if "store" in source.tables:
-        tallies["items"] = items.copy(Catalog(target), source.open("store", "Store"))
+        report.add("items", store_importing.copy(Catalog(target), source.open("store", "Store")))
 
 
-def _from_location(source: Storage, target: Storage, tallies: dict[str, Tally]) -> None:
-    old, new, progress = source.database, target.database, target.progress
-    copied = {
-        "threads": importing.copy_threads(old, new, progress),
-        "histories": copying.copy(old, new, HISTORIES, "Histories", progress),
-        "artifacts": copying.copy(old, new, ARTIFACTS, "Artifacts", progress),
-    }
-    copying.copy_table(old, new, "learning_queue")
-    copied["items"] = items.copy(Catalog(target), Catalog(source))
-    with new.write() as tx:
-        users.record_all(tx)  # Notes and queued messages were copied without their users.
-    for name, tally in copied.items():
-        tallies[name] = tallies.get(name, Tally()) + tally
+def _copy_from_location(source: Storage, target: Storage, report: MigrationReport) -> None:
+    for records in (
+        StoredThreads(source.database, target.database),
+        StoredRecords(_HISTORIES, source.database, target.database),
+        StoredRecords(_ARTIFACTS, source.database, target.database),
+    ):
+        report.add(records.name, copy_records(records, target.progress))
+    for table in _FLAT_TABLES:
+        copy_records(StoredRows(table, source.database, target.database), target.progress)
+    report.add("items", store_importing.copy(Catalog(target), Catalog(source)))
+    with target.database.write() as tx:
+        users.record_all(tx)  # Copying notes and queued messages does not record their owners.
 
 
 @contextmanager
-def _official(place: object) -> Iterator[_Official | None]:
-    """Open a file or a URL. Give None if it has no table of LangGraph's."""
-    if isinstance(place, str):
-        opened = _postgres(place)
-    elif isinstance(place, Path) and place.is_file():
-        opened = _sqlite(place)
+def _open_langgraph_database(address: object) -> Iterator[_LangGraphDatabase | None]:
+    """Open a file or a URL. Yield None if it has none of LangGraph's tables."""
+    if isinstance(address, str):
+        database = _open_postgres(address)
+    elif isinstance(address, Path) and address.is_file():
+        database = _open_sqlite(address)
     else:
         yield None
         return
-    with closing(opened.connection):
-        yield opened if opened.tables & {"checkpoints", "store"} else None
+    with closing(database.connection):
+        yield database if database.tables & {"checkpoints", "store"} else None
 
 
-def _sqlite(file: Path) -> _Official:
+def _open_sqlite(file: Path) -> _LangGraphDatabase:
     def authorize(action: int, name: str | None, *_: object) -> int:
-        # The saver asks for WAL mode even to read, which fails on a backup that is not in it.
-        is_switch = (action, name) == (sqlite3.SQLITE_PRAGMA, "journal_mode")
-        return sqlite3.SQLITE_IGNORE if is_switch else sqlite3.SQLITE_OK
+        # The saver switches to WAL mode even to read, which fails on a read-only backup.
+        sets_journal_mode = (action, name) == (sqlite3.SQLITE_PRAGMA, "journal_mode")
+        return sqlite3.SQLITE_IGNORE if sets_journal_mode else sqlite3.SQLITE_OK
 
     try:
         connection = sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True, isolation_level=None)
@@ -166,14 +218,15 @@ def _sqlite(file: Path) -> _Official:
     if "threads" in tables and "checkpoint_blocks" in tables:
         connection.close()
         raise ArgumentError(
-            f"{file} is a location's database; put it in a folder as {FILE_NAME}, and give that"
+            f"{file} is a location's database; put it in a folder as {FILE_NAME}, "
+            "and pass that folder"
         )
-    return _Official("sqlite", connection, tables, size)
+    return _LangGraphDatabase("sqlite", connection, tables, size)
 
 
-def _postgres(url: str) -> _Official:
-    """LangGraph's tables are in the schema that `?schema=` names, or else on the search path."""
-    backend_for(url)  # It checks the schema's name, and says how to install a missing driver.
+def _open_postgres(url: str) -> _LangGraphDatabase:
+    """Look for LangGraph's tables in the URL's `?schema=`, or else on the search path."""
+    backend_for(url)  # This validates the schema name, and explains a missing driver.
     import psycopg
     from psycopg.rows import dict_row
 
@@ -186,8 +239,8 @@ def _postgres(url: str) -> _Official:
         )
         if schema:
             connection.execute(f'SET search_path TO "{schema}"')
-        # A role with the name of a location's schema has that first on its path, and the location
-        # has a table `checkpoints` too.
+        # Remove locations from the search path, because they also have a `checkpoints` table. A
+        # location is first on the path if the role has the same name as its schema.
         connection.execute(
             "SELECT set_config('search_path',"
             " COALESCE(string_agg(quote_ident(name), ','), ''), FALSE)"
@@ -197,11 +250,11 @@ def _postgres(url: str) -> _Official:
         sizes = connection.execute(
             "SELECT name, pg_total_relation_size(to_regclass(name)) AS size"
             " FROM unnest(%s::text[]) AS name WHERE to_regclass(name) IS NOT NULL",
-            [[*_SAVER_TABLES, *_STORE_TABLES]],
+            [_LANGGRAPH_TABLES],
         ).fetchall()
     except psycopg.Error as error:
         reason = redact_message(" ".join(str(error).split()), url)
         raise StorageError(f"cannot read {redact(url)}: {reason}") from None
-    return _Official(
+    return _LangGraphDatabase(
         "postgres", connection, {row["name"] for row in sizes}, sum(row["size"] for row in sizes)
     )

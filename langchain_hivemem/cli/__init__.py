@@ -1,4 +1,8 @@
-"""The `hivemem` command. Each module adds its commands, and imports its part inside them."""
+"""The `hivemem` command.
+
+Each module defines a group of commands. They import the library inside their functions, so that a
+command loads only what it uses and `--help` stays fast.
+"""
 
 import atexit
 import gc
@@ -22,8 +26,8 @@ for module in (demo, notes, threads, maintenance, mcp):
 app.add_typer(config.commands, name="config")
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         from importlib.metadata import version
 
         output.say(f"hivemem {version('langchain-hivemem')}")
@@ -41,14 +45,16 @@ def options(
 
 
 def run() -> None:
-    """Run the command as a process of its own."""
-    # Most of a command's time is imports. Collecting among them, and again at exit, frees little.
+    """The entry point of the installed command, which has the process to itself."""
+    # A command spends most of its time on imports. Garbage collection during them, and again at
+    # exit, takes time and frees little.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     main()
 
 
 def main() -> None:
+    """Run the command, and print each warning and expected error as a single line."""
     logging.basicConfig(format="warning: %(message)s")
     warnings.showwarning = lambda message, *_, **__: output.remark(f"warning: {message}")
     try:

@@ -1,4 +1,4 @@
-"""`hivemem config`."""
+"""`hivemem config`: showing and changing the settings."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,26 +16,26 @@ commands = typer.Typer(help="Show or change the settings.", no_args_is_help=True
 
 
 @commands.command("set")
-def set_(
+def set_setting(
     key: Annotated[str, typer.Argument(help=f"One of: {', '.join(settings.KEYS)}.")],
     value: Annotated[str | None, typer.Argument(help='The value; "" unsets it.')] = None,
     secret: Annotated[
-        bool, typer.Option("--secret", help="Never print the value. With no VALUE, ask for it.")
+        bool, typer.Option("--secret", help="Never print it. Without VALUE, prompt for it.")
     ] = False,
 ) -> None:
     """Save a setting in ~/.hivemem/config.toml, which only you can read."""
     if value is None:
         if not secret:
-            raise typer.BadParameter("give a VALUE, or --secret to be asked for it")
+            raise typer.BadParameter("pass a VALUE, or --secret to be prompted for it")
         value = typer.prompt(key, hide_input=True, err=True)
     if key == "location" and value and isinstance(folder := resolve_location(value), Path):
-        value = str(folder)  # A relative folder would move with the working directory.
+        value = str(folder)  # A relative path would depend on the working directory.
     if key == "chroma" and value:
-        resolve_address(value)
+        resolve_address(value)  # This raises if the address is invalid.
     settings.save(key, value, secret=secret)
-    current = _printable(settings.look_up(key))
+    current = _redacted(settings.look_up(key))
     if current.source.startswith("$"):
-        output.say(f"Saved {key}, but {current.source} is set and wins over it.")
+        output.say(f"Saved {key}, but {current.source} is set and overrides it.")
     else:
         output.say(f"{key} = {current.value}" if value else f"{key} is unset.")
 
@@ -43,12 +43,12 @@ def set_(
 @commands.command()
 def show(as_json: output.JsonOption = False) -> None:
     """List the settings, and where each value comes from."""
-    current = [_printable(settings.look_up(key)) for key in settings.KEYS]
+    current = [_redacted(settings.look_up(key)) for key in settings.KEYS]
     output.show_listing(current, asdict, as_json=as_json, empty="")
 
 
-def _printable(setting: settings.Setting) -> settings.Setting:
+def _redacted(setting: settings.Setting) -> settings.Setting:
     if setting.value is None:
         return setting
-    hidden = settings.is_secret(setting.key)
-    return replace(setting, value="***" if hidden else redact(setting.value))
+    is_secret = settings.is_secret(setting.key)
+    return replace(setting, value="***" if is_secret else redact(setting.value))

@@ -1,9 +1,4 @@
-"""`hivemem expire`, `erase` and `export-user`, which reach across the parts.
-
-`hivemem migrate`.
-
-`hivemem doctor`.
-"""
+"""The commands that span every part: `expire`, `erase`, `export-user`, `migrate` and `doctor`."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -18,39 +13,40 @@ from langchain_hivemem.errors import StorageError
 
 commands = typer.Typer()
 
-UserArgument = Annotated[str, typer.Argument(help="The user_id of their runs.")]
+UserArgument = Annotated[str, typer.Argument(help="The user_id that the user's runs pass.")]
 NamespaceOption = Annotated[
     list[str] | None,
     typer.Option(
-        "--namespace", help="A prefix of theirs in the store, such as memories.u1. Repeatable."
+        "--namespace", help="A store namespace of the user's, such as memories.u1. Repeatable."
     ),
 ]
-_NOUNS = {"histories": "history"}
-_SHOWN_IF_ANY = ("histories", "items")
+_IRREGULAR_SINGULARS = {"histories": "history"}
+_OMITTED_IF_ZERO = ("histories", "items")
 
 
 @commands.command()
 def expire(
-    older_than: Annotated[str, typer.Option(help="How long idle, such as 30d, 12h or 2w.")],
+    older_than: Annotated[str, typer.Option(help="The idle time, such as 30d, 12h or 2w.")],
     yes: output.YesOption = False,
 ) -> None:
-    """Delete the threads, histories and artifacts that have been idle for a time. Notes stay."""
-    if (span := parse_span(older_than)) is None:
+    """Delete the threads, histories and artifacts that have been idle. Notes are kept."""
+    if (idle_time := parse_span(older_than)) is None:
         raise typer.BadParameter(
-            f"{older_than!r} is no span; write one such as 30d, 12h or 2w",
+            f"{older_than!r} is not a duration; pass one such as 30d, 12h or 2w",
             param_hint="--older-than",
         )
     from langchain_hivemem.core import lifecycle
     from langchain_hivemem.hive import Hive
 
     with Hive() as hive:
-        idle, where = lifecycle.idle_for(span, Clock()), hive._storage.database.name
-        found = lifecycle.count(hive._expiring_datasets(), idle)
-        if not any(found.values()):
-            output.say(f"Nothing in {where} has been idle for {older_than}.")
+        location = hive._storage.database.name
+        idle = lifecycle.idle_for(idle_time, Clock())
+        counts = lifecycle.count(hive._expiring_datasets(), idle)
+        if not any(counts.values()):
+            output.say(f"Nothing in {location} has been idle for {older_than}.")
             return
-        output.confirm(f"Delete {_listed(found)} from {where}?", yes=yes)
-        output.say(f"Deleted {_listed(hive.expire(span))}.")
+        output.confirm(f"Delete {_describe_counts(counts)} from {location}?", yes=yes)
+        output.say(f"Deleted {_describe_counts(hive.expire(idle_time))}.")
 
 
 @commands.command()
@@ -62,12 +58,14 @@ def erase(
     from langchain_hivemem.hive import Hive
 
     with Hive() as hive:
-        prefixes = _prefixes(namespace)
-        found = lifecycle.count(hive._user_datasets(prefixes), lifecycle.of_user(user_id))
-        where = hive._storage.database.name
-        # Finding nothing is no reason to stop: an earlier deletion may have left traces.
-        output.confirm(f"Erase {_listed(found)} of {user_id!r} from {where}?", yes=yes)
-        output.say(f"Erased {_listed(hive.delete_user(user_id, namespaces=prefixes))}.")
+        prefixes = _parse_prefixes(namespace)
+        counts = lifecycle.count(hive._user_datasets(prefixes), lifecycle.of_user(user_id))
+        location = hive._storage.database.name
+        # Continue even if nothing was found, because an earlier deletion may have left text in the
+        # database file.
+        output.confirm(f"Erase {_describe_counts(counts)} of {user_id!r} from {location}?", yes=yes)
+        erased = hive.delete_user(user_id, namespaces=prefixes)
+        output.say(f"Erased {_describe_counts(erased)}.")
 
 
 @commands.command("export-user")
@@ -76,25 +74,12 @@ def export_user(
     file: Annotated[Path, typer.Argument(dir_okay=False, help="The zip file to write.")],
     namespace: NamespaceOption = None,
 ) -> None:
-    """Write a zip of all that erase would delete."""
+    """Write everything that erase would delete to a zip file."""
     from langchain_hivemem.hive import Hive
 
     with Hive() as hive:
-        counts = hive.export_user(user_id, file, namespaces=_prefixes(namespace))
-    output.say(f"Exported {_listed(counts)} to {file}.")
-
-
-def _prefixes(given: list[str] | None) -> list[tuple[str, ...]]:
-    return [tuple(prefix.split(".")) for prefix in given or ()]  # No label can hold a period.
-
-
-def _listed(counts: Mapping[str, int]) -> str:
-    *first, last = (
-        f"{number:,} {_NOUNS.get(name, name[:-1]) if number == 1 else name}"
-        for name, number in counts.items()
-        if number or name not in _SHOWN_IF_ANY
-    )
-    return f"{', '.join(first)} and {last}"
+        counts = hive.export_user(user_id, file, namespaces=_parse_prefixes(namespace))
+    output.say(f"Exported {_describe_counts(counts)} to {file}.")
 
 
 @commands.command()
@@ -107,37 +92,35 @@ def migrate(
         ),
     ],
     history_key: Annotated[
-        str | None, typer.Option(help="The key of LangGraph's threads that have none.")
+        str | None, typer.Option(help="The history key for LangGraph threads that have none.")
     ] = None,
     upgrade_source: Annotated[
         bool,
-        typer.Option("--upgrade-source", help="Let an older location be upgraded, to read it."),
+        typer.Option("--upgrade-source", help="Upgrade a source that has an older format."),
     ] = False,
 ) -> None:
     """Copy everything from SOURCE into the location. It can be stopped and run again."""
     from langchain_hivemem import migration
     from langchain_hivemem.core.display import size_text
 
-    with output.bar() as report:
-        done = migration.migrate(source, history_key, upgrade=upgrade_source, progress=report)
-    for name, tally in done.tallies.items():
-        known = f", {tally.known:,} already there" if tally.known else ""
-        output.say(f"{name.capitalize()}: {tally.new:,} copied{known}")
-    output.say(f"Source: {size_text(done.source_size)} in {done.source}")
-    output.say(f"Now:    {size_text(done.target_size)} in {done.target}")
-    failures = [
-        (name, *each) for name, one in done.tallies.items() for each in one.failures.items()
-    ]
-    for name, key, reason in failures:
-        output.remark(f"error: {key!r} was left out of the {name}: {reason}")
-    if failures:
+    with output.bar() as progress:
+        report = migration.migrate(source, history_key, upgrade=upgrade_source, progress=progress)
+    for name, result in report.results.items():
+        existing = f", {result.existing:,} already there" if result.existing else ""
+        output.say(f"{name.capitalize()}: {result.new:,} copied{existing}")
+    output.say(f"Source: {size_text(report.source_size)} in {report.source}")
+    output.say(f"Now:    {size_text(report.target_size)} in {report.target}")
+    for name, result in report.results.items():
+        for key, reason in result.failures.items():
+            output.remark(f"error: {key!r} was left out of the {name}: {reason}")
+    if any(result.failures for result in report.results.values()):
         raise typer.Exit(1)
 
 
 @commands.command()
 def doctor(
     fix: Annotated[
-        bool, typer.Option("--fix", help="Complete the indexes, and rebuild a damaged one.")
+        bool, typer.Option("--fix", help="Complete the indexes, and rebuild any that is damaged.")
     ] = False,
     as_json: output.JsonOption = False,
 ) -> None:
@@ -148,8 +131,8 @@ def doctor(
     from langchain_hivemem.store.catalog import Catalog
 
     try:
-        with closing(Storage(None)) as storage, output.bar() as report:
-            storage.progress = report
+        with closing(Storage(None)) as storage, output.bar() as progress:
+            storage.progress = progress
             findings = list(check_store(Catalog(storage).index, fix=fix))
             passed = {finding.check for finding in findings if finding.ok}
             if "database" in passed:
@@ -159,13 +142,28 @@ def doctor(
         findings = [Finding("database", False, str(error))]
     output.show_listing(
         findings,
-        lambda one: {
-            "check": one.check,
-            "status": "ok" if one.ok else "PROBLEM",
-            "detail": one.detail,
+        lambda finding: {
+            "check": finding.check,
+            "status": "ok" if finding.ok else "PROBLEM",
+            "detail": finding.detail,
         },
         as_json=as_json,
         empty="",
     )
     if not all(finding.ok for finding in findings):
         raise typer.Exit(1)
+
+
+def _parse_prefixes(namespaces: list[str] | None) -> list[tuple[str, ...]]:
+    # A namespace label cannot contain a period, so splitting is unambiguous.
+    return [tuple(namespace.split(".")) for namespace in namespaces or ()]
+
+
+def _describe_counts(counts: Mapping[str, int]) -> str:
+    """Return a phrase such as "2 threads, 1 history and 0 artifacts"."""
+    *others, last = (
+        f"{number:,} {_IRREGULAR_SINGULARS.get(name, name[:-1]) if number == 1 else name}"
+        for name, number in counts.items()
+        if number or name not in _OMITTED_IF_ZERO
+    )
+    return f"{', '.join(others)} and {last}"

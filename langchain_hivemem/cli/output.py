@@ -1,6 +1,7 @@
-"""What commands print: tables in a terminal, plain lines in a pipe, or JSON.
+"""What commands print: results, listings, questions and progress bars.
 
-Progress bars for long work, on a terminal's standard error.
+A listing is a table in a terminal, tab-separated lines in a pipe, or JSON. Only results go to
+standard output, so that it can be piped.
 """
 
 import json
@@ -8,7 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, is_dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -24,21 +25,23 @@ if TYPE_CHECKING:
 Record = TypeVar("Record")
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON array.")]
-SinceOption = Annotated[str | None, typer.Option(help="A span such as 30d, or a date.")]
-YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+SinceOption = Annotated[str | None, typer.Option(help="A duration such as 30d, or a date.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 
-# Control characters drive a terminal, and direction overrides reorder what it shows.
+# Stored text is untrusted. Control characters could send commands to the terminal, and direction
+# overrides could reorder what it shows.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SECONDS_BEFORE_BAR = 0.5
 
 
 def say(text: str) -> None:
-    """Print a result."""
-    typer.echo(_harmless(text))
+    """Print a result to standard output."""
+    typer.echo(_escape(text))
 
 
 def remark(text: str) -> None:
-    """Print what is not the result, such as an error, to standard error."""
-    typer.echo(_harmless(text), err=True)
+    """Print a notice, a warning or an error to standard error."""
+    typer.echo(_escape(text), err=True)
 
 
 def show_listing(
@@ -48,9 +51,9 @@ def show_listing(
     as_json: bool,
     empty: str,
 ) -> None:
-    """Print records: all their fields as JSON, or else the `cells` of each."""
+    """Print all fields of the records as JSON, or else their `cells`, or `empty` for no records."""
     if as_json:
-        typer.echo(json.dumps(list(records), default=_jsonable, indent=2))
+        typer.echo(json.dumps(list(records), default=_to_json_value, indent=2))
     elif not records:
         remark(empty)
     elif sys.stdout.isatty():
@@ -71,27 +74,29 @@ def show_table(rows: Sequence[Mapping[str, object]]) -> None:
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(_harmless(cell_text(row[heading]))) for heading in headings))
+        table.add_row(*(Text(_escape(cell_text(row[heading]))) for heading in headings))
     Console().print(table)
 
 
 def confirm(question: str, *, yes: bool) -> None:
-    """Go on only if the user agrees, or has passed `--yes`."""
+    """Abort the command unless the user confirms, or has passed `--yes`."""
     if not yes:
-        typer.confirm(_harmless(question), abort=True, err=True)
+        typer.confirm(_escape(question), abort=True, err=True)
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 note" or "2 notes"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _harmless(text: str) -> str:
-    shown = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+def _escape(text: str) -> str:
+    """Escape the characters that are unsafe, or that the terminal cannot encode."""
+    escaped = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
     encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _jsonable(value: Any) -> object:
+def _to_json_value(value: Any) -> object:
     if is_dataclass(value) and not isinstance(value, type):
         return asdict(value)
     if hasattr(value, "model_dump"):
@@ -99,38 +104,35 @@ def _jsonable(value: Any) -> object:
     return value.isoformat() if isinstance(value, datetime) else str(value)
 
 
-_QUIET_SECONDS = 0.5
+class _ProgressBar:
+    """Appears only for work that has more than one step and takes a noticeable time."""
 
-
-class _Bar:
     def __init__(self) -> None:
-        self._start = time.monotonic()
-        self._shown: rich.progress.Progress | None = None
+        self._started_at = time.monotonic()
+        self._display: rich.progress.Progress | None = None
 
     def report(self, task: str, done: int, total: int) -> None:
-        # Work that takes one step gets no bar.
-        if not self._shown and done and time.monotonic() - self._start > _QUIET_SECONDS:
+        is_slow = time.monotonic() - self._started_at > _SECONDS_BEFORE_BAR
+        if not self._display and done and is_slow:
             import rich.console
             import rich.progress
 
             console = rich.console.Console(stderr=True)
-            self._shown = rich.progress.Progress(console=console, transient=True)
-            self._shown.add_task(task)
-            self._shown.start()
-        if self._shown:
-            self._shown.update(
-                self._shown.task_ids[0], description=task, completed=done, total=total or None
+            self._display = rich.progress.Progress(console=console, transient=True)
+            self._display.add_task(task)
+            self._display.start()
+        if self._display:
+            self._display.update(
+                self._display.task_ids[0], description=task, completed=done, total=total or None
             )
 
     def close(self) -> None:
-        if self._shown:
-            self._shown.stop()
+        if self._display:
+            self._display.stop()
 
 
 @contextmanager
 def bar() -> Iterator[Progress]:
-    shown = _Bar()
-    try:
-        yield shown.report if sys.stderr.isatty() else ignore_progress
-    finally:
-        shown.close()
+    """Yield a callback that draws a progress bar, if standard error is a terminal."""
+    with closing(_ProgressBar()) as progress_bar:
+        yield progress_bar.report if sys.stderr.isatty() else ignore_progress

@@ -1,7 +1,4 @@
-"""`hivemem threads`.
-
-`hivemem conversations`.
-"""
+"""`hivemem threads`, `conversations` and `assign`: listing, searching and assigning threads."""
 
 import json
 from dataclasses import asdict
@@ -17,14 +14,17 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
+UserOption = Annotated[str | None, typer.Option(help="Only the threads of this user id.")]
+HistoryKeyOption = Annotated[str | None, typer.Option(help="Only the threads of this history key.")]
+
 
 @commands.command()
 def threads(
     thread_id: Annotated[str | None, typer.Argument(help="Show this thread's messages.")] = None,
-    history_key: Annotated[str | None, typer.Option(help="Only this key's threads.")] = None,
-    user: Annotated[str | None, typer.Option(help="Only this user id's threads.")] = None,
+    history_key: HistoryKeyOption = None,
+    user: UserOption = None,
     since: output.SinceOption = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="The most threads to list.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="List at most this many.")] = None,
     as_json: output.JsonOption = False,
 ) -> None:
     """List the threads, newest first, or show the messages of one."""
@@ -32,39 +32,37 @@ def threads(
 
     with HiveSaver() as saver:
         if thread_id is None:
-            found = saver.threads(history_key=history_key, user_id=user, since=since, limit=limit)
-            output.show_listing(found, asdict, as_json=as_json, empty="No threads.")
+            listed = saver.threads(history_key=history_key, user_id=user, since=since, limit=limit)
+            output.show_listing(listed, asdict, as_json=as_json, empty="No threads.")
             return
         messages = saver.messages(thread_id)
         if not messages and all(thread.thread_id != thread_id for thread in saver.threads()):
-            raise HiveMemError(f"there is no thread {thread_id!r}; hivemem threads lists them")
-    output.show_listing(messages, _cells, as_json=as_json, empty="The thread has no messages.")
-
-
-def _cells(message: "BaseMessage") -> dict[str, object]:
-    calls = [
-        f"{call['name']}({json.dumps(call['args'], ensure_ascii=False, default=str)})"
-        for call in getattr(message, "tool_calls", ())
-    ]
-    return {"type": message.type, "content": "\n".join(filter(None, [message.text, *calls]))}
+            raise HiveMemError(
+                f"there is no thread {thread_id!r}; run hivemem threads to list them"
+            )
+    output.show_listing(
+        messages, _message_cells, as_json=as_json, empty="The thread has no messages."
+    )
 
 
 @commands.command()
 def conversations(
-    query: Annotated[str, typer.Argument(help='What was said, and maybe when: "hotel last May".')],
-    user: Annotated[str | None, typer.Option(help="Only this user id's threads.")] = None,
-    history_key: Annotated[str | None, typer.Option(help="Only this key's threads.")] = None,
+    query: Annotated[str, typer.Argument(help='The query. It can name a date: "hotel last May".')],
+    user: UserOption = None,
+    history_key: HistoryKeyOption = None,
     thread: Annotated[str | None, typer.Option(help="Only this thread.")] = None,
     since: output.SinceOption = None,
-    until: Annotated[str | None, typer.Option(help="A span, or the last date to include.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="The most messages to show.")] = 10,
+    until: Annotated[
+        str | None, typer.Option(help="A duration, or the last date included.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, help="Show at most this many.")] = 10,
     as_json: output.JsonOption = False,
 ) -> None:
-    """Search what was said in threads, by words, meaning and date."""
+    """Search the messages of threads by keyword, meaning and date."""
     from langchain_hivemem.checkpoints.saver import HiveSaver
 
     with HiveSaver() as saver:
-        found = saver.search(
+        matches = saver.search(
             query,
             user_id=user,
             history_key=history_key,
@@ -74,7 +72,7 @@ def conversations(
             limit=limit,
         )
     output.show_listing(
-        found, lambda one: one._cells(), as_json=as_json, empty="No message matches."
+        matches, lambda match: match._cells(), as_json=as_json, empty="No message matches."
     )
 
 
@@ -84,7 +82,7 @@ def assign(
     user: Annotated[str | None, typer.Option(help="The user id of its owner.")] = None,
     history_key: Annotated[str | None, typer.Option(help="Its history key.")] = None,
 ) -> None:
-    """Give a thread the owner or the history key that it lacks."""
+    """Set the owner or the history key of a thread that has none."""
     if user is None and history_key is None:
         raise typer.BadParameter("pass --user, --history-key or both")
     from langchain_hivemem.checkpoints.saver import HiveSaver
@@ -92,3 +90,11 @@ def assign(
     with HiveSaver() as saver:
         saver.assign_thread(thread_id, user_id=user, history_key=history_key)
     output.say(f"Assigned {thread_id!r}.")
+
+
+def _message_cells(message: "BaseMessage") -> dict[str, object]:
+    calls = [
+        f"{call['name']}({json.dumps(call['args'], ensure_ascii=False, default=str)})"
+        for call in getattr(message, "tool_calls", ())
+    ]
+    return {"type": message.type, "content": "\n".join(filter(None, [message.text, *calls]))}

@@ -1,158 +1,208 @@
-"""Copying rows as they are from one location to another, on either database."""
+"""Copying rows from one location to another, on either database.
 
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+Payloads are copied as bytes and never decoded, so encrypted records need no key.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from langchain_hivemem.core import lifecycle
-from langchain_hivemem.database.backend import Transaction
-from langchain_hivemem.database.database import Database
-from langchain_hivemem.utils.batches import Progress
+from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.database import Database, Row, Transaction
+from langchain_hivemem.database.backend import placeholders
+from langchain_hivemem.transfer.loop import CopyResult, RecordRejected, RecordSource
 
-Fields = dict[str, Any]
+Columns = dict[str, Any]
+"""One row, by column name."""
 
-_PAGE = 500
+_PAGE_SIZE = 500
+_ROW_BYTES = 200  # What a row adds to a batch besides its payloads.
 
 
 @dataclass(frozen=True)
-class Tables:
+class RecordRows:
+    """All the rows of one record, without the `id` that it has at its location."""
+
+    head: Columns
+    content: dict[str, list[Columns]]
+    """The rows of each content table."""
+
+    def is_prefix_of(self, other: "RecordRows") -> bool:
+        """Return whether `other` has the same content, possibly followed by more."""
+        return all(rows == other.content[name][: len(rows)] for name, rows in self.content.items())
+
+
+@dataclass(frozen=True)
+class RecordTables:
     """The tables that hold one kind of record, such as a thread."""
 
+    name: str
+    """The plural noun for these records."""
     head: str
-    """Has one row for each record, with a `user_id`."""
+    """The table that has one row for each record, with its `user_id`."""
     key: str
-    """Its column that names the record at every location."""
+    """The column of `head` that identifies a record at every location."""
     content: Mapping[str, str]
-    """The other tables, each with its column for the head's `id`, or for its key if it has none."""
-    is_whole: str = "deleted_at IS NULL"
-    """The condition on a head whose record is not being written or deleted."""
-    can_grow: bool = True
-    """Whether a record can change after it was copied."""
+    """Each other table, with its column for the head's `id`, or for the key if there is no `id`."""
+    lock_name: Callable[[str], str]
+    """Returns the lock that must be held to replace the record with a given key."""
+    visible: str = "deleted_at IS NULL"
+    """The condition on `head` that leaves out drafts and records that are marked as deleted."""
+    is_immutable: bool = False
+
+    def read(self, tx: Transaction, key: str) -> RecordRows | None:
+        if (head := self.read_head(tx, key)) is None:
+            return None
+        reference = head.pop("id", key)
+        content = {
+            table: [row | {column: None} for row in _select(tx, table, f"{column} = ?", reference)]
+            for table, column in self.content.items()
+        }
+        return RecordRows(head, content)
+
+    def read_head(self, tx: Transaction, key: str) -> Columns | None:
+        heads = _select(tx, self.head, f"{self.key} = ? AND {self.visible}", key)
+        return heads[0] if heads else None
+
+    def insert(self, tx: Transaction, record: RecordRows) -> None:
+        """Store a record whose key is free. The target gives it a new `id`."""
+        lifecycle.check_not_erased(tx, record.head["user_id"] or None, None)
+        _insert(tx, self.head, [record.head])
+        reference = self._reference(tx, record.head[self.key])
+        for table, column in self.content.items():
+            _insert(tx, table, [row | {column: reference} for row in record.content[table]])
+
+    def delete(self, tx: Transaction, key: str) -> None:
+        if (reference := self._reference(tx, key)) is not None:
+            for table, column in self.content.items():
+                tx.run(f"DELETE FROM {table} WHERE {column} = ?", reference)
+            tx.run(f"DELETE FROM {self.head} WHERE {self.key} = ?", key)
+
+    def _reference(self, tx: Transaction, key: str) -> object:
+        """Return the value by which content refers to a head row, or None if there is no head."""
+        heads = _select(tx, self.head, f"{self.key} = ?", key)
+        return heads[0].get("id", key) if heads else None
+
+
+class StoredRecords(RecordSource[str, RecordRows]):
+    """The records of one kind that the caller can access at another location.
+
+    A record at the target is replaced only if the source has the same content followed by more.
+    """
+
+    def __init__(self, tables: RecordTables, source: Database, target: Database) -> None:
+        self.name = tables.name
+        self._tables, self._source, self._target = tables, source, target
+        access_rule, self._parameters = Scope.current().where()
+        self._listed = f"{tables.head} WHERE {tables.visible} AND {access_rule}"
+
+    def count(self) -> int:
+        with self._source.read() as tx:
+            return int(tx.value(f"SELECT COUNT(*) FROM {self._listed}", *self._parameters))
+
+    def entries(self) -> Iterator[str]:
+        column = self._tables.key
+        sql = f"SELECT {column} FROM {self._listed} AND {column} > ? ORDER BY 1 LIMIT {_PAGE_SIZE}"
+        keys = [""]
+        while keys:
+            with self._source.read() as tx:
+                keys = [key for (key,) in tx.all(sql, *self._parameters, keys[-1])]
+            yield from keys
+
+    def is_up_to_date(self, key: str) -> bool:
+        if not self._tables.is_immutable:
+            return False
+        with self._target.read() as tx:
+            return self._tables.read_head(tx, key) is not None
+
+    def read(self, key: str) -> RecordRows | None:
+        with self._source.read() as tx:
+            return self._tables.read(tx, key)
+
+    def write(self, records: Sequence[RecordRows]) -> CopyResult:
+        [record], tables = records, self._tables
+        key = record.head[tables.key]
+        with self._target.write(tables.lock_name(key)) as tx:
+            stored = tables.read(tx, key)
+            if stored and record.is_prefix_of(stored):
+                return CopyResult(existing=1)
+            if stored and not stored.is_prefix_of(record):
+                raise RecordRejected(
+                    key, "another record has this id in the target; delete it, and copy again"
+                )
+            tables.delete(tx, key)
+            tables.insert(tx, record)
+        return CopyResult(existing=1) if stored else CopyResult(new=1)
 
 
 @dataclass(frozen=True)
-class Rows:
-    """All the rows of one record."""
+class FlatTable:
+    """A table whose rows are independent, and are identified by the same key at every location."""
 
-    head: Fields
-    content: dict[str, list[Fields]]
-
-    def is_start_of(self, other: "Rows") -> bool:
-        """Say whether another version of the record has the same rows, and more after them."""
-        pairs = [(rows, other.content[name]) for name, rows in self.content.items()]
-        return self.content != other.content and all(a == b[: len(a)] for a, b in pairs)
-
-
-@dataclass
-class Tally:
-    new: int = 0
-    known: int = 0
-    """How many were at the target already."""
-    failures: dict[str, str] = field(default_factory=dict)
-    """Why each record that was left out could not be copied."""
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.new + other.new, self.known + other.known, self.failures | other.failures)
+    name: str
+    """The plural noun for its rows."""
+    table: str
+    key: Sequence[str]
+    """The columns of its primary key, which must come first in `columns`."""
+    columns: str = "*"
+    """What to select. It must match the table's columns in number and order."""
+    where: str = "TRUE"
+    on_conflict: str = "DO NOTHING"
 
 
-def copy(
-    source: Database, target: Database, tables: Tables, task: str, progress: Progress
-) -> Tally:
-    """Copy the records that the target lacks, or has only the start of, each in one transaction."""
-    tally, total = Tally(), count(source, tables)
-    for done, key in enumerate(keys(source, tables)):
-        progress(task, done, total)
-        with target.read() as tx:
-            is_there = _owner(tx, tables, key) is not None
-        if (is_there and not tables.can_grow) or not (rows := read(source, tables, key)):
-            tally.known += is_there
-            continue
-        with target.write() as tx:
-            stored = _read(tx, tables, key)
-            if stored is None or stored.is_start_of(rows):
-                _delete(tx, tables, key)
-                insert(tx, tables, rows)
-            elif not rows.is_start_of(stored) and rows.content != stored.content:
-                tally.failures[key] = "another one has that id here; delete that one to copy it"
-                continue
-        tally.new += stored is None
-        tally.known += stored is not None
-    return tally
+class StoredRows(RecordSource[Row, Row]):
+    """The rows of a flat table at another location. They are all counted as new."""
+
+    def __init__(self, table: FlatTable, source: Database, target: Database) -> None:
+        self.name = table.name
+        self._table, self._source, self._target = table, source, target
+        self._key = ", ".join(table.key)
+        self._listed = f"{table.table} WHERE {table.where}"
+
+    def count(self) -> int:
+        with self._source.read() as tx:
+            return int(tx.value(f"SELECT COUNT(*) FROM {self._listed}"))
+
+    def entries(self) -> Iterator[Row]:
+        # Paging by key, unlike paging by offset, skips nothing if rows are deleted meanwhile.
+        last_key: Row = ()
+        while rows := self._page_after(last_key):
+            yield from rows
+            last_key = rows[-1][: len(self._table.key)]
+
+    def size_of(self, row: Row) -> int:
+        return _ROW_BYTES + sum(len(value) for value in row if isinstance(value, bytes))
+
+    def read(self, row: Row) -> Row:
+        return row
+
+    def write(self, rows: Sequence[Row]) -> CopyResult:
+        with self._target.write() as tx:
+            tx.run_many(
+                f"INSERT INTO {self._table.table} VALUES ({placeholders(len(rows[0]))})"
+                f" ON CONFLICT ({self._key}) {self._table.on_conflict}",
+                rows,
+            )
+        return CopyResult(new=len(rows))
+
+    def _page_after(self, key: Row) -> list[Row]:
+        is_later = f"({self._key}) > ({placeholders(len(key))})" if key else "TRUE"
+        with self._source.read() as tx:
+            return tx.all(
+                f"SELECT {self._table.columns} FROM {self._listed} AND {is_later}"
+                f" ORDER BY {self._key} LIMIT {_PAGE_SIZE}",
+                *key,
+            )
 
 
-def copy_table(source: Database, target: Database, table: str) -> None:
-    """Add the rows of a table that has no `id`, but for those whose key the target has."""
-    for start in itertools.count(0, _PAGE):
-        with source.read() as tx:
-            rows = tx.all(f"SELECT * FROM {table} ORDER BY 1, 2 LIMIT {_PAGE} OFFSET {start}")
-        if not rows:
-            return
-        with target.write() as tx:
-            marks = ", ".join("?" * len(rows[0]))
-            tx.run_many(f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT DO NOTHING", rows)
-
-
-def keys(database: Database, tables: Tables) -> Iterator[str]:
-    sql = f"SELECT {tables.key} FROM {tables.head} WHERE {tables.is_whole} AND {tables.key} > ?"
-    page = [""]
-    while page:
-        with database.read() as tx:
-            page = [key for (key,) in tx.all(f"{sql} ORDER BY 1 LIMIT {_PAGE}", page[-1])]
-        yield from page
-
-
-def count(database: Database, tables: Tables) -> int:
-    with database.read() as tx:
-        return int(tx.value(f"SELECT count(*) FROM {tables.head} WHERE {tables.is_whole}"))
-
-
-def read(database: Database, tables: Tables, key: str) -> Rows | None:
-    with database.read() as tx:
-        return _read(tx, tables, key)
-
-
-def insert(tx: Transaction, tables: Tables, rows: Rows) -> None:
-    """Store a record that is not there, under a new `id` if it has one."""
-    lifecycle.check_not_erased(tx, rows.head["user_id"] or None, None)
-    _insert(tx, tables.head, [rows.head])
-    owner = _owner(tx, tables, rows.head[tables.key])
-    for name, content in rows.content.items():
-        _insert(tx, name, [row | {tables.content[name]: owner} for row in content])
-
-
-def _read(tx: Transaction, tables: Tables, key: str) -> Rows | None:
-    if not (found := _select(tx, tables.head, tables.key, key)):
-        return None
-    owner = found[0].pop("id", key)
-    content = {
-        name: [row | {column: None} for row in _select(tx, name, column, owner)]
-        for name, column in tables.content.items()
-    }
-    return Rows(found[0], content)
-
-
-def _delete(tx: Transaction, tables: Tables, key: str) -> None:
-    if (owner := _owner(tx, tables, key)) is not None:
-        for name, column in tables.content.items():
-            tx.run(f"DELETE FROM {name} WHERE {column} = ?", owner)
-        tx.run(f"DELETE FROM {tables.head} WHERE {tables.key} = ?", key)
-
-
-def _owner(tx: Transaction, tables: Tables, key: str) -> object:
-    """Return what a record's content refers to it by, or None if it is not there."""
-    found = _select(tx, tables.head, tables.key, key)
-    return found[0].get("id", key) if found else None
-
-
-def _select(tx: Transaction, table: str, column: str, value: object) -> list[Fields]:
-    sql = f"SELECT * FROM {table} WHERE {column} = ? ORDER BY 1, 2"
-    cursor = tx.connection.execute(sql, [value])
-    names = [each[0] for each in cursor.description or ()]
+def _select(tx: Transaction, table: str, where: str, value: object) -> list[Columns]:
+    cursor = tx.connection.execute(f"SELECT * FROM {table} WHERE {where} ORDER BY 1, 2", [value])
+    names = [column[0] for column in cursor.description or ()]
     return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
 
-def _insert(tx: Transaction, table: str, rows: list[Fields]) -> None:
+def _insert(tx: Transaction, table: str, rows: Sequence[Columns]) -> None:
     if rows:
-        sql = f"INSERT INTO {table} ({', '.join(rows[0])}) VALUES ({', '.join('?' * len(rows[0]))})"
+        sql = f"INSERT INTO {table} ({', '.join(rows[0])}) VALUES ({placeholders(len(rows[0]))})"
         tx.run_many(sql, [tuple(row.values()) for row in rows])

@@ -76,7 +76,7 @@ def test_a_subgraph_resumes_and_finished_tasks_do_not_run_again(source, folder):
     assert ran == [1]
 
 
-def test_old_turns_are_not_replayed_as_todays(location, monkeypatch):
+def test_imported_turns_keep_their_dates_for_lookback(location, monkeypatch):
     source = InMemorySaver()
     put = source.put
     with monkeypatch.context() as patch:
@@ -91,7 +91,7 @@ def test_old_turns_are_not_replayed_as_todays(location, monkeypatch):
     assert texts(saver.messages("old")) == ["years ago", "re years ago"]
 
 
-def test_a_second_import_brings_what_is_new_and_overwrites_nothing(source, folder):
+def test_a_second_import_copies_new_checkpoints_and_overwrites_nothing(source, folder):
     saver = HiveSaver(folder)
     for thread in ("there", "here", "both"):
         say(chat_graph(source), "a", thread)
@@ -124,7 +124,7 @@ def test_an_encrypting_saver_encrypts_what_it_imports(tmp_path, folder):
     assert files_holding(folder, "marmalade") == []
 
 
-def test_a_thread_that_does_not_read_back_is_left_out_and_named(folder):
+def test_a_thread_that_does_not_read_back_is_skipped_and_reported(folder):
     class Lossy(InMemorySaver):
         def get_delta_channel_history(self, *, config, channels):
             return {channel: {"writes": []} for channel in channels}
@@ -152,12 +152,39 @@ async def test_an_async_saver_is_imported_from_another_thread():
         assert await asyncio.to_thread(saver.import_from, source) == 1
 
 
-def test_a_thread_that_was_pruned_and_has_gone_on_in_the_source_is_named(tmp_path, folder):
+def test_a_thread_that_was_pruned_and_continued_in_the_source_is_reported(tmp_path, folder):
     source, saver = HiveSaver(tmp_path / "source"), HiveSaver(folder)
     say(chat_graph(source), "a", "t")
     saver.import_from(source)
     source.prune(["t"])
     say(chat_graph(source), "b", "t")
-    with pytest.raises(HiveMemError, match="'t': it has gone on in the source"):
+    with pytest.raises(HiveMemError, match="'t': it has continued in the source"):
         saver.import_from(source)
     assert texts(saver.messages("t")) == ["a", "re a"]
+
+
+def test_an_assigned_owner_and_history_key_survive_a_second_import(source, folder):
+    saver = HiveSaver(folder)
+    say(chat_graph(source), "a", "t")
+    saver.import_from(source)
+    saver.assign_thread("t", user_id="u1", history_key="k")
+    say(chat_graph(source), "b", "t")
+
+    assert saver.import_from(source) == 0
+
+    assert texts(saver.messages("t"))[::2] == ["a", "b"]
+    assert [(t.user_id, t.history_key) for t in saver.threads()] == [("u1", "k")]
+
+
+def test_an_import_inside_a_run_copies_only_the_threads_of_its_user(source, folder):
+    saver = HiveSaver(folder)
+    for user in ("u1", "u2", None):
+        say(chat_graph(source), "a", on(f"of {user}", user_id=user))
+
+    def import_threads(state):
+        return {"imported": saver.import_from(source)}
+
+    graph = StateGraph(dict).add_node(import_threads).add_edge(START, "import_threads").compile()
+
+    assert graph.invoke({}, on("run", user_id="u1")) == {"imported": 1}
+    assert [thread.thread_id for thread in saver.threads()] == ["of u1"]

@@ -13,18 +13,18 @@ def config_file(home):
     return home / ".hivemem" / "config.toml"
 
 
-def test_the_environment_wins_over_the_file_and_the_file_over_the_default(monkeypatch):
+def test_the_environment_overrides_the_file_and_the_file_overrides_the_default(monkeypatch):
     assert settings.get("embedding.provider") == "local"
     hivemem("config", "set", "embedding.provider", "none")
     assert settings.get("embedding.provider") == "none"
     monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "openai")
-    assert "wins over it" in hivemem("config", "set", "embedding.provider", "gemini").stdout
+    assert "overrides it" in hivemem("config", "set", "embedding.provider", "gemini").stdout
     shown = json.loads(hivemem("config", "show", "--json").stdout)
     source = "$HIVEMEM_EMBEDDING_PROVIDER"
     assert {"key": "embedding.provider", "value": "openai", "source": source} in shown
 
 
-def test_secrets_are_for_the_owner_alone_and_never_printed(config_file):
+def test_secrets_are_never_printed_and_only_the_owner_can_read_the_file(config_file):
     printed = [
         hivemem("config", "set", "openai.api_key", "sk-hunter2"),
         hivemem("config", "set", "project", "hunter2", "--secret"),
@@ -33,12 +33,12 @@ def test_secrets_are_for_the_owner_alone_and_never_printed(config_file):
         hivemem("config", "show", "--json"),
     ]
     assert [done.returncode for done in printed] == [0] * 5
-    assert "hunter2" not in "".join(d.stdout + d.stderr for d in printed)
+    assert "hunter2" not in "".join(done.stdout + done.stderr for done in printed)
     assert (settings.get("openai.api_key"), settings.get("project")) == ("sk-hunter2", "hunter2")
     assert config_file.stat().st_mode & 0o777 == 0o600
 
 
-def test_saving_keeps_what_the_user_wrote_and_an_empty_value_unsets(config_file):
+def test_saving_keeps_comments_and_an_empty_value_unsets(config_file):
     config_file.write_text('# ours\n"embedding.model" = "old"\n[embedding]\nprovider = "none"\n')
     hivemem("config", "set", "embedding.model", "new")
     hivemem("config", "set", "project", "shop")
@@ -48,7 +48,7 @@ def test_saving_keeps_what_the_user_wrote_and_an_empty_value_unsets(config_file)
     assert "# ours" in config_file.read_text()
 
 
-def test_a_relative_location_is_saved_as_the_folder_that_it_means_now(tmp_path, monkeypatch):
+def test_a_relative_location_is_saved_as_an_absolute_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     hivemem("config", "set", "location", "memory")
     assert settings.get("location") == str(tmp_path / "memory")
@@ -68,7 +68,7 @@ def test_a_file_saved_on_windows_is_read(config_file, encoding):
         ('[embedding]\nprovider = "locale"', "use one of local, openai, gemini, none"),
     ],
 )
-def test_a_fault_in_the_file_is_named(config_file, content, message):
+def test_an_invalid_file_is_reported_with_its_path(config_file, content, message):
     config_file.write_text(content)
     error = hivemem("config", "show").stderr
     assert str(config_file) in error
@@ -78,10 +78,10 @@ def test_a_fault_in_the_file_is_named(config_file, content, message):
 @pytest.mark.parametrize(
     "args", [("colour", "red"), ("tokenizer", "fast"), ("project",), ("chroma", "junk")]
 )
-def test_a_wrong_setting_is_wrong_usage_and_nothing_is_saved(config_file, args):
+def test_an_invalid_setting_is_a_usage_error_and_nothing_is_saved(config_file, args):
     assert hivemem("config", "set", *args).returncode == 2
     assert not config_file.exists()
 
 
-def test_the_version_is_the_packages():
+def test_the_version_option_prints_the_package_version():
     assert hivemem("--version").stdout == f"hivemem {version('langchain-hivemem')}\n"

@@ -12,9 +12,8 @@ from langgraph.store.sqlite import SqliteStore
 from langgraph.types import Command
 from pydantic import BaseModel
 
-from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, HiveStore, migration
-from langchain_hivemem.checkpoints.importing import THREADS
-from langchain_hivemem.database import Database, inspect_location
+from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, HiveStore
+from langchain_hivemem.database import inspect_location
 from tests.checkpoints.graphs import CHANNELS, chat_graph, on, say, shown, texts
 from tests.support.files import contents
 from tests.support.processes import hivemem, run_python
@@ -32,7 +31,7 @@ def target(tmp_path, monkeypatch):
 
 
 @contextmanager
-def official(source):
+def langgraph_parts(source):
     saver, store = (
         (SqliteSaver, SqliteStore) if isinstance(source, Path) else (PostgresSaver, PostgresStore)
     )
@@ -47,7 +46,7 @@ def source(request, tmp_path):
     (tmp_path / "old").mkdir()
     is_file = request.param == "sqlite"
     source = tmp_path / "old" / "old app.db" if is_file else request.getfixturevalue("postgres_url")
-    with official(source) as (saver, store):
+    with langgraph_parts(source) as (saver, store):
         say(chat_graph(saver), "ask", on("waiting", user_id=7))
         say(chat_graph(saver, "delta"), "look", "delta")
         chat_graph(saver).update_state(on("order"), {"messages": ["a"], "extra": [Order(number=1)]})
@@ -55,7 +54,7 @@ def source(request, tmp_path):
     return source
 
 
-def test_threads_and_items_arrive_and_a_second_run_adds_nothing(source):
+def test_threads_and_items_are_copied_and_a_second_run_adds_nothing(source):
     done = hivemem("migrate", source, "--history-key", "app")
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
@@ -70,8 +69,8 @@ def test_threads_and_items_arrive_and_a_second_run_adds_nothing(source):
     resumed = chat_graph(saver).invoke(Command(resume="yes"), on("waiting"))
     assert texts(resumed["messages"]) == ["ask", "call ask", "yes", "re yes"]
     assert shown(chat_graph(saver, "delta"), "delta")[-1] == "re result"
-    with official(source) as (_, store):
-        before, after = (one.get(("users", "7"), "drink") for one in (store, HiveStore()))
+    with langgraph_parts(source) as (_, store):
+        before, after = (part.get(("users", "7"), "drink") for part in (store, HiveStore()))
     assert (after.value, after.created_at.timestamp()) == (
         {"text": "Black tea"},
         pytest.approx(
@@ -94,9 +93,9 @@ def test_an_applications_own_objects_survive_a_command_that_cannot_import_them(s
     assert chat_graph(HiveSaver()).get_state(on("order")).values["extra"] == [Order(number=1)]
 
 
-def test_a_backup_is_only_read(tmp_path):
+def test_a_backup_file_is_not_changed(tmp_path):
     (tmp_path / "backup").mkdir()
-    with official(tmp_path / "old.db") as (saver, _):
+    with langgraph_parts(tmp_path / "old.db") as (saver, _):
         say(chat_graph(saver), "a", "t")
         saver.conn.execute("VACUUM INTO ?", [str(tmp_path / "backup" / "copy.db")])
     before = contents(tmp_path / "backup")
@@ -105,14 +104,14 @@ def test_a_backup_is_only_read(tmp_path):
 
 
 def test_langgraphs_tables_move_into_a_schema_of_the_same_database(postgres_url, monkeypatch):
-    with official(postgres_url) as (saver, _):
+    with langgraph_parts(postgres_url) as (saver, _):
         say(chat_graph(saver), "a", "t")
     monkeypatch.setenv("HIVEMEM_LOCATION", postgres_url)
     assert hivemem("migrate", postgres_url).stdout.startswith("Threads: 1 copied\n")
 
 
-def test_a_thread_that_cannot_be_read_is_named_and_the_rest_arrive(tmp_path):
-    with official(tmp_path / "old.db") as (saver, _):
+def test_a_thread_that_cannot_be_read_is_reported_and_the_rest_are_copied(tmp_path):
+    with langgraph_parts(tmp_path / "old.db") as (saver, _):
         say(chat_graph(saver), "a", "plain")
         saver.serde = EncryptedSerializer.from_pycryptodome_aes(key=b"0" * 16)
         say(chat_graph(saver), "a", "secret")
@@ -122,7 +121,7 @@ def test_a_thread_that_cannot_be_read_is_named_and_the_rest_arrive(tmp_path):
     assert "import_from" in done.stderr
 
 
-def test_a_location_moves_whole_from_a_folder_to_postgresql(folder, postgres_url, monkeypatch):
+def test_a_location_is_copied_from_a_folder_to_postgresql(folder, postgres_url, monkeypatch):
     serde = EncryptedSerializer.from_pycryptodome_aes(key=b"0" * 16)
     with Hive(folder, project="p") as old:
         for channel in CHANNELS:
@@ -145,13 +144,13 @@ def test_a_location_moves_whole_from_a_folder_to_postgresql(folder, postgres_url
             chat_graph(new.saver, channel).invoke(Command(resume="y"), on(channel, user_id="u1"))
         assert new.saver.search("re y", user_id="u1")[0].message.text == "re y"
         assert shown(chat_graph(HiveSaver(serde=serde)), "secret")[0] == "hidden"
-        assert [found.id for found in new.notes.search("expire")] == [note.id]
+        assert [match.id for match in new.notes.search("expire")] == [note.id]
         assert new.task_memory.load(handle).data == b"\0\xff" * 70_000
         assert texts(HiveChatMessageHistory("s", user_id="u1").transcript()) == ["first", "second"]
         assert list(new.delete_user("u1").values()) == [3, 1, 1, 0, 0]
 
 
-def test_a_session_whose_id_is_taken_is_left_alone(folder):
+def test_a_session_whose_id_is_taken_is_reported_and_not_overwritten(folder):
     HiveChatMessageHistory("s", folder).add_user_message("there")
     HiveChatMessageHistory("s").add_user_message("here")
     done = hivemem("migrate", folder)
@@ -159,7 +158,7 @@ def test_a_session_whose_id_is_taken_is_left_alone(folder):
     assert texts(HiveChatMessageHistory("s").transcript()) == ["here"]
 
 
-def test_an_older_location_is_upgraded_only_when_told(folder):
+def test_an_older_location_is_upgraded_only_with_the_upgrade_option(folder):
     folder.mkdir()
     shutil.copy(Path(__file__).parents[1] / "formats" / "1" / "hivemem.db", folder)
     refused = hivemem("migrate", folder)
@@ -168,27 +167,13 @@ def test_an_older_location_is_upgraded_only_when_told(folder):
     assert hivemem("migrate", folder, "--upgrade-source").stdout.startswith("Threads: 5 copied")
 
 
-def test_what_is_no_source_is_refused_and_nothing_is_created(tmp_path, target):
+def test_an_invalid_source_is_refused_and_nothing_is_created(tmp_path, target):
     (tmp_path / "notes.txt").write_text("Not a database. " * 100)
-    for given, reason in [
+    for path, reason in [
         (tmp_path / "missing.db", "holds no threads"),
         (tmp_path / "notes.txt", "as a SQLite database"),
         (target, "the location itself"),
     ]:
-        done = hivemem("migrate", given)
+        done = hivemem("migrate", path)
         assert (done.returncode > 0, reason in done.stderr) == (True, True)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
-
-
-def test_every_table_is_copied_or_is_rebuilt_from_those_that_are(folder):
-    with Database(folder).read() as tx:
-        names = {name for (name,) in tx.all("SELECT name FROM sqlite_master WHERE type = 'table'")}
-    for tables in (THREADS, migration.HISTORIES, migration.ARTIFACTS):
-        names -= {tables.head, *tables.content}
-    names.remove("learning_queue")
-    indexes = ("store_", "conversation_")
-    assert {name for name in names if not name.startswith(indexes)} == {
-        "sqlite_sequence",
-        "users",
-        "deleted_threads",
-    }

@@ -9,9 +9,7 @@ from langgraph.store.postgres import AsyncPostgresStore, PostgresStore
 from langgraph.store.sqlite import AsyncSqliteStore, SqliteStore
 
 from langchain_hivemem import HiveMemError, HiveStore
-from langchain_hivemem.database.copying import Tally
-from langchain_hivemem.store import importing
-from langchain_hivemem.store.store import import_items
+from langchain_hivemem.transfer import loop, readers
 from tests.support.notes import keys
 
 TTL = {"refresh_on_read": True}
@@ -19,8 +17,8 @@ TTL = {"refresh_on_read": True}
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(importing, "_PAGE", 2)
-    monkeypatch.setattr(importing, "_BATCH_BYTES", 500)
+    monkeypatch.setattr(readers, "_PAGE_SIZE", 2)
+    monkeypatch.setattr(loop, "_BATCH_BYTES", 500)
 
 
 @pytest.fixture
@@ -47,7 +45,7 @@ def source(request):
         yield store
 
 
-def described(store):
+def snapshot(store):
     return {
         (item.namespace, item.key): (item.value, utc(item.created_at), utc(item.updated_at))
         for item in store.search((), limit=99, refresh_ttl=False)
@@ -58,22 +56,22 @@ def utc(moment):
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def test_items_come_once_with_their_dates_and_their_expiry(source, target, clock):
+def test_items_are_copied_once_with_their_dates_and_their_expiry(source, target, clock):
     for n in range(7):
         source.put(("users", "ada")[: 1 + n % 2], str(n), {"text": f"tea {n}", "é": [n]})
     if source.supports_ttl:
         source.put(("brief",), "k", {}, ttl=60)
-    before = described(source)
+    before = snapshot(source)
     clock.advance(minutes=30)
     assert target.import_from(source) == len(before)
     assert target.import_from(source) == 0
-    assert described(target) == described(source) == before
+    assert snapshot(target) == snapshot(source) == before
     assert len(target.search(("users",), query="tea")) == 7
     clock.advance(minutes=31)
     assert target.list_namespaces() == [("users",), ("users", "ada")]
 
 
-def test_a_sqlite_store_is_only_read_and_gives_its_order_and_ttl(tmp_path, target, clock):
+def test_a_sqlite_store_is_not_written_to_and_its_order_and_ttl_are_kept(tmp_path, target, clock):
     path = tmp_path / "source.db"
     with SqliteStore.from_conn_string(str(path)) as source:
         for key, year in [("a", 2021), ("b", 2019), ("c", 2020), ("expired", 2018)]:
@@ -90,7 +88,7 @@ def test_a_sqlite_store_is_only_read_and_gives_its_order_and_ttl(tmp_path, targe
     assert len(target.search(("x",))) == 3
 
 
-def test_a_stopped_import_goes_on_and_the_later_version_wins(target, clock):
+def test_a_stopped_import_resumes_and_the_newer_version_is_kept(target, clock, monkeypatch):
     source = InMemoryStore()
     for n in range(9):
         source.put(("a",), str(n), {"from": "source"})
@@ -99,17 +97,19 @@ def test_a_stopped_import_goes_on_and_the_later_version_wins(target, clock):
         if task == "Copying items" and done:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        import_items(target, source, stop)
-    assert 2 <= (done := len(described(target))) < 9
+    with monkeypatch.context() as patch:
+        patch.setattr(target._storage, "progress", stop)
+        with pytest.raises(KeyboardInterrupt):
+            target.import_from(source)
+    assert 2 <= (done := len(snapshot(target))) < 9
     source.put(("a",), "0", {"from": "source, later"})
     clock.now += timedelta(days=1)
     target.put(("a",), "1", {"from": "target"})
-    assert import_items(target, source) == Tally(9 - done, done)
+    assert target.import_from(source) == 9 - done
     assert [target.get(("a",), key).value["from"] for key in "01"] == ["source, later", "target"]
 
 
-def test_another_hive_store_keeps_what_its_items_are_found_by(target):
+def test_items_of_another_hive_store_keep_their_indexed_fields(target):
     with HiveStore(":memory:", index=False) as source:
         source.put(("a",), "hidden", {"text": "tea"}, index=False)
         source.put(("a",), "titled", {"title": "tea", "text": "milk"}, index=["title"])
@@ -121,8 +121,8 @@ def test_another_hive_store_keeps_what_its_items_are_found_by(target):
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 async def test_an_async_store_is_read_from_another_thread(kind, target, clock, request):
     name = request.getfixturevalue("postgres_url") if kind == "postgres" else ":memory:"
-    official = AsyncPostgresStore if kind == "postgres" else AsyncSqliteStore
-    async with official.from_conn_string(name) as source:
+    store_class = AsyncPostgresStore if kind == "postgres" else AsyncSqliteStore
+    async with store_class.from_conn_string(name) as source:
         await source.setup()
         await source.aput(("a",), "k", {"text": "tea"}, ttl=60)
         with pytest.raises(ValueError, match="to_thread"):
@@ -132,7 +132,7 @@ async def test_an_async_store_is_read_from_another_thread(kind, target, clock, r
     assert target.get(("a",), "k") is None
 
 
-def test_what_cannot_be_imported_is_named(target):
+def test_an_invalid_item_or_source_raises_and_nothing_is_imported(target):
     source = InMemoryStore()
     source.put(("a",), "good", {})
     source.put(("a",), "odd", {"x": object()})

@@ -32,17 +32,17 @@ def run_python(code, *args, **options):
 
 
 def hivemem(*args, stdin=""):
-    """Run the command's entry point in this process, which saves its start-up time."""
+    """Run the command's entry point in this process, to avoid the cost of starting Python."""
     out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
-    typed = io.TextIOWrapper(io.BytesIO(stdin.encode()), "utf-8")
+    input_stream = io.TextIOWrapper(io.BytesIO(stdin.encode()), "utf-8")
     argv, status = ["hivemem", *map(str, args)], 0
     with (
-        mock.patch.multiple(sys, argv=argv, stdin=typed, stdout=out, stderr=err),
+        mock.patch.multiple(sys, argv=argv, stdin=input_stream, stdout=out, stderr=err),
         warnings.catch_warnings(),
     ):
         try:
             main()
-        except SystemExit as stop:
-            status = stop.code
+        except SystemExit as exit_request:
+            status = exit_request.code
     printed = [stream.buffer.getvalue().decode() for stream in (out, err)]
     return subprocess.CompletedProcess(argv, status, *printed)
