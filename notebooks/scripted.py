@@ -1,7 +1,7 @@
-"""A chat model that follows a rule, so that the notebooks run with no key.
+"""A chat model that follows a rule, so that the notebooks run without an API key.
 
-A rule is a function from a prompt to a reply. It keeps nothing between calls and sees no data but
-the prompt, so whatever it knows, the memory put there.
+A rule is a function from a prompt to a reply. It has no state and sees only the prompt, so any fact
+in its answers was put into the prompt by the memory.
 """
 
 import base64
@@ -42,12 +42,12 @@ def quote_note(messages):
 
 def answer_from_prompt(messages):
     """Answer a question with the line of the prompt that shares the most words with it."""
-    question, *supplied = messages[-1].text.splitlines()
+    question, *recalled = messages[-1].text.splitlines()
     if not question.endswith("?"):
         return AIMessage("Noted. I have added that to the plan.")
-    asked = set(re.findall(r"\w{4,}", question.lower()))
-    lines = [*(line for message in messages[:-1] for line in message.text.splitlines()), *supplied]
-    best = max(lines, key=lambda line: len(asked & set(re.findall(r"\w+", line.lower()))))
+    question_words = set(re.findall(r"\w{4,}", question.lower()))
+    lines = [*(line for message in messages[:-1] for line in message.text.splitlines()), *recalled]
+    best = max(lines, key=lambda line: len(question_words & set(re.findall(r"\w+", line.lower()))))
     return AIMessage(f"You said: {best.partition('user: ')[2] or best}")
 
 
@@ -70,24 +70,24 @@ def report_news(messages):
     """Fetch the headlines, and compare each with the last earlier one on its topic."""
     if messages[-1].type == "human":
         return _call("fetch_news")
-    known, day = {}, "earlier"
+    reported, day = {}, "earlier"
     for message in messages[:-1]:
         if dated := re.match(r"\[Earlier conversation, (\w+)", message.text):
             day = dated[1]
         if message.type == "tool":
-            known |= {topic: (story, day) for topic, story in _stories(message)}
+            reported |= {topic: (story, day) for topic, story in _stories(message)}
     lines = []
     for topic, story in _stories(messages[-1]):
-        if topic not in known:
+        if topic not in reported:
             lines.append(f"New. {topic}: {story}")
-        elif story != known[topic][0]:
-            before, day = known[topic]
+        elif story != reported[topic][0]:
+            before, day = reported[topic]
             lines.append(f"Update. {topic}: {story} ({day}: {before})")
     return AIMessage("\n".join(lines) or "Nothing new.")
 
 
 def analyse_table(messages):
-    """Export the table, total the number that the question names by the other columns it names."""
+    """Export the table, then sum the numeric columns that the question names, by the others."""
     last = messages[-1]
     if last.type == "tool" and last.name == "memory_sql":
         return AIMessage(last.text.strip())
@@ -97,9 +97,11 @@ def analyse_table(messages):
         return _call("export_orders") if last.type == "human" else AIMessage(last.text)
     handle, schema = tables[-1]
     question = [message.text for message in messages if message.type == "human"][-1]
-    named = [(n, kind) for n, kind in re.findall(r"(\w+) ([A-Z]+)", schema) if n in question]
-    totals = [f"sum({n}) AS {n}" for n, kind in named if kind.endswith(("INT", "DECIMAL"))]
-    groups = [n for n, kind in named if kind == "VARCHAR"]
+    named = [
+        (name, kind) for name, kind in re.findall(r"(\w+) ([A-Z]+)", schema) if name in question
+    ]
+    totals = [f"sum({name}) AS {name}" for name, kind in named if kind.endswith(("INT", "DECIMAL"))]
+    groups = [name for name, kind in named if kind == "VARCHAR"]
     columns = ", ".join([*groups, *(totals or ["count(*) AS count"])])
     query = f"SELECT {columns} FROM data GROUP BY ALL ORDER BY {len(groups) + 1} DESC"
     return _call("memory_sql", handle=handle, query=query)

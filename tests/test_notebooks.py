@@ -15,8 +15,10 @@ from tests.support.processes import ROOT
 
 FOLDER = ROOT / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
-SWITCH = "MODEL = None"
-STRICT = "import warnings; warnings.filterwarnings('error', module='__main__|scripted|.*_hivemem')"
+MODEL_SETTING = "MODEL = None"
+FAIL_ON_WARNINGS = (
+    "import warnings; warnings.filterwarnings('error', module='__main__|scripted|.*_hivemem')"
+)
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -35,7 +37,7 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
-def complaints(notebook):
+def stderr_texts(notebook):
     return [
         output.text
         for output in outputs(notebook)
@@ -43,10 +45,10 @@ def complaints(notebook):
     ]
 
 
-def use_the_notebooks_tool(body):
+def call_notebook_tool(body):
     offered = {tool["function"]["name"] for tool in body.get("tools", ())}
-    own = offered & {"fetch_news", "export_orders"}
-    return tool_call(own.pop()) if own and body["messages"][-1]["role"] == "user" else "OK."
+    names = offered & {"fetch_news", "export_orders"}
+    return tool_call(names.pop()) if names and body["messages"][-1]["role"] == "user" else "OK."
 
 
 @pytest.fixture(scope="module")
@@ -55,29 +57,36 @@ def font_cache(tmp_path_factory):
 
 
 @each_notebook
-def test_a_notebook_runs_quietly_with_no_key_and_then_with_a_real_client(path, home, font_cache):
+def test_a_notebook_runs_without_warnings_both_scripted_and_with_an_openai_client(
+    path, home, font_cache
+):
     notebook = read(path)
     code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-    assert sum(SWITCH in source for source in code) == 1
-    with OpenAIServer(use_the_notebooks_tool) as server:
+    assert sum(MODEL_SETTING in source for source in code) == 1
+    with OpenAIServer(call_notebook_tool) as server:
         # Both runs share a kernel, because imports take most of the time.
-        key = f"import os; os.environ.update(OPENAI_API_KEY='key', OPENAI_BASE_URL='{server.url}')"
-        switched = [source.replace(SWITCH, "MODEL = 'openai:gpt-4o-mini'") for source in code]
-        notebook.cells = [nbformat.v4.new_code_cell(s) for s in [STRICT, *code, key, *switched]]
+        use_server = (
+            f"import os; os.environ.update(OPENAI_API_KEY='key', OPENAI_BASE_URL='{server.url}')"
+        )
+        switched = [
+            source.replace(MODEL_SETTING, "MODEL = 'openai:gpt-4o-mini'") for source in code
+        ]
+        sources = [FAIL_ON_WARNINGS, *code, use_server, *switched]
+        notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources]
         run(notebook, MPLCONFIGDIR=font_cache)
-    assert complaints(notebook) == []
+    assert stderr_texts(notebook) == []
     assert server.requests
     assert server.refusals == []
     assert not (home / ".hivemem").exists()
 
 
 @each_notebook
-def test_a_notebook_is_saved_with_its_outputs_and_nothing_of_the_machine(path):
+def test_a_notebook_is_saved_with_its_outputs_and_no_local_paths(path):
     notebook = read(path)
     counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
     assert counts == list(range(1, len(counts) + 1))
     assert {output.output_type for output in outputs(notebook)} >= {"stream", "execute_result"}
-    assert complaints(notebook) == []
+    assert stderr_texts(notebook) == []
     assert not any(cell.metadata for cell in notebook.cells)
     assert not re.search(r"(?<![\w+/])/(tmp|home|root|Users|var)/", path.read_text("utf-8"))
     assert path.stat().st_size < 150_000

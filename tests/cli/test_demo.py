@@ -41,10 +41,8 @@ def test_the_scripted_demo_shows_each_kind_of_memory_and_leaves_no_data_behind(
     assert HANDLE.search(process.stdout)
     by_sql, by_python = re.findall(r"(?:total|sum) is ([\d.]+)\.$", process.stdout, re.MULTILINE)
     assert Decimal(by_sql) == Decimal(by_python)
-    assert (max(map(len, process.stdout.splitlines())) <= 80, "…" in process.stdout) == (
-        True,
-        False,
-    )
+    assert max(map(len, process.stdout.splitlines())) <= 80
+    assert "…" not in process.stdout
     assert not (home / ".hivemem").exists()
     assert "Chroma" not in caplog.text
 
@@ -76,7 +74,7 @@ def test_a_file_is_decoded_from_any_common_encoding(file, encoding):
 
 
 @pytest.mark.parametrize("content", [b"", bytes(range(256)) * 20], ids=["empty", "binary"])
-def test_a_file_with_no_text_is_rejected_by_name(file, content):
+def test_a_file_with_no_text_is_rejected_with_its_path(file, content):
     file.write_bytes(content)
     process = hivemem("demo", file)
     assert (process.returncode, f"{file} holds no text" in process.stderr) == (2, True)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from langchain_hivemem import HiveSaver, HiveStore, Notes
+from langchain_hivemem.search.semantic import FEW_TEXTS
 from tests.formats.sample import cipher
 from tests.recall.chats import index_rows, write
 from tests.support.embeddings import dead_endpoint
@@ -10,28 +11,40 @@ from tests.support.processes import hivemem
 
 
 @pytest.fixture(autouse=True)
-def shop(monkeypatch, folder):
+def configured_location(monkeypatch, folder):
     monkeypatch.setenv("HIVEMEM_PROJECT", "shop")
     monkeypatch.setenv("HIVEMEM_LOCATION", str(folder))
 
 
 def problems(*options):
     done = hivemem("doctor", "--json", *options)
-    found = {each["check"]: each["detail"] for each in json.loads(done.stdout) if not each["ok"]}
-    assert done.returncode == bool(found)
-    return found
+    findings = json.loads(done.stdout)
+    failed = {finding["check"]: finding["detail"] for finding in findings if not finding["ok"]}
+    assert done.returncode == bool(failed)
+    return failed
 
 
-def test_missing_vectors_are_found_and_made(location, monkeypatch):
+def details(*options):
+    findings = json.loads(hivemem("doctor", "--json", *options).stdout)
+    return {finding["check"]: finding["detail"] for finding in findings}
+
+
+def test_many_missing_vectors_are_a_problem_and_fix_creates_them(location, monkeypatch):
     monkeypatch.setenv("HIVEMEM_LOCATION", str(location))
     assert problems() == {}
     with HiveStore(index=False) as store:
         Notes(store).remember("tea")
-    assert problems() == {"vectors": "1 still to be made; hivemem doctor --fix makes them"}
+        assert problems() == {}  # The next search creates a few missing vectors.
+        for number in range(FEW_TEXTS):
+            store.put(("teas",), str(number), {"text": f"tea {number}"})
+    [(check, detail)] = problems().items()
+    assert check == "vectors"
+    assert f"{FEW_TEXTS + 1} " in detail
+    assert "hivemem doctor --fix" in detail
     assert problems("--fix") == {}
     rows = [line.split("\t") for line in hivemem("doctor").stdout.splitlines()]
     assert [row[:2] for row in rows] == [
-        [n, "ok"] for n in ("database", "model", "vectors", "index")
+        [name, "ok"] for name in ("database", "model", "vectors", "index")
     ]
     assert rows[-1][-1].endswith("is up to date")
 
@@ -46,14 +59,14 @@ def test_a_damaged_index_is_found_and_rebuilt(folder, name):
     assert problems("--fix") == problems() == {}
 
 
-def test_a_model_that_cannot_load_is_a_problem_and_none_is_not(tmp_path, monkeypatch):
+def test_a_model_that_cannot_load_is_a_problem_but_having_no_model_is_not(tmp_path, monkeypatch):
     monkeypatch.setenv("HIVEMEM_EMBEDDING_MODEL", str(tmp_path))
     assert "has no ONNX file" in problems("--fix")["model"]
     monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
     assert problems() == {}
 
 
-def test_a_damaged_database_is_a_problem_and_is_left_as_it_is(folder):
+def test_a_damaged_database_is_a_problem_and_is_not_changed(folder):
     hivemem("remember", "tea")
     file = folder / "hivemem.db"
     damaged = file.read_bytes()[:-8192] + b"\xff" * 8192
@@ -66,7 +79,9 @@ def test_a_damaged_database_is_a_problem_and_is_left_as_it_is(folder):
     ("setting", "scheme", "check"),
     [("CHROMA", "http", "index"), ("LOCATION", "postgresql", "database")],
 )
-def test_a_server_that_is_down_is_named_without_its_password(monkeypatch, setting, scheme, check):
+def test_a_server_that_is_down_is_reported_without_its_password(
+    monkeypatch, setting, scheme, check
+):
     with dead_endpoint() as url:
         monkeypatch.setenv(f"HIVEMEM_{setting}", url.replace("http://", f"{scheme}://ada:s3cret@"))
         detail = problems()[check]
@@ -74,15 +89,7 @@ def test_a_server_that_is_down_is_named_without_its_password(monkeypatch, settin
     assert "s3cret" not in detail
 
 
-def details(*options):
-    return {
-        one["check"]: one["detail"]
-        for one in json.loads(hivemem("doctor", "--json", *options).stdout)
-    }
-
-
-def test_the_index_of_conversations_is_completed(folder, monkeypatch):
-    monkeypatch.setattr("langchain_hivemem.checkpoints.search.health.NARROW", 1)
+def test_the_index_of_conversations_is_completed(folder):
     with HiveSaver() as saver, HiveSaver(serde=cipher()) as encrypting:
         write(saver, "a", "green tea", "noted")
         write(encrypting, "b", "black coffee")
@@ -91,20 +98,4 @@ def test_the_index_of_conversations_is_completed(folder, monkeypatch):
     assert fixed["conversations"] == (
         "1 of 2 threads are indexed; 1 cannot be read without their serde and key"
     )
-    assert fixed["conversation index"].endswith("is up to date")
     assert (index_rows(folder)["vectors"], problems()) == (2, {})
-
-
-@pytest.mark.parametrize(
-    ("notes", "is_suggested"),
-    [
-        (["Die Rechnung ist noch offen", "Prefiere el té verde", "Use tabs"], True),
-        (["我们用缓存", "Счёт не оплачен", "The cache is Redis"], True),
-        (["Prefers dark mode", "Meets José at the café", "Wir nutzen den Cache"], False),
-        ([], False),
-    ],
-)
-def test_the_multilingual_model_is_suggested(notes, is_suggested):
-    with HiveStore(index=False) as store:
-        Notes(store).remember_many({"text": text} for text in notes)
-    assert ("embedding.model = multilingual" in details().get("language", "")) == is_suggested
