@@ -22,7 +22,7 @@ from langchain_hivemem.history.sessions import SessionDataset
 from langchain_hivemem.history.window import MessageWindow
 from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.notes.attribution import resolve_project
-from langchain_hivemem.notes.note import owner
+from langchain_hivemem.notes.note import parse_namespace
 from langchain_hivemem.notes.notes import Notes
 from langchain_hivemem.prompt.pipeline import Memory
 from langchain_hivemem.store import queries
@@ -222,7 +222,9 @@ class Hive(Closeable):
                 n for n in queries.list_namespaces(tx, (), queries.INCLUDE_EXPIRED) if user_id in n
             )
         for namespace in labelled:
-            if owner(namespace) is None and not any(namespace[: len(p)] == p for p in prefixes):
+            if parse_namespace(namespace) is None and not any(
+                namespace[: len(p)] == p for p in prefixes
+            ):
                 warnings.warn(
                     f"the store's items under {namespace!r} are left out; if they are this "
                     f"user's, pass namespaces=[{namespace!r}], "

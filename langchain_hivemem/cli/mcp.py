@@ -1,4 +1,4 @@
-"""`hivemem mcp`."""
+"""The command `hivemem mcp`, which runs the MCP server."""
 
 from contextlib import closing
 from importlib.util import find_spec
@@ -19,10 +19,10 @@ def mcp(
     user: UserOption = None,
     history_key: Annotated[
         str | None,
-        typer.Option(help="Search this key's conversations: the user's, or those with no user."),
+        typer.Option(help="Search only the conversations that have this history key."),
     ] = None,
     read_only: Annotated[
-        bool, typer.Option("--read-only", help="Offer no tool that saves or forgets.")
+        bool, typer.Option("--read-only", help="Leave out the tools that save or delete notes.")
     ] = False,
 ) -> None:
     """Serve notes and conversations to an MCP client, on standard input and output."""
@@ -35,8 +35,8 @@ def mcp(
     from langchain_hivemem.notes.notebook import Notebook
     from langchain_hivemem.store.catalog import Catalog
 
-    key = optional(identifier, history_key, "--history-key")
+    history_key = optional(identifier, history_key, "--history-key")
     with closing(Storage(None)) as storage:
-        notes = Notebook.open(Catalog(storage), project=project, user_id=user)
-        tools = server.tools_for(notes, key, read_only=read_only)
-        asyncio.run(server.serve(server.server_for(tools, notes.project)))
+        notebook = Notebook.open(Catalog(storage), project=project, user_id=user)
+        tools = server.create_tools(notebook, history_key, read_only=read_only)
+        asyncio.run(server.serve(server.create_server(tools, notebook.project)))

@@ -17,7 +17,9 @@ _PACKAGE = "langchain_hivemem"
 _RECORDS = {
     "FoundMessage": ("recall.records", "checkpoints.search.results"),
     "Listing": ("core.display", "display", "conventions.display"),
+    "NoteHistory": ("notes.notebook", "notes.stats"),
     "Passage": ("task_memory.actions", "task_memory.passages"),
+    "Stats": ("notes.notebook", "notes.stats"),
     "ThreadSummary": ("checkpoints.dataset", "checkpoints.listing"),
 }
 

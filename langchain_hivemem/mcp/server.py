@@ -1,6 +1,7 @@
 """Serving the package's LangChain tools over MCP, on standard input and output."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -12,7 +13,7 @@ from mcp.server.stdio import stdio_server
 from pydantic import ValidationError
 
 from langchain_hivemem.checkpoints.search import ThreadSource
-from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.core.scope import Selection
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.tools import context_tool, forget_tool, note_tools
@@ -20,36 +21,43 @@ from langchain_hivemem.recall.records import ThreadFilter
 from langchain_hivemem.recall.tools import conversation_tools
 from langchain_hivemem.utils.text import printable
 
-_WRITING = ("remember_note", "forget_note")
-_DESTRUCTIVE = ("forget_note",)  # A superseded note is kept.
+_WRITING_TOOLS = ("remember_note", "forget_note")
+# `remember_note` is not destructive, because a note that it supersedes is kept.
+_DESTRUCTIVE_TOOLS = ("forget_note",)
 
 
-def tools_for(notes: Notebook, history_key: str | None, *, read_only: bool) -> list[BaseTool]:
-    """Return the tools of one scope. None of their arguments names a project, a user or a key."""
+def create_tools(notebook: Notebook, history_key: str | None, *, read_only: bool) -> list[BaseTool]:
+    """Return the tools for the notebook's project and user.
+
+    A client has the same access as a run of that user. No tool has an argument for the project,
+    the user or the history key, so the client cannot change them.
+    """
+    scope = replace(notebook.scope, history_key=history_key).restricted()
+    notebook = notebook.for_caller(scope)
     tools = [
-        *note_tools(lambda: notes),
-        context_tool(lambda: notes),
-        forget_tool(lambda: notes, by_author=True),
+        *note_tools(lambda: notebook),
+        context_tool(lambda: notebook),
+        forget_tool(lambda: notebook, by_author=True),
     ]
-    if notes.user_id or history_key:
-        scope = Scope(notes.user_id, history_key=history_key).restricted()
+    if scope.user_id or history_key:
         threads = ThreadFilter(Selection(scope), any_history_key=history_key is None)
-        tools += conversation_tools(ThreadSource.on(notes.catalog.storage).search, lambda: threads)
-    return [tool for tool in tools if not (read_only and tool.name in _WRITING)]
+        source = ThreadSource.on(notebook.catalog.storage)
+        tools += conversation_tools(source.search, lambda: threads)
+    return [tool for tool in tools if not (read_only and tool.name in _WRITING_TOOLS)]
 
 
-def server_for(tools: Sequence[BaseTool], project: str) -> Server[Any]:
+def create_server(tools: Sequence[BaseTool], project: str) -> Server[Any]:
     by_name = {tool.name: tool for tool in tools}
 
     async def list_tools(_: ServerRequestContext[Any], __: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_described(tool) for tool in tools])
+        return types.ListToolsResult(tools=[_describe_tool(tool) for tool in tools])
 
     async def call_tool(
         _: ServerRequestContext[Any], call: types.CallToolRequestParams
     ) -> types.CallToolResult:
         if call.name not in by_name:
             raise MCPError(types.INVALID_PARAMS, f"Unknown tool; use one of {', '.join(by_name)}")
-        text, failed = await _answer(by_name[call.name], call.arguments or {})
+        text, failed = await _call_tool(by_name[call.name], call.arguments or {})
         content = types.TextContent(type="text", text=printable(text))
         return types.CallToolResult(content=[content], is_error=failed)
 
@@ -66,15 +74,15 @@ def server_for(tools: Sequence[BaseTool], project: str) -> Server[Any]:
 
 
 async def serve(server: Server[Any]) -> None:
-    """Answer until the client closes its end. Anything else that is printed goes to stderr."""
+    """Serve until the client disconnects. Anything else that is printed goes to stderr."""
     async with stdio_server() as (reader, writer):
         await server.run(reader, writer, server.create_initialization_options())
 
 
-def _described(tool: BaseTool) -> types.Tool:
+def _describe_tool(tool: BaseTool) -> types.Tool:
     hints = types.ToolAnnotations(
-        read_only_hint=tool.name not in _WRITING,
-        destructive_hint=tool.name in _DESTRUCTIVE,
+        read_only_hint=tool.name not in _WRITING_TOOLS,
+        destructive_hint=tool.name in _DESTRUCTIVE_TOOLS,
         idempotent_hint=True,
         open_world_hint=False,
     )
@@ -84,14 +92,16 @@ def _described(tool: BaseTool) -> types.Tool:
     )
 
 
-async def _answer(tool: BaseTool, arguments: dict[str, Any]) -> tuple[str, bool]:
-    """Return what the model should read, and whether the call failed."""
+async def _call_tool(tool: BaseTool, arguments: dict[str, Any]) -> tuple[str, bool]:
+    """Return the text for the model, and whether the call failed."""
     call = {"type": "tool_call", "id": "mcp", "name": tool.name, "args": arguments}
     try:
         message = await tool.ainvoke(call)
     except ValidationError as error:
-        wrong = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-        return f"Error: {'; '.join(wrong)}", True
+        problems = [
+            f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()
+        ]
+        return f"Error: {'; '.join(problems)}", True
     except HiveMemError as error:
         return f"Error: {error}", True
     return message.text, message.status == "error"

@@ -1,1 +1,1 @@
-"""Notes: typed long-term memory, kept as items of the store."""
+"""Notes: typed long-term memory, stored as items in a `HiveStore`."""

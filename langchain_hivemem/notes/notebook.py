@@ -1,9 +1,17 @@
-"""A project's notes as one user sees them. `Notes`, its tools and the command line all use this."""
+"""Every read, write and deletion of notes, limited to what the caller's `Scope` allows.
+
+`Notes`, its tools, learning, the MCP server and the command line all go through a `Notebook`.
+Erasing and exporting a user go through `NoteDataset`.
+
+The store has no `user_id` column, so the access rule is applied by choosing namespaces: a caller
+reads its user's namespace and the shared one, and writes to its user's (with no user, the shared).
+"""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import islice
 from math import inf, isnan
@@ -13,38 +21,55 @@ from typing import Self, get_args
 
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock, Since
-from langchain_hivemem.core.display import Listing
-from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.core.display import Displayed, Listing
+from langchain_hivemem.core.lifecycle import Record
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.errors import AccessError, ArgumentError
-from langchain_hivemem.notes import attribution, finding, note, prompt, stats
-from langchain_hivemem.notes.finding import ContextChoice
+from langchain_hivemem.notes.attribution import (
+    Attribution,
+    default_author,
+    default_session,
+    resolve_project,
+)
+from langchain_hivemem.notes.context import ContextBuilder, NoteLine, format_block
 from langchain_hivemem.notes.note import (
+    PRIVATE_ROOT,
+    REMEMBER_FIELDS,
+    SHARED_ROOT,
     Note,
     NoteType,
-    checked_type,
+    check_type,
     from_item,
     is_note,
-    of_all_users,
-    of_notes,
-    owner,
+    notes_namespace,
+    parse_namespace,
+    parse_record,
+    to_record,
 )
-from langchain_hivemem.notes.saving import SavedNote, each, save
-from langchain_hivemem.notes.stats import NoteHistory, Stats
+from langchain_hivemem.notes.saving import SaveResult, map_batch, save_notes
+from langchain_hivemem.notes.search import find_notes, list_by_importance, list_newest
 from langchain_hivemem.search.index import Mode
 from langchain_hivemem.store import queries
 from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter
-from langchain_hivemem.store.entries import StoredItem
+from langchain_hivemem.store.dataset import ItemDataset
+from langchain_hivemem.store.entries import Namespace, StoredItem
 from langchain_hivemem.utils.batches import batched
+
+_NAMESPACES_PER_QUERY = 200
+_UTC_CLOCK = Clock(lambda: datetime.now(UTC))
 
 
 @dataclass(frozen=True)
 class Notebook:
+    """One project's notes, as one caller sees them. `Notes` documents the methods."""
+
     catalog: Catalog
     clock: Clock
     project: str
     scope: Scope
-    author: Callable[[], str]
-    """Called only for a save, because the default runs git."""
+    get_author: Callable[[], str]
+    """This is a function because the default runs git, which a read should not wait for."""
     session: str | None
     retention: int | None
 
@@ -60,14 +85,14 @@ class Notebook:
         retention: timedelta | None = None,
         clock: Clock | None = None,
     ) -> Self:
-        """Check the arguments of `Notes`, and fill in their defaults."""
+        """Validate the arguments of `Notes`, and fill in their defaults."""
         folder, author = Path.cwd(), optional(identifier, author, "author")
         return cls(
             catalog=catalog,
             clock=clock or catalog.clock,
-            project=attribution.resolve_project(project),
+            project=resolve_project(project),
             scope=Scope(user_id=optional(identifier, user_id, "user_id")),
-            author=cache(lambda: author or attribution.author(folder)),
+            get_author=cache(lambda: author or default_author(folder)),
             session=optional(identifier, session, "session"),
             retention=optional(lifetime, retention, "retention"),
         )
@@ -80,25 +105,51 @@ class Notebook:
         """Return the same project's notes for a caller. This notebook's user is the default."""
         return replace(self, scope=replace(scope, user_id=scope.user_id or self.user_id))
 
+    def current_session(self) -> str:
+        return self.session or self.scope.thread_id or default_session()
+
+    # Writing
+
     def save(
-        self, records: Iterable[object], allowed: Sequence[str] = note.ARGUMENTS
-    ) -> list[SavedNote]:
-        """Save records with the `allowed` fields, all or none."""
-        return self.save_drafts(self.drafted(records, allowed))
+        self, records: Iterable[object], allowed_fields: Sequence[str] = REMEMBER_FIELDS
+    ) -> list[SaveResult]:
+        """Validate the records, and save all of them or none."""
+        return self.save_drafts(self.make_drafts(records, allowed_fields))
 
-    def drafted(
-        self, records: Iterable[object], allowed: Sequence[str] = note.ARGUMENTS
+    def make_drafts(
+        self, records: Iterable[object], allowed_fields: Sequence[str] = REMEMBER_FIELDS
     ) -> list[Note]:
-        """Return records as checked notes, not yet saved."""
-        origin = note.NoteOrigin(self.project, self.user_id, self.author(), self.session_now())
-        return each(lambda record: note.draft(record, allowed, origin, self.clock), records)
+        """Validate the records, and return them as notes that are not saved yet."""
+        defaults = Attribution(
+            project=self.project,
+            user_id=self.user_id,
+            author=self.get_author(),
+            session=self.current_session(),
+        )
+        return map_batch(
+            lambda record: parse_record(record, allowed_fields, defaults, self.clock), records
+        )
 
-    def save_drafts(self, checked: Sequence[Note], guard: Guard | None = None) -> list[SavedNote]:
+    def save_drafts(self, drafts: Sequence[Note], guard: Guard | None = None) -> list[SaveResult]:
         ttl = self.retention or self.catalog.default_ttl
-        return save(self.catalog, checked, ttl=ttl, began=self.scope.started_at, guard=guard)
+        return save_notes(self.catalog, self.scope, drafts, ttl=ttl, guard=guard)
 
-    def session_now(self) -> str:
-        return self.session or self.scope.thread_id or attribution.session()
+    def forget(self, id: str) -> bool:
+        if (item := self._find_item(id)) is None:
+            return False
+        if not self.scope.allows(self._to_note(item), strict=True):
+            raise AccessError(f"the note {id} is shared; a user can forget only their own notes")
+        self.catalog.write({(item.namespace, item.key): None}, lambda _: None)
+        self.catalog.database.scrub()
+        return True
+
+    # Reading
+
+    def get(self, id: str) -> Note | None:
+        if (item := self._find_item(id)) is None:
+            return None
+        self._refresh_ttl([item])
+        return self._to_note(item)
 
     def search(
         self,
@@ -123,106 +174,221 @@ class Notebook:
             )
         if min_score is not None and (not isinstance(min_score, Real) or isnan(min_score)):
             raise ArgumentError(f"min_score must be a number such as 0.3, not {min_score!r}")
-        wanted = {
-            "type": type and checked_type(type),
-            "author": optional(identifier, author, "author"),
-        }
-        selection = self.selection(all_projects, since)
-        selection = replace(selection, filter={name: one for name, one in wanted.items() if one})
-        limit, lowest = whole_number(limit, "limit"), -inf if min_score is None else min_score
-        hits = finding.search(self.catalog, selection, query, mode, limit, lowest)
-        self._renew([item for item, _, _ in hits])
+        conditions = {}
+        if type:
+            conditions["type"] = check_type(type)
+        if author is not None:
+            conditions["author"] = identifier(author, "author")
+        hits = find_notes(
+            self.catalog,
+            replace(self._visible(all_projects=all_projects, since=since), filter=conditions),
+            query,
+            mode,
+            limit=whole_number(limit, "limit"),
+            min_score=-inf if min_score is None else min_score,
+        )
+        self._refresh_ttl([hit.item for hit in hits])
         return Listing(
-            replace(from_item(item, self.clock), score=score, found_by=found_by)
-            for item, score, found_by in hits
+            replace(self._to_note(hit.item), score=hit.score, found_by=hit.found_by) for hit in hits
         )
 
-    def nearest(
-        self, text: str, limit: int, *, own: bool = False, min_score: float = -inf
+    def similar(
+        self, text: str, limit: int, *, owned_only: bool = False, min_score: float = -inf
     ) -> list[Note]:
-        """Return the notes most like a text: all that are visible, or only the `own` ones."""
-        selection = self._own() if own else self.selection()
-        hits = finding.search(self.catalog, selection, text, "hybrid", limit, min_score)
-        return [replace(from_item(item, self.clock), score=score) for item, score, _ in hits]
+        """Return the notes that are most similar to a text, without refreshing their TTL."""
+        item_filter = self._owned() if owned_only else self._visible()
+        hits = find_notes(self.catalog, item_filter, text, "hybrid", limit, min_score)
+        return [replace(self._to_note(hit.item), score=hit.score) for hit in hits]
 
-    def own_profile(self, limit: int) -> list[Note]:
-        """Return the most important of the user's notes, or with no user of the shared ones."""
-        useful = finding.by_importance(self.catalog, self._own(), limit)
-        return [from_item(item, self.clock) for item in islice(useful, limit)]
+    def most_important(self, limit: int) -> list[Note]:
+        """Return the most important of the user's notes or, with no user, of the shared ones."""
+        important = list_by_importance(self.catalog, self._owned(), limit)
+        return [self._to_note(item) for item in islice(important, limit)]
 
     def context(self, query: str | None, max_tokens: int) -> str:
-        return prompt.block(self.recall(query, max_tokens))
+        return format_block(self.context_lines(query, max_tokens))
 
-    def recall(
-        self, query: str | None, max_tokens: int, lean: bool = False
-    ) -> list[prompt.NoteLine]:
-        """Return the lines of a context. A `lean` one has few that the query is not about."""
+    def context_lines(
+        self, query: str | None, max_tokens: int, *, lean: bool = False
+    ) -> list[NoteLine]:
+        """Return the lines of a context. A `lean` one has few notes unrelated to the query."""
         if not isinstance(query, str | None):
             raise ArgumentError(f"the query must be text, not {query!r}")
-        max_tokens = whole_number(max_tokens, "max_tokens", minimum=1)
-        # No turn waits for a large import to be indexed.
-        visible = replace(self.selection(), may_lag=True)
-        own = replace(self._own(), may_lag=True) if self.user_id else None
-        choice = ContextChoice(self.catalog, self.clock, visible, own, query or "", max_tokens)
-        lines = choice.lines(lean=lean)
-        self._renew([choice.item_of(line) for line in lines])
+        builder = ContextBuilder(
+            self.catalog,
+            self.clock,
+            # With `may_lag`, a turn does not wait for a large import to be indexed.
+            visible=replace(self._visible(), may_lag=True),
+            private=replace(self._owned(), may_lag=True) if self.user_id else None,
+            query=query or "",
+            max_tokens=whole_number(max_tokens, "max_tokens", minimum=1),
+        )
+        lines = builder.build(lean=lean)
+        self._refresh_ttl([builder.item_of(line) for line in lines])
         return lines
 
-    def history(self, since: Since | None, limit: int) -> NoteHistory:
+    def history(self, since: Since | None, limit: int) -> "NoteHistory":
         limit = min(whole_number(limit, "limit"), sys.maxsize)
-        newest = finding.newest(self.catalog, self.selection(since=since), limit)
-        found = list(islice(newest, limit))
-        if self.catalog.ttl_config:  # LangGraph's rule. Listing does not prolong a `retention`.
-            self._renew(found)
-        listed = NoteHistory(from_item(item, self.clock) for item in found)
-        listed.private_left_out = self._private_left_out()
-        return listed
+        newest = list(islice(list_newest(self.catalog, self._visible(since=since), limit), limit))
+        # In LangGraph, a listing refreshes the store's TTL. It does not extend a `retention`.
+        if self.catalog.ttl_config:
+            self._refresh_ttl(newest)
+        history = NoteHistory(map(self._to_note, newest))
+        history.private_left_out = self._count_private_notes()
+        return history
 
-    def stats(self) -> Stats:
-        everything = finding.newest(self.catalog, self.selection(), sys.maxsize)
-        notes = (from_item(item, self.clock) for item in everything)
-        return stats.count(self.project, notes, self._private_left_out())
+    def stats(self) -> "Stats":
+        types: Counter[str] = Counter()
+        authors: Counter[str] = Counter()
+        superseded = pinned = 0
+        oldest = newest = None
+        for note in map(self._to_note, list_newest(self.catalog, self._visible(), sys.maxsize)):
+            oldest, newest = note.created_at, newest or note.created_at
+            if note.superseded_by:
+                superseded += 1
+            else:
+                pinned += note.pinned
+                types[note.type] += 1
+                authors[note.author or "unknown"] += 1
+        return Stats(
+            project=self.project,
+            total=types.total(),
+            superseded=superseded,
+            by_type=dict(types.most_common()),
+            by_author=dict(authors.most_common()),
+            oldest=oldest,
+            newest=newest,
+            pinned=pinned,
+            private_left_out=self._count_private_notes(),
+        )
 
-    def get(self, id: str) -> Note | None:
-        self._renew(found := self._find(id)[:1])
-        return from_item(found[0], self.clock) if found else None
+    def export(self, *, everything: bool) -> list[Record]:
+        """Return the notes as JSON objects, oldest first.
 
-    def forget(self, id: str) -> bool:
-        if not (found := self._find(id)):
-            return False
-        if not self.scope.allows(from_item(found[0], self.clock), strict=True):
-            raise AccessError(f"the note {id} is shared; a user can forget only their own notes")
-        self.catalog.write({(found[0].namespace, found[0].key): None}, lambda _: None)
-        self.catalog.database.scrub()
-        return True
+        `everything` covers all projects and, if the caller is unrestricted, all users.
+        """
+        item_filter = self._visible(all_projects=everything)
+        if everything and self.scope.is_unrestricted:
+            item_filter = ItemFilter([SHARED_ROOT, PRIVATE_ROOT])
+        newest_first = list_newest(self.catalog, item_filter, sys.maxsize)
+        return [to_record(self._to_note(item)) for item in newest_first][::-1]
 
-    def selection(self, all_projects: bool = False, since: Since | None = None) -> ItemFilter:
+    # The access rule
+
+    def _visible(self, *, all_projects: bool = False, since: Since | None = None) -> ItemFilter:
+        """Select the notes that the caller can read: its user's and the shared ones."""
         project = None if all_projects else self.project
-        prefixes = [of_notes(user_id, project) for user_id in {self.user_id, None}]
+        prefixes = [notes_namespace(user_id, project) for user_id in {self.user_id, None}]
         return ItemFilter(prefixes, since=None if since is None else self.clock.since(since))
 
-    def _find(self, id: str) -> list[StoredItem]:
-        """Return the visible notes with an id, which an import can repeat: the nearest first."""
-        prefixes = self.selection(all_projects=True).prefixes
-        found = filter(is_note, self.catalog.get(prefixes, identifier(id, "id")))
-        home = of_notes(self.user_id, self.project)
-        return sorted(found, key=lambda item: item.namespace != home)
+    def _owned(self) -> ItemFilter:
+        """Select the notes that the caller can change: its user's or, with no user, the shared."""
+        return ItemFilter([notes_namespace(self.user_id, self.project)])
 
-    def _own(self) -> ItemFilter:
-        return ItemFilter([of_notes(self.user_id, self.project)])
-
-    def _private_left_out(self) -> int:
-        """Count all users' notes in the project. A user is told nothing of the others."""
+    def _count_private_notes(self) -> int:
+        """Count all users' notes in the project. Only an unrestricted caller is told the number."""
         if not self.scope.is_unrestricted:
             return 0
         now = self.clock.now()
         with self.catalog.database.read() as tx:
-            spaces = queries.list_namespaces(tx, of_all_users(), now)
-            here = (one for one in spaces if (whose := owner(one)) and whose[1] == self.project)
+            namespaces = [
+                namespace
+                for namespace in queries.list_namespaces(tx, PRIVATE_ROOT, now)
+                if (parsed := parse_namespace(namespace)) and parsed.project == self.project
+            ]
             return sum(
-                queries.item_set(tx, some, now, nested=False).size for some in batched(here, 200)
+                queries.item_set(tx, batch, now, nested=False).size
+                for batch in batched(namespaces, _NAMESPACES_PER_QUERY)
             )
 
-    def _renew(self, read: Sequence[StoredItem]) -> None:
+    def _find_item(self, id: str) -> StoredItem | None:
+        """Return the visible note that has an id, in any project.
+
+        An import can use the same id twice. Then the caller's own note in this project is chosen.
+        """
+        candidates = self.catalog.get(
+            self._visible(all_projects=True).prefixes, identifier(id, "id")
+        )
+        owned = self._owned().prefixes
+        return min(
+            filter(is_note, candidates), key=lambda item: item.namespace not in owned, default=None
+        )
+
+    def _to_note(self, item: StoredItem) -> Note:
+        return from_item(item, self.clock)
+
+    def _refresh_ttl(self, read_items: Sequence[StoredItem]) -> None:
         if (self.catalog.ttl_config or {}).get("refresh_on_read", True):
-            self.catalog.refresh(read)
+            self.catalog.refresh(read_items)
+
+
+class NoteDataset(ItemDataset):
+    """The selected user's notes, in every project. Shared notes are never selected."""
+
+    name = "notes"
+
+    def prefixes(self, selection: Selection) -> Sequence[Namespace]:
+        is_allowed = selection.user_id is not None and selection.scope.allows(selection)
+        return [notes_namespace(selection.user_id)] if is_allowed else []
+
+    def record_of(self, item: StoredItem) -> Record:
+        """Return a note in the form that `hivemem import` reads."""
+        if is_note(item):
+            return to_record(from_item(item, _UTC_CLOCK))
+        # Other code may write to the same namespaces.
+        return {"namespace": list(item.namespace), "key": item.key, "value": item.value}
+
+
+@stored_record
+@dataclass(frozen=True)
+class Stats(Displayed):
+    """The counts of a project's notes.
+
+    `total`, `pinned`, `by_type` and `by_author` count the notes that are not superseded.
+    `private_left_out` is the number of users' private notes that the counts do not include. It is
+    0 for a user and inside a run.
+    """
+
+    project: str
+    total: int
+    superseded: int
+    by_type: dict[str, int]
+    by_author: dict[str, int]
+    oldest: datetime | None
+    newest: datetime | None
+    pinned: int = 0
+    private_left_out: int = 0
+
+    def _cells(self) -> Mapping[str, object]:
+        return {
+            "project": self.project,
+            "notes": self.total,
+            "superseded": self.superseded,
+            "pinned": self.pinned or None,
+            "by type": _format_counts(self.by_type),
+            "by author": _format_counts(self.by_author),
+            "oldest": self.oldest,
+            "newest": self.newest,
+            "left out": _format_private(self.private_left_out) if self.private_left_out else None,
+        }
+
+
+@stored_record
+class NoteHistory(Listing[Note]):
+    """A list of notes. In Jupyter, it also shows how many private notes it does not include."""
+
+    private_left_out = 0
+
+    def _repr_html_(self) -> str | None:
+        table = super()._repr_html_()
+        if not self.private_left_out:
+            return table
+        return f"{table or ''}<p>Left out: {_format_private(self.private_left_out)}.</p>"
+
+
+def _format_private(count: int) -> str:
+    return f"{count:,} private {'note' if count == 1 else 'notes'} of users"
+
+
+def _format_counts(counts: Mapping[str, int]) -> str | None:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items()) or None

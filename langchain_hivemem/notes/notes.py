@@ -1,4 +1,4 @@
-"""`Notes`: what an agent or a team has decided, got wrong and learned."""
+"""`Notes`, the public class for long-term memory. It finds the caller and uses a `Notebook`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date, datetime, timedelta
@@ -13,13 +13,11 @@ from langchain_hivemem.core.part import Part
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.database import Location
 from langchain_hivemem.errors import AccessError, ArgumentError
-from langchain_hivemem.notes import attribution, note
-from langchain_hivemem.notes.dataset import NoteDataset
+from langchain_hivemem.notes.attribution import resolve_project
 from langchain_hivemem.notes.learning.queue import QueueDataset
 from langchain_hivemem.notes.note import Note, NoteType
-from langchain_hivemem.notes.notebook import Notebook
-from langchain_hivemem.notes.saving import NoteRefused
-from langchain_hivemem.notes.stats import Stats
+from langchain_hivemem.notes.notebook import Notebook, NoteDataset, Stats
+from langchain_hivemem.notes.saving import InvalidNote
 from langchain_hivemem.search.index import Mode
 from langchain_hivemem.store.store import HiveStore
 
@@ -34,16 +32,24 @@ if TYPE_CHECKING:
 
 
 class Notes(Part):
-    """Typed long-term memory for a project, searched by words and by meaning.
+    """Typed long-term memory for a project, searched by keyword and by meaning.
 
-        notes = Notes(project="shop")
-        notes.remember("Sessions live in Redis", type="decision", reason="They must expire")
-        notes.search("where are logins kept?")
+    ```python
+    notes = Notes(project="shop")
+    notes.remember("Sessions live in Redis", type="decision", reason="They must expire")
+    notes.search("where are logins kept?")
+    ```
 
-    `store` is a `HiveStore` or a location. `project` and `author` default to git's view of the
-    working directory, and `session` to the run's thread id. With a `user_id`, here or in a run's
-    config or context, new notes are private to that user. `require_user` refuses a run that has
-    none. With `retention`, a note saved here is deleted once it has not been recalled for so long.
+    Args:
+        store: A `HiveStore` or a location. Default: the `location` setting.
+        project: Default: the `project` setting, or else the current git repository.
+        author: Default: git's `user.name`, or else the login name.
+        session: Default: the run's thread id, or else one id for the process.
+        user_id: The user to act as, unless the current run has one. A user's new notes are
+            private, and a user reads their own notes and the shared ones.
+        require_user: Refuse a run that has no user.
+        retention: Delete a note that this object saves once it has been unused for this long.
+        clock: Returns the time, as an aware `datetime`.
     """
 
     def __init__(
@@ -58,17 +64,17 @@ class Notes(Part):
         retention: timedelta | None = None,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
-        # These are checked before the store is opened, which may create its location.
-        project, own_clock = attribution.resolve_project(project), clock and Clock(clock)
+        # The arguments are validated first, because opening the store may create its location.
+        project, own_clock = resolve_project(project), clock and Clock(clock)
         for name, value in {"author": author, "session": session, "user_id": user_id}.items():
             optional(identifier, value, name)
         optional(lifetime, retention, "retention")
         self._require_user = require_user
-        self._learners: WeakSet[Learner] = WeakSet()  # The worker holds one that is busy.
+        self._learners: WeakSet[Learner] = WeakSet()  # The worker keeps a busy one alive.
         self._owns_store = not isinstance(store, HiveStore)
         self._store = store if isinstance(store, HiveStore) else HiveStore(store, clock=clock)
         self._storage = self._store._storage
-        # The queue comes first, so that a note that is learned meanwhile is deleted as well.
+        # The queue is erased first, so that a note that is learned meanwhile is erased too.
         self._datasets = [QueueDataset(self._storage), NoteDataset(self._storage)]
         self._notebook = Notebook.open(
             self._store._catalog,
@@ -99,36 +105,53 @@ class Notes(Part):
         pinned: bool = False,
         created_at: datetime | date | str | None = None,
     ) -> Note:
-        """Save a note and return it. If the same note is there already, return that one.
+        """Save a note and return it. If the same note already exists, return that one.
 
-            notes.remember("Deploy hangs", type="error", solution="Raise the pool size")
+        >>> notes.remember("Deploy hangs", type="error", solution="Raise the pool size")
 
-        A decision takes `reason` and `alternatives` (each "option: why not"), an error `solution`
-        and `prevention`, and a learning, a pattern or a fact `category`. `supersedes` is the id
-        of an older note, which then leaves `search` and `context`. A `pinned` note comes first in
-        every `context`.
+        A decision takes `reason` and `alternatives` (each "option: why not"). An error takes
+        `solution` and `prevention`. A learning, a pattern or a fact takes `category`.
+
+        `supersedes` is the id of an older note, which `search` and `context` then leave out. A
+        `pinned` note comes first in every `context`.
         """
-        content = text, type, reason, alternatives, solution, prevention, category
-        record = note.arguments(*content, supersedes, pinned, created_at)
-        return self._current().save([record])[0].note
+        record = {
+            "text": text,
+            "type": type,
+            "reason": reason,
+            "alternatives": alternatives,
+            "solution": solution,
+            "prevention": prevention,
+            "category": category,
+            "supersedes": supersedes,
+            "pinned": pinned,
+            "created_at": created_at,
+        }
+        [result] = self._current().save([record])
+        return result.note
 
     def remember_many(self, records: Iterable[Mapping[str, Any]]) -> int:
-        """Save dicts of `remember`'s arguments, all or none. Return how many notes are new."""
+        """Save several notes, all or none, and return how many of them are new.
+
+        >>> notes.remember_many([{"text": "Likes tea", "type": "fact"}, {"text": "Use Redis"}])
+
+        Each record is a dict of `remember`'s arguments.
+        """
         try:
-            return sum(saved.is_new for saved in self._current().save(records))
-        except NoteRefused as error:
+            return sum(result.is_new for result in self._current().save(records))
+        except InvalidNote as error:
             raise ArgumentError(f"records[{error.position}]: {error}. Nothing was saved.") from None
 
     def learn(self, messages: "Iterable[MessageLikeRepresentation]", *, llm: "Llm") -> list[Note]:
-        """Make notes from a conversation, in one call to a chat model. Return the new ones.
+        """Extract notes from a conversation with one call to a chat model. Return the new ones.
 
-            notes.learn([("human", "I moved to Berlin")], llm="openai:gpt-4o-mini")
+        >>> notes.learn([("human", "I moved to Berlin")], llm="openai:gpt-4o-mini")
 
-        The model sees the nearest notes, and can supersede them.
+        The model is shown the related notes that already exist, and it can supersede them.
         """
-        from langchain_hivemem.notes.learning import extraction
+        from langchain_hivemem.notes.learning.extraction import learn_from_messages
 
-        return extraction.learn_now(self._current(), messages, llm)
+        return learn_from_messages(self._current(), messages, llm)
 
     def search(
         self,
@@ -144,10 +167,10 @@ class Notes(Part):
     ) -> list[Note]:
         """Return the most relevant and the most recent matches, the most relevant first.
 
-            notes.search("caching", type="decision", since="30d")
+        >>> notes.search("caching", type="decision", since="30d")
 
-        `mode` is "hybrid", "keyword" or "semantic". `since` is a timedelta, a date, a time, or
-        text such as "30d". With `min_score`, notes that score less are left out.
+        `mode` is "hybrid", "keyword" or "semantic". `since` is a timedelta, a date, a datetime or
+        text such as "30d". Notes that score less than `min_score` are left out.
         """
         return self._current().search(
             query,
@@ -163,13 +186,16 @@ class Notes(Part):
     def context(self, query: str | None = None, *, max_tokens: int = 1000) -> str:
         """Return the most useful notes as text for a prompt, or "" if there are none.
 
-        Pinned notes come first, in up to half of it. Next are those relevant to `query`, then
-        facts, decisions and solved errors, then the rest. A user's own get half of that room.
+        >>> notes.context("When does my parcel arrive?", max_tokens=500)
+
+        Pinned notes come first, in up to half of the tokens. Next are the notes that are relevant
+        to `query`, then facts, decisions and solved errors, and then the rest. A user's own notes
+        get half of the tokens that the pinned notes leave.
         """
         return self._current().context(query, max_tokens)
 
     def history(self, *, since: Since | None = None, limit: int = 50) -> list[Note]:
-        """Return the project's notes, superseded ones too, newest first."""
+        """Return the project's notes, including superseded ones, newest first."""
         return self._current().history(since, limit)
 
     def stats(self) -> Stats:
@@ -181,7 +207,7 @@ class Notes(Part):
         return self._current().get(id)
 
     def forget(self, id: str) -> bool:
-        """Delete a note for good. Return whether there was one."""
+        """Delete a note permanently, and return whether it existed."""
         return self._current().forget(id)
 
     def delete_user(self, user_id: str) -> int:
@@ -199,9 +225,11 @@ class Notes(Part):
     def middleware(
         self, *, max_tokens: int = 1000, llm: "Llm | None" = None
     ) -> "AgentMiddleware[Any, Any, Any]":
-        """Return middleware that adds the tools, and `context` to the system message.
+        """Return middleware that adds the tools, and puts `context` in the system message.
 
-        With `llm`, a chat model or its name, it also learns from each run, in the background.
+        >>> agent = create_agent(model, middleware=[notes.middleware()])
+
+        With `llm`, which is a chat model or its name, it also learns from each run in the background.
         """
         from langchain_hivemem.prompt.middleware import middleware_for
         from langchain_hivemem.prompt.pipeline import Memory
@@ -210,7 +238,7 @@ class Notes(Part):
         return middleware_for(Memory([source]), "NotesMiddleware")
 
     def close(self) -> None:
-        """Wait for learning, and close the store unless it was passed in."""
+        """Wait for learning to finish, and close the store unless it was passed in."""
         self._wait_for_learning()
         if self._owns_store:
             self._store.close()
@@ -236,10 +264,10 @@ class Notes(Part):
             self._learners.add(learner)
         return NotesSource(
             self._storage,
-            self._for_model,
-            max_tokens,
-            learner,
-            is_temporary or _is_temporary,
+            notebook_for=self._for_model,
+            max_tokens=max_tokens,
+            learner=learner,
+            is_temporary=is_temporary or _is_temporary,
             in_hive=in_hive,
             learns_without_user=learns_without_user,
         )
@@ -249,11 +277,12 @@ class Notes(Part):
         scope, own_user = Scope.current(), self._notebook.user_id
         if own_user and scope.user_id not in (None, own_user):
             raise AccessError(
-                "this Notes object has another user_id than the current run; "
+                "this Notes object's user_id is not the current run's user; "
                 "use a Notes object with no user_id, or make this call outside the run"
             )
         notebook = self._notebook.for_caller(scope)
-        notebook.scope.require_user(self._require_user and scope.started_at is not None)
+        is_in_runnable = scope.started_at is not None  # Also in a chain that names no thread.
+        notebook.scope.require_user(self._require_user and is_in_runnable)
         return notebook
 
     def _for_model(self, scope: Scope) -> Notebook:
@@ -262,6 +291,6 @@ class Notes(Part):
 
 
 def _is_temporary(scope: Scope) -> bool:
-    """If the checkpointer is a `HiveSaver`, it knows whether the thread began as temporary."""
+    """Return whether a run is temporary. A `HiveSaver` also checks how the thread began."""
     ask_saver = getattr(run_checkpointer(current_config()), "_is_temporary", None)
     return bool(ask_saver(scope)) if ask_saver else scope.temporary

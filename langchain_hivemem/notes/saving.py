@@ -1,4 +1,4 @@
-"""Saving notes: each once, and a newer one in place of the one that it supersedes."""
+"""Saving notes in one transaction: skipping duplicates, and marking the superseded notes."""
 
 import secrets
 from collections import defaultdict
@@ -8,155 +8,164 @@ from typing import Literal, TypeVar
 
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.clock import Clock
+from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.database import Transaction
-from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.notes.note import CONTENT, Note, from_item, is_note, of_notes, to_entry
+from langchain_hivemem.errors import AccessError, ArgumentError
+from langchain_hivemem.notes.note import (
+    CONTENT_FIELDS,
+    Note,
+    from_item,
+    is_note,
+    notes_namespace,
+    to_item,
+)
 from langchain_hivemem.store.catalog import Catalog, Entries, Guard, Lookup
 from langchain_hivemem.store.entries import Namespace, NewItem, StoredItem
 
-Given = TypeVar("Given")
-Made = TypeVar("Made")
+Value = TypeVar("Value")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class SavedNote:
+class SaveResult:
     note: Note
-    outcome: Literal["new", "known", "changed", "erased"]
-    """A "changed" one is known, and was pinned or replaced another. An "erased" one is unsaved."""
+    outcome: Literal["new", "duplicate", "updated", "user_erased"]
+    """An "updated" note existed already, and this save changed its pin or what it supersedes."""
 
     @property
     def is_new(self) -> bool:
         return self.outcome == "new"
 
     def confirmation(self) -> str:
-        if self.outcome == "erased":
-            return "Not saved: this user's memory was erased while this run was going on."
+        """Describe the outcome to a model or a person."""
+        if self.outcome == "user_erased":
+            return "Not saved: this user's memory was erased during this run."
         if self.is_new:
             return f"Remembered as {self.note.id}."
-        effect = "nothing was added" if self.outcome == "known" else "it was updated"
+        effect = "nothing was added" if self.outcome == "duplicate" else "it was updated"
         return f"Already remembered as {self.note.id}; {effect}."
 
 
-class NoteRefused(ArgumentError):
-    """One of several notes cannot be saved."""
+class InvalidNote(ArgumentError):
+    """A note in a batch cannot be saved. `position` is its index in the batch."""
 
     position = 0
 
 
-def each(step: Callable[[Given], Made], values: Iterable[Given]) -> list[Made]:
-    """Apply `step` to every value. A `NoteRefused` says which one was wrong."""
-    made: list[Made] = []
+def map_batch(function: Callable[[Value], Result], values: Iterable[Value]) -> list[Result]:
+    """Apply a function to each value, and turn an `ArgumentError` into an `InvalidNote`."""
+    results: list[Result] = []
     try:
         for value in values:
-            made.append(step(value))
+            results.append(function(value))
     except ArgumentError as error:
-        refusal = NoteRefused(str(error))
-        refusal.position = len(made)
-        raise refusal from None
-    return made
+        invalid = InvalidNote(str(error))
+        invalid.position = len(results)
+        raise invalid from None
+    return results
 
 
-def save(
+def save_notes(
     catalog: Catalog,
+    scope: Scope,
     drafts: Sequence[Note],
     *,
     ttl: int | None,
-    began: int | None,
     guard: Guard | None = None,
-) -> list[SavedNote]:
-    """Save all of `drafts`, or none.
+) -> list[SaveResult]:
+    """Save all of the drafts, or none of them.
 
-    None is saved if their user was erased since their run `began`. `guard` runs in the
+    Nothing is saved if their user was erased after the caller's run started. `guard` runs in the
     transaction that commits them.
     """
-    by_home: defaultdict[Namespace, list[Note]] = defaultdict(list)
+    if not all(map(scope.allows, drafts)):
+        raise AccessError("a note can be saved only for the current user; leave out its user_id")
+    by_namespace: defaultdict[Namespace, list[Note]] = defaultdict(list)
     for draft in drafts:
-        by_home[_home(draft)].append(draft)
+        by_namespace[_namespace_of(draft)].append(draft)
     user_ids = sorted({draft.user_id for draft in drafts if draft.user_id})
-    saved: list[SavedNote] = []
+    results: list[SaveResult] = []
 
-    def plan(found: Mapping[Namespace, list[StoredItem]]) -> Entries:
-        books = {home: _Book(found[home], catalog.clock, ttl) for home in by_home}
-        saved[:] = each(lambda draft: books[_home(draft)].add(draft), drafts)
+    def plan(stored: Mapping[Namespace, list[StoredItem]]) -> Entries:
+        changes = {
+            namespace: _NamespaceChanges(stored[namespace], catalog.clock, ttl)
+            for namespace in by_namespace
+        }
+        results[:] = map_batch(lambda draft: changes[_namespace_of(draft)].add(draft), drafts)
         return {
-            (home, entry.key): entry for home, book in books.items() for entry in book.entries()
+            (namespace, item.key): item
+            for namespace in changes
+            for item in changes[namespace].items_to_write()
         }
 
-    def admit(tx: Transaction) -> None:
+    def check_before_commit(tx: Transaction) -> None:
         for user_id in user_ids:
-            lifecycle.check_not_erased(tx, user_id, began)
+            lifecycle.check_not_erased(tx, user_id, scope.started_at)
         if guard:
             guard(tx)
 
+    lookups = {namespace: _lookup_for(notes) for namespace, notes in by_namespace.items()}
     try:
-        catalog.revise({home: _lookup(own) for home, own in by_home.items()}, plan, admit)
+        catalog.revise(lookups, plan, check_before_commit)
     except lifecycle.UserErased:
-        return [SavedNote(_with_id(draft), "erased") for draft in drafts]
-    return saved
+        return [SaveResult(_ensure_id(draft), "user_erased") for draft in drafts]
+    return results
 
 
-def _home(note: Note) -> Namespace:
-    return of_notes(note.user_id, note.project)
-
-
-def _lookup(drafts: Sequence[Note]) -> Lookup:
-    """Ask for the stored notes that some draft names, or has the text of."""
-    named = {key for draft in drafts for key in (draft.id, draft.supersedes) if key}
-    return Lookup(keys=named, texts={draft.text for draft in drafts})
-
-
-def _with_id(draft: Note) -> Note:
-    return draft if draft.id else replace(draft, id=secrets.token_hex(8))
-
-
-class _Book:
-    """Some notes of one project and user, and what adding to them changes."""
+class _NamespaceChanges:
+    """Computes what to write to one namespace, given the stored notes that the drafts affect."""
 
     def __init__(self, stored: Sequence[StoredItem], clock: Clock, ttl: int | None) -> None:
         notes = [from_item(item, clock) for item in stored if is_note(item)]
         self._clock, self._ttl = clock, ttl
         self._by_id = {note.id: note for note in notes}
-        self._current = {_content(note): note for note in notes if not note.superseded_by}
+        self._active_by_content = {_content(note): note for note in notes if not note.superseded_by}
         self._stored_ttls = {item.key: item.ttl for item in stored}
         self._changed: dict[str, Note] = {}
 
-    def entries(self) -> list[NewItem]:
-        """Return what to write. A stored note keeps its own time to live, which starts again."""
-        return [
-            to_entry(note, self._clock, self._stored_ttls.get(note.id, self._ttl))
-            for note in self._changed.values()
-        ]
-
-    def add(self, draft: Note) -> SavedNote:
-        same = None if draft.superseded_by else self._current.get(_content(draft))
-        existing = self._by_id.get(draft.id, same)
+    def add(self, draft: Note) -> SaveResult:
+        duplicate = None if draft.superseded_by else self._active_by_content.get(_content(draft))
+        existing = self._by_id.get(draft.id, duplicate)
         if existing and _content(existing) != _content(draft):
             raise ArgumentError(
                 f"the id {draft.id} belongs to a note that says something else; "
                 'to replace that note, rename "id" to "supersedes"'
             )
-        note = _repeated(existing, draft) if existing else _with_id(draft)
-        # An export is a record of the past, in which the older note may have been forgotten.
-        replaces = draft.supersedes not in (None, note.id) and self._supersede(
-            str(draft.supersedes), note, strict=not draft.id
-        )
-        if replaces and not note.supersedes:
+        note = _merge_duplicate(existing, draft) if existing else _ensure_id(draft)
+        has_superseded = False
+        if draft.supersedes is not None and draft.supersedes != note.id:
+            # A draft with an id comes from an export. The older note may have been deleted since.
+            has_superseded = self._supersede(draft.supersedes, note, strict=not draft.id)
+        if has_superseded and not note.supersedes:
             note = replace(note, supersedes=draft.supersedes)
-        changes = replaces or note != existing
-        if changes or self._stored_ttls.get(note.id) is not None:
+        is_changed = has_superseded or note != existing
+        # Writing an unchanged note again restarts its time to live.
+        if is_changed or self._stored_ttls.get(note.id) is not None:
             self._put(note)
-        return SavedNote(note, "new" if not existing else "changed" if changes else "known")
+        if not existing:
+            return SaveResult(note, "new")
+        return SaveResult(note, "updated" if is_changed else "duplicate")
+
+    def items_to_write(self) -> list[NewItem]:
+        """Return the changed notes. A note that was already stored keeps its own time to live."""
+        return [
+            to_item(note, self._clock, self._stored_ttls.get(note.id, self._ttl))
+            for note in self._changed.values()
+        ]
 
     def _supersede(self, older_id: str, newer: Note, *, strict: bool) -> bool:
-        """Mark a note as superseded, and return whether it was current until now."""
+        """Mark a note as superseded, and return whether that changed it.
+
+        With `strict`, it is an error if the note is missing or another note has superseded it.
+        """
         older = self._by_id.get(older_id)
         if older and not older.superseded_by:
             self._put(replace(older, superseded_by=newer.id))
             return True
         if strict and not older:
-            whose = "shared note" if newer.user_id is None else "note of this user's own"
+            kind = "shared note" if newer.user_id is None else "note of this user's own"
             raise ArgumentError(
-                f"supersedes is {older_id!r}, but the project {newer.project} has no {whose} "
+                f"supersedes is {older_id!r}, but the project {newer.project} has no {kind} "
                 "with that id; search for the id, or leave supersedes out"
             )
         if strict and older and older.superseded_by != newer.id:
@@ -168,19 +177,34 @@ class _Book:
 
     def _put(self, note: Note) -> None:
         self._by_id[note.id] = self._changed[note.id] = note
+        content = _content(note)
         if not note.superseded_by:
-            self._current[_content(note)] = note
-        elif (current := self._current.get(_content(note))) and current.id == note.id:
-            del self._current[_content(note)]
+            self._active_by_content[content] = note
+        elif (active := self._active_by_content.get(content)) and active.id == note.id:
+            del self._active_by_content[content]
 
 
-def _repeated(existing: Note, draft: Note) -> Note:
-    """Return a stored note as saying it again leaves it. It is unpinned by superseding itself."""
+def _lookup_for(drafts: Sequence[Note]) -> Lookup:
+    """Select the stored notes that a draft refers to by id, or that have a draft's text."""
+    ids = {note_id for draft in drafts for note_id in (draft.id, draft.supersedes) if note_id}
+    return Lookup(keys=ids, texts={draft.text for draft in drafts})
+
+
+def _merge_duplicate(existing: Note, draft: Note) -> Note:
+    """Return a stored note after it is saved again. A note that supersedes itself is unpinned."""
     pinned = draft.pinned or (existing.pinned and draft.supersedes != existing.id)
     return replace(
         existing, pinned=pinned, superseded_by=existing.superseded_by or draft.superseded_by
     )
 
 
+def _namespace_of(note: Note) -> Namespace:
+    return notes_namespace(note.user_id, note.project)
+
+
+def _ensure_id(draft: Note) -> Note:
+    return draft if draft.id else replace(draft, id=secrets.token_hex(8))
+
+
 def _content(note: Note) -> tuple[object, ...]:
-    return tuple(getattr(note, name) for name in CONTENT)
+    return tuple(getattr(note, name) for name in CONTENT_FIELDS)

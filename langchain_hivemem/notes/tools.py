@@ -1,4 +1,8 @@
-"""The tools with which a model keeps and finds notes. They cannot name a project or a user."""
+"""The tools with which a model saves, searches and deletes notes.
+
+No tool has an argument for the project or the user. Each one calls `get_notebook` when it runs,
+and that returns the notes of the current caller.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,14 +18,13 @@ from langchain_hivemem.messages.llm import (
     report_argument_errors,
     strip_brackets,
 )
-from langchain_hivemem.notes import prompt
+from langchain_hivemem.notes.context import fit_notes, format_block
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
-from langchain_hivemem.notes.saving import SavedNote
 
-_MAX_ALIKE = 3
-_ALIKE_SCORE = 0.45
-_ALIKE_TOKENS = 500
+_MAX_SIMILAR_NOTES = 3
+_SIMILAR_SCORE = 0.45
+_SIMILAR_NOTES_TOKENS = 500
 
 
 class NoteArguments(BaseModel):
@@ -41,18 +44,19 @@ class NoteArguments(BaseModel):
 
 
 def note_tools(
-    for_run: Callable[[], Notebook], is_temporary: Callable[[], bool] = lambda: False
+    get_notebook: Callable[[], Notebook], is_temporary: Callable[[], bool] = lambda: False
 ) -> list[BaseTool]:
-    """Return `remember_note` and `search_notes`."""
+    """Return the tools `remember_note` and `search_notes`."""
 
     def remember_note(**record: Any) -> str:
-        notes = for_run()
+        notebook = get_notebook()
         if is_temporary():
             return "Not saved: this conversation is temporary."
         with report_argument_errors():
-            [draft] = notes.drafted([record])
-            [saved] = notes.save_drafts([_permitted(notes, draft)])
-        return saved.confirmation() + _alike(notes, saved)
+            [draft] = notebook.make_drafts([record])
+            [result] = notebook.save_drafts([_apply_pin_rules(notebook, draft)])
+        hint = _similar_notes_hint(notebook, result.note) if result.is_new else ""
+        return result.confirmation() + hint
 
     def search_notes(
         query: str,
@@ -60,52 +64,59 @@ def note_tools(
         since: Annotated[str | None, "A span such as 30d, or a date."] = None,
     ) -> str:
         """Search the notes from earlier conversations, by words and by meaning."""
-        notes = for_run()
+        notebook = get_notebook()
         with report_argument_errors():
-            found = notes.search(query, type=type, since=since or None)
-        return prompt.block(prompt.fitted(found, TOOL_RESULT_TOKENS)) or "No note matches."
+            notes = notebook.search(query, type=type, since=since or None)
+        return format_block(fit_notes(notes, TOOL_RESULT_TOKENS)) or "No note matches."
 
     return [as_tool(remember_note, args_schema=NoteArguments), as_tool(search_notes)]
 
 
-def context_tool(for_run: Callable[[], Notebook]) -> BaseTool:
-    """Return `get_context`, for an agent that has no middleware to put notes in its prompt."""
+def context_tool(get_notebook: Callable[[], Notebook]) -> BaseTool:
+    """Return the tool `get_context`, for an agent that has no middleware to add its notes."""
 
     def get_context(query: Annotated[str | None, "The task at hand."] = None) -> str:
         """Get the notes to know before starting work: pinned ones, then the most useful."""
-        return for_run().context(query, TOOL_RESULT_TOKENS) or "There are no notes yet."
+        return get_notebook().context(query, TOOL_RESULT_TOKENS) or "There are no notes yet."
 
     return as_tool(get_context)
 
 
-def forget_tool(for_run: Callable[[], Notebook], *, by_author: bool = False) -> BaseTool:
-    """Return `forget_note`, for a user's private notes or, if `by_author`, its author's too."""
+def forget_tool(get_notebook: Callable[[], Notebook], *, by_author: bool = False) -> BaseTool:
+    """Return the tool `forget_note`, which deletes one of the user's private notes.
+
+    With `by_author`, a caller that has no user can delete the shared notes that its author wrote.
+    """
 
     def forget_note(id: Annotated[str, "As it is shown in brackets."]) -> str:
-        """Delete a note for good, when it is wrong or the user asks. To update, supersede."""
-        notes = for_run()
+        """Delete a note permanently, when it is wrong or the user asks. To update, supersede."""
+        notebook = get_notebook()
         with report_argument_errors():
-            note = notes.get(strip_brackets(id))
-            if note is None or note.project != notes.project:
+            note = notebook.get(strip_brackets(id))
+            if note is None or note.project != notebook.project:
                 raise ArgumentError("there is no note with that id; search for the id")
-            if note.user_id is None and not (by_author and notes.user_id is None):
-                raise ArgumentError("that note is shared; only a user's own can be forgotten")
-            if note.user_id is None and note.author != notes.author():
-                raise ArgumentError("that note is another author's; supersede it instead")
-            notes.forget(note.id)
+            if note.user_id is None:
+                if not (by_author and notebook.scope.allows(note, strict=True)):
+                    raise ArgumentError("that note is shared; only private notes can be deleted")
+                if note.author != notebook.get_author():
+                    raise ArgumentError("that note is another author's; supersede it instead")
+            notebook.forget(note.id)
         return f"Forgot {note.id}."
 
     return as_tool(forget_note)
 
 
-def _permitted(notes: Notebook, draft: Note) -> Note:
-    """Keep a model from changing which shared notes are pinned. A user's pin passes on."""
+def _apply_pin_rules(notebook: Notebook, draft: Note) -> Note:
+    """Stop a model from changing which shared notes are pinned.
+
+    A private note that supersedes a pinned one is pinned too.
+    """
     older_id = strip_brackets(draft.supersedes or "") or None
-    older = notes.get(older_id) if older_id else None
-    was_pinned = bool(older and older.pinned and older.user_id == notes.user_id)
-    if notes.user_id is None and draft.pinned:
+    older = notebook.get(older_id) if older_id else None
+    was_pinned = bool(older and older.pinned and notebook.scope.allows(older, strict=True))
+    if draft.user_id is None and draft.pinned:
         raise ArgumentError("only a user's private note can be pinned; save it without pinned")
-    if notes.user_id is None and was_pinned:
+    if draft.user_id is None and was_pinned:
         raise ArgumentError(
             f"the note {older_id} is shared and pinned, so a person must replace it; "
             "leave supersedes out"
@@ -113,17 +124,19 @@ def _permitted(notes: Notebook, draft: Note) -> Note:
     return replace(draft, supersedes=older_id, pinned=draft.pinned or was_pinned)
 
 
-def _alike(notes: Notebook, saved: SavedNote) -> str:
-    """Return the notes that a new one may have made untrue, as the end of the tool's answer."""
-    if not saved.is_new:
-        return ""
-    near = notes.nearest(saved.note.text, _MAX_ALIKE + 1, own=True, min_score=_ALIKE_SCORE)
-    others = [note for note in near if note.id != saved.note.id][:_MAX_ALIKE]
-    others = [note for note in others if (note.score or 0) >= notes.catalog.threshold(_ALIKE_SCORE)]
-    if not others:
+def _similar_notes_hint(notebook: Notebook, new_note: Note) -> str:
+    """Return text for the tool's result that lists the notes which a new note may replace."""
+    matches = notebook.similar(
+        new_note.text, _MAX_SIMILAR_NOTES + 1, owned_only=True, min_score=_SIMILAR_SCORE
+    )
+    others = [note for note in matches if note.id != new_note.id][:_MAX_SIMILAR_NOTES]
+    similar = [
+        note for note in others if (note.score or 0) >= notebook.catalog.threshold(_SIMILAR_SCORE)
+    ]
+    if not similar:
         return ""
     return (
         " These notes are similar. If the new one replaces one of them, call remember_note again "
         "with the same arguments, and its id as supersedes.\n"
-        + prompt.block(prompt.fitted(others, _ALIKE_TOKENS))
+        + format_block(fit_notes(similar, _SIMILAR_NOTES_TOKENS))
     )

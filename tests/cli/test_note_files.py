@@ -106,7 +106,7 @@ def test_the_project_option_wins_over_the_file(tmp_path):
 def test_a_file_that_is_missing_binary_or_too_large_is_refused(tmp_path, monkeypatch):
     assert "does not exist" in hivemem("import", tmp_path / "missing").stderr
     assert "not text" in import_bytes(tmp_path, bytes(range(256)) * 3 + b"\x81").stderr
-    monkeypatch.setattr("langchain_hivemem.cli.notes.MAX_FILE_BYTES", 10)
+    monkeypatch.setattr("langchain_hivemem.cli.notes._MAX_FILE_BYTES", 10)
     assert "over 10 bytes" in import_bytes(tmp_path, LINES.encode()).stderr
 
 

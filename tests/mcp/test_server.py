@@ -12,7 +12,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from mcp import Client, MCPError, StdioServerParameters
 
 from langchain_hivemem import HiveSaver, Notes
-from langchain_hivemem.mcp.server import server_for, tools_for
+from langchain_hivemem.mcp.server import create_server, create_tools
 from tests.support.models import ScriptedModel
 from tests.support.processes import hivemem, start_python
 
@@ -29,8 +29,8 @@ def no_embeddings(monkeypatch):
 @asynccontextmanager
 async def client_of(user=None, key=None, author="Ada", read_only=False):
     with Notes(project="shop", author=author, user_id=user) as notes:
-        tools = tools_for(notes._notebook, key, read_only=read_only)
-        async with Client(server_for(tools, "shop")) as client:
+        tools = create_tools(notes._notebook, key, read_only=read_only)
+        async with Client(create_server(tools, "shop")) as client:
             yield client
 
 

@@ -1,1 +1,1 @@
-"""Learning notes from conversations: what is said is queued, and a model reads it afterwards."""
+"""Learning notes from conversations. A run queues its messages, and a model reads them later."""

@@ -1,6 +1,7 @@
-"""The part of a conversation that notes are learned from: what people and the model said.
+"""Extracting notes from a conversation with one call to a chat model.
 
-One call to a model, which turns what was said into notes.
+The model reads a transcript and the existing notes on the same subjects. It answers by calling the
+tool `save_notes`. Its answer is not trusted: it is validated and limited before it is saved.
 """
 
 import json
@@ -11,69 +12,26 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 from itertools import chain, zip_longest
+from math import ceil
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    HumanMessage,
-    SystemMessage,
-    ToolMessage,
-)
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
 from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.constants import TAG_NOSTREAM
 
-from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.llm import ChatModel, chat_model, strip_brackets
 from langchain_hivemem.messages.turns import as_messages, speaker_role
-from langchain_hivemem.notes import prompt
+from langchain_hivemem.notes.context import NoteLine, fit_notes, format_block
 from langchain_hivemem.notes.note import FIELDS_BY_TYPE, Note
 from langchain_hivemem.notes.notebook import Notebook
-from langchain_hivemem.notes.saving import NoteRefused
+from langchain_hivemem.notes.saving import InvalidNote
 from langchain_hivemem.notes.tools import NoteArguments
 from langchain_hivemem.store.catalog import Guard
 from langchain_hivemem.utils.text import printable
-
-
-@dataclass(frozen=True)
-class Remark:
-    id: str | None
-    role: str
-    name: str | None
-    text: str
-    at: str
-    """When it was said, in ISO 8601."""
-    session: str | None = None
-
-
-def remarks(messages: Iterable[BaseMessage], at: datetime) -> list[Remark]:
-    """Leave out system prompts, tools' calls and results, reasoning, replays and summaries."""
-    return [
-        Remark(message.id, role, message.name, text, at.isoformat())
-        for message in messages
-        if (role := speaker_role(message)) and (text := printable(message.text).strip())
-    ]
-
-
-def newest_turn(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
-    """Return the last human message, any that come right before it, and all that follow."""
-    start = next(
-        (n for n in reversed(range(len(messages))) if speaker_role(messages[n]) == "user"), 0
-    )
-    while start and speaker_role(messages[start - 1]) == "user":
-        start -= 1
-    return messages[start:]
-
-
-def was_cut_short(turn: Sequence[BaseMessage]) -> bool:
-    """Say whether a turn stopped in its tool calls, as when its run failed or was never resumed."""
-    last = turn[-1] if turn else None
-    return isinstance(last, ToolMessage) or (isinstance(last, AIMessage) and bool(last.tool_calls))
-
 
 logger = logging.getLogger(__name__)
 
@@ -97,22 +55,97 @@ like "tomorrow". If it makes an existing note untrue, give that note's id as sup
 a related subject that is still true stays. Pin only what every reply must respect, such as the \
 user's name or how they want to be answered."""
 
-MAX_CHARACTERS = 400_000
-_MAX_NOTES = 20
-_MAX_SUPERSEDED = 5
+_MAX_CHARACTERS = 400_000
+# The limits on what one answer of the model can change.
+_MAX_NEW_NOTES = 20
+_MAX_SUPERSEDED_NOTES = 5
+# The limits on the existing notes that the model is shown.
 _MAX_QUERIES = 8
-_NEAREST = 8
-_KNOWN_TOKENS = 1500
+_NOTES_PER_QUERY = 8
+_MAX_IMPORTANT_NOTES = 16
+_EXISTING_NOTES_TOKENS = 1500
+
+
+@dataclass(frozen=True)
+class TranscriptEntry:
+    """The text of a human or AI message. The field names are JSON keys in the learning queue."""
+
+    id: str | None
+    role: str
+    name: str | None
+    text: str
+    at: str
+    """The time of the message, in ISO 8601."""
+
+
+class InvalidAnswer(HiveMemError):
+    """The model's answer is not a call to `save_notes` with a list."""
+
+
+def learn_from_messages(notebook: Notebook, messages: object, llm: object) -> list[Note]:
+    """Validate the arguments of `Notes.learn`, call the model, and return the new notes."""
+    model = learning_model(llm)
+    transcript = make_transcript(as_messages(messages), notebook.clock.moment(notebook.clock.now()))
+    if (size := sum(len(entry.text) for entry in transcript)) > _MAX_CHARACTERS:
+        raise ArgumentError(
+            f"the conversation is {size:,} characters long; one call reads {_MAX_CHARACTERS:,}, "
+            "so pass it in parts"
+        )
+    if not transcript:
+        return []
+    if notebook.scope.started_at is None:
+        # As in a run, nothing is saved if the user is erased while the model is answering.
+        notebook = notebook.for_caller(replace(notebook.scope, started_at=machine_now()))
+    try:
+        return learn_from_transcript(notebook, transcript, model)
+    except InvalidAnswer as error:
+        logger.warning("Nothing was learned: %s", error)
+        return []
+
+
+def learn_from_transcript(
+    notebook: Notebook,
+    transcript: Sequence[TranscriptEntry],
+    model: ChatModel,
+    guard: Guard | None = None,
+) -> list[Note]:
+    """Call the model, save its notes and return the new ones. `guard` runs as they commit."""
+    existing = fit_notes(_related_notes(notebook, transcript), _EXISTING_NOTES_TOKENS)
+    request = [SystemMessage(INSTRUCTIONS), HumanMessage(_format_input(existing, transcript))]
+    reply = model.invoke(request, {"tags": [TAG_NOSTREAM], "run_name": "learn_notes"})
+    shown = [line.note for line in existing]
+    drafts = _make_drafts(notebook, _parse_answer(reply), transcript, shown)
+    while True:
+        try:
+            return [result.note for result in notebook.save_drafts(drafts, guard) if result.is_new]
+        except InvalidNote as error:
+            draft = drafts[error.position]
+            if not draft.supersedes:
+                raise
+            # The older note was deleted or superseded while the model was answering.
+            drafts[error.position] = replace(draft, supersedes=None)
+
+
+def make_transcript(messages: Iterable[BaseMessage], at: datetime) -> list[TranscriptEntry]:
+    """Return the text of the human and AI messages.
+
+    This leaves out system prompts, tool calls and results, reasoning, replays and summaries.
+    """
+    return [
+        TranscriptEntry(id=message.id, role=role, name=message.name, text=text, at=at.isoformat())
+        for message in messages
+        if (role := speaker_role(message)) and (text := printable(message.text).strip())
+    ]
 
 
 def learning_model(llm: object) -> ChatModel:
-    """Return the model that `llm` gives or names, with the tool that it answers with."""
+    """Return the model that `llm` is or names, with the tool `save_notes` bound to it."""
     model: Any = chat_model(llm)
-    if isinstance(model, RunnableRetry):  # What `with_retry` returns has no `bind_tools`.
+    if isinstance(model, RunnableRetry):  # The result of `with_retry` has no `bind_tools`.
         return model.model_copy(update={"bound": learning_model(model.bound)})
     try:
-        # With no `tool_choice`, which some models refuse. A reply with no call saves nothing.
-        bound: ChatModel = model.bind_tools([_save_notes()])
+        # Some models reject `tool_choice`, so it is not set. A reply with no call saves nothing.
+        bound: ChatModel = model.bind_tools([_save_notes_schema()])
     except (AttributeError, NotImplementedError) as error:
         raise ArgumentError(
             f"llm must be a chat model that calls tools, and a {type(model).__name__} does not"
@@ -120,129 +153,109 @@ def learning_model(llm: object) -> ChatModel:
     return bound
 
 
-def learn_now(notes: Notebook, messages: object, llm: object) -> list[Note]:
-    model, now = learning_model(llm), notes.clock.moment(notes.clock.now())
-    said = remarks(as_messages(messages), now)
-    if (size := sum(len(remark.text) for remark in said)) > MAX_CHARACTERS:
-        raise ArgumentError(
-            f"the conversation is {size:,} characters long; one call reads {MAX_CHARACTERS:,}, "
-            "so pass it in parts"
-        )
-    if not said:
-        return []
-    began = machine_now()
-    try:
-        return learn(
-            notes, said, model, lambda tx: lifecycle.check_not_erased(tx, notes.user_id, began)
-        )
-    except UnreadableAnswer as error:
-        logger.warning("Nothing was learned: %s", error)
-        return []
-
-
-class UnreadableAnswer(HiveMemError):
-    """The model called `save_notes` with something other than a list."""
-
-
-def learn(notes: Notebook, said: Sequence[Remark], model: ChatModel, guard: Guard) -> list[Note]:
-    """Ask the model, save its notes and return the new ones. `guard` runs as they commit."""
-    known = prompt.fitted(_nearest(notes, said), _KNOWN_TOKENS)
-    request = [SystemMessage(INSTRUCTIONS), HumanMessage(_material(known, said))]
-    reply = model.invoke(request, {"tags": [TAG_NOSTREAM], "run_name": "learn_notes"})
-    drafts = _drafts(notes, _records(reply), said, [line.note for line in known])
-    while True:
-        try:
-            return [saved.note for saved in notes.save_drafts(drafts, guard) if saved.is_new]
-        except NoteRefused as refusal:  # The older note was forgotten or superseded meanwhile.
-            if not (draft := drafts[refusal.position]).supersedes:
-                raise
-            drafts[refusal.position] = replace(draft, supersedes=None)
-
-
 @cache
-def _save_notes() -> dict[str, Any]:
-    """Return the tool's schema, whose `notes` is a list of `remember_note`'s arguments."""
-    note = convert_to_openai_tool(NoteArguments)["function"]["parameters"]
-    listed = {"notes": {"type": "array", "items": note}}
+def _save_notes_schema() -> dict[str, Any]:
+    """Return the tool's schema. Each of its `notes` has the arguments of `remember_note`."""
+    note_schema = convert_to_openai_tool(NoteArguments)["function"]["parameters"]
+    properties = {"notes": {"type": "array", "items": note_schema}}
     function = {
         "name": "save_notes",
         "description": "Save what is worth remembering, which may be nothing.",
-        "parameters": {"type": "object", "properties": listed, "required": ["notes"]},
+        "parameters": {"type": "object", "properties": properties, "required": ["notes"]},
     }
     return {"type": "function", "function": function}
 
 
-def _nearest(notes: Notebook, said: Sequence[Remark]) -> list[Note]:
-    """Return the notes nearest to each part of what was said, the user's own in equal number."""
-    texts = [remark.text for remark in said if remark.role == "user"]
-    step = -(-len(texts) // _MAX_QUERIES) or 1
-    queries = ["\n".join(texts[start : start + step]) for start in range(0, len(texts), step)]
-    queries += [remark.text for remark in said if remark.role != "user"][-1:]
-    scopes = [True, False] if notes.user_id else [False]
-    found = [notes.nearest(query, _NEAREST, own=own) for query in queries for own in scopes]
-    # What a message contradicts may share no word with it, so the newest facts follow.
-    ranked = chain(*zip_longest(*found), notes.own_profile(2 * _NEAREST))
+def _related_notes(notebook: Notebook, transcript: Sequence[TranscriptEntry]) -> list[Note]:
+    """Return the existing notes that the model should see, the most related first."""
+    user_texts = [entry.text for entry in transcript if entry.role == "user"]
+    texts_per_query = ceil(len(user_texts) / _MAX_QUERIES) or 1
+    queries = [
+        "\n".join(user_texts[start : start + texts_per_query])
+        for start in range(0, len(user_texts), texts_per_query)
+    ]
+    queries += [entry.text for entry in transcript if entry.role != "user"][-1:]
+    results = []
+    for query in queries:
+        if notebook.user_id:  # A separate search, so that shared notes cannot displace the user's.
+            results.append(notebook.similar(query, _NOTES_PER_QUERY, owned_only=True))
+        results.append(notebook.similar(query, _NOTES_PER_QUERY))
+    # A message can contradict a note that has none of its words, so the important notes follow.
+    ranked = chain(*zip_longest(*results), notebook.most_important(_MAX_IMPORTANT_NOTES))
     return list({(note.user_id, note.id): note for note in ranked if note}.values())
 
 
-def _material(known: Sequence[prompt.NoteLine], said: Sequence[Remark]) -> str:
-    # As JSON, no message can pass for another speaker's or for the end of the list.
-    lines = (
-        json.dumps(
-            {"date": one.at[:10], "from": one.name or one.role, "role": one.role, "text": one.text},
-            ensure_ascii=False,
-        )
-        for one in said
-    )
-    return "\n".join([prompt.block(known) or "There are no notes yet.", "", "Messages:", *lines])
+def _format_input(existing: Sequence[NoteLine], transcript: Sequence[TranscriptEntry]) -> str:
+    lines = [format_block(existing) or "There are no notes yet.", "", "Messages:"]
+    for entry in transcript:
+        message = {
+            "date": entry.at[:10],
+            "from": entry.name or entry.role,
+            "role": entry.role,
+            "text": entry.text,
+        }
+        # In JSON, a message's text cannot imitate another speaker or the end of the list.
+        lines.append(json.dumps(message, ensure_ascii=False))
+    return "\n".join(lines)
 
 
-def _records(reply: object) -> list[object]:
+def _parse_answer(reply: object) -> list[object]:
+    """Return the records that the model passed to `save_notes`. They are not validated yet."""
     if not isinstance(reply, AIMessage) or reply.invalid_tool_calls:
-        raise UnreadableAnswer("the model's call to save_notes is not valid JSON")
+        raise InvalidAnswer("the model's call to save_notes is not valid JSON")
     records: list[object] = []
     for call in reply.tool_calls:
-        listed = call["args"].get("notes") if call["args"] else []
-        if isinstance(listed, str):  # Some models write a nested value as JSON text.
+        notes = call["args"].get("notes") if call["args"] else []
+        if isinstance(notes, str):  # Some models write a nested value as JSON text.
             with suppress(ValueError, RecursionError):
-                listed = json.loads(listed)
-        if call["name"] != "save_notes" or not isinstance(listed, list):
-            raise UnreadableAnswer("the model did not call save_notes with a list of notes")
-        records += listed
+                notes = json.loads(notes)
+        if call["name"] != "save_notes" or not isinstance(notes, list):
+            raise InvalidAnswer("the model did not call save_notes with a list of notes")
+        records += notes
     return records
 
 
-def _drafts(
-    notes: Notebook, records: Sequence[object], said: Sequence[Remark], shown: Sequence[Note]
+def _make_drafts(
+    notebook: Notebook,
+    records: Sequence[object],
+    transcript: Sequence[TranscriptEntry],
+    shown: Sequence[Note],
 ) -> list[Note]:
-    """Return the records that are valid, held to what a model may do."""
-    origin = {
-        "sources": [remark.id for remark in said if remark.id],
-        "created_at": datetime.fromisoformat(said[-1].at),
-    }
-    private = notes.user_id is not None
+    """Return the model's valid records as drafts, limited to the changes that a model may make.
+
+    It can supersede only notes that it was shown and that the caller owns. It cannot pin a shared
+    note, or supersede a shared note that is pinned.
+    """
+    is_private = notebook.user_id is not None
     replaceable = {
         note.id: note
         for note in shown
-        if note.user_id == notes.user_id and (private or not note.pinned)
+        if notebook.scope.allows(note, strict=True) and (is_private or not note.pinned)
     }
     drafts: list[Note] = []
-    for record in records[:_MAX_NOTES]:
-        given = record if isinstance(record, Mapping) else {}
+    for record in records[:_MAX_NEW_NOTES]:
+        answer = record if isinstance(record, Mapping) else {}
         older = None
-        if sum(bool(draft.supersedes) for draft in drafts) < _MAX_SUPERSEDED:
-            older = replaceable.get(strip_brackets(str(given.get("supersedes"))))
-        kind = given.get("type") or "learning"
-        # A field of another type is dropped: there is no second call in which to correct it.
-        content = {name: given.get(name) for name in ("text", *FIELDS_BY_TYPE.get(str(kind), ()))}
-        pinned = private and (given.get("pinned") is True or bool(older and older.pinned))
-        fields = {"type": kind, "pinned": pinned, "supersedes": older and older.id}
+        if sum(bool(draft.supersedes) for draft in drafts) < _MAX_SUPERSEDED_NOTES:
+            older = replaceable.get(strip_brackets(str(answer.get("supersedes"))))
+        note_type = answer.get("type") or "learning"
+        # Another type's fields are dropped, because there is no second call to correct them in.
+        content_fields = ("text", *FIELDS_BY_TYPE.get(str(note_type), ()))
+        fields = {
+            **{name: answer.get(name) for name in content_fields},
+            "type": note_type,
+            "pinned": is_private and (answer.get("pinned") is True or bool(older and older.pinned)),
+            "supersedes": older.id if older else None,
+            "sources": [entry.id for entry in transcript if entry.id],
+            "created_at": datetime.fromisoformat(transcript[-1].at),
+        }
         try:
-            whole = {**content, **fields, **origin}
-            drafts += notes.drafted([whole], list(whole))
-        except NoteRefused:
-            # The reason would put what the model wrote in the log.
-            logger.warning("The model that learns wrote a note that is not valid; it is left out")
-    if len(records) > _MAX_NOTES:
-        logger.warning("The model wrote %d notes; the first %d are kept", len(records), _MAX_NOTES)
+            drafts += notebook.make_drafts([fields], allowed_fields=list(fields))
+        except InvalidNote:
+            # The reason is not logged, because it can quote the conversation.
+            logger.warning("The learning model wrote an invalid note, which is not saved")
+    if len(records) > _MAX_NEW_NOTES:
+        logger.warning(
+            "The learning model wrote %d notes; the first %d are kept", len(records), _MAX_NEW_NOTES
+        )
     return drafts

@@ -1,4 +1,4 @@
-"""Learning in the background: a run queues what was said, and the worker processes the queue."""
+"""Learning in the background: a run adds its turn to the queue, and the `Worker` processes it."""
 
 import logging
 import threading
@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from hashlib import blake2b
+from typing import Any
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langchain_hivemem.compat.runs import current_config, is_in_tool, run_checkpointer
@@ -16,165 +17,213 @@ from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.worker import Job
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.llm import split_text
-from langchain_hivemem.messages.turns import starts_turn
-from langchain_hivemem.notes.learning import extraction, queue
-from langchain_hivemem.notes.learning.extraction import Remark, newest_turn, remarks, was_cut_short
-from langchain_hivemem.notes.learning.queue import Batch, LearningQueue, QueueDataset, QueuedMessage
+from langchain_hivemem.messages.turns import speaker_role, starts_turn
+from langchain_hivemem.notes.learning import queue
+from langchain_hivemem.notes.learning.extraction import (
+    TranscriptEntry,
+    learn_from_transcript,
+    learning_model,
+    make_transcript,
+)
+from langchain_hivemem.notes.learning.queue import (
+    UNENCRYPTED,
+    ClaimedBatch,
+    ClaimLost,
+    LearningQueue,
+    QueueDataset,
+    QueuedMessage,
+)
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.utils.text import json_from_stored, json_to_stored
 
 logger = logging.getLogger(__name__)
 
-_MAX_FAILURES_IN_A_ROW = 3
-_PART_CHARACTERS = 15_000
+_MAX_CONSECUTIVE_FAILURES = 3
+_MAX_PART_CHARACTERS = 15_000
 _RETRY_SECONDS = 60
-_PATIENCE_SECONDS = 60  # How long to wait for another worker that has claimed the same user.
+_CLAIM_WAIT_SECONDS = 60  # How long to wait for another job that has claimed the same user.
 _POLL_SECONDS = 0.2
 
 
 class Learner:
-    def __init__(self, notes: Notebook, llm: object) -> None:
-        self._notes = notes
-        self._model = extraction.learning_model(llm)
-        self._queue = LearningQueue(notes.catalog.database, notes.project)
-        self._ciphers: dict[str, SerializerProtocol] = {}
-        self._storage = notes.catalog.storage
+    """Queues the turns of one middleware's runs, and learns from its project's queue."""
+
+    def __init__(self, notebook: Notebook, llm: object) -> None:
+        self._notebook = notebook
+        self._model = learning_model(llm)
+        self._storage = notebook.catalog.storage
+        self._queue = LearningQueue(self._storage.database, notebook.project)
+        self._serializers: dict[str, SerializerProtocol] = {}
+        """The serializers of the runs' checkpointers, by encoding. They may encrypt."""
         self._lock = threading.Lock()
         self._jobs: list[Job] = []
-        self._retry: Job | None = None
+        self._retry_job: Job | None = None
         self._due_by = 0
-        """When it was last woken. It takes no later messages, so `wait` ends on a busy server."""
+        """Jobs take no messages that are due later, so that `wait` returns on a busy server."""
         if not self._queue.is_empty():
-            self._wake()
+            self._start_job()
 
-    def queue_turn(
-        self, notes: Notebook, messages: Sequence[BaseMessage], *, run_ended: bool
-    ) -> None:
-        """Queue the newest turn, before each model call and at the run's end. Then learn it."""
-        began = notes.scope.started_at
+    def queue_turn(self, scope: Scope, messages: Sequence[BaseMessage], *, run_ended: bool) -> None:
+        """Queue the newest turn. Call this before each model call, and when the run has ended."""
         try:
-            queued = self._to_queue(notes.user_id, messages, run_ended)
-            if not run_ended and (not queued or self._queue.has_seen(notes.user_id, queued[-1])):
-                return  # Most calls in a tool loop add no words, and need no write.
-            self._queue.add(
-                notes.user_id,
-                notes.scope.thread_id or notes.session_now(),
-                queued,
-                began=began,
-                run_ended=run_ended,
-            )
+            queued = self._messages_to_queue(scope, messages, run_ended)
+            if not run_ended and (not queued or self._queue.contains(scope, queued[-1])):
+                return  # Most calls in a tool loop add no text, and need no write.
+            # The messages are queued under their thread, so that deleting it deletes them too.
+            session = scope.thread_id or self._notebook.current_session()
+            self._queue.add(scope, session, queued, run_ended=run_ended)
         except UserErased:
             return
         except StorageError as error:
             logger.warning("This turn could not be queued for learning: %s", error)
             return
         if run_ended:
-            self._wake()
+            self._start_job()
         else:
-            self._wake_later()
+            self._schedule_retry()
 
     def wait(self) -> None:
-        """Return once all that is due has been tried. What failed stays in the queue."""
-        while jobs := [job for job in self._jobs if not job.wait(0)]:
-            jobs[0].wait()
-        if self._retry:
-            self._retry.cancel()
+        """Wait until every message that is due has been tried. Failed ones stay in the queue."""
+        while True:
+            if retry_job := self._retry_job:
+                retry_job.cancel()
+                retry_job.wait()  # If it has started, it is about to add a job.
+            if jobs := self._unfinished_jobs():
+                jobs[0].wait()
+            elif retry_job is self._retry_job:
+                return
 
-    def _to_queue(
-        self, user_id: str | None, messages: Sequence[BaseMessage], run_ended: bool
+    # Queueing, which happens in the run
+
+    def _messages_to_queue(
+        self, scope: Scope, messages: Sequence[BaseMessage], run_ended: bool
     ) -> list[QueuedMessage]:
-        """Return what may be new to the queue, which ignores what it has seen."""
-        start = len(messages) - len(newest_turn(messages))
-        earlier, first = messages[:start], messages[start : start + 1]
-        question = self._newest([*earlier, *first]) if any(map(starts_turn, first)) else []
-        if run_ended and question and not self._queue.has_seen(user_id, question[0]):
-            return []  # It reached no model: a guard may have refused it, or not redacted it yet.
-        # The last words of a run that stopped in a tool were not queued. Its question was, which
-        # tells it from a history that was handed in.
-        unfinished = self._newest(earlier) if was_cut_short(earlier) else []
-        is_ours = unfinished and self._queue.has_seen(user_id, unfinished[0])
-        return [*(unfinished if is_ours else ()), *self._newest(messages)]
+        """Return the messages that may be new. The queue ignores those that it already has."""
+        start = _newest_turn_start(messages)
+        if run_ended and any(map(starts_turn, messages[start : start + 1])):
+            question = self._encode_newest_turn(scope, messages[: start + 1])
+            if question and not self._queue.contains(scope, question[0]):
+                # No model saw this question. A guard may have rejected it before it was redacted.
+                return []
+        unfinished = []
+        if _ends_in_tool_call(earlier := messages[:start]):
+            # The previous run failed or was not resumed, so its last text was never queued. If its
+            # question was not queued either, the turn is history that the caller passed in.
+            previous_turn = self._encode_newest_turn(scope, earlier)
+            if previous_turn and self._queue.contains(scope, previous_turn[0]):
+                unfinished = previous_turn
+        return [*unfinished, *self._encode_newest_turn(scope, messages)]
 
-    def _newest(self, messages: Sequence[BaseMessage]) -> list[QueuedMessage]:
-        """Return what was said in the newest turn of some messages, ready to be queued."""
-        turn, config, clock = newest_turn(messages), current_config(), self._notes.clock
-        said = remarks(turn, clock.moment(clock.now()))
-        if is_in_tool(config):  # A subagent's task was written by a model, not by the user.
-            said = [replace(remark, role="assistant") for remark in said]
-        scope = Scope.of(config)
-        # This stands for the id of a message that has none, as text given to a deep agent.
-        place = [scope.thread_id or scope.started_at, len(messages) - len(turn)]
-        return [message for one in said for message in self._encoded(one, one.id or place)]
+    def _encode_newest_turn(
+        self, scope: Scope, messages: Sequence[BaseMessage]
+    ) -> list[QueuedMessage]:
+        start, clock = _newest_turn_start(messages), self._notebook.clock
+        transcript = make_transcript(messages[start:], clock.moment(clock.now()))
+        if is_in_tool(current_config()):  # A model wrote this subagent's task, and not the user.
+            transcript = [replace(entry, role="assistant") for entry in transcript]
+        # This identifies a message that has no id, such as plain text passed to a deep agent.
+        position = [scope.thread_id or scope.started_at, start]
+        return [part for entry in transcript for part in self._encode(entry, entry.id or position)]
 
-    def _encoded(self, remark: Remark, key: object) -> Iterator[QueuedMessage]:
-        """Yield a remark in parts, encrypted if the run's checkpoints are."""
-        serde = getattr(run_checkpointer(current_config()), "serde", None)
-        for number, text in enumerate(split_text(remark.text, _PART_CHARACTERS)):
-            identity = json_to_stored([self._notes.project, key, number, text])
-            fields = asdict(replace(remark, text=text, session=self._notes.session))
-            if fields["session"] is None:
-                del fields["session"]
-            encoding, data = queue.PLAIN, json_to_stored(fields)
-            if serde is not None:
-                encoding, data = serde.dumps_typed(data)
-                self._ciphers = {**self._ciphers, encoding: serde}
+    def _encode(self, entry: TranscriptEntry, message_key: object) -> Iterator[QueuedMessage]:
+        """Yield an entry in parts. They are encrypted if the run's checkpoints are."""
+        serializer = getattr(run_checkpointer(current_config()), "serde", None)
+        for number, text in enumerate(split_text(entry.text, _MAX_PART_CHARACTERS)):
+            fields = asdict(replace(entry, text=text))
+            if self._notebook.session:  # Another `Notes` object may be the one that learns it.
+                fields["session"] = self._notebook.session
+            encoding, data = UNENCRYPTED, json_to_stored(fields)
+            if serializer is not None:
+                encoding, data = serializer.dumps_typed(data)
+                # The dict is replaced, because a job may be iterating over it.
+                self._serializers = {**self._serializers, encoding: serializer}
+            identity = json_to_stored([self._notebook.project, message_key, number, text])
             yield QueuedMessage(blake2b(identity, digest_size=16).digest(), encoding, data)
 
-    def _decoded(self, message: QueuedMessage) -> Remark:
+    def _decode(self, message: QueuedMessage) -> dict[str, Any]:
         data = message.data
-        if message.encoding != queue.PLAIN:
-            data = self._ciphers[message.encoding].loads_typed((message.encoding, data))
-        return Remark(**json_from_stored(data))
+        if message.encoding != UNENCRYPTED:
+            data = self._serializers[message.encoding].loads_typed((message.encoding, data))
+        return dict(json_from_stored(data))
 
-    def _wake(self) -> None:
-        """Have the worker learn everything that is due now."""
+    # Scheduling
+
+    def _start_job(self) -> None:
+        """Have the worker learn from every message that is due."""
         with self._lock:
             self._due_by = queue.now()
-            jobs = [job for job in self._jobs if not job.wait(0)]
-            if all(job.has_started for job in jobs):  # One that has not will see the new time.
-                jobs.append(self._storage.worker.submit(self._work, calls_model=True))
+            jobs = self._unfinished_jobs()
+            # A job that has not started yet will read the new time, so it is enough.
+            if all(job.has_started for job in jobs):
+                jobs.append(self._storage.worker.submit(self._run_job, calls_model=True))
             self._jobs = jobs
 
-    def _wake_later(self) -> None:
-        """Come back for what failed, and for the questions of runs that never end."""
-        # One job serves the process, because a server may build its middleware for each request.
-        key = ("learn", self._queue.database.location, self._queue.project, *sorted(self._ciphers))
-        if (retry := self._storage.worker.find(key)) and retry.has_started:
-            retry.wait()
-        if self._storage.worker.find(key) is None:
-            self._retry = self._storage.worker.submit(self._wake, key=key, delay=_RETRY_SECONDS)
+    def _schedule_retry(self) -> None:
+        """Start a job later, for messages that failed and for those of runs that never end."""
+        # One timer serves the process, because a server may build its middleware for each request.
+        key = ("learn", self._storage.database.location, self._queue.project)
+        key += tuple(sorted(self._serializers))
+        worker = self._storage.worker
+        if (timer := worker.find(key)) and timer.has_started:
+            timer.wait()  # It has already fired, so it does not cover these messages.
+        if worker.find(key) is None:
+            self._retry_job = worker.submit(self._start_job, key=key, delay=_RETRY_SECONDS)
 
-    def _work(self) -> None:
+    def _unfinished_jobs(self) -> list[Job]:
+        return [job for job in self._jobs if not job.wait(0)]
+
+    # Learning, which happens in the background
+
+    def _run_job(self) -> None:
         try:
             QueueDataset(self._storage).sweep()
-            self._work_off(self._due_by)
+            self._process_queue(self._due_by)
             if not self._queue.is_empty():
-                self._wake_later()
+                self._schedule_retry()
         except StorageError as error:
             logger.warning("Learning stopped, and continues after the next run: %s", error)
 
-    def _work_off(self, due_by: int) -> None:
-        """Learn from all that is due, unless the model seems to be down."""
-        failures, deadline = 0, time.monotonic() + _PATIENCE_SECONDS
-        encodings = {queue.PLAIN, *self._ciphers}
-        while failures < _MAX_FAILURES_IN_A_ROW:
+    def _process_queue(self, due_by: int) -> None:
+        """Learn from every message that is due. Stop early if the model seems to be down."""
+        failures, deadline = 0, time.monotonic() + _CLAIM_WAIT_SECONDS
+        encodings = {UNENCRYPTED, *self._serializers}
+        while failures < _MAX_CONSECUTIVE_FAILURES:
             if batch := self._queue.claim(due_by, encodings):
-                failures = 0 if self._learn(batch, due_by) else failures + 1
+                failures = 0 if self._learn_from_batch(batch, due_by) else failures + 1
             elif time.monotonic() < deadline and self._queue.has_unclaimed(due_by, encodings):
                 time.sleep(_POLL_SECONDS)
             else:
                 return
 
-    def _learn(self, batch: Batch, due_by: int) -> bool:
-        notes = replace(self._notes, scope=Scope(batch.user_id), session=batch.session)
+    def _learn_from_batch(self, batch: ClaimedBatch, due_by: int) -> bool:
+        """Learn as the user whose run queued the messages. Return False if it failed."""
         try:
-            said = [self._decoded(message) for message in batch.messages]
-            notes = replace(notes, session=said[-1].session or batch.session)
-            extraction.learn(notes, said, self._model, lambda tx: self._queue.finish(tx, batch))
-        except queue.ClaimLost:
+            session, transcript = batch.session, []
+            for fields in map(self._decode, batch.messages):
+                session = fields.pop("session", batch.session)
+                transcript.append(TranscriptEntry(**fields))
+            notebook = replace(self._notebook, scope=batch.scope, session=session)
+            learn_from_transcript(
+                notebook, transcript, self._model, guard=lambda tx: self._queue.finish(tx, batch)
+            )
+        except ClaimLost:
             pass
-        except Exception as error:  # Each provider has its own.
+        except Exception as error:  # Each provider raises its own exception types.
             logger.warning("Learning failed, and will be tried again: %.300r", error)
-            self._queue.put_back(batch, due_by)
+            self._queue.release_failed(batch, due_by)
             return False
         return True
+
+
+def _newest_turn_start(messages: Sequence[BaseMessage]) -> int:
+    """Return the index of the first message in the last run of consecutive human messages."""
+    indexes = reversed(range(len(messages)))
+    start = next((index for index in indexes if speaker_role(messages[index]) == "user"), 0)
+    while start and speaker_role(messages[start - 1]) == "user":
+        start -= 1
+    return start
+
+
+def _ends_in_tool_call(messages: Sequence[BaseMessage]) -> bool:
+    last = messages[-1] if messages else None
+    return isinstance(last, ToolMessage) or (isinstance(last, AIMessage) and bool(last.tool_calls))

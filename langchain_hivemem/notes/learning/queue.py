@@ -1,8 +1,11 @@
-"""The messages that wait to be learned from, in SQL, where they outlast a failure or a restart.
+"""The queue of messages to learn from. It is a SQL table, so it survives failures and restarts.
 
-A worker claims some of one user's messages, and no other takes that user's meanwhile. The notes
-that it makes commit together with the messages' removal, and only if the claim still holds. So
-each message is learned once, and none of a user who was erased in between.
+A job claims a batch of one user's messages. Until it is done, no other job takes any message of
+that user. The job's notes commit in the same transaction that removes the messages, and only if
+its claim is still valid. So each message is learned once, and never after it was deleted.
+
+A row is *waiting* while it has a `position`. After its message is learned, the row keeps only a
+digest, which stops the same message from being queued again.
 """
 
 import logging
@@ -19,7 +22,7 @@ from typing import Any
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.lifecycle import Dataset, Record
-from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.core.scope import NO_USER, Scope, Selection
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.sql import Sql
 from langchain_hivemem.errors import HiveMemError
@@ -27,18 +30,23 @@ from langchain_hivemem.utils.text import json_from_stored
 
 logger = logging.getLogger(__name__)
 
-PLAIN = "bytes"
+UNENCRYPTED = "bytes"
 """The encoding of a message that is not encrypted."""
 
 _LOCK = "learning"
 _MINUTE = 60_000_000
-_HOLD = 10 * _MINUTE  # How long a message waits for its run to end.
+_DAY = 24 * 60 * _MINUTE
+_MAX_HOLD = 10 * _MINUTE  # How long a message waits for its run to end.
 _CLAIM_LIFETIME = 10 * _MINUTE
-_MESSAGE_LIFETIME = 7 * 24 * 60 * _MINUTE
-_DIGEST_LIFETIME = 90 * 24 * 60 * _MINUTE
-# So many failures are tried again at the next chance, ahead of the user's later messages.
+_MESSAGE_LIFETIME = 7 * _DAY
+_DIGEST_LIFETIME = 90 * _DAY
+# Until a batch has failed this often, the next job retries it, and its user's later messages wait.
 _QUICK_RETRIES = 8
-_BATCH_BYTES = 60_000
+_MAX_BACKOFF_DOUBLINGS = 10
+_MAX_BATCH_BYTES = 60_000
+_MAX_BATCH_MESSAGES = 200
+_EXPORT_PAGE_SIZE = 500
+
 _WAITING = "project = ? AND position IS NOT NULL"
 
 
@@ -50,22 +58,31 @@ class QueuedMessage:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Messages of one session that a worker has claimed."""
+class ClaimedBatch:
+    """Messages of one user and one session that a job has claimed."""
 
     claim: str
-    user_id: str | None
+    scope: Scope
     session: str
     failures: int
     messages: Sequence[QueuedMessage]
 
 
+@dataclass(frozen=True)
+class _NextMessage:
+    user_id: str
+    session: str
+    encoding: str
+    failures: int
+
+
 class ClaimLost(HiveMemError):
-    """A batch's user was erased, or another worker has taken it over."""
+    """A batch's messages were deleted, or another job has claimed them."""
 
 
 def now() -> int:
-    return machine_now()  # Not a part's clock, which may stand still.
+    """Return the time for the queue. A part's clock is not used, because it may not advance."""
+    return machine_now()
 
 
 @dataclass(frozen=True)
@@ -76,41 +93,50 @@ class LearningQueue:
     project: str
 
     def add(
-        self,
-        user_id: str | None,
-        session: str,
-        messages: Sequence[QueuedMessage],
-        *,
-        began: int | None,
-        run_ended: bool,
+        self, scope: Scope, session: str, messages: Sequence[QueuedMessage], *, run_ended: bool
     ) -> None:
-        """Queue the messages that were not queued before. They are held until the run has ended."""
-        at, user = now(), user_id or ""
+        """Queue the messages that were not queued before. They are held until a run has ended."""
+        queued_at, user_id = now(), scope.user_id or NO_USER
         with self.database.write(_LOCK) as tx:
-            lifecycle.check_not_erased(tx, user_id, began)
-            last = tx.value(
+            lifecycle.check_not_erased(tx, scope.user_id, scope.started_at)
+            last_position = tx.value(
                 f"SELECT MAX(position) FROM learning_queue WHERE {_WAITING}", self.project
             )
             tx.run_many(
-                "INSERT INTO learning_queue VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 1, 0, NULL, NULL)"
-                " ON CONFLICT (user_id, digest) DO NOTHING",
+                """INSERT INTO learning_queue (user_id, digest, project, session, position,
+                       encoding, message, queued_at, due_at, held, failures)
+                   VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 1, 0)
+                   ON CONFLICT (user_id, digest) DO NOTHING""",
                 [
-                    (user, m.digest, self.project, session, n, m.encoding, m.data, at, at + _HOLD)
-                    for n, m in enumerate(messages, start=(last or 0) + 1)
+                    (
+                        user_id,
+                        message.digest,
+                        self.project,
+                        session,
+                        position,
+                        message.encoding,
+                        message.data,
+                        queued_at,
+                        queued_at + _MAX_HOLD,
+                    )
+                    for position, message in enumerate(messages, start=(last_position or 0) + 1)
                 ],
             )
             if run_ended:
                 tx.run(
-                    f"UPDATE learning_queue SET held = 0, due_at = ? WHERE {_WAITING}"
-                    " AND user_id = ? AND session = ? AND held = 1",
-                    *(at, self.project, user, session),
+                    f"""UPDATE learning_queue SET held = 0, due_at = ?
+                        WHERE {_WAITING} AND user_id = ? AND session = ? AND held = 1""",
+                    queued_at,
+                    self.project,
+                    user_id,
+                    session,
                 )
 
-    def has_seen(self, user_id: str | None, message: QueuedMessage) -> bool:
-        """Say whether a message waits in the queue, or was learned from."""
+    def contains(self, scope: Scope, message: QueuedMessage) -> bool:
+        """Return whether the caller's message is waiting in the queue, or has been learned."""
         with self.database.read() as tx:
             sql = "SELECT 1 FROM learning_queue WHERE user_id = ? AND digest = ?"
-            return tx.value(sql, user_id or "", message.digest) is not None
+            return tx.value(sql, scope.user_id or NO_USER, message.digest) is not None
 
     def is_empty(self) -> bool:
         with self.database.read() as tx:
@@ -118,92 +144,135 @@ class LearningQueue:
             return tx.value(sql, self.project) is None
 
     def has_unclaimed(self, due_by: int, encodings: Collection[str]) -> bool:
-        """Say whether `claim` has a batch to give, now or when its user's other batch is done."""
+        """Return whether a message can be claimed, at least once its user's other batch is done."""
         with self.database.read() as tx:
-            return self._first(tx, "claim IS NULL", due_by, encodings) is not None
+            return self._next_message(tx, "claim IS NULL", due_by, encodings) is not None
 
-    def claim(self, due_by: int, encodings: Collection[str]) -> Batch | None:
-        """Claim the oldest messages that are due, of a user whom nobody is learning from."""
+    def claim(self, due_by: int, encodings: Collection[str]) -> ClaimedBatch | None:
+        """Claim the oldest messages that are due, from a user who has no claimed messages.
+
+        Only messages in one of `encodings` are claimed, because the caller cannot decrypt others.
+        """
         pid = os.getpid()
-        claim = f"{socket.gethostname()} {pid} {_start_of(pid)} {secrets.token_hex(8)}"
+        claim = f"{socket.gethostname()} {pid} {_process_start(pid)} {secrets.token_hex(8)}"
+        user_has_no_claim = """user_id NOT IN (
+            SELECT user_id FROM learning_queue other
+            WHERE other.project = candidate.project AND position IS NOT NULL AND claim IS NOT NULL
+        )"""
         with self.database.write(_LOCK) as tx:
             self._release_abandoned(tx)
-            idle = (
-                "user_id NOT IN (SELECT user_id FROM learning_queue other WHERE"
-                " other.project = own.project AND position IS NOT NULL AND claim IS NOT NULL)"
-            )
-            if not (first := self._first(tx, idle, due_by, encodings)):
+            if not (first := self._next_message(tx, user_has_no_claim, due_by, encodings)):
                 return None
-            user, session, encoding, failures = first
-            rows = tx.all(
-                f"SELECT digest, message FROM learning_queue WHERE {_WAITING} AND user_id = ?"
-                " AND session = ? AND encoding = ? AND due_at <= ?"
-                # Messages that keep failing do not take newer ones down with them.
-                f" AND {'failures >= ?' if failures >= _QUICK_RETRIES else 'failures < ?'}"
-                " ORDER BY position LIMIT 200",
-                *(self.project, user, session, encoding, due_by, _QUICK_RETRIES),
-            )
-            messages: list[QueuedMessage] = []
-            size = 0
-            for digest, data in rows:
-                if (size := size + len(data)) > _BATCH_BYTES and messages:
-                    break
-                messages.append(QueuedMessage(digest, encoding, data))
+            messages = self._read_batch(tx, first, due_by)
             tx.run_in(
-                "UPDATE learning_queue SET claim = ?, claimed_at = ?"
-                " WHERE user_id = ? AND digest IN (...)",
-                *(claim, now(), user),
+                """UPDATE learning_queue SET claim = ?, claimed_at = ?
+                   WHERE user_id = ? AND digest IN (...)""",
+                claim,
+                now(),
+                first.user_id,
                 values=[message.digest for message in messages],
             )
-        return Batch(claim, user or None, session, failures, messages)
-
-    def finish(self, tx: Transaction, batch: Batch) -> None:
-        """Drop a batch's text, in the transaction that saves its notes."""
-        tx.lock(_LOCK)
-        dropped = tx.run(
-            "UPDATE learning_queue SET session = NULL, position = NULL, encoding = NULL,"
-            " message = NULL, claim = NULL, claimed_at = NULL, due_at = ?"
-            f" WHERE {_WAITING} AND claim = ?",
-            *(now() + _DIGEST_LIFETIME, self.project, batch.claim),
+        return ClaimedBatch(
+            claim=claim,
+            scope=Scope(user_id=first.user_id or None).restricted(),
+            session=first.session,
+            failures=first.failures,
+            messages=messages,
         )
-        if dropped != len(batch.messages):
-            raise ClaimLost("these messages are no longer this worker's to learn from")
 
-    def put_back(self, batch: Batch, due_by: int) -> None:
-        """Release a batch that failed: until the next wake, or after many failures for longer."""
-        slow = batch.failures + 1 - _QUICK_RETRIES
-        due_at = due_by + 1 if slow < 0 else now() + _MINUTE * 2 ** min(slow, 10)
+    def finish(self, tx: Transaction, batch: ClaimedBatch) -> None:
+        """Delete a batch's text. Call this in the transaction that saves the batch's notes."""
+        tx.lock(_LOCK)
+        updated = tx.run(
+            f"""UPDATE learning_queue
+                SET session = NULL, position = NULL, encoding = NULL, message = NULL,
+                    claim = NULL, claimed_at = NULL, due_at = ?
+                WHERE {_WAITING} AND claim = ?""",
+            now() + _DIGEST_LIFETIME,
+            self.project,
+            batch.claim,
+        )
+        if updated != len(batch.messages):
+            raise ClaimLost("these messages were deleted, or another job has claimed them")
+
+    def release_failed(self, batch: ClaimedBatch, due_by: int) -> None:
+        """Release a batch for the next job. After many failures, back off exponentially."""
+        doublings = batch.failures + 1 - _QUICK_RETRIES
+        if doublings < 0:
+            due_at = due_by + 1
+        else:
+            due_at = now() + _MINUTE * 2 ** min(doublings, _MAX_BACKOFF_DOUBLINGS)
         with self.database.write(_LOCK) as tx:
             tx.run(
-                "UPDATE learning_queue SET claim = NULL, claimed_at = NULL, due_at = ?,"
-                f" failures = failures + 1 WHERE {_WAITING} AND claim = ?",
-                *(due_at, self.project, batch.claim),
+                f"""UPDATE learning_queue
+                    SET claim = NULL, claimed_at = NULL, due_at = ?, failures = failures + 1
+                    WHERE {_WAITING} AND claim = ?""",
+                due_at,
+                self.project,
+                batch.claim,
             )
 
-    def _first(
+    def _next_message(
         self, tx: Transaction, condition: str, due_by: int, encodings: Collection[str]
-    ) -> tuple[Any, ...] | None:
+    ) -> _NextMessage | None:
+        """Return the oldest message that is due and meets a condition.
+
+        A user who is waiting for a quick retry is skipped, so that their messages stay in order.
+        """
         rows = tx.all_in(
-            f"SELECT user_id, session, encoding, failures FROM learning_queue own WHERE {_WAITING}"
-            f" AND due_at <= ? AND {condition} AND user_id NOT IN (SELECT user_id"
-            f" FROM learning_queue WHERE {_WAITING} AND failures BETWEEN 1 AND ? AND due_at > ?)"
-            " AND encoding IN (...) ORDER BY position LIMIT 1",
-            *(self.project, due_by, self.project, _QUICK_RETRIES - 1, due_by),
+            f"""SELECT user_id, session, encoding, failures FROM learning_queue candidate
+                WHERE {_WAITING} AND due_at <= ? AND {condition}
+                    AND user_id NOT IN (
+                        SELECT user_id FROM learning_queue
+                        WHERE {_WAITING} AND failures BETWEEN 1 AND ? AND due_at > ?
+                    )
+                    AND encoding IN (...)
+                ORDER BY position LIMIT 1""",
+            self.project,
+            due_by,
+            self.project,
+            _QUICK_RETRIES - 1,
+            due_by,
             values=encodings,
         )
-        return rows[0] if rows else None
+        return _NextMessage(*rows[0]) if rows else None
+
+    def _read_batch(self, tx: Transaction, first: _NextMessage, due_by: int) -> list[QueuedMessage]:
+        """Return the messages that are learned in the same model call as `first`."""
+        # Messages that keep failing get their own batch, so that newer ones do not fail with them.
+        same_stage = "failures >= ?" if first.failures >= _QUICK_RETRIES else "failures < ?"
+        rows = tx.all(
+            f"""SELECT digest, message FROM learning_queue
+                WHERE {_WAITING} AND user_id = ? AND session = ? AND encoding = ?
+                    AND due_at <= ? AND {same_stage}
+                ORDER BY position LIMIT {_MAX_BATCH_MESSAGES}""",
+            self.project,
+            first.user_id,
+            first.session,
+            first.encoding,
+            due_by,
+            _QUICK_RETRIES,
+        )
+        messages: list[QueuedMessage] = []
+        size = 0
+        for digest, data in rows:
+            size += len(data)
+            if messages and size > _MAX_BATCH_BYTES:
+                break
+            messages.append(QueuedMessage(digest, first.encoding, data))
+        return messages
 
     def _release_abandoned(self, tx: Transaction) -> None:
         claims = tx.all(
-            f"SELECT DISTINCT claim, claimed_at FROM learning_queue WHERE {_WAITING}"
-            " AND claim IS NOT NULL",
+            f"""SELECT DISTINCT claim, claimed_at FROM learning_queue
+                WHERE {_WAITING} AND claim IS NOT NULL""",
             self.project,
         )
         tx.run_in(
-            f"UPDATE learning_queue SET claim = NULL, claimed_at = NULL WHERE {_WAITING}"
-            " AND claim IN (...)",
+            f"""UPDATE learning_queue SET claim = NULL, claimed_at = NULL
+                WHERE {_WAITING} AND claim IN (...)""",
             self.project,
-            values=[claim for claim, at in claims if _is_abandoned(claim, at)],
+            values=[claim for claim, claimed_at in claims if _is_abandoned(claim, claimed_at)],
         )
 
 
@@ -234,52 +303,64 @@ class QueueDataset(Dataset):
         pass
 
     def export(self, selection: Selection) -> Iterator[Record]:
-        after = b""
+        last_digest = b""
         while True:
             with self.storage.database.read() as tx:
                 where, parameters = self.where(tx, selection)
                 rows = tx.all(
-                    "SELECT digest, project, session, queued_at, encoding, message"
-                    f" FROM learning_queue WHERE {where} AND digest > ? ORDER BY digest LIMIT 500",
+                    f"""SELECT digest, project, session, queued_at, encoding, message
+                        FROM learning_queue WHERE {where} AND digest > ?
+                        ORDER BY digest LIMIT {_EXPORT_PAGE_SIZE}""",
                     *parameters,
-                    after,
+                    last_digest,
                 )
             if not rows:
                 return
-            after = rows[-1][0]
             for digest, project, session, queued_at, encoding, data in rows:
-                at = datetime.fromtimestamp(queued_at / 1e6, UTC).isoformat()
-                record = {"digest": digest.hex(), "project": project, "queued_at": at}
-                if data is None:
-                    yield {**record, "learned": True}
-                    continue
-                encrypted = {"encoding": encoding, "base64": b64encode(data).decode()}
-                message = json_from_stored(data) if encoding == PLAIN else encrypted
-                yield {**record, "learned": False, "session": session, "message": message}
+                record = {
+                    "digest": digest.hex(),
+                    "project": project,
+                    "queued_at": datetime.fromtimestamp(queued_at / 1e6, UTC).isoformat(),
+                    "learned": data is None,
+                }
+                if data is not None:
+                    record.update(session=session, message=_export_message(encoding, data))
+                yield record
+                last_digest = digest
 
     def sweep(self) -> None:
-        """Delete old digests, and the messages that could not be learned from in a week."""
-        if not self.storage.worker.is_due(self.name, at := now()):
+        """Delete old digests, and the messages that could not be learned within a week."""
+        current_time = now()
+        if not self.storage.worker.is_due(self.name, current_time):
             return
-        lifecycle.delete_rows(self, Selection(Scope(), expired_at=at))
+        lifecycle.delete_rows(self, Selection(Scope(), expired_at=current_time))
         with self.storage.database.write(_LOCK) as tx:
             sql = "DELETE FROM learning_queue WHERE position IS NOT NULL AND queued_at < ?"
-            dropped = tx.run(sql, at - _MESSAGE_LIFETIME)
-        if dropped:
+            deleted = tx.run(sql, current_time - _MESSAGE_LIFETIME)
+        if deleted:
             logger.warning(
-                "%d messages could not be learned from in a week, and are dropped", dropped
+                "%d messages could not be learned from within a week, and were deleted", deleted
             )
 
 
+def _export_message(encoding: str, data: bytes) -> object:
+    if encoding == UNENCRYPTED:
+        return json_from_stored(data)
+    return {"encoding": encoding, "base64": b64encode(data).decode()}
+
+
 def _is_abandoned(claim: str, claimed_at: int) -> bool:
-    """Say whether a claim is too old, or is that of a process on this host that is gone."""
-    host, pid, started, _ = claim.rsplit(" ", 3)
-    is_gone = host == socket.gethostname() and _start_of(int(pid)) != started
-    return is_gone or claimed_at + _CLAIM_LIFETIME < now()
+    """Return whether a claim has expired, or belongs to a process on this host that has ended."""
+    host, pid, process_start, _ = claim.rsplit(" ", 3)
+    has_ended = host == socket.gethostname() and _process_start(int(pid)) != process_start
+    return has_ended or claimed_at + _CLAIM_LIFETIME < now()
 
 
-def _start_of(pid: int) -> str:
-    """Return when a process began, or "" if it is gone. A restarted container reuses its ids."""
+def _process_start(pid: int) -> str:
+    """Return when a process started, or "" if it has ended.
+
+    A pid alone does not identify a process, because a restarted container reuses its pids.
+    """
     import psutil  # type: ignore[import-untyped]
 
     with suppress(psutil.Error):
