@@ -22,7 +22,7 @@ from langchain_hivemem.history.sessions import SessionDataset
 from langchain_hivemem.history.window import MessageWindow
 from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.notes.attribution import resolve_project
-from langchain_hivemem.notes.note import parse_namespace
+from langchain_hivemem.notes.note import notes_namespace, parse_namespace
 from langchain_hivemem.notes.notes import Notes
 from langchain_hivemem.prompt.pipeline import Memory
 from langchain_hivemem.store import queries
@@ -221,9 +221,10 @@ class Hive(Closeable):
             labelled = sorted(
                 n for n in queries.list_namespaces(tx, (), queries.INCLUDE_EXPIRED) if user_id in n
             )
+        covered = [*prefixes, notes_namespace(user_id)]
         for namespace in labelled:
             if parse_namespace(namespace) is None and not any(
-                namespace[: len(p)] == p for p in prefixes
+                namespace[: len(p)] == p for p in covered
             ):
                 warnings.warn(
                     f"the store's items under {namespace!r} are left out; if they are this "
