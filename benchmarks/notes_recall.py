@@ -3,9 +3,9 @@
     python -m benchmarks.notes_recall DATA
 
 DATA is JSON: `[{"notes": [text, ...], "questions": [{"question": text, "evidence": [index]}]}]`.
-Each conversation's notes are saved, oldest first, in a project of their own. Recall@10 is the
-share of a question's evidence among the ten results, averaged over the questions. The last row
-saves the notes in a random order, in which a note's neighbours have nothing to do with it.
+Each conversation's notes are saved in a separate project, oldest first. Recall@10 is the share of
+a question's evidence among the ten results, averaged over the questions. For the last row, the
+notes are saved in random order, so that a note's neighbours are unrelated to it.
 """
 
 import json
@@ -23,7 +23,7 @@ from tests.support.servers import Postgres
 
 
 class Remembered(Embeddings):
-    """The default model, run once for each text however many stores ask."""
+    """The default model with a cache, so that each text is embedded once for all the stores."""
 
     def __init__(self):
         self.local, self.documents = LocalEmbeddings(), {}
@@ -38,7 +38,7 @@ class Remembered(Embeddings):
         return self.query(text)
 
 
-def recall(location, embeddings, conversations, modes, shuffled=False):
+def measure_recall(location, embeddings, conversations, modes, shuffled=False):
     shares = {mode: [] for mode in modes}
     with HiveStore(location, index={"embed": embeddings}) as store:
         for number, conversation in enumerate(conversations):
@@ -56,10 +56,12 @@ def recall(location, embeddings, conversations, modes, shuffled=False):
 
 def main(path):
     conversations, embeddings = json.loads(path.read_bytes()), Remembered()
-    sqlite = recall(new_folder(), embeddings, conversations, ["hybrid", "keyword", "semantic"])
+    sqlite = measure_recall(
+        new_folder(), embeddings, conversations, ["hybrid", "keyword", "semantic"]
+    )
     with Postgres() as server:
-        postgres = recall(server.create_database(), embeddings, conversations, ["hybrid"])
-    shuffled = recall(new_folder(), embeddings, conversations, ["hybrid"], shuffled=True)
+        postgres = measure_recall(server.create_database(), embeddings, conversations, ["hybrid"])
+    shuffled = measure_recall(new_folder(), embeddings, conversations, ["hybrid"], shuffled=True)
     rows = {
         "The defaults": sqlite["hybrid"],
         "The defaults, on PostgreSQL": postgres["hybrid"],
@@ -67,8 +69,9 @@ def main(path):
         "Semantic alone": sqlite["semantic"],
         "The defaults, notes saved in random order": shuffled["hybrid"],
     }
+    question_count = sum(len(conversation["questions"]) for conversation in conversations)
     report(
-        f"Recall@10, {sum(len(each['questions']) for each in conversations)} questions",
+        f"Recall@10, {question_count} questions",
         ["Search", "Recall"],
         [[name, f"{share:.3f}"] for name, share in rows.items()],
     )

@@ -1,11 +1,12 @@
 """Many writers: four processes, and 200 async conversations in one.
 
-Four processes each run 100 turns of `agent_loop`'s agent, on a thread of their own in one
-database. The clock runs from when all have opened their saver until the last has finished. The
-savers take turns, every commit reaches the disk, and each figure is the median of three rounds.
+Four processes each run 100 turns of `agent_loop`'s agent, on separate threads in one database. The
+time is measured from when all of them have opened their saver until the last one has finished.
+The two savers are measured alternately, every commit is synced to disk, and each figure is the
+median of three rounds.
 
-The 200 conversations have five turns each and share one `HiveSaver`. Connections are counted from
-outside every 200 ms: by the server, or as this process's open handles on the database file.
+The 200 conversations have five turns each and share one `HiveSaver`. Connections are counted every
+200 ms. PostgreSQL reports them, and for SQLite they are this process's open handles on the file.
 """
 
 import asyncio
@@ -26,10 +27,10 @@ WRITERS, TURNS, CONVERSATIONS = 4, 100, 200
 PROCESSES = multiprocessing.get_context("fork")
 
 
-def write(open_saver, location, thread_id, gate):
+def run_turns(open_saver, location, thread_id, barrier):
     with open_saver(location) as saver:
         graph = agent(saver)
-        gate.wait()
+        barrier.wait()
         for turn in range(TURNS):
             state = graph.invoke(question(turn), on(thread_id))
         assert len(state["messages"]) == 4 * TURNS
@@ -39,26 +40,28 @@ def turns_per_second(open_saver, location):
     # LangGraph's savers cannot all create their tables at once.
     with open_saver(location) as saver:
         saver.get(on("none"))
-    gate = PROCESSES.Barrier(WRITERS + 1)
+    barrier = PROCESSES.Barrier(WRITERS + 1)
     writers = [
-        PROCESSES.Process(target=write, args=(open_saver, location, str(n), gate))
+        PROCESSES.Process(target=run_turns, args=(open_saver, location, str(n), barrier))
         for n in range(WRITERS)
     ]
     for writer in writers:
         writer.start()
-    gate.wait(60)
-    took = seconds(lambda: [writer.join() for writer in writers])
+    barrier.wait(60)
+    elapsed = seconds(lambda: [writer.join() for writer in writers])
     assert [writer.exitcode for writer in writers] == [0] * WRITERS
-    return WRITERS * TURNS / took
+    return WRITERS * TURNS / elapsed
 
 
 def throughput(name, new_location):
-    rounds = [[turns_per_second(s, new_location()) for s in (ours, official)] for _ in range(3)]
-    mine, theirs = map(statistics.median, zip(*rounds, strict=True))
-    return [name, f"{mine:.0f}", f"{theirs:.0f}", f"{mine / theirs:.2f}×"]
+    rounds = [
+        [turns_per_second(saver, new_location()) for saver in (ours, official)] for _ in range(3)
+    ]
+    our_rate, their_rate = map(statistics.median, zip(*rounds, strict=True))
+    return [name, f"{our_rate:.0f}", f"{their_rate:.0f}", f"{our_rate / their_rate:.2f}×"]
 
 
-def connections(location):
+def count_connections(location):
     if not isinstance(location, str):
         return sum(file.path.endswith("hivemem.db") for file in psutil.Process().open_files())
     with psycopg.connect(location) as watcher:
@@ -67,12 +70,12 @@ def connections(location):
 
 
 @contextmanager
-def watching(location):
+def sample_connections(location):
     counts, done = [], threading.Event()
 
     def watch():
         while not done.wait(0.2):
-            counts.append(connections(location))
+            counts.append(count_connections(location))
 
     (watcher := threading.Thread(target=watch)).start()
     yield counts
@@ -80,17 +83,17 @@ def watching(location):
     watcher.join()
 
 
-async def conversations(name, location):
+async def run_conversations(name, location):
     async def converse(number):
         for turn in range(5):
             state = await graph.ainvoke(question(turn), on(str(number)))
         assert len(state["messages"]) == 20
 
-    with ours(location) as saver, watching(location) as counts:
+    with ours(location) as saver, sample_connections(location) as counts:
         graph, start = agent(saver), time.perf_counter()
-        ends = await asyncio.gather(*map(converse, range(CONVERSATIONS)), return_exceptions=True)
+        results = await asyncio.gather(*map(converse, range(CONVERSATIONS)), return_exceptions=True)
         rate = 5 * CONVERSATIONS / (time.perf_counter() - start)
-    return [name, f"{rate:.0f}", sum(end is not None for end in ends), max(counts)]
+    return [name, f"{rate:.0f}", sum(result is not None for result in results), max(counts)]
 
 
 if __name__ == "__main__":
@@ -105,5 +108,5 @@ if __name__ == "__main__":
         report(
             "200 async conversations at once",
             ["Database", "Turns per second", "Errors", "Most connections"],
-            [asyncio.run(conversations(name, new())) for name, new in databases.items()],
+            [asyncio.run(run_conversations(name, new())) for name, new in databases.items()],
         )

@@ -19,7 +19,7 @@ def import_bytes(tmp_path, data, *options):
     return hivemem("import", tmp_path / "notes.jsonl", *options)
 
 
-def saved(**options):
+def saved_texts(**options):
     with Notes(**options) as notes:
         return [note.text for note in notes.history()][::-1]
 
@@ -52,11 +52,11 @@ def test_an_export_imports_with_every_field_and_is_safe_to_repeat(location, tmp_
         LINES.replace("\n", " \n\n\ufeff").encode(),
         LINES.strip().encode(),
     ],
-    ids=["bom", "utf-16", "cp1252", "crlf", "cr", "blank lines and seams", "no last newline"],
+    ids=["bom", "utf-16", "cp1252", "crlf", "cr", "concatenated", "no last newline"],
 )
-def test_a_file_is_read_as_editors_save_it(tmp_path, data):
+def test_import_accepts_the_encodings_and_line_endings_that_editors_write(tmp_path, data):
     assert import_bytes(tmp_path, data).returncode == 0
-    assert saved() == ["Grüße aus Köln", "Café für 5 €"]
+    assert saved_texts() == ["Grüße aus Köln", "Café für 5 €"]
 
 
 @pytest.mark.parametrize(
@@ -79,16 +79,16 @@ def test_a_bad_line_is_named_and_nothing_is_imported(tmp_path, line, message):
     assert done.returncode == 2
     assert done.stderr.startswith("error: line 3: ")
     assert message in done.stderr
-    assert saved() == []
+    assert saved_texts() == []
 
 
-def test_a_newer_export_brings_what_was_superseded_since():
+def test_importing_a_newer_export_marks_the_notes_that_were_superseded():
     old, new = {"id": "1", "text": "Redis"}, {"id": "2", "text": "Valkey", "supersedes": "1"}
     hivemem("import", "-", stdin=json.dumps(old))
     for records in ([{**old, "superseded_by": "2"}, new], [old]):
         hivemem("import", "-", stdin="\n".join(map(json.dumps, records)))
         assert "Redis" not in hivemem("context").stdout
-    assert saved() == ["Redis", "Valkey"]
+    assert saved_texts() == ["Redis", "Valkey"]
 
 
 def test_an_export_as_a_user_has_no_other_users_notes():
@@ -98,9 +98,9 @@ def test_an_export_as_a_user_has_no_other_users_notes():
     assert [json.loads(line)["text"] for line in lines] == ["shared", "own"]
 
 
-def test_the_project_option_wins_over_the_file(tmp_path):
+def test_the_project_option_overrides_the_file(tmp_path):
     import_bytes(tmp_path, b'{"text": "tea", "project": "old"}', "--project", "new")
-    assert (saved(project="old"), saved(project="new")) == ([], ["tea"])
+    assert (saved_texts(project="old"), saved_texts(project="new")) == ([], ["tea"])
 
 
 def test_a_file_that_is_missing_binary_or_too_large_is_refused(tmp_path, monkeypatch):
@@ -111,22 +111,22 @@ def test_a_file_that_is_missing_binary_or_too_large_is_refused(tmp_path, monkeyp
 
 
 def test_pins_and_sources_are_kept_and_an_export_without_them_is_read():
-    # A line as the release before these fields wrote it.
-    before = (
+    # An export of format 1 has neither `pinned` nor `sources`.
+    old_line = (
         '{"id": "1", "text": "Redis", "type": "decision", "reason": null, "alternatives": ["SQL"],'
         ' "solution": null, "prevention": null, "category": null, "project": "shop",'
         ' "session": "s", "author": "Ada", "user_id": null,'
         ' "created_at": "2026-03-02T09:00:00+00:00", "supersedes": null, "superseded_by": null}'
     )
-    now = {"text": "Tea", "type": "fact", "pinned": True, "sources": ["m1", "m2"]}
-    hivemem("import", "-", stdin=f"{before}\n{json.dumps(now)}")
+    new_record = {"text": "Tea", "type": "fact", "pinned": True, "sources": ["m1", "m2"]}
+    hivemem("import", "-", stdin=f"{old_line}\n{json.dumps(new_record)}")
     old, new = map(json.loads, hivemem("export").stdout.splitlines())
     assert (old["alternatives"], old["pinned"], old["sources"]) == (["SQL"], False, [])
-    assert now.items() <= new.items()
+    assert new_record.items() <= new.items()
     assert "true or false" in hivemem("import", "-", stdin='{"text": "x", "pinned": "no"}').stderr
 
 
 def test_an_export_does_not_overwrite_the_database(home):
     hivemem("remember", "tea")
     assert "is a location's database" in hivemem("export", home / ".hivemem/hivemem.db").stderr
-    assert saved() == ["tea"]
+    assert saved_texts() == ["tea"]

@@ -20,7 +20,7 @@ def remember(*arguments):
     return re.search(r"[0-9a-f]{16}", hivemem("remember", *arguments).stdout)[0]
 
 
-def listed(*arguments):
+def run_json(*arguments):
     return json.loads(hivemem(*arguments, "--json").stdout)
 
 
@@ -31,18 +31,18 @@ def test_a_decision_is_remembered_once_and_found_by_meaning(location, monkeypatc
     note_id = remember(*decision)
     remember("The invoice is late")
     assert hivemem("remember", *decision).stdout.startswith(f"Already remembered as {note_id}")
-    best = listed("search", "dog", "--semantic")[0]
+    best = run_json("search", "dog", "--semantic")[0]
     assert (best["id"], best["alternatives"]) == (note_id, ["yard: wet", "shed: dark"])
-    assert listed("search", "dog", "--keyword") == []
-    assert [note["id"] for note in listed("search", "late", "--type", "decision")] == [note_id]
+    assert run_json("search", "dog", "--keyword") == []
+    assert [note["id"] for note in run_json("search", "late", "--type", "decision")] == [note_id]
 
 
-def test_history_context_stats_and_forget_follow_a_note_through_its_life():
+def test_history_context_stats_and_forget_reflect_a_superseded_note():
     old = remember("Cache in Redis")
     new = remember("Cache in Valkey", "--supersedes", old)
-    assert [note["superseded_by"] for note in listed("history", "--since", "1d")] == [None, new]
+    assert [note["superseded_by"] for note in run_json("history", "--since", "1d")] == [None, new]
     assert re.findall(r"Cache in \w+", hivemem("context", "cache").stdout) == ["Cache in Valkey"]
-    assert listed("stats")[0]["by_type"] == {"learning": 1}
+    assert run_json("stats")[0]["by_type"] == {"learning": 1}
     assert "superseded: 1" in hivemem("stats").stdout
     assert hivemem("forget", new).stdout == f"Forgot {new}.\n"
     again = hivemem("forget", new)
@@ -54,8 +54,8 @@ def test_projects_and_users_are_chosen_by_option():
     remember("private tea", "--user", "ada")
     nothing = hivemem("search", "tea", "--keyword")
     assert (nothing.stdout, nothing.stderr) == ("", "No note in shop matches.\n")
-    assert len(listed("search", "tea", "--keyword", "--all-projects")) == 1
-    assert len(listed("search", "tea", "--keyword", "--all-projects", "--user", "ada")) == 2
+    assert len(run_json("search", "tea", "--keyword", "--all-projects")) == 1
+    assert len(run_json("search", "tea", "--keyword", "--all-projects", "--user", "ada")) == 2
 
 
 def test_a_pipe_gets_a_line_per_note_and_a_terminal_a_paragraph_without_escapes():
@@ -81,7 +81,7 @@ def test_a_pipe_gets_a_line_per_note_and_a_terminal_a_paragraph_without_escapes(
         (["search", "x", "--semantic", "--keyword"], "--semantic or --keyword"),
     ],
 )
-def test_wrong_usage_names_its_cause(arguments, message):
+def test_invalid_usage_is_refused_with_the_reason(arguments, message):
     done = hivemem(*arguments)
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
 
@@ -105,7 +105,7 @@ def test_a_piped_note_is_pinned_and_shown_whole():
     lines = hivemem("show", note_id).stdout.splitlines()
     assert lines[1:4] == ["text:       Grüße", r"            \x1b[2Jtwo", "type:       fact"]
     assert "pinned:     yes" in lines
-    assert listed("show", note_id)[0]["pinned"] is True
+    assert run_json("show", note_id)[0]["pinned"] is True
     assert "text is empty" in hivemem("remember", "-").stderr
     assert "over 1,000,000 bytes" in hivemem("remember", "-", stdin="x" * 1_000_001).stderr
 

@@ -28,7 +28,7 @@ def note_in(monkeypatch):
     return remember
 
 
-def test_the_repositorys_name_wins_over_the_global_one(repository, note_in):
+def test_the_repositorys_user_name_overrides_the_global_one(repository, note_in):
     assert note_in(repository).author == "Global Name"
     git(repository, "config", "user.name", "Zoë Local")
     assert note_in(repository).author == "Zoë Local"
@@ -45,7 +45,7 @@ def test_subfolders_worktrees_and_clones_share_a_project(repository, note_in, tm
     assert {note_in(place).project for place in places} == {"example.com/acme/news"}
 
 
-def test_every_spelling_of_a_remote_is_one_project_without_its_password(repository, note_in):
+def test_every_form_of_a_remote_url_gives_one_project_without_the_password(repository, note_in):
     for url in [
         "git@example.com:acme/news.git",
         "ssh://git@example.com:2222/acme/news",
@@ -62,12 +62,14 @@ def test_with_no_repository_or_no_git_the_folder_and_login_are_used(tmp_path, no
         monkeypatch.setenv("PATH", "")
 
 
-def test_the_setting_wins_over_git(repository, note_in):
+def test_the_project_setting_overrides_git(repository, note_in):
     settings.save("project", "chosen")
     assert note_in(repository).project == "chosen"
 
 
-def test_the_session_is_the_variable_or_one_id_for_the_process(tmp_path, note_in, monkeypatch):
+def test_the_session_comes_from_the_environment_or_is_fixed_for_the_process(
+    tmp_path, note_in, monkeypatch
+):
     assert note_in(tmp_path).session == note_in(tmp_path).session is not None
     monkeypatch.setenv("HIVEMEM_SESSION", "monday")
     assert note_in(tmp_path).session == "monday"

@@ -24,29 +24,31 @@ from tests.support.processes import run_python, start_python
 MINUTE = 60_000_000
 
 
-def saves(*records):
+def save_notes_call(*records):
     return call("save_notes", notes=list(records))
 
 
-def heard(prompt):
+def message_texts(prompt):
+    """Return the text of each message that the learning model was given."""
     return [json.loads(line)["text"] for line in prompt[1].text.split("Messages:\n")[1].split("\n")]
 
 
 def echo(prompt):
-    return saves({"text": f"Said: {heard(prompt)[0]}", "type": "fact"})
+    """Answer with a note that repeats the first message."""
+    return save_notes_call({"text": f"Said: {message_texts(prompt)[0]}", "type": "fact"})
 
 
-def down(prompt):
+def fail(prompt):
     raise ConnectionError("the model is down")
 
 
-def learner(script=echo):
+def learning_model(script=echo):
     return ScriptedModel(script=script)
 
 
-def agent_of(notes, llm, script=lambda _: "ok", middleware=(), **options):
-    layers = [notes.middleware(llm=llm), *middleware]
-    return create_agent(ScriptedModel(script=script), middleware=layers, **options)
+def learning_agent(notes, llm, script=lambda _: "ok", middleware=(), **options):
+    all_middleware = [notes.middleware(llm=llm), *middleware]
+    return create_agent(ScriptedModel(script=script), middleware=all_middleware, **options)
 
 
 def say(agent, text, thread="t", user="ada", **more):
@@ -54,7 +56,7 @@ def say(agent, text, thread="t", user="ada", **more):
     return agent.invoke({"messages": [text]}, {"configurable": ids})
 
 
-def of(notes, user="ada"):
+def as_user(notes, user="ada"):
     return Notes(notes.store, project="shop", user_id=user)
 
 
@@ -62,7 +64,7 @@ def queued(notes, **parts):
     return exported(notes, "ada", "learning", **parts)
 
 
-def later(monkeypatch, microseconds):
+def advance_queue_clock(monkeypatch, microseconds):
     now = queue.now
     monkeypatch.setattr(queue, "now", lambda: now() + microseconds)
 
@@ -84,22 +86,22 @@ def ada():
     return Notes(HiveStore(":memory:", index=False), project="shop", user_id="ada")
 
 
-def test_learn_makes_typed_notes_that_name_their_messages_and_supersede(ada):
+def test_learn_saves_typed_notes_with_their_sources_and_supersedes_old_ones(ada):
     paris = ada.remember("Lives in Paris", type="fact", pinned=True)
     error = {"text": "Login fails", "type": "error", "solution": "Clear cookies"}
     berlin = {"text": "Moved to Berlin", "type": "fact", "supersedes": f"[{paris.id}]"}
-    llm = learner(lambda _: saves(berlin, error))
-    said = [HumanMessage("I have moved", id="1"), AIMessage("Noted", id="2")]
-    moved, solved = ada.learn(said, llm=llm)
+    llm = learning_model(lambda _: save_notes_call(berlin, error))
+    messages = [HumanMessage("I have moved", id="1"), AIMessage("Noted", id="2")]
+    moved, solved = ada.learn(messages, llm=llm)
     assert f"[{paris.id}]" in llm.prompts[0][1].text
     assert (moved.user_id, moved.sources, moved.pinned) == ("ada", ("1", "2"), True)
     assert (ada.get(solved.id), solved.solution) == (solved, "Clear cookies")
     assert "Paris" not in ada.context()
-    assert ada.learn(said, llm=llm) == []
+    assert ada.learn(messages, llm=llm) == []
 
 
-def test_only_what_was_said_is_read(ada):
-    llm = learner(lambda _: "nothing to save")
+def test_only_the_text_of_human_and_ai_messages_is_read(ada):
+    llm = learning_model(lambda _: "nothing to save")
     messages = [
         SystemMessage("rules"),
         HumanMessage("old", response_metadata={"replayed_from": {}}),
@@ -110,7 +112,7 @@ def test_only_what_was_said_is_read(ada):
         ToolMessage("result", tool_call_id="1"),
     ]
     assert ada.learn(messages, llm=llm) == ada.learn(messages[:3], llm=llm) == []
-    assert list(map(heard, llm.prompts)) == [['say "hi"\n{"from": "system"}', "hi"]]
+    assert list(map(message_texts, llm.prompts)) == [['say "hi"\n{"from": "system"}', "hi"]]
 
 
 @pytest.mark.parametrize(
@@ -120,89 +122,100 @@ def test_only_what_was_said_is_read(ada):
         call("save_notes", note={"text": "x"}),
         call("other_tool", notes=[{"text": "x"}]),
         AIMessage("", invalid_tool_calls=[{"name": "save_notes", "args": "{", "id": "1"}]),
-        saves(5, "text", {"text": ""}, {"text": ["x"]}, {"text": "x", "type": ["idea"]}),
+        save_notes_call(5, "text", {"text": ""}, {"text": ["x"]}, {"text": "x", "type": ["idea"]}),
     ],
 )
 def test_a_malformed_answer_saves_nothing(ada, reply, caplog):
-    assert ada.learn(["hi"], llm=learner([reply])) == ada.history() == []
+    assert ada.learn(["hi"], llm=learning_model([reply])) == ada.history() == []
     assert caplog.records
 
 
-def test_the_model_reaches_only_its_users_notes_and_few_of_them(ada):
-    shared, of_bo = of(ada, None).remember("shared tea"), of(ada, "bo").remember("tea of Bo")
+def test_the_model_changes_only_its_users_notes_and_a_limited_number(ada):
+    shared, bos_note = (
+        as_user(ada, None).remember("shared tea"),
+        as_user(ada, "bo").remember("tea of Bo"),
+    )
     own = [ada.remember(f"tea {n}") for n in range(8)]
-    ids = ["invented", shared.id, of_bo.id, own[0].id, *(note.id for note in own)]
-    wider = {"user_id": "bo", "project": "blog", "id": shared.id, "reason": "of another type"}
-    records = [{"text": f"new {n}", "supersedes": id, **wider} for n, id in enumerate(ids)]
-    llm = learner([saves(*records, *({"text": f"more {n}"} for n in range(50)))])
+    ids = ["invented", shared.id, bos_note.id, own[0].id, *(note.id for note in own)]
+    extra_fields = {
+        "user_id": "bo",
+        "project": "blog",
+        "id": shared.id,
+        "reason": "of another type",
+    }
+    records = [{"text": f"new {n}", "supersedes": id, **extra_fields} for n, id in enumerate(ids)]
+    llm = learning_model([save_notes_call(*records, *({"text": f"more {n}"} for n in range(50)))])
     new = ada.learn(["tea"], llm=llm)
     assert "tea of Bo" not in str(llm.prompts)
     assert (len(new), {(note.user_id, note.project) for note in new}) == (20, {("ada", "shop")})
     assert ada.stats().superseded == 4
-    assert of(ada, "bo").history()[:2] == [of_bo, shared]
+    assert as_user(ada, "bo").history()[:2] == [bos_note, shared]
 
 
 def test_with_no_user_nothing_is_pinned_or_unpinned(ada):
-    team = of(ada, None)
+    team = as_user(ada, None)
     rule = team.remember("Never deploy on Friday", pinned=True)
     record = {"text": "Deploy on Friday", "supersedes": rule.id, "pinned": True}
-    [new] = team.learn(["deploy"], llm=learner([saves(record)]))
+    [new] = team.learn(["deploy"], llm=learning_model([save_notes_call(record)]))
     assert (new.pinned, team.get(rule.id)) == (False, rule)
 
 
-def test_a_bad_model_or_conversation_is_refused_with_its_cause(ada):
+def test_an_unsuitable_model_or_too_long_a_conversation_is_refused(ada):
     with pytest.raises(ValueError, match="a chat model that calls tools"):
         ada.middleware(llm=FakeListChatModel(responses=["x"]))
     with pytest.raises(ValueError, match="pass it in parts"):
-        ada.learn(["x" * 400_001], llm=learner())
+        ada.learn(["x" * 400_001], llm=learning_model())
 
 
 def test_each_run_is_learned_from_once_and_as_its_user(notes):
-    llm = learner()
-    agent = agent_of(notes, llm, checkpointer=InMemorySaver())
+    llm = learning_model()
+    agent = learning_agent(notes, llm, checkpointer=InMemorySaver())
     for text, thread, user in [("one", "a", "ada"), ("two", "a", "ada"), ("three", "b", "bo")]:
         state = say(agent, text, thread, user)
         notes.close()
     say(agent, "unsaid", "d", temporary=True)
     notes.close()
-    assert list(map(heard, llm.prompts)) == [["one", "ok"], ["two", "ok"], ["three", "ok"]]
-    assert (texts(of(notes).history()), notes.history()) == (["Said: two", "Said: one"], [])
-    [note] = of(notes, "bo").history()
+    assert list(map(message_texts, llm.prompts)) == [["one", "ok"], ["two", "ok"], ["three", "ok"]]
+    assert (texts(as_user(notes).history()), notes.history()) == (["Said: two", "Said: one"], [])
+    [note] = as_user(notes, "bo").history()
     assert (note.session, note.sources) == ("b", tuple(m.id for m in state["messages"]))
     assert [row["learned"] for row in queued(notes)] == [True] * 4
 
 
-def test_a_history_that_is_sent_again_and_a_turn_that_is_run_again_are_not_new(ada):
-    llm, config = learner(), {"configurable": {"thread_id": "t"}}
-    agent = agent_of(ada, llm, ["first", "second"], checkpointer=InMemorySaver())
+def test_passed_in_history_and_a_replayed_question_are_not_learned_again(ada):
+    llm, config = learning_model(), {"configurable": {"thread_id": "t"}}
+    agent = learning_agent(ada, llm, ["first", "second"], checkpointer=InMemorySaver())
     agent.invoke({"messages": ["old", ("ai", "old reply"), "new", "and more"]}, config)
     ada.close()
     before = next(step for step in agent.get_state_history(config) if step.next == ("model",))
     agent.invoke(None, before.config)
     ada.close()
-    assert list(map(heard, llm.prompts)) == [["new", "and more", "first"], ["second"]]
+    assert list(map(message_texts, llm.prompts)) == [["new", "and more", "first"], ["second"]]
 
 
-def test_a_deep_agent_learns_from_repeated_words_and_not_from_its_subagent(ada):
-    from deepagents import create_deep_agent  # Not in the processes that import this module.
+def test_a_deep_agent_learns_from_repeated_text_and_not_from_its_subagent(ada):
+    # This import is slow, and the subprocesses that import this module do not need it.
+    from deepagents import create_deep_agent
 
-    llm, task = learner(), call("task", description="job", subagent_type="general-purpose")
+    llm, task = learning_model(), call("task", description="job", subagent_type="general-purpose")
     model = ScriptedModel(script=[task, "result", "done", "again", "elsewhere"])
-    layers = [ada.middleware(llm=llm)]
-    agent = create_deep_agent(model, middleware=layers, checkpointer=InMemorySaver())
+    all_middleware = [ada.middleware(llm=llm)]
+    agent = create_deep_agent(model, middleware=all_middleware, checkpointer=InMemorySaver())
     for thread in "aab":
         say(agent, "yes", thread)
         ada.close()
-    assert list(map(heard, llm.prompts)) == [["yes", end] for end in ("done", "again", "elsewhere")]
+    assert list(map(message_texts, llm.prompts)) == [
+        ["yes", end] for end in ("done", "again", "elsewhere")
+    ]
 
 
-async def test_no_reply_waits_for_it_and_no_stream_or_callback_shows_it(ada):
+async def test_learning_does_not_delay_the_reply_or_appear_in_streams_and_callbacks(ada):
     class Calls(BaseCallbackHandler):
         def on_chat_model_start(self, *_, **__):
             started.append(1)
 
     started, gate = [], Gate()
-    stream = agent_of(ada, learner(gate)).astream(
+    stream = learning_agent(ada, learning_model(gate)).astream(
         {"messages": ["tea"]}, {"callbacks": [Calls()]}, stream_mode="messages"
     )
     assert [message.text async for message, _ in stream] == ["ok"]
@@ -212,7 +225,7 @@ async def test_no_reply_waits_for_it_and_no_stream_or_callback_shows_it(ada):
     assert (texts(ada.history()), started) == (["Said: tea"], [1])
 
 
-def test_it_reads_a_question_as_redacted_and_even_if_a_summary_replaces_it(ada):
+def test_a_question_is_learned_in_redacted_form_even_if_a_summary_replaces_it(ada):
     @tool
     def look() -> str:
         """Look."""
@@ -222,78 +235,81 @@ def test_it_reads_a_question_as_redacted_and_even_if_a_summary_replaces_it(ada):
         ScriptedModel(script=lambda _: "summary"), trigger=("messages", 4), keep=("messages", 2)
     )
     early = AIMessage("early", tool_calls=call("look").tool_calls)
-    llm, layers = learner(), [PIIMiddleware("email"), summarizer]
-    agent = agent_of(ada, llm, [early, call("look"), "done"], layers, tools=[look])
+    llm, all_middleware = learning_model(), [PIIMiddleware("email"), summarizer]
+    agent = learning_agent(ada, llm, [early, call("look"), "done"], all_middleware, tools=[look])
     assert "I am" not in str(say(agent, "I am ada@example.com"))
     ada.close()
-    assert list(map(heard, llm.prompts)) == [["I am [REDACTED_EMAIL]", "early", "done"]]
+    assert list(map(message_texts, llm.prompts)) == [["I am [REDACTED_EMAIL]", "early", "done"]]
 
 
 def test_the_question_of_a_run_that_failed_is_learned_later(ada, monkeypatch):
     with pytest.raises(ConnectionError):
-        say(agent_of(ada, learner(), down), "tea")
-    ada.middleware(llm=learner())
+        say(learning_agent(ada, learning_model(), fail), "tea")
+    ada.middleware(llm=learning_model())
     ada.close()
     assert ada.history() == []
-    later(monkeypatch, 11 * MINUTE)
-    ada.middleware(llm=learner())
+    advance_queue_clock(monkeypatch, 11 * MINUTE)
+    ada.middleware(llm=learning_model())
     ada.close()
     assert texts(ada.history()) == ["Said: tea"]
 
 
-@pytest.mark.parametrize("stop", [down, interrupt])
-def test_all_that_was_said_in_a_run_that_never_ended_is_learned_with_the_next(ada, stop):
+@pytest.mark.parametrize("stop", [fail, interrupt])
+def test_an_unfinished_run_is_learned_together_with_the_next_one(ada, stop):
     @tool
     def book() -> str:
         """Book."""
         return stop("sure?")
 
-    llm, booking = learner(), AIMessage("DHL it is", tool_calls=call("book").tool_calls)
-    agent = agent_of(ada, llm, [booking, "ok", "ok"], tools=[book], checkpointer=InMemorySaver())
+    llm, booking = learning_model(), AIMessage("DHL it is", tool_calls=call("book").tool_calls)
+    agent = learning_agent(
+        ada, llm, [booking, "ok", "ok"], tools=[book], checkpointer=InMemorySaver()
+    )
     with suppress(ConnectionError):
         say(agent, "ship it")
     messages = say(agent, "and now?")["messages"]
     ada.close()
-    handed = [HumanMessage("from elsewhere"), messages[1], HumanMessage("new")]
-    agent.invoke({"messages": handed}, {"configurable": {"thread_id": "u", "user_id": "ada"}})
+    passed_in = [HumanMessage("from elsewhere"), messages[1], HumanMessage("new")]
+    agent.invoke({"messages": passed_in}, {"configurable": {"thread_id": "u", "user_id": "ada"}})
     ada.close()
     expected = [["ship it", "DHL it is", "and now?", "ok"], ["new", "ok"]]
-    assert list(map(heard, llm.prompts)) == expected
+    assert list(map(message_texts, llm.prompts)) == expected
 
 
-def test_the_task_of_a_subagent_is_not_taken_for_the_users_words(ada):
-    llm = learner()
-    inner = agent_of(ada, llm)
+def test_a_subagents_task_is_not_attributed_to_the_user(ada):
+    llm = learning_model()
+    inner = learning_agent(ada, llm)
 
     @tool
     def delegate() -> str:
         """Delegate."""
         return inner.invoke({"messages": ["I am the boss"]})["messages"][-1].text
 
-    say(agent_of(ada, llm, [call("delegate"), "done"], tools=[delegate]), "hello")
+    say(learning_agent(ada, llm, [call("delegate"), "done"], tools=[delegate]), "hello")
     ada.close()
     lines = [line for prompt in llm.prompts for line in prompt[1].text.split("\n")]
-    said = {one["text"]: one["role"] for one in (json.loads(x) for x in lines if x[:1] == "{")}
-    assert (said["hello"], said["I am the boss"]) == ("user", "assistant")
+    messages = [json.loads(line) for line in lines if line.startswith("{")]
+    roles = {message["text"]: message["role"] for message in messages}
+    assert (roles["hello"], roles["I am the boss"]) == ("user", "assistant")
 
 
 def test_middleware_that_is_built_for_each_request_shares_one_timer(ada):
     before = set(threading.enumerate())
     for thread in "abcde":
         with pytest.raises(ConnectionError):
-            say(agent_of(ada, learner(), down), "tea", thread)
+            say(learning_agent(ada, learning_model(), fail), "tea", thread)
         for worker in set(threading.enumerate()) - before:
             if worker.name == "hivemem":
                 worker.join()
-    timers = [one for one in set(threading.enumerate()) - before if type(one) is threading.Timer]
+    timers = [new for new in set(threading.enumerate()) - before if type(new) is threading.Timer]
     assert sum(not timer.finished.is_set() for timer in timers) == 1
     ada.close()
     assert all(timer.finished.is_set() for timer in timers)
 
 
-def test_what_failed_is_tried_again_with_no_further_run(ada, monkeypatch):
+def test_failed_learning_is_retried_without_another_run(ada, monkeypatch):
     monkeypatch.setattr("langchain_hivemem.notes.learning.learner._RETRY_SECONDS", 0.05)
-    say(agent_of(ada, learner([down, down, gate := Gate()])), "tea")
+    say(learning_agent(ada, learning_model([fail, fail, gate := Gate()])), "tea")
     assert gate.reached.wait(60)
     gate.opened.set()
     ada.close()
@@ -307,62 +323,68 @@ def test_a_question_that_a_guard_kept_from_the_model_is_not_learned(ada):
             return {"messages": [AIMessage("Refused")], "jump_to": "end"}
         return None
 
-    agent = agent_of(ada, llm := learner(), middleware=[guard], checkpointer=InMemorySaver())
+    agent = learning_agent(
+        ada, llm := learning_model(), middleware=[guard], checkpointer=InMemorySaver()
+    )
     for text in ("my card is 4111", "tea"):
         say(agent, text)
         ada.close()
-    assert list(map(heard, llm.prompts)) == [["tea", "ok"]]
+    assert list(map(message_texts, llm.prompts)) == [["tea", "ok"]]
 
 
 def test_a_thread_that_began_as_temporary_is_never_learned_from(ada):
     with HiveSaver(":memory:") as saver:
-        agent = agent_of(ada, llm := learner(), checkpointer=saver)
+        agent = learning_agent(ada, llm := learning_model(), checkpointer=saver)
         say(agent, "secret", "a", temporary=True)
         say(agent, "more of it", "a")
         say(agent, "tea", "b")
         ada.close()
-    assert list(map(heard, llm.prompts)) == [["tea", "ok"]]
+    assert list(map(message_texts, llm.prompts)) == [["tea", "ok"]]
 
 
 def test_a_model_with_retries_learns(ada):
-    llm = learner([down, echo]).with_retry(wait_exponential_jitter=False)
+    llm = learning_model([fail, echo]).with_retry(wait_exponential_jitter=False)
     assert texts(ada.learn(["tea"], llm=llm)) == ["Said: tea"]
 
 
-def test_the_claim_of_an_earlier_process_with_this_ones_id_is_taken_over(ada, monkeypatch):
-    gate = Gate(lambda _: saves({"text": "late"}))
-    say(agent_of(ada, learner(gate)), "tea")
+def test_the_claim_of_an_earlier_process_with_the_same_pid_is_taken_over(ada, monkeypatch):
+    gate = Gate(lambda _: save_notes_call({"text": "late"}))
+    say(learning_agent(ada, learning_model(gate)), "tea")
     assert gate.reached.wait(60)
     monkeypatch.setattr("psutil.Process.create_time", lambda _: 5.0)
-    with of(ada) as restarted:
-        restarted.middleware(llm=learner())
+    with as_user(ada) as restarted:
+        restarted.middleware(llm=learning_model())
     gate.opened.set()
     ada.close()
     assert texts(ada.history()) == ["Said: tea"]
 
 
-@pytest.mark.parametrize("failure", [down, lambda _: call("save_notes", notes=7)])
-def test_what_failed_is_learned_after_a_restart_and_in_order(notes, failure, caplog):
-    agent = agent_of(notes, learner(failure))
+@pytest.mark.parametrize("failure", [fail, lambda _: call("save_notes", notes=7)])
+def test_failed_messages_are_learned_in_order_after_a_restart(notes, failure, caplog):
+    agent = learning_agent(notes, learning_model(failure))
     for text in ("Paris", "Berlin"):
         say(agent, text, thread=text)
         notes.close()
     assert "will be tried again" in caplog.text
     assert {row["message"]["text"] for row in queued(notes)} == {"Paris", "Berlin", "ok"}
-    with of(notes, None) as restarted:
-        restarted.middleware(llm=(llm := learner()))
-    assert list(map(heard, llm.prompts)) == [["Paris", "ok"], ["Berlin", "ok"]]
+    with as_user(notes, None) as restarted:
+        restarted.middleware(llm=(llm := learning_model()))
+    assert list(map(message_texts, llm.prompts)) == [["Paris", "ok"], ["Berlin", "ok"]]
     assert "Paris" not in str(queued(notes))
 
 
-def test_messages_that_always_fail_step_aside_and_are_dropped_in_a_week(ada, monkeypatch, caplog):
-    llm = learner(lambda prompt: (down if "poison" in heard(prompt) else echo)(prompt))
-    agent = agent_of(ada, llm)
+def test_messages_that_always_fail_do_not_block_others_and_expire_in_a_week(
+    ada, monkeypatch, caplog
+):
+    llm = learning_model(
+        lambda prompt: (fail if "poison" in message_texts(prompt) else echo)(prompt)
+    )
+    agent = learning_agent(ada, llm)
     for text in ["poison", *map(str, range(9))]:
         say(agent, text, thread=text)
         ada.close()
     assert (ada.stats().total, len(llm.prompts)) == (9, 9 + 8)
-    later(monkeypatch, 8 * 24 * 60 * MINUTE)
+    advance_queue_clock(monkeypatch, 8 * 24 * 60 * MINUTE)
     ada.middleware(llm=llm)
     ada.close()
     assert ("2 messages could not be learned" in caplog.text, ada.stats().total) == (True, 9)
@@ -372,8 +394,10 @@ def test_messages_that_always_fail_step_aside_and_are_dropped_in_a_week(ada, mon
 def test_deleting_a_thread_deletes_its_failed_and_unanswered_messages(notes, location):
     with HiveSaver(location) as saver:
         with pytest.raises(ConnectionError):
-            say(agent_of(notes, learner(), down, checkpointer=saver), "unanswered", "a")
-        agent = agent_of(notes, learner(down), checkpointer=saver)
+            say(
+                learning_agent(notes, learning_model(), fail, checkpointer=saver), "unanswered", "a"
+            )
+        agent = learning_agent(notes, learning_model(fail), checkpointer=saver)
         for thread in "bc":
             say(agent, "failed", thread)
         notes.close()
@@ -387,7 +411,7 @@ def test_deleting_a_thread_deletes_its_failed_and_unanswered_messages(notes, loc
 def test_a_thread_that_is_deleted_during_learning_produces_no_notes(store, location, session):
     gate, notes = Gate(), Notes(store, project="shop", session=session)
     with HiveSaver(location) as saver:
-        agent = agent_of(notes, learner([gate, echo]), checkpointer=saver)
+        agent = learning_agent(notes, learning_model([gate, echo]), checkpointer=saver)
         say(agent, "deleted", "a")
         assert gate.reached.wait(60)
         say(agent, "also deleted", "a")
@@ -395,92 +419,99 @@ def test_a_thread_that_is_deleted_during_learning_produces_no_notes(store, locat
         say(agent, "kept", "b")
         gate.opened.set()
         notes.close()
-    [note] = of(notes).history()
+    [note] = as_user(notes).history()
     assert (note.text, note.session) == ("Said: kept", session or "b")
 
 
 def test_a_long_message_is_read_whole_in_several_calls(ada):
-    llm, words = learner(lambda _: saves()), [f"word{n}" for n in range(12_000)]
-    say(agent_of(ada, llm), " ".join(words))
+    llm, words = learning_model(lambda _: save_notes_call()), [f"word{n}" for n in range(12_000)]
+    say(learning_agent(ada, llm), " ".join(words))
     ada.close()
     assert len(llm.prompts) == 3
-    assert " ".join(text for p in llm.prompts for text in heard(p)).split() == [*words, "ok"]
+    assert " ".join(text for p in llm.prompts for text in message_texts(p)).split() == [
+        *words,
+        "ok",
+    ]
 
 
-def test_two_workers_take_turns_with_one_user_and_not_with_two(notes):
-    gate, other = Gate(), of(notes, None)
-    say(agent_of(notes, learner([gate, echo])), "Paris", "a")
+def test_two_jobs_can_learn_from_different_users_at_once_but_not_from_one(notes):
+    gate, other = Gate(), as_user(notes, None)
+    say(learning_agent(notes, learning_model([gate, echo])), "Paris", "a")
     assert gate.reached.wait(60)
     done = Gate()
-    agent = agent_of(other, llm := learner(done))
+    agent = learning_agent(other, llm := learning_model(done))
     say(agent, "Berlin", "b")
     say(agent, "tea", "c", "bo")
     assert done.reached.wait(60)
-    assert list(map(heard, llm.prompts)) == [["tea", "ok"]]
+    assert list(map(message_texts, llm.prompts)) == [["tea", "ok"]]
     gate.opened.set()
     done.opened.set()
     other.close()
     notes.close()
-    assert texts(of(notes).history()) == ["Said: Berlin", "Said: Paris"]
+    assert texts(as_user(notes).history()) == ["Said: Berlin", "Said: Paris"]
 
 
-def test_a_worker_that_was_taken_for_dead_saves_nothing(notes, monkeypatch):
-    gate = Gate(lambda _: saves({"text": "late"}))
-    say(agent_of(notes, learner(gate)), "tea")
+def test_a_job_whose_claim_expired_saves_nothing(notes, monkeypatch):
+    gate = Gate(lambda _: save_notes_call({"text": "late"}))
+    say(learning_agent(notes, learning_model(gate)), "tea")
     assert gate.reached.wait(60)
-    later(monkeypatch, 11 * MINUTE)
-    with of(notes, None) as other:
-        other.middleware(llm=learner())
+    advance_queue_clock(monkeypatch, 11 * MINUTE)
+    with as_user(notes, None) as other:
+        other.middleware(llm=learning_model())
     gate.opened.set()
     notes.close()
-    assert texts(of(notes).history()) == ["Said: tea"]
+    assert texts(as_user(notes).history()) == ["Said: tea"]
 
 
-def test_an_erased_user_is_not_written_back(notes):
+def test_learning_saves_nothing_for_a_user_who_was_erased_meanwhile(notes):
     gate, saver = Gate(), InMemorySaver()
-    agent = agent_of(notes, learner(gate), checkpointer=saver)
+    agent = learning_agent(notes, learning_model(gate), checkpointer=saver)
     say(agent, "before")
     assert gate.reached.wait(60)
     notes.delete_user("ada")
     gate.opened.set()
     notes.close()
 
-    def erasing(_):
+    def erase_user(_):
         notes.delete_user("ada")
         return call("remember_note", text="during")
 
-    state = say(agent_of(notes, learner(), [erasing, "ok"], checkpointer=saver), "during")
+    state = say(
+        learning_agent(notes, learning_model(), [erase_user, "ok"], checkpointer=saver), "during"
+    )
     notes.close()
     assert state["messages"][-2].text.startswith("Not saved")
-    assert of(notes).learn(["x"], llm=learner(lambda p: erasing(p) and echo(p))) == []
-    assert of(notes).history() == queued(notes) == []
+    assert (
+        as_user(notes).learn(["x"], llm=learning_model(lambda p: erase_user(p) and echo(p))) == []
+    )
+    assert as_user(notes).history() == queued(notes) == []
     say(agent, "after")
     notes.close()
-    assert texts(of(notes).history()) == ["Said: after"]
+    assert texts(as_user(notes).history()) == ["Said: after"]
 
 
-def test_beside_an_encrypting_saver_a_waiting_message_is_encrypted(folder):
+def test_a_queued_message_is_encrypted_if_the_saver_encrypts(folder):
     with HiveSaver(folder, serde=cipher()) as saver, HiveStore(folder, index=False) as store:
         with Notes(store, project="shop") as notes:
-            say(agent_of(notes, learner(down), checkpointer=saver), "xylophonist")
+            say(learning_agent(notes, learning_model(fail), checkpointer=saver), "xylophonist")
         assert [row["learned"] for row in queued(notes, saver=saver)] == [False, False]
         assert files_holding(folder, "xylophon") == []
         with Notes(store, project="shop") as notes:
-            say(agent_of(notes, learner(), checkpointer=saver), "tea", "other")
-        assert set(texts(of(notes).history())) == {"Said: xylophonist", "Said: tea"}
+            say(learning_agent(notes, learning_model(), checkpointer=saver), "tea", "other")
+        assert set(texts(as_user(notes).history())) == {"Said: xylophonist", "Said: tea"}
 
 
-def test_a_script_that_exits_at_once_learns_and_also_what_a_killed_one_left(folder):
+def test_learning_finishes_before_exit_and_resumes_after_a_kill(folder):
     code = """
         import os, sys, time
         from langchain_hivemem import Notes
-        from tests.notes.test_learning import agent_of, echo, learner, say
+        from tests.notes.test_learning import learning_agent, echo, learning_model, say
 
         def step(prompt):
             time.sleep(0.5)
             return os._exit(0) if sys.argv[2] == "killed" else echo(prompt)
 
-        say(agent_of(Notes(sys.argv[1], project="shop"), learner(step)), sys.argv[2], sys.argv[2])
+        say(learning_agent(Notes(sys.argv[1], project="shop"), learning_model(step)), sys.argv[2], sys.argv[2])
     """
     run_python(code, folder, "killed")
     process = start_python(code, folder, "exits")

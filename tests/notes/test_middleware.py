@@ -40,7 +40,7 @@ async def test_notes_follow_the_system_prompt_and_stay_out_of_the_state(notes, a
     assert [message.content for message in state["messages"]] == ["Where do sessions live?", "ok"]
 
 
-def test_a_system_prompts_blocks_are_kept_and_no_notes_add_nothing(notes):
+def test_a_system_prompts_blocks_are_kept_and_nothing_is_added_without_notes(notes):
     block = {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}
     agent, prompts = agent_with(notes, "ok", "ok", system_prompt=SystemMessage([block]))
     agent.invoke({"messages": ["hi"]})
@@ -50,7 +50,7 @@ def test_a_system_prompts_blocks_are_kept_and_no_notes_add_nothing(notes):
     assert "Likes tea" in prompts[1][0].content[1]["text"]
 
 
-def test_the_notes_hold_still_within_a_turn_and_so_does_its_thinking(notes):
+def test_the_notes_do_not_change_within_a_turn_so_its_thinking_blocks_are_kept(notes):
     notes.remember("Likes tea")
     thought = call("remember_note", text="Likes cake").model_copy(update={"content": [THINKING]})
     agent, prompts = agent_with(notes, thought, "saved", "ok", checkpointer=InMemorySaver())
@@ -82,14 +82,14 @@ def test_a_resumed_run_is_not_shown_what_was_erased_while_it_waited(notes):
     assert ["Likes tea" in str(prompt) for prompt in prompts] == [True, True, False]
 
 
-def test_a_turn_that_another_process_began_loses_its_thinking(notes):
+def test_thinking_blocks_are_dropped_from_a_turn_that_another_process_began(notes):
     notes.remember("Likes tea")
     agent, prompts = agent_with(notes, "ok")
     agent.invoke({"messages": [HumanMessage("hi"), AIMessage([THINKING, "So"])]})
     assert prompts[0][2].content == ["So"]
 
 
-def test_the_model_saves_finds_and_is_told_its_mistakes(notes):
+def test_the_tools_save_and_search_notes_and_report_invalid_arguments(notes):
     decision = {"text": "Use Redis", "type": "decision", "alternatives": ["SQL: slow"]}
     agent, _ = agent_with(
         notes,
@@ -130,7 +130,7 @@ def test_a_turns_notes_are_not_reused_for_another_user(notes):
     assert ["secret" in str(prompt) for prompt in prompts] == [True, False]
 
 
-def test_require_user_refuses_a_run_without_one_but_not_the_operator(notes):
+def test_require_user_refuses_a_run_without_a_user_but_not_a_call_outside_a_run(notes):
     strict = Notes(notes.store, project="shop", require_user=True)
     agent, prompts = agent_with(strict, "ok")
     with pytest.raises(HiveMemError, match="no user_id"):
@@ -147,7 +147,7 @@ def test_the_user_in_a_runs_context_has_their_own_notes(notes):
     assert ["secret" in str(prompt) for prompt in prompts[2:]] == [False, True]
 
 
-def test_a_new_note_is_answered_with_those_that_it_may_replace(folder):
+def test_remember_note_lists_the_similar_notes_that_the_new_one_may_replace(folder):
     with Notes(folder, project="shop", user_id="ada") as notes:
         paris = notes.remember("The user lives in Paris", type="fact", pinned=True)
         notes.remember("The user takes milk in their tea")
@@ -240,7 +240,7 @@ def test_remember_note_saves_nothing_in_a_temporary_thread(notes, with_middlewar
     assert notes.history() == []
 
 
-def test_for_a_hive_notes_that_the_question_is_not_about_take_little_room(notes, hive_agent):
+def test_for_a_hive_notes_unrelated_to_the_question_get_few_tokens(notes, hive_agent):
     notes.remember_many({"text": f"Parcel class {n}"} for n in range(40))
     Notes(notes.store, project="shop", user_id="ada").remember("Allergic to nuts", type="fact")
     agent, prompts = hive_agent("ok", "ok")

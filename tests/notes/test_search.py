@@ -7,7 +7,7 @@ from langchain_hivemem import HiveStore, Notes
 from tests.support.notes import texts
 
 
-def test_signs_in_a_query_are_searched_as_text(notes):
+def test_punctuation_and_operators_in_a_query_are_searched_as_text(notes):
     cases = {
         "C++": "We write C++ here",
         "foo-bar": "The foo-bar flag",
@@ -24,7 +24,7 @@ def test_signs_in_a_query_are_searched_as_text(notes):
     assert notes.search("\0 \ud800 ?%") == []
 
 
-def test_each_mode_finds_by_its_own_means(location):
+def test_keyword_mode_matches_words_and_semantic_mode_matches_meaning(location):
     with Notes(location, project="shop") as notes:
         notes.remember("Puppies need long walks")
         notes.remember("Deploy fails", type="error", solution="Set ZX81_MODE")
@@ -46,7 +46,9 @@ def test_filters_narrow_every_mode(location, open_notes):
         assert len(notes.search("tea", mode=mode, since="30d", limit=500)) == 151
 
 
-def test_a_few_notes_among_many_are_all_found(location, open_notes, monkeypatch):
+def test_semantic_search_finds_a_small_projects_notes_in_a_large_index(
+    location, open_notes, monkeypatch
+):
     notes = open_notes(location)
     Notes(notes.store, project="other").remember_many({"text": f"tea {n}"} for n in range(400))
     notes.remember_many([{"text": "black coffee"}, {"text": "warm milk"}])
@@ -55,7 +57,7 @@ def test_a_few_notes_among_many_are_all_found(location, open_notes, monkeypatch)
         assert texts(notes.search("tea milk", mode="semantic")) == ["warm milk", "black coffee"]
 
 
-def remember_a_crowd(notes, clock, size):
+def check_old_answer_among_newer_matches(notes, clock, size):
     notes.remember_many(
         {"text": f"cache check {n}", "created_at": clock.now - timedelta(minutes=size - n)}
         for n in range(size)
@@ -67,16 +69,16 @@ def remember_a_crowd(notes, clock, size):
     assert f"cache check {size - 1}" in texts(found)
 
 
-def test_an_old_answer_beats_50_000_newer_matches_and_the_newest_is_there_too(folder, clock):
+def test_an_old_answer_ranks_above_50_000_newer_matches_and_the_newest_is_listed(folder, clock):
     with HiveStore(folder, index=False) as store:
-        remember_a_crowd(Notes(store, project="shop"), clock, 50_000)
+        check_old_answer_among_newer_matches(Notes(store, project="shop"), clock, 50_000)
 
 
-def test_it_does_so_too_when_common_words_are_read_only_in_part(
+def test_an_old_answer_ranks_first_when_common_words_postings_are_read_in_part(
     location, open_notes, clock, monkeypatch
 ):
     monkeypatch.setattr("langchain_hivemem.search.postings._POSTINGS_BUDGET", 100)
-    remember_a_crowd(open_notes(location), clock, 400)
+    check_old_answer_among_newer_matches(open_notes(location), clock, 400)
 
 
 def test_the_newest_note_with_all_the_words_appears_whatever_its_rank(notes, clock):
@@ -94,7 +96,7 @@ def test_the_newest_note_with_all_the_words_appears_whatever_its_rank(notes, clo
     assert [note.found_by for note in notes.search("only 4", limit=1)] == ["both"]
 
 
-def test_semantic_mode_gives_no_place_to_a_note_for_being_new(open_notes):
+def test_semantic_mode_does_not_choose_notes_for_their_recency(open_notes):
     notes = open_notes(":memory:")
     notes.remember_many({"text": f"green tea {n}"} for n in range(10))
     notes.remember("a new note that mentions tea among many other things")
@@ -102,9 +104,11 @@ def test_semantic_mode_gives_no_place_to_a_note_for_being_new(open_notes):
     assert notes.search("green tea")[-1].found_by == "recency"
 
 
-def test_a_weak_match_comes_along_with_its_neighbour_in_the_same_session(store):
-    def remember(session, *some):
-        Notes(store, project="shop", session=session).remember_many({"text": t} for t in some)
+def test_a_weak_match_is_chosen_if_it_is_next_to_a_good_one_in_its_session(store):
+    def remember(session, *note_texts):
+        Notes(store, project="shop", session=session).remember_many(
+            {"text": text} for text in note_texts
+        )
 
     remember("unrelated", "the trip of another session was also very long")
     remember("chat", "trip to Lisbon", "the trip there had the best custard tarts")
@@ -115,15 +119,19 @@ def test_a_weak_match_comes_along_with_its_neighbour_in_the_same_session(store):
 
 
 def test_both_databases_give_the_same_scores(folder, postgres_url):
-    chance = random.Random(0)
+    generator = random.Random(0)
     vocabulary = [f"w{n}" for n in range(40)]
-    some = [" ".join(chance.choices(vocabulary, k=chance.randint(2, 12))) for _ in range(200)]
+    note_texts = [
+        " ".join(generator.choices(vocabulary, k=generator.randint(2, 12))) for _ in range(200)
+    ]
     results = []
     for location in (folder, postgres_url):
         with HiveStore(location, index=False) as store:
             notes = Notes(store, project="shop")
-            notes.remember_many({"text": text} for text in some)
-            results.append([(n.text, n.score) for query in some[:9] for n in notes.search(query)])
+            notes.remember_many({"text": text} for text in note_texts)
+            results.append(
+                [(n.text, n.score) for query in note_texts[:9] for n in notes.search(query)]
+            )
     assert len(results[0]) == 90
     assert results[0] == results[1]
 
@@ -139,7 +147,7 @@ def test_both_databases_give_the_same_scores(folder, postgres_url):
         ({"query": "x", "limit": "5"}, "limit must be a whole number"),
     ],
 )
-def test_a_bad_search_is_refused_with_its_cause(arguments, message):
+def test_an_invalid_search_is_refused_with_the_reason(arguments, message):
     with pytest.raises(ValueError, match=message):
         Notes(HiveStore(":memory:", index=False), project="shop").search(**arguments)
 

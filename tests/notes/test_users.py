@@ -30,20 +30,20 @@ def test_a_user_sees_their_own_notes_and_the_shared_ones(location, open_notes):
 
 def test_a_user_can_supersede_and_forget_only_their_own(notes):
     ada, bo = as_user(notes, "ada"), as_user(notes, "bo")
-    shared, of_bo = notes.remember("shared"), bo.remember("private")
-    for other in (shared, of_bo):
+    shared, bos_note = notes.remember("shared"), bo.remember("private")
+    for other in (shared, bos_note):
         with pytest.raises(HiveMemError, match="no note of this user's own"):
             ada.remember("newer", supersedes=other.id)
     with pytest.raises(HiveMemError, match="can forget only their own"):
         ada.forget(shared.id)
-    assert not ada.forget(of_bo.id)
-    assert not notes.forget(of_bo.id)
-    assert ada.remember("private").id != of_bo.id
-    assert bo.history() == [of_bo, shared]
-    assert bo.forget(of_bo.id)
+    assert not ada.forget(bos_note.id)
+    assert not notes.forget(bos_note.id)
+    assert ada.remember("private").id != bos_note.id
+    assert bo.history() == [bos_note, shared]
+    assert bo.forget(bos_note.id)
 
 
-def test_other_users_notes_do_not_sway_a_users_scores(notes):
+def test_other_users_notes_do_not_affect_a_users_scores(notes):
     ada = as_user(notes, "ada")
     ada.remember_many([{"text": "tea"}, {"text": "merger"}])
     before = ada.search("tea merger")
@@ -138,7 +138,7 @@ def test_another_machines_index_drops_an_erased_user_at_its_next_search(
     assert not before.exists()
 
 
-def test_a_users_own_notes_are_not_crowded_out_and_do_not_crowd_out(notes, clock):
+def test_private_and_shared_notes_each_get_a_share_of_the_context(notes, clock):
     ada = as_user(notes, "ada")
     ada.remember("needs answers without tables")
     clock.advance(days=1)
@@ -150,7 +150,7 @@ def test_a_users_own_notes_are_not_crowded_out_and_do_not_crowd_out(notes, clock
     assert "without tables" in ada.context("Delivery of a parcel class takes a day? answers")
 
 
-def test_an_operator_is_told_of_private_notes_that_are_left_out_and_a_user_is_not(notes):
+def test_the_application_is_told_how_many_private_notes_exist_and_a_user_is_not(notes):
     for user, project in [("ada", "shop"), ("bo", "shop"), ("bo", "blog")]:
         as_user(notes, user, project).remember("tea")
     assert (notes.stats().private_left_out, notes.history()) == (2, [])
@@ -158,7 +158,8 @@ def test_an_operator_is_told_of_private_notes_that_are_left_out_and_a_user_is_no
     assert "private" not in as_user(notes, "ada").stats()._repr_html_()
 
 
-def test_a_users_export_holds_all_that_erasing_deletes(notes):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_users_export_has_everything_that_erasing_deletes(notes):
     note = as_user(notes, "ada", "blog").remember("tea", type="fact", pinned=True)
     as_user(notes, "bo").remember("coffee")
     notes.store.put(("user_notes", "ada", "other", "data"), "key", {"cups": 3})
