@@ -291,6 +291,6 @@ class Notes(Part):
 
 
 def _is_temporary(scope: Scope) -> bool:
-    """Return whether a run is temporary. A `HiveSaver` also checks how the thread began."""
+    """Return whether a run is temporary. A `HiveSaver` also checks how its thread began."""
     ask_saver = getattr(run_checkpointer(current_config()), "_is_temporary", None)
     return bool(ask_saver(scope)) if ask_saver else scope.temporary

@@ -511,7 +511,8 @@ def test_learning_finishes_before_exit_and_resumes_after_a_kill(folder):
             time.sleep(0.5)
             return os._exit(0) if sys.argv[2] == "killed" else echo(prompt)
 
-        say(learning_agent(Notes(sys.argv[1], project="shop"), learning_model(step)), sys.argv[2], sys.argv[2])
+        agent = learning_agent(Notes(sys.argv[1], project="shop"), learning_model(step))
+        say(agent, sys.argv[2], thread=sys.argv[2])
     """
     run_python(code, folder, "killed")
     process = start_python(code, folder, "exits")

@@ -161,8 +161,8 @@ class Learner:
     def _schedule_retry(self) -> None:
         """Start a job later, for messages that failed and for those of runs that never end."""
         # One timer serves the process, because a server may build its middleware for each request.
-        key = ("learn", self._storage.database.location, self._queue.project)
-        key += tuple(sorted(self._serializers))
+        encodings = frozenset(self._serializers)
+        key = ("learn", self._storage.database.location, self._queue.project, encodings)
         worker = self._storage.worker
         if (timer := worker.find(key)) and timer.has_started:
             timer.wait()  # It has already fired, so it does not cover these messages.
