@@ -229,7 +229,7 @@ class Notes(Part):
 
         >>> agent = create_agent(model, middleware=[notes.middleware()])
 
-        With `llm`, which is a chat model or its name, it also learns from each run in the background.
+        With `llm`, a chat model or its name, it also learns from each run in the background.
         """
         from langchain_hivemem.prompt.middleware import middleware_for
         from langchain_hivemem.prompt.pipeline import Memory
