@@ -1,8 +1,9 @@
-"""Text utilities: decoding files, encoding for storage, normalization and password redaction."""
+"""Text utilities: decoding files, encoding for storage, normalization, splitting, redaction."""
 
 import json
 import re
 import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal
@@ -77,6 +78,33 @@ def normalize(form: Literal["NFC", "NFD", "NFKC", "NFKD"], text: str) -> str:
     if text.isascii():
         return text
     return "".join(unicodedata.normalize(form, piece) for piece in _LONG_RUN_OF_MARKS.split(text))
+
+
+def split_spans(
+    text: str, size: int, breaks: Sequence[str], overlap: int = 0
+) -> Iterator[tuple[int, int]]:
+    """Split text into parts of at most `size` characters, and yield each one's start and stop.
+
+    Args:
+        breaks: Regular expressions for the places to split at, from best to worst. A part ends
+            after the last match of the best one that matches in its second half.
+        overlap: If a part ends at the worst kind of break or at none, the next part repeats at
+            least this many characters of it. Keep it under a quarter of `size`.
+    """
+    *good_breaks, worst_break = (re.compile(f"(?s).*(?:{pattern})") for pattern in breaks)
+    start = 0
+    while len(text) - start > size:
+        middle, limit = start + size // 2, start + size
+        good_match = next(filter(None, (p.match(text, middle, limit) for p in good_breaks)), None)
+        match = good_match or worst_break.match(text, middle, limit)
+        stop = match.end() if match else limit
+        yield start, stop
+        if good_match:
+            start = stop
+        else:
+            earlier_match = worst_break.match(text, stop - 2 * overlap, stop - overlap)
+            start = earlier_match.end() if earlier_match else stop - overlap
+    yield start, len(text)
 
 
 def redact(url: str) -> str:
