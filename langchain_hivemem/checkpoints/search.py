@@ -1,4 +1,7 @@
-"""A saver's threads as the source of conversation search."""
+"""Reading a saver's threads for conversation search, which is in `recall/`.
+
+This module decides which threads a search may see, and which of their messages are searchable.
+"""
 
 import logging
 import threading
@@ -15,7 +18,7 @@ from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
-from langchain_hivemem.checkpoints.storage.queries import thread_condition
+from langchain_hivemem.checkpoints.storage.queries import UserSource, thread_condition
 from langchain_hivemem.checkpoints.storage.thread import DEFAULT_CACHE_MB, Threads
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
@@ -43,7 +46,7 @@ _LATEST_CHECKPOINT = """(
 
 
 class ThreadSource:
-    """Implements `ConversationSource`, and holds the search that reads from it."""
+    """The `ConversationSource` of a saver. Its `search` property is the search that reads it."""
 
     def __init__(self, storage: Storage, threads: Threads, options: SaverOptions) -> None:
         self._storage, self._threads, self._options = storage, threads, options
@@ -52,21 +55,22 @@ class ThreadSource:
         self.may_be_encrypted = threads.codec.encrypts or not threads.codec.is_stock
         self.unreadable: set[int] = set()
         self._search: ConversationSearch | None = None
-        self._creating = threading.Lock()
+        self._search_lock = threading.Lock()
 
     @classmethod
     def on(cls, storage: Storage) -> "ThreadSource":
-        """Return the threads of a location as a saver with the default options reads them."""
+        """Return a source for use without a saver. It has a saver's default options."""
         threads = Threads.on(storage, JsonPlusSerializer(), DEFAULT_CACHE_MB)
         return cls(storage, threads, SaverOptions())
 
     @property
     def search(self) -> "ConversationSearch":
+        """The search of these threads, which is created on first use."""
         if self._search is None:
             # Imported here because it loads NumPy, which a saver needs only for searching.
             from langchain_hivemem.recall.search import ConversationSearch
 
-            with self._creating:
+            with self._search_lock:
                 if self._search is None:
                     self._search = ConversationSearch(self._storage, self, self._threads.cache)
         return self._search
@@ -80,13 +84,15 @@ class ThreadSource:
         return ThreadFilter(Selection(scope))
 
     def drop_deleted(self) -> None:
+        """Remove deleted threads from the search index, if that is kept in memory."""
         if self._search:
             self._search.index.drop_deleted()
 
     def list_threads(self, threads: ThreadFilter) -> list[ListedThread]:
         selection = replace(threads.selection, live_at=self._storage.clock.now(), temporary=False)
-        # A run may also read its own thread if that has no owner.
-        where, parameters = every([thread_condition(selection, shared=True), _related(threads)])
+        # `shared` lets in threads with no owner, because the run's own thread may be one.
+        accessible = thread_condition(selection, shared=True)
+        where, parameters = every([accessible, self._related_to_run(threads)])
         with self._storage.database.read() as tx:
             rows = tx.all(
                 "SELECT id, thread_id, NULLIF(user_id, ''), history_key, revision,"
@@ -95,43 +101,50 @@ class ThreadSource:
                 *parameters,
             )
         return [
-            ListedThread(id_, thread_id, user_id, key, _version(revision, checkpoint_id))
-            for id_, thread_id, user_id, key, revision, checkpoint_id in rows
+            ListedThread(row_id, thread_id, user_id, key, _version(revision, checkpoint_id))
+            for row_id, thread_id, user_id, key, revision, checkpoint_id in rows
             if checkpoint_id
         ]
 
-    def existing(self, tx: Transaction, ids: Collection[int]) -> set[int]:
+    def existing_ids(self, tx: Transaction, ids: Collection[int]) -> set[int]:
         where, parameters = among(tx, "id", ids)
         rows = tx.all(f"SELECT id FROM threads WHERE {where} AND deleted_at IS NULL", *parameters)
         return {thread for (thread,) in rows}
 
-    def read(self, listed: ListedThread, key: str, known: Collection[int]) -> ThreadSnapshot | None:
+    def read(
+        self, listed: ListedThread, messages_key: str, indexed: Collection[int]
+    ) -> ThreadSnapshot | None:
         try:
-            with self._open(listed, key) as conversation:
+            with self._open(listed, messages_key) as conversation:
                 if conversation is None:
                     return None
                 version = _version_of(conversation)
                 try:
                     numbers = list(dict.fromkeys(conversation.numbers()))
-                    entries = conversation.entries([n for n in numbers if n not in known])
-                except ArgumentError:  # Another graph's state holds something else under the key.
+                    entries = conversation.entries([n for n in numbers if n not in indexed])
+                except ArgumentError:  # This graph's state has something else under the key.
                     return ThreadSnapshot(version, [], [])
         except UnreadableThread as error:
             if not self.unreadable:
-                logger.warning("Search leaves out this thread, and others like it: %s", error)
+                logger.warning(
+                    "Search skips the threads that it cannot read, such as this one: %s", error
+                )
             self.unreadable.add(listed.id)
             return None
-        new = [
+        new_messages = [
             StoredMessage(entry.message, entry.number, entry.time)
             for entry in entries
             if speaker_role(entry.message) and entry.message.text.strip()
         ]
-        return ThreadSnapshot(version, numbers, new)
+        return ThreadSnapshot(version, numbers, new_messages)
 
-    def load(
-        self, listed: ListedThread, key: str, numbers: Collection[int], *, for_model: bool
+    def load_messages(
+        self, listed: ListedThread, messages_key: str, numbers: Collection[int], *, for_model: bool
     ) -> Mapping[int, BaseMessage]:
-        with suppress(UnreadableThread, ArgumentError), self._open(listed, key) as conversation:
+        with (
+            suppress(UnreadableThread, ArgumentError),
+            self._open(listed, messages_key) as conversation,
+        ):
             if conversation is not None:
                 wanted = set(numbers)
                 if listed.version != _version_of(conversation):
@@ -141,8 +154,8 @@ class ThreadSource:
                 return {entry.number: entry.message for entry in conversation.entries([*wanted])}
         return {}
 
-    def withdrawn(self, thread_id: str, state: Sequence[BaseMessage]) -> set[str]:
-        """Return the ids of stored messages that the thread's current run has removed.
+    def removed_by_run(self, thread_id: str, state: Sequence[BaseMessage]) -> set[str]:
+        """Return the ids of stored messages that the current run has removed from its state.
 
         A run that forks the thread or removes a message may save that only when it ends. Messages
         that the run has aged out or summarized do not count.
@@ -152,41 +165,56 @@ class ThreadSource:
             if not thread or not (saved := thread.checkpoint("")):
                 return set()
             entries = ThreadConversation(thread, saved, self.messages_key, clock).current()
-        in_state, stored = {m.id for m in state}, {entry.message.id for entry in entries}
-        old = [] if days is None else lookback.aged_out(entries, clock.period_start(days))
+        state_ids = {message.id for message in state}
+        stored_ids = {entry.message.id for entry in entries}
         ids = [entry.message.id for entry in entries if not is_system(entry.message)]
-        if any(is_summary(message) and message.id not in stored for message in state):
-            ids = list(dropwhile(lambda message_id: message_id not in in_state, ids))
-        return set(filter(None, ids)).difference(in_state, (entry.message.id for entry in old))
+        if any(is_summary(message) and message.id not in stored_ids for message in state):
+            # A new summary stands for the messages before the first one that is still in the state.
+            ids = list(dropwhile(lambda message_id: message_id not in state_ids, ids))
+        aged_out = [] if days is None else lookback.aged_out(entries, clock.period_start(days))
+        return set(filter(None, ids)) - state_ids - {entry.message.id for entry in aged_out}
+
+    def _related_to_run(self, threads: ThreadFilter) -> Sql:
+        """Return the condition for the run's thread, and those with its user and history key."""
+        scope = threads.scope
+        if scope.is_unrestricted:
+            return "TRUE", []
+        choices = [] if scope.thread_id is None else [self._own_thread(scope)]
+        if threads.any_history_key and scope.user_id:
+            choices.append(scope.where())
+        elif scope.history_key is not None:
+            choices.append(every([scope.where(), ("history_key = ?", [scope.history_key])]))
+        elif scope.user_id:
+            choices.append(every([scope.where(), ("history_key IS NULL", [])]))
+        any_choice, parameters = joined(" OR ", choices)
+        return f"({any_choice or 'FALSE'})", parameters
+
+    def _own_thread(self, scope: Scope) -> Sql:
+        """Return the condition for the thread that the run's config names.
+
+        The graph may have another checkpointer, so this saver may not have checked the owner. If
+        it checks owners, a thread with none is open to a user only before its first run.
+        """
+        has_id: Sql = ("thread_id = ?", [scope.thread_id])
+        if self._options.check_owner is None:
+            return has_id
+        is_owner, parameters = scope.where()
+        may_open = (f"({is_owner} OR user_source = ?)", [*parameters, int(UserSource.PENDING)])
+        return every([has_id, may_open])
 
     @guarded
-    def _open(self, listed: ListedThread, key: str) -> Iterator[ThreadConversation | None]:
+    def _open(self, listed: ListedThread, messages_key: str) -> Iterator[ThreadConversation | None]:
+        """Open a thread's latest conversation, or yield None if the thread has been deleted."""
         with self._threads.existing(listed.thread_id) as thread:
-            # The id may have been deleted and taken by another user since it was listed.
+            # The thread may have been deleted since it was listed, and its id reused.
             if thread and thread.row.id == listed.id and (saved := thread.checkpoint("")):
-                yield ThreadConversation(thread, saved, key, self._storage.clock)
+                yield ThreadConversation(thread, saved, messages_key, self._storage.clock)
             else:
                 yield None
 
 
-def _related(threads: ThreadFilter) -> Sql:
-    """Return the condition for the run's own thread, and those with its user and history key."""
-    scope = threads.scope
-    if scope.is_unrestricted:
-        return "TRUE", []
-    choices: list[Sql] = [] if scope.thread_id is None else [("thread_id = ?", [scope.thread_id])]
-    if threads.any_history_key and scope.user_id:
-        choices.append(scope.where())
-    elif scope.history_key is not None:
-        choices.append(every([scope.where(), ("history_key = ?", [scope.history_key])]))
-    elif scope.user_id:
-        choices.append(every([scope.where(), ("history_key IS NULL", [])]))
-    either, parameters = joined(" OR ", choices)
-    return f"({either or 'FALSE'})", parameters
-
-
 def _version(revision: int, checkpoint_id: str) -> str:
-    # Removing a message changes no block, so the revision alone does not show every change.
+    # Removing a message adds a checkpoint, but does not change the thread's revision.
     return f"{revision} {checkpoint_id}"
 
 
@@ -195,7 +223,10 @@ def _version_of(conversation: ThreadConversation) -> str:
 
 
 def _unanswered_after_failure(conversation: ThreadConversation) -> Iterator[int]:
-    """Yield the messages that a failed run left unanswered. A guardrail may have blocked them."""
+    """Yield the numbers of messages that a failed run left unanswered.
+
+    A guardrail may have blocked them, so they must not reach a model through search.
+    """
     if not conversation.has_next_step() or conversation.is_waiting():
         return
     for number in reversed(conversation.numbers()):

@@ -1,6 +1,11 @@
 """Searching stored conversations, and recalling earlier messages into a prompt.
 
-Saving a message does no work for search. `search` first has `index` copy what is new from a
-`source` as `passages`. It then computes `signals` for the `question`, and the shared ranker scores
-them. `tools` shows the results to a model.
+Saving a message does no work for search. Each search first indexes whatever is new.
+
+- `search` is the entry point.
+- `records` defines how threads are read from a saver, and what a search returns.
+- `index` copies messages into the search index, as `passages`. Its SQL is in `queries`.
+- `question` finds the date and the speaker that a query names.
+- `scoring` scores the passages.
+- `tools` shows the results to a model, in its prompt or through tools.
 """

@@ -1,18 +1,18 @@
 """Copying conversations into the search index.
 
-A thread is read in one transaction and copied in others, so that no writer waits for it. Each
-write checks that the thread's stamp in the index is still the one that was read. So two processes
-never copy a message twice, and a message that was deleted meanwhile is never copied.
+A thread is read in one transaction and copied in several short ones, so that no writer waits for
+long. Each of those checks that the thread's stamp in the index has not changed since it was read.
+So two processes never copy a message twice, and a deleted message is never copied back.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.database import MEMORY
-from langchain_hivemem.recall import passages, queries
-from langchain_hivemem.recall.passages import MessagePassage
+from langchain_hivemem.recall import queries
+from langchain_hivemem.recall.passages import MessagePassage, split_message
 from langchain_hivemem.recall.queries import ThreadState
 from langchain_hivemem.recall.records import (
     ConversationSource,
@@ -23,20 +23,22 @@ from langchain_hivemem.recall.records import (
 from langchain_hivemem.search import keywords
 from langchain_hivemem.search.corpus import CONVERSATIONS, ItemSet
 from langchain_hivemem.search.index import Index, ItemTerms
+from langchain_hivemem.search.semantic import SemanticSearch
 from langchain_hivemem.utils.batches import batched, batched_by_size
 from langchain_hivemem.utils.text import json_from_stored
 
 _THREADS_PER_READ = 200
 _PASSAGES_PER_WRITE = 2000
-_PASSAGES_PER_THREAD = 5  # Recording a thread's state takes about as long as this many passages.
+_PASSAGES_PER_THREAD = 5  # Saving a thread's state takes about as long as this many passages.
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """The threads that a search covers, and how far each is indexed."""
+    """The threads that a search covers, and how much of each is indexed."""
 
     threads: Sequence[ListedThread]
     states: dict[int, ThreadState]
+    """By row id. A thread that has never been indexed is missing."""
 
     @property
     def items(self) -> ItemSet:
@@ -44,143 +46,180 @@ class Coverage:
 
 
 @dataclass
-class _Update:
-    """What the index has to change to match one version of a thread."""
+class _ThreadUpdate:
+    """The progress of copying one version of a thread. Each write updates it."""
 
     thread: int
     snapshot: ThreadSnapshot
     messages_key: str
     stamp: int | None
     """The stamp that the next write expects to find."""
-    done: set[int]
-    """The messages that the index has."""
+    removed: set[int]
+    """The numbers of indexed messages that are not in this version."""
     waiting: set[int]
-    """The messages that it still lacks."""
+    """The numbers of the messages that have not been copied yet."""
 
 
-_Message = tuple[_Update, list[MessagePassage]]
+@dataclass(frozen=True)
+class _WriteStep:
+    """The passages of one message, which are written together. With none, only a state is saved."""
+
+    update: _ThreadUpdate
+    passages: Sequence[MessagePassage]
 
 
 class ConversationIndex:
+    """Keeps the index of a source's threads up to date.
+
+    If the threads may be encrypted, the index is in a database in memory. Otherwise it is in the
+    storage's own database.
+    """
+
     def __init__(self, storage: Storage, source: ConversationSource) -> None:
-        self._storage, self.source = storage, source
-        self.in_memory = source.may_be_encrypted
-        self.database = Database(MEMORY) if self.in_memory else storage.database
-        if self.in_memory:
+        self._storage, self._source = storage, source
+        self._in_memory = source.may_be_encrypted
+        self.database = Database(MEMORY) if self._in_memory else storage.database
+        if self._in_memory:
             storage.on_close(self.database.close)
             with self.database.read() as tx:
                 tx.run("PRAGMA temp_store = MEMORY")
-        self.index = Index(storage, CONVERSATIONS, _terms_of, self.database)
+        self._index = Index(storage, CONVERSATIONS, _passage_terms, self.database)
 
-    def coverage(self, threads: ThreadFilter) -> Coverage:
-        return self._coverage_of(self.source.list_threads(threads))
-
-    def stale(self, coverage: Coverage) -> list[ListedThread]:
-        return [
-            thread
-            for thread in coverage.threads
-            if not (state := coverage.states.get(thread.id))
-            or (state.version, state.messages_key) != (thread.version, self._key_for(state))
-            if thread.id not in self.source.unreadable
-        ]
+    @property
+    def semantic(self) -> SemanticSearch | None:
+        """The search by meaning, or None if there are no embeddings."""
+        return self._index.semantic
 
     def update(self, threads: ThreadFilter) -> Coverage:
-        """Index the words of every message that the threads have gained, and drop lost ones."""
+        """Index the words of the threads' new messages, and delete those of removed messages."""
         if self._storage.worker.is_due(self, self._storage.clock.now()):
             self.drop_deleted()  # Another process may have deleted threads.
         coverage = self.coverage(threads)
-        stale = self.stale(coverage)
+        stale = self.stale_threads(coverage)
         while stale:
-            stale = self._copy(stale)
-            coverage = self._coverage_of(coverage.threads)
+            stale = self._copy_threads(stale)
+            coverage = self._read_coverage(coverage.threads)
         with self.database.read() as tx:
-            is_behind = self.index.is_behind(tx, coverage.items)
+            is_behind = self._index.is_behind(tx, coverage.items)
         if not is_behind:
             return coverage
-        self.index.catch_up(coverage.items)
-        return self._coverage_of(coverage.threads)
+        self._index.catch_up(coverage.items)
+        return self._read_coverage(coverage.threads)
 
-    def drop_deleted(self) -> None:
-        """Drop deleted threads from an index in memory. On disk, their deletion has done that."""
-        if not self.in_memory:
+    def coverage(self, threads: ThreadFilter) -> Coverage:
+        """Return the threads that match a filter, without indexing them."""
+        return self._read_coverage(self._source.list_threads(threads))
+
+    def stale_threads(self, coverage: Coverage) -> list[ListedThread]:
+        """Return the threads that have changed since they were indexed, unless unreadable."""
+
+        def is_current(thread: ListedThread) -> bool:
+            state = coverage.states.get(thread.id)
+            return (
+                state is not None
+                and state.version == thread.version
+                and state.messages_key == self._messages_key_for(state)
+            )
+
+        unreadable = self._source.unreadable
+        return [t for t in coverage.threads if not is_current(t) and t.id not in unreadable]
+
+    def drop_deleted(self, threads: Collection[int] | None = None) -> None:
+        """Remove deleted threads from an index in memory. Check `threads`, or else all of them.
+
+        An index on disk does not need this, because deleting a thread also deletes its index.
+        """
+        if not self._in_memory:
             return
-        with self.database.read() as tx:
-            indexed = queries.indexed_threads(tx)
+        if threads is None:
+            with self.database.read() as tx:
+                threads = queries.indexed_threads(tx)
         with self._storage.database.read() as tx:
-            deleted = set(indexed) - self.source.existing(tx, indexed)
-        with self.database.write() as tx:
-            queries.delete_threads(tx, deleted)
+            deleted = set(threads) - self._source.existing_ids(tx, threads)
+        if deleted:
+            with self.database.write() as tx:
+                queries.delete_threads(tx, deleted)
 
-    def _coverage_of(self, threads: Sequence[ListedThread]) -> Coverage:
+    def _read_coverage(self, threads: Sequence[ListedThread]) -> Coverage:
         with self.database.read() as tx:
-            return Coverage(threads, queries.states(tx, [thread.id for thread in threads]))
+            return Coverage(threads, queries.thread_states(tx, [thread.id for thread in threads]))
 
-    def _key_for(self, state: ThreadState | None) -> str:
-        """A thread keeps the key under which it had messages, whichever saver searches it."""
-        return state.messages_key if state and state.size else self.source.messages_key
+    def _messages_key_for(self, state: ThreadState | None) -> str:
+        """Once a thread has passages it keeps their key, even for a saver with another key."""
+        return state.messages_key if state and state.passage_count else self._source.messages_key
 
-    def _copy(self, stale: Sequence[ListedThread]) -> list[ListedThread]:
-        """Copy threads into the index. Return those that another write changed meanwhile."""
+    def _copy_threads(self, stale: Sequence[ListedThread]) -> list[ListedThread]:
+        """Copy threads into the index. Return those that conflicted with another write."""
         conflicts: set[int] = set()
         for number, threads in enumerate(batched(stale, _THREADS_PER_READ)):
             self._storage.progress("Indexing threads", number * _THREADS_PER_READ, len(stale))
-            messages = (message for update in self._updates(threads) for message in _split(update))
-            for part in batched_by_size(messages, _cost, _PASSAGES_PER_WRITE):
+            steps = (step for update in self._read_updates(threads) for step in _steps_of(update))
+            for batch in batched_by_size(steps, _cost_of, _PASSAGES_PER_WRITE):
                 with self.database.write(CONVERSATIONS.name) as tx:
-                    conflicts |= self._write(tx, part)
+                    conflicts |= self._write(tx, batch)
+            # A write in memory cannot see that a thread was deleted after it was read.
+            self.drop_deleted([thread.id for thread in threads])
         return [thread for thread in stale if thread.id in conflicts]
 
-    def _updates(self, threads: Sequence[ListedThread]) -> Iterator[_Update]:
+    def _read_updates(self, threads: Sequence[ListedThread]) -> Iterator[_ThreadUpdate]:
+        """Read each thread, and compare it with the index."""
         ids = [thread.id for thread in threads]
         with self.database.read() as tx:
-            states, numbers = queries.states(tx, ids), queries.numbers(tx, ids)
+            states, numbers = queries.thread_states(tx, ids), queries.indexed_numbers(tx, ids)
         for thread in threads:
             state = states.get(thread.id)
-            key = self._key_for(state)
-            done = set(numbers[thread.id] if state and state.messages_key == key else ())
-            if snapshot := self.source.read(thread, key, done):
-                waiting = {stored.number for stored in snapshot.new}
-                stamp = state.stamp if state else None
-                yield _Update(thread.id, snapshot, key, stamp, done, waiting)
+            key = self._messages_key_for(state)
+            indexed = set(numbers[thread.id] if state and state.messages_key == key else ())
+            if snapshot := self._source.read(thread, key, indexed):
+                yield _ThreadUpdate(
+                    thread=thread.id,
+                    snapshot=snapshot,
+                    messages_key=key,
+                    stamp=state.stamp if state else None,
+                    removed=indexed.difference(snapshot.numbers),
+                    waiting={stored.number for stored in snapshot.new_messages},
+                )
 
-    def _write(self, tx: Transaction, messages: Sequence[_Message]) -> set[int]:
-        """Write a batch of messages. Return the threads that were skipped as out of date."""
-        updates = {update.thread: update for update, _ in messages}
-        stamps = {thread: state.stamp for thread, state in queries.states(tx, updates).items()}
-        valid: Collection[int] = updates if self.in_memory else self.source.existing(tx, updates)
-        valid = {thread for thread in valid if stamps.get(thread) == updates[thread].stamp}
-        added = [
-            (u.thread, passage) for u, some in messages if u.thread in valid for passage in some
+    def _write(self, tx: Transaction, steps: Sequence[_WriteStep]) -> set[int]:
+        """Write a batch. Return the threads that were skipped because they changed meanwhile."""
+        updates = {step.update.thread: step.update for step in steps}
+        states = queries.thread_states(tx, updates)
+        stamps = {thread: state.stamp for thread, state in states.items()}
+        existing = set(updates) if self._in_memory else self._source.existing_ids(tx, updates)
+        unchanged = {thread for thread in existing if stamps.get(thread) == updates[thread].stamp}
+        passages = [
+            (step.update.thread, passage)
+            for step in steps
+            if step.update.thread in unchanged
+            for passage in step.passages
         ]
-        for thread, passage in added:
+        for thread, passage in passages:
             updates[thread].waiting.discard(passage.number)
-        for thread in valid:
-            _record(tx, updates[thread])
-        queries.add_passages(tx, added)
-        return updates.keys() - valid
+        for thread in unchanged:
+            _save_progress(tx, updates[thread])
+        queries.add_passages(tx, passages)
+        return updates.keys() - unchanged
 
 
-def _split(update: _Update) -> Iterable[_Message]:
-    """Yield the passages of each new message. An empty first entry records the thread's state."""
-    yield update, []
-    for stored in update.snapshot.new:
-        yield update, passages.passages_of(stored)
+def _steps_of(update: _ThreadUpdate) -> Iterator[_WriteStep]:
+    yield _WriteStep(update, [])  # The state must be saved even if there is no new message.
+    for stored in update.snapshot.new_messages:
+        yield _WriteStep(update, split_message(stored))
 
 
-def _cost(message: _Message) -> int:
-    return len(message[1]) or _PASSAGES_PER_THREAD
+def _cost_of(step: _WriteStep) -> int:
+    return len(step.passages) or _PASSAGES_PER_THREAD
 
 
-def _record(tx: Transaction, update: _Update) -> None:
-    """Remove the messages that the thread has lost, and record which ones the index has."""
-    numbers = update.snapshot.numbers
-    if lost := update.done.difference(numbers):
-        queries.remove_passages(tx, update.thread, lost)
-        update.done -= lost
+def _save_progress(tx: Transaction, update: _ThreadUpdate) -> None:
+    """Delete the passages of removed messages, and record which messages are indexed."""
+    if update.removed:
+        queries.delete_passages(tx, update.thread, update.removed)
+        update.removed.clear()
     version = "" if update.waiting else update.snapshot.version
-    done = [number for number in numbers if number not in update.waiting]
-    update.stamp = queries.save_state(tx, update.thread, version, update.messages_key, done)
+    indexed = [number for number in update.snapshot.numbers if number not in update.waiting]
+    update.stamp = queries.save_state(tx, update.thread, version, update.messages_key, indexed)
 
 
-def _terms_of(texts: bytes) -> ItemTerms:
+def _passage_terms(texts: bytes) -> ItemTerms:
     return ItemTerms.of(keywords.terms(" ".join(json_from_stored(texts))))

@@ -1,4 +1,7 @@
-"""What is indexed of a message: its text in passages, if a person or the model said it."""
+"""Splitting a message into the passages that are indexed.
+
+A passage is the unit that is embedded and scored. Most messages are a single passage.
+"""
 
 import re
 from dataclasses import dataclass
@@ -7,17 +10,21 @@ from hashlib import blake2b
 
 from langchain_hivemem.messages.turns import starts_turn
 from langchain_hivemem.recall.records import StoredMessage
-from langchain_hivemem.utils.text import to_stored
+from langchain_hivemem.utils.text import split_spans, to_stored
 
 MAX_CHARACTERS = 1_000_000
 """How much of one message is indexed."""
 
-# An embedding model reads a few hundred words at most, and blurs one fact among that many.
-_LONGEST, _OVERLAP = 600, 80
-_BREAKS = tuple(map(re.compile, (r"(?s).*\n", r"(?s).*(?:[.!?]\s|[。！？])", r"(?s).*[\s,;，、]")))
-# A capital after a comma is often just the name of who is spoken to.
+# An embedding model reads a few hundred words at most, and one fact gets lost among that many.
+_PASSAGE_CHARACTERS = 600
+# Text is split after a line, or else a sentence, or else a word.
+_BREAKS = (r"\n", r"[.!?]\s|[。！？]", r"[\s,;，、]")
+# When a sentence has to be split, both passages contain the words before the split.
+_OVERLAP_CHARACTERS = 80
+
+# A capitalized word after a comma does not count, because it is often the listener's name.
 _PARTICULARS = re.compile(r'[\d"“]|[a-z] [A-Z][a-z]')
-_TIME = re.compile(
+_TIME_EXPRESSION = re.compile(
     r"\b(?:yesterday|today|tonight|tomorrow|ago|recently|since|(?:19|20)\d\d"
     r"|(?:mon|tues|wednes|thurs|fri|satur|sun)day|(?:week|weekend|month|year)s?"
     r"|(?:last|next|this) (?:night|morning|spring|summer|autumn|fall|winter)"
@@ -27,17 +34,22 @@ _TIME = re.compile(
 
 
 class Trait(IntFlag):
+    """The properties of a passage that ranking uses. Their values are stored."""
+
     HUMAN = 1
+    """A person wrote it."""
     QUESTION = 2
-    """It ends by asking something."""
+    """It ends with a question mark."""
     TIME = 4
-    """It says when."""
+    """It mentions a date or a time."""
     PARTICULARS = 8
-    """It holds a number, a quotation or a proper name."""
+    """It contains a number, a quotation or a proper name."""
 
 
 @dataclass(frozen=True)
 class MessagePassage:
+    """A part of a message's text, with everything that the index stores about it."""
+
     number: int
     """The message's number in its thread."""
     time: int
@@ -49,19 +61,24 @@ class MessagePassage:
     traits: int
     id_digest: int
     text_digest: int
+    """The digest of the whole message's text."""
 
 
-def passages_of(stored: StoredMessage) -> list[MessagePassage]:
-    message, whole = stored.message, str(stored.message.text)
+def split_message(stored: StoredMessage) -> list[MessagePassage]:
+    """Return the passages of a message, in order. Together they cover all of its indexed text."""
+    message, full_text = stored.message, str(stored.message.text)
     prefix = f"{message.name}: " if message.name else ""
-    id_digest, text_digest = digest(message.id), digest(whole)
+    id_digest, text_digest = digest(message.id), digest(full_text)
+    spans = split_spans(
+        full_text[:MAX_CHARACTERS], _PASSAGE_CHARACTERS, _BREAKS, _OVERLAP_CHARACTERS
+    )
     passages = []
-    for start, stop in spans(whole[:MAX_CHARACTERS]):
-        text = whole[start:stop].strip()
+    for start, stop in spans:
+        text = full_text[start:stop].strip()
         traits = (
             Trait.HUMAN * starts_turn(message)
             | Trait.QUESTION * text.endswith(("?", "？"))
-            | Trait.TIME * bool(_TIME.search(text))
+            | Trait.TIME * bool(_TIME_EXPRESSION.search(text))
             | Trait.PARTICULARS * bool(_PARTICULARS.search(text))
         )
         passage = MessagePassage(
@@ -79,23 +96,6 @@ def passages_of(stored: StoredMessage) -> list[MessagePassage]:
     return passages
 
 
-def spans(text: str) -> list[tuple[int, int]]:
-    """Cut text at lines or sentences. A cut inside a sentence is covered from both sides."""
-    found, start = [], 0
-    while len(text) - start > _LONGEST:
-        window = (start + _LONGEST // 2, start + _LONGEST)
-        line, sentence, word = (pattern.match(text, *window) for pattern in _BREAKS)
-        cut = line or sentence or word
-        stop = cut.end() if cut else window[1]
-        found.append((start, stop))
-        if line or sentence:
-            start = stop
-        else:
-            earlier = _BREAKS[-1].match(text, stop - 2 * _OVERLAP, stop - _OVERLAP)
-            start = earlier.end() if earlier else stop - _OVERLAP
-    return [*found, (start, len(text))]
-
-
 def digest(text: str | None) -> int:
-    """Return a number that stands for a text, or 0 for none."""
+    """Return a 56-bit hash of a text, or 0 if it is empty or None."""
     return int.from_bytes(blake2b(to_stored(text), digest_size=7).digest()) if text else 0

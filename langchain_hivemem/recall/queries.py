@@ -1,7 +1,12 @@
-"""The SQL that copies messages into the index. A write holds the corpus's lock."""
+"""The SQL of conversation search.
+
+`conversation_items` has a row for each passage, and its namespace is the thread's row id.
+`conversation_versions` records which messages of each thread have been copied there. The shared
+index (`search/index.py`) maintains the other tables. Every write needs the corpus's lock.
+"""
 
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -16,19 +21,19 @@ from langchain_hivemem.utils.text import json_to_stored, to_stored
 
 @dataclass(frozen=True)
 class ThreadState:
-    """How far a thread has been copied into the index."""
+    """How much of a thread has been copied into the index."""
 
     version: str
-    """The version that is fully copied, or empty."""
+    """The thread's version that is fully copied, or "" if the copy is incomplete."""
     messages_key: str
     stamp: int
-    """Random, and new at each change."""
-    size: int
-    """How many passages it has."""
-    length: int
+    """A random number that changes with every write, to detect conflicts and outdated caches."""
+    passage_count: int
+    term_count: int
 
 
-def states(tx: Transaction, threads: Collection[int]) -> dict[int, ThreadState]:
+def thread_states(tx: Transaction, threads: Collection[int]) -> dict[int, ThreadState]:
+    """Return the state of each of the threads that the index has a record of."""
     where, parameters = among(tx, "thread.id", threads)
     rows = tx.all(
         "SELECT thread.id, version, messages_key, stamp, COALESCE(items, 0), COALESCE(length, 0)"
@@ -36,11 +41,12 @@ def states(tx: Transaction, threads: Collection[int]) -> dict[int, ThreadState]:
         f" LEFT JOIN conversation_namespaces space ON space.id = thread.id WHERE {where}",
         *parameters,
     )
-    return {row[0]: ThreadState(*row[1:]) for row in rows}
+    return {thread: ThreadState(*columns) for thread, *columns in rows}
 
 
-def item_set(thread_states: dict[int, ThreadState]) -> ItemSet:
-    totals = ((thread, state.size, state.length) for thread, state in thread_states.items())
+def item_set(states: Mapping[int, ThreadState]) -> ItemSet:
+    """Return the passages of some threads as a set that the shared index can search."""
+    totals = ((thread, state.passage_count, state.term_count) for thread, state in states.items())
     return ItemSet.of(CONVERSATIONS, totals)
 
 
@@ -48,88 +54,113 @@ def indexed_threads(tx: Transaction) -> list[int]:
     return [thread for (thread,) in tx.all("SELECT id FROM conversation_versions")]
 
 
-def numbers(tx: Transaction, threads: Collection[int]) -> dict[int, list[int]]:
-    """Return the messages that have been copied or skipped, in each thread's order."""
+def indexed_numbers(tx: Transaction, threads: Collection[int]) -> dict[int, list[int]]:
+    """Return the numbers of each thread's messages that were copied or skipped, in order."""
     where, parameters = among(tx, "id", threads)
     rows = tx.all(f"SELECT id, numbers FROM conversation_versions WHERE {where}", *parameters)
-    return {thread: list(accumulate(decompress(steps))) for thread, steps in rows}
+    return {thread: list(accumulate(decompress(deltas))) for thread, deltas in rows}
 
 
-def save_state(tx: Transaction, thread: int, version: str, key: str, done: Sequence[int]) -> int:
-    """Record how far a thread has been copied, and return its new stamp."""
+def save_state(
+    tx: Transaction, thread: int, version: str, messages_key: str, numbers: Sequence[int]
+) -> int:
+    """Record which messages of a thread are indexed, and return its new stamp."""
     stamp = secrets.randbits(62)
-    steps = compress([after - before for before, after in pairwise([0, *done])])
+    # Most numbers are one more than the last, so their differences compress well.
+    deltas = compress([number - previous for previous, number in pairwise([0, *numbers])])
     tx.send(
         "INSERT INTO conversation_versions VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
         " SET version = excluded.version, messages_key = excluded.messages_key,"
         " stamp = excluded.stamp, numbers = excluded.numbers",
         thread,
         version,
-        key,
+        messages_key,
         stamp,
-        steps,
+        deltas,
     )
     return stamp
 
 
 def add_passages(tx: Transaction, passages: Sequence[tuple[int, MessagePassage]]) -> None:
     """Add passages, each paired with its thread. The index adds their words and vectors later."""
-    ids = next_ids(tx, "conversation_items", len(passages))
-    rows = []
-    for item_id, (thread, passage) in zip(ids, passages, strict=True):
-        place = (item_id, thread, passage.number, passage.start, passage.stop, passage.time)
-        about = (passage.traits, to_stored(passage.speaker), passage.id_digest, passage.text_digest)
-        rows.append((*place, 0, *about, json_to_stored([passage.text]), b"", 1, None))
+    item_ids = next_ids(tx, "conversation_items", len(passages))
+    rows = [
+        (
+            item_id,
+            thread,
+            passage.number,
+            passage.start,
+            passage.stop,
+            passage.time,
+            0,  # length
+            passage.traits,
+            to_stored(passage.speaker),
+            passage.id_digest,
+            passage.text_digest,
+            json_to_stored([passage.text]),
+            b"",  # terms
+            1,  # pending
+            None,  # deleted_at
+        )
+        for item_id, (thread, passage) in zip(item_ids, passages, strict=True)
+    ]
+    threads = [thread for thread, _ in passages]
     tx.run_many(
         "INSERT INTO conversation_namespaces VALUES (?, 0, 0) ON CONFLICT (id) DO NOTHING",
-        [(thread,) for thread in {thread for thread, _ in passages}],
+        [(thread,) for thread in set(threads)],
     )
     tx.bulk_insert("conversation_items", rows)
-    index.count_added(tx, CONVERSATIONS, (thread for thread, _ in passages))
+    index.count_added(tx, CONVERSATIONS, threads)
 
 
-def remove_passages(tx: Transaction, thread: int, messages: Collection[int]) -> None:
+def delete_passages(tx: Transaction, thread: int, numbers: Collection[int]) -> None:
     """Delete the passages of some messages, with their words and vectors."""
-    where, parameters = every([("namespace_id = ?", [thread]), among(tx, "number", messages)])
+    where, parameters = every([("namespace_id = ?", [thread]), among(tx, "number", numbers)])
     rows = tx.all(f"SELECT id FROM conversation_items WHERE {where}", *parameters)
-    left = [item_id for (item_id,) in rows]
-    while left:  # All in this transaction, which may be the one that deletes the messages.
-        left = index.remove(tx, CONVERSATIONS, left, now=0)
+    remaining = [item_id for (item_id,) in rows]
+    # None is left for a later purge, because this transaction may also delete the messages.
+    while remaining:
+        remaining = index.remove(tx, CONVERSATIONS, remaining, now=0)
 
 
 def delete_messages(tx: Transaction, thread: int, is_deleted: Callable[[int], bool]) -> None:
-    """Remove the messages that pruning deletes, in the transaction that deletes them.
+    """Remove pruned messages from the index, in the transaction that prunes them.
 
-    The new stamp makes any indexer that has already read those messages start again.
+    The state is saved even if the index has none of them. Its new stamp makes a search that has
+    already read those messages read the thread again, instead of copying them.
     """
     tx.lock(CONVERSATIONS.name)
-    state, done = states(tx, [thread]).get(thread), numbers(tx, [thread]).get(thread, [])
-    if deleted := set(filter(is_deleted, done)):
-        remove_passages(tx, thread, deleted)
-    kept = [number for number in done if number not in deleted]
+    state = thread_states(tx, [thread]).get(thread)
+    numbers = indexed_numbers(tx, [thread]).get(thread, [])
+    if deleted := set(filter(is_deleted, numbers)):
+        delete_passages(tx, thread, deleted)
+    kept = [number for number in numbers if number not in deleted]
     save_state(tx, thread, "", state.messages_key if state else "", kept)
 
 
 def delete_threads(tx: Transaction, threads: Collection[int]) -> None:
-    """Delete everything that the index holds of some threads."""
+    """Delete some threads from the index, with their words and vectors."""
     tx.lock(CONVERSATIONS.name)
     index.remove_namespaces(tx, CONVERSATIONS, threads)
     tx.run_in("DELETE FROM conversation_versions WHERE id IN (...)", values=threads)
 
 
-def passage_rows(tx: Transaction, threads: Collection[int], after: int = 0) -> list[Row]:
-    """Return the passages of some threads past an id, as `tables.COLUMNS` and then `pending`."""
+def passage_rows(tx: Transaction, threads: Collection[int], after_id: int) -> list[Row]:
+    """Return the threads' passages with ids above `after_id`.
+
+    Each row has the columns of `scoring.Column`, and then `pending`.
+    """
     where, parameters = among(tx, "namespace_id", threads)
     return tx.all(
         "SELECT id, namespace_id, number, start, stop, created_at, length, traits, id_digest,"
         f" text_digest, speaker, pending FROM conversation_items WHERE {where} AND id > ?",
         *parameters,
-        after,
+        after_id,
     )
 
 
 def items_between(tx: Transaction, items: ItemSet, start: int, stop: int) -> list[int]:
-    """Return the items of a period, newest first."""
+    """Return the ids of the set's passages from time `start` until before `stop`, newest first."""
     where, parameters = items.where(tx, "item")
     rows = tx.all(
         f"SELECT id FROM conversation_items item WHERE {where}"
@@ -142,6 +173,7 @@ def items_between(tx: Transaction, items: ItemSet, start: int, stop: int) -> lis
 
 
 def threads_of(tx: Transaction, item_ids: Collection[int]) -> list[int]:
+    """Return the threads that contain some passages."""
     where, parameters = among(tx, "id", item_ids)
     sql = f"SELECT DISTINCT namespace_id FROM conversation_items WHERE {where}"
     return [thread for (thread,) in tx.all(sql, *parameters)]

@@ -1,6 +1,6 @@
-"""Finding the day, week, month or year that a query names: in English, or as an ISO date.
+"""Parsing a query: its keywords, and the period and the speaker that it names.
 
-What a query says beside its subject: when, and who.
+`Question.parse` is the entry point. Periods are recognized in English, and as ISO dates.
 """
 
 import re
@@ -8,61 +8,176 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
-from typing import Literal
+from typing import Literal, Self
 
 from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search import keywords
+from langchain_hivemem.search.index import MAX_QUERY_CHARACTERS
 
-Days = tuple[date, date]
+DateRange = tuple[date, date]
 """The first day, and the day after the last."""
+_Groups = dict[str, str]
+"""The named groups of a date pattern that matched, in lower case."""
+
+ALL_TIME = (-(2**62), 2**62)
+
+# These verbs frame a question, as in "what did I tell you about ...", so they are not keywords.
+_FRAMING_VERBS = (
+    r"says?|said|tell|told|mention(?:ed)?|talk(?:ed|ing)?|discuss(?:ed)?|remember|remind"
+)
+_SPEECH_VERBS = (
+    rf"(?:{_FRAMING_VERBS}|(?:ask|recommend|suggest|chat)\w*|advised?|wr[io]te|happened|spoke)"
+)
+_FRAMING_VERB = re.compile(rf"\b(?:{_FRAMING_VERBS})\b", re.IGNORECASE)
+_SPEECH_VERB = re.compile(rf"\b{_SPEECH_VERBS}\b", re.IGNORECASE)
+_FILLER_WORD = re.compile(
+    rf"\b(?:{_SPEECH_VERBS}|hi|hello|hey|thanks?|ok(?:ay)?|yes|sure|please|great|bye)\b",
+    re.IGNORECASE,
+)
+_ASKS_WHEN = re.compile(
+    r"\b(?:when|how long|(?:what|which) (?:year|month|day|date))\b", re.IGNORECASE
+)
+_ABOUT_MODEL = re.compile(
+    rf"\b(?:did you|you(?:'ve| had| have)? {_SPEECH_VERBS}|your)\b", re.IGNORECASE
+)
+_ABOUT_USER = re.compile(r"\b(?:i|my|the user)\b", re.IGNORECASE)
 
 _MONTHS = [
-    *("january", "february", "march", "april", "may", "june", "july", "august"),
-    *("september", "october", "november", "december"),
-]
+    "january", "february", "march", "april", "may", "june",
+    "july", "august", "september", "october", "november", "december",
+]  # fmt: skip
+_SHORT_MONTHS = [name[:3] for name in _MONTHS]
 _WEEKDAYS = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
-_COUNTS = {"a": 1, "an": 1, "a couple of": 2, "a few": 3} | {
-    word: count
-    for count, word in enumerate(
-        re.findall(r"\w+", "one two three four five six seven eight nine ten eleven twelve"), 1
-    )
-}
-_UNIT_DAYS = {"day": 1, "week": 7, "month": 31, "year": 366}
+_NUMBER_WORDS = {
+    "a": 1, "an": 1, "a couple of": 2, "a few": 3,
+    "one": 1, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6,
+    "seven": 7, "eight": 8, "nine": 9, "ten": 10, "eleven": 11, "twelve": 12,
+}  # fmt: skip
+_DAYS_PER_UNIT = {"day": 1, "week": 7, "month": 31, "year": 366}
 
-_MONTH = rf"(?P<month>{'|'.join([*_MONTHS, 'sept', *(name[:3] for name in _MONTHS)])})\b\.?"
+# The pieces of the patterns in `_PERIOD_PATTERNS`.
+_MONTH = rf"(?P<month>{'|'.join([*_MONTHS, 'sept', *_SHORT_MONTHS])})\b\.?"
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?\b"
 _YEAR = r"(?P<year>(?:19|20)\d\d)"
-_COUNT = rf"(?P<count>\d{{1,3}}|{'|'.join(_COUNTS)})"
+_COUNT = rf"(?P<count>\d{{1,3}}|{'|'.join(_NUMBER_WORDS)})"
 _UNIT = r"(?P<unit>day|week|month|year)"
 _WHICH = r"(?P<which>last|previous|this)"
 
 
 @dataclass(frozen=True)
-class Period:
-    days: Days
-    span: tuple[int, int]
-    """Where the query names it."""
-    is_relative: bool
+class Question:
+    """A parsed query. Times are in microseconds, as `Clock` gives them."""
+
+    text: str
+    """The text to embed."""
+    keyword_text: str
+    """The text to search by keyword. It leaves out verbs such as "tell". It also leaves out a
+    relative date such as "last month", which meant another month in an older message."""
+    has_topic: bool
+    """The query has more than a date, stop words, greetings and verbs such as "tell"."""
+    since: int
+    until: int
+    period: tuple[int, int] | None
+    """The period that the query names. Unlike `since` and `until`, it only affects scores."""
+    period_is_relative: bool
+    speaker: str | None = None
+
+    @classmethod
+    def parse(cls, query: str, clock: Clock, since: int | None, until: int | None) -> Self:
+        """Parse a query. The speaker is added later, by `with_speaker`."""
+        text = without_date = query[:MAX_QUERY_CHARACTERS]
+        times, is_relative = None, False
+        if period := find_period(text, clock.moment(clock.now()).date()):
+            start, stop = (clock.stamp(datetime.combine(day, time.min)) for day in period.days)
+            times, is_relative = (start, stop), period.is_relative
+            date_start, date_stop = period.span
+            without_date = f"{text[:date_start]} {text[date_stop:]}"
+        if has_topic := _has_topic(without_date):
+            keyword_text = _FRAMING_VERB.sub("", without_date if is_relative else text)
+        elif period and _SPEECH_VERB.search(text):
+            keyword_text = ""  # "What did we discuss yesterday?" is answered by the date alone.
+        else:
+            keyword_text = text
+        return cls(
+            text=text,
+            keyword_text=keyword_text,
+            has_topic=has_topic,
+            since=ALL_TIME[0] if since is None else since,
+            until=ALL_TIME[1] if until is None else until,
+            period=times,
+            period_is_relative=is_relative,
+        )
+
+    @property
+    def asks_about_conversation(self) -> bool:
+        """Whether the query has a verb such as "said" or "discussed"."""
+        return bool(_SPEECH_VERB.search(self.text))
+
+    @property
+    def asks_when(self) -> bool:
+        return bool(_ASKS_WHEN.search(self.text))
+
+    @property
+    def prefers_human(self) -> bool | None:
+        """True for "what did I say", False for "what did you say", and otherwise None."""
+        if _ABOUT_MODEL.search(self.text):
+            return False
+        return True if _ABOUT_USER.search(self.text) else None
+
+    def with_speaker(self, speakers: Collection[str]) -> Self:
+        """Set `speaker` to the first of `speakers` that the query names, and remove their names.
+
+        A name is indexed with every message of its speaker, so it would distract from the topic.
+        The names are kept if the query has no other topic.
+        """
+        lower_text, mentions = self.text.lower(), []
+        for name in speakers:
+            # An agent's name can be an ordinary word, such as "support".
+            if name.isalpha() and name.islower() and not self.asks_about_conversation:
+                continue
+            for form in {name.strip(), name.partition(" ")[0]}:  # The full and the first name.
+                if form and form.lower() in lower_text:
+                    pattern = re.compile(rf"(?<!\w){re.escape(form)}(?:['’]s)?(?!\w) ?", re.I)
+                    if match := pattern.search(self.text):
+                        mentions.append(_Mention(name, match.start(), len(form), pattern))
+        if not mentions:
+            return self
+        mentions.sort(key=lambda mention: (mention.start, -mention.length, mention.speaker))
+        text, keyword_text = self.text, self.keyword_text
+        for mention in mentions:
+            text = mention.pattern.sub("", text)
+            keyword_text = mention.pattern.sub("", keyword_text)
+        if not _has_topic(keyword_text):
+            return replace(self, speaker=mentions[0].speaker)
+        return replace(self, text=text, keyword_text=keyword_text, speaker=mentions[0].speaker)
 
 
-def period_in(query: str, today: date) -> Period | None:
-    """Return the most exact period that a query names. One with no year is the latest such."""
-    for pattern, read in _FORMS:
-        for found in pattern.finditer(query):
-            parts = {name: part.lower() for name, part in found.groupdict().items() if part}
-            with suppress(ValueError, OverflowError):  # Such as 31 February.
-                return Period(read(parts, today), found.span(), read is not _on_calendar)
-    return None
+@dataclass(frozen=True)
+class _Mention:
+    """The first place at which a query has a speaker's name."""
+
+    speaker: str
+    start: int
+    length: int
+    pattern: re.Pattern[str]
 
 
-def bound(value: Since, name: Literal["since", "until"], clock: Clock) -> int:
-    """Return the first time of a `since`, or the first past an `until`. A day is included whole."""
+def _has_topic(text: str) -> bool:
+    # `query_terms` keeps stop words if a text has nothing else. Adding a number prevents that.
+    return len(keywords.query_terms(f"{_FILLER_WORD.sub('', text)} {2**64}")) > 1
+
+
+def parse_time_limit(value: Since, name: Literal["since", "until"], clock: Clock) -> int:
+    """Return the first time that `since` includes, or the first time that `until` excludes.
+
+    A date includes its whole day.
+    """
     if isinstance(value, str):
         with suppress(ValueError):
             value = date.fromisoformat(value.strip())
     if isinstance(value, date) and not isinstance(value, datetime):
-        # A model writes "no limit" as the first or the last date, which a zone cannot shift.
+        # For "no limit", a model writes year 1 or 9999, which overflows in a time zone conversion.
         day = min(max(value, date(1970, 1, 2)), date(3000, 1, 1))
         value = datetime.combine(day, time.min if name == "since" else time.max)
     try:
@@ -73,171 +188,111 @@ def bound(value: Since, name: Literal["since", "until"], clock: Clock) -> int:
         raise ArgumentError(f"{name} is {value}, which is out of range; leave it out") from None
 
 
-def _on_calendar(parts: dict[str, str], today: date) -> Days:
-    name = parts.get("month", "1")
-    month = int(name) if name.isdigit() else [each[:3] for each in _MONTHS].index(name[:3]) + 1
-    day = int(parts.get("day", 1))
-    is_ahead = (month, day) > (today.month, today.day)
-    is_ahead |= parts.get("which") == "last" and month == today.month
-    first = date(int(parts.get("year", today.year - is_ahead)), month, day)
-    return _around(first, "day" if "day" in parts else "month" if "month" in parts else "year")
+@dataclass(frozen=True)
+class Period:
+    """A day, week, month or year that a query names."""
+
+    days: DateRange
+    span: tuple[int, int]
+    """The start and stop of its words in the query."""
+    is_relative: bool
+    """It is counted back from today, as "last week" is."""
 
 
-def _around(day: date, unit: str, back: int = 0) -> Days:
-    """Return the calendar's day, week, month or year of `day`, or one some `back` from it."""
+def find_period(query: str, today: date) -> Period | None:
+    """Return the most exact period that a query names. A date with no year is the latest one."""
+    for pattern, parse in _PERIOD_PATTERNS:
+        for match in pattern.finditer(query):
+            groups = {name: text.lower() for name, text in match.groupdict().items() if text}
+            with suppress(ValueError, OverflowError):  # The date does not exist, as 31 February.
+                is_relative = parse is not _parse_calendar_date
+                return Period(parse(groups, today), match.span(), is_relative)
+    return None
+
+
+def _calendar_range(day: date, unit: str, units_back: int = 0) -> DateRange:
+    """Return the calendar day, week, month or year that contains `day`, or an earlier one."""
     if unit == "year":
-        return date(day.year - back, 1, 1), date(day.year - back + 1, 1, 1)
+        year = day.year - units_back
+        return date(year, 1, 1), date(year + 1, 1, 1)
     if unit == "month":
-        month = day.year * 12 + day.month - 1 - back
-        first, after = (date(each // 12, each % 12 + 1, 1) for each in (month, month + 1))
-        return first, after
-    length = _UNIT_DAYS[unit]
-    first = day - timedelta(back * length + (day.weekday() if unit == "week" else 0))
+        months = day.year * 12 + day.month - 1 - units_back
+        first, after_last = (date(count // 12, count % 12 + 1, 1) for count in (months, months + 1))
+        return first, after_last
+    length = _DAYS_PER_UNIT[unit]
+    first = day - timedelta(units_back * length + (day.weekday() if unit == "week" else 0))
     return first, first + timedelta(length)
 
 
-def _count(parts: dict[str, str]) -> int:
-    count = parts.get("count", "1")
-    return _COUNTS.get(count) or int(count)
+def _parse_count(groups: _Groups) -> int:
+    count = groups.get("count", "1")
+    return _NUMBER_WORDS.get(count) or int(count)
 
 
-def _ago(parts: dict[str, str], today: date) -> Days:
-    if parts["unit"] == "week":
-        middle = today - timedelta(weeks=_count(parts))
+def _parse_calendar_date(groups: _Groups, today: date) -> DateRange:
+    month_text = groups.get("month", "1")
+    month = int(month_text) if month_text.isdigit() else _SHORT_MONTHS.index(month_text[:3]) + 1
+    day = int(groups.get("day", 1))
+    is_last_year = (month, day) > (today.month, today.day)
+    is_last_year |= groups.get("which") == "last" and month == today.month
+    first = date(int(groups.get("year", today.year - is_last_year)), month, day)
+    unit = "day" if "day" in groups else "month" if "month" in groups else "year"
+    return _calendar_range(first, unit)
+
+
+def _parse_units_ago(groups: _Groups, today: date) -> DateRange:
+    if groups["unit"] == "week":
+        middle = today - timedelta(weeks=_parse_count(groups))
         return middle - timedelta(3), middle + timedelta(4)
-    return _around(today, parts["unit"], _count(parts))
+    return _calendar_range(today, groups["unit"], _parse_count(groups))
 
 
-def _up_to_now(parts: dict[str, str], today: date) -> Days:
-    return today - timedelta(_count(parts) * _UNIT_DAYS[parts["unit"]]), today + timedelta(1)
+def _parse_past_units(groups: _Groups, today: date) -> DateRange:
+    length = timedelta(_parse_count(groups) * _DAYS_PER_UNIT[groups["unit"]])
+    return today - length, today + timedelta(1)
 
 
-def _last_or_this(parts: dict[str, str], today: date) -> Days:
-    return _around(today, parts["unit"], parts["which"] != "this")
+def _parse_last_or_this(groups: _Groups, today: date) -> DateRange:
+    return _calendar_range(today, groups["unit"], 0 if groups["which"] == "this" else 1)
 
 
-def _weekday(parts: dict[str, str], today: date) -> Days:
-    back = (today.weekday() - _WEEKDAYS.index(parts["weekday"])) % 7
-    return _around(today, "day", back or 7)
+def _parse_weekday(groups: _Groups, today: date) -> DateRange:
+    days_back = (today.weekday() - _WEEKDAYS.index(groups["weekday"])) % 7
+    return _calendar_range(today, "day", days_back or 7)
 
 
-def _weekend(parts: dict[str, str], today: date) -> Days:
-    monday, _ = _around(today, "week")
+def _parse_weekend(groups: _Groups, today: date) -> DateRange:
+    monday, _ = _calendar_range(today, "week")
     return monday - timedelta(2), monday
 
 
-def _days_back(days: int) -> Callable[[dict[str, str], date], Days]:
-    return lambda _, today: _around(today, "day", days)
+def _fixed_days_ago(days: int) -> Callable[[_Groups, date], DateRange]:
+    return lambda _, today: _calendar_range(today, "day", days)
 
 
-_FORMS = [
-    (re.compile(rf"\b{pattern}(?!\w)", re.IGNORECASE), read)
-    for pattern, read in [
-        (rf"{_YEAR}[-/](?P<month>\d\d?)[-/](?P<day>\d\d?)", _on_calendar),
-        (rf"{_DAY} ?(?:of )?{_MONTH}(?:,? ?{_YEAR})?", _on_calendar),
-        (rf"{_MONTH} (?:the )?{_DAY}(?:,? ?{_YEAR})?", _on_calendar),
-        (rf"{_MONTH},? (?:of )?{_YEAR}", _on_calendar),
-        (rf"{_YEAR}-(?P<month>\d\d)(?!-)", _on_calendar),
-        (r"(?:the )?day before yesterday", _days_back(2)),
-        (r"(?:yesterday|last night)", _days_back(1)),
-        (rf"{_COUNT} {_UNIT}s? (?:ago|back)", _ago),
-        (rf"(?:(?:last|past) {_COUNT}) {_UNIT}s", _up_to_now),
-        (rf"(?:(?:in|over|during|within) the last|past) {_UNIT}", _up_to_now),
-        (rf"(?:last|on) (?P<weekday>{'|'.join(_WEEKDAYS)})", _weekday),
-        (r"(?:last|(?:at|on|over) the) weekend", _weekend),
-        # Without a word before it, "may" or "march" is a verb, and "June" a name.
-        (rf"(?:in|during|from|of|early|late|mid|{_WHICH})[ -]{_MONTH}", _on_calendar),
-        (rf"(?<!the ){_WHICH} {_UNIT}", _last_or_this),
-        (r"(?:today|this (?:morning|afternoon|evening))", _days_back(0)),
-        (rf"(?:in|during|from|of|year|spring|summer|autumn|fall|winter) {_YEAR}", _on_calendar),
+# Each pattern with its parser. The first that matches is used, so the most exact come first.
+_PERIOD_PATTERNS = [
+    (re.compile(rf"\b{pattern}(?!\w)", re.IGNORECASE), parse)
+    for pattern, parse in [
+        (rf"{_YEAR}[-/](?P<month>\d\d?)[-/](?P<day>\d\d?)", _parse_calendar_date),
+        (rf"{_DAY} ?(?:of )?{_MONTH}(?:,? ?{_YEAR})?", _parse_calendar_date),
+        (rf"{_MONTH} (?:the )?{_DAY}(?:,? ?{_YEAR})?", _parse_calendar_date),
+        (rf"{_MONTH},? (?:of )?{_YEAR}", _parse_calendar_date),
+        (rf"{_YEAR}-(?P<month>\d\d)(?!-)", _parse_calendar_date),
+        (r"(?:the )?day before yesterday", _fixed_days_ago(2)),
+        (r"(?:yesterday|last night)", _fixed_days_ago(1)),
+        (rf"{_COUNT} {_UNIT}s? (?:ago|back)", _parse_units_ago),
+        (rf"(?:(?:last|past) {_COUNT}) {_UNIT}s", _parse_past_units),
+        (rf"(?:(?:in|over|during|within) the last|past) {_UNIT}", _parse_past_units),
+        (rf"(?:last|on) (?P<weekday>{'|'.join(_WEEKDAYS)})", _parse_weekday),
+        (r"(?:last|(?:at|on|over) the) weekend", _parse_weekend),
+        # A month needs a word before it, because "may" and "march" are verbs and "June" is a name.
+        (rf"(?:in|during|from|of|early|late|mid|{_WHICH})[ -]{_MONTH}", _parse_calendar_date),
+        (rf"(?<!the ){_WHICH} {_UNIT}", _parse_last_or_this),
+        (r"(?:today|this (?:morning|afternoon|evening))", _fixed_days_ago(0)),
+        (
+            rf"(?:in|during|from|of|year|spring|summer|autumn|fall|winter) {_YEAR}",
+            _parse_calendar_date,
+        ),
     ]
 ]
-
-
-ALWAYS = (-(2**62), 2**62)
-
-_MAX_CHARACTERS = 10_000
-_TELLING = r"says?|said|tell|told|mention(?:ed)?|talk(?:ed|ing)?|discuss(?:ed)?|remember|remind"
-_SPEECH = rf"(?:{_TELLING}|(?:ask|recommend|suggest|chat)\w*|advised?|wr[io]te|happened|spoke)"
-_ASKS_WHEN = re.compile(r"\b(?:when|how long|(?:what|which) (?:year|month|day|date))\b", re.I)
-_MODEL_SAID = re.compile(rf"\b(?:did you|you(?:'ve| had| have)? {_SPEECH}|your)\b", re.I)
-_PERSON_SAID = re.compile(r"\b(?:i|my|the user)\b", re.IGNORECASE)
-_RECALLING = re.compile(rf"\b{_SPEECH}\b", re.IGNORECASE)
-_NO_SUBJECT = re.compile(
-    rf"\b(?:{_SPEECH}|hi|hello|hey|thanks?|ok(?:ay)?|yes|sure|please|great|bye)\b", re.IGNORECASE
-)
-_FRAME = re.compile(rf"\b(?:{_TELLING})\b", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Question:
-    text: str
-    words: str
-    """The text without "tell" and the like, and without a date such as "last month", which meant
-    another month when it was said."""
-    has_subject: bool
-    since: int
-    until: int
-    period: tuple[int, int] | None
-    """The time that the text names. Unlike `since` and `until`, it leaves nothing out."""
-    is_relative: bool
-    speaker: str | None = None
-
-    @classmethod
-    def of(cls, query: str, clock: Clock, since: int | None, until: int | None) -> "Question":
-        text = undated = query[:_MAX_CHARACTERS]
-        times, is_relative = None, False
-        if period := period_in(text, clock.moment(clock.now()).date()):
-            start, stop = (clock.stamp(datetime.combine(day, time.min)) for day in period.days)
-            times, is_relative = (start, stop), period.is_relative
-            undated = f"{text[: period.span[0]]} {text[period.span[1] :]}"
-        if has_subject := _has_subject(undated):
-            words = _FRAME.sub("", undated if is_relative else text)
-        else:  # All that it has are the words to look for, unless it asks what was said then.
-            words = "" if period and _RECALLING.search(text) else text
-        since, until = ALWAYS[0] if since is None else since, ALWAYS[1] if until is None else until
-        return cls(text, words, has_subject, since, until, times, is_relative)
-
-    @property
-    def asks_what_was_said(self) -> bool:
-        return bool(_RECALLING.search(self.text))
-
-    @property
-    def asks_when(self) -> bool:
-        return bool(_ASKS_WHEN.search(self.text))
-
-    def with_speaker(self, speakers: Collection[str]) -> "Question":
-        """Return the question with the speaker that it names first, and with no speaker's name.
-
-        A name is in each of its speaker's messages, so it would blur what the question is about.
-        """
-        asked, mentions = self.text.lower(), []
-        for name in speakers:
-            # An agent's name can be a plain word, such as "support".
-            if name.isalpha() and name.islower() and not self.asks_what_was_said:
-                continue
-            for form in {name.strip(), name.partition(" ")[0]}:
-                if form and form.lower() in asked:
-                    pattern = re.compile(rf"(?<!\w){re.escape(form)}(?:['’]s)?(?!\w) ?", re.I)
-                    if found := pattern.search(self.text):
-                        mentions.append((found.start(), -len(form), name, pattern))
-        mentions.sort(key=lambda mention: mention[:3])
-        text, words = self.text, self.words
-        for *_, pattern in mentions:
-            text, words = pattern.sub("", text), pattern.sub("", words)
-        if not mentions or not _has_subject(words):
-            return replace(self, speaker=mentions[0][2] if mentions else None)
-        return replace(self, text=text, words=words, speaker=mentions[0][2])
-
-    @property
-    def wants_person(self) -> bool | None:
-        """True for "what did I say", False for "what did you say", and None if it is open."""
-        if _MODEL_SAID.search(self.text):
-            return False
-        return True if _PERSON_SAID.search(self.text) else None
-
-
-def _has_subject(text: str) -> bool:
-    """Say whether a text has more than stop words, greetings and words such as "tell"."""
-    # Stop words are terms only where they stand alone, so a number is put beside them.
-    return len(keywords.query_terms(f"{_NO_SUBJECT.sub('', text)} {2**64}")) > 1

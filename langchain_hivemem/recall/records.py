@@ -1,6 +1,7 @@
-"""What conversation search needs from the part that stores conversations.
+"""The input and output of conversation search.
 
-What a search of conversations returns.
+The input is a `ConversationSource`, which the saver implements. The output is `SearchResults`.
+The saver imports this module at startup, so it must not load NumPy.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -37,73 +38,95 @@ class ThreadFilter:
 
 @dataclass(frozen=True)
 class ListedThread:
+    """A thread as it was when a search listed it."""
+
     id: int
-    """Never reused, unlike `thread_id`."""
+    """The id of its row. Unlike `thread_id`, it is never reused."""
     thread_id: str
     user_id: str | None
     history_key: str | None
     version: str
-    """Changes whenever the thread's messages may have."""
+    """Changes whenever the thread's messages may have changed."""
 
 
 @dataclass(frozen=True)
 class StoredMessage:
+    """A message, with its number and the time at which it was saved."""
+
     message: BaseMessage
     number: int
-    """Identifies this version of the message within its thread."""
+    """Identifies the message within its thread. An edited message gets a new number."""
     time: int
 
 
 @dataclass(frozen=True)
 class ThreadSnapshot:
+    """One version of a thread's conversation."""
+
     version: str
     numbers: Sequence[int]
-    """All of the thread's own messages, in order."""
-    new: Sequence[StoredMessage]
+    """The numbers of all its messages, in order. Replayed messages are not included."""
+    new_messages: Sequence[StoredMessage]
+    """The searchable messages that the index does not have yet."""
 
 
 class ConversationSource(Protocol):
+    """What conversation search needs from the part that stores conversations."""
+
     @property
     def messages_key(self) -> str:
-        """The key of the state that holds the conversation."""
+        """The state key that holds the conversation."""
 
     @property
     def may_be_encrypted(self) -> bool:
-        """If so, no word or vector of the conversations may be written to disk."""
+        """Whether threads may be encrypted. If so, no word or vector may be written to disk."""
 
     @property
     def unreadable(self) -> Collection[int]:
-        """The threads that `read` has failed to decode."""
+        """The ids of the threads that `read` has failed to decode."""
 
     def list_threads(self, threads: ThreadFilter) -> list[ListedThread]:
-        """Return the searchable threads, the most recently used first."""
+        """Return the searchable threads that match a filter, the most recently used first."""
 
-    def existing(self, tx: Transaction, ids: Collection[int]) -> set[int]:
-        """Return those of the threads that have not been deleted."""
+    def existing_ids(self, tx: Transaction, ids: Collection[int]) -> set[int]:
+        """Return the ids among `ids` whose threads have not been deleted."""
 
-    def read(self, listed: ListedThread, key: str, known: Collection[int]) -> ThreadSnapshot | None:
-        """Read a thread, loading only the messages that are not `known`. None if it is gone."""
+    def read(
+        self, listed: ListedThread, messages_key: str, indexed: Collection[int]
+    ) -> ThreadSnapshot | None:
+        """Read a thread, without loading the messages whose numbers are in `indexed`.
 
-    def load(
-        self, listed: ListedThread, key: str, numbers: Collection[int], *, for_model: bool
+        Return None if the thread has been deleted or cannot be decoded.
+        """
+
+    def load_messages(
+        self, listed: ListedThread, messages_key: str, numbers: Collection[int], *, for_model: bool
     ) -> Mapping[int, BaseMessage]:
-        """Return those of some messages that are still in the thread."""
+        """Return messages by number, except any that are not in the thread any more.
 
-    def withdrawn(self, thread_id: str, state: Sequence[BaseMessage]) -> set[str]:
-        """Return the ids of stored messages that the thread's current run has removed."""
+        With `for_model`, also leave out the messages that a failed run did not answer.
+        """
+
+    def removed_by_run(self, thread_id: str, state: Sequence[BaseMessage]) -> set[str]:
+        """Return the ids of stored messages that the current run has removed from its state."""
 
 
 @stored_record
 @dataclass(frozen=True)
 class FoundMessage(Displayed):
-    """A message that `HiveSaver.search` found. Scores compare the results of one search."""
+    """A message that `HiveSaver.search` found.
+
+    >>> best = saver.search("order number", user_id="ada")[0]
+    >>> print(best.at, best.thread_id, best.passage)
+    """
 
     message: BaseMessage
     thread_id: str
     at: datetime
     score: float
+    """From 0 to 1. Use it to compare the results of one search."""
     passage: str = ""
-    """The part of the message's text that matched. A short message's is all of it."""
+    """The part of the message's text that matched. For a short message, it is the whole text."""
 
     def _cells(self) -> dict[str, object]:
         return {
@@ -117,39 +140,44 @@ class FoundMessage(Displayed):
 
 @dataclass(frozen=True)
 class Hit:
-    """A message, and where it is."""
+    """A search result, with the details that the tools need to quote it and find it again."""
 
     message: BaseMessage
     thread_id: str
     at: datetime
     score: float
     thread: int
+    """The id of the thread's row."""
     number: int
-    place: int
-    """It rises along the thread."""
+    """The message's number in its thread."""
+    position: int
+    """Orders the hits of one search within a thread."""
     span: tuple[int, int]
-    """The characters of its text that matter."""
+    """The start and stop of the text to show."""
 
     @property
     def reference(self) -> str:
-        """What a model calls it by. A message's own id costs four times the tokens, or is None."""
+        """The id that a model sees. A message's own id takes four times the tokens, or is None."""
         return f"m{self.thread}.{self.number}"
 
     def public(self) -> FoundMessage:
+        """Return the hit as the record that `HiveSaver.search` returns."""
         passage = self.message.text[slice(*self.span)].strip()
         return FoundMessage(self.message, self.thread_id, self.at, self.score, passage)
 
 
 @dataclass(frozen=True)
 class SearchResults:
+    """The hits of one search, best first."""
+
     hits: list[Hit]
-    """Best first."""
     is_related: bool = False
-    """Something that was said is about the query, and is not merely the nearest to it."""
+    """Some message is about the query. If not, the hits are merely the nearest messages."""
     is_complete: bool = True
-    """False while some messages have no vector yet, and can be found by their words only."""
+    """False while some messages have no vector yet, and can be found only by keyword."""
 
 
 def speaker_of(message: BaseMessage) -> str:
+    """Return a label for a message's author, such as `user` or `Ann (user)`."""
     role = "user" if starts_turn(message) else getattr(message, "role", "assistant")
     return f"{message.name} ({role})" if message.name else role

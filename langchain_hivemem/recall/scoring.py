@@ -1,11 +1,14 @@
-"""A thread's index in memory, as arrays with a row for each passage, in the thread's order.
+"""Scoring passages, with NumPy.
 
-The signals by which passages are ranked: words, meaning, and what else makes a likely answer.
+`load_tables` reads each thread's index into a cached `ThreadTable`, which has a row for each
+passage. `match_keywords` and `match_meaning` compare all rows with a question at once.
+`score_passages` turns those matches into the signals that the shared ranker combines.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -20,244 +23,321 @@ from langchain_hivemem.recall.question import Question
 from langchain_hivemem.search import ranking, vectors
 from langchain_hivemem.search.embedder import from_bytes
 from langchain_hivemem.search.postings import QueryTerms
-from langchain_hivemem.search.ranking import CANDIDATES
 from langchain_hivemem.search.vectors import EmbeddingModel
 from langchain_hivemem.utils.text import from_stored
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
+Mask = NDArray[np.bool_]
 TableCache = Cache[Hashable, Any]
 
-COLUMNS = range(11)
-ID, THREAD, NUMBER, START, STOP, TIME, LENGTH, TRAITS, ID_DIGEST, TEXT_DIGEST, SPEAKER = COLUMNS
-_PENDING = len(COLUMNS)
+# How much a passage's neighbours count towards it, by their offset. The previous one counts most,
+# because a reply often makes sense only with its question.
+_NEIGHBOUR_WEIGHTS = {-2: 0.25, -1: 0.5, 1: 0.25, 2: 0.25}
+_MAX_OFFSET = max(_NEIGHBOUR_WEIGHTS)
 
-_NEIGHBOURS = {-2: 0.25, -1: 0.5, 1: 0.25, 2: 0.25}
-"""How much the passages before and after one count towards it. A reply leans on its question."""
-_REACH = max(_NEIGHBOURS)
-_TABLE_BYTES = 1500
+_DAY = 86_400_000_000
+_FULL_LENGTH_TERMS = 30  # A passage with more terms gets no further credit for its length.
+_TABLE_OVERHEAD_BYTES = 1500
+
+# The thresholds of `related_passages`. They apply to `Match.absolute`, not to final scores.
+_RELATED_KEYWORD_SHARE = 0.4
+_CERTAIN_KEYWORD_SHARE = 0.7
+_RELATED_COSINE = 0.33
+
+
+class Column(IntEnum):
+    """The columns of `ThreadTable.rows`. See `MessagePassage` for what they hold."""
+
+    ID = 0
+    THREAD = 1
+    NUMBER = 2
+    START = 3
+    STOP = 4
+    TIME = 5
+    TERM_COUNT = 6
+    TRAITS = 7
+    ID_DIGEST = 8
+    TEXT_DIGEST = 9
+    SPEAKER = 10
+    """The digest of the speaker's name."""
 
 
 @dataclass(frozen=True)
 class ThreadTable:
+    """A thread's passages as arrays, in the order of the conversation."""
+
     stamp: int
+    """The thread's stamp in the index when the table was read."""
     rows: Integers
     speakers: frozenset[str]
     vectors: Floats
-    """Zeros for a passage that has none."""
+    """A passage with no vector yet has zeros."""
     norms: Floats
-    """The length of each vector with its neighbours added."""
+    """The length of each vector after its neighbours' vectors are added."""
     unembedded: list[int]
+    """The ids of the passages that have no vector yet, in the order of the rows."""
 
     @property
     def size(self) -> int:
-        return _TABLE_BYTES + self.rows.nbytes + self.vectors.nbytes + self.norms.nbytes
-
-
-def load(
-    tx: Transaction,
-    cache: TableCache,
-    states: Mapping[int, ThreadState],
-    model: EmbeddingModel | None,
-) -> list[ThreadTable]:
-    """Return the tables of some threads, reading only what the cache lacks."""
-    keys = {thread: ("search", thread, model and model.id) for thread in states}
-    empty = _empty(model.dimensions if model else 0)
-    tables: dict[int, ThreadTable] = {t: cache.get(key) or empty for t, key in keys.items()}
-    incomplete = set()
-    if changed := [t for t, table in tables.items() if table.stamp != states[t].stamp]:
-        orders = queries.numbers(tx, changed)
-        new = _new_items(tx, {thread: tables[thread] for thread in changed})
-        for t in changed:
-            tables[t] = _updated(tables[t], new[t], orders[t], states[t].stamp)
-            if any(row[_PENDING] for row in new[t]):  # Their lengths are not known yet.
-                incomplete.add(t)
-    lacking = [item_id for table in tables.values() for item_id in table.unembedded]
-    made: dict[int, bytes] = dict(vectors.of_items(tx, model, lacking)) if model and lacking else {}
-    for thread, key in keys.items():
-        tables[thread] = _with_vectors(tables[thread], made)
-        if thread not in incomplete:
-            cache.put(key, tables[thread])
-    return list(tables.values())
-
-
-def with_neighbours(values: Floats, threads: Integers) -> Floats:
-    """Add to each row a share of the rows around it in its thread."""
-    total = values.copy()
-    for step, share in _NEIGHBOURS.items():
-        here, there = slice(-step, None), slice(None, step)
-        if step > 0:
-            here, there = slice(None, -step), slice(step, None)
-        shares = np.float32(share) * (threads[here] == threads[there])
-        total[here] += (values[there].T * shares).T
-    return total
-
-
-def _empty(dimensions: int) -> ThreadTable:
-    rows, held = np.zeros((0, len(COLUMNS)), np.int64), np.zeros((0, dimensions), np.float32)
-    return ThreadTable(-1, rows, frozenset(), held, np.zeros(0, np.float32), [])
-
-
-def _new_items(tx: Transaction, tables: Mapping[int, ThreadTable]) -> dict[int, list[Row]]:
-    # Ids rise in the order of commits, so a table lacks only items past its last.
-    by_last: dict[int, list[int]] = defaultdict(list)
-    for thread, table in tables.items():
-        by_last[int(table.rows[:, ID].max(initial=0))].append(thread)
-    found: dict[int, list[Row]] = defaultdict(list)
-    for last, some in by_last.items():
-        for row in queries.passage_rows(tx, some, last):
-            found[row[THREAD]].append(row)
-    return found
-
-
-def _updated(old: ThreadTable, new: Sequence[Row], order: Sequence[int], stamp: int) -> ThreadTable:
-    names = {stored: from_stored(stored) for stored in {row[SPEAKER] for row in new}}
-    digests = {stored: digest(name) for stored, name in names.items()}
-    listed = [(*row[:SPEAKER], digests[row[SPEAKER]]) for row in new]
-    rows = np.array(listed, np.int64).reshape(len(new), len(COLUMNS))
-    speakers = frozenset(filter(None, names.values())) | old.speakers
-    # A message that was indexed again has new rows.
-    sources = np.flatnonzero(~np.isin(old.rows[:, NUMBER], rows[:, NUMBER]))
-    rows = np.vstack([old.rows[sources], rows])
-    sources = np.concatenate([sources, np.full(len(new), -1)])
-    place_of = np.full(max(max(order, default=0), int(rows[:, NUMBER].max(initial=0))) + 1, -1)
-    place_of[list(order)] = np.arange(len(order))
-    places = place_of[rows[:, NUMBER]]
-    ordered = np.lexsort((rows[:, START], places))[np.count_nonzero(places < 0) :]
-    rows, sources = rows[ordered], sources[ordered]
-
-    same = int(np.argmin([*(sources == np.arange(len(rows))).tolist(), False]))
-    held = np.zeros((len(rows), old.vectors.shape[1]), np.float32)
-    moved = same + np.flatnonzero(sources[same:] >= 0)
-    held[:same], held[moved] = old.vectors[:same], old.vectors[sources[moved]]
-    lacks = (sources < 0) | np.isin(rows[:, ID], old.unembedded)
-    unembedded = rows[lacks, ID].tolist() if held.shape[1] else []
-    norms = _norms(held, old.norms[:same])
-    return ThreadTable(stamp, rows, speakers, held, norms, unembedded)
-
-
-def _with_vectors(table: ThreadTable, made: Mapping[int, bytes]) -> ThreadTable:
-    ids = [item_id for item_id in table.unembedded if item_id in made]
-    if not ids:
-        return table
-    held, places = table.vectors.copy(), np.flatnonzero(np.isin(table.rows[:, ID], ids))
-    held[places] = from_bytes([made[item_id] for item_id in ids])
-    unembedded = [item_id for item_id in table.unembedded if item_id not in made]
-    norms = _norms(held, table.norms[: places[0]])
-    return replace(table, vectors=held, norms=norms, unembedded=unembedded)
-
-
-def _norms(held: Floats, unchanged: Floats) -> Floats:
-    """Return a thread's norms, given the old ones of the rows before the first that changed."""
-    kept = max(len(unchanged) - _REACH, 0)
-    start = max(kept - _REACH, 0)
-    near = with_neighbours(held[start:], np.zeros(len(held) - start, np.int64))[kept - start :]
-    return np.concatenate([unchanged[:kept], np.maximum(np.linalg.norm(near, axis=1), 1e-6)])
-
-
-Mask = NDArray[np.bool_]
-
-_DAY = 86_400_000_000
-_FULL_LENGTH = 30
-_RELATED_WORDS, _MOST_WORDS = 0.4, 0.7
-_RELATED_COSINE = 0.33
+        """The bytes that the table takes in the cache."""
+        return _TABLE_OVERHEAD_BYTES + self.rows.nbytes + self.vectors.nbytes + self.norms.nbytes
 
 
 @dataclass(frozen=True)
-class Signal:
-    scores: Floats
-    """From 0 to 1, where the best passage has 1."""
-    evidence: Floats
-    """For a passage alone, and whatever the others have: its cosine, or its share of the words."""
+class Match:
+    """How well each passage matches a question, by keyword or by meaning."""
+
+    relative: Floats
+    """From 0 to 1, where the best passage has 1. Neighbours count in part."""
+    absolute: Floats
+    """The passage's own share of the keywords, or its own cosine (NaN if it has no vector)."""
 
 
-def by_words(rows: Integers, eligible: Mask, wanted: QueryTerms, found: Sequence[Row]) -> Signal:
-    """Return BM25, in which neighbours' words count in part. `found` holds the postings."""
-    rarities, asked = wanted.rarities, wanted.max_score / ranking.max_bm25([1])
+def match_keywords(
+    rows: Integers, eligible: Mask, query: QueryTerms, postings: Sequence[Row]
+) -> Match:
+    """Score passages by BM25. Each of the `postings` is a term, a passage's id and a count."""
+    rarities = query.rarities
     counts = np.zeros((len(rows), len(rarities)), np.float32)
-    if found:
-        columns = {term: column for column, term in enumerate(rarities)}
-        terms, item_ids, repeats = zip(*found, strict=True)
-        by_id = np.argsort(rows[:, ID])
-        places = by_id[np.searchsorted(rows[:, ID], item_ids, sorter=by_id)]
-        counts[places, [columns[term] for term in terms]] = repeats
-    weights, threads = np.array([*rarities.values()], np.float32), rows[:, THREAD]
-    near = with_neighbours(counts, threads)
-    lengths = with_neighbours(rows[:, LENGTH].astype(np.float32), threads)
-    scores = np.zeros(len(rows), np.float32)
-    scores += ranking.bm25(rarities.values(), near.T, lengths, max(float(lengths.mean()), 1))
-    return Signal(scores / (scores[eligible].max() or 1), (counts > 0) @ weights / (asked or 1))
+    if postings:
+        column_of = {term: column for column, term in enumerate(rarities)}
+        terms, item_ids, repeats = zip(*postings, strict=True)
+        by_id = np.argsort(rows[:, Column.ID])
+        positions = by_id[np.searchsorted(rows[:, Column.ID], item_ids, sorter=by_id)]
+        counts[positions, [column_of[term] for term in terms]] = repeats
 
+    threads = rows[:, Column.THREAD]
+    context_counts = _add_neighbours(counts, threads)
+    lengths = _add_neighbours(rows[:, Column.TERM_COUNT].astype(np.float32), threads)
+    average_length = max(float(lengths.mean()), 1)
+    scores = np.zeros(len(rows), np.float32)  # With no terms, `bm25` returns a plain 0.
+    scores += ranking.bm25(rarities.values(), context_counts.T, lengths, average_length)
 
-def by_meaning(
-    rows: Integers, eligible: Mask, threads: Sequence[ThreadTable], vector: Floats, baseline: float
-) -> Signal:
-    """Return the cosine of each passage with its neighbours, as a place among the nearest.
-
-    The nearest has 1, and the hundredth a third. `baseline` is the cosine of unrelated texts.
-    """
-    own = np.concatenate([table.vectors @ vector for table in threads])
-    near = with_neighbours(own, rows[:, THREAD])
-    near /= np.concatenate([table.norms for table in threads])
-    ranked = np.sort(near[eligible])[::-1]
-    best, floor = ranked[0], ranked[CANDIDATES] if len(ranked) > CANDIDATES else 0
-    places = np.clip(1 - (best - near) / max(1.5 * (best - floor), 1e-6), 0, 1) * (near > 0)
-    return Signal(
-        places, np.where(own, (own - baseline) / (1 - baseline), np.nan).astype(np.float32)
+    matched_rarity = (counts > 0) @ np.array(list(rarities.values()), np.float32)
+    total_rarity = query.max_score / ranking.max_bm25([1])
+    return Match(
+        relative=scores / (scores[eligible].max() or 1),
+        absolute=matched_rarity / (total_rarity or 1),
     )
 
 
-def by_date(rows: Integers, question: Question) -> Floats:
-    """Return 1 inside the period that is named. A dated event is often told some days after."""
-    if question.period is None:
-        return np.zeros(len(rows), np.float32)
-    start, stop = question.period
-    early, late = (start - rows[:, TIME]) / _DAY, (rows[:, TIME] - stop) / _DAY
-    outside = np.exp(-np.maximum(early, 0) - np.maximum(late, 0) / 5)
-    if question.is_relative:
-        outside *= 0.3
-    return np.where((early <= 0) & (late < 0), 1, outside).astype(np.float32)
+def match_meaning(
+    rows: Integers, eligible: Mask, tables: Sequence[ThreadTable], vector: Floats, baseline: float
+) -> Match:
+    """Score passages by their cosine with `vector`.
+
+    Cosines vary between embedding models, so they are rescaled. In `relative`, the nearest passage
+    has 1 and the hundredth a third. In `absolute`, 0 is `baseline`: the cosine of unrelated texts.
+    """
+    cosines = np.concatenate([table.vectors @ vector for table in tables])
+    context_cosines = _add_neighbours(cosines, rows[:, Column.THREAD])
+    context_cosines /= np.concatenate([table.norms for table in tables])
+    ranked = np.sort(context_cosines[eligible])[::-1]
+    best = ranked[0]
+    hundredth = ranked[ranking.CANDIDATES] if len(ranked) > ranking.CANDIDATES else 0
+    distances = (best - context_cosines) / max(1.5 * (best - hundredth), 1e-6)
+    absolute = np.where(cosines, (cosines - baseline) / (1 - baseline), np.nan)
+    return Match(
+        relative=np.clip(1 - distances, 0, 1) * (context_cosines > 0),
+        absolute=absolute.astype(np.float32),
+    )
 
 
-def score(rows: Integers, question: Question, words: Signal, meaning: Signal | None) -> Floats:
-    """Return scores from 0 to 1. A passage that nothing ties to the question has 0."""
+def score_passages(
+    rows: Integers, question: Question, keywords: Match, meaning: Match | None
+) -> Floats:
+    """Return scores from 0 to 1. A passage that matches by no word, meaning or date has 0."""
 
     def has(trait: Trait) -> Mask:
-        return (rows[:, TRAITS] & trait).astype(bool)
+        return (rows[:, Column.TRAITS] & trait).astype(bool)
 
-    date, covered = by_date(rows, question), float(words.evidence.max())
-    length = np.log1p(np.minimum(rows[:, LENGTH], _FULL_LENGTH)) / np.log1p(_FULL_LENGTH)
+    date = _match_date(rows, question)
+    best_share = float(keywords.absolute.max())
+    term_counts = np.minimum(rows[:, Column.TERM_COUNT], _FULL_LENGTH_TERMS)
     signals: dict[str, Floats | Mask] = {
-        "words": words.scores,
-        # Where no passage holds much of the query, even the best by words is a poor match.
-        "confident_words": words.scores * np.float32(min(covered, 1) if meaning else 1),
-        "word_coverage": words.evidence / np.float32(covered or 1),
+        "words": keywords.relative,
+        # If no passage has many of the keywords, even the best keyword match is a poor one.
+        "confident_words": keywords.relative * np.float32(min(best_share, 1) if meaning else 1),
+        "word_coverage": keywords.absolute / np.float32(best_share or 1),
         "date": date,
-        # An answer tends to be a statement with some substance.
-        "length": length,
+        # An answer tends to be a statement with some detail.
+        "length": np.log1p(term_counts) / np.log1p(_FULL_LENGTH_TERMS),
         "statement": ~has(Trait.QUESTION),
         "particulars": has(Trait.PARTICULARS),
         "names_time": has(Trait.TIME),
     }
     if meaning:
-        signals["meaning"] = meaning.scores
+        signals["meaning"] = meaning.relative
     if question.asks_when:
         signals["answers_when"] = has(Trait.TIME)
     if question.speaker:
-        signals["speaker"] = rows[:, SPEAKER] == digest(question.speaker)
-    elif question.wants_person is not None:
-        signals["role"] = has(Trait.HUMAN) == question.wants_person
-    is_match = (words.scores > 0) | (date == 1) | (meaning.scores > 0 if meaning else False)
+        signals["speaker"] = rows[:, Column.SPEAKER] == digest(question.speaker)
+    elif question.prefers_human is not None:
+        signals["role"] = has(Trait.HUMAN) == question.prefers_human
+    is_match = (keywords.relative > 0) | (date == 1) | (meaning.relative > 0 if meaning else False)
     return np.asarray(ranking.score(signals, ranking.CONVERSATION_WEIGHTS) * is_match, np.float32)
 
 
-def related(rows: Integers, question: Question, words: Signal, meaning: Signal | None) -> Mask:
-    """Return the passages that are about the question, whatever the others are."""
-    if not question.has_subject:
-        return np.asarray((by_date(rows, question) == 1) & question.asks_what_was_said)
-    found = words.evidence >= _RELATED_WORDS
+def related_passages(
+    rows: Integers, question: Question, keywords: Match, meaning: Match | None
+) -> Mask:
+    """Return which passages are about the question. Unlike a score, this is not relative."""
+    if not question.has_topic:
+        return np.asarray((_match_date(rows, question) == 1) & question.asks_about_conversation)
+    related = keywords.absolute >= _RELATED_KEYWORD_SHARE
     if meaning:
-        # Some of the words may be there in another sense. NaN, for no vector, does not object.
-        found &= (words.evidence >= _MOST_WORDS) | ~(meaning.evidence < _RELATED_COSINE / 2)
-        found |= meaning.evidence >= _RELATED_COSINE
-    return found
+        # A low cosine suggests that the words are used in another sense. NaN is not low.
+        is_distant = meaning.absolute < _RELATED_COSINE / 2
+        related &= (keywords.absolute >= _CERTAIN_KEYWORD_SHARE) | ~is_distant
+        related |= meaning.absolute >= _RELATED_COSINE
+    return related
+
+
+def _match_date(rows: Integers, question: Question) -> Floats:
+    """Return 1 for passages inside the question's period, and less with each day outside it."""
+    if question.period is None:
+        return np.zeros(len(rows), np.float32)
+    start, stop = question.period
+    days_early = (start - rows[:, Column.TIME]) / _DAY
+    days_late = (rows[:, Column.TIME] - stop) / _DAY
+    # People often mention an event some days after it, so the score falls more slowly then.
+    outside = np.exp(-np.maximum(days_early, 0) - np.maximum(days_late, 0) / 5)
+    if question.period_is_relative:
+        outside *= 0.3
+    return np.where((days_early <= 0) & (days_late < 0), 1, outside).astype(np.float32)
+
+
+def _add_neighbours(values: Floats, threads: Integers) -> Floats:
+    """Add to each row a share of the rows around it in the same thread."""
+    totals = values.copy()
+    for offset, weight in _NEIGHBOUR_WEIGHTS.items():
+        if offset > 0:
+            targets, neighbours = slice(None, -offset), slice(offset, None)
+        else:
+            targets, neighbours = slice(-offset, None), slice(None, offset)
+        weights = np.float32(weight) * (threads[targets] == threads[neighbours])
+        totals[targets] += (values[neighbours].T * weights).T
+    return totals
+
+
+def load_tables(
+    tx: Transaction,
+    cache: TableCache,
+    states: Mapping[int, ThreadState],
+    model: EmbeddingModel | None,
+) -> list[ThreadTable]:
+    """Return the tables of some threads, reading only the rows and vectors that are not cached."""
+    keys = {thread: ("search", thread, model and model.id) for thread in states}
+    empty = _empty_table(model.dimensions if model else 0)
+    tables: dict[int, ThreadTable] = {t: cache.get(key) or empty for t, key in keys.items()}
+
+    uncacheable = set()
+    if outdated := {t: table for t, table in tables.items() if table.stamp != states[t].stamp}:
+        numbers, new_rows = queries.indexed_numbers(tx, outdated), _read_new_rows(tx, outdated)
+        for thread, table in outdated.items():
+            stamp = states[thread].stamp
+            tables[thread] = _update_table(table, new_rows[thread], numbers[thread], stamp)
+            # A pending row's term count is filled in later, without a change of the stamp.
+            if any(is_pending for *_, is_pending in new_rows[thread]):
+                uncacheable.add(thread)
+
+    unembedded = [item_id for table in tables.values() for item_id in table.unembedded]
+    new_vectors = dict(vectors.of_items(tx, model, unembedded)) if model and unembedded else {}
+    for thread, key in keys.items():
+        tables[thread] = _add_vectors(tables[thread], new_vectors)
+        if thread not in uncacheable:
+            cache.put(key, tables[thread])
+    return list(tables.values())
+
+
+def _empty_table(dimensions: int) -> ThreadTable:
+    return ThreadTable(
+        stamp=-1,
+        rows=np.zeros((0, len(Column)), np.int64),
+        speakers=frozenset(),
+        vectors=np.zeros((0, dimensions), np.float32),
+        norms=np.zeros(0, np.float32),
+        unembedded=[],
+    )
+
+
+def _read_new_rows(tx: Transaction, tables: Mapping[int, ThreadTable]) -> dict[int, list[Row]]:
+    """Return the rows that each thread's table does not have yet."""
+    # Ids rise in the order of commits, so a table can only be missing ids above its highest.
+    threads_by_last_id: dict[int, list[int]] = defaultdict(list)
+    for thread, table in tables.items():
+        threads_by_last_id[int(table.rows[:, Column.ID].max(initial=0))].append(thread)
+    new_rows: dict[int, list[Row]] = defaultdict(list)
+    for last_id, threads in threads_by_last_id.items():
+        for row in queries.passage_rows(tx, threads, last_id):
+            new_rows[row[Column.THREAD]].append(row)
+    return new_rows
+
+
+def _update_table(
+    old: ThreadTable, new_rows: Sequence[Row], numbers: Sequence[int], stamp: int
+) -> ThreadTable:
+    """Add rows to a table, and keep only the messages in `numbers`, in that order."""
+    names = {name: from_stored(name) for name in {row[Column.SPEAKER] for row in new_rows}}
+    digests = {stored_name: digest(name) for stored_name, name in names.items()}
+    values = [(*row[: Column.SPEAKER], digests[row[Column.SPEAKER]]) for row in new_rows]
+    added = np.array(values, np.int64).reshape(len(new_rows), len(Column))
+
+    # If a message was indexed again, its new rows replace its old ones.
+    kept = np.flatnonzero(~np.isin(old.rows[:, Column.NUMBER], added[:, Column.NUMBER]))
+    rows = np.vstack([old.rows[kept], added])
+    old_positions = np.concatenate([kept, np.full(len(added), -1)])  # -1 marks a new row.
+    order = _conversation_order(rows, numbers)
+    rows, old_positions = rows[order], old_positions[order]
+
+    # Usually rows are only appended, so most vectors are copied in one block and keep their norms.
+    unmoved = int(np.argmin([*(old_positions == np.arange(len(rows))).tolist(), False]))
+    moved = unmoved + np.flatnonzero(old_positions[unmoved:] >= 0)
+    dimensions = old.vectors.shape[1]
+    matrix = np.zeros((len(rows), dimensions), np.float32)
+    matrix[:unmoved] = old.vectors[:unmoved]
+    matrix[moved] = old.vectors[old_positions[moved]]
+    has_no_vector = (old_positions < 0) | np.isin(rows[:, Column.ID], old.unembedded)
+    return ThreadTable(
+        stamp=stamp,
+        rows=rows,
+        speakers=old.speakers | frozenset(filter(None, names.values())),
+        vectors=matrix,
+        norms=_context_norms(matrix, old.norms[:unmoved]),
+        unembedded=rows[has_no_vector, Column.ID].tolist() if dimensions else [],
+    )
+
+
+def _conversation_order(rows: Integers, numbers: Sequence[int]) -> NDArray[np.intp]:
+    """Return the positions of the rows whose messages are in `numbers`, in that order."""
+    highest = max(max(numbers, default=0), int(rows[:, Column.NUMBER].max(initial=0)))
+    rank_by_number = np.full(highest + 1, -1)
+    rank_by_number[list(numbers)] = np.arange(len(numbers))
+    ranks = rank_by_number[rows[:, Column.NUMBER]]
+    return np.lexsort((rows[:, Column.START], ranks))[np.count_nonzero(ranks < 0) :]
+
+
+def _add_vectors(table: ThreadTable, new_vectors: Mapping[int, bytes]) -> ThreadTable:
+    """Fill in those of a table's missing vectors that are in `new_vectors`."""
+    item_ids = [item_id for item_id in table.unembedded if item_id in new_vectors]
+    if not item_ids:
+        return table
+    positions = np.flatnonzero(np.isin(table.rows[:, Column.ID], item_ids))
+    matrix = table.vectors.copy()  # Another search may be using the cached table.
+    matrix[positions] = from_bytes([new_vectors[item_id] for item_id in item_ids])
+    return replace(
+        table,
+        vectors=matrix,
+        norms=_context_norms(matrix, table.norms[: positions[0]]),
+        unembedded=[item_id for item_id in table.unembedded if item_id not in new_vectors],
+    )
+
+
+def _context_norms(matrix: Floats, old_norms: Floats) -> Floats:
+    """Return `ThreadTable.norms`. `old_norms` covers the rows before the first changed one."""
+    reused = max(len(old_norms) - _MAX_OFFSET, 0)
+    start = max(reused - _MAX_OFFSET, 0)
+    same_thread = np.zeros(len(matrix) - start, np.int64)
+    sums = _add_neighbours(matrix[start:], same_thread)[reused - start :]
+    return np.concatenate([old_norms[:reused], np.maximum(np.linalg.norm(sums, axis=1), 1e-6)])

@@ -1,11 +1,17 @@
-"""Searching conversations: ranking passages in the index, and loading their messages."""
+"""Searching conversations.
+
+A search brings the index up to date, scores its passages, and then loads the best messages from
+their threads. Results always come from the threads themselves, so an index that is out of date
+cannot return a deleted message.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import Self
 
 import numpy as np
 from langchain_core.messages import BaseMessage
@@ -19,7 +25,7 @@ from langchain_hivemem.messages.turns import is_replayed
 from langchain_hivemem.recall import queries, scoring
 from langchain_hivemem.recall.index import ConversationIndex, Coverage
 from langchain_hivemem.recall.passages import digest
-from langchain_hivemem.recall.question import ALWAYS, Question, bound
+from langchain_hivemem.recall.question import ALL_TIME, Question, parse_time_limit
 from langchain_hivemem.recall.records import (
     ConversationSource,
     Hit,
@@ -27,28 +33,45 @@ from langchain_hivemem.recall.records import (
     SearchResults,
     ThreadFilter,
 )
-from langchain_hivemem.recall.scoring import Floats, Integers, TableCache, ThreadTable
+from langchain_hivemem.recall.scoring import Column, Floats, Integers, Mask, TableCache, ThreadTable
 from langchain_hivemem.search import postings, ranking, vectors
 from langchain_hivemem.search.corpus import ItemSet
 from langchain_hivemem.search.health import FIX, PROBE, Finding, run_check
-from langchain_hivemem.search.semantic import SemanticQuery
+from langchain_hivemem.search.semantic import FEW_TEXTS, SemanticQuery
 
 MAX_SCORED = 10_000
-"""Up to this many passages are all scored. Of more, only the most promising threads are."""
+"""A search scores up to this many passages. If it covers more, it first shortlists threads."""
 
-_REFERENCE = re.compile(r"m(\d{1,18})\.(\d{1,18})")
+_REFERENCE = re.compile(r"m(?P<thread>\d{1,18})\.(?P<number>\d{1,18})")
 
 
 @dataclass(frozen=True)
 class _Candidate:
-    row: list[int]
-    """The passage, as `tables.COLUMNS`."""
-    place: int
-    """Its position among the loaded passages."""
-    score: float = 0.0
+    """A passage whose message has not been loaded yet. The fields are those of `Hit`."""
+
+    thread: int
+    number: int
+    time: int
+    span: tuple[int, int]
+    position: int
+    score: float
+
+    @classmethod
+    def at(cls, rows: Integers, position: int, score: float = 0.0) -> Self:
+        row = rows[position].tolist()
+        return cls(
+            thread=row[Column.THREAD],
+            number=row[Column.NUMBER],
+            time=row[Column.TIME],
+            span=(row[Column.START], row[Column.STOP]),
+            position=position,
+            score=score,
+        )
 
 
 class ConversationSearch:
+    """Searches the threads of one source. `cache` holds their passages between searches."""
+
     def __init__(self, storage: Storage, source: ConversationSource, cache: TableCache) -> None:
         self._storage, self.source, self._cache = storage, source, cache
         self.index = ConversationIndex(storage, source)
@@ -61,12 +84,12 @@ class ConversationSearch:
         until: Since | None,
         limit: int = 10,
     ) -> SearchResults:
-        """Check the arguments that a person or a model gave, and search."""
+        """Validate the arguments that came from the application or a model, and call `find`."""
         if not isinstance(query, str) or not query.strip():
             raise ArgumentError(f"query must be text that says what to look for, not {query!r}")
         clock = self._storage.clock
-        start = None if since is None else bound(since, "since", clock)
-        stop = None if until is None else bound(until, "until", clock)
+        start = None if since is None else parse_time_limit(since, "since", clock)
+        stop = None if until is None else parse_time_limit(until, "until", clock)
         if start is not None and stop is not None and start >= stop:
             raise ArgumentError(f"since ({since}) is later than until ({until}); swap them")
         return self.find(threads, query, limit=limit, since=start, until=stop)
@@ -79,64 +102,70 @@ class ConversationSearch:
         limit: int = 10,
         since: int | None = None,
         until: int | None = None,
-        known: Sequence[BaseMessage] = (),
+        in_prompt: Sequence[BaseMessage] = (),
         wait_seconds: float | None = None,
     ) -> SearchResults:
-        """Return the best messages.
+        """Return the messages that best match a query.
 
         Args:
-            known: The messages of a prompt. They are left out, and no text is returned twice.
+            in_prompt: The messages that a prompt already has. If there are any, they are left
+                out, and messages with the same text count as one.
             wait_seconds: How long to wait for vectors that are being made in the background.
         """
-        question = Question.of(query, self._storage.clock, since, until)
+        question = Question.parse(query, self._storage.clock, since, until)
         with background_paused():
             coverage = self.index.update(threads)
             if not coverage.items.size:
                 return SearchResults([])
-            semantic = self.index.index.semantic
-            meaning = semantic.query(question.text) if semantic else None
-            missing = self._unembedded(coverage, meaning) if meaning else []
-        is_complete = meaning is None or meaning.source.catch_up(
-            meaning, missing, _job_group(threads.scope), wait_seconds
-        )
+            semantic = self.index.semantic
+            embedded = semantic.query(question.text) if semantic else None
+        is_complete = not embedded or self._embed_missing(threads, coverage, embedded, wait_seconds)
         with background_paused():
-            results = self._rank(threads.scope, coverage, question, meaning, known, limit)
+            results = self._rank(threads.scope, coverage, question, embedded, in_prompt, limit)
         return replace(results, is_complete=is_complete)
 
-    def around(self, threads: ThreadFilter, reference: str, before: int, after: int) -> list[Hit]:
-        """Return a message and its neighbours, whole and in order, or nothing if it is gone.
+    def read_around(self, threads: ThreadFilter, reference: str, neighbours: int) -> list[Hit]:
+        """Return a whole message with some `neighbours` on either side, in order.
 
-        `reference` is a hit's reference, or a message's id.
+        `reference` is a `Hit.reference` or a message's id. If it is not found, return no hits.
         """
         coverage = self.index.update(threads)
-        named, ids = _REFERENCE.fullmatch(reference), list(coverage.states)
-        column, wanted = scoring.ID_DIGEST, digest(reference) or -1
-        if named and int(named[1]) in ids:
-            ids, column, wanted = [int(named[1])], scoring.NUMBER, int(named[2])
-        for table in self._load_tables(ids, None):
-            firsts = np.flatnonzero(table.rows[:, scoring.START] == 0)
-            for at in np.flatnonzero(table.rows[firsts, column] == wanted):
-                places = firsts[max(at - before, 0) : at + after + 1].tolist()
-                candidates = [_Candidate(table.rows[place].tolist(), place) for place in places]
+        match = _REFERENCE.fullmatch(reference)
+        if match and int(match["thread"]) in coverage.states:
+            thread_ids, column, wanted = [int(match["thread"])], Column.NUMBER, int(match["number"])
+        else:  # An empty reference must not match the messages that have no id.
+            thread_ids, column, wanted = (
+                [*coverage.states],
+                Column.ID_DIGEST,
+                digest(reference) or -1,
+            )
+        for table in self._load_tables(thread_ids, None):
+            first_passages = np.flatnonzero(table.rows[:, Column.START] == 0)
+            for middle in np.flatnonzero(table.rows[first_passages, column] == wanted):
+                positions = first_passages[max(middle - neighbours, 0) : middle + neighbours + 1]
+                candidates = [_Candidate.at(table.rows, row) for row in positions.tolist()]
                 hits = self._load_hits(threads.scope, coverage, candidates)
                 return [replace(hit, span=(0, len(hit.message.text))) for hit in hits]
         return []
 
     def check(self, *, fix: bool, has_model: bool) -> Iterator[Finding]:
-        """Report for `hivemem doctor`. A thread that no search has indexed yet is not a problem."""
+        """Report on the index for `hivemem doctor`, and with `fix` complete it first.
+
+        A thread that is not indexed is not a fault, because the next search indexes it.
+        """
         everything = ThreadFilter(Selection(Scope()))
         if self.index.coverage(everything).threads:
-            semantic = self.index.index.semantic if has_model else None
+            semantic = self.index.semantic if has_model else None
             probe = semantic.query(PROBE, self._storage.progress) if semantic else None
-            yield run_check("conversations", partial(self._describe, everything, probe, fix))
+            yield run_check("conversations", partial(self._describe_index, everything, probe, fix))
 
-    def _describe(self, threads: ThreadFilter, probe: SemanticQuery | None, fix: bool) -> str:
+    def _describe_index(self, threads: ThreadFilter, probe: SemanticQuery | None, fix: bool) -> str:
         coverage = self.index.update(threads) if fix else self.index.coverage(threads)
         missing = self._unembedded(coverage, probe) if probe else []
         if fix and probe:
             probe.source.embedder.catch_up(probe.model, missing, probe.progress)
             missing = []
-        total, stale = len(coverage.threads), len(self.index.stale(coverage))
+        total, stale = len(coverage.threads), len(self.index.stale_threads(coverage))
         unreadable = len(self.source.unreadable)
         details = [f"{total - stale - unreadable:,} of {total:,} threads are indexed"]
         if unreadable:
@@ -147,146 +176,181 @@ class ConversationSearch:
             details.append(f"searches or {FIX} complete the index")
         return "; ".join(details)
 
-    def _load_tables(
-        self, threads: Collection[int], meaning: SemanticQuery | None
-    ) -> list[ThreadTable]:
-        with self.index.database.read() as tx:
-            model = meaning.model if meaning else None
-            return scoring.load(tx, self._cache, queries.states(tx, threads), model)
+    def _embed_missing(
+        self,
+        threads: ThreadFilter,
+        coverage: Coverage,
+        embedded: SemanticQuery,
+        wait_seconds: float | None,
+    ) -> bool:
+        """Make the missing vectors. Return False if a backlog of them remains."""
+        with background_paused():
+            missing = self._unembedded(coverage, embedded)
+        if not embedded.source.catch_up(embedded, missing, _job_key(threads), wait_seconds):
+            return False
+        if len(missing) <= FEW_TEXTS:
+            return True
+        # The job that finished may have failed, or may have begun before these passages existed.
+        with background_paused():
+            return not self._unembedded(coverage, embedded)
 
-    def _unembedded(self, coverage: Coverage, meaning: SemanticQuery) -> list[int]:
+    def _unembedded(self, coverage: Coverage, embedded: SemanticQuery) -> list[int]:
+        """Return the ids of the passages that have no vector from the query's model."""
         if (items := coverage.items).size > MAX_SCORED:
             with self.index.database.read() as tx:
-                return vectors.unembedded(tx, meaning.model, items)
-        loaded = self._load_tables(coverage.states, meaning)
-        return [item_id for table in loaded for item_id in table.unembedded]
+                return vectors.unembedded(tx, embedded.model, items)
+        tables = self._load_tables(coverage.states, embedded)
+        return [item_id for table in tables for item_id in table.unembedded]
+
+    def _load_tables(
+        self, thread_ids: Collection[int], embedded: SemanticQuery | None
+    ) -> list[ThreadTable]:
+        with self.index.database.read() as tx:
+            states = queries.thread_states(tx, thread_ids)
+            return scoring.load_tables(
+                tx, self._cache, states, embedded.model if embedded else None
+            )
 
     def _rank(
         self,
         scope: Scope,
         coverage: Coverage,
         question: Question,
-        meaning: SemanticQuery | None,
-        known: Sequence[BaseMessage],
+        embedded: SemanticQuery | None,
+        in_prompt: Sequence[BaseMessage],
         limit: int,
     ) -> SearchResults:
-        items, threads = coverage.items, list(coverage.states)
+        """Score the covered passages, and load the best messages."""
+        items, thread_ids = coverage.items, list(coverage.states)
         if items.size > MAX_SCORED:
-            threads = self._shortlist(items, question, meaning, max(ranking.CANDIDATES, 3 * limit))
+            depth = min(max(ranking.CANDIDATES, 3 * limit), items.size)
+            thread_ids = self._shortlist_threads(items, question, embedded, depth)
+        model, embedded_text = embedded.model if embedded else None, question.text
+        # The tables and the postings are read in one transaction, so that they agree.
         with self.index.database.read() as tx:
-            states = queries.states(tx, threads)
-            loaded = scoring.load(tx, self._cache, states, meaning.model if meaning else None)
-            named = question.with_speaker({name for table in loaded for name in table.speakers})
-            terms = postings.query_terms(tx, items, named.words)
-            held = postings.of_terms(tx, queries.item_set(states), terms.rarities)
-        if not loaded:
+            states = queries.thread_states(tx, thread_ids)
+            tables = scoring.load_tables(tx, self._cache, states, model)
+            question = question.with_speaker({name for table in tables for name in table.speakers})
+            terms = postings.query_terms(tx, items, question.keyword_text)
+            term_postings = postings.of_terms(tx, queries.item_set(states), terms.rarities)
+        if not tables:
             return SearchResults([])
-        rows = np.concatenate([table.rows for table in loaded])
-        times = rows[:, scoring.TIME]
-        others = (times >= question.since) & (times < question.until) & ~_is_among(rows, known)
-        # The same question, asked before, is not a result. It does show that its answer is related.
-        eligible = others & ~np.isin(rows[:, scoring.TEXT_DIGEST], [digest(m.text) for m in known])
+
+        rows = np.concatenate([table.rows for table in tables])
+        times = rows[:, Column.TIME]
+        searched = (times >= question.since) & (times < question.until)
+        searched &= ~_rows_of_messages(rows, in_prompt)
+        # An earlier copy of the question is not a result, but shows that its answer is related.
+        prompt_texts = [digest(message.text) for message in in_prompt]
+        eligible = searched & ~np.isin(rows[:, Column.TEXT_DIGEST], prompt_texts)
         if not eligible.any():
             return SearchResults([])
-        words, near = scoring.by_words(rows, eligible, terms, held), None
-        if meaning and named.text != question.text:
-            meaning = meaning.source.query(named.text)
-        if meaning:
-            baseline = meaning.source.embedder.baseline
-            near = scoring.by_meaning(rows, eligible, loaded, meaning.vector, baseline)
-        scores = scoring.score(rows, named, words, near) * eligible
-        best = _best_of_each_message(rows, scores, coverage.threads, by_text=bool(known))
-        hits: list[Hit] = []
-        while candidates := list(islice(best, min(limit, len(rows)) - len(hits))):
-            hits += self._load_hits(scope, coverage, candidates)
-        return SearchResults(hits, bool((scoring.related(rows, named, words, near) & others).any()))
 
-    def _shortlist(
-        self, items: ItemSet, question: Question, meaning: SemanticQuery | None, depth: int
+        keywords, meaning = scoring.match_keywords(rows, eligible, terms, term_postings), None
+        if embedded and question.text != embedded_text:  # Speakers' names were removed from it.
+            embedded = embedded.source.query(question.text)
+        if embedded:
+            baseline = embedded.source.embedder.baseline
+            meaning = scoring.match_meaning(rows, eligible, tables, embedded.vector, baseline)
+        scores = scoring.score_passages(rows, question, keywords, meaning) * eligible
+        related = scoring.related_passages(rows, question, keywords, meaning) & searched
+
+        ranked = _best_passages(rows, scores, coverage.threads, unique_texts=bool(in_prompt))
+        hits: list[Hit] = []
+        # This repeats only if some of the messages have just been deleted.
+        while candidates := list(islice(ranked, min(limit, len(rows)) - len(hits))):
+            hits += self._load_hits(scope, coverage, candidates)
+        return SearchResults(hits, is_related=bool(related.any()))
+
+    def _shortlist_threads(
+        self, items: ItemSet, question: Question, embedded: SemanticQuery | None, depth: int
     ) -> list[int]:
-        """Return the threads that hold the best passages by words, by meaning and by date."""
-        database, depth = self.index.database, min(depth, items.size)
-        with database.read() as tx:
-            terms = postings.query_terms(tx, items, question.words)
-            if (times := (question.since, question.until)) != ALWAYS:
+        """Return the threads with the best `depth` passages by keyword, by meaning and by date."""
+        with self.index.database.read() as tx:
+            terms = postings.query_terms(tx, items, question.keyword_text)
+            if (times := (question.since, question.until)) != ALL_TIME:
                 items = replace(items, item_ids=queries.items_between(tx, items, *times))
-            dated = queries.items_between(tx, items, *question.period) if question.period else []
-            item_ids = dated[:depth]
-            for within in [items, replace(items, item_ids=dated)] if dated else [items]:
-                item_ids += postings.search(tx, within, terms, depth).scores
-        if meaning:
-            item_ids += meaning.nearest(items, depth)
-        with database.read() as tx:
+            item_ids = list(postings.search(tx, items, terms, depth).scores)
+            if question.period and (dated := queries.items_between(tx, items, *question.period)):
+                item_ids += dated[:depth]
+                item_ids += postings.search(tx, replace(items, item_ids=dated), terms, depth).scores
+        if embedded:
+            item_ids += embedded.nearest(items, depth)
+        with self.index.database.read() as tx:
             return queries.threads_of(tx, item_ids)
 
     def _load_hits(
         self, scope: Scope, coverage: Coverage, candidates: Sequence[_Candidate]
     ) -> list[Hit]:
         """Load the candidates' messages, in the same order, if they are still stored."""
-        numbers: defaultdict[int, list[int]] = defaultdict(list)
+        numbers_by_thread: defaultdict[int, list[int]] = defaultdict(list)
         for candidate in candidates:
-            numbers[candidate.row[scoring.THREAD]].append(candidate.row[scoring.NUMBER])
+            numbers_by_thread[candidate.thread].append(candidate.number)
         listed = {thread.id: thread for thread in coverage.threads}
         messages = {
-            thread: self.source.load(
+            thread: self.source.load_messages(
+                # With the indexed version, the source can tell whether the numbers are outdated.
                 replace(listed[thread], version=coverage.states[thread].version),
                 coverage.states[thread].messages_key,
-                wanted,
+                numbers,
                 for_model=not scope.is_unrestricted,
             )
-            for thread, wanted in numbers.items()
+            for thread, numbers in numbers_by_thread.items()
         }
-        hits = []
-        for candidate in candidates:
-            row = candidate.row
-            if message := messages[row[scoring.THREAD]].get(row[scoring.NUMBER]):
-                hit = Hit(
-                    message=message,
-                    thread_id=listed[row[scoring.THREAD]].thread_id,
-                    at=self._storage.clock.moment(row[scoring.TIME]),
-                    score=candidate.score,
-                    thread=row[scoring.THREAD],
-                    number=row[scoring.NUMBER],
-                    place=candidate.place,
-                    span=(row[scoring.START], row[scoring.STOP]),
-                )
-                hits.append(hit)
-        return hits
+        return [
+            Hit(
+                message=message,
+                thread_id=listed[candidate.thread].thread_id,
+                at=self._storage.clock.moment(candidate.time),
+                score=candidate.score,
+                thread=candidate.thread,
+                number=candidate.number,
+                position=candidate.position,
+                span=candidate.span,
+            )
+            for candidate in candidates
+            if (message := messages[candidate.thread].get(candidate.number))
+        ]
 
 
-def _job_group(scope: Scope) -> tuple[str | None, ...]:
-    """Searches that cover the same threads share one background job."""
+def _job_key(threads: ThreadFilter) -> Hashable:
+    """Return a key by which searches of about the same threads share a background job."""
+    scope, selection = threads.scope, threads.selection
+    filters = (selection.user_id, selection.history_key, selection.thread_id)
     if scope.user_id or scope.history_key:
-        return scope.user_id, scope.history_key
-    return (scope.thread_id,)
+        return scope.user_id, scope.history_key, filters
+    return scope.thread_id, filters
 
 
-def _is_among(rows: Integers, messages: Sequence[BaseMessage]) -> scoring.Mask:
-    """Match by id or, for a replayed copy and a message with no id, by text."""
-    texts = [digest(m.text) for m in messages if not m.id or is_replayed(m)]
+def _rows_of_messages(rows: Integers, messages: Sequence[BaseMessage]) -> Mask:
+    """Return which rows are from `messages`. A replayed or id-less message matches by text."""
     ids = [digest(message.id) for message in messages if message.id]
-    return np.isin(rows[:, scoring.ID_DIGEST], ids) | np.isin(rows[:, scoring.TEXT_DIGEST], texts)
+    texts = [digest(message.text) for message in messages if not message.id or is_replayed(message)]
+    return np.isin(rows[:, Column.ID_DIGEST], ids) | np.isin(rows[:, Column.TEXT_DIGEST], texts)
 
 
-def _best_of_each_message(
-    rows: Integers, scores: Floats, threads: Sequence[ListedThread], *, by_text: bool
+def _best_passages(
+    rows: Integers, scores: Floats, threads: Sequence[ListedThread], *, unique_texts: bool
 ) -> Iterator[_Candidate]:
-    """Yield passages, the best and then the newest first.
+    """Yield the best passage of each message, by score and then newest first.
 
-    A message that is in several copies of a thread counts once. With `by_text`, so does one that
-    was said again.
+    A message that is in several copies of a thread is yielded once. With `unique_texts`, so is a
+    text that was repeated. Messages with different owners or history keys always stay separate.
     """
-    owners, seen = {thread.id: (thread.user_id, thread.history_key) for thread in threads}, set()
-    places = np.flatnonzero(scores > 0)
-    order = (
-        -rows[places, scoring.NUMBER],
-        rows[places, scoring.THREAD],
-        -rows[places, scoring.TIME],
+    owners = {thread.id: (thread.user_id, thread.history_key) for thread in threads}
+    matches = np.flatnonzero(scores > 0)
+    sort_keys = (  # The last key is compared first.
+        -rows[matches, Column.NUMBER],
+        rows[matches, Column.THREAD],
+        -rows[matches, Column.TIME],
+        -scores[matches].round(5),
     )
-    for place in places[np.lexsort((*order, -scores[places].round(5)))].tolist():
-        row = rows[place].tolist()
-        identity = row[scoring.ID_DIGEST] or (row[scoring.TIME], row[scoring.NUMBER])
-        key = (owners[row[scoring.THREAD]], row[scoring.TEXT_DIGEST], None if by_text else identity)
+    seen = set()
+    for position in matches[np.lexsort(sort_keys)].tolist():
+        row = rows[position].tolist()
+        identity = row[Column.ID_DIGEST] or (row[Column.TIME], row[Column.NUMBER])
+        owner = owners[row[Column.THREAD]]
+        key = (owner, row[Column.TEXT_DIGEST], None if unique_texts else identity)
         if key not in seen:
             seen.add(key)
-            yield _Candidate(row, place, round(float(scores[place]), 5))
+            yield _Candidate.at(rows, position, round(float(scores[position]), 5))

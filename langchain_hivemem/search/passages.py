@@ -1,9 +1,15 @@
-"""Finding the passages of a long text that answer a query, with no index to build first."""
+"""Searching one long text, such as an artifact, without building an index first.
+
+Passages are numbered. Passage `n` starts near character `n * _STRIDE`, so it can be located without
+reading the text before it. That is why this module does not use `split_spans`, which would have to
+go through the whole text on every search.
+"""
 
 import heapq
 import logging
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -20,174 +26,206 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_STRIDE, _OVERLAP = 600, 200
-_SHORTLIST = 300
-_EMBEDDED_PER_SEARCH = 64
-_BEST_BY_WORDS = 16
-_MAX_VECTORS = 20_000
-_MAX_QUERY_CHARACTERS = 2000
+_STRIDE = 600
+_OVERLAP = 200  # Each passage extends this far into the next, so that no fact is cut in two.
+# The places at which a passage can start or stop, from best to worst. "}," ends a JSON record.
 _BREAKS = tuple(map(re.compile, (r"\n", r"[.!?。！？]\s|\},\s?", r"[\s,;，、]")))
+
+_MAX_QUERY_CHARACTERS = 2000
+_KEYWORD_SHORTLIST = 300
+_EMBEDDED_PER_SEARCH = 64
+_EMBEDDED_KEYWORD_MATCHES = 16
+_MAX_CACHED_VECTORS = 20_000
 
 
 @dataclass(frozen=True)
 class Found:
+    """The passages that a search found."""
+
     spans: dict[tuple[int, int], float]
-    """The score of each passage, by where it starts and stops, best first."""
+    """The score of each passage, by its start and stop, best first."""
     unembedded_share: float
-    """The share of the text that has not been compared by meaning, if any has."""
+    """The share of the text that was searched by keyword only. It is 0 if no part was embedded."""
 
 
 class Finder:
-    """Searches by words and by meaning.
+    """Finds the passages of a text that match a query, by keyword and by meaning.
 
-    A search embeds only a few passages, and keeps their vectors in memory. So none waits for a
-    huge text, and each search that words do not answer reaches further than the last.
+    A search embeds only a few passages, and caches their vectors. So no search waits for a huge
+    text to be embedded, and each search that keywords do not answer covers more of it.
     """
 
     def __init__(self, embeddings: Embeddings | None, storage: Storage) -> None:
         self._embeddings = embeddings
         self._vectors: Cache[str, dict[int, NDArray[Any]]] = storage.cache(
-            _MAX_VECTORS, size_of=len
+            _MAX_CACHED_VECTORS, size_of=len
         )
-        self._warned = False
+        self._has_warned = False
 
-    def find(self, namespace: str, text: str, query: str, limit: int) -> Found:
+    def find(self, cache_key: str, text: str, query: str, limit: int) -> Found:
+        """Return the best `limit` passages. `cache_key` must identify the text."""
         if not isinstance(query, str) or not 0 < len(query.strip()) <= _MAX_QUERY_CHARACTERS:
             raise ArgumentError(f"query must be text of 1 to {_MAX_QUERY_CHARACTERS:,} characters")
-        by_words = _keyword_scores(text, query)
-        wanted = _worth_embedding(text, query, list(by_words))
-        by_meaning = self._semantic_scores(namespace, text, query, wanted)
-        best: dict[int, float] = dict(Counter(by_meaning).most_common(ranking.CANDIDATES))
+        keyword_scores = _keyword_scores(text, query)
+        to_embed = _passages_to_embed(text, query, list(keyword_scores))
+        cosines = self._cosines(cache_key, text, query, to_embed)
+        best_cosines: dict[int, float] = dict(Counter(cosines).most_common(ranking.CANDIDATES))
+        best_cosines |= {number: cosines[number] for number in keyword_scores if number in cosines}
         chosen: dict[int, float] = {}
-        best |= {number: by_meaning[number] for number in by_words if number in by_meaning}
-        for number, score in ranking.rank_items(by_words, best).items():
-            if len(chosen) < limit and not _repeats(number, chosen, text, query):
+        for number, score in ranking.rank_items(keyword_scores, best_cosines).items():
+            if len(chosen) < limit and not _matches_only_in_overlap(number, chosen, text, query):
                 chosen[number] = score
-        unembedded_share = 1 - len(by_meaning) / _count(text) if by_meaning else 0
         return Found(
-            {_span(text, number): score for number, score in chosen.items()}, unembedded_share
+            spans={_span(text, number): score for number, score in chosen.items()},
+            unembedded_share=1 - len(cosines) / _passage_count(text) if cosines else 0,
         )
 
     def clear_cache(self) -> None:
         self._vectors.clear()
 
-    def _semantic_scores(
-        self, namespace: str, text: str, query: str, wanted: Sequence[int]
+    def _cosines(
+        self, cache_key: str, text: str, query: str, to_embed: Sequence[int]
     ) -> dict[int, float]:
+        """Embed the first few of `to_embed`, and return the cosine of every embedded passage."""
         if self._embeddings is None or not text.strip():
             return {}
         from langchain_hivemem.search.embedder import unit_vectors  # It loads NumPy.
 
-        known = self._vectors.get(namespace) or {}
-        new = [number for number in wanted if number not in known][:_EMBEDDED_PER_SEARCH]
+        vectors = self._vectors.get(cache_key) or {}
+        missing = [number for number in to_embed if number not in vectors][:_EMBEDDED_PER_SEARCH]
         try:
-            texts = [text[slice(*_span(text, number))] for number in new]
-            added = {}
-            if new:
-                vectors = unit_vectors(self._embeddings.embed_documents(texts), len(new))
-                added = dict(zip(new, vectors, strict=True))
-            [target] = unit_vectors([self._embeddings.embed_query(query)], 1)
-            scores = {number: float(vector @ target) for number, vector in (known | added).items()}
+            if missing:
+                texts = [_passage(text, number) for number in missing]
+                new_vectors = unit_vectors(self._embeddings.embed_documents(texts), len(texts))
+                vectors = vectors | dict(zip(missing, new_vectors, strict=True))
+            [query_vector] = unit_vectors([self._embeddings.embed_query(query)], 1)
+            cosines = {number: float(vector @ query_vector) for number, vector in vectors.items()}
         except Exception as error:
-            if not self._warned:  # Its message could quote a sealed passage.
-                self._warned, cause = True, type(error).__name__
+            if not self._has_warned:
+                self._has_warned = True
+                cause = type(error).__name__  # The error's message could quote a sealed artifact.
                 logger.warning("embedding failed (%s), so artifacts are searched by keyword", cause)
             return {}
-        self._vectors.put(namespace, dict([*(known | added).items()][-_MAX_VECTORS:]))
-        return scores
+        self._vectors.put(cache_key, dict(list(vectors.items())[-_MAX_CACHED_VECTORS:]))
+        return cosines
 
 
-def _worth_embedding(text: str, query: str, by_words: list[int]) -> list[int]:
-    """Return passages in the order in which to embed them."""
-    best = by_words[:_BEST_BY_WORDS]
-    if best and _count(text) > _EMBEDDED_PER_SEARCH:
-        found = keywords.terms(text[slice(*_span(text, best[0]))])
-        if set(keywords.query_terms(query)) <= set(found):
-            return best  # The words have answered, so the search need not wait for more.
-    return list(dict.fromkeys([*best, *range(_count(text))]))
+def _passage_count(text: str) -> int:
+    return max(1, math.ceil((len(text) - _OVERLAP) / _STRIDE))
 
 
-def _count(text: str) -> int:
-    return max(1, -(-(len(text) - _OVERLAP) // _STRIDE))
+def _passage(text: str, number: int) -> str:
+    start, stop = _span(text, number)
+    return text[start:stop]
 
 
 def _span(text: str, number: int) -> tuple[int, int]:
-    """Return where a passage starts and stops. It reaches into the next, so no fact is cut."""
-    start = _break_after(text, number * _STRIDE) if number else 0
-    return start, _break_after(text, (number + 1) * _STRIDE + _OVERLAP)
+    """Return the start and stop of a passage."""
+    start = _next_break(text, number * _STRIDE) if number else 0
+    return start, _next_break(text, (number + 1) * _STRIDE + _OVERLAP)
 
 
-def _break_after(text: str, position: int) -> int:
+def _next_break(text: str, position: int) -> int:
+    """Return the best place to split the text at or shortly after `position`."""
+    limit = position + _OVERLAP // 2
     for pattern in _BREAKS:
-        if found := pattern.search(text, position, position + _OVERLAP // 2):
-            return found.end()
-    return len(text) if position + _OVERLAP // 2 >= len(text) else position
+        if match := pattern.search(text, position, limit):
+            return match.end()
+    return len(text) if limit >= len(text) else position
 
 
-def _repeats(number: int, chosen: Collection[int], text: str, query: str) -> bool:
-    """Say whether a passage matches only in the part that it shares with a chosen one."""
-    start, stop = whole = _span(text, number)
+def _passages_to_embed(text: str, query: str, keyword_matches: list[int]) -> list[int]:
+    """Return the passages that are worth embedding, the most promising first."""
+    best = keyword_matches[:_EMBEDDED_KEYWORD_MATCHES]
+    if best and _passage_count(text) > _EMBEDDED_PER_SEARCH:
+        best_terms = keywords.terms(_passage(text, best[0]))
+        if set(keywords.query_terms(query)) <= set(best_terms):
+            return best  # One passage has every keyword, so embedding more is not worth the wait.
+    return list(dict.fromkeys([*best, *range(_passage_count(text))]))
+
+
+def _matches_only_in_overlap(number: int, chosen: Collection[int], text: str, query: str) -> bool:
+    """Return whether a passage has keywords only in the part that it shares with a chosen one."""
+    start, stop = full_span = _span(text, number)
     if number - 1 in chosen:
         _, start = _span(text, number - 1)
     if number + 1 in chosen:
         stop, _ = _span(text, number + 1)
-    if (start, stop) == whole:
+    if (start, stop) == full_span:
         return False
-    wanted = set(keywords.query_terms(query))
-    return wanted.isdisjoint(keywords.terms(text[start:stop])) and not wanted.isdisjoint(
-        keywords.terms(text[slice(*whole)])
-    )
+    query_terms = set(keywords.query_terms(query))
+
+    def has_keyword(part: str) -> bool:
+        return not query_terms.isdisjoint(keywords.terms(part))
+
+    return not has_keyword(text[start:stop]) and has_keyword(_passage(text, number))
 
 
 def _keyword_scores(text: str, query: str) -> dict[int, float]:
-    """Return the best passages' shares of the highest BM25 score, best first.
+    """Return the best passages' BM25 scores, as shares of the highest possible score, best first.
 
-    Splitting all of a large text into terms takes too long. A scan for the terms as substrings
-    picks a shortlist, and only that is split.
+    Splitting all of a large text into terms would take too long. So a scan for the query's terms
+    as substrings picks a shortlist of passages, and only those are split.
     """
-    wanted, total = keywords.query_words(query), _count(text)
-    # A stem can end in a letter that its word lacks: "happi" for happy, "hope" for hoping.
-    holders = _scan(text, {t: t[:-1] if len(t) > 3 and t[-1] in "ie" else t for t in wanted})
-    roots = {term: root for term, word in wanted.items() if (root := keywords.root(word))}
-    holders |= _scan(text, {term: root for term, root in roots.items() if not holders[term]})
-    rarity = {term: ranking.rarity(len(holders[term]), total) for term in wanted}
-    rough: dict[int, float] = {}
-    for term in wanted:
-        for number, weight in holders[term].items():
-            rough[number] = rough.get(number, 0) + rarity[term] * weight
-    shortlist = heapq.nlargest(_SHORTLIST, rough, key=rough.__getitem__)
-    counts = {n: Counter(keywords.terms(text[slice(*_span(text, n))])) for n in shortlist}
-    average = sum(found.total() for found in counts.values()) / (len(counts) or 1) or 1
+    words = keywords.query_words(query)  # Each of the query's words, by its term.
+    # A term can end in a letter that its word does not have: "happi" for happy, "hope" for hoping.
+    prefixes = {term: term[:-1] if len(term) > 3 and term[-1] in "ie" else term for term in words}
+    roots = {term: root for term, word in words.items() if (root := keywords.root(word))}
+    occurrences = _scan(text, prefixes)
+    occurrences |= _scan(
+        text, {term: root for term, root in roots.items() if not occurrences[term]}
+    )
+    passage_count = _passage_count(text)
+    rarities = {term: ranking.rarity(len(occurrences[term]), passage_count) for term in words}
+
+    rough_scores: defaultdict[int, float] = defaultdict(float)
+    for term in words:
+        for number, likelihood in occurrences[term].items():
+            rough_scores[number] += rarities[term] * likelihood
+    shortlist = heapq.nlargest(_KEYWORD_SHORTLIST, rough_scores, key=rough_scores.__getitem__)
+
+    term_counts = {number: Counter(keywords.terms(_passage(text, number))) for number in shortlist}
+    total_length = sum(counts.total() for counts in term_counts.values())
+    average_length = total_length / len(term_counts) if total_length else 1
     for term, root in roots.items():
-        if not any(term in found for found in counts.values()):  # Its other forms stand for it.
-            for found in counts.values():
-                similar = [other for other in found if other.startswith(root)]
-                found[term] = sum(found[t] for t in similar if keywords.is_form(t, wanted[term]))
+        # If no passage has a term, other forms of its word count in its place.
+        if not any(term in counts for counts in term_counts.values()):
+            for counts in term_counts.values():
+                counts[term] = sum(
+                    count
+                    for other, count in counts.items()
+                    if other.startswith(root) and keywords.is_form(other, words[term])
+                )
+
     phrase = keywords.folded(query.strip())
-    scores = {
-        number: ranking.bm25(
-            rarity.values(), map(found.__getitem__, wanted), found.total(), average
-        )
-        # Terms alone would rank "id 17 ... 4" with "17-4".
-        * (2 if phrase in keywords.folded(text[slice(*_span(text, number))]) else 1)
-        for number, found in counts.items()
-    }
-    most = 2 * ranking.max_bm25(rarity.values())
-    shares = Counter({number: score / most for number, score in scores.items() if score})
-    return dict(shares.most_common(ranking.CANDIDATES))
+    max_score = 2 * ranking.max_bm25(rarities.values())
+    shares = {}
+    for number, counts in term_counts.items():
+        repeats = [counts[term] for term in words]
+        score = ranking.bm25(rarities.values(), repeats, counts.total(), average_length)
+        # The exact phrase counts double. By terms alone, "id 17 ... 4" would tie with "17-4".
+        if phrase in keywords.folded(_passage(text, number)):
+            score *= 2
+        if score:
+            shares[number] = score / max_score
+    return dict(Counter(shares).most_common(ranking.CANDIDATES))
 
 
-def _scan(text: str, needles: Mapping[str, str]) -> dict[str, dict[int, float]]:
-    """Return the passages that may hold each term, weighted by how likely that is."""
-    whole = {
-        term: re.compile(rf"(?<![a-z0-9]){re.escape(needle)}" + r"(?!\d)" * needle[-1].isdigit())
-        for term, needle in needles.items()
+def _scan(text: str, substrings: Mapping[str, str]) -> dict[str, dict[int, float]]:
+    """Return the passages that contain each term's substring, and how likely each is a true match.
+
+    A substring inside another word, or followed by more digits, is probably not one.
+    """
+    at_word_start = {
+        term: re.compile(rf"(?<![a-z0-9]){re.escape(part)}" + r"(?!\d)" * part[-1].isdigit())
+        for term, part in substrings.items()
     }
-    holders: dict[str, dict[int, float]] = {term: {} for term in needles}
-    for number in range(_count(text) if needles else 0):
+    occurrences: dict[str, dict[int, float]] = {term: {} for term in substrings}
+    for number in range(_passage_count(text) if substrings else 0):
         start = number * _STRIDE
         window = keywords.folded(text[start : start + _STRIDE + _OVERLAP * 3 // 2])
-        for term, needle in needles.items():
-            if (at := window.find(needle)) >= 0:
-                holders[term][number] = 1 if whole[term].search(window, at) else 0.1
-    return holders
+        for term, substring in substrings.items():
+            if (position := window.find(substring)) >= 0:
+                is_likely = at_word_start[term].search(window, position)
+                occurrences[term][number] = 1 if is_likely else 0.1
+    return occurrences

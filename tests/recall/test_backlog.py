@@ -2,89 +2,109 @@ import threading
 
 import pytest
 
-from langchain_hivemem.checkpoints.search import indexing, scanning
-from langchain_hivemem.search import backlog
+from langchain_hivemem.core.worker import Worker
+from langchain_hivemem.recall import index
+from langchain_hivemem.search import semantic
 from tests.checkpoints.graphs import on
-from tests.recall.chats import index_rows, said, write
+from tests.recall.chats import before_next_index_write, index_rows, texts, write
 from tests.support.processes import run_python
+
+# More messages than a search embeds without a background job.
+BACKLOG = [f"note{number}" for number in range(semantic.FEW_TEXTS + 8)]
 
 
 @pytest.fixture
-def held_back(monkeypatch):
-    """Keeps background jobs from working until it is called, and then waits for them."""
-    free, start = threading.Event(), backlog.Backlog.start
-    monkeypatch.setattr(backlog.Backlog, "start", lambda *given: start(*given[:3]))
-    monkeypatch.setattr(backlog.Backlog, "_give_way", lambda *_: free.wait(30))
+def finish_jobs(monkeypatch):
+    """Block background jobs. Return a function that unblocks them and waits for them."""
+    unblocked, jobs, submit = threading.Event(), [], Worker.submit
 
-    def release():
-        free.set()
-        for job in list(backlog._jobs.values()):
-            job.join()
+    def submit_and_record(*arguments, **options):
+        jobs.append(submit(*arguments, **options))
+        return jobs[-1]
 
-    yield release
-    release()
+    def finish():
+        unblocked.set()
+        for job in jobs:
+            assert job.wait(60)
+
+    monkeypatch.setattr(Worker, "submit", submit_and_record)
+    monkeypatch.setattr(Worker, "pause_point", lambda *_: unblocked.wait(60))
+    monkeypatch.setattr(semantic, "WAIT_SECONDS", 0)
+    yield finish
+    finish()
 
 
-def test_words_answer_while_meaning_catches_up(folder, open_saver, held_back, words, caplog):
-    write(saver := open_saver(folder), "a", *(f"note{n}" for n in range(40)))
-    assert said(saver.search("note7", limit=1)) == ["note7"]
+def test_keywords_answer_while_vectors_are_made(folder, open_saver, finish_jobs, words, caplog):
+    write(saver := open_saver(folder), "a", *BACKLOG)
+    assert texts(saver.search("note7", limit=1)) == ["note7"]
     assert "meaning does not cover all of the conversations yet" in caplog.text
     assert "meaning does not cover" in saver.tools()[0].invoke({"query": "note7"}, on("a"))
-    held_back()
+    finish_jobs()
     caplog.clear()
     saver.search("note7")
-    assert (len(set(words.documents)), caplog.messages) == (40, [])
+    assert (set(words.documents), caplog.messages) == (set(BACKLOG), [])
 
 
-def test_a_large_backlog_is_scanned_and_then_completed(
-    location, open_saver, held_back, monkeypatch, caplog
+def test_a_search_indexes_all_words_at_once_and_the_vectors_in_the_background(
+    location, open_saver, finish_jobs, monkeypatch
 ):
-    monkeypatch.setattr(indexing, "_FEW_CHARACTERS", 2000)
-    monkeypatch.setattr(indexing, "_CHARACTERS_PER_WRITE", 1000)
-    monkeypatch.setattr(indexing, "monotonic", lambda: 0)
-    for name, value in [("monotonic", lambda: 0), ("_MATCHES", 3), ("_NEWEST", 3)]:
-        monkeypatch.setattr(scanning, name, value)
+    monkeypatch.setattr(index, "_PASSAGES_PER_WRITE", 25)
     saver = open_saver(location)
     write(saver, "a", "The vault code is 7731", *(f"code{n}" for n in range(59)))
     write(saver, "b", *(f"note{n}" for n in range(60)))
-    assert said(saver.search("vault codes", limit=1)) == ["The vault code is 7731"]
-    assert index_rows(location)["items"] < 30
-    assert "words and meaning does not cover" in caplog.text
-    held_back()
+    assert texts(saver.search("vault codes", limit=1)) == ["The vault code is 7731"]
+    assert (index_rows(location)["items"], index_rows(location)["vectors"]) == (120, 0)
+    finish_jobs()
     assert index_rows(location)["items"] == index_rows(location)["vectors"] == 120
 
 
-def test_savers_that_index_together_index_each_message_once(location, open_saver):
+def test_searches_for_different_users_each_embed_their_backlog(folder, open_saver, finish_jobs):
+    saver = open_saver(folder)
+    for user_id in ("ada", "bob"):
+        write(saver, user_id, *BACKLOG, user_id=user_id)
+        saver.search("note7", user_id=user_id)
+    finish_jobs()
+    assert index_rows(folder)["vectors"] == 2 * len(BACKLOG)
+
+
+def test_a_backlog_that_fails_to_embed_is_reported_as_incomplete(folder, open_saver, words):
+    def refuse(_):
+        raise ConnectionError("the quota is used up")
+
+    words.embed_documents = refuse
+    write(saver := open_saver(folder), "a", *BACKLOG)
+    assert "meaning does not cover" in saver.tools()[0].invoke({"query": "note7"}, on("a"))
+
+
+def test_concurrent_savers_index_each_message_once(location, open_saver):
     savers = [open_saver(location) for _ in range(3)]
 
     def talk(number):
         for turn in range(4):
             write(savers[number], f"t{number}", text := f"note{'abc'[number]}{'wxyz'[turn]}")
-            found[text] = said(savers[number].search(text, limit=1))
+            results[text] = texts(savers[number].search(text, limit=1))
 
-    found, threads = {}, [threading.Thread(target=talk, args=[number]) for number in range(3)]
+    results, threads = {}, [threading.Thread(target=talk, args=[number]) for number in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert (len(found), found) == (12, {text: [text] for text in found})
+    assert (len(results), results) == (12, {text: [text] for text in results})
     assert index_rows(location)["items"] == index_rows(location)["vectors"] == 12
 
 
-def test_a_search_that_another_overtakes_still_finds_the_newest(folder, open_saver, monkeypatch):
+def test_a_search_that_conflicts_with_another_still_finds_the_newest_message(
+    folder, open_saver, monkeypatch
+):
     write(saver := open_saver(folder), "a", "tea")
-    write_index, held = indexing.Indexer._write, []
-    monkeypatch.setattr(indexing.Indexer, "_write", lambda *given: held.append(given) or [])
-    open_saver(folder).search("tea")
-    write(saver, "a", "coffee")
 
-    def overtaken(*given):
-        while held:
-            write_index(*held.pop())
-        return write_index(*given)
+    def index_elsewhere():
+        open_saver(folder).search("tea")
+        write(saver, "a", "coffee")
 
-    monkeypatch.setattr(indexing.Indexer, "_write", overtaken)
-    assert said(saver.search("coffee", limit=1)) == ["coffee"]
+    before_next_index_write(monkeypatch, index_elsewhere)
+    assert texts(saver.search("coffee", limit=1)) == ["coffee"]
+    assert index_rows(folder)["items"] == 2
 
 
 def test_a_program_ends_without_finishing_the_backlog(folder, open_saver):
@@ -92,13 +112,13 @@ def test_a_program_ends_without_finishing_the_backlog(folder, open_saver):
     code = """
         import sys, time
         from langchain_hivemem import HiveSaver
-        from langchain_hivemem.checkpoints.search.methods import conversations_of
         from tests.support.embeddings import WordEmbeddings
         class Slow(WordEmbeddings):
             def embed_documents(self, texts):
                 time.sleep(0.7)
                 return super().embed_documents(texts)
-        conversations_of(saver := HiveSaver(sys.argv[1])).use(Slow(), None)
+        saver = HiveSaver(sys.argv[1])
+        saver._storage.set_vectors(Slow(), None)
         print(saver.search("note7")[0].message.text)
     """
     assert run_python(code, folder) == "note7\n"

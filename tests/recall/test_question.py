@@ -1,7 +1,8 @@
 from datetime import date, timedelta
 
 import pytest
-from langchain_hivemem.checkpoints.search.periods import period_in
+
+from langchain_hivemem.recall.question import find_period
 
 WEDNESDAY = date(2026, 3, 18)
 
@@ -39,13 +40,13 @@ WEDNESDAY = date(2026, 3, 18)
         ("the last week of August 2023", "2023-08-01", 31),
     ],
 )
-def test_a_period_is_read(query, first, days):
+def test_a_period_in_a_query_is_recognized(query, first, days):
     start = date.fromisoformat(first)
-    assert period_in(query, WEDNESDAY).days == (start, start + timedelta(days))
+    assert find_period(query, WEDNESDAY).days == (start, start + timedelta(days))
 
 
 @pytest.mark.parametrize(
     "query", ["may I ask", "port 2024", "June said so", "31 February", "in marching order", ""]
 )
-def test_other_words_and_numbers_are_no_period(query):
-    assert period_in(query, WEDNESDAY) is None
+def test_other_words_and_numbers_are_not_taken_for_a_period(query):
+    assert find_period(query, WEDNESDAY) is None
