@@ -63,6 +63,8 @@ class SQLite(Backend):
         if folder is None:
             self.in_memory, self.max_connections = True, 1
             self._memory_connection = _open(self.name)
+            # The index of encrypted threads is such a database, so no sort may spill to disk.
+            self._memory_connection.execute("PRAGMA temp_store = MEMORY")
 
     def __del__(self) -> None:
         if connection := getattr(self, "_memory_connection", None):

@@ -81,8 +81,6 @@ class ConversationIndex:
         self.database = Database(MEMORY) if self._in_memory else storage.database
         if self._in_memory:
             storage.on_close(self.database.close)
-            with self.database.read() as tx:
-                tx.run("PRAGMA temp_store = MEMORY")
         self._index = Index(storage, CONVERSATIONS, _passage_terms, self.database)
 
     @property

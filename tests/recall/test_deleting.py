@@ -160,7 +160,9 @@ def test_with_encryption_no_word_or_vector_is_on_disk(
     assert not any(stored in data for data in contents(folder).values())
     assert set(index_rows(folder).values()) == {0}
     index = saver._source.search.index
-    assert "index" not in vars(index.semantic)
+    assert "index" not in vars(index.semantic)  # Chroma was never opened.
+    with index.database.read() as tx:
+        assert tx.value("PRAGMA temp_store") == 2  # Temporary tables are in memory too.
 
     saver.delete_thread("a")
     with index.database.read() as tx:
