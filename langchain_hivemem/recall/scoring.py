@@ -118,7 +118,7 @@ def match_keywords(
     total_rarity = query.max_score / ranking.max_bm25([1])
     return Match(
         relative=scores / (scores[eligible].max() or 1),
-        absolute=matched_rarity / (total_rarity or 1),
+        absolute=np.asarray(matched_rarity / (total_rarity or 1), np.float32),
     )
 
 
@@ -243,7 +243,9 @@ def load_tables(
                 uncacheable.add(thread)
 
     unembedded = [item_id for table in tables.values() for item_id in table.unembedded]
-    new_vectors = dict(vectors.of_items(tx, model, unembedded)) if model and unembedded else {}
+    new_vectors: dict[int, bytes] = {}
+    if model and unembedded:
+        new_vectors.update(vectors.of_items(tx, model, unembedded))
     for thread, key in keys.items():
         tables[thread] = _add_vectors(tables[thread], new_vectors)
         if thread not in uncacheable:
