@@ -23,7 +23,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.checkpoints import importing, reading, writing
+from langchain_hivemem.checkpoints import importing, pruning, reading, writing
 from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.dataset import ThreadDataset, ThreadSummary
@@ -35,7 +35,7 @@ from langchain_hivemem.checkpoints.runs import (
     text_version,
 )
 from langchain_hivemem.checkpoints.search import ThreadSource
-from langchain_hivemem.checkpoints.storage import copying, deletion, pruning, queries, transcripts
+from langchain_hivemem.checkpoints.storage import copying, deletion, queries, transcripts
 from langchain_hivemem.checkpoints.storage.codec import Codec
 from langchain_hivemem.checkpoints.storage.thread import (
     DEFAULT_CACHE_MB,
