@@ -1,48 +1,137 @@
-"""Threads as a `Dataset`: how they are deleted and exported.
+"""Who may access a thread, and what deleting it removes.
 
-What `HiveSaver.threads` returns.
+**Access.** A thread's owner is the user of the run that created it. The rule in `core/scope.py`
+applies to threads in two ways:
+
+- Listing, searching, replaying, copying, pruning, deleting and exporting always follow it, and so
+  does `HiveSaver.messages`.
+- Opening a thread by the id in a config, as a run or `get_state` does, follows it if the saver has
+  `check_owner`. See `may_open`. A hive's own saver always has it.
+
+**Deletion.** `ThreadDataset` gives `core/lifecycle.py` the steps for threads. They remove:
+
+- the thread's checkpoints, task writes, messages and other values, including its subgraphs';
+- its words and vectors in the conversation search index;
+- its messages that are waiting in the learning queue.
+
+Notes that were learned from the thread, its artifacts, and the copies of its messages that were
+replayed into other threads are kept. A tombstone is kept for a week, so that a run that is still in
+progress cannot write the thread back. Deleting needs no serializer or encryption key.
 """
 
-import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from datetime import datetime
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from hashlib import blake2b
+from typing import Any
 
-from pydantic_core import to_json
-
-from langchain_hivemem.checkpoints.conversation import ThreadConversation
+from langchain_hivemem.checkpoints.export import export_threads
+from langchain_hivemem.checkpoints.runs import OwnerCheck
 from langchain_hivemem.checkpoints.search import ThreadSource
-from langchain_hivemem.checkpoints.storage import deletion, queries, transcripts, values
-from langchain_hivemem.checkpoints.storage.items import NUMBERS, Packed
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow
+from langchain_hivemem.checkpoints.storage import queries
+from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.thread import Thread, Threads
-from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.core.display import Displayed
+from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.lifecycle import Dataset, Record
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
-from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.sql import Sql
+from langchain_hivemem.errors import AccessError, ArgumentError
+from langchain_hivemem.recall import queries as index_queries
 from langchain_hivemem.search.index import erase_conversation_vectors
-from langchain_hivemem.utils.batches import batched
 
-Key = TypeVar("Key")
+_TOMBSTONE_LIFETIME = 7 * 86_400_000_000  # A week, which is longer than any run waits to write.
 
-_RECORDS_PER_TRANSACTION = 64
+
+# Access
+
+
+def may_open(scope: Scope, thread: ThreadRow, check_owner: OwnerCheck | None) -> bool:
+    """Return whether a caller may read and write a thread that it names by its id."""
+    if check_owner is None:  # As with LangGraph's own savers, knowing the id is enough.
+        return True
+    # A thread that `update_state` created without a user is open to the user of its first run.
+    is_unclaimed = thread.user_source == UserSource.PENDING
+    if check_owner == "runs":
+        return scope.allows(thread, shared=is_unclaimed)
+    # With "always", a call outside a run has to name the owner too. But `update_state` and
+    # `get_state` take no context, so they are excused when the user comes from one.
+    return scope.allows(
+        thread,
+        shared=is_unclaimed and scope.user_in_context,
+        strict=thread.user_source != UserSource.CONTEXT,
+    )
+
+
+def check_access(scope: Scope, thread: ThreadRow, check_owner: OwnerCheck | None) -> None:
+    """Raise `AccessError` unless the caller may open the thread. It does not name the owner."""
+    if may_open(scope, thread, check_owner):
+        return
+    caller = f"user {scope.user_id!r}" if scope.user_id else "a run with no user_id"
+    if thread.user_id is None:
+        advice = "give it an owner with assign_thread or hivemem assign"
+    else:
+        advice = "pass the user_id that it was created with"
+    raise AccessError(
+        f"thread {thread.thread_id!r} does not belong to {caller}; {advice}, or use a new thread_id"
+    )
+
+
+def user_source_of(scope: Scope) -> UserSource:
+    """Return the `user_source` of a thread that this caller creates or claims."""
+    if scope.is_unrestricted:
+        return UserSource.PENDING
+    return UserSource.CONTEXT if scope.user_in_context else UserSource.CONFIG
+
+
+def is_first_run(scope: Scope, thread: ThreadRow) -> bool:
+    """Return whether the caller is the first run on a thread that was created without a user."""
+    return scope.in_run and thread.user_source == UserSource.PENDING
+
+
+def claim(scope: Scope, thread: Thread) -> None:
+    """Give a thread the user and the settings of its first run."""
+    thread.update(
+        user_source=int(user_source_of(scope)),
+        is_temporary=thread.row.is_temporary or int(scope.temporary),
+        history_key=thread.row.history_key or scope.history_key,
+    )
+    if scope.user_id:
+        thread.update(user_id=scope.user_id)
+
+
+def assign(scope: Scope, thread: Thread, user_id: str | None, history_key: str | None) -> None:
+    """Set a thread's owner or history key. One that is set already cannot be changed."""
+    row = thread.row
+    for column, value in {"user_id": user_id, "history_key": history_key}.items():
+        if value is not None and getattr(row, column) not in (None, value):
+            raise ArgumentError(
+                f"thread {row.thread_id!r} already has another {column}, which cannot be changed"
+            )
+    if user_id is not None and row.user_id is None:
+        if not scope.allows(replace(row, user_id=user_id)):
+            raise AccessError(
+                "a run cannot assign a thread to another user; make this call outside the run"
+            )
+        lifecycle.check_not_erased(thread.tx, user_id, started_at=None)
+        # These have no owner. They would become shared notes, and erasing the user would miss them.
+        queries.delete_queued_messages(thread.tx, [row])
+        # The application could open the thread without naming a user, and `CONTEXT` keeps that so.
+        thread.update(user_id=user_id, user_source=int(UserSource.CONTEXT))
+    if history_key is not None:
+        thread.update(history_key=history_key)
+
+
+# Deletion
 
 
 class ThreadDataset(Dataset):
-    """A thread's deletion removes its checkpoints and messages, its search index, and its
-    messages that are waiting to be learned from. It needs no serializer or key.
-    """
+    """The steps that delete, expire, erase and export threads."""
 
     name = "threads"
     table = "threads"
-    lock = deletion.LOCK
-    batch_size = 50  # Each takes a lock, and PostgreSQL budgets 64 for a connection.
+    lock = "deleting threads"
+    batch_size = 50  # Each thread takes a lock, and PostgreSQL budgets 64 for each connection.
 
     def __init__(self, storage: Storage, threads: Threads, source: ThreadSource) -> None:
         super().__init__(storage)
@@ -52,15 +141,16 @@ class ThreadDataset(Dataset):
         return queries.thread_condition(selection)
 
     def mark_deleted(self, tx: Transaction, selection: Selection, keys: Sequence[Any]) -> int:
-        listed = queries.threads_among(tx, Selection(Scope()), keys)
-        for thread_id in sorted(row.thread_id for row in listed):
-            tx.lock(deletion.lock_name(thread_id))
+        candidates = queries.threads_among(tx, Selection(Scope()), keys)
+        for thread_id in sorted(row.thread_id for row in candidates):
+            tx.lock(queries.thread_lock(thread_id))
+        # A run may have changed a thread before it was locked, so the selection is applied again.
         rows = queries.threads_among(tx, selection, keys)
-        deletion.mark_deleted(tx, rows, self.storage.clock.now())
+        _mark_deleted(tx, rows, self.storage.clock.now())
         return len(rows)
 
     def purge(self, tx: Transaction) -> None:
-        deletion.purge(tx, queries.marked_threads(tx, self.batch_size))
+        _purge(tx, queries.marked_threads(tx, self.batch_size))
 
     def clean_up(self, *, erase: bool) -> None:
         self._source.drop_deleted()
@@ -68,134 +158,83 @@ class ThreadDataset(Dataset):
             erase_conversation_vectors(self.storage)
 
     def export(self, selection: Selection) -> Iterator[Record]:
-        """Yield all that the threads hold, oldest first, as records of these types.
+        return export_threads(self._threads, selection, self._source.messages_key)
 
-        - `thread`: its key and times.
-        - `message`: the conversation, in order.
-        - `item`: any other message or larger value, such as an edit's original or a replayed copy.
-        - `checkpoint` and `writes`: each step's state and its tasks' results. They refer to
-          messages and items by number, so each of those is written once.
-        """
-        with self.storage.database.read() as tx:
-            rows = queries.threads(tx, selection)
-        for row in reversed(rows):
-            for record in _thread_records(self._threads, row, self._source.messages_key):
-                text = to_json(
-                    {"type": record["type"], "thread_id": row.thread_id} | record,
-                    bytes_mode="base64",
-                    inf_nan_mode="strings",
-                    fallback=lambda item: item.tolist() if hasattr(item, "tolist") else repr(item),
-                )
-                yield json.loads(text)
+    def delete_old_tombstones(self) -> None:
+        database, before = self.storage.database, self.storage.clock.now() - _TOMBSTONE_LIFETIME
+        with database.read() as tx:
+            has_old = queries.has_old_tombstones(tx, before)
+        if has_old:
+            with database.write(self.lock) as tx:
+                queries.delete_old_tombstones(tx, before)
 
 
-def _thread_records(threads: Threads, row: ThreadRow, key: str) -> Iterator[Record]:
-    def paged(
-        keys: Sequence[Key], read: Callable[[Thread, list[Key]], Iterator[Record]]
-    ) -> Iterator[Record]:
-        for page in batched(keys, _RECORDS_PER_TRANSACTION):
-            with threads.existing(row.thread_id, expired=True) as thread:
-                records = list(read(thread, page)) if thread and thread.row.id == row.id else []
-            yield from records
-
-    clock = threads.clock
-    with threads.existing(row.thread_id, expired=True) as thread:
-        if thread is None or thread.row.id != row.id:
-            return
-        latest = thread.checkpoint("")
-        said = ThreadConversation(thread, latest, key, clock).numbers() if latest else []
-        stored = {number for number, digest in enumerate(thread.items.labels.digests) if digest}
-        steps = queries.step_keys(thread.tx, row.id)
-        lists = queries.transcript_keys(thread.tx, row.id)
-    yield {
-        "type": "thread",
-        "user_id": row.user_id,
-        "history_key": row.history_key,
-        "temporary": bool(row.is_temporary),
-        "created_at": clock.moment(row.created_at),
-        "updated_at": clock.moment(row.updated_at),
-    }
-    yield from paged(said, partial(_items, "message", clock))
-    yield from paged(sorted(stored.difference(said)), partial(_items, "item", clock))
-    yield from paged(lists, _transcripts)
-    yield from paged(steps, _steps)
+def delete_expired(tx: Transaction, row: ThreadRow, now: int) -> None:
+    """Delete an expired thread whose id is needed again. The transaction must hold its lock."""
+    _mark_deleted(tx, [row], now)
+    _purge(tx, [row.id])
 
 
-def _items(kind: str, clock: Clock, thread: Thread, numbers: list[int]) -> Iterator[Record]:
-    labels = thread.items.labels
-    numbers = [number for number in numbers if labels.digests[number]]  # Not pruned meanwhile.
-    payloads = thread.items.blocks.read(numbers)
-    for number, payload, value in zip(numbers, payloads, thread.items.load(numbers), strict=True):
-        yield {
-            "type": kind,
-            "item": number,
-            "at": clock.moment(labels.first_times[number]),
-            "value": _listed(value) if payload[0] == NUMBERS else value,
-        }
+def delete_rows(tx: Transaction, ids: Sequence[int]) -> None:
+    """Delete every row of some threads, and their search index, in this transaction."""
+    if ids:
+        index_queries.delete_threads(tx, ids)
+        queries.delete_threads(tx, ids)
 
 
-def _transcripts(thread: Thread, keys: list[tuple[str, str]]) -> Iterator[Record]:
-    for namespace, transcript_id in keys:
-        if transcript := transcripts.read(thread, namespace, transcript_id):
-            yield {"type": "transcript", "id": transcript_id, "items": transcript.numbers}
+def _mark_deleted(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
+    """Hide threads and free their ids. The transaction must hold their locks."""
+    last_ids = queries.last_checkpoint_ids(tx, [row.id for row in rows])
+    queries.save_tombstones(tx, {_id_digest(row): last_ids.get(row.id, "") for row in rows}, now)
+    queries.delete_queued_messages(tx, rows)
+    for row in rows:
+        columns = {"thread_id": queries.placeholder_thread_id(), "deleted_at": now}
+        queries.update_thread(tx, row.id, columns)
 
 
-def _steps(thread: Thread, keys: list[tuple[str, str]]) -> Iterator[Record]:
-    for namespace, checkpoint_id in keys:
-        place = {"namespace": namespace, "checkpoint_id": checkpoint_id}
-        if saved := thread.checkpoint(namespace, checkpoint_id):
-            checkpoint, metadata = thread.header(saved)
-            yield {
-                "type": "checkpoint",
-                **place,
-                "parent_id": saved.parent_id,
-                "at": checkpoint.get("ts"),
-                "metadata": metadata,
-                "values": {name: _outline(ref, thread) for name, ref in saved.channels.items()},
-            }
-        if writes := thread.writes(namespace, [checkpoint_id])[checkpoint_id]:
-            listed = [
-                {"task_id": w.task_id, "channel": w.channel, **_outline(w.value, thread)}
-                for w in writes
-            ]
-            yield {"type": "writes", **place, "writes": listed}
+def _purge(tx: Transaction, ids: Sequence[int]) -> None:
+    """Delete the marked threads that fit in one transaction or, if none does, a part of one."""
+    budget, fitting = queries.TRANSACTION_BYTES, []
+    for thread, cost in queries.deletion_costs(tx, ids).items():
+        if cost <= budget:
+            budget -= cost
+            fitting.append(thread)
+    if fitting or not ids:
+        delete_rows(tx, fitting)
+    elif keys := queries.content_keys(tx, ids[0], queries.TRANSACTION_BYTES // queries.ROW_BYTES):
+        first_batch = next(queries.transaction_batches(keys, lambda key: key.size))
+        queries.delete_content(tx, ids[0], first_batch)
+    else:  # Only its search index is left.
+        delete_rows(tx, ids[:1])
 
 
-def _outline(reference: values.Reference, thread: Thread) -> Record:
-    """Return a stored value with numbers in place of its items."""
-    if isinstance(reference, int):
-        return {"item": reference}
-    tag, content = reference[0], reference[-1]
-    if tag == values.MESSAGES:
-        return _listed(content)
-    if tag in (values.SNAPSHOT, values.OVERWRITE):
-        return _outline(content, thread)
-    if tag == values.SEND:
-        return {"node": reference[1], **_outline(content, thread)}
-    if tag == values.MAPPING:
-        return {"fields": {name: _outline(part, thread) for name, part in content.items()}}
-    if tag == values.LIST:
-        return {"elements": [_outline(part, thread) for part in content]}
-    if tag == values.TRANSCRIPT:
-        return {"transcript": reference[1], "length": content}
-    return {"value": thread.load(reference)}
+# Tombstones. Each holds a digest of a deleted thread's id, and the id of its last checkpoint.
 
 
-def _listed(packed: Packed) -> Record:
-    """Return a list of messages as ranges of numbers, after the item that holds its beginning."""
-    runs = zip(packed[1::2], packed[2::2], strict=True)
-    ranges = {"ranges": [[start, start + length - 1] for start, length in runs]}
-    return {"after_item": packed[0], **ranges} if packed[0] else ranges
+def reject_checkpoint(thread: Thread, checkpoint_id: str) -> bool:
+    """Return whether a checkpoint whose parent is not stored continues a deleted thread."""
+    tx, row = thread.tx, thread.row
+    last_id = queries.tombstone(tx, _id_digest(row))
+    if last_id is None:
+        return False
+    queries.save_tombstones(tx, {_id_digest(row): max(last_id, checkpoint_id)}, thread.now)
+    if not row.started:  # That run's writes and subgraphs may have arrived before its checkpoint.
+        queries.delete_threads(tx, [row.id])
+    return True
 
 
-@stored_record
-@dataclass(frozen=True)
-class ThreadSummary(Displayed):
-    thread_id: str
-    history_key: str | None
-    user_id: str | None
-    created_at: datetime
-    updated_at: datetime
+def reject_writes(thread: Thread, checkpoint_id: str) -> bool:
+    """Return whether a task's writes belong to a deleted thread.
 
-    def _cells(self) -> dict[str, object]:
-        return asdict(self)
+    A new run on the same thread id is accepted, because its checkpoint ids sort later.
+    """
+    tx, row = thread.tx, thread.row
+    if row.started or checkpoint_id > (queries.tombstone(tx, _id_digest(row)) or ""):
+        return False
+    queries.delete_threads(tx, [row.id])
+    return True
+
+
+def _id_digest(row: ThreadRow) -> bytes:
+    # A thread's id can be personal data, such as an email address, so a tombstone does not hold it.
+    return blake2b(row.thread_id.encode(), digest_size=16).digest()

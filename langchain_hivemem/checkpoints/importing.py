@@ -17,9 +17,9 @@ from typing import Any
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.checkpoints import reading, writing
+from langchain_hivemem.checkpoints import dataset, reading, writing
 from langchain_hivemem.checkpoints.runs import SaverCall, SaverOptions, checkpoint_id_in
-from langchain_hivemem.checkpoints.storage import deletion, queries
+from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import Codec
 from langchain_hivemem.checkpoints.storage.thread import Threads
 from langchain_hivemem.core.arguments import identifier
@@ -38,7 +38,7 @@ THREADS = RecordTables(
     head="threads",
     key="thread_id",
     content=dict.fromkeys(queries.CONTENT, "thread"),
-    lock_name=deletion.lock_name,
+    lock_name=queries.thread_lock,
 )
 
 _CACHE_BYTES = 64_000_000
@@ -281,7 +281,7 @@ def _write_thread(target: Database, rows: RecordRows) -> CopyResult:
     """Store a thread, in place of an earlier copy of it if there is one."""
     thread_id = rows.head["thread_id"]
     source_ids = {row["checkpoint_id"] for row in rows.content["checkpoints"] if not row["hidden"]}
-    with target.write(deletion.lock_name(thread_id)) as tx:
+    with target.write(queries.thread_lock(thread_id)) as tx:
         if earlier := queries.thread(tx, thread_id):
             if not Scope.current().allows(earlier):
                 raise RecordRejected(thread_id, _ID_IS_TAKEN)
@@ -292,7 +292,7 @@ def _write_thread(target: Database, rows: RecordRows) -> CopyResult:
                     "delete it from the target, and import again",
                 )
             rows = replace(rows, head=_keep_assignment(rows.head, earlier))
-            deletion.delete_whole(tx, [earlier.id])
+            dataset.delete_rows(tx, [earlier.id])
         THREADS.insert(tx, rows)
     return CopyResult(existing=1) if earlier else CopyResult(new=1)
 

@@ -1,9 +1,14 @@
-"""The rules of lookback: which turns a thread still shows, and which a new one is given."""
+"""The rules of lookback, as pure functions.
 
-from collections.abc import Iterable, Sequence
+`aged_out` chooses the turns that an existing thread stops showing, and `replay` chooses the turns
+that a new thread starts with.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import accumulate, islice, takewhile
+from operator import attrgetter
 
 from langchain_core.messages import BaseMessage
 
@@ -15,14 +20,14 @@ from langchain_hivemem.messages.turns import (
     is_replayed,
     is_summary,
     is_system,
-    original_time,
     split_turns,
 )
 
-WAITING = (
+WAITING_RESULT = (
     "[This call is waiting in another conversation, for approval or for its result. "
     "Its outcome is unknown here, so do not make it again unless asked to.]"
 )
+"""The result that a replay gives to a tool call that has not finished."""
 
 
 @dataclass(frozen=True)
@@ -31,84 +36,86 @@ class DatedMessage:
 
     message: BaseMessage
     number: int
+    """Its item number in the thread."""
     time: int
+    """When it was first stored. For a replayed message, that was in its original thread."""
     identity: bytes
-    """Identifies the message across its edits, and across copies of its thread."""
+    """Stays the same when the message is edited, and when its thread is copied."""
 
 
 @dataclass(frozen=True)
-class Source:
-    """An earlier thread, and the messages that began in it."""
+class ReplaySource:
+    """An earlier thread, and the messages that originated in it."""
 
     thread_id: str
     entries: list[DatedMessage]
     is_waiting: bool = False
-    """Its last run has not ended."""
+    """Its last run is in progress or paused."""
 
 
-def time_of(message: BaseMessage, stored_at: int, clock: Clock) -> int:
-    """Return when a message was first said, which for a replayed one was in another thread."""
-    at = original_time(message)
-    return stored_at if at is None else clock.stamp(at)
-
-
-def instructions(entries: Iterable[DatedMessage]) -> list[DatedMessage]:
-    """Return a thread's leading system messages. They follow the turns that it was given."""
-    own = (entry for entry in entries if not is_replayed(entry.message))
-    return list(takewhile(lambda entry: is_system(entry.message), own))
+@dataclass(frozen=True)
+class _ChosenTurn:
+    source: ReplaySource
+    entries: list[DatedMessage]
+    sort_key: tuple[int, int, int]
 
 
 def aged_out(entries: Sequence[DatedMessage], start: int) -> list[DatedMessage]:
-    """Return the messages of the turns that ended before `start`, but for the instructions."""
-    staying = {id(entry) for entry in instructions(entries)}
+    """Return the messages of turns that ended before `start`, except leading system messages."""
+    instructions = {id(entry) for entry in _leading_system_messages(entries)}
     return [
         entry
-        for turn in _turns([entry for entry in entries if id(entry) not in staying])
-        if _end_of(turn) < start
+        for turn in _split_turns([entry for entry in entries if id(entry) not in instructions])
+        if _end_time(turn) < start
         for entry in turn
     ]
 
 
-def replay(sources: Sequence[Source], start: int, clock: Clock) -> list[BaseMessage]:
-    """Return copies of the turns that ended since `start`, oldest first.
+def replay(sources: Sequence[ReplaySource], start: int, clock: Clock) -> list[BaseMessage]:
+    """Return copies of the turns that ended at or after `start`, oldest first.
 
-    `sources` come with the one that was used last first. Its version wins where a turn is in two
-    threads, which is so after `copy_thread`.
+    `sources` must have the most recently used thread first. After `copy_thread` a turn is in two
+    threads, and the version in the first source is used.
     """
-    found: dict[bytes, tuple[tuple[int, int, int], Source, list[DatedMessage]]] = {}
+    chosen: dict[bytes, _ChosenTurn] = {}
     for rank, source in enumerate(sources):
-        turns = _turns([entry for entry in source.entries if _is_replayable(entry.message)])
-        # The running maximum keeps a thread's turns in their order, whatever its clock did.
-        ends = accumulate(map(_end_of, turns), max)
-        for place, (turn, end) in enumerate(zip(turns, ends, strict=True)):
-            if _end_of(turn) >= start:
-                found.setdefault(turn[0].identity, ((end, -rank, place), source, turn))
+        turns = _split_turns([entry for entry in source.entries if _is_replayable(entry.message)])
+        # The running maximum keeps a thread's turns in order even if its clock went backwards.
+        end_times = accumulate(map(_end_time, turns), max)
+        for position, (turn, end_time) in enumerate(zip(turns, end_times, strict=True)):
+            if _end_time(turn) >= start and turn[0].identity not in chosen:
+                chosen[turn[0].identity] = _ChosenTurn(source, turn, (end_time, -rank, position))
     return [
         message
-        for _, source, turn in sorted(found.values(), key=lambda dated: dated[0])
-        for message in _copies(turn, source, clock)
+        for turn in sorted(chosen.values(), key=attrgetter("sort_key"))
+        for message in _copy_turn(turn.entries, turn.source, clock)
     ]
 
 
-def _copies(turn: list[DatedMessage], source: Source, clock: Clock) -> Iterable[BaseMessage]:
+def _copy_turn(
+    turn: list[DatedMessage], source: ReplaySource, clock: Clock
+) -> Iterator[BaseMessage]:
+    """Yield a turn's messages with new ids and their origin, repaired for the model's provider."""
     times = {id(entry.message): entry.time for entry in turn}
     repaired = repair([entry.message for entry in turn], closed=True)
-    if source.is_waiting and turn[-1] is next(
-        entry for entry in reversed(source.entries) if _is_replayable(entry.message)
-    ):
-        last_call = max((at for at, m in enumerate(repaired) if m.type == "ai"), default=0)
-        waiting = {"content": WAITING, "status": "success"}  # An error invites a second try.
+    if source.is_waiting and turn[-1] is _last_replayable(source):
+        last_call = max(
+            (n for n, message in enumerate(repaired) if message.type == "ai"), default=0
+        )
+        # `repair` has added error results, which would make the model repeat the calls.
+        waiting = {"content": WAITING_RESULT, "status": "success"}
         repaired[last_call + 1 :] = [
             message if id(message) in times else message.model_copy(update=waiting)
             for message in repaired[last_call + 1 :]
         ]
-    # In a new thread something else comes before each message, which Claude's thinking rejects.
+    # Claude rejects a thinking block if the messages before it have changed, as they have here.
     copies = without_bound_reasoning(repaired)
-    for place, (original, message) in enumerate(zip(repaired, copies, strict=True)):
-        at = clock.moment(times.get(id(original), _end_of(turn))).isoformat()
-        # A new id, or a run that reuses one would overwrite the copy. It is the same on each read.
-        digest = blake2b(turn[0].identity + place.to_bytes(4), digest_size=12).hexdigest()
-        origin = {REPLAYED_FROM_KEY: {"thread_id": source.thread_id, "at": at}}
+    for position, (original, message) in enumerate(zip(repaired, copies, strict=True)):
+        time = clock.moment(times.get(id(original), _end_time(turn))).isoformat()
+        # The copy needs a new id, or a run that reuses the original's id would overwrite it. The
+        # id must also be the same on each read.
+        digest = blake2b(turn[0].identity + position.to_bytes(4), digest_size=12).hexdigest()
+        origin = {REPLAYED_FROM_KEY: {"thread_id": source.thread_id, "at": time}}
         yield message.model_copy(
             update={
                 "id": REPLAYED_ID_PREFIX + digest,
@@ -117,15 +124,25 @@ def _copies(turn: list[DatedMessage], source: Source, clock: Clock) -> Iterable[
         )
 
 
-def _turns(entries: Sequence[DatedMessage]) -> list[list[DatedMessage]]:
-    rest = iter(entries)
+def _leading_system_messages(entries: Iterable[DatedMessage]) -> Iterator[DatedMessage]:
+    """Yield the system messages that a thread began with. They come after its replayed turns."""
+    not_replayed = (entry for entry in entries if not is_replayed(entry.message))
+    return takewhile(lambda entry: is_system(entry.message), not_replayed)
+
+
+def _split_turns(entries: Sequence[DatedMessage]) -> list[list[DatedMessage]]:
+    remaining = iter(entries)
     turns = split_turns(entry.message for entry in entries)
-    return [list(islice(rest, len(turn))) for turn in turns]
+    return [list(islice(remaining, len(turn))) for turn in turns]
 
 
-def _end_of(turn: list[DatedMessage]) -> int:
-    # A system message at the end of a turn came with the next run, and says nothing of this one.
-    return next((e for e in reversed(turn) if not is_system(e.message)), turn[-1]).time
+def _end_time(turn: list[DatedMessage]) -> int:
+    # A system message at the end of a turn was added by the next run, so its time is ignored.
+    return next((entry for entry in reversed(turn) if not is_system(entry.message)), turn[-1]).time
+
+
+def _last_replayable(source: ReplaySource) -> DatedMessage:
+    return next(entry for entry in reversed(source.entries) if _is_replayable(entry.message))
 
 
 def _is_replayable(message: BaseMessage) -> bool:

@@ -1,12 +1,12 @@
-"""The seed: the checkpoint with which lookback starts a new thread.
+"""Applying lookback to the checkpoints that the saver returns. The rules are in `lookback`.
 
-It is made on each read, because a read writes nothing, and stored by the first write that names
-it.
+A read never writes, so both kinds of result exist only in memory until a run builds on them:
 
-Lookback in a thread that goes on: its latest state is shown without the old turns.
-
-The trimmed state is only a view. It carries a mark in `versions_seen`, which LangGraph hands on to
-the next checkpoint under every durability. That is how saving learns what the view left out.
+- A new thread starts from a *seed*, a checkpoint that holds the replayed messages. It is built on
+  each read, and stored by the first write that has it as its parent.
+- An existing thread's latest checkpoint is *trimmed* of its old turns. The trimmed checkpoint has a
+  record in `versions_seen`, which LangGraph copies to the next checkpoint in every durability mode.
+  When that one is saved, the record tells the saver which messages were left out.
 """
 
 import logging
@@ -19,11 +19,12 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, Checkpoint
 
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
-from langchain_hivemem.checkpoints.lookback import DatedMessage
+from langchain_hivemem.checkpoints.lookback import DatedMessage, ReplaySource
 from langchain_hivemem.checkpoints.runs import SaverCall, text_version
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
-from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, Threads
+from langchain_hivemem.checkpoints.storage.queries import ThreadRow
+from langchain_hivemem.checkpoints.storage.thread import Threads
 from langchain_hivemem.compat.checkpoints import DeltaSnapshot, holds_message_position
 from langchain_hivemem.core.scope import Selection
 from langchain_hivemem.errors import ArgumentError
@@ -31,71 +32,111 @@ from langchain_hivemem.messages.turns import is_replayed, source_thread_id
 
 logger = logging.getLogger(__name__)
 
-# As the updates since a delta channel's last snapshot, this makes it take one at the next step.
-# Without that, later checkpoints would be rebuilt from the stored state and not from this view.
-SNAPSHOT_NOW = (10**9, 0)
+TRIM_RECORD = "__lookback__"
+"""The key in `versions_seen`."""
+_PERIOD_START = "__start_of_period__"
+_TRIM_COUNT = "__times_trimmed__"
+
+# With these counters since its last snapshot, a delta channel takes a snapshot at the next step.
+# Otherwise later checkpoints would be rebuilt from the stored messages, without lookback.
+_FORCE_SNAPSHOT = (10**9, 0)
 
 
-def seed_id(thread_id: str) -> str:
-    """Return an id that sorts before every real checkpoint's."""
-    return "00000000-0000-6000-8000-" + blake2b(thread_id.encode(), digest_size=6).hexdigest()
-
-
-def names_seed(call: SaverCall) -> bool:
-    if call.options.lookback_days is None or call.namespace:
-        return False
-    return call.checkpoint_id == seed_id(call.thread_id)
-
-
-def not_yet_stored(threads: Threads, call: SaverCall) -> CheckpointTuple | None:
-    """Return the seed that a write names, as it would be made now, unless it is stored already."""
-    if not names_seed(call):
-        return None
-    with threads.existing(call.thread_id) as thread:
-        if thread and thread.checkpoint("", call.checkpoint_id):
-            return None
-    return build(threads, call)
-
-
-def without_withdrawn(checkpoint: Checkpoint, seed: CheckpointTuple, key: str) -> Checkpoint:
-    """Leave out the copies from threads that have been deleted since the run was given them.
-
-    With `durability="exit"` a whole run passes before its first write, and erasing a user
-    meanwhile finds no thread to delete.
-    """
-    value = checkpoint["channel_values"].get(key)
-    messages = value.value if isinstance(value, DeltaSnapshot) else value
-    if not isinstance(messages, list):
-        return checkpoint
-    sources = {None, *map(source_thread_id, seed.checkpoint["channel_values"][key])}
-    kept = [message for message in messages if source_thread_id(message) in sources]
-    values = {
-        **checkpoint["channel_values"],
-        key: kept if messages is value else DeltaSnapshot(kept),
-    }
-    return {**checkpoint, "channel_values": values}
-
-
-def build(threads: Threads, call: SaverCall) -> CheckpointTuple:
+def build_seed(threads: Threads, call: SaverCall) -> CheckpointTuple:
+    """Return the checkpoint that a new thread starts from."""
     key = call.options.messages_key
     checkpoint = Checkpoint(
         v=4,
-        id=seed_id(call.thread_id),
+        id=_seed_id(call.thread_id),
         ts=threads.clock.moment(threads.clock.now()).astimezone(UTC).isoformat(),
-        channel_values={key: _replayed(threads, call)},
+        channel_values={key: _messages_to_replay(threads, call)},
         channel_versions={key: text_version(1)},  # LangGraph Server compares it with text.
         versions_seen={},
         updated_channels=None,
     )
     metadata = CheckpointMetadata(
-        source="update", step=-2, parents={}, counters_since_delta_snapshot={key: SNAPSHOT_NOW}
+        source="update", step=-2, parents={}, counters_since_delta_snapshot={key: _FORCE_SNAPSHOT}
     )
     config = call.config(checkpoint["id"])
     config["configurable"]["history_key"] = call.scope.history_key
-    return CheckpointTuple(config, checkpoint, metadata, None, [])
+    return CheckpointTuple(config, checkpoint, metadata, parent_config=None, pending_writes=[])
 
 
-def _replayed(threads: Threads, call: SaverCall) -> list[BaseMessage]:
+def starts_from_seed(call: SaverCall) -> bool:
+    """Return whether the call's `checkpoint_id` is its thread's seed."""
+    if call.options.lookback_days is None or call.namespace:
+        return False
+    return call.checkpoint_id == _seed_id(call.thread_id)
+
+
+def unsaved_seed(threads: Threads, call: SaverCall) -> CheckpointTuple | None:
+    """If a write starts from a seed that is not stored yet, build that seed again."""
+    if not starts_from_seed(call):
+        return None
+    with threads.existing(call.thread_id) as thread:
+        if thread and thread.checkpoint("", call.checkpoint_id):
+            return None
+    return build_seed(threads, call)
+
+
+def drop_deleted_sources(checkpoint: Checkpoint, seed: CheckpointTuple, key: str) -> Checkpoint:
+    """Remove the replayed messages of threads that were deleted after the run read them.
+
+    With `durability="exit"`, a run does not write until it ends. A deletion during the run does not
+    find its thread, so the run would otherwise store the deleted messages again.
+    """
+    value = checkpoint["channel_values"].get(key)
+    messages = value.value if isinstance(value, DeltaSnapshot) else value
+    if not isinstance(messages, list):
+        return checkpoint
+    # The thread's own messages have None as their source.
+    sources = {None, *map(source_thread_id, seed.checkpoint["channel_values"][key])}
+    kept = [message for message in messages if source_thread_id(message) in sources]
+    new_value = DeltaSnapshot(kept) if isinstance(value, DeltaSnapshot) else kept
+    return {**checkpoint, "channel_values": {**checkpoint["channel_values"], key: new_value}}
+
+
+def trim(
+    loaded: CheckpointTuple,
+    conversation: ThreadConversation,
+    start: int,
+    *,
+    is_new_subgraph_call: bool,
+) -> None:
+    """Remove the turns that ended before `start` from `loaded`, a thread's latest checkpoint."""
+    namespace = conversation.saved.namespace
+    # A namespace that contains a task id is used for only one call of a subgraph.
+    if ":" in namespace or _has_message_position(conversation):
+        return
+    if not (is_new_subgraph_call and namespace) and _has_unfinished_run(conversation):
+        return
+    entries = conversation.current()
+    old = {id(entry) for entry in lookback.aged_out(entries, start)}
+    if not old or (namespace and _root_keeps_old_turns(conversation, start)):
+        return
+    _set_messages(loaded, conversation, [entry for entry in entries if id(entry) not in old], start)
+
+
+def drop_replay(loaded: CheckpointTuple, conversation: ThreadConversation) -> None:
+    """Remove the replayed messages from `loaded`, without recording them as aged out."""
+    entries = conversation.current()
+    kept = [entry for entry in entries if not is_replayed(entry.message)]
+    if len(kept) < len(entries):
+        _set_messages(loaded, conversation, kept, period_start=0)
+
+
+def trimmed_at(checkpoint: Checkpoint, parent: Checkpoint) -> int | None:
+    """Return the start of the period if the run was given a trimmed `parent`, or else None."""
+    record = _trim_record(checkpoint)
+    return record.get(_PERIOD_START) if record != _trim_record(parent) else None
+
+
+def _seed_id(thread_id: str) -> str:
+    """Return an id that sorts before the id of every real checkpoint."""
+    return "00000000-0000-6000-8000-" + blake2b(thread_id.encode(), digest_size=6).hexdigest()
+
+
+def _messages_to_replay(threads: Threads, call: SaverCall) -> list[BaseMessage]:
     if call.scope.history_key is None or call.options.lookback_days is None:
         return []
     start = threads.clock.period_start(call.options.lookback_days)
@@ -110,84 +151,59 @@ def _replayed(threads: Threads, call: SaverCall) -> list[BaseMessage]:
     sources = []
     for row in rows:
         try:
-            with threads.existing(row.thread_id) as thread:
-                # Since it was listed, it may have been deleted and begun again by another user.
-                if thread and thread.row.id == row.id and (saved := thread.checkpoint("")):
-                    earlier = ThreadConversation(
-                        thread, saved, call.options.messages_key, threads.clock
-                    )
-                    thread.skip_replay()
-                    own = earlier.own(since=start)
-                    sources.append(lookback.Source(row.thread_id, own, earlier.is_waiting()))
+            if source := _read_source(threads, row, call.options.messages_key, start):
+                sources.append(source)
         except (UnreadableThread, ArgumentError) as error:
-            logger.warning("Left out of the replay: %s", error)
+            logger.warning("A thread is left out of the replay: %s", error)
     return lookback.replay(sources, start, threads.clock)
 
 
-MARK, _START, _COUNT = "__lookback__", "__start_of_period__", "__times_trimmed__"
+def _read_source(threads: Threads, row: ThreadRow, key: str, start: int) -> ReplaySource | None:
+    with threads.existing(row.thread_id) as thread:
+        # Since it was listed, it may have been deleted and its id taken by another user.
+        if thread is None or thread.row.id != row.id or not (saved := thread.checkpoint("")):
+            return None
+        thread.skip_replay()
+        conversation = ThreadConversation(thread, saved, key, threads.clock)
+        entries = conversation.history(since=start)
+        return ReplaySource(row.thread_id, entries, conversation.is_waiting())
 
 
-def trim(
-    view: CheckpointTuple, conversation: ThreadConversation, start: int, *, is_new_call: bool
+def _set_messages(
+    loaded: CheckpointTuple,
+    conversation: ThreadConversation,
+    entries: list[DatedMessage],
+    period_start: int,
 ) -> None:
-    """Take the turns that ended before `start` out of `view`, a thread's latest checkpoint."""
-    thread, saved = conversation.thread, conversation.saved
-    # A namespace with a task's id in it lasts for one call of a subgraph.
-    if ":" in saved.namespace or _holds_position(thread, saved):
-        return
-    if not (is_new_call and saved.namespace) and _is_busy(conversation):
-        return
-    entries = conversation.current()
-    old = {id(entry) for entry in lookback.aged_out(entries, start)}
-    if not old or (saved.namespace and _root_shows_old_turns(conversation, start)):
-        return
-    _show(view, conversation, [entry for entry in entries if id(entry) not in old], start)
+    key, numbers = conversation.key, [entry.number for entry in entries]
+    loaded.checkpoint["channel_values"][key] = conversation.thread.items.load(numbers)
+    # The count makes the record differ from the parent's, even if the period is the same.
+    count = _trim_record(loaded.checkpoint).get(_TRIM_COUNT, 0) + 1
+    record = {_PERIOD_START: period_start, _TRIM_COUNT: count}
+    loaded.checkpoint["versions_seen"][TRIM_RECORD] = record
+    loaded.metadata.setdefault("counters_since_delta_snapshot", {})[key] = _FORCE_SNAPSHOT
 
 
-def drop_replay(view: CheckpointTuple, conversation: ThreadConversation) -> None:
-    """Take the replayed turns out of `view`, and let nothing age out."""
-    entries = conversation.current()
-    own = [entry for entry in entries if not is_replayed(entry.message)]
-    if len(own) < len(entries):
-        _show(view, conversation, own, start=0)
+def _trim_record(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint.get("versions_seen", {}).get(TRIM_RECORD, {})
 
 
-def _show(
-    view: CheckpointTuple, conversation: ThreadConversation, kept: list[DatedMessage], start: int
-) -> None:
-    key, numbers = conversation.key, [entry.number for entry in kept]
-    view.checkpoint["channel_values"][key] = conversation.thread.items.load(numbers)
-    count = _mark(view.checkpoint).get(_COUNT, 0)
-    view.checkpoint["versions_seen"][MARK] = {_START: start, _COUNT: count + 1}
-    view.metadata.setdefault("counters_since_delta_snapshot", {})[key] = SNAPSHOT_NOW
+def _has_message_position(conversation: ThreadConversation) -> bool:
+    """Return whether the state holds an index into its messages, which trimming would break."""
+    channels = conversation.saved.channels
+    return holds_message_position(channels, lambda name: conversation.thread.load(channels[name]))
 
 
-def trimmed_at(checkpoint: Checkpoint, parent: Checkpoint) -> int | None:
-    """Return the start of the period, if `checkpoint` was made from a trimmed view of `parent`."""
-    mark = _mark(checkpoint)
-    return mark.get(_START) if mark != _mark(parent) else None
-
-
-def _mark(checkpoint: Checkpoint) -> dict[str, Any]:
-    return checkpoint.get("versions_seen", {}).get(MARK, {})
-
-
-def _holds_position(thread: Thread, saved: StoredCheckpoint) -> bool:
-    """Say whether the state has an index into its messages, which trimming would move."""
-    return holds_message_position(saved.channels, lambda name: thread.load(saved.channels[name]))
-
-
-def _is_busy(conversation: ThreadConversation) -> bool:
-    """Say whether a run is under way, or was interrupted."""
+def _has_unfinished_run(conversation: ThreadConversation) -> bool:
+    """Return whether a run is in progress, was interrupted or has failed."""
     thread, saved = conversation.thread, conversation.saved
     return conversation.has_next_step() or bool(thread.writes(saved.namespace, [saved.id]))
 
 
-def _root_shows_old_turns(subgraph: ThreadConversation, start: int) -> bool:
-    """Say whether the root graph keeps old turns, which it would pass to the subgraph again."""
-    thread = subgraph.thread
-    if (saved := thread.checkpoint("")) is None:
+def _root_keeps_old_turns(subgraph: ThreadConversation, start: int) -> bool:
+    """Return whether the root graph has old turns, which it would pass to the subgraph again."""
+    if (saved := subgraph.thread.checkpoint("")) is None:
         return False
-    root = ThreadConversation(thread, saved, subgraph.key, subgraph.clock)
-    keeps_all = _is_busy(root) or _holds_position(thread, saved)
-    return keeps_all and bool(lookback.aged_out(root.current(), start))
+    root = ThreadConversation(subgraph.thread, saved, subgraph.key, subgraph.clock)
+    is_untrimmed = _has_unfinished_run(root) or _has_message_position(root)
+    return is_untrimmed and bool(lookback.aged_out(root.current(), start))

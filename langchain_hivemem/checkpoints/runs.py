@@ -1,15 +1,14 @@
-"""Reading a saver's config: which checkpoint it names, who is calling, and what they may open."""
+"""The saver's options, and what it reads from the config of each call."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from langchain_core.runnables import RunnableConfig
 
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.compat.runs import configurable_of, is_new_subgraph_call
 from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.core.scope import Scope
-from langchain_hivemem.errors import AccessError, ArgumentError
+from langchain_hivemem.errors import ArgumentError
 
 OwnerCheck = Literal["always", "runs"]
 
@@ -29,7 +28,7 @@ class SaverOptions:
 
     @property
     def links_anonymous_threads(self) -> bool:
-        """Whether threads with no user are recalled in each other.
+        """Whether a run with no user may recall other threads that have no owner.
 
         Many apps tell visitors apart by thread only, so this has to be asked for explicitly.
         """
@@ -44,31 +43,6 @@ class SaverOptions:
         is_exempt = self.check_owner == "runs" and not scope.in_run
         return scope.require_user(self.require_user and not is_exempt)
 
-    def may_open(self, scope: Scope, thread: ThreadRow) -> bool:
-        """Apply the access rule to a thread, as far as `check_owner` asks for it."""
-        if self.check_owner is None:  # As with LangGraph's savers, the id is enough.
-            return True
-        always = self.check_owner == "always"
-        return scope.allows(
-            thread,
-            # A thread that `update_state` created without a user is open to its first run.
-            shared=thread.user_source == UserSource.PENDING
-            and (scope.user_in_context or not always),
-            # `get_state` takes no context, so it cannot name a user who came from one.
-            strict=always and thread.user_source != UserSource.CONTEXT,
-        )
-
-    def check_access(self, scope: Scope, thread: ThreadRow) -> None:
-        if not self.may_open(scope, thread):
-            caller = f"user {scope.user_id!r}" if scope.user_id else "a run with no user_id"
-            advice = "pass the user_id that it was created with"
-            if thread.user_id is None:
-                advice = "give it an owner with assign_thread or hivemem assign"
-            raise AccessError(
-                f"thread {thread.thread_id!r} does not belong to {caller}; "
-                f"{advice}, or use a new thread_id"
-            )
-
 
 @dataclass(frozen=True)
 class SaverCall:
@@ -76,12 +50,12 @@ class SaverCall:
 
     options: SaverOptions
     scope: Scope
-    """Its history key is the config's, or else the saver's."""
+    """The caller. If the config has no history key, this has the saver's."""
     thread_id: str
     namespace: str = ""
     checkpoint_id: str | None = None
-    is_new_call: bool = False
-    """A node is calling a subgraph with new input, which discards whatever it left unfinished."""
+    is_new_subgraph_call: bool = False
+    """A node is calling a subgraph with new input, which discards its unfinished work."""
 
     @classmethod
     def of(cls, config: RunnableConfig, options: SaverOptions) -> "SaverCall":
@@ -97,19 +71,12 @@ class SaverCall:
             scope = replace(scope, history_key=options.default_history_key)
         return cls(
             options,
-            options.check_user(scope),
-            identifier(str(thread_id), "thread_id"),
-            namespace,
-            checkpoint_id_in(config),
-            is_new_subgraph_call(configurable),
+            scope=options.check_user(scope),
+            thread_id=identifier(str(thread_id), "thread_id"),
+            namespace=namespace,
+            checkpoint_id=checkpoint_id_in(config),
+            is_new_subgraph_call=is_new_subgraph_call(configurable),
         )
-
-    def check_access(self, thread: ThreadRow) -> None:
-        self.options.check_access(self.scope, thread)
-
-    def claims(self, thread: ThreadRow) -> bool:
-        """Return whether this is the first run on a thread that has no owner yet."""
-        return thread.user_source == UserSource.PENDING and self.scope.in_run
 
     def config(self, checkpoint_id: str) -> RunnableConfig:
         """Return the config of a checkpoint in this call's thread and namespace."""
@@ -129,8 +96,8 @@ class SaverCall:
 class _ThreadIdWithUser(str):
     """A thread id that carries the user whose access to the thread was checked.
 
-    `get_state(subgraphs=True)` reads each subgraph with a new config, into which it copies only
-    the thread id, and not `user_id`.
+    `get_state(subgraphs=True)` reads each subgraph with a new config, into which it copies the
+    thread id but not `user_id`.
     """
 
     user_id: str
@@ -142,5 +109,5 @@ def checkpoint_id_in(config: RunnableConfig | None) -> str | None:
 
 
 def text_version(number: int) -> str:
-    """Return a channel's version in the form of LangGraph's own savers, which sorts as text."""
+    """Return a channel version in the form that LangGraph's own savers use, which sorts as text."""
     return f"{number:032}"

@@ -1,12 +1,12 @@
-"""`HiveSaver`."""
+"""`HiveSaver`, which checks its arguments and passes each call to the modules beside it."""
 
 import builtins
 import logging
 import warnings
 from asyncio import to_thread
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -23,10 +23,8 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.checkpoints import importing, pruning, reading, writing
-from langchain_hivemem.checkpoints.asynchronous import ThreadedSaver
+from langchain_hivemem.checkpoints import dataset, importing, pruning, reading, writing
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
-from langchain_hivemem.checkpoints.dataset import ThreadDataset, ThreadSummary
 from langchain_hivemem.checkpoints.runs import (
     OwnerCheck,
     SaverCall,
@@ -35,21 +33,17 @@ from langchain_hivemem.checkpoints.runs import (
     text_version,
 )
 from langchain_hivemem.checkpoints.search import ThreadSource
-from langchain_hivemem.checkpoints.storage import copying, deletion, queries, transcripts
+from langchain_hivemem.checkpoints.storage import queries, transcripts
 from langchain_hivemem.checkpoints.storage.codec import Codec
-from langchain_hivemem.checkpoints.storage.thread import (
-    DEFAULT_CACHE_MB,
-    StoredCheckpoint,
-    Thread,
-    Threads,
-)
+from langchain_hivemem.checkpoints.storage.thread import DEFAULT_CACHE_MB, Threads
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock, Since
-from langchain_hivemem.core.display import Listing
+from langchain_hivemem.core.display import Displayed, Listing
 from langchain_hivemem.core.part import Part
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.database import Location
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.recall.records import FoundMessage, ThreadFilter
@@ -62,33 +56,48 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_NO_KEY = (
+_NO_HISTORY_KEY_WARNING = (
     "HiveSaver has lookback_days but no history_key, so a new thread starts empty; pass "
-    'history_key to HiveSaver, or in config["configurable"], to name the threads that it follows'
+    'history_key to HiveSaver, or in config["configurable"], to say which threads to replay'
 )
 
 
-class HiveSaver(ThreadedSaver, Part):
-    """A LangGraph checkpointer that stores each message once, and can replay the last days.
+@stored_record
+@dataclass(frozen=True)
+class ThreadSummary(Displayed):
+    """A thread, as `HiveSaver.threads` lists it."""
+
+    thread_id: str
+    history_key: str | None
+    user_id: str | None
+    created_at: datetime
+    updated_at: datetime
+
+    def _cells(self) -> dict[str, object]:
+        return asdict(self)
+
+
+class HiveSaver(BaseCheckpointSaver[Any], Part):
+    """A LangGraph checkpointer that stores each message once, and can replay recent days.
 
     >>> saver = HiveSaver(lookback_days=7, history_key="news-agent")
     >>> agent = create_agent("openai:gpt-4o-mini", checkpointer=saver)
 
     Args:
-        location: A folder, a `postgresql://` URL or `":memory:"`. Default: the setting.
-        lookback_days: Show each run the turns of today and of this many days before it, from its
-            own thread and, if it is new, from earlier ones. Default: an exact checkpointer.
-        history_key: Names the threads that follow on from each other. A run's
-            `config["configurable"]["history_key"]` wins over it.
-        messages_key: The key of the state that holds the conversation.
+        location: A folder, a `postgresql://` URL or `":memory:"`. The default is the setting.
+        lookback_days: Give each run only the turns of today and of this many days before it. A new
+            thread gets them from earlier threads. By default, a run gets the state as it was saved.
+        history_key: Groups the threads that are replayed into each other. A run can override it
+            with `config["configurable"]["history_key"]`.
+        messages_key: The state key that holds the conversation.
         require_user: Refuse a run that has no `user_id`.
-        check_owner: With `"always"`, a thread opens only to the user that it began with. With
-            `"runs"`, it also opens to a call that is no run and names no user, such as
-            `get_state`. Default: `"always"` with lookback or `require_user`, else no check.
+        check_owner: With `"always"`, only its owner can open a thread. With `"runs"`, a call
+            outside a run that names no user, such as `get_state`, can also open it. The default is
+            `"always"` if `lookback_days` or `require_user` is set, and otherwise no check.
         retention: Delete a thread that this saver wrote once it has been idle for this long.
         serde: A LangGraph serializer, such as `EncryptedSerializer`.
         cache_mb: The most memory that the saver keeps between calls.
-        clock: Returns the time, as an aware `datetime`. Its zone says where a day begins.
+        clock: Returns the time as an aware `datetime`. Its time zone decides when a day begins.
     """
 
     def __init__(
@@ -111,6 +120,8 @@ class HiveSaver(ThreadedSaver, Part):
             )
         if check_owner not in (None, "always", "runs"):
             raise ArgumentError(f'check_owner is {check_owner!r}; use "always", "runs" or None')
+        if check_owner is None and (lookback_days is not None or require_user):
+            check_owner = "always"
         super().__init__(serde=serde)
         options = SaverOptions(
             lookback_days=optional(whole_number, lookback_days, "lookback_days"),
@@ -118,17 +129,16 @@ class HiveSaver(ThreadedSaver, Part):
             messages_key=identifier(messages_key, "messages_key"),
             require_user=require_user,
             retention=optional(lifetime, retention, "retention"),
-            check_owner=check_owner
-            or ("always" if lookback_days is not None or require_user else None),
+            check_owner=check_owner,
         )
         whole_number(cache_mb, "cache_mb")
         storage = self._open_storage(location, Clock(clock))
-        # The copies that `with_allowlist` makes share all of these.
+        # `with_allowlist` makes shallow copies of the saver, which share these objects.
         self._options = replace(options, project=storage.project)
-        self._pending_warnings = {_NO_KEY} if lookback_days is not None else set()
+        self._pending_warnings = {_NO_HISTORY_KEY_WARNING} if lookback_days is not None else set()
         threads = self._last_threads = Threads.on(storage, self.serde, cache_mb)
         self._source = ThreadSource(storage, threads, self._options)
-        self._dataset = ThreadDataset(storage, threads, self._source)
+        self._dataset = dataset.ThreadDataset(storage, threads, self._source)
         self._datasets = [self._dataset]
         self._sweep()
 
@@ -140,7 +150,7 @@ class HiveSaver(ThreadedSaver, Part):
         since: Since | None = None,
         limit: int | None = None,
     ) -> builtins.list[ThreadSummary]:
-        """List threads, the one that was used last first.
+        """List threads, most recently used first.
 
         >>> [thread.thread_id for thread in saver.threads(since="7d")]
         """
@@ -151,28 +161,36 @@ class HiveSaver(ThreadedSaver, Part):
             used_since=None if since is None else self._storage.clock.since(since),
             live_at=self._storage.clock.now(),
         )
-        limit, moment = optional(whole_number, limit, "limit"), self._storage.clock.moment
+        limit = optional(whole_number, limit, "limit")
         with self._storage.database.read() as tx:
             rows = queries.threads(tx, selection, started=True, limit=limit)
         return Listing(
             ThreadSummary(
-                *(row.thread_id, row.history_key, row.user_id),
-                *(moment(row.created_at), moment(row.updated_at)),
+                thread_id=row.thread_id,
+                history_key=row.history_key,
+                user_id=row.user_id,
+                created_at=self._storage.clock.moment(row.created_at),
+                updated_at=self._storage.clock.moment(row.updated_at),
             )
             for row in rows
         )
 
     def messages(self, thread_id: str) -> builtins.list[BaseMessage]:
-        """Return the messages that began in a thread, also if aged out or summarized since."""
+        """Return a thread's own messages, including those that aged out or were summarized.
+
+        >>> [message.text for message in saver.messages("monday")]
+
+        Messages that were replayed into it are left out. A run can read only its user's threads.
+        """
         with self._threads.existing(identifier(thread_id, "thread_id")) as thread:
             if thread is None or (saved := thread.checkpoint("")) is None:
                 return []
             if not (scope := Scope.current()).is_unrestricted:
-                self._options.check_access(scope, thread.row)
+                dataset.check_access(scope, thread.row, self._options.check_owner or "runs")
             conversation = ThreadConversation(
                 thread, saved, self._options.messages_key, self._storage.clock
             )
-            return [entry.message for entry in conversation.own()]
+            return [entry.message for entry in conversation.history()]
 
     def search(
         self,
@@ -185,12 +203,13 @@ class HiveSaver(ThreadedSaver, Part):
         until: Since | None = None,
         limit: int = 10,
     ) -> builtins.list[FoundMessage]:
-        """Find what people and the model said, best first, by words, meaning and date.
+        """Search human and AI messages by words, meaning and date, and return the best first.
 
         >>> saver.search("which hotel did I book last month?", user_id="ada")[0].message
 
-        None matches any user, key or thread, but inside a run it sees no more than `tools()` do.
-        `since` and `until` are each a span back from now, a day or a time. A day is included.
+        A filter that is None matches everything, but inside a run the search covers only the
+        threads that `tools()` can see. `since` and `until` each take a span before now, a date or
+        a time. A date includes its whole day.
         """
         scope = Scope.current()
         if not scope.is_unrestricted:
@@ -218,7 +237,7 @@ class HiveSaver(ThreadedSaver, Part):
         until: Since | None = None,
         limit: int = 10,
     ) -> builtins.list[FoundMessage]:
-        """As `search`, on another thread."""
+        """Run `search` in a worker thread."""
         return await to_thread(
             self.search,
             query,
@@ -235,8 +254,8 @@ class HiveSaver(ThreadedSaver, Part):
 
         >>> create_agent("openai:gpt-4o-mini", saver.tools(), checkpointer=saver)
 
-        They see the run's own thread, and the threads with the same user and history key. With
-        neither a user nor a key, they see only its own.
+        They can see the run's own thread, and the threads with the same user and history key. A
+        run that has neither a user nor a history key can see only its own thread.
         """
         from langchain_hivemem.recall.tools import conversation_tools
 
@@ -246,21 +265,22 @@ class HiveSaver(ThreadedSaver, Part):
     def assign_thread(
         self, thread_id: str, *, user_id: str | None = None, history_key: str | None = None
     ) -> None:
-        """Give a thread the owner or the history key that it lacks.
+        """Give a thread an owner or a history key, if it has none.
 
         >>> saver.assign_thread("from-before", user_id="ada")
 
-        A thread that already has another owner or another key is refused.
+        This raises an error if the thread already has a different one.
         """
         thread_id = identifier(thread_id, "thread_id")
         user_id = optional(identifier, user_id, "user_id")
         history_key = optional(identifier, history_key, "history_key")
         if user_id is None and history_key is None:
             raise ArgumentError("assign_thread needs a user_id, a history_key or both")
+        scope = Scope.current()
         with self._threads.existing(thread_id, write=True) as thread:
-            if thread is None or not Scope.current().allows(thread.row):
+            if thread is None or not scope.allows(thread.row):
                 raise ArgumentError(f"there is no thread {thread_id!r}; threads() lists them")
-            thread.assign(user_id, history_key)
+            dataset.assign(scope, thread, user_id, history_key)
 
     def import_from(self, saver: BaseCheckpointSaver[Any]) -> int:
         """Copy every thread of another checkpointer, and return how many were new.
@@ -271,26 +291,37 @@ class HiveSaver(ThreadedSaver, Part):
         return importing.import_from(saver, source, self._threads, self._options, self.serde)
 
     def expire(self, older_than: timedelta) -> int:
-        """Delete the threads that have been idle for `older_than`, and return how many."""
+        """Delete the threads that have been idle for `older_than`, and return how many.
+
+        >>> saver.expire(timedelta(days=90))
+        """
         return self._delete(lifecycle.idle_for(older_than, self._storage.clock))
 
     def delete_history(self, history_key: str) -> int:
-        """Delete every thread of a history key, and return how many."""
+        """Delete every thread that has this history key, and return how many.
+
+        >>> saver.delete_history("news-agent")
+        """
         key = identifier(history_key, "history_key")
         return self._delete(Selection(Scope.current(), history_key=key), erase=True)
 
     def delete_user(self, user_id: str) -> int:
-        """Delete every thread of a user, leaving no trace in the files, and return how many."""
+        """Delete every thread of a user, leaving no trace in the files, and return how many.
+
+        >>> saver.delete_user("ada")
+        """
         return lifecycle.erase_user(self._datasets, user_id)["threads"]
+
+    # The methods of `BaseCheckpointSaver`.
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         call = SaverCall.of(config, self._options)
-        found = reading.get(self._threads, call)
-        is_new_thread = found is None and not call.namespace and not call.checkpoint_id
+        checkpoint = reading.get(self._threads, call)
+        is_new_thread = checkpoint is None and not call.namespace and not call.checkpoint_id
         if is_new_thread and call.scope.history_key is None and self._pending_warnings:
             self._pending_warnings.clear()
-            warnings.warn(_NO_KEY, stacklevel=2)
-        return found
+            warnings.warn(_NO_HISTORY_KEY_WARNING, stacklevel=2)
+        return checkpoint
 
     def list(
         self,
@@ -300,7 +331,7 @@ class HiveSaver(ThreadedSaver, Part):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        return reading.find(
+        return reading.list_checkpoints(
             self._threads,
             self._options,
             config,
@@ -321,7 +352,7 @@ class HiveSaver(ThreadedSaver, Part):
         try:
             writing.put(self._threads, call, checkpoint, metadata, new_versions)
         except lifecycle.UserErased:
-            logger.warning("The user of a run was erased after it began, so it is not saved")
+            logger.warning("A run is not saved, because its user was erased after it started")
         self._sweep()
         return call.config(checkpoint["id"])
 
@@ -341,21 +372,25 @@ class HiveSaver(ThreadedSaver, Part):
         self._delete(Selection(Scope.current(), thread_id=identifier(thread_id, "thread_id")))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        unwanted = set(_identifiers(run_ids, "run_ids"))
+        deleted = set(_identifiers(run_ids, "run_ids"))
         with self._storage.database.read() as tx:
-            thread_ids = queries.threads_of_runs(tx, unwanted)
-        self._keep(thread_ids, lambda all_: [s for s in all_ if s.run_id not in unwanted])
+            thread_ids = queries.threads_of_runs(tx, deleted)
+        self._prune(
+            thread_ids,
+            lambda checkpoints: [saved for saved in checkpoints if saved.run_id not in deleted],
+        )
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         source, target = _identifiers([source_thread_id, target_thread_id], "thread_id")
-        copying.copy(self._threads, source, target, Scope.current())
+        writing.copy_thread(self._threads, Scope.current(), source, target)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        listed = _identifiers(thread_ids, "thread_ids")
+        thread_ids = _identifiers(thread_ids, "thread_ids")
         if strategy == "keep_latest":
-            self._keep(listed, pruning.latest_of_each_namespace)
-        elif strategy in ("delete", "delete_all"):  # LangGraph Server says "delete_all".
-            self._delete(*(Selection(Scope.current(), thread_id=thread_id) for thread_id in listed))
+            self._prune(thread_ids, pruning.latest_of_each_namespace)
+        elif strategy in ("delete", "delete_all"):  # LangGraph Server passes "delete_all".
+            scope = Scope.current()
+            self._delete(*(Selection(scope, thread_id=thread_id) for thread_id in thread_ids))
         else:
             raise ArgumentError(f'strategy is {strategy!r}; use "keep_latest" or "delete"')
 
@@ -368,33 +403,86 @@ class HiveSaver(ThreadedSaver, Part):
         call = SaverCall.of(config, self._options)
         with self._threads.existing(call.thread_id) as thread:
             if thread:
-                call.check_access(thread.row)
-            return transcripts.entries_of(thread, call.namespace, ref)
+                dataset.check_access(call.scope, thread.row, self._options.check_owner)
+            return transcripts.load_entries(thread, call.namespace, ref)
 
     def get_next_version(self, current: Any, channel: None = None) -> Any:
-        # A counter is enough. Savers that file values by version need a random part, or forks
-        # collide; here a checkpoint takes an unchanged value only from its own parent.
-        if isinstance(
-            current, str
-        ):  # The thread began with a replay, in a server or another saver.
+        # A counter is enough. Savers that look values up by version need a random part, or forks
+        # would collide. This one takes an unchanged value only from the checkpoint's own parent.
+        if isinstance(current, str):  # From a replay, LangGraph Server or another saver.
             return text_version(int(current.partition(".")[0]) + 1)
         return (current or 0) + 1
 
+    # Each async method runs the sync one in a worker thread.
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await to_thread(self.get_tuple, config)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        checkpoints = await to_thread(self.list, config, filter=filter, before=before, limit=limit)
+        while checkpoint := await to_thread(next, checkpoints, None):
+            yield checkpoint
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await to_thread(self.put, config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        await to_thread(self.put_writes, config, writes, task_id, task_path)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await to_thread(self.delete_thread, thread_id)
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        await to_thread(self.delete_for_runs, run_ids)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        await to_thread(self.copy_thread, source_thread_id, target_thread_id)
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await to_thread(self.prune, thread_ids, strategy=strategy)
+
+    async def aget_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
+        return await to_thread(self.get_transcript, config=config, ref=ref)
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await to_thread(self.get_delta_channel_history, config=config, channels=channels)
+
     @property
     def _threads(self) -> Threads:
-        # LangGraph swaps `serde` on copies of a saver, for its allowlist.
-        if self._last_threads.codec.given is not self.serde:
+        # `with_allowlist` replaces `serde` on its copy of the saver, so the codec has to follow.
+        if self._last_threads.codec.serde is not self.serde:
             self._last_threads = replace(self._last_threads, codec=Codec(self.serde))
         return self._last_threads
 
     def _prompt_source(self, max_tokens: int) -> "PromptSource":
-        """Return recall, for a hive's prompts."""
+        """Return the source that adds relevant earlier messages to a hive's prompts."""
         from langchain_hivemem.recall.tools import RecallSource
 
         return RecallSource(self._storage, self._source.search, self._source.visible_to, max_tokens)
 
     def _is_temporary(self, scope: Scope) -> bool:
-        """Return whether a run is temporary, by its own config or by how its thread began."""
+        """Return whether a run is temporary, or its thread was created as temporary."""
         if scope.temporary or scope.thread_id is None:
             return scope.temporary
         with self._threads.existing(scope.thread_id) as thread:
@@ -403,20 +491,18 @@ class HiveSaver(ThreadedSaver, Part):
     def _delete(self, *selections: Selection, erase: bool = False) -> int:
         return lifecycle.delete(self._datasets, *selections, erase=erase)["threads"]
 
-    def _keep(self, thread_ids: Collection[str], choose: pruning.Choice) -> None:
-        def past_of(thread: Thread, saved: StoredCheckpoint) -> builtins.list[int]:
-            key = self._options.messages_key
-            return ThreadConversation(thread, saved, key, self._storage.clock).past()
-
+    def _prune(self, thread_ids: Collection[str], choose: pruning.Chooser) -> None:
+        messages_key = self._options.messages_key
+        pruner = pruning.Pruner(self._threads, self._dataset, Scope.current(), messages_key)
         for thread_id in thread_ids:
-            pruning.keep(self._threads, self._dataset, Scope.current(), thread_id, choose, past_of)
+            pruner.prune(thread_id, choose)
         self._storage.database.scrub()
         self._dataset.clean_up(erase=False)
 
     def _sweep(self) -> None:
         if lifecycle.sweep(self._dataset):
             with suppress(StorageError):  # The caller's write is saved. The next sweep tries again.
-                deletion.delete_old_tombstones(self._storage.database, self._storage.clock.now())
+                self._dataset.delete_old_tombstones()
 
 
 def _identifiers(values: Sequence[str], name: str) -> list[str]:

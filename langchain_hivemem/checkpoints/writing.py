@@ -1,8 +1,9 @@
-"""Saving checkpoints and the writes of their tasks."""
+"""Saving checkpoints and the writes of their tasks, and copying threads."""
 
 import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from langgraph.checkpoint.base import (
@@ -12,31 +13,38 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
 )
 
-from langchain_hivemem.checkpoints import lookback, replay
+from langchain_hivemem.checkpoints import dataset, lookback, replay
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import SaverCall
-from langchain_hivemem.checkpoints.storage import deletion, transcripts, values
+from langchain_hivemem.checkpoints.storage import queries, transcripts, values
 from langchain_hivemem.checkpoints.storage.items import (
-    Allowance,
-    Packed,
-    Unfinished,
-    pack_numbers,
-    pieces_of,
-    unpack_numbers,
+    BudgetExceeded,
+    PackedNumbers,
+    WriteBudget,
+    serialize,
 )
+from langchain_hivemem.checkpoints.storage.queries import ThreadRow
 from langchain_hivemem.checkpoints.storage.thread import (
+    ReportUnreadable,
     StoredCheckpoint,
     Thread,
     Threads,
     Write,
-    header_of,
+    new_digest_key,
+    serialize_header,
 )
 from langchain_hivemem.compat.checkpoints import is_transcript
+from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core.clock import machine_now
+from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.database import Transaction
+from langchain_hivemem.errors import ArgumentError
 
 logger = logging.getLogger(__name__)
 
-# Marking a thread as used updates an index. A write this soon after the last mark skips that.
-_RECENT_MICROSECONDS = 100_000
+# Marking a thread as used updates an index, so a task's writes do that at most this often.
+_MARK_USED_MICROSECONDS = 100_000
+_UNFINISHED_COPY_RETENTION = 86_400_000_000  # A day.
 
 
 def put(
@@ -46,19 +54,18 @@ def put(
     metadata: CheckpointMetadata,
     changed: Collection[str],
 ) -> None:
-    if seed := replay.not_yet_stored(threads, call):
-        checkpoint = replay.without_withdrawn(checkpoint, seed, call.options.messages_key)
-    draft = _Draft(threads, call, checkpoint, metadata, changed)
+    """Save a checkpoint. `changed` names the channels that have a new version."""
+    if seed := replay.unsaved_seed(threads, call):
+        checkpoint = replay.drop_deleted_sources(checkpoint, seed, call.options.messages_key)
+    prepared = _PreparedCheckpoint(threads, call, checkpoint, metadata, changed)
 
     def save(thread: Thread) -> None:
         parent = thread.parent(call.namespace, call.checkpoint_id) if call.checkpoint_id else None
-        is_orphan = call.checkpoint_id is not None and parent is None
-        if is_orphan and deletion.reject_checkpoint(
-            thread.tx, thread.row, checkpoint["id"], thread.now
-        ):
+        is_parent_missing = call.checkpoint_id is not None and parent is None
+        if is_parent_missing and dataset.reject_checkpoint(thread, checkpoint["id"]):
             logger.warning("Thread %r was deleted, so this run is not saved", call.thread_id)
         else:
-            draft.save(thread, call.checkpoint_id, parent)
+            prepared.save(thread, call.checkpoint_id, parent)
             thread.mark_used(call.options.retention)
 
     _write(threads, call, seed, save)
@@ -71,57 +78,155 @@ def put_writes(
     task_id: str,
     task_path: str,
 ) -> None:
-    key, checkpoint_id = call.options.messages_key, call.checkpoint_id or ""
-    drafts = [
-        (
-            WRITES_IDX_MAP.get(name, n),
-            name,
-            values.draft(value, threads.codec, conversation=name == key),
-        )
-        for n, (name, value) in enumerate(writes)
+    """Save the values that one task wrote."""
+    messages_key, checkpoint_id = call.options.messages_key, call.checkpoint_id or ""
+    prepared = [
+        (channel, values.prepare(value, threads.codec, is_conversation=channel == messages_key))
+        for channel, value in writes
     ]
 
     def save(thread: Thread) -> None:
-        if not deletion.reject_writes(thread.tx, thread.row, checkpoint_id):
-            stored = [Write(task_path, task_id, n, name, d(thread.items)) for n, name, d in drafts]
-            thread.save_writes(call.namespace, checkpoint_id, stored)
-            if thread.now - thread.row.updated_at > _RECENT_MICROSECONDS:
-                thread.mark_used(call.options.retention)
+        if dataset.reject_writes(thread, checkpoint_id):
+            return
+        stored = []
+        for position, (channel, store) in enumerate(prepared):
+            index = WRITES_IDX_MAP.get(channel, position)
+            stored.append(Write(task_path, task_id, index, channel, store(thread.items)))
+        thread.save_writes(call.namespace, checkpoint_id, stored)
+        if thread.now - thread.row.updated_at > _MARK_USED_MICROSECONDS:
+            thread.mark_used(call.options.retention)
 
-    _write(threads, call, replay.not_yet_stored(threads, call), save)
+    _write(threads, call, replay.unsaved_seed(threads, call), save)
+
+
+def copy_thread(threads: Threads, scope: Scope, source_id: str, target_id: str) -> None:
+    """Copy a thread with its owner, its history key and the times of its messages.
+
+    A large thread takes several transactions. So the copy is written under a placeholder id, and
+    expires if this process dies before it is renamed.
+    """
+    now, started_at = threads.clock.now(), machine_now()
+    with threads.existing(source_id) as thread:
+        if thread is None or not scope.allows(thread.row):
+            return
+        source, rows = thread.row, queries.content(thread.tx, thread.row.id)
+    copy = replace(
+        source,
+        thread_id=queries.placeholder_thread_id(),
+        updated_at=now,
+        started=0,
+        retention=_UNFINISHED_COPY_RETENTION,
+    )
+    finished = {"thread_id": target_id, "started": source.started, "retention": source.retention}
+    batches = list(queries.transaction_batches(rows, lambda row: row.size)) or [[]]
+    for batch in batches:
+        with threads.database.write(queries.thread_lock(target_id)) as tx:
+            tx.lock(queries.thread_lock(copy.thread_id))
+            _check_id_is_free(tx, target_id, now)
+            try:
+                lifecycle.check_not_erased(tx, source.user_id, started_at)
+            except lifecycle.UserErased:
+                return
+            if batch is batches[0]:
+                copy = replace(copy, id=queries.insert_thread(tx, copy))
+            elif queries.thread(tx, copy.thread_id) is None:  # `delete_history` has deleted it.
+                return
+            queries.insert_content(tx, copy.id, batch)
+            if batch is batches[-1]:
+                queries.update_thread(tx, copy.id, finished)
+
+
+def _check_id_is_free(tx: Transaction, thread_id: str, now: int) -> None:
+    if (row := queries.thread(tx, thread_id)) is None:
+        return
+    if not row.has_expired(now):
+        raise ArgumentError(
+            f"thread {thread_id!r} exists already; copy to a new id, or delete it first"
+        )
+    dataset.delete_expired(tx, row, now)
 
 
 def _write(
     threads: Threads, call: SaverCall, seed: CheckpointTuple | None, save: Callable[[Thread], None]
 ) -> None:
-    """Open the run's thread, store the seed that the run began with, and call `save`.
+    """Open or create the call's thread, store the seed that the run started from, and call `save`.
 
-    Many or large new items take several transactions. Nothing refers to them until the last.
+    Many or large new items take several transactions. Nothing refers to them until the last one.
     """
-    draft = seed and _Draft(
-        threads, call, seed.checkpoint, seed.metadata, seed.checkpoint["channel_values"]
+    prepared_seed = seed and _PreparedCheckpoint(
+        threads, call, seed.checkpoint, seed.metadata, changed=seed.checkpoint["channel_values"]
     )
-    continues = (call.namespace, call.checkpoint_id) if call.checkpoint_id and not seed else None
-    allowance, is_saved = Allowance(), False
+    parent_id = None if seed else call.checkpoint_id
+    lock, budget, is_saved = queries.thread_lock(call.thread_id), WriteBudget(), False
     while not is_saved:
-        allowance.renew(threads.codec)
-        with (
-            threads.saving(call.thread_id, call.scope, call.options.retention, continues) as thread,
-            suppress(Unfinished),
-        ):
-            call.check_access(thread.row)
-            if call.claims(thread.row):
-                thread.claim(call.scope)
-            thread.items.allowance = allowance
-            if draft and not thread.checkpoint("", call.checkpoint_id):
-                stored = draft.save(thread, None, None)
-                thread.mark_replay(stored.channels[call.options.messages_key])
-            save(thread)
-            is_saved = True
+        budget.reset(threads.codec)
+        now = threads.clock.now()
+        with ReportUnreadable(call.thread_id), threads.database.write(lock) as tx:
+            thread = _open_or_create(tx, threads, call, parent_id, now)
+            thread.items.budget = budget
+            with suppress(BudgetExceeded):
+                if prepared_seed and not thread.checkpoint("", call.checkpoint_id):
+                    saved = prepared_seed.save(thread, parent_id=None, parent=None)
+                    thread.record_replay(saved.channels[call.options.messages_key])
+                save(thread)
+                is_saved = True
+            thread.flush()
 
 
-class _Draft:
-    """A checkpoint on its way in. What is known to have changed is serialized at once."""
+def _open_or_create(
+    tx: Transaction, threads: Threads, call: SaverCall, parent_id: str | None, now: int
+) -> Thread:
+    """Open the call's thread for writing, if the caller may write to it."""
+    scope, row = call.scope, queries.thread(tx, call.thread_id)
+    if row and row.has_expired(now):
+        # If the run builds on one of its checkpoints, the thread expired during the run.
+        is_in_use = parent_id and queries.checkpoint(tx, row.id, call.namespace, parent_id)
+        if not is_in_use:
+            dataset.delete_expired(tx, row, now)
+            row = None
+    thread = Thread(tx, row or _create(tx, threads, call, now), threads.cache, threads.codec, now)
+    _check_not_erased(thread, scope)
+    dataset.check_access(scope, thread.row, call.options.check_owner)
+    if dataset.is_first_run(scope, thread.row):
+        dataset.claim(scope, thread)
+    return thread
+
+
+def _create(tx: Transaction, threads: Threads, call: SaverCall, now: int) -> ThreadRow:
+    row = ThreadRow(
+        id=0,
+        thread_id=call.thread_id,
+        history_key=call.scope.history_key,
+        user_id=call.scope.user_id,
+        created_at=now,
+        updated_at=now,
+        retention=call.options.retention,
+        started=0,
+        digest_key=new_digest_key(threads.codec),
+        revision=0,
+        is_temporary=int(call.scope.temporary),
+        user_source=int(dataset.user_source_of(call.scope)),
+    )
+    return replace(row, id=queries.insert_thread(tx, row))
+
+
+def _check_not_erased(thread: Thread, scope: Scope) -> None:
+    """Raise `UserErased` if the run's user was erased after the run started.
+
+    A run on its user's own thread is checked only once, because erasing the user deletes the
+    thread. The next write would then create a new thread, and be checked again.
+    """
+    if scope.user_id is None:
+        return
+    cache = thread.items.cache
+    was_checked = scope.started_at is not None and cache.checked_run == scope.started_at
+    if not was_checked or scope.user_id != thread.row.user_id:
+        lifecycle.check_not_erased(thread.tx, scope.user_id, scope.started_at)
+        cache.checked_run = scope.started_at
+
+
+class _PreparedCheckpoint:
+    """A checkpoint to save. The values that are known to have changed are serialized up front."""
 
     def __init__(
         self,
@@ -131,38 +236,40 @@ class _Draft:
         metadata: CheckpointMetadata,
         changed: Collection[str],
     ) -> None:
-        self._threads, self._run, self._key = threads, call, call.options.messages_key
+        self._threads, self._call, self._messages_key = threads, call, call.options.messages_key
         self._checkpoint, self._changed = checkpoint, changed
-        self._header = header_of(checkpoint, metadata, threads.codec)
+        self._header = serialize_header(checkpoint, metadata, threads.codec)
         self._run_id = str(run_id) if (run_id := metadata.get("run_id")) else None
-        self._values = dict(checkpoint["channel_values"])
-        self._transcripts = {
-            name: self._values.pop(name)
-            for name, value in checkpoint["channel_values"].items()
-            if is_transcript(value)
-        }
-        self._drafts = {
-            name: self._draft(name)
-            for name in self._values
-            if name in changed or not call.checkpoint_id
+        self._values: dict[str, Any] = {}
+        self._transcripts: dict[str, Any] = {}
+        for channel, value in checkpoint["channel_values"].items():
+            if is_transcript(value):
+                self._transcripts[channel] = value
+            else:
+                self._values[channel] = value
+        self._prepared = {
+            channel: self._prepare(channel)
+            for channel in self._values
+            if channel in changed or not call.checkpoint_id
         }
 
     def save(
         self, thread: Thread, parent_id: str | None, parent: StoredCheckpoint | None
     ) -> StoredCheckpoint:
-        namespace, checkpoint_id = self._run.namespace, self._checkpoint["id"]
-        channels, aged_out = self._inherited(thread, parent) if parent else ({}, None)
-        for name, value in self._values.items():
-            if name not in channels:
-                channels[name] = (self._drafts.get(name) or self._draft(name))(thread.items)
-                if name == self._key and type(value) is list and _lacks_ids(thread, channels[name]):
-                    channels[name] = self._without_ids(thread, value, aged_out)
+        namespace, checkpoint_id = self._call.namespace, self._checkpoint["id"]
+        channels, aged_out = self._inherit(thread, parent) if parent else ({}, None)
+        for channel in self._values:
+            if channel not in channels:
+                channels[channel] = self._store_value(thread, channel, aged_out)
         if self._transcripts:
             channels |= transcripts.store(
                 thread, namespace, checkpoint_id, parent, self._transcripts, self._changed
             )
         saved = StoredCheckpoint(
-            *(namespace, checkpoint_id, parent_id, self._run_id),
+            namespace=namespace,
+            id=checkpoint_id,
+            parent_id=parent_id,
+            run_id=self._run_id,
             hidden=False,
             header=self._header,
             channels=channels,
@@ -171,42 +278,46 @@ class _Draft:
         thread.save_checkpoint(saved)
         return saved
 
-    def _inherited(
+    def _inherit(
         self, thread: Thread, parent: StoredCheckpoint
-    ) -> tuple[dict[str, values.Reference], Packed | None]:
+    ) -> tuple[dict[str, values.Reference], PackedNumbers | None]:
         """Return the parent's channels that have not changed, and the aged-out messages."""
-        before, _ = thread.header(parent)
+        parent_checkpoint, _ = thread.header(parent)
         versions = self._checkpoint["channel_versions"]
         channels = {
-            name: reference
-            for name, reference in parent.channels.items()
-            if name in versions and name not in self._changed
-            if versions[name] == before["channel_versions"].get(name)
+            channel: reference
+            for channel, reference in parent.channels.items()
+            if channel in versions and channel not in self._changed
+            if versions[channel] == parent_checkpoint["channel_versions"].get(channel)
         }
-        start = replay.trimmed_at(self._checkpoint, before)
-        # The run saw a view of the messages: a trimmed one, or a seed that was made earlier.
-        if self._key in self._values and (start is not None or replay.names_seed(self._run)):
-            channels.pop(self._key, None)
-        if start is None:
+        period_start = replay.trimmed_at(self._checkpoint, parent_checkpoint)
+        # The messages that the run saw differ from the parent's if they were trimmed, and may
+        # differ if they came from a seed, which is built again when it is stored.
+        may_differ = period_start is not None or replay.starts_from_seed(self._call)
+        if may_differ and self._messages_key in self._values:
+            channels.pop(self._messages_key, None)
+        if period_start is None:
             return channels, parent.aged_out
-        earlier = ThreadConversation(thread, parent, self._key, self._threads.clock)
-        newly = [entry.number for entry in lookback.aged_out(earlier.current(), start)]
-        return channels, pack_numbers(
-            unpack_numbers(parent.aged_out or [0], thread.items) + newly, thread.items
-        )
+        conversation = ThreadConversation(thread, parent, self._messages_key, self._threads.clock)
+        trimmed = lookback.aged_out(conversation.current(), period_start)
+        aged_out = thread.items.unpack_numbers(parent.aged_out) + [e.number for e in trimmed]
+        return channels, thread.items.pack_numbers(aged_out)
 
-    def _draft(self, name: str) -> values.Draft:
-        return values.draft(self._values[name], self._threads.codec, conversation=name == self._key)
+    def _prepare(self, channel: str) -> values.PreparedValue:
+        is_conversation = channel == self._messages_key
+        value = self._values[channel]
+        return values.prepare(value, self._threads.codec, is_conversation=is_conversation)
 
-    def _without_ids(
-        self, thread: Thread, messages: list[Any], aged_out: Packed | None
+    def _store_value(
+        self, thread: Thread, channel: str, aged_out: PackedNumbers | None
     ) -> values.Reference:
-        items = thread.items
-        taken = set(unpack_numbers(aged_out or [0], items))
-        numbers = items.distinct_numbers(pieces_of(messages, thread.codec), taken)
-        return [values.MESSAGES, pack_numbers(numbers, items)]
-
-
-def _lacks_ids(thread: Thread, messages: values.Reference) -> bool:
-    """`add_messages` gives every message an id. Other reducers, such as `operator.add`, do not."""
-    return thread.items.any_unnamed(messages[-1])
+        items, value = thread.items, self._values[channel]
+        store = self._prepared.get(channel) or self._prepare(channel)
+        reference = store(items)
+        is_conversation = channel == self._messages_key and type(value) is list
+        if not is_conversation or items.all_have_ids(reference[-1]):
+            return reference
+        # `add_messages` gives every message an id. Other reducers, such as `operator.add`, do not.
+        taken = set(items.unpack_numbers(aged_out))
+        numbers = items.store_distinct(serialize(value, thread.codec), taken)
+        return [values.MESSAGES, items.pack_numbers(numbers)]

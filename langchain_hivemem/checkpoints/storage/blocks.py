@@ -1,10 +1,10 @@
-"""The rows that hold a thread's items, and what a saver keeps of them in memory.
+"""The rows that hold a thread's items, and the saver's cache of them.
 
-A write adds one small block. Every 64 items the small blocks merge into one, which compresses
-about a third better and loads in one piece.
+A write adds one small block. After every 64 items, the small blocks are merged into one, which
+compresses about a third better and loads in one piece.
 
-What the cache holds is filed by content, or checked against the thread's revision on each call.
-So another process, or a transaction that fails, can only cause a miss.
+Everything in the cache is either keyed by a digest of its content, or checked against the thread's
+revision on each call. So another process or a failed transaction can only cause a cache miss.
 """
 
 import secrets
@@ -15,131 +15,152 @@ from time import monotonic
 from typing import Any
 
 from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.codec import (
-    Codec,
-    Typed,
-    Undecodable,
-    decoding,
-)
+from langchain_hivemem.checkpoints.storage.codec import Codec, Payload, Undecodable, decoding
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.utils.compression import QUICK, TIGHT, compress, decompress
 
-LARGE_BYTES = 1_000_000  # An item of this size is compressed between transactions.
-GROUP_SIZE = 32
+LARGE_ITEM_BYTES = 1_000_000  # An item of this size is compressed outside any transaction.
+GROUP_SIZE = 32  # The number of plain messages that are packed and compared together.
 _ITEMS_PER_BLOCK = 64
-_MAX_MERGED_BYTES = 32_768  # A larger block stays alone, so that reading its neighbours skips it.
+_MAX_MERGED_BYTES = 32_768  # A larger block is not merged, so reading its neighbors can skip it.
 
-# What Python's objects take, beside the bytes that they hold.
-_THREAD_BYTES = 8000
-_LABEL_BYTES = 420
-_ENTRY_BYTES = 200
-_GROUP_BYTES = 800
+# The memory that Python's objects take, in addition to the bytes that they hold.
+_THREAD_OVERHEAD = 8000
+_INDEXED_ITEM_OVERHEAD = 420
+_CACHE_ENTRY_OVERHEAD = 200
+_GROUP_OVERHEAD = 800
 
 
 @dataclass
-class Labels:
-    """What is known of every item in a thread without opening its block. Item 0 is unused."""
+class ItemIndex:
+    """The facts about a thread's items that are available without decoding their blocks.
+
+    They are stored in each block's `labels` column. The lists are indexed by item number, and
+    number 0 is unused. An item that was pruned has an empty digest.
+    """
 
     revision: int | None = None
+    """The revision of the thread that this index describes."""
     digests: list[bytes] = field(default_factory=lambda: [b""])
-    names: list[bytes] = field(default_factory=lambda: [b""])
-    """The digest of a message's id."""
+    id_digests: list[bytes] = field(default_factory=lambda: [b""])
+    """The digest of each item's message id. It is empty if the item has no id."""
     times: list[int] = field(default_factory=lambda: [0])
     first_times: list[int] = field(default_factory=lambda: [0])
-    """The time of the first item of the same name."""
+    """When the first item with the same message id was stored."""
     block_starts: list[int] = field(default_factory=list)
     number_by_digest: dict[bytes, int] = field(default_factory=dict)
-    time_by_name: dict[bytes, int] = field(default_factory=dict)
+    first_time_by_id: dict[bytes, int] = field(default_factory=dict)
     groups: dict[object, tuple[bytes, list[int]]] = field(default_factory=dict)
-    """The bytes of a group of plain messages, and their numbers."""
+    """The bytes and the item numbers of recent groups of plain messages."""
     group_bytes: int = 0
     last_saved: Any = None
-    """The checkpoint that this saver stored last. Pruning drops it, with these labels."""
+    """The last checkpoint that this saver stored. It is valid only for this revision."""
 
     def pad(self, length: int) -> None:
-        """Leave the items before that number blank."""
+        """Add blank entries for the items before number `length`."""
         count = length - len(self.digests)
         self.digests += [b""] * count
-        self.names += [b""] * count
+        self.id_digests += [b""] * count
         self.times += [0] * count
         self.first_times += [0] * count
 
     def extend(
-        self, digests: list[bytes], names: list[bytes], times: list[int], first_times: list[int]
+        self,
+        digests: list[bytes],
+        id_digests: list[bytes],
+        times: list[int],
+        first_times: list[int],
     ) -> None:
         start = len(self.digests)
         self.digests += digests
-        self.names += names
+        self.id_digests += id_digests
         self.times += times
         self.first_times += first_times
         self.number_by_digest.update(zip(digests, range(start, len(self.digests)), strict=True))
-        self.time_by_name.update(zip(names, first_times, strict=True))
+        self.first_time_by_id.update(zip(id_digests, first_times, strict=True))
 
     def group_numbers(self, packed: bytes) -> list[int]:
-        """Return the numbers of a group's messages, or none if it is not known."""
-        known, numbers = self.groups.get(_group_key(packed), (b"", []))
-        return numbers if known == packed else []
+        """Return the numbers of a group's messages, or an empty list if it is not cached."""
+        cached, numbers = self.groups.get(_group_key(packed), (b"", []))
+        return numbers if cached == packed else []
 
-    def keep_group(self, packed: bytes, numbers: list[int]) -> None:
-        # A list that loses messages at its start falls into new groups each time.
+    def cache_group(self, packed: bytes, numbers: list[int]) -> None:
+        # A list that loses its first messages is split into different groups each time, so the
+        # groups have to be dropped now and then.
         if len(self.groups) * GROUP_SIZE > 2 * len(self.digests):
             self.groups, self.group_bytes = {}, 0
         if (key := _group_key(packed)) not in self.groups:
-            self.group_bytes += len(packed) + _GROUP_BYTES
+            self.group_bytes += len(packed) + _GROUP_OVERHEAD
         self.groups[key] = (packed, numbers)
 
 
 @dataclass
 class ThreadCache:
-    secret: bytes
-    limit: int
-    labels: Labels = field(default_factory=Labels)
-    payloads: dict[bytes, Typed] = field(default_factory=dict)
-    """By digest."""
+    """What a saver keeps in memory of one thread."""
+
+    digest_key: bytes
+    max_size: int
+    index: ItemIndex = field(default_factory=ItemIndex)
+    payloads: dict[bytes, Payload] = field(default_factory=dict)
+    """The payload of each item, by its digest."""
     digests: dict[bytes, bytes] = field(default_factory=dict)
-    """By the bytes of a plain message."""
+    """The digest of each plain message, by its bytes."""
     kinds: dict[bytes, Any] = field(default_factory=dict)
-    """By digest, what a message is to the conversation."""
+    """The kind of each message, such as a summary, by its digest."""
     replacements: dict[bytes, Any] = field(default_factory=dict)
-    """By the digest of a summary, what it replaced."""
-    admitted: int | None = None
-    """When the run began that last passed the check for an erased user."""
-    _held: int = 0
+    """The messages that each summary replaced, by the summary's digest."""
+    checked_run: int | None = None
+    """The start time of the last run whose user was found not to be erased."""
+    _entry_bytes: int = 0
 
     @property
     def size(self) -> int:
-        held = self._held + self.labels.group_bytes
-        return _THREAD_BYTES + _LABEL_BYTES * len(self.labels.digests) + held
+        index_bytes = _INDEXED_ITEM_OVERHEAD * len(self.index.digests) + self.index.group_bytes
+        return _THREAD_OVERHEAD + index_bytes + self._entry_bytes
 
-    def keep_payload(self, digest: bytes, payload: Typed) -> None:
-        if self._make_room(len(payload[1])):
+    def add_payload(self, digest: bytes, payload: Payload) -> None:
+        if self._reserve(len(payload[1])):
             self.payloads[digest] = payload
 
-    def keep_digest(self, packed: bytes, digest: bytes) -> None:
-        payload = self.payloads.get(digest)
-        shared = payload is not None and payload[1] == packed
-        if packed not in self.digests and self._make_room(0 if shared else len(packed)):
-            self.digests[payload[1] if payload and shared else packed] = digest
+    def add_digest(self, packed: bytes, digest: bytes) -> None:
+        if packed in self.digests:
+            return
+        payload, size = self.payloads.get(digest), len(packed)
+        if payload is not None and payload[1] == packed:
+            packed, size = payload[1], 0  # Share the bytes that are cached already.
+        if self._reserve(size):
+            self.digests[packed] = digest
 
     def has_room_for_group(self, packed: bytes) -> bool:
-        return 2 * (self.size + len(packed)) <= self.limit  # Payloads save more, so they get most.
+        # Payloads save more time than groups do, so half of the cache is kept for them.
+        return 2 * (self.size + len(packed)) <= self.max_size
 
-    def _make_room(self, size: int) -> bool:
-        if fits := self.size + size + _ENTRY_BYTES <= self.limit:
-            self._held += size + _ENTRY_BYTES
+    def _reserve(self, size: int) -> bool:
+        """Count a new entry if it fits, and return whether it does."""
+        if fits := self.size + size + _CACHE_ENTRY_OVERHEAD <= self.max_size:
+            self._entry_bytes += size + _CACHE_ENTRY_OVERHEAD
         return fits
 
 
-def _group_key(packed: bytes) -> object:
-    """Tell most groups apart by a sample, as hashing all their bytes is slower than comparing."""
-    return len(packed), packed[:: len(packed) // 64 + 1]
+@dataclass(frozen=True)
+class _AdjacentBlocks:
+    """Blocks that can be merged into one."""
 
+    start: int
+    payloads: list[Payload]
+    count: int
 
-def _size(payloads: Iterable[Typed]) -> int:
-    return sum(len(payload[1]) for payload in payloads if payload)
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.payloads)
 
 
 class Blocks:
+    """Reads and writes one thread's blocks in one transaction.
+
+    The items in `skipped` may be left out of the index, and then cannot be read.
+    """
+
     def __init__(
         self,
         tx: Transaction,
@@ -148,144 +169,153 @@ class Blocks:
         codec: Codec,
         skipped: range,
     ) -> None:
-        """The `skipped` items may be left unread."""
         self._tx, self._thread, self._codec = tx, row.id, codec
-        # A writer in another thread may extend the labels, but never changes this list in place.
-        self.labels, self._starts = cache.labels, cache.labels.block_starts
-        if self.labels.revision != row.revision:
-            self.labels = cache.labels = self._read_labels(row.revision, skipped)
-            self._starts = self.labels.block_starts
-        self._opened: dict[int, Typed] = {}
-        self._added: list[Typed] = []
-        self._changed = False
+        # A concurrent writer may extend the cached index, but it replaces `block_starts` instead
+        # of changing it. So the list that is taken here stays valid for this transaction.
+        self.index, self._starts = cache.index, cache.index.block_starts
+        if self.index.revision != row.revision:
+            self.index = cache.index = self._read_index(row.revision, skipped)
+            self._starts = self.index.block_starts
+        self._decoded: dict[int, Payload] = {}
+        self._unwritten: list[Payload] = []
+        self._has_changed = False
 
-    def read(self, numbers: Collection[int]) -> list[Typed]:
-        missing = {self._start_of(number) for number in numbers if number not in self._opened}
-        for start, body in queries.block_bodies(self._tx, self._thread, missing):
-            self._opened.update(enumerate(self._codec.unseal(body), start))
+    def read(self, numbers: Collection[int]) -> list[Payload]:
+        starts = {self._block_start(number) for number in numbers if number not in self._decoded}
+        for start, body in queries.block_bodies(self._tx, self._thread, starts):
+            self._decoded.update(enumerate(self._codec.decode(body), start))
         with decoding:
-            return [self._opened[number] for number in numbers]
+            return [self._decoded[number] for number in numbers]
 
-    def add(self, payload: Typed, digest: bytes, name: bytes, time: int) -> int:
+    def add(self, payload: Payload, digest: bytes, id_digest: bytes, time: int) -> int:
+        """Add an item to the next block, and return its number."""
         self._begin_change()
-        number = len(self.labels.digests)
-        first_time = self.labels.time_by_name.get(name, time) if name else time
-        self.labels.extend([digest], [name], [time], [first_time])
-        self._opened[number] = payload
-        self._added.append(payload)
+        number = len(self.index.digests)
+        first_time = self.index.first_time_by_id.get(id_digest, time) if id_digest else time
+        self.index.extend([digest], [id_digest], [time], [first_time])
+        self._decoded[number] = payload
+        self._unwritten.append(payload)
         return number
 
-    def add_alone(self, payload: Typed, digest: bytes, name: bytes, time: int, body: bytes) -> int:
-        """As `add`, for a large item whose block has been sealed already."""
+    def add_large(
+        self, payload: Payload, digest: bytes, id_digest: bytes, time: int, body: bytes
+    ) -> int:
+        """Add an item in a block of its own, whose `body` is encoded already."""
         self.end_block()
-        number = self.add(payload, digest, name, time)
+        number = self.add(payload, digest, id_digest, time)
         self.end_block(body)
         return number
 
     def end_block(self, body: bytes = b"") -> None:
-        """Write what was added as one block."""
-        if self._added:
-            start = len(self.labels.digests) - len(self._added)
-            self._insert(start, self._added, body=body)
-            self._starts, self._added = [*self._starts, start], []
+        """Write the items that were added as one block."""
+        if self._unwritten:
+            start = len(self.index.digests) - len(self._unwritten)
+            self._insert(start, self._unwritten, body=body)
+            self._starts, self._unwritten = [*self._starts, start], []
 
-    def keep_only(self, live: Collection[int], deadline: float) -> bool:
-        """Erase every other item, until `deadline`, and say whether that is done.
+    def delete_unused(self, used: Collection[int], deadline: float) -> bool:
+        """Delete the items that are not in `used`. Return False if `deadline` passed first.
 
-        Numbers are never used again, so no reference changes.
+        Item numbers are never reused, so no reference has to change.
         """
         self.save()
         self._begin_change()
-        digests, is_done = self.labels.digests, True
-        for start, stop in self._spans(self._starts):
-            used = {number for number in range(start, stop) if digests[number]}
-            if kept := {number for number in used if number in live}:
-                if kept == used:
-                    continue
-                self.read(kept)
-            elif not used:
+        digests, is_done = self.index.digests, True
+        for start, stop in zip(self._starts, [*self._starts[1:], len(digests)], strict=False):
+            stored = {number for number in range(start, stop) if digests[number]}
+            kept = {number for number in stored if number in used}
+            if kept == stored:
                 continue
+            self.read(kept)
             queries.delete_blocks(self._tx, self._thread, start, stop)
-            payloads = [self._opened[n] if n in kept else () for n in range(start, stop)]
-            self._insert(start, payloads, TIGHT if _size(payloads) < LARGE_BYTES else QUICK)
+            payloads = [self._decoded[n] if n in kept else () for n in range(start, stop)]
+            self._insert(start, payloads, TIGHT if _size(payloads) < LARGE_ITEM_BYTES else QUICK)
             if monotonic() > deadline:
                 is_done = False
                 break
-        # The old labels stay with their readers, and with no revision they match no later call.
-        self.labels = self._read_labels(None)
+        # Concurrent readers keep the old index. It has no revision, so no later call uses it.
+        self.index = self._read_index(None)
         return is_done
 
-    def renew(self) -> None:
-        """Give the thread a new revision, so that no saver builds on a checkpoint it remembers."""
+    def invalidate_caches(self) -> None:
+        """Give the thread a new revision, so that no saver builds on a cached checkpoint."""
         self._begin_change()
-        self.labels.last_saved = None
+        self.index.last_saved = None
 
     def save(self) -> int | None:
-        """Write what was added. Return the thread's new revision, or None if nothing changed."""
-        if self._added:
-            stop = len(self.labels.digests)
-            start = stop - len(self._added)
+        """Write the added items. Return the thread's new revision, or None if nothing changed."""
+        if self._unwritten:
+            stop = len(self.index.digests)
+            start = stop - len(self._unwritten)
             self.end_block()
-            full = (start - 1) // _ITEMS_PER_BLOCK * _ITEMS_PER_BLOCK
-            if stop > full + _ITEMS_PER_BLOCK:
-                self._merge_after(full)
-        if not self._changed:
+            merged_up_to = (start - 1) // _ITEMS_PER_BLOCK * _ITEMS_PER_BLOCK
+            if stop > merged_up_to + _ITEMS_PER_BLOCK:
+                self._merge_blocks_after(merged_up_to)
+        if not self._has_changed:
             return None
-        self.labels.block_starts, self.labels.revision = self._starts, secrets.randbits(62)
-        return self.labels.revision
+        self.index.block_starts, self.index.revision = self._starts, secrets.randbits(62)
+        return self.index.revision
 
     def _begin_change(self) -> None:
-        # If the transaction fails, the next call finds no match and reads the labels again.
-        self._changed, self.labels.revision = True, None
+        # If the transaction fails, the revision does not match and the index is read again.
+        self._has_changed, self.index.revision = True, None
 
-    def _merge_after(self, number: int) -> None:
-        neighbours: list[tuple[int, list[Typed], int]] = []
-        rows = queries.small_blocks_after(self._tx, self._thread, number, _MAX_MERGED_BYTES)
+    def _merge_blocks_after(self, number: int) -> None:
+        for blocks in self._adjacent_small_blocks(number):
+            if blocks.count > 1:
+                queries.delete_blocks(self._tx, self._thread, blocks.start, blocks.stop)
+                self._insert(blocks.start, blocks.payloads, TIGHT)
+                first_merged = bisect_right(self._starts, blocks.start)
+                after_merged = bisect_left(self._starts, blocks.stop)
+                self._starts = self._starts[:first_merged] + self._starts[after_merged:]
+
+    def _adjacent_small_blocks(self, after: int) -> list[_AdjacentBlocks]:
+        adjacent: list[_AdjacentBlocks] = []
+        rows = queries.small_blocks_after(self._tx, self._thread, after, _MAX_MERGED_BYTES)
         for start, body in rows:
-            payloads, count = self._codec.unseal(body), 1
-            if _size(payloads) >= LARGE_BYTES:
+            payloads = self._codec.decode(body)
+            if _size(payloads) >= LARGE_ITEM_BYTES:
                 continue
-            if neighbours and neighbours[-1][0] + len(neighbours[-1][1]) == start:
-                start, earlier, count = neighbours.pop()
-                payloads, count = earlier + payloads, count + 1
-            neighbours.append((start, payloads, count))
-        for start, payloads, count in neighbours:
-            if count > 1:
-                stop = start + len(payloads)
-                queries.delete_blocks(self._tx, self._thread, start, stop)
-                self._insert(start, payloads, TIGHT)
-                starts = self._starts
-                first, last = bisect_right(starts, start), bisect_left(starts, stop)
-                self._starts = starts[:first] + starts[last:]
+            if adjacent and (last := adjacent[-1]).stop == start:
+                adjacent[-1] = _AdjacentBlocks(last.start, last.payloads + payloads, last.count + 1)
+            else:
+                adjacent.append(_AdjacentBlocks(start, payloads, count=1))
+        return adjacent
 
     def _insert(
-        self, start: int, payloads: list[Typed], level: int = QUICK, body: bytes = b""
+        self, start: int, payloads: list[Payload], level: int = QUICK, body: bytes = b""
     ) -> None:
-        labels = self.labels
+        index = self.index
         entries = [
-            (labels.digests[n], labels.names[n], labels.times[n], labels.first_times[n])
+            (index.digests[n], index.id_digests[n], index.times[n], index.first_times[n])
             if payload
             else (b"", b"", 0, 0)
             for n, payload in enumerate(payloads, start)
         ]
-        columns = compress(list(zip(*entries, strict=True)))
-        body = body or self._codec.seal(payloads, level)
-        queries.insert_block(self._tx, self._thread, start, columns, body)
+        labels = compress(list(zip(*entries, strict=True)))
+        body = body or self._codec.encode(payloads, level)
+        queries.insert_block(self._tx, self._thread, start, labels, body)
 
-    def _read_labels(self, revision: int | None, skipped: range = range(0)) -> Labels:
-        labels = Labels(revision)
-        for start, columns in queries.block_labels(self._tx, self._thread, skipped):
-            if len(labels.digests) in skipped:
-                labels.pad(start)
-            if start != len(labels.digests):
+    def _read_index(self, revision: int | None, skipped: range = range(0)) -> ItemIndex:
+        index = ItemIndex(revision)
+        for start, labels in queries.block_labels(self._tx, self._thread, skipped):
+            if len(index.digests) in skipped:
+                index.pad(start)
+            if start != len(index.digests):
                 raise Undecodable(f"the block before item {start} is missing")
-            labels.block_starts.append(start)
+            index.block_starts.append(start)
             with decoding:
-                labels.extend(*decompress(columns))
-        return labels
+                index.extend(*decompress(labels))
+        return index
 
-    def _start_of(self, number: int) -> int:
+    def _block_start(self, number: int) -> int:
         return self._starts[bisect_right(self._starts, number) - 1]
 
-    def _spans(self, starts: list[int]) -> Iterable[tuple[int, int]]:
-        return zip(starts, [*starts[1:], len(self.labels.digests)], strict=False)
+
+def _group_key(packed: bytes) -> object:
+    """Return a sample of a group's bytes. Hashing all of them is slower than comparing them."""
+    return len(packed), packed[:: len(packed) // 64 + 1]
+
+
+def _size(payloads: Iterable[Payload]) -> int:
+    return sum(len(payload[1]) for payload in payloads if payload)

@@ -1,34 +1,33 @@
-"""A thread's messages and larger values, each stored once and known by its number.
+"""A thread's items: messages and larger values that are stored once and identified by number.
 
-A list of numbers packs into a few bytes however long it is, as runs of consecutive ones. Edits,
-other values and writes that arrive out of order break the runs, so each 16 become an item, a
-*link*, that points to the link before. Lists with a common beginning share their links.
+A list of item numbers is packed as ranges of consecutive numbers, so it usually takes a few bytes
+however long it is. Edits, other values and writes that arrive out of order split the ranges. So
+every 16 ranges are stored as an item of their own, called a *link*, which refers to the previous
+link. Lists that start with the same numbers share their links.
 """
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from hashlib import blake2b
 from time import monotonic
 from typing import Any
 
 import ormsgpack
 
-from langchain_hivemem.checkpoints.storage import deletion
+from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.blocks import (
     GROUP_SIZE,
-    LARGE_BYTES,
+    LARGE_ITEM_BYTES,
     Blocks,
-    Labels,
+    ItemIndex,
     ThreadCache,
 )
 from langchain_hivemem.checkpoints.storage.codec import (
     Codec,
-    Typed,
+    Payload,
     decoding,
-    fewer_collections,
-    id_of,
+    message_id_of,
     pack_group,
     pack_message,
     split_group,
@@ -37,237 +36,247 @@ from langchain_hivemem.checkpoints.storage.codec import (
 )
 from langchain_hivemem.utils.text import to_stored
 
-# The encodings that are the saver's own, beside those of `serde`.
-_PLAIN_MESSAGE = "hivemem-message"
-NUMBERS = "hivemem-numbers"
+# The saver's own encodings. Any other encoding is the serializer's.
+LINK_ENCODING = "hivemem-numbers"
+_PLAIN_MESSAGE_ENCODING = "hivemem-message"
 
-PART_SECONDS = 0.25
-_MANY = 100
+_LINK_LENGTH = 2 * 16  # A start and a length for each range.
+
+PackedNumbers = list[int]
+"""The number of the last link or 0, and then the start and the length of each later range."""
 
 
 @dataclass(frozen=True)
-class Serialized:
-    typed: Typed
+class SerializedValue:
+    """A value that is not a plain message."""
+
+    payload: Payload
     message_id: str | None = None
-
-
-Piece = bytes | Serialized
-"""A value, fixed as it is now and ready to store. Bytes are a plain message."""
-
-
-def pieces_of(values: Sequence[object], codec: Codec) -> Sequence[Piece]:
-    return [pack_message(value) or Serialized(codec.dumps(value), id_of(value)) for value in values]
 
 
 @dataclass(frozen=True)
 class PackedGroup:
-    """Consecutive plain messages. Most of a conversation is recognised a group at a time."""
+    """Consecutive plain messages. Most of a conversation is looked up a group at a time."""
 
     packed: bytes
 
 
-def grouped_pieces_of(values: Sequence[object], codec: Codec) -> list[Piece | PackedGroup]:
-    pieces: list[Piece | PackedGroup] = []
+Serialized = bytes | SerializedValue
+"""A value that is ready to store. Bytes are a plain message."""
+
+
+def serialize(values: Sequence[object], codec: Codec) -> Sequence[Serialized]:
+    return [
+        pack_message(value) or SerializedValue(codec.dumps(value), message_id_of(value))
+        for value in values
+    ]
+
+
+def serialize_in_groups(values: Sequence[object], codec: Codec) -> list[Serialized | PackedGroup]:
+    serialized: list[Serialized | PackedGroup] = []
     for start in range(0, len(values), GROUP_SIZE):
-        part = values[start : start + GROUP_SIZE]
-        packed = len(part) == GROUP_SIZE and pack_group(part)
-        pieces += [PackedGroup(packed)] if packed else pieces_of(part, codec)
-    return pieces
+        group = values[start : start + GROUP_SIZE]
+        packed = len(group) == GROUP_SIZE and pack_group(group)
+        serialized += [PackedGroup(packed)] if packed else serialize(group, codec)
+    return serialized
 
 
-class Unfinished(Exception):
-    """A write has more new items than one transaction takes. Commit these, and save it again."""
+class BudgetExceeded(Exception):
+    """A write has more new items than fit in this transaction. Commit it, and write again."""
 
 
-@dataclass
-class Allowance:
+class WriteBudget:
     """Spreads a write's new items over transactions, so that other writers do not wait long."""
 
-    _bodies: dict[bytes, bytes] = field(default_factory=dict)
-    """The blocks of large items, by digest."""
-    _wanted: tuple[bytes, Typed] | None = None
-    _spent: int = 0
-    _deadline: float = 0
+    def __init__(self) -> None:
+        self._encoded_blocks: dict[bytes, bytes] = {}  # The blocks of large items, by digest.
+        self._to_encode: tuple[bytes, Payload] | None = None
+        self._spent_bytes = 0
+        self._deadline = 0.0
 
-    def renew(self, codec: Codec) -> None:
-        """Call it before each transaction."""
-        if self._wanted:
-            digest, typed = self._wanted
-            self._bodies[digest] = codec.seal([typed])
-        self._wanted, self._spent = None, 0
+    def reset(self, codec: Codec) -> None:
+        """Call this before each transaction. It encodes the large item that ended the last one."""
+        if self._to_encode:
+            digest, payload = self._to_encode
+            self._encoded_blocks[digest] = codec.encode([payload])
+        self._to_encode, self._spent_bytes = None, 0
 
-    def take(self, digest: bytes, typed: Typed) -> bytes | None:
-        """Make room for an item, or raise `Unfinished`. Return its block, if it is large."""
-        size = len(typed[1])
-        if size >= LARGE_BYTES and digest not in self._bodies:
-            self._wanted = digest, typed
-            raise Unfinished
-        if not self._spent:
-            self._deadline = monotonic() + PART_SECONDS
-        elif self._spent + size > deletion.PART_BYTES or monotonic() > self._deadline:
-            raise Unfinished
-        self._spent += size + 1
-        return self._bodies.pop(digest, None)
+    def spend(self, digest: bytes, payload: Payload) -> bytes | None:
+        """Count a new item, or raise `BudgetExceeded`. If it is large, return its encoded block."""
+        size = len(payload[1])
+        if size >= LARGE_ITEM_BYTES and digest not in self._encoded_blocks:
+            self._to_encode = digest, payload
+            raise BudgetExceeded
+        if not self._spent_bytes:  # The first item always fits, so each transaction makes progress.
+            self._deadline = monotonic() + queries.TRANSACTION_SECONDS
+        elif self._spent_bytes + size > queries.TRANSACTION_BYTES or monotonic() > self._deadline:
+            raise BudgetExceeded
+        self._spent_bytes += size + 1
+        return self._encoded_blocks.pop(digest, None)
 
 
 class Items:
-    allowance: Allowance | None = None
+    """Stores and loads one thread's items in one transaction."""
+
+    budget: WriteBudget | None = None
 
     def __init__(self, blocks: Blocks, cache: ThreadCache, codec: Codec, now: int) -> None:
         self.blocks, self.cache, self._codec, self._now = blocks, cache, codec, now
 
     @property
-    def labels(self) -> Labels:
-        return self.blocks.labels
+    def index(self) -> ItemIndex:
+        return self.blocks.index
 
-    def numbers(self, pieces: Sequence[Piece | PackedGroup]) -> list[int]:
-        """Return the number of each value, storing those that are new."""
-        digest_of: Mapping[Any, bytes] = self.cache.digests
-        number_of: Mapping[Any, int] = self.labels.number_by_digest
+    def store(self, value: Serialized, occurrence: int = 0) -> int:
+        """Store a value if it is new, and return its number.
+
+        Equal values with a different `occurrence` are stored as separate items.
+        """
+        number_by_digest = self.index.number_by_digest
+        if isinstance(value, SerializedValue):
+            encoding, data = value.payload
+            digest = self._digest(to_stored(encoding) + b"\0" + data, occurrence)
+            return number_by_digest.get(digest) or self._add(value, digest)
+        digest = self._digest(value, occurrence)
+        if digest not in number_by_digest:
+            validated = self._validate(value)
+            encoding, data = validated.payload
+            if encoding == _PLAIN_MESSAGE_ENCODING and data is not value:
+                digest = self._digest(data, occurrence)
+            if digest not in number_by_digest:
+                self._add(validated, digest)
+        if not occurrence:
+            self.cache.add_digest(value, digest)
+        return number_by_digest[digest]
+
+    def store_all(self, values: Sequence[Serialized | PackedGroup]) -> list[int]:
+        """Store the values that are new, and return the number of each value."""
+        digests: Mapping[Any, bytes] = self.cache.digests
+        number_by_digest: Mapping[Any, int] = self.index.number_by_digest
         numbers = []
-        for piece in pieces:
-            if isinstance(piece, PackedGroup):
-                numbers += self._group_numbers(piece.packed)
+        for value in values:
+            if isinstance(value, PackedGroup):
+                numbers += self._store_group(value.packed)
             else:
-                numbers.append(number_of.get(digest_of.get(piece)) or self.number(piece))
+                numbers.append(number_by_digest.get(digests.get(value)) or self.store(value))
         return numbers
 
-    def distinct_numbers(self, pieces: Sequence[Piece], taken: Collection[int]) -> list[int]:
-        """As `numbers`, but no number comes twice, or is in `taken`.
+    def store_distinct(self, values: Sequence[Serialized], taken: Collection[int]) -> list[int]:
+        """Work like `store_all`, but return no number twice, and none that is in `taken`.
 
-        Messages that have no id can be equal, and yet each has a time of its own.
+        Messages with no id can be equal, and each of them still needs its own time.
         """
-        repeats: Counter[Piece] = Counter()
+        occurrences: Counter[Serialized] = Counter()
         numbers = []
-        for piece in pieces:
-            while (number := self.number(piece, repeats[piece])) in taken:
-                repeats[piece] += 1
-            repeats[piece] += 1
+        for value in values:
+            while (number := self.store(value, occurrences[value])) in taken:
+                occurrences[value] += 1
+            occurrences[value] += 1
             numbers.append(number)
         return numbers
 
-    def number(self, piece: Piece, repeat: int = 0) -> int:
-        known = self.labels.number_by_digest
-        if isinstance(piece, Serialized):
-            digest = self._digest(to_stored(piece.typed[0]) + b"\0" + piece.typed[1], repeat)
-            return known.get(digest) or self._add(piece, digest)
-        digest = self._digest(piece, repeat)
-        if digest not in known:
-            stored = self._stored_form(piece)
-            if stored.typed[0] == _PLAIN_MESSAGE and stored.typed[1] is not piece:
-                digest = self._digest(stored.typed[1], repeat)
-            if digest not in known:
-                self._add(stored, digest)
-        if not repeat:
-            self.cache.keep_digest(piece, digest)
-        return known[digest]
-
     def load(self, numbers: Sequence[int]) -> list[Any]:
-        """Return new objects, which the caller may change."""
+        """Return the items as new objects, which the caller may change."""
         digests = self.digests(numbers)
         payloads: list[Any] = list(map(self.cache.payloads.get, digests))
         if None in payloads:
-            missing = [place for place, payload in enumerate(payloads) if payload is None]
-            found = self.blocks.read([numbers[place] for place in missing])
+            missing = [position for position, payload in enumerate(payloads) if payload is None]
+            stored = self.blocks.read([numbers[position] for position in missing])
             with decoding:
-                for place, payload in zip(missing, found, strict=True):
-                    payloads[place] = payload
-                    self.cache.keep_payload(digests[place], payload)
-        unpack, decode = unpack_message, self._decode
-        is_long = len(numbers) > _MANY
-        with decoding, fewer_collections() if is_long else nullcontext():
+                for position, payload in zip(missing, stored, strict=True):
+                    payloads[position] = payload
+                    self.cache.add_payload(digests[position], payload)
+        with decoding:
             return [
-                unpack(data) if encoding == _PLAIN_MESSAGE else decode(encoding, data)
+                unpack_message(data)
+                if encoding == _PLAIN_MESSAGE_ENCODING
+                else self._deserialize(encoding, data)
                 for encoding, data in payloads
             ]
 
     def digests(self, numbers: Sequence[int]) -> list[bytes]:
         with decoding:
-            return list(map(self.labels.digests.__getitem__, numbers))
+            return list(map(self.index.digests.__getitem__, numbers))
 
-    def any_unnamed(self, packed: "Packed") -> bool:
-        """Say whether a list holds a value with no id."""
-        names = self.labels.names
-        return not all(all(names[start:stop]) for start, stop in _runs(packed, self))
+    def pack_numbers(self, numbers: Sequence[int]) -> PackedNumbers:
+        """Pack a list of item numbers, and store any new links that it needs."""
+        ranges: list[int] = []
+        expected = None
+        for number in numbers:
+            if number == expected:
+                ranges[-1] += 1
+            else:
+                ranges += (number, 1)
+            expected = number + 1
+        link = start = 0
+        # The last range may still grow, so it is never put in a link.
+        while len(ranges) - start > _LINK_LENGTH:
+            data = ormsgpack.packb([link, *ranges[start : start + _LINK_LENGTH]])
+            link = self.store(SerializedValue((LINK_ENCODING, data)))
+            start += _LINK_LENGTH
+        return [link, *ranges[start:]]
 
-    def _group_numbers(self, packed: bytes) -> list[int]:
-        if not (numbers := self.labels.group_numbers(packed)):
-            numbers = self.numbers(split_group(packed))
-            if self.cache.has_room_for_group(packed):
-                self.labels.keep_group(packed, numbers)
+    def unpack_numbers(self, packed: PackedNumbers | None, skipped: range = range(0)) -> list[int]:
+        """Return the item numbers in a packed list, except those in `skipped`."""
+        numbers: list[int] = []
+        for start, stop in self._ranges(packed):
+            numbers += range(start, min(stop, skipped.start))
+            numbers += range(max(start, skipped.stop), stop)
         return numbers
 
-    def _decode(self, encoding: str, data: bytes) -> Any:
-        if encoding == NUMBERS:
+    def numbers_used(self, packed: PackedNumbers | None) -> list[int]:
+        """Return every item that a packed list needs, including its links."""
+        links = [segment[0] for segment in self._segments(packed) if segment[0]]
+        return links + self.unpack_numbers(packed)
+
+    def all_have_ids(self, packed: PackedNumbers) -> bool:
+        """Return whether every item in a packed list has a message id."""
+        id_digests = self.index.id_digests
+        return all(all(id_digests[start:stop]) for start, stop in self._ranges(packed))
+
+    def _ranges(self, packed: PackedNumbers | None) -> Iterator[tuple[int, int]]:
+        for segment in reversed(self._segments(packed)):
+            for start, length in zip(segment[1::2], segment[2::2], strict=True):
+                yield start, start + length
+
+    def _segments(self, packed: PackedNumbers | None) -> list[PackedNumbers]:
+        """Return a packed list and the content of its links, last first."""
+        segments = [packed or [0]]
+        while link := segments[-1][0]:
+            segments += self.load([link])
+        return segments
+
+    def _store_group(self, packed: bytes) -> list[int]:
+        if not (numbers := self.index.group_numbers(packed)):
+            numbers = self.store_all(split_group(packed))
+            if self.cache.has_room_for_group(packed):
+                self.index.cache_group(packed, numbers)
+        return numbers
+
+    def _deserialize(self, encoding: str, data: bytes) -> Any:
+        if encoding == LINK_ENCODING:
             return ormsgpack.unpackb(data)
         return self._codec.loads((encoding, data))
 
-    def _stored_form(self, packed: bytes) -> Serialized:
-        loaded, message_id = validate_message(packed)
-        if loaded and self._codec.is_stock:
-            return Serialized((_PLAIN_MESSAGE, loaded), message_id)
-        return Serialized(self._codec.dumps(unpack_message(packed)), message_id)
+    def _validate(self, packed: bytes) -> SerializedValue:
+        """Return a plain message in the form in which it is stored."""
+        validated, message_id = validate_message(packed)
+        if validated and self._codec.is_stock:
+            return SerializedValue((_PLAIN_MESSAGE_ENCODING, validated), message_id)
+        return SerializedValue(self._codec.dumps(unpack_message(packed)), message_id)
 
-    def _add(self, piece: Serialized, digest: bytes) -> int:
-        name = self._digest(to_stored(piece.message_id), 0)[:8] if piece.message_id else b""
-        # Links are small, and are also made after rows have been written.
-        allowance = None if piece.typed[0] == NUMBERS else self.allowance
-        body = allowance.take(digest, piece.typed) if allowance else None
-        self.cache.keep_payload(digest, piece.typed)
+    def _add(self, value: SerializedValue, digest: bytes) -> int:
+        id_digest = self._digest(to_stored(value.message_id), 0)[:8] if value.message_id else b""
+        # Links must not end the transaction, because they are also added after a checkpoint's
+        # other rows have been written. They are small.
+        budget = None if value.payload[0] == LINK_ENCODING else self.budget
+        body = budget.spend(digest, value.payload) if budget else None
+        self.cache.add_payload(digest, value.payload)
         if body:
-            return self.blocks.add_alone(piece.typed, digest, name, self._now, body)
-        return self.blocks.add(piece.typed, digest, name, self._now)
+            return self.blocks.add_large(value.payload, digest, id_digest, self._now, body)
+        return self.blocks.add(value.payload, digest, id_digest, self._now)
 
-    def _digest(self, data: bytes, repeat: int) -> bytes:
-        # Keyed, or the digests of an encrypted thread would confirm a guess at its content.
-        salt = repeat.to_bytes(8)
-        return blake2b(data, digest_size=12, key=self.cache.secret, salt=salt).digest()
-
-
-Packed = list[int]
-"""The newest link's number or 0, then the start and the length of each run after it."""
-
-
-_LINK_SIZE = 2 * 16
-
-
-def pack_numbers(numbers: Sequence[int], items: Items) -> Packed:
-    runs: list[int] = []
-    expected = None
-    for number in numbers:
-        if number == expected:
-            runs[-1] += 1
-        else:
-            runs += (number, 1)
-        expected = number + 1
-    link = start = 0
-    while len(runs) - start > _LINK_SIZE:  # The last run may still grow, so it is never linked.
-        data = ormsgpack.packb([link, *runs[start : start + _LINK_SIZE]])
-        link, start = items.number(Serialized((NUMBERS, data))), start + _LINK_SIZE
-    return [link, *runs[start:]]
-
-
-def unpack_numbers(packed: Packed, items: Items, skipped: range = range(0)) -> list[int]:
-    """Return a list's numbers, but for the `skipped` ones."""
-    numbers: list[int] = []
-    for start, stop in _runs(packed, items):
-        numbers += range(start, min(stop, skipped.start))
-        numbers += range(max(start, skipped.stop), stop)
-    return numbers
-
-
-def numbers_used(packed: Packed, items: Items) -> list[int]:
-    return [part[0] for part in _parts(packed, items) if part[0]] + unpack_numbers(packed, items)
-
-
-def _runs(packed: Packed, items: Items) -> Iterator[tuple[int, int]]:
-    for part in reversed(list(_parts(packed, items))):
-        for start, length in zip(part[1::2], part[2::2], strict=True):
-            yield start, start + length
-
-
-def _parts(packed: Packed, items: Items) -> Iterator[Packed]:
-    yield packed
-    while packed[0]:
-        [packed] = items.load([packed[0]])
-        yield packed
+    def _digest(self, data: bytes, occurrence: int) -> bytes:
+        # Without a key, the digests of an encrypted thread could confirm a guess at its content.
+        salt = occurrence.to_bytes(8)
+        return blake2b(data, digest_size=12, key=self.cache.digest_key, salt=salt).digest()

@@ -1,23 +1,52 @@
-"""All the SQL of checkpoints."""
+"""All the SQL for threads and checkpoints, and the limits on the size of a transaction.
 
+A `thread` parameter is the `id` of a row in `threads`. A `thread_id` is LangGraph's name for it.
+"""
+
+import secrets
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
+from typing import TypeVar
 
 from langchain_hivemem.core.scope import NO_USER, Selection
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.database.sql import Sql, among, every
+from langchain_hivemem.utils.batches import batched_by_size
 
-_THREAD = """
+Item = TypeVar("Item")
+
+# How much one transaction writes or deletes, so that other writers wait well under a second.
+TRANSACTION_BYTES = 8_000_000
+TRANSACTION_SECONDS = 0.25
+ROW_BYTES = 2000  # A small row takes as long to write as this many bytes.
+
+# The tables that hold a thread's content, each with its columns after `thread`.
+CONTENT = {
+    "checkpoints": "namespace, checkpoint_id, parent_id, run_id, hidden, body",
+    "checkpoint_writes": "namespace, checkpoint_id, task_id, attempt, body",
+    "checkpoint_blocks": "first_item, labels, body",
+    "checkpoint_transcripts": "namespace, transcript_id, body",
+}
+_KEY_COLUMNS = {
+    "checkpoints": ("namespace", "checkpoint_id"),
+    "checkpoint_writes": ("namespace", "checkpoint_id", "task_id", "attempt"),
+    "checkpoint_blocks": ("first_item",),
+    "checkpoint_transcripts": ("namespace", "transcript_id"),
+}
+
+_SELECT_THREAD = """
     SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
            digest_key, revision, is_temporary, user_source, replay_start, replay_stop
     FROM threads
 """
-_CHECKPOINT = "SELECT namespace, checkpoint_id, parent_id, run_id, hidden, body FROM checkpoints"
-# An expired thread is hidden at once. It is deleted a tenth of its retention later, or an hour,
-# so that a run which had already read it can still save.
-_GRACE = "CASE WHEN retention < 36000000000 THEN retention / 10 ELSE 3600000000 END"
+_SELECT_CHECKPOINT = """
+    SELECT namespace, checkpoint_id, parent_id, run_id, hidden, body FROM checkpoints
+"""
+# An expired thread is hidden at once. It is deleted after a tenth of its retention, or at most an
+# hour, so that a run that has already read it can still save.
+_GRACE_PERIOD = "CASE WHEN retention < 36000000000 THEN retention / 10 ELSE 3600000000 END"
 _CONDITIONS = {
     "user_id": "user_id = ?",
     "thread_id": "thread_id = ?",
@@ -26,33 +55,27 @@ _CONDITIONS = {
     "used_since": "updated_at >= ?",
     "idle_since": "updated_at <= ?",
     "live_at": "(retention IS NULL OR updated_at + retention > ?)",
-    # The first half lets the database use its index.
+    # The first line lets the database use its index.
     "expired_at": "retention IS NOT NULL AND updated_at + retention <= ?"
-    f" AND updated_at + retention + {_GRACE} <= ?",
+    f" AND updated_at + retention + {_GRACE_PERIOD} <= ?",
 }
-# The tables that hold a thread's content, with their columns after `thread`.
-CONTENT = {
-    "checkpoints": "namespace, checkpoint_id, parent_id, run_id, hidden, body",
-    "checkpoint_writes": "namespace, checkpoint_id, task_id, attempt, body",
-    "checkpoint_blocks": "first_item, labels, body",
-    "checkpoint_transcripts": "namespace, transcript_id, body",
-}
-_KEY_LENGTHS = dict(zip(CONTENT, (2, 4, 1, 2), strict=True))
-
-TableRow = tuple[str, Row]
 
 
 class UserSource(IntEnum):
-    """Where a thread's owner, or its lack of one, came from."""
+    """How a thread's owner, or its lack of one, was decided."""
 
     CONFIG = 1
+    """By the config of the call that created it."""
     CONTEXT = 2
+    """By a run's context, or by `assign_thread`."""
     PENDING = 3
-    """Created by `update_state` without a user. The first run sets the owner."""
+    """It was created by `update_state` without a user. The first run sets the owner."""
 
 
 @dataclass(frozen=True)
 class ThreadRow:
+    """A row of `threads`. Times and spans are in microseconds."""
+
     id: int
     thread_id: str
     history_key: str | None
@@ -61,8 +84,10 @@ class ThreadRow:
     updated_at: int
     retention: int | None
     started: int
+    """1 if the root graph has a checkpoint."""
     digest_key: bytes
     revision: int
+    """A random number that changes whenever the thread's blocks do."""
     is_temporary: int
     user_source: int
     replay_start: int = 0
@@ -70,14 +95,42 @@ class ThreadRow:
 
     @classmethod
     def of(cls, row: Row) -> "ThreadRow":
-        return cls(row[0], row[1], row[2], row[3] or None, *row[4:])
+        row_id, thread_id, history_key, user_id, *rest = row
+        return cls(row_id, thread_id, history_key, user_id or None, *rest)
 
     @property
     def replay(self) -> range:
+        """The numbers of the items that were replayed into this thread when it was created."""
         return range(self.replay_start, self.replay_stop)
 
     def has_expired(self, now: int) -> bool:
         return self.retention is not None and self.updated_at + self.retention <= now
+
+
+@dataclass(frozen=True)
+class ContentRow:
+    """A row of one of the `CONTENT` tables."""
+
+    table: str
+    values: Row
+    """All its columns after `thread`, or only those of its key."""
+    size: int
+    """The length of its body."""
+
+
+def thread_lock(thread_id: str) -> str:
+    """Return the name of the lock that every write to a thread holds."""
+    return f"thread {thread_id}"
+
+
+def placeholder_thread_id() -> str:
+    """Return a unique id for a thread that is being copied or deleted."""
+    return f"unfinished {secrets.token_hex(16)}"
+
+
+def transaction_batches(rows: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Split rows into batches that each fit in one short transaction."""
+    return batched_by_size(rows, lambda row: size(row) + ROW_BYTES, TRANSACTION_BYTES)
 
 
 def thread_condition(selection: Selection, *, shared: bool = False) -> Sql:
@@ -85,21 +138,17 @@ def thread_condition(selection: Selection, *, shared: bool = False) -> Sql:
     return every([selection.where(_CONDITIONS, shared=shared), ("deleted_at IS NULL", [])])
 
 
-def _limit(limit: int | None) -> str:
-    return "" if limit is None else f"LIMIT {min(limit, sys.maxsize):d}"
-
-
 def thread(tx: Transaction, thread_id: str) -> ThreadRow | None:
-    row = tx.one(f"{_THREAD} WHERE thread_id = ? AND deleted_at IS NULL", thread_id)
+    row = tx.one(f"{_SELECT_THREAD} WHERE thread_id = ? AND deleted_at IS NULL", thread_id)
     return ThreadRow.of(row) if row else None
 
 
 def threads(
     tx: Transaction, selection: Selection, *, started: bool = False, limit: int | None = None
 ) -> list[ThreadRow]:
-    """Return threads, the one that was used last first."""
+    """Return the selected threads, most recently used first."""
     where, parameters = thread_condition(selection)
-    sql = f"{_THREAD} WHERE {where} AND started >= ? ORDER BY updated_at DESC, id DESC"
+    sql = f"{_SELECT_THREAD} WHERE {where} AND started >= ? ORDER BY updated_at DESC, id DESC"
     return [
         ThreadRow.of(row) for row in tx.all(f"{sql} {_limit(limit)}", *parameters, int(started))
     ]
@@ -107,11 +156,11 @@ def threads(
 
 def threads_among(tx: Transaction, selection: Selection, ids: Collection[int]) -> list[ThreadRow]:
     where, parameters = every([among(tx, "id", ids), thread_condition(selection)])
-    return [ThreadRow.of(row) for row in tx.all(f"{_THREAD} WHERE {where}", *parameters)]
+    return [ThreadRow.of(row) for row in tx.all(f"{_SELECT_THREAD} WHERE {where}", *parameters)]
 
 
 def insert_thread(tx: Transaction, row: ThreadRow) -> int:
-    """Store a thread under a new id, and return the id."""
+    """Insert a thread, ignoring `row.id`, and return the id that the database gave it."""
     tx.send(
         """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at, retention,
                                 started, digest_key, revision, is_temporary, user_source,
@@ -127,56 +176,63 @@ def update_thread(tx: Transaction, thread: int, columns: Mapping[str, object]) -
     tx.send(f"UPDATE threads SET {assignments} WHERE id = ?", *columns.values(), thread)
 
 
-def content(tx: Transaction, thread: int) -> list[TableRow]:
+def content(tx: Transaction, thread: int) -> list[ContentRow]:
+    """Return all of a thread's rows."""
     return [
-        (table, row)
+        ContentRow(table, row, size=len(row[-1]))
         for table, columns in CONTENT.items()
         for row in tx.all(f"SELECT {columns} FROM {table} WHERE thread = ?", thread)
     ]
 
 
-def insert_content(tx: Transaction, thread: int, rows: Sequence[TableRow]) -> None:
+def insert_content(tx: Transaction, thread: int, rows: Sequence[ContentRow]) -> None:
+    """Insert rows that `content` returned."""
     for table, columns in CONTENT.items():
-        marks = ", ?" * (columns.count(",") + 1)
+        placeholders = ", ?" * len(columns.split(","))
         tx.run_many(
-            f"INSERT INTO {table} (thread, {columns}) VALUES (?{marks})",
-            [(thread, *row) for name, row in rows if name == table],
+            f"INSERT INTO {table} (thread, {columns}) VALUES (?{placeholders})",
+            [(thread, *row.values) for row in rows if row.table == table],
         )
 
 
-def content_sizes(tx: Transaction, ids: Sequence[int]) -> list[tuple[int, int, int]]:
-    """Return a thread's id, and its rows and bytes, for each table that it has rows in."""
-    sql = "SELECT thread, count(*), sum(length(body)) FROM {} WHERE thread IN (...) GROUP BY thread"
-    # A thread's search index is deleted with it. A passage there takes as long as two rows.
-    index = "SELECT id, 2 * items, 0 FROM conversation_namespaces WHERE id IN (...)"
-    return [row for q in (*map(sql.format, CONTENT), index) for row in tx.all_in(q, values=ids)]
+def deletion_costs(tx: Transaction, ids: Sequence[int]) -> dict[int, int]:
+    """Return how much of `TRANSACTION_BYTES` it takes to delete each thread."""
+    statements = [
+        f"SELECT thread, count(*), sum(length(body)) FROM {table}"
+        " WHERE thread IN (...) GROUP BY thread"
+        for table in CONTENT
+    ]
+    # A thread's search index is deleted with it. Each passage takes as long as two rows.
+    statements.append("SELECT id, 2 * items, 0 FROM conversation_namespaces WHERE id IN (...)")
+    costs = dict.fromkeys(ids, 0)
+    for sql in statements:
+        for thread, row_count, size in tx.all_in(sql, values=ids):
+            costs[thread] += row_count * ROW_BYTES + int(size)
+    return costs
 
 
-def content_keys(tx: Transaction, thread: int, limit: int | None = None) -> list[TableRow]:
-    """Return the key of each of a thread's rows, followed by its size."""
+def content_keys(tx: Transaction, thread: int, limit: int | None = None) -> list[ContentRow]:
+    """Return the keys of a thread's rows. `limit` applies to each table."""
     sql = "SELECT {}, length(body) FROM {} WHERE thread = ? " + _limit(limit)
     return [
-        (table, row)
-        for table in CONTENT
-        for row in tx.all(sql.format(", ".join(_key_of(table)), table), thread)
+        ContentRow(table, row[:-1], size=row[-1])
+        for table, columns in _KEY_COLUMNS.items()
+        for row in tx.all(sql.format(", ".join(columns), table), thread)
     ]
 
 
-def delete_content(tx: Transaction, thread: int, keys: Sequence[TableRow]) -> None:
-    """Delete rows that `content_keys` listed."""
-    for table in CONTENT:
-        where = " AND ".join(f"{column} = ?" for column in _key_of(table))
+def delete_content(tx: Transaction, thread: int, keys: Sequence[ContentRow]) -> None:
+    """Delete rows whose keys `content_keys` returned."""
+    for table, columns in _KEY_COLUMNS.items():
+        where = " AND ".join(f"{column} = ?" for column in columns)
         tx.run_many(
             f"DELETE FROM {table} WHERE thread = ? AND {where}",
-            [(thread, *key[:-1]) for name, key in keys if name == table],
+            [(thread, *key.values) for key in keys if key.table == table],
         )
 
 
-def _key_of(table: str) -> list[str]:
-    return CONTENT[table].split(", ")[: _KEY_LENGTHS[table]]
-
-
 def marked_threads(tx: Transaction, limit: int) -> list[int]:
+    """Return threads that are marked as deleted and are not purged yet."""
     sql = "SELECT id FROM threads WHERE deleted_at IS NOT NULL LIMIT ?"
     return [thread for (thread,) in tx.all(sql, limit)]
 
@@ -184,7 +240,7 @@ def marked_threads(tx: Transaction, limit: int) -> list[int]:
 def delete_queued_messages(tx: Transaction, rows: Sequence[ThreadRow]) -> None:
     """Delete the threads' messages that are waiting in the learning queue."""
     tx.run_many(
-        # The expression keeps SQLite on the small index of waiting rows, not the one on `user_id`.
+        # `|| ''` makes SQLite use the small index of waiting rows, and not the one on `user_id`.
         """DELETE FROM learning_queue
            WHERE position IS NOT NULL AND session = ? AND user_id || '' = ?""",
         [(row.thread_id, row.user_id or NO_USER) for row in rows],
@@ -192,6 +248,7 @@ def delete_queued_messages(tx: Transaction, rows: Sequence[ThreadRow]) -> None:
 
 
 def delete_threads(tx: Transaction, ids: Sequence[int]) -> None:
+    """Delete threads and their content. This does not touch the search index."""
     for table in CONTENT:
         tx.run_in(f"DELETE FROM {table} WHERE thread IN (...)", values=ids)
     tx.run_in("DELETE FROM threads WHERE id IN (...)", values=ids)
@@ -202,18 +259,20 @@ def last_checkpoint_ids(tx: Transaction, ids: Sequence[int]) -> dict[int, str]:
     return dict(tx.all_in(sql, values=ids))
 
 
-def last_deleted_checkpoint(tx: Transaction, digest: bytes) -> str | None:
+def tombstone(tx: Transaction, thread_digest: bytes) -> str | None:
+    """Return the last checkpoint id of a deleted thread, or None if it has no tombstone."""
     sql = "SELECT last_checkpoint_id FROM deleted_threads WHERE thread_digest = ?"
-    found: str | None = tx.value(sql, digest)
-    return found
+    checkpoint_id: str | None = tx.value(sql, thread_digest)
+    return checkpoint_id
 
 
-def save_tombstones(tx: Transaction, marks: Sequence[tuple[bytes, str, int]]) -> None:
+def save_tombstones(tx: Transaction, last_checkpoints: Mapping[bytes, str], now: int) -> None:
+    """Save a tombstone for each thread digest, with the id of that thread's last checkpoint."""
     tx.run_many(
         """INSERT INTO deleted_threads VALUES (?, ?, ?) ON CONFLICT (thread_digest) DO UPDATE
            SET last_checkpoint_id = excluded.last_checkpoint_id,
                deleted_at = excluded.deleted_at""",
-        marks,
+        [(digest, checkpoint_id, now) for digest, checkpoint_id in last_checkpoints.items()],
     )
 
 
@@ -225,24 +284,31 @@ def delete_old_tombstones(tx: Transaction, before: int) -> None:
     tx.run("DELETE FROM deleted_threads WHERE deleted_at < ?", before)
 
 
-def checkpoint(tx: Transaction, thread: int, namespace: str, id_: str | None) -> Row | None:
-    """Return the checkpoint of that id, hidden or not, or else the latest."""
-    sql = f"{_CHECKPOINT} WHERE thread = ? AND namespace = ?"
-    if id_ is not None:
-        return tx.one(f"{sql} AND checkpoint_id = ?", thread, namespace, id_)
+def checkpoint(
+    tx: Transaction, thread: int, namespace: str, checkpoint_id: str | None
+) -> Row | None:
+    """Return the checkpoint with that id, even if it is hidden, or with no id the latest one."""
+    sql = f"{_SELECT_CHECKPOINT} WHERE thread = ? AND namespace = ?"
+    if checkpoint_id is not None:
+        return tx.one(f"{sql} AND checkpoint_id = ?", thread, namespace, checkpoint_id)
     return tx.one(f"{sql} AND hidden = 0 ORDER BY checkpoint_id DESC LIMIT 1", thread, namespace)
 
 
-def checkpoints_up_to(tx: Transaction, thread: int, namespace: str, id_: str, n: int) -> list[Row]:
+def checkpoints_up_to(
+    tx: Transaction, thread: int, namespace: str, checkpoint_id: str, limit: int
+) -> list[Row]:
+    """Return the checkpoint with that id and the ones before it, newest first."""
     return tx.all(
-        f"""{_CHECKPOINT} WHERE thread = ? AND namespace = ? AND checkpoint_id <= ?
-            ORDER BY checkpoint_id DESC {_limit(n)}""",
-        *(thread, namespace, id_),
+        f"""{_SELECT_CHECKPOINT} WHERE thread = ? AND namespace = ? AND checkpoint_id <= ?
+            ORDER BY checkpoint_id DESC {_limit(limit)}""",
+        thread,
+        namespace,
+        checkpoint_id,
     )
 
 
 def all_checkpoints(tx: Transaction, thread: int) -> list[Row]:
-    return tx.all(f"{_CHECKPOINT} WHERE thread = ? ORDER BY checkpoint_id", thread)
+    return tx.all(f"{_SELECT_CHECKPOINT} WHERE thread = ? ORDER BY checkpoint_id", thread)
 
 
 def checkpoint_keys(
@@ -255,18 +321,18 @@ def checkpoint_keys(
     limit: int | None,
 ) -> list[tuple[str, str, str]]:
     """Return the thread id, namespace and id of checkpoints, newest first."""
-    of_thread, thread_parameters = thread_condition(selection)
-    wanted = {
+    thread_where, thread_parameters = thread_condition(selection)
+    filters = {
         "namespace = ?": namespace,
         "checkpoint_id = ?": checkpoint_id,
         "checkpoint_id < ?": before,
     }
     where, parameters = every(
-        [(sql, [value]) for sql, value in wanted.items() if value is not None]
+        [(sql, [value]) for sql, value in filters.items() if value is not None]
     )
     return tx.all(
         f"""SELECT thread_id, namespace, checkpoint_id FROM threads JOIN checkpoints ON thread = id
-            WHERE {of_thread} AND {where} AND hidden = 0
+            WHERE {thread_where} AND {where} AND hidden = 0
             ORDER BY checkpoint_id DESC {_limit(limit)}""",
         *thread_parameters,
         *parameters,
@@ -279,7 +345,8 @@ def step_keys(tx: Transaction, thread: int) -> list[tuple[str, str]]:
         """SELECT namespace, checkpoint_id FROM checkpoints WHERE thread = ?
            UNION SELECT namespace, checkpoint_id FROM checkpoint_writes WHERE thread = ?
            ORDER BY checkpoint_id""",
-        *(thread, thread),
+        thread,
+        thread,
     )
 
 
@@ -288,7 +355,8 @@ def threads_of_runs(tx: Transaction, run_ids: Iterable[str]) -> set[str]:
     return {thread_id for (thread_id,) in tx.all_in(sql, values=run_ids)}
 
 
-def save_checkpoint(tx: Transaction, thread: int, *row: object) -> None:
+def save_checkpoint(tx: Transaction, thread: int, row: Row) -> None:
+    """Insert or replace a row in the form that `checkpoint` returns."""
     tx.send(
         """INSERT INTO checkpoints VALUES (?, ?, ?, ?, ?, ?, ?)
            ON CONFLICT (thread, namespace, checkpoint_id) DO UPDATE
@@ -300,7 +368,7 @@ def save_checkpoint(tx: Transaction, thread: int, *row: object) -> None:
 
 
 def step_counts(tx: Transaction, thread: int) -> list[Row]:
-    """Return what changes when a thread gains a checkpoint or a write."""
+    """Return values that change whenever a checkpoint or a write is added to the thread."""
     sql = "SELECT count(*), max(checkpoint_id) FROM {} WHERE thread = ?"
     return [tx.all(sql.format(table), thread)[0] for table in ("checkpoints", "checkpoint_writes")]
 
@@ -309,7 +377,8 @@ def writes(tx: Transaction, thread: int, namespace: str, ids: Iterable[str]) -> 
     return tx.all_in(
         """SELECT checkpoint_id, task_id, body FROM checkpoint_writes
            WHERE thread = ? AND namespace = ? AND checkpoint_id IN (...) ORDER BY attempt""",
-        *(thread, namespace),
+        thread,
+        namespace,
         values=ids,
     )
 
@@ -320,16 +389,18 @@ def all_write_bodies(tx: Transaction, thread: int) -> list[bytes]:
 
 
 def insert_writes(tx: Transaction, key: tuple[int, str, str, str], body: bytes) -> None:
-    """Store a call's writes, by thread, namespace, checkpoint and task, after any earlier ones."""
+    """Store a task's writes as its next attempt, by thread, namespace, checkpoint and task."""
     tx.send(
         """INSERT INTO checkpoint_writes SELECT ?, ?, ?, ?, count(*), ? FROM checkpoint_writes
            WHERE thread = ? AND namespace = ? AND checkpoint_id = ? AND task_id = ?""",
-        *(*key, body, *key),
+        *key,
+        body,
+        *key,
     )
 
 
 def block_labels(tx: Transaction, thread: int, skipped: range) -> list[Row]:
-    """Return the first item and the labels of each block, but for those within `skipped`."""
+    """Return each block's first item and labels, except for blocks that `skipped` covers."""
     sql = "SELECT first_item, labels FROM checkpoint_blocks WHERE thread = ?"
     if not skipped:
         return tx.all(f"{sql} ORDER BY first_item", thread)
@@ -337,7 +408,10 @@ def block_labels(tx: Transaction, thread: int, skipped: range) -> list[Row]:
         f"""{sql} AND (first_item < ? OR first_item >= (
                 SELECT max(first_item) FROM checkpoint_blocks WHERE thread = ? AND first_item <= ?
             )) ORDER BY first_item""",
-        *(thread, skipped.start, thread, skipped.stop),
+        thread,
+        skipped.start,
+        thread,
+        skipped.stop,
     )
 
 
@@ -350,7 +424,9 @@ def small_blocks_after(tx: Transaction, thread: int, number: int, size: int) -> 
     return tx.all(
         """SELECT first_item, body FROM checkpoint_blocks
            WHERE thread = ? AND first_item > ? AND length(body) <= ? ORDER BY first_item""",
-        *(thread, number, size),
+        thread,
+        number,
+        size,
     )
 
 
@@ -363,11 +439,13 @@ def delete_blocks(tx: Transaction, thread: int, start: int, stop: int) -> None:
     tx.send(sql, thread, start, stop)
 
 
-def transcript(tx: Transaction, thread: int, namespace: str, id_: str) -> bytes | None:
+def transcript(tx: Transaction, thread: int, namespace: str, transcript_id: str) -> bytes | None:
     body: bytes | None = tx.value(
         """SELECT body FROM checkpoint_transcripts
            WHERE thread = ? AND namespace = ? AND transcript_id = ?""",
-        *(thread, namespace, id_),
+        thread,
+        namespace,
+        transcript_id,
     )
     return body
 
@@ -377,13 +455,22 @@ def transcript_keys(tx: Transaction, thread: int) -> list[tuple[str, str]]:
     return tx.all(sql, thread)
 
 
-def save_transcript(tx: Transaction, thread: int, namespace: str, id_: str, body: bytes) -> None:
+def save_transcript(
+    tx: Transaction, thread: int, namespace: str, transcript_id: str, body: bytes
+) -> None:
     tx.send(
         """INSERT INTO checkpoint_transcripts VALUES (?, ?, ?, ?)
            ON CONFLICT (thread, namespace, transcript_id) DO UPDATE SET body = excluded.body""",
-        *(thread, namespace, id_, body),
+        thread,
+        namespace,
+        transcript_id,
+        body,
     )
 
 
 def delete_transcripts(tx: Transaction, thread: int) -> None:
     tx.run("DELETE FROM checkpoint_transcripts WHERE thread = ?", thread)
+
+
+def _limit(limit: int | None) -> str:
+    return "" if limit is None else f"LIMIT {min(limit, sys.maxsize):d}"

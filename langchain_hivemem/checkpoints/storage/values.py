@@ -1,7 +1,7 @@
-"""From a channel's value to the reference that a checkpoint holds, and back.
+"""Converting a channel's value to the reference that a checkpoint holds, and back.
 
-A value is taken apart as far as its lists of messages, so that those are stored once wherever
-they turn up: in the state, a node's output, the input, a `Send` or a delta channel's snapshot.
+A value is split up until its lists of messages are reached. So a message is stored once wherever
+it appears: in the state, a node's output, the input, a `Send` or a delta channel's snapshot.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,69 +13,76 @@ from langgraph.types import Overwrite, Send
 from langchain_hivemem.checkpoints.storage.codec import Codec
 from langchain_hivemem.checkpoints.storage.items import (
     Items,
-    Serialized,
-    grouped_pieces_of,
-    numbers_used,
-    pack_numbers,
-    pieces_of,
-    unpack_numbers,
+    SerializedValue,
+    serialize,
+    serialize_in_groups,
 )
 from langchain_hivemem.compat.checkpoints import DeltaSnapshot, TranscriptRef
 
 Reference = Any
-"""An item's number, a small value as `[encoding, bytes]`, or one of these tags and its parts."""
+"""An item number, a small value as `[encoding, bytes]`, or a list that starts with a tag:
+
+    [MESSAGES, packed item numbers]     [SEND, node, reference]
+    [SNAPSHOT, reference]               [LIST, references]
+    [OVERWRITE, reference]              [TRANSCRIPT, transcript id, number of entries]
+    [MAPPING, references by key]
+"""
 MESSAGES, SNAPSHOT, OVERWRITE, MAPPING, SEND, LIST, TRANSCRIPT = range(7)
 
-Draft = Callable[[Items], Reference]
-"""A value that is serialized already, which keeps that work out of the transaction."""
+PreparedValue = Callable[[Items], Reference]
+"""A function that stores a value that is serialized already, and returns its reference."""
 
 _MAX_INLINE_BYTES = 96
 _MAX_MAPPING_KEYS = 100
 _OVERWRITE_KEY = "__overwrite__"
 
 
-def draft(value: object, codec: Codec, *, conversation: bool = False) -> Draft:
-    """`conversation` says that the value is messages, even as dicts, tuples or text."""
-    if type(value) is list and (conversation or (value and isinstance(value[0], BaseMessage))):
-        pieces = grouped_pieces_of(value, codec)
-        return lambda items: [MESSAGES, pack_numbers(items.numbers(pieces), items)]
+def prepare(value: object, codec: Codec, *, is_conversation: bool = False) -> PreparedValue:
+    """Serialize a value, so that this work is not done inside the transaction.
+
+    With `is_conversation`, the value is treated as messages even if it holds dicts, tuples or text.
+    """
+    if type(value) is list and (is_conversation or (value and isinstance(value[0], BaseMessage))):
+        messages = serialize_in_groups(value, codec)
+        return lambda items: [MESSAGES, items.pack_numbers(items.store_all(messages))]
     if isinstance(value, DeltaSnapshot | Overwrite):
-        inner = draft(value.value, codec, conversation=conversation)
+        store_inner = prepare(value.value, codec, is_conversation=is_conversation)
         tag = OVERWRITE if isinstance(value, Overwrite) else SNAPSHOT
-        return lambda items: [tag, inner(items)]
-    if type(value) is dict and (_holds_messages(value) or (conversation and _overwrites(value))):
-        parts = {
-            key: draft(part, codec, conversation=conversation and type(part) is list)
-            for key, part in value.items()
+        return lambda items: [tag, store_inner(items)]
+    if type(value) is dict and (_has_messages(value) or (is_conversation and _is_overwrite(value))):
+        fields = {
+            key: prepare(field, codec, is_conversation=is_conversation and type(field) is list)
+            for key, field in value.items()
         }
-        return lambda items: [MAPPING, {key: part(items) for key, part in parts.items()}]
+        return lambda items: [MAPPING, {key: store(items) for key, store in fields.items()}]
     if isinstance(value, Send) and _sends_messages(value):
-        node, argument = value.node, draft(value.arg, codec)
-        return lambda items: [SEND, node, argument(items)]
+        node, store_argument = value.node, prepare(value.arg, codec)
+        return lambda items: [SEND, node, store_argument(items)]
     if type(value) is list and value and _sends_messages(value[0]):
-        elements = [draft(element, codec) for element in value]
-        return lambda items: [LIST, [element(items) for element in elements]]
-    [piece] = pieces_of([value], codec)
-    is_message = (conversation and value is not None) or isinstance(value, BaseMessage)
-    if isinstance(piece, Serialized) and not is_message:
-        typed = piece.typed
-        if len(typed[1]) <= _MAX_INLINE_BYTES:
-            return lambda _: typed
-    return lambda items: items.number(piece)
+        elements = [prepare(element, codec) for element in value]
+        return lambda items: [LIST, [store(items) for store in elements]]
+    [serialized] = serialize([value], codec)
+    is_message = (is_conversation and value is not None) or isinstance(value, BaseMessage)
+    if isinstance(serialized, SerializedValue) and not is_message:
+        payload = serialized.payload
+        if len(payload[1]) <= _MAX_INLINE_BYTES:
+            return lambda _: payload
+    return lambda items: items.store(serialized)
 
 
 def load(reference: Reference, items: Items, codec: Codec) -> Any:
+    """Return the value that a reference stands for."""
     if isinstance(reference, int):
         return items.load([reference])[0]
     tag, content = reference[0], reference[-1]
     if tag == MESSAGES:
-        return items.load(unpack_numbers(content, items))
+        return items.load(items.unpack_numbers(content))
     if tag == SNAPSHOT:
         return DeltaSnapshot(load(content, items, codec))
     if tag == OVERWRITE:
         return Overwrite(load(content, items, codec))
     if tag == MAPPING:
-        return {key: load(part, items, codec) for key, part in content.items()}
+        return {key: load(field, items, codec) for key, field in content.items()}
     if tag == SEND:
         return Send(reference[1], load(content, items, codec))
     if tag == TRANSCRIPT:
@@ -86,54 +93,55 @@ def load(reference: Reference, items: Items, codec: Codec) -> Any:
 
 
 def items_used(reference: Reference, items: Items) -> Iterator[int]:
+    """Yield the number of every item that a reference needs, except those in a transcript."""
     if isinstance(reference, int):
         yield reference
         return
     tag, content = reference[0], reference[-1]
     if tag == MESSAGES:
-        yield from numbers_used(content, items)
+        yield from items.numbers_used(content)
     elif tag in (SNAPSHOT, OVERWRITE, SEND):
         yield from items_used(content, items)
     elif tag in (MAPPING, LIST):
-        for part in content.values() if tag == MAPPING else content:
-            yield from items_used(part, items)
+        for element in content.values() if tag == MAPPING else content:
+            yield from items_used(element, items)
 
 
-def listed_messages(reference: Reference, items: Items, skipped: range = range(0)) -> list[int]:
-    """Return the numbers of the messages in a value of a conversation, or in a write to it."""
+def message_numbers(reference: Reference, items: Items, skipped: range = range(0)) -> list[int]:
+    """Return the numbers of the messages in a conversation's value, or in a write to it."""
     if isinstance(reference, int):
         return [] if reference in skipped else [reference]
     tag, content = reference[0], reference[-1]
     if tag == MESSAGES:
-        return unpack_numbers(content, items, skipped)
+        return items.unpack_numbers(content, skipped)
     if tag == MAPPING:
         inner = content.get(_OVERWRITE_KEY) or content.get("value")
-        return listed_messages(inner, items, skipped) if inner else []
-    return listed_messages(content, items, skipped) if tag in (SNAPSHOT, OVERWRITE) else []
+        return message_numbers(inner, items, skipped) if inner else []
+    return message_numbers(content, items, skipped) if tag in (SNAPSHOT, OVERWRITE) else []
 
 
 def has_tag(reference: Reference, *tags: int) -> bool:
     return not isinstance(reference, int) and reference[0] in tags
 
 
-def _holds_messages(value: dict[Any, Any]) -> bool:
+def _has_messages(mapping: dict[Any, Any]) -> bool:
     return (
-        len(value) <= _MAX_MAPPING_KEYS
-        and any(isinstance(_first(part), BaseMessage) for part in value.values())
-        and all(type(key) is str for key in value)
+        len(mapping) <= _MAX_MAPPING_KEYS
+        and any(map(_is_message_or_list_of_them, mapping.values()))
+        and all(type(key) is str for key in mapping)
     )
 
 
-def _first(value: object) -> object:
-    return value[0] if type(value) is list and value else value
+def _is_message_or_list_of_them(value: object) -> bool:
+    return isinstance(value[0] if type(value) is list and value else value, BaseMessage)
 
 
-def _overwrites(value: dict[Any, Any]) -> bool:
-    """Recognise the two ways in which LangGraph lets JSON spell `Overwrite`."""
-    return list(value) == [_OVERWRITE_KEY] or value.get("type") == _OVERWRITE_KEY
+def _is_overwrite(mapping: dict[Any, Any]) -> bool:
+    """Return whether a dict is one of LangGraph's two JSON forms of `Overwrite`."""
+    return list(mapping) == [_OVERWRITE_KEY] or mapping.get("type") == _OVERWRITE_KEY
 
 
 def _sends_messages(value: object) -> bool:
     if type(value) is not Send or value.timeout is not None:
         return False
-    return type(value.arg) is dict and _holds_messages(value.arg)
+    return type(value.arg) is dict and _has_messages(value.arg)
