@@ -13,7 +13,7 @@ def channel(request):
 
 @dataclass
 class Chat:
-    """A graph with two days of lookback, whose saver is opened anew for each call."""
+    """A graph with two days of lookback, which opens a new saver for each call."""
 
     location: object
     clock: object

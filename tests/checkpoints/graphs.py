@@ -1,4 +1,4 @@
-"""A small chat graph whose behaviour the question chooses."""
+"""Small graphs for tests, and shortcuts for calling them."""
 
 import operator
 from typing import Annotated, TypedDict
@@ -23,7 +23,11 @@ def state_with(channel):
 
 
 def chat_graph(saver, channel="add_messages", seen=None):
-    """Answer "x" with "re x". "look x" calls a tool first, and "ask x" interrupts in that tool."""
+    """Return a graph that answers "x" with "re x".
+
+    For "look x" it calls a tool first, and for "ask x" it also interrupts in that tool. The list
+    `seen` receives the messages of the last model call.
+    """
 
     def model(state):
         if seen is not None:
@@ -49,7 +53,19 @@ def chat_graph(saver, channel="add_messages", seen=None):
     return builder.add_conditional_edges("model", after_model).compile(checkpointer=saver)
 
 
+def graph_that_calls(saver, channel, action):
+    """Return a graph whose only node calls `action` and answers "done"."""
+
+    def node(_):
+        action()
+        return {"messages": [AIMessage("done")]}
+
+    builder = StateGraph(state_with(channel)).add_node(node).add_edge(START, "node")
+    return builder.compile(checkpointer=saver)
+
+
 def on(thread_id, **configurable):
+    """Return the config of a thread."""
     return {"configurable": {"thread_id": thread_id, **configurable}}
 
 
@@ -60,6 +76,7 @@ def say(graph, text, config, **options):
 
 
 def shown(graph, config):
+    """Return the text of every message that `get_state` returns."""
     config = on(config) if isinstance(config, str) else config
     return texts(graph.get_state(config).values.get("messages", []))
 

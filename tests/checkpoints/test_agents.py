@@ -15,11 +15,11 @@ from tests.support.models import ScriptedModel, call
 from tests.support.openai_server import OpenAIServer
 
 
-def echo():
+def echo_model():
     return ScriptedModel(script=lambda prompt: f"re {prompt[-1].text}")
 
 
-def weekly(location, clock):
+def weekly_saver(location, clock):
     return HiveSaver(location, lookback_days=7, history_key="news", clock=clock)
 
 
@@ -27,7 +27,9 @@ def test_a_summary_is_not_replayed(location, clock):
     summarizer = SummarizationMiddleware(
         ScriptedModel(script=lambda _: "the gist"), trigger=("messages", 5), keep=("messages", 3)
     )
-    agent = create_agent(echo(), checkpointer=weekly(location, clock), middleware=[summarizer])
+    agent = create_agent(
+        echo_model(), checkpointer=weekly_saver(location, clock), middleware=[summarizer]
+    )
     say(agent, "1", "a")
     say(agent, "2", "b")
     assert "the gist" in say(agent, "3", "b")[0]
@@ -38,13 +40,13 @@ def test_what_langchains_summarizer_replaced_stays_in_the_thread(location, clock
     summarizer = SummarizationMiddleware(
         ScriptedModel(script=lambda _: "the gist"), trigger=("messages", 7), keep=("messages", 2)
     )
-    saver = weekly(location, clock)
-    agent = create_agent(echo(), checkpointer=saver, middleware=[summarizer])
+    saver = weekly_saver(location, clock)
+    agent = create_agent(echo_model(), checkpointer=saver, middleware=[summarizer])
     for turn in range(12):
         state = say(agent, str(turn), "a")
-    said = [text for turn in range(12) for text in (str(turn), f"re {turn}")]
+    expected = [text for turn in range(12) for text in (str(turn), f"re {turn}")]
     assert len(state) < 9
-    assert texts(saver.messages("a")) == shown(agent, "b") == said
+    assert texts(saver.messages("a")) == shown(agent, "b") == expected
 
 
 def test_what_deepagents_summarizer_replaced_stays_in_the_thread(folder, clock):
@@ -52,13 +54,13 @@ def test_what_deepagents_summarizer_replaced_stays_in_the_thread(folder, clock):
     summarizer = summarization.SummarizationMiddleware(
         gist, backend=StateBackend(), trigger=("messages", 5), keep=("messages", 2)
     )
-    saver, model = weekly(folder, clock), echo()
+    saver, model = weekly_saver(folder, clock), echo_model()
     agent = create_deep_agent(model, checkpointer=saver, middleware=[summarizer])
     for turn in range(5):
         say(agent, str(turn), "a")
-    said = [text for turn in range(5) for text in (str(turn), f"re {turn}")]
+    expected = [text for turn in range(5) for text in (str(turn), f"re {turn}")]
     assert "the gist" in model.prompts[-1][1].text
-    assert texts(saver.messages("a")) == shown(agent, "b") == said
+    assert texts(saver.messages("a")) == shown(agent, "b") == expected
 
 
 def test_the_replay_of_a_run_that_awaits_approval_is_a_request_that_openai_accepts(location, clock):
@@ -67,7 +69,7 @@ def test_the_replay_of_a_run_that_awaits_approval_is_a_request_that_openai_accep
         """Publish the report."""
         return "published"
 
-    saver, approval = weekly(location, clock), HumanInTheLoopMiddleware({"publish": True})
+    saver, approval = weekly_saver(location, clock), HumanInTheLoopMiddleware({"publish": True})
     model = ScriptedModel(script=[call("publish")])
     say(create_agent(model, [publish], checkpointer=saver, middleware=[approval]), "go", "a")
     clock.advance(days=1)
@@ -84,7 +86,7 @@ def test_a_deep_agent_is_given_the_period_and_keeps_its_files_through_pruning(lo
     model = ScriptedModel(
         script=[call("write_file", file_path="/plan.md", content="the plan"), *"abcd"]
     )
-    saver = weekly(location, clock)
+    saver = weekly_saver(location, clock)
     agent = create_deep_agent(model, checkpointer=saver)
     say(agent, "1", "first")
     clock.advance(days=5)
@@ -97,8 +99,8 @@ def test_a_deep_agent_is_given_the_period_and_keeps_its_files_through_pruning(lo
     assert "the plan" in str(agent.get_state(on("first")).values["files"]["/plan.md"])
 
 
-def test_a_deep_agents_thread_is_not_trimmed_under_its_summary(location, clock):
-    agent = create_deep_agent(echo(), checkpointer=weekly(location, clock))
+def test_a_deep_agents_thread_is_not_trimmed_once_it_has_a_summary(location, clock):
+    agent = create_deep_agent(echo_model(), checkpointer=weekly_saver(location, clock))
     say(agent, "1", "a")
     event = {"cutoff_index": 2, "summary_message": HumanMessage("the gist"), "file_path": None}
     agent.update_state(on("a"), {"_summarization_event": event})

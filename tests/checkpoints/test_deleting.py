@@ -1,3 +1,5 @@
+"""Listing, copying, pruning, deleting and expiring threads."""
+
 from datetime import timedelta
 
 import pytest
@@ -7,16 +9,12 @@ from langgraph.types import Command, interrupt
 
 from langchain_hivemem import HiveMemError, HiveSaver
 from langchain_hivemem.database import Database
-from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with
-from tests.checkpoints.test_storage import noise, stored_bytes
+from tests.checkpoints.graphs import chat_graph, graph_that_calls, on, say, shown, state_with
+from tests.checkpoints.helpers import noise, stored_bytes, thread_ids
 from tests.support.files import files_holding
 
 
-def ids(saver, **filters):
-    return [thread.thread_id for thread in saver.threads(**filters)]
-
-
-def test_pruning_leaves_one_checkpoint_whose_state_is_whole(location, channel):
+def test_pruning_leaves_one_checkpoint_with_the_complete_state(location, channel):
     saver = HiveSaver(location)
     graph = chat_graph(saver, channel)
     for turn in "123456":
@@ -44,7 +42,7 @@ def test_pruning_erases_a_message_that_was_removed(folder, channel):
     assert shown(chat_graph(HiveSaver(folder), channel), "a") == ["2", "re 2", text, f"re {text}"]
 
 
-def test_deleting_runs_keeps_the_others_whole(location, channel):
+def test_deleting_runs_leaves_the_other_runs_intact(location, channel):
     saver = HiveSaver(location)
     graph = chat_graph(saver, channel)
     for run in "123":
@@ -54,7 +52,7 @@ def test_deleting_runs_keeps_the_others_whole(location, channel):
     assert say(graph, "4", "a") == ["1", "re 1", "2", "re 2", "4", "re 4"]
 
 
-def test_a_copy_goes_on_by_itself(location, channel):
+def test_a_copy_is_independent_of_its_source(location, channel):
     saver = HiveSaver(location)
     graph = chat_graph(saver, channel)
     say(graph, "1", "a")
@@ -66,7 +64,7 @@ def test_a_copy_goes_on_by_itself(location, channel):
     assert say(graph, "3", "b") == ["1", "re 1", "3", "re 3"]
 
 
-def test_a_deleted_threads_text_leaves_the_files_and_its_space_is_used_again(folder):
+def test_a_deleted_threads_text_is_removed_from_the_files_and_its_space_is_reused(folder):
     saver, text = HiveSaver(folder), noise(16)
     graph, sizes = chat_graph(saver), []
     for round_ in range(3):
@@ -81,7 +79,7 @@ def test_a_deleted_threads_text_leaves_the_files_and_its_space_is_used_again(fol
 
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])
 @pytest.mark.parametrize("ending", ["answer", "interrupt"])
-def test_a_thread_deleted_under_a_run_does_not_come_back(location, channel, durability, ending):
+def test_a_thread_that_is_deleted_during_a_run_stays_deleted(location, channel, durability, ending):
     saver = HiveSaver(location)
     say(chat_graph(saver, channel), "1", "a")
 
@@ -104,7 +102,7 @@ def test_a_thread_deleted_under_a_run_does_not_come_back(location, channel, dura
     assert shown(chat_graph(HiveSaver(location), channel), "a") == ["3", "re 3"]
 
 
-def test_delete_thread_leaves_the_replayed_copies_and_delete_history_reaches_them(location):
+def test_delete_thread_keeps_replayed_copies_and_delete_history_deletes_them(location):
     saver = HiveSaver(location, lookback_days=1, history_key="news")
     graph = chat_graph(saver)
     say(graph, "1", "a")
@@ -113,53 +111,44 @@ def test_delete_thread_leaves_the_replayed_copies_and_delete_history_reaches_the
     saver.delete_thread("a")
     assert (shown(graph, "b")[0], shown(graph, "new")[0]) == ("1", "2")
     assert saver.delete_history("news") == 1
-    assert ids(saver) == ["c"]
+    assert thread_ids(saver) == ["c"]
 
 
 def test_threads_are_listed_newest_first_and_expire_by_idle_time(location, clock):
-    saver, began = HiveSaver(location, clock=clock), clock()
+    saver, created_at = HiveSaver(location, clock=clock), clock()
     for config in [on("a", history_key="k"), on("b", user_id="u"), on("c"), on("a")]:
         say(chat_graph(saver), "1", config)
         clock.advance(days=1)
     first = saver.threads()[0]
-    assert (first.history_key, first.user_id, first.created_at) == ("k", None, began)
-    assert first.updated_at == began + timedelta(days=3)
-    assert ids(saver) == ["a", "c", "b"]
-    assert ids(saver, since="2d") == ids(saver, limit=2) == ["a", "c"]
-    assert (ids(saver, history_key="k"), ids(saver, user_id="u")) == (["a"], ["b"])
+    assert (first.history_key, first.user_id, first.created_at) == ("k", None, created_at)
+    assert first.updated_at == created_at + timedelta(days=3)
+    assert thread_ids(saver) == ["a", "c", "b"]
+    assert thread_ids(saver, since="2d") == thread_ids(saver, limit=2) == ["a", "c"]
+    assert (thread_ids(saver, history_key="k"), thread_ids(saver, user_id="u")) == (["a"], ["b"])
     assert saver.expire(timedelta(hours=36)) == 2
-    assert ids(saver) == ["a"]
+    assert thread_ids(saver) == ["a"]
 
 
-def test_retention_deletes_only_what_was_stamped_and_only_once_it_is_idle(location, clock):
-    keeping = HiveSaver(location, clock=clock)
-    passing = chat_graph(HiveSaver(location, clock=clock, retention=timedelta(days=2)))
-    say(chat_graph(keeping), "1", "kept")
+def test_retention_deletes_only_idle_threads_that_were_written_with_it(location, clock):
+    permanent = HiveSaver(location, clock=clock)
+    expiring = chat_graph(HiveSaver(location, clock=clock, retention=timedelta(days=2)))
+    say(chat_graph(permanent), "1", "kept")
     size = stored_bytes(location)
     for _ in range(3):
-        state = say(passing, "1", "stamped")
+        state = say(expiring, "1", "expiring")
         clock.advance(days=1)
     assert len(state) == 6
     clock.advance(days=1)
-    assert (ids(keeping), shown(passing, "stamped")) == (["kept"], [])
+    assert (thread_ids(permanent), shown(expiring, "expiring")) == (["kept"], [])
     clock.advance(hours=1)
     HiveSaver(location, clock=clock)
     assert stored_bytes(location) == size
-    assert say(passing, "2", "stamped") == shown(passing, "stamped") == ["2", "re 2"]
+    assert say(expiring, "2", "expiring") == shown(expiring, "expiring") == ["2", "re 2"]
 
 
-def test_one_id_where_a_list_belongs_is_refused(folder):
+def test_a_single_id_is_refused_where_a_list_is_expected(folder):
     with pytest.raises(ValueError, match=r"must be a list, such as \['abc'\]"):
         HiveSaver(folder).prune("abc", strategy="delete")
-
-
-def during_a_run(saver, channel, action):
-    def node(_):
-        action()
-        return {"messages": [AIMessage("done")]}
-
-    builder = StateGraph(state_with(channel)).add_node(node).add_edge(START, "node")
-    return builder.compile(checkpointer=saver)
 
 
 def test_a_run_that_outlasts_its_threads_retention_keeps_the_thread(location, channel, clock):
@@ -169,35 +158,35 @@ def test_a_run_that_outlasts_its_threads_retention_keeps_the_thread(location, ch
 
     def take_long():
         clock.advance(minutes=5)
-        HiveSaver(location, clock=clock)  # Opening one deletes what has expired.
+        HiveSaver(location, clock=clock)  # Opening a saver deletes expired threads.
 
-    say(during_a_run(saver, channel, take_long), "2", "a", durability="exit")
+    say(graph_that_calls(saver, channel, take_long), "2", "a", durability="exit")
     assert shown(chat_graph(saver, channel), "a") == ["1", "re 1", "2", "done"]
 
 
 def test_an_erased_users_replay_is_not_saved_by_a_run_that_held_it(folder, channel):
     saver, text = HiveSaver(folder, lookback_days=1, history_key="k"), noise(16)
     say(chat_graph(saver, channel), text, on("a", user_id="u"))
-    graph = during_a_run(saver, channel, lambda: saver.delete_user("u"))
+    graph = graph_that_calls(saver, channel, lambda: saver.delete_user("u"))
     assert say(graph, "2", on("b", user_id="u"), durability="exit")[0] == text
     assert shown(graph, on("b", user_id="u")) == []
     assert not files_holding(folder, text)
 
 
-def test_the_mark_of_a_deleted_thread_goes_after_a_week(location, clock):
+def test_a_tombstone_is_deleted_after_a_week(location, clock):
     saver = HiveSaver(location, clock=clock)
     say(chat_graph(saver), "1", "a")
     saver.delete_thread("a")
-    marks = []
+    tombstones = []
     for _ in range(2):
         clock.advance(days=4)
         say(chat_graph(saver), "1", "b")
         with Database(location).read() as tx:
-            marks.append(tx.value("SELECT count(*) FROM deleted_threads"))
-    assert marks == [1, 0]
+            tombstones.append(tx.value("SELECT count(*) FROM deleted_threads"))
+    assert tombstones == [1, 0]
 
 
-def test_a_deletion_does_not_wait_out_a_backup(folder, caplog):
+def test_a_deletion_does_not_wait_for_a_backup_to_finish(folder, caplog):
     saver = HiveSaver(folder)
     say(chat_graph(saver), "1", "a")
     with Database(folder).read() as backup:

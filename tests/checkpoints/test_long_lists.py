@@ -1,7 +1,6 @@
-"""The shortcuts for long lists of messages: groups, and fewer garbage collections."""
+"""Long lists of messages, which the saver compares in groups."""
 
 import gc
-from contextlib import ExitStack
 from datetime import date
 
 import pytest
@@ -9,8 +8,6 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 
 from langchain_hivemem import HiveSaver
-from langchain_hivemem.checkpoints.saver import storage_of
-from langchain_hivemem.checkpoints.storage.codec import fewer_collections
 from tests.checkpoints.graphs import on
 
 
@@ -27,11 +24,6 @@ def save(saver, messages):
 
 def read(saver, config):
     return saver.get(config)["channel_values"]["messages"]
-
-
-def items_in(saver):
-    with storage_of(saver).existing("a") as thread:
-        return len(thread.items.labels.digests) - 1
 
 
 @pytest.mark.parametrize(
@@ -54,14 +46,14 @@ def test_a_change_in_place_is_noticed_anywhere_in_a_long_list(folder, edit):
 
 
 @pytest.mark.parametrize("cache_mb", [0, 64])
-def test_a_message_is_stored_once_wherever_it_falls_in_a_list(folder, cache_mb):
+def test_a_message_is_stored_once_whatever_its_position_in_a_list(folder, cache_mb):
     saver, messages = HiveSaver(folder, cache_mb=cache_mb), conversation(80)
     messages[70] = AIMessage("dated", id="70", additional_kwargs={"on": date(2026, 1, 1)})
     for start in range(40):
         assert read(saver, save(saver, messages[start:])) == messages[start:]
-    assert items_in(saver) == 80
-    with storage_of(saver).existing("a") as thread:
-        assert len(thread.items.labels.groups) <= 6
+    with saver._threads.existing("a") as thread:
+        assert len(thread.items.index.digests) - 1 == 80
+        assert len(thread.items.index.groups) <= 6
 
 
 def test_messages_that_were_pruned_are_stored_again(location):
@@ -82,38 +74,10 @@ def test_two_readers_of_a_long_list_share_nothing(folder):
     assert all(message.model_fields_set for message in read(saver, config))
 
 
-@pytest.fixture
-def collector():
-    before = gc.get_threshold()
-    yield
-    gc.set_threshold(*before)
-    gc.enable()
-
-
-@pytest.mark.parametrize("threshold", [0, 700, 10**6])
-@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
-def test_a_read_leaves_the_collector_as_it_was(folder, collector, threshold, switch):
-    saver = HiveSaver(folder)
+def test_a_read_does_not_change_the_garbage_collectors_settings(folder, monkeypatch):
+    saver, calls = HiveSaver(folder), []
     config = save(saver, conversation())
-    gc.set_threshold(threshold)
-    switch()
-    before = gc.get_threshold(), gc.isenabled()
-    read(saver, config)
-    assert (gc.get_threshold(), gc.isenabled()) == before
-
-
-def test_what_a_program_sets_during_a_read_stays(collector):
-    with fewer_collections():
-        gc.set_threshold(123)
-        gc.disable()
-    assert (gc.get_threshold()[0], gc.isenabled()) == (123, False)
-
-
-def test_reads_that_overlap_put_the_threshold_back(collector):
-    gc.set_threshold(700)
-    with ExitStack() as first, ExitStack() as second:
-        first.enter_context(fewer_collections())
-        second.enter_context(fewer_collections())
-        assert gc.get_threshold()[0] > 700
-        first.close()
-    assert gc.get_threshold()[0] == 700
+    for name in ("set_threshold", "enable", "disable", "freeze"):
+        monkeypatch.setattr(gc, name, lambda *_, name=name: calls.append(name))
+    assert read(saver, config) == conversation()
+    assert calls == []

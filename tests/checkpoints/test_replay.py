@@ -1,4 +1,4 @@
-"""Lookback into a new thread."""
+"""Lookback in a new thread."""
 
 import time
 import warnings
@@ -11,7 +11,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Overwrite
 
 from langchain_hivemem import HiveSaver
-from langchain_hivemem.checkpoints.lookback import WAITING
+from langchain_hivemem.checkpoints.lookback import WAITING_RESULT
 from langchain_hivemem.core.clock import Clock
 from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with, texts
 from tests.support.files import contents
@@ -26,13 +26,11 @@ def test_a_new_thread_starts_with_each_turn_of_the_period_once(chat):
     assert texts(chat.saver().messages("day 5")) == ["5", "re 5"]
 
 
-def test_replay_keeps_tool_calls_and_answers_one_that_waits_for_approval(chat):
+def test_replay_keeps_tool_calls_and_adds_a_result_to_one_that_waits_for_approval(chat):
     chat.say("look", "a")
     chat.say("ask", "b")
-    assert chat.shown("c") == [
-        *("look", "call look", "result", "re result"),
-        *("ask", "call ask", WAITING),
-    ]
+    finished_turn = ["look", "call look", "result", "re result"]
+    assert chat.shown("c") == [*finished_turn, "ask", "call ask", WAITING_RESULT]
     assert chat.graph.get_state(on("c")).values["messages"][-1].tool_call_id == "call ask"
 
 
@@ -71,7 +69,7 @@ def test_time_travel_to_the_start_of_a_thread_finds_the_replay_as_it_was(chat):
     assert chat.say("again", start.config) == ["1", "re 1", "again", "re again"]
 
 
-def test_an_edit_makes_a_message_neither_newer_nor_the_editors_own(chat):
+def test_an_edit_changes_neither_the_time_nor_the_origin_of_a_message(chat):
     chat.say("old", "a")
     chat.clock.advance(days=2)
     chat.say("new", "b")
@@ -101,17 +99,17 @@ def graph(location, clock):
 
 
 def test_a_replayed_message_has_a_new_id_and_names_its_origin(graph, clock):
-    said_at = clock().isoformat()
+    sent_at = clock().isoformat()
     graph.invoke({"messages": [HumanMessage("1", id="question")]}, on("a"))
     clock.advance(days=1)
     state = graph.invoke({"messages": [HumanMessage("2", id="question")]}, on("b"))
     assert texts(state["messages"]) == ["1", "re 1", "2", "re 2"]
     origins = [message.response_metadata.get("replayed_from") for message in state["messages"]]
-    assert origins == [{"thread_id": "a", "at": said_at}] * 2 + [None] * 2
+    assert origins == [{"thread_id": "a", "at": sent_at}] * 2 + [None] * 2
     assert shown(graph, "c") == ["1", "re 1", "2", "re 2"]
 
 
-def test_turns_of_threads_that_overlap_come_in_the_order_of_time(graph, clock):
+def test_turns_of_overlapping_threads_are_replayed_in_time_order(graph, clock):
     graph.update_state(on("b"), {"extra": 1}, as_node="tools")
     for text, thread in ["1a", "2b", "3a"]:
         say(graph, text, thread)
@@ -136,14 +134,14 @@ def test_a_copied_thread_is_replayed_once(graph):
     assert shown(graph, "b") == ["1", "re 1", "2", "re 2"]
 
 
-def test_the_runs_key_wins_and_a_thread_keeps_the_key_that_it_began_with(graph):
+def test_the_runs_key_overrides_the_savers_and_a_thread_keeps_its_first_key(graph):
     say(graph, "1", on("a", history_key="sport"))
     say(graph, "2", "a")
     assert shown(graph, "b") == []
     assert shown(graph, on("b", history_key="sport")) == ["1", "re 1", "2", "re 2"]
 
 
-def test_with_no_key_nothing_passes_and_the_first_new_thread_warns(location):
+def test_with_no_key_nothing_is_replayed_and_the_first_new_thread_warns(location):
     graph = chat_graph(HiveSaver(location, lookback_days=7))
     with warnings.catch_warnings(record=True, action="always") as caught:
         say(graph, "1", "a")
@@ -177,7 +175,7 @@ def test_a_read_writes_nothing(folder):
 
 
 @pytest.mark.parametrize(
-    ("said", "asked", "is_replayed"),
+    ("sent", "asked", "is_replayed"),
     [
         # The night in between has 23 hours in March and 25 in October.
         ("2026-03-28 23:59", "2026-03-30 00:30", False),
@@ -186,15 +184,15 @@ def test_a_read_writes_nothing(folder):
         ("2026-10-25 00:00", "2026-10-26 23:59", True),
     ],
 )
-def test_a_day_begins_at_midnight_in_the_clocks_zone(graph, clock, said, asked, is_replayed):
+def test_a_day_begins_at_midnight_in_the_clocks_zone(graph, clock, sent, asked, is_replayed):
     zone = ZoneInfo("Europe/Berlin")
-    clock.now = datetime.fromisoformat(said).replace(tzinfo=zone)
+    clock.now = datetime.fromisoformat(sent).replace(tzinfo=zone)
     say(graph, "1", "a")
     clock.now = datetime.fromisoformat(asked).replace(tzinfo=zone)
     assert bool(shown(graph, "b")) == is_replayed
 
 
-def test_the_default_clock_knows_the_local_zones_changes(monkeypatch):
+def test_the_default_clock_follows_daylight_saving_time(monkeypatch):
     zone = ZoneInfo("America/New_York")
     with monkeypatch.context() as patch:
         patch.setenv("TZ", zone.key)
@@ -213,7 +211,7 @@ def test_a_write_with_an_earlier_clock_does_not_hide_its_thread(graph, clock):
     assert shown(graph, "b") == ["1", "re 1"]
 
 
-def test_a_thread_whose_messages_are_no_messages_is_left_out(graph, caplog):
+def test_a_thread_with_invalid_messages_is_left_out(graph, caplog):
     builder = (
         StateGraph(state_with("operator.add")).add_node("n", lambda _: {}).add_edge(START, "n")
     )

@@ -1,4 +1,4 @@
-"""Without lookback, the saver is exact: any use gives what `InMemorySaver` gives."""
+"""Without lookback, the saver returns the same results as `InMemorySaver`."""
 
 from uuid import uuid4
 
@@ -93,17 +93,23 @@ def test_random_graph_operations_give_the_same_history(location, channel, steps)
     reopened = chat_graph(HiveSaver(location, cache_mb=0), channel)
     assert history(ours, config) == history(reopened, config) == history(theirs, config)
     ours.checkpointer.prune([config["configurable"]["thread_id"]])
-    assert history_head(reopened, config) == history_head(theirs, config)
+    assert latest_state(reopened, config) == latest_state(theirs, config)
 
 
-def history_head(graph, config):
+def latest_state(graph, config):
     state = graph.get_state(config)
     return texts(state.values.get("messages", [])), state.values.get("extra"), state.next
 
 
 SCALARS = st.one_of(
-    *(st.none(), st.booleans(), st.integers(-(2**63), 2**63), st.floats(allow_nan=False)),
-    *(st.text(st.characters(exclude_categories=())), st.binary(), st.dates(), st.uuids()),
+    st.none(),
+    st.booleans(),
+    st.integers(-(2**63), 2**63),
+    st.floats(allow_nan=False),
+    st.text(st.characters(exclude_categories=())),
+    st.binary(),
+    st.dates(),
+    st.uuids(),
 )
 VALUES = st.recursive(
     SCALARS,
@@ -126,13 +132,13 @@ MESSAGES = st.one_of(
     st.builds(AIMessage, **COMMON, tool_calls=CALLS, response_metadata=FIELDS),
     st.builds(ToolMessage, **COMMON, tool_call_id=st.just("c"), artifact=VALUES),
     st.builds(ChatMessage, **COMMON, role=st.just("judge")),
-    # Assigned and so never validated: loading it normalizes it.
+    # These fields are assigned without validation, so loading the message converts them.
     st.just(ToolMessage("", tool_call_id="c").model_copy(update={"content": 7, "tool_call_id": 1})),
 )
 
 
-def described(value):
-    """Tell `1` from `True` and `1.0`, and show what `==` on messages leaves out."""
+def describe(value):
+    """Describe a value more exactly than `==` does, which treats `1` and `True` as equal."""
     messages = value if isinstance(value, list) else []
     return repr(value), [(vars(m), m.model_fields_set) for m in messages if hasattr(m, "type")]
 
@@ -140,7 +146,7 @@ def described(value):
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 @settings(max_examples=100)
 @given(messages=st.lists(MESSAGES, max_size=4), other=VALUES)
-def test_every_value_comes_back_as_the_serializer_would_give_it(folder, messages, other):
+def test_every_value_is_loaded_as_the_serializer_would_load_it(folder, messages, other):
     values = {
         "messages": messages,
         "nested": {"history": messages, "other": other},
@@ -153,4 +159,4 @@ def test_every_value_comes_back_as_the_serializer_would_give_it(folder, messages
     for reader in (saver, HiveSaver(folder)):
         for name, loaded in reader.get(config)["channel_values"].items():
             expected = saver.serde.loads_typed(saver.serde.dumps_typed(values[name]))
-            assert described(loaded) == described(expected)
+            assert describe(loaded) == describe(expected)

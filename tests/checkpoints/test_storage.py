@@ -1,3 +1,5 @@
+"""How checkpoints are stored: size, caching, serializers, encryption and damaged rows."""
+
 import json
 import logging
 import random
@@ -10,7 +12,6 @@ import numpy as np
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import END, START, StateGraph
 from pydantic import BaseModel
@@ -19,28 +20,14 @@ from langchain_hivemem import HiveMemError, HiveSaver
 from langchain_hivemem.checkpoints.storage.thread import Thread
 from langchain_hivemem.database import Database
 from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with, texts
+from tests.checkpoints.helpers import encrypted, noise, stored_bytes
 from tests.support.files import files_holding
-
-
-def noise(size, seed=0):
-    """Return text that hardly compresses."""
-    return "".join(map(chr, random.Random(seed).choices(range(33, 127), k=size)))
-
-
-def stored_bytes(location):
-    tables = ("checkpoints", "checkpoint_writes", "checkpoint_blocks", "checkpoint_transcripts")
-    with Database(location).read() as tx:
-        return sum(tx.value(f"SELECT sum(length(body)) FROM {table}") or 0 for table in tables)
 
 
 def loop_graph(saver, node, steps):
     builder = StateGraph(state_with("add_messages")).add_node("node", node).add_edge(START, "node")
     builder.add_conditional_edges("node", lambda s: "node" if len(s["messages"]) < steps else END)
     return builder.compile(checkpointer=saver)
-
-
-def encrypted(key=b"k" * 16):
-    return EncryptedSerializer.from_pycryptodome_aes(key=key)
 
 
 @pytest.mark.parametrize("serde", [None, encrypted()], ids=["plain", "encrypted"])
@@ -53,11 +40,11 @@ def test_a_channel_that_never_changes_is_stored_once(location, serde):
 
 
 @pytest.mark.parametrize("cache_mb", [0, 64])
-def test_size_grows_in_line_with_the_turns(folder, channel, cache_mb):
+def test_size_grows_linearly_with_the_turns(folder, channel, cache_mb):
     graph = chat_graph(HiveSaver(folder, cache_mb=cache_mb), channel)
     sizes = []
     for turn in range(60):
-        # A large value between the messages breaks up the runs of their numbers.
+        # A large value between the messages splits the ranges of their item numbers.
         graph.invoke({"messages": [noise(500, turn)], "extra": noise(200, -turn)}, on("a"))
         sizes.append(stored_bytes(folder))
     assert sizes[59] < 3.3 * sizes[19]
@@ -67,7 +54,7 @@ def test_size_grows_in_line_with_the_turns(folder, channel, cache_mb):
 
 
 @pytest.mark.parametrize("change", [{"n": True}, {"n": 1.0}, {"n": 1, "more": 2}])
-def test_a_change_made_in_place_reaches_only_the_new_checkpoint(location, change):
+def test_a_change_made_in_place_affects_only_the_new_checkpoint(location, change):
     def edit(state):
         state["messages"][0].additional_kwargs.update(change)
         return {"messages": [state["messages"][0], AIMessage("done")]}
@@ -129,7 +116,7 @@ async def test_one_saver_serves_sync_and_async_calls_inside_a_running_loop(locat
     assert history == list(graph.get_state_history(on("a")))
 
 
-def test_a_thread_moved_from_langgraphs_saver_goes_on(location):
+def test_a_thread_moved_from_langgraphs_saver_can_be_continued(location):
     theirs, ours = InMemorySaver(), HiveSaver(location)
     say(chat_graph(theirs), "1", "a")
     for saved in reversed(list(theirs.list(None))):
@@ -137,7 +124,7 @@ def test_a_thread_moved_from_langgraphs_saver_goes_on(location):
     assert say(chat_graph(ours), "2", "a") == ["1", "re 1", "2", "re 2"]
 
 
-def test_a_filters_key_stays_text(location):
+def test_a_filter_key_is_not_interpreted_as_sql(location):
     saver = HiveSaver(location)
     say(chat_graph(saver), "1", on("a", team="red"))
     assert list(saver.list(None, filter={"a') OR 1=1 --": 1})) == []
@@ -182,7 +169,7 @@ class Ticket(BaseModel):
     title: str
 
 
-def test_an_allowlist_holds_for_each_copy_of_a_saver(location):
+def test_each_copy_of_a_saver_uses_its_own_allowlist(location):
     strict = HiveSaver(location, serde=JsonPlusSerializer(allowed_msgpack_modules=None))
     lenient = strict.with_allowlist([(Ticket.__module__, "Ticket")])
     chat_graph(strict).invoke({"messages": ["1"], "extra": Ticket(title="t" * 200)}, on("a"))
@@ -190,7 +177,7 @@ def test_an_allowlist_holds_for_each_copy_of_a_saver(location):
     assert kinds == [dict, Ticket, dict]
 
 
-def test_a_class_that_is_gone_is_named(folder, monkeypatch, caplog):
+def test_a_class_that_cannot_be_imported_is_named_in_a_warning(folder, monkeypatch, caplog):
     module = types.ModuleType("retired")
     module.Order = type("Order", (Ticket,), {"__module__": "retired"})
     monkeypatch.setitem(sys.modules, "retired", module)
@@ -217,7 +204,7 @@ def test_a_damaged_row_names_its_thread_and_others_still_open(location, damage, 
         return chat_graph(HiveSaver(location, lookback_days=1, history_key="k"))
 
     say(open_graph(), "1", "damaged")
-    say(open_graph(), "2", "sound")
+    say(open_graph(), "2", "intact")
     with Database(location).write() as tx:
         tx.run(damage)
     with pytest.raises(HiveMemError, match="thread 'damaged' cannot be read"):
@@ -247,7 +234,7 @@ def test_a_bad_argument_is_named_before_anything_is_created(folder, options):
 
 
 @pytest.mark.parametrize("bug", [NameError, KeyError, TypeError])
-def test_a_bug_is_not_called_damage(folder, monkeypatch, bug):
+def test_a_programming_error_is_not_reported_as_a_damaged_thread(folder, monkeypatch, bug):
     graph = chat_graph(HiveSaver(folder))
     say(graph, "1", "a")
 
@@ -278,7 +265,7 @@ def test_values_that_langgraphs_serializer_refuses_are_stored(folder, channel, s
     assert caplog.text == ""
 
 
-def test_an_allowlist_holds_beside_a_large_number(folder):
+def test_the_allowlist_applies_to_a_value_that_also_holds_a_large_number(folder):
     graph = chat_graph(HiveSaver(folder, serde=JsonPlusSerializer(allowed_msgpack_modules=None)))
     graph.invoke({"messages": ["1"], "extra": [10**20, Ticket(title="t")]}, on("a"))
     assert graph.get_state(on("a")).values["extra"] == [10**20, {"title": "t"}]

@@ -1,4 +1,4 @@
-"""What a summarizer replaced stays in the conversation, and what was removed stays removed."""
+"""Messages that a summarizer replaced stay in the conversation, and removed ones do not."""
 
 import pytest
 from langchain_core.messages import HumanMessage, RemoveMessage
@@ -8,6 +8,7 @@ from langchain_hivemem import HiveSaver
 from langchain_hivemem.checkpoints.storage import items
 from tests.checkpoints import graphs
 from tests.checkpoints.graphs import chat_graph, on, say, shown, texts
+from tests.checkpoints.helpers import turns
 
 
 @pytest.fixture(autouse=True)
@@ -26,10 +27,6 @@ def summarize(graph, thread="a"):
     kept = graph.get_state(on(thread)).values["messages"][-2:]
     summary = HumanMessage("gist", additional_kwargs={"lc_source": "summarization"})
     update(graph, RemoveMessage(REMOVE_ALL_MESSAGES), summary, *kept, thread=thread)
-
-
-def turns(questions):
-    return [text for question in questions for text in (question, f"re {question}")]
 
 
 def test_replaced_messages_stay_and_removed_ones_do_not(chat):
@@ -83,7 +80,7 @@ def test_a_fork_from_before_a_summary_does_not_gain_the_later_turns(folder, chan
     assert texts(saver.messages("a")) == turns("13")
 
 
-def test_a_summary_stands_in_where_what_it_replaced_is_lost(folder):
+def test_a_summary_is_returned_if_the_messages_that_it_replaced_are_lost(folder):
     graph = chat_graph(saver := HiveSaver(folder))
     update(graph, HumanMessage("gist", additional_kwargs={"lc_source": "summarization"}))
     say(graph, "1", "a")
@@ -101,4 +98,4 @@ def test_a_new_chat_loads_each_replayed_message_once(folder, channel, monkeypatc
     loaded, load = [], items.Items.load
     monkeypatch.setattr(items.Items, "load", lambda self, n: loaded.extend(n) or load(self, n))
     assert texts(saver.get(on("new"))["channel_values"]["messages"]) == turns(questions)
-    assert len(loaded) < 2.5 * 72  # Once more to learn its kind, if that is not cached.
+    assert len(loaded) < 2.5 * 72  # A message is loaded again if its kind is not cached.

@@ -20,7 +20,8 @@ PUTS = st.lists(
             "base_error": st.sampled_from([0, 0, 0, -1, 1]),
             "entries": st.integers(0, 2),
             "changed": st.sampled_from([True, True, True, False]),
-            # The prefix of the entries' ids: a put is made once, again, or again with others.
+            # One letter for each attempt, which prefixes its entry ids. So a put is made once,
+            # is repeated, or is repeated with other entries.
             "attempts": st.sampled_from(["m", "mm", "mx"]),
         }
     ),
@@ -30,7 +31,7 @@ PUTS = st.lists(
 
 
 def outcomes(saver, puts):
-    stored, found = [(on(str(uuid4()), checkpoint_ns=""), 0)] * 2, []
+    stored, results = [(on(str(uuid4()), checkpoint_ns=""), 0)] * 2, []
     for version, put in enumerate(puts, 1):
         config, head = stored[put["parent"]]
         base = head + put["base_error"]
@@ -38,9 +39,12 @@ def outcomes(saver, puts):
         for ids in put["attempts"] if put["changed"] else "m":
             seqs = range(base + 1, base + 1 + put["entries"])
             write = _TranscriptWrite(
-                *(put["transcript"], base, base + len(seqs)),
+                put["transcript"],
+                base,
+                base + len(seqs),
                 [_TranscriptEntry(seq, f"{ids}{seq}", f"put {version}") for seq in seqs],
-                *(put["fork_of"], put["fork_of"] and base),
+                put["fork_of"],
+                put["fork_of"] and base,
             )
             changed = {"log": version} if put["changed"] else {}
             try:
@@ -48,14 +52,14 @@ def outcomes(saver, puts):
                     config, checkpoint | {"channel_values": {"log": write}}, {}, changed
                 )
             except (ValueError, TranscriptConflictError) as error:
-                found.append(isinstance(error, ValueError))
+                results.append(isinstance(error, ValueError))
                 continue
             if changed:
                 stored.append((saved, write.head))
     for config, _ in stored[2:]:
         ref = saver.get(config)["channel_values"]["log"]
-        found.append(saver.get_transcript(config=config, ref=ref))
-    return found
+        results.append(saver.get_transcript(config=config, ref=ref))
+    return results
 
 
 @settings(max_examples=50)
