@@ -1,5 +1,9 @@
-"""Finding text by its words and by its meaning.
+"""Keyword and semantic search, for the store, notes and conversations.
 
-`index` is the entry point. It keeps a `corpus` searchable, by `postings` for its words and by
-`vectors` for its meaning, and `ranking` turns the evidence from both into one score.
+Start with `index`, which keeps a `corpus` searchable and ranks its items.
+
+- Keyword search: `keywords` splits text into terms, and `postings` stores and queries them.
+- Semantic search: `embedder` calls the model, `vectors` stores the vectors in SQL, and `semantic`
+  finds the nearest ones, with the help of `chroma`.
+- `ranking` combines both into one score, and `health` has the checks of `hivemem doctor`.
 """

@@ -1,4 +1,4 @@
-"""The two bodies of text that are indexed, and the part of one that a search covers."""
+"""The two corpora (the store and conversations), and the set of items that a search covers."""
 
 import logging
 from collections.abc import Collection, Iterable
@@ -16,7 +16,7 @@ WAIT_SECONDS = 1.6
 
 @dataclass(frozen=True)
 class Corpus:
-    """A body of text, indexed in the tables `NAME_items`, `NAME_postings` and so on.
+    """A collection of texts, indexed in the tables `NAME_items`, `NAME_postings` and so on.
 
     An *item* is what a search returns: an item of the store, or a passage of a message. A
     *namespace* is the unit that a search can be limited to: a namespace of the store, or a thread.
@@ -27,17 +27,17 @@ class Corpus:
     name: str
     """The prefix of its tables, and the name of the lock that its writers take."""
     label: str
-    """What messages call it."""
-    content_columns: str
+    """Its name in log messages."""
+    content_columns: tuple[str, ...]
     """The columns that an item's terms are made from."""
     can_expire: bool
     uses_chroma: bool
     """Without Chroma, a search scans the vectors of its own namespaces."""
 
 
-STORE = Corpus("store", "the store", "texts, value", can_expire=True, uses_chroma=True)
+STORE = Corpus("store", "the store", ("texts", "value"), can_expire=True, uses_chroma=True)
 CONVERSATIONS = Corpus(
-    "conversation", "the conversations", "texts", can_expire=False, uses_chroma=False
+    "conversation", "the conversations", ("texts",), can_expire=False, uses_chroma=False
 )
 
 
@@ -48,27 +48,31 @@ class ItemSet:
     corpus: Corpus
     namespace_ids: Collection[int]
     size: int
-    """How many items those namespaces hold."""
+    """The number of items in those namespaces, before any of the filters below."""
     average_length: float
     now: int = 0
     """Items that have expired by this time are left out."""
     since: int | None = None
+    """Items that were created before this time are left out."""
     tags: Collection[str] = ()
     """Terms that every item must have."""
     item_ids: Collection[int] | None = None
-    """If given, the only items in the set."""
+    """If given, the set is exactly these items, which have already passed the other filters."""
 
     @classmethod
     def of(
         cls, corpus: Corpus, namespaces: Iterable[tuple[int, int, int]], now: int = 0
     ) -> "ItemSet":
         """Return the set of some namespaces, given the id, item count and total length of each."""
-        rows = list(namespaces)
-        size, length = sum(row[1] for row in rows), sum(row[2] for row in rows)
-        return cls(corpus, [row[0] for row in rows], size, max(length / max(size, 1), 1), now)
+        namespace_ids, size, total_length = [], 0, 0
+        for namespace_id, count, length in namespaces:
+            namespace_ids.append(namespace_id)
+            size += count
+            total_length += length
+        return cls(corpus, namespace_ids, size, max(total_length / max(size, 1), 1), now)
 
     def where(self, tx: Transaction, table: str) -> Sql:
-        """Return the condition on a row of the table aliased as `item`, or as `posting`."""
+        """Return the SQL condition for this set. `table` is the alias `item` or `posting`."""
         item_id = "item.id" if table == "item" else f"{table}.item_id"
         if self.item_ids is not None and table == "item":
             return among(tx, item_id, self.item_ids)
@@ -85,6 +89,7 @@ class ItemSet:
 
 
 def warn_of_backlog(means: Literal["words", "meaning"], corpus: Corpus) -> None:
+    """Log that search results may be incomplete until background indexing has finished."""
     logger.warning(
         "Search by %s does not cover all of %s yet. Indexing continues in the background, and "
         "hivemem doctor --fix completes it.",
@@ -94,10 +99,10 @@ def warn_of_backlog(means: Literal["words", "meaning"], corpus: Corpus) -> None:
 
 
 def next_ids(tx: Transaction, table: str, count: int) -> range:
-    """Reserve ids for a table. On PostgreSQL, others who need some wait for this transaction.
+    """Reserve `count` ids for a table.
 
-    So ids rise in the order of commits. With a sequence they would not, and a reader that
-    remembers the last id it saw would skip rows.
+    On PostgreSQL, this locks the counter until the transaction ends, so ids increase in commit
+    order. A sequence would not do that, and a reader that remembers its last id would skip rows.
     """
     if not count:
         return range(0)
@@ -107,11 +112,12 @@ def next_ids(tx: Transaction, table: str, count: int) -> range:
 
 
 def last_id(tx: Transaction, table: str) -> int:
+    """Return the highest id that has been reserved for a table."""
     return int(tx.value("SELECT last_id FROM counters WHERE name = ?", table))
 
 
 def posting_of(corpus: Corpus, table: str) -> str:
-    """Return the FROM and WHERE that find, as `other`, a row's posting for the term `?`."""
+    """Return the FROM and WHERE of a subquery for a row's posting of the term `?`, as `other`."""
     return (
         f"FROM {corpus.name}_postings other WHERE other.namespace_id = {table}.namespace_id"
         f" AND other.term = ? AND other.created_at = {table}.created_at"
@@ -120,5 +126,6 @@ def posting_of(corpus: Corpus, table: str) -> str:
 
 
 def has_term(corpus: Corpus, table: str, term: str) -> Sql:
-    # Not EXISTS, which PostgreSQL may turn into a join that reads all of the term's postings.
+    """Return the SQL condition that the item of a row in `table` contains a term."""
+    # PostgreSQL may turn EXISTS into a join that reads all of the term's postings.
     return f"(SELECT 1 {posting_of(corpus, table)}) = 1", [term]

@@ -1,4 +1,4 @@
-"""The checks of `hivemem doctor`, and what `--fix` does about them."""
+"""The checks of `hivemem doctor`, and the repairs of `--fix`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from functools import partial
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError, StorageError
 from langchain_hivemem.search import vectors
-from langchain_hivemem.search.chroma.index import Faulty
+from langchain_hivemem.search.chroma.index import ChromaCallFailed
 from langchain_hivemem.search.corpus import ItemSet
 from langchain_hivemem.search.index import Index, vector_config
-from langchain_hivemem.search.semantic import FEW_TEXTS, SemanticQuery
+from langchain_hivemem.search.semantic import MAX_INLINE_ITEMS, SemanticQuery
 
 FIX = "hivemem doctor --fix"
 PROBE = "Is the model working?"
@@ -18,23 +18,25 @@ PROBE = "Is the model working?"
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     check: str
     ok: bool
     detail: str
 
 
 def run_check(check: str, action: Callable[[], str]) -> Finding:
-    """Return what `action` reports, or the problem that it raises."""
+    """Run a check. It passes with the text that `action` returns, or fails with its error."""
     try:
         return Finding(check, True, action())
-    except Faulty as error:
+    except ChromaCallFailed as error:
         return Finding(check, False, f"{error}; {FIX} rebuilds it")
     except HiveMemError as error:
         return Finding(check, False, str(error))
 
 
 def check_store(index: Index, *, fix: bool) -> Iterator[Finding]:
-    """Check the database, the embedding model and the store's index, as far as each allows."""
+    """Check the database, the embedding model and the store's index. Stop at a fatal fault."""
     yield (database := run_check("database", partial(_check_database, index.database)))
     if not database.ok:
         return
@@ -43,7 +45,7 @@ def check_store(index: Index, *, fix: bool) -> Iterator[Finding]:
     if fix and not (words := run_check("words", partial(_index_words, index, items))).ok:
         yield words
     if not (semantic := index.semantic):
-        yield Finding("model", True, "embedding.provider is none, so search is by keyword alone")
+        yield Finding("model", True, "embedding.provider is none, so search is by keyword only")
         return
     try:
         probe = SemanticQuery(semantic, *semantic.embedder.query(PROBE), index.storage.progress)
@@ -72,43 +74,48 @@ def _index_words(index: Index, items: ItemSet) -> str:
 
 
 def _check_vectors(probe: SemanticQuery, fix: bool) -> str:
-    """A few missing vectors are normal, because the next search makes them."""
+    """Check that items have vectors. A few may lack them, because the next search makes those."""
     database, model = probe.source.database, probe.model
     with database.read() as tx:
         missing = vectors.unembedded(tx, model)
     if fix:
         probe.source.embedder.catch_up(model, missing, probe.progress)
-    elif len(missing) > FEW_TEXTS:
+    elif len(missing) > MAX_INLINE_ITEMS:
         raise HiveMemError(f"{len(missing):,} still to be made; {FIX} makes them")
-    left = f"{len(missing):,} left for the next search" if missing and not fix else "none missing"
+    remark = f"{len(missing):,} left for the next search" if missing and not fix else "none missing"
     with database.read() as tx:
-        return f"{vectors.count(tx, model):,} stored, {left}"
+        return f"{vectors.count(tx, model):,} stored, {remark}"
 
 
 def _check_chroma(probe: SemanticQuery, fix: bool) -> str:
     if not fix:
         return _verify_chroma(probe)
-    probe.source.complete(probe.model, probe.progress)
+    probe.source.sync_chroma(probe.model, probe.progress)
     try:
         return _verify_chroma(probe)
-    except Faulty:
-        probe.source.index.drop(probe.model)
-        probe.source.complete(probe.model, probe.progress)
+    except ChromaCallFailed:
+        probe.source.chroma.drop(probe.model)
+        probe.source.sync_chroma(probe.model, probe.progress)
         return _verify_chroma(probe)
 
 
 def _verify_chroma(probe: SemanticQuery) -> str:
-    index, model = probe.source.index, probe.model
-    with index.open(model, wait=True) as session:
-        if session.damaged:
-            raise Faulty(f"the index in {index.name} is damaged, or a write to it was interrupted")
+    index, model = probe.source.chroma, probe.model
+    with index.open(model, wait=True) as opened:
+        if opened.damaged:
+            raise ChromaCallFailed(
+                f"the index in {index.name} is damaged, or a write to it was interrupted"
+            )
         with probe.source.database.read() as tx:
             head, expected = vectors.head(tx, model), vectors.count(tx, model)
-        if session.position != head:
+        if opened.position != head:
             return (
-                f"{index.name} is behind, as after any save; searches or {FIX} bring it up to date"
+                f"{index.name} is behind, which is normal after a save; "
+                f"searches or {FIX} bring it up to date"
             )
-        if (held := session.collection.count()) != expected:
-            raise Faulty(f"{index.name} holds {held:,} vectors, and should hold {expected:,}")
-        session.nearest(probe.vector, 1)
+        if (actual := opened.collection.count()) != expected:
+            raise ChromaCallFailed(
+                f"{index.name} holds {actual:,} vectors, and should hold {expected:,}"
+            )
+        opened.nearest(probe.vector, 1)
     return f"{index.name} is up to date"

@@ -1,6 +1,6 @@
-"""The keyword index: for each term, the items that hold it.
+"""The keyword index: for each term, a *posting* for every item that contains it.
 
-These are plain tables, and not FTS5 or tsvector, so that both databases rank alike and so that term
+It uses plain tables instead of FTS5 or tsvector, so that both databases rank the same way and term
 statistics never span users.
 """
 
@@ -15,9 +15,9 @@ from langchain_hivemem.search.corpus import Corpus, ItemSet, has_term, posting_o
 from langchain_hivemem.search.ranking import K1, B
 
 _MAX_QUERY_TERMS = 32
-_POSTINGS_BUDGET = 4000
-_COMPLETE_MATCHES = 10
-# A query word that no item holds falls back on its other forms, at a lower weight.
+_POSTINGS_BUDGET = 4000  # A bounded search reads about this many postings.
+_COMPLETE_MATCHES = 10  # This many of the newest items that contain every word are always scored.
+# If no item contains a query word, the word's other forms are searched for, at a lower weight.
 _MAX_FALLBACK_WORDS = 8
 _FORM_CANDIDATES = 200
 _MAX_FORMS = 4
@@ -31,25 +31,27 @@ class QueryTerms:
     """The terms that a query looks for in one set of items."""
 
     rarities: Mapping[str, float]
-    """The weight of each term that some item holds, the rarest first."""
+    """The weight (IDF) of each term that occurs in the set, the rarest first."""
     counts: Mapping[str, int]
-    """How many items hold each of them."""
+    """How many items contain each of those terms."""
     max_score: float
-    """The most that an item could score, if it also held the words that no item holds."""
-    are_all_held: bool
-    """Whether each of the query's words is held by some item."""
+    """The upper limit of BM25 for the query, including its words that occur in no item."""
+    all_words_occur: bool
+    """Whether each of the query's words occurs in at least one item."""
 
 
 @dataclass(frozen=True)
 class Matches:
+    """The result of a keyword search."""
+
     scores: Mapping[int, float] = field(default_factory=dict)
-    """BM25 by item id, as a share of the most that the query could score. The best come first."""
+    """BM25 by item id, as a fraction of `QueryTerms.max_score`. The best come first."""
     newest: int | None = None
     """The newest item with any of the query's words."""
     newest_complete: int | None = None
     """The newest item with all of them."""
     cutoff: float = 0.0
-    """No item that was left out scores more, unless the search was bounded."""
+    """An upper limit on the scores of the items left out, unless the search was bounded."""
 
 
 def add(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
@@ -69,17 +71,20 @@ def remove(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
 def query_terms(tx: Transaction, items: ItemSet, query: str) -> QueryTerms:
     """Split a query into terms, and weigh each by how rare it is among the items."""
     words = keywords.query_words(query)
-    held = frequencies(tx, items, words)
-    missing = [word for term, word in words.items() if term not in held]
-    forms = {form for word in missing[:_MAX_FALLBACK_WORDS] for form in _forms(tx, items, word)}
-    counts = held | frequencies(tx, items, forms)
+    word_counts = frequencies(tx, items, words)
+    missing = [word for term, word in words.items() if term not in word_counts]
+    forms = {
+        form for word in missing[:_MAX_FALLBACK_WORDS] for form in _other_forms(tx, items, word)
+    }
+    counts = word_counts | frequencies(tx, items, forms)
     rarest = sorted(counts, key=lambda term: (counts[term], term))[:_MAX_QUERY_TERMS]
     rarities = {
-        term: ranking.rarity(counts[term], items.size) * (1 if term in held else _FORM_WEIGHT)
+        term: ranking.rarity(counts[term], items.size)
+        * (1 if term in word_counts else _FORM_WEIGHT)
         for term in rarest
     }
-    asked = [rarities[term] for term in rarest if term in held]
-    max_score = ranking.max_bm25([*asked, len(missing) * ranking.rarity(0, items.size)])
+    word_rarities = [rarities[term] for term in rarest if term in word_counts]
+    max_score = ranking.max_bm25([*word_rarities, len(missing) * ranking.rarity(0, items.size)])
     return QueryTerms(rarities, {term: counts[term] for term in rarest}, max_score, not missing)
 
 
@@ -92,36 +97,36 @@ def search(
     *,
     bounded: bool = False,
 ) -> Matches:
-    """Score the best `depth` items by their words, the newest that match, and the items `also`.
+    """Return the scores of the best `depth` matches, the newest matches, and the items in `also`.
 
-    If `bounded`, very common words add to the scores of items that were found in other ways, but
-    find only the newest items that hold them.
+    With `bounded`, a very common word finds only the newest items that contain it. It still adds
+    to the score of every item that was found in another way.
     """
     if not (rarities := terms.rarities):
         return Matches()
     complete = []
-    if terms.are_all_held:
+    if terms.all_words_occur:
         source, parameters = _postings_of(tx, items, list(rarities), _COMPLETE_MATCHES)
         complete = [item_id for (item_id,) in tx.all(f"SELECT item_id {source}", *parameters)]
     newest = _newest_with_any(tx, items, rarities)
     limits = _limits_within_budget(terms.counts, depth) if bounded else dict.fromkeys(rarities)
-    best = _shortlist(tx, items, rarities, limits, depth)
+    best = _best_items(tx, items, rarities, limits, depth)
     candidates = dict.fromkeys([*best, *complete, *also, *([newest] if newest else [])])
-    scores = _score(tx, items, rarities, candidates)
-    shares = {item: scores[item] / terms.max_score for item in candidates if scores.get(item)}
-    cutoff = min(shares[item] for item in best) if len(best) == depth else 0.0
-    return Matches(shares, newest, next(iter(complete), None), cutoff)
+    scores = _score_items(tx, items, rarities, candidates)
+    fractions = {item: scores[item] / terms.max_score for item in candidates if scores.get(item)}
+    cutoff = min(fractions[item] for item in best) if len(best) == depth else 0.0
+    return Matches(fractions, newest, next(iter(complete), None), cutoff)
 
 
 def of_terms(tx: Transaction, items: ItemSet, terms: Collection[str]) -> list[Row]:
-    """Return the term, item and repeats of every posting of some terms."""
+    """Return the term, item id and repeat count of every posting of these terms."""
     where, parameters = items.where(tx, "posting")
     sql = f"SELECT term, item_id, repeats FROM {items.corpus.name}_postings posting"
     return tx.all_in(f"{sql} WHERE {where} AND term IN (...)", *parameters, values=terms)
 
 
 def frequencies(tx: Transaction, items: ItemSet, terms: Collection[str]) -> dict[str, int]:
-    """Return how many items in the set's namespaces hold each term, if any does."""
+    """Return how many items in the set's namespaces contain each term, omitting zeros."""
     where, parameters = among(tx, "namespace_id", items.namespace_ids)
     sql = (
         f"SELECT term, SUM(items) FROM {items.corpus.name}_terms"
@@ -134,7 +139,7 @@ def _update_term_counts(
     tx: Transaction, corpus: Corpus, postings: Sequence[Row], sign: int
 ) -> list[Row]:
     """Add postings to the count of each term, or subtract them. Return the terms' keys."""
-    counts = Counter(posting[:2] for posting in postings)
+    counts = Counter((namespace_id, term) for namespace_id, term, *_ in postings)
     insert_rows(
         tx,
         f"{corpus.name}_terms",
@@ -145,7 +150,7 @@ def _update_term_counts(
     return list(counts)
 
 
-def _forms(tx: Transaction, items: ItemSet, word: str) -> list[str]:
+def _other_forms(tx: Transaction, items: ItemSet, word: str) -> list[str]:
     """Return stored terms that are other forms of a word."""
     if not (root := keywords.root(word)):
         return []
@@ -162,24 +167,29 @@ def _forms(tx: Transaction, items: ItemSet, word: str) -> list[str]:
 
 
 def _limits_within_budget(counts: Mapping[str, int], depth: int) -> dict[str, int | None]:
-    """Read all postings of the rarest terms, and then the newest of the first that does not fit."""
+    """Return how many postings to read for each term, where None means all of them.
+
+    The rarest terms are read in full. The first term that does not fit in the budget gets the
+    remainder, and more common terms are left out.
+    """
     limits: dict[str, int | None] = {}
-    left = _POSTINGS_BUDGET
+    remaining = _POSTINGS_BUDGET
     for term, count in counts.items():
-        if count > max(left, depth):
-            return {**limits, term: max(left, depth)}
-        limits[term], left = None, left - count
+        if count > max(remaining, depth):
+            return {**limits, term: max(remaining, depth)}
+        limits[term] = None
+        remaining -= count
     return limits
 
 
-def _shortlist(
+def _best_items(
     tx: Transaction,
     items: ItemSet,
     rarities: Mapping[str, float],
     limits: Mapping[str, int | None],
     depth: int,
 ) -> list[int]:
-    """Return the best items, from all postings of each term in `limits`, or from its newest n.
+    """Return the best `depth` items, reading at most `limits[term]` postings of each term.
 
     The database sorts them by `ranking.bm25`'s formula, so that only the best have to be fetched.
     """
@@ -193,7 +203,7 @@ def _shortlist(
     union, parameters = joined(" UNION ALL ", parts)
     rows = tx.all(
         f"SELECT item_id FROM ({union}) weights GROUP BY item_id"
-        # Rounded, so that the order in which a database adds the weights does not break a tie.
+        # The sum is rounded, so that the order of the additions cannot break a tie.
         " ORDER BY ROUND(SUM(weight) * 1e9) DESC, MAX(created_at) DESC, item_id DESC LIMIT ?",
         *parameters,
         depth,
@@ -201,9 +211,10 @@ def _shortlist(
     return [item_id for (item_id,) in rows]
 
 
-def _score(
+def _score_items(
     tx: Transaction, items: ItemSet, rarities: Mapping[str, float], item_ids: Collection[int]
 ) -> dict[int, float]:
+    """Return the BM25 score of each item."""
     repeats = f"COALESCE((SELECT other.repeats {posting_of(items.corpus, 'item')}), 0)"
     where, ids = among(tx, "item.id", item_ids)
     rows = tx.all(
@@ -219,6 +230,7 @@ def _score(
 
 
 def _newest_with_any(tx: Transaction, items: ItemSet, terms: Collection[str]) -> int | None:
+    """Return the newest item that contains any of the terms."""
     sources = (_postings_of(tx, items, [term], 1) for term in terms)
     union, parameters = joined(
         " UNION ALL ",
@@ -229,9 +241,9 @@ def _newest_with_any(tx: Transaction, items: ItemSet, terms: Collection[str]) ->
 
 
 def _postings_of(tx: Transaction, items: ItemSet, terms: Sequence[str], newest: int | None) -> Sql:
-    """Return the FROM and WHERE for the first term's postings, in items that hold the rest too.
+    """Return the FROM and WHERE for the first term's postings in items that have every term.
 
-    This is fastest with the rarest term first.
+    `newest` limits the number of postings. The query is fastest with the rarest term first.
     """
     others = (has_term(items.corpus, "posting", term) for term in terms[1:])
     where, parameters = every([("term = ?", [terms[0]]), items.where(tx, "posting"), *others])

@@ -14,11 +14,11 @@ Number = Any
 """A float, or an array with one for each candidate."""
 
 CANDIDATES = 100
-"""How many of the best matches by words, and by meaning, are worth scoring."""
+"""How many of the best matches by keyword, and by vector, are scored."""
 
 # BM25's parameters, with the usual values for short passages.
 K1 = 0.9
-"""How soon repeats of a term stop adding to a score."""
+"""How quickly repeats of a term stop adding to a score."""
 B = 0.4
 """How much a text's length counts against it."""
 
@@ -53,8 +53,8 @@ def score(signals: Mapping[str, Number], weights: Mapping[str, float]) -> Number
 def score_item(keyword_share: float, cosine: float) -> float:
     """Return the cosine, raised towards 1 by the words in common.
 
-    `keyword_share` is BM25 as a share of `max_bm25`. A text that holds each word once gets only
-    about half of that, so the share is steepened.
+    `keyword_share` is BM25 as a share of `max_bm25`. A text that contains each word once gets only
+    about half of that, so a curve raises the share.
     """
     words = 1 - (1 - min(keyword_share, 1.0)) ** 4
     return float(score({"meaning": cosine, "words": words}, ITEM_WEIGHTS))
@@ -70,14 +70,14 @@ def rank_items(keyword: Mapping[Key, float], semantic: Mapping[Key, float]) -> d
 
 
 def rarity(matching: int, total: int) -> float:
-    """Return BM25's weight (its IDF) for a term that `matching` of `total` texts hold."""
+    """Return BM25's weight (its IDF) for a term that `matching` of `total` texts contain."""
     return math.log(1 + (max(total - matching, 0) + 0.5) / (matching + 0.5))
 
 
 def bm25(
     rarities: Iterable[float], repeats: Iterable[Number], length: Number, average_length: float
 ) -> Number:
-    """Return the BM25 score of a text of `length` terms, given how often it holds each term."""
+    """Return the BM25 score of a text of `length` terms, given the count of each query term."""
     damping = K1 * (1 - B + B * length / average_length)
     return sum(
         weight * (K1 + 1) * count / (count + damping)
@@ -86,5 +86,5 @@ def bm25(
 
 
 def max_bm25(rarities: Iterable[float]) -> float:
-    """Return the BM25 score that a text can approach, for terms of these rarities."""
+    """Return the upper limit of BM25, for terms of these rarities."""
     return sum(rarities) * (K1 + 1)

@@ -1,4 +1,9 @@
-"""Finding items by meaning: Chroma proposes vectors, and SQL says which of them count."""
+"""Semantic search: finding the items whose vectors are nearest to a query's.
+
+The vectors are stored in SQL, and Chroma is only an index of them. Chroma returns vector ids, and
+SQL decides which of those belong to the searched items. While Chroma is failing, busy or far
+behind, a search reads the vectors from SQL and scores them itself.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -14,31 +19,40 @@ from langchain_hivemem.core.worker import Worker, background_paused
 from langchain_hivemem.database import Database
 from langchain_hivemem.database.sql import Sql
 from langchain_hivemem.search import vectors
-from langchain_hivemem.search.chroma.index import BATCH, Busy, ChromaIndex, Faulty, OpenIndex
+from langchain_hivemem.search.chroma.index import (
+    BATCH_SIZE,
+    ChromaBusy,
+    ChromaCallFailed,
+    ChromaIndex,
+    OpenCollection,
+)
 from langchain_hivemem.search.corpus import WAIT_SECONDS, Corpus, ItemSet, warn_of_backlog
-from langchain_hivemem.search.embedder import Embedder, Outage, Vectors, from_bytes
+from langchain_hivemem.search.embedder import CircuitBreaker, Embedder, Vectors, from_bytes
 from langchain_hivemem.search.vectors import EmbeddingModel, Position
 from langchain_hivemem.utils.batches import Progress, batched, ignore_progress
 from langchain_hivemem.utils.concurrency import uninterrupted
 
 Cosines = dict[int, float]
-Answer = TypeVar("Answer")
+"""Cosine similarities, by the id of an item or of a vector."""
+Result = TypeVar("Result")
 
-_MAX_OVERFETCH = 10
-# To find a few given ids, Chroma walks its whole graph. In a large index it is far quicker to read
-# those few vectors: from a file, or from a server if they are about as many as the results.
+_MAX_OVERFETCH = 10  # An unfiltered query asks Chroma for at most this many vectors per result.
+# Chroma walks its whole graph to search among given ids. In a large index, it is much faster to
+# read a few vectors from SQL. "A few" is smaller on PostgreSQL, where they cross the network.
 _LARGE_INDEX = 10_000
 _FEW_VECTORS = {"sqlite": 2000, "postgres": 200}
-# What a search does itself, in about a second. More than this is a backlog.
-FEW_TEXTS = 64
-_FEW_CHANGES = 2000
-_WORTH_WAITING_FOR = 2000  # A search does not wait for a running job that has more items left.
-# Embedded Chroma holds the GIL through a call, which stops every other thread of the program.
-_BACKGROUND_BATCH = 64
+
+# A search does this much work itself, which takes about a second. More goes to the background.
+MAX_INLINE_ITEMS = 64
+_MAX_INLINE_CHANGES = 2000
+_MAX_ITEMS_TO_WAIT_FOR = 2000  # A search does not wait for a running job that has more items left.
+# Embedded Chroma holds the GIL during a call, which blocks every other thread of the program.
+_BACKGROUND_BATCH_SIZE = 64
 
 
-def index_for(database: Database, chroma: object) -> ChromaIndex:
-    """Each kind is imported when it is wanted, because a save needs neither."""
+def chroma_index_for(database: Database, chroma: object) -> ChromaIndex:
+    """Return the embedded index if `chroma` is None, and otherwise the index on that server."""
+    # These are imported on first use, because saving an item needs neither.
     if chroma is None:
         from langchain_hivemem.search.chroma.embedded import EmbeddedIndex
 
@@ -49,37 +63,41 @@ def index_for(database: Database, chroma: object) -> ChromaIndex:
 
 
 class SemanticSearch:
+    """Keeps the vectors of one corpus up to date, in SQL and in Chroma."""
+
     def __init__(
         self, database: Database, corpus: Corpus, config: VectorConfig, worker: Worker
     ) -> None:
         self.database, self.corpus = database, corpus
         self.embedder = Embedder(database, corpus, config)
-        self._chroma, self._worker = config.chroma, worker
-        self._model_outage = Outage(
-            "Everything still saves, and keyword search finds it; its vectors are made later."
+        self._chroma_address, self._worker = config.chroma, worker
+        self._model_breaker = CircuitBreaker(
+            "Items are still saved and found by keyword. Their vectors are made later."
         )
-        self._backlog_outage = Outage("Until it is embedded, an item is found by keyword only.")
-        self._index_outage = Outage("Search continues without the index, more slowly.")
+        self._backlog_breaker = CircuitBreaker(
+            "Until it is embedded, an item is found by keyword only."
+        )
+        self._chroma_breaker = CircuitBreaker("Search continues without the index, more slowly.")
         self._has_warned = False
 
     @cached_property
-    def index(self) -> ChromaIndex:
-        return index_for(self.database, self._chroma)
+    def chroma(self) -> ChromaIndex:
+        return chroma_index_for(self.database, self._chroma_address)
 
     def close(self) -> None:
-        if "index" in vars(self):
-            self.index.close()
+        if "chroma" in vars(self):
+            self.chroma.close()
 
     def embed_new(self, where: Sql, progress: Progress) -> None:
         """Embed items that were just saved. If that fails, a later search embeds them."""
         with self.database.read() as tx:
             texts = vectors.never_embedded(tx, self.corpus, where)
         if texts:
-            self._model_outage.attempt(lambda: self.embedder.embed(texts, progress))
+            self._model_breaker.attempt(lambda: self.embedder.embed(texts, progress))
 
     def query(self, text: str, progress: Progress = ignore_progress) -> "SemanticQuery | None":
         """Embed a query. Return None if the model is not working."""
-        embedded = self._model_outage.attempt(lambda: self.embedder.query(text))
+        embedded = self._model_breaker.attempt(lambda: self.embedder.query(text))
         return SemanticQuery(self, *embedded, progress) if embedded else None
 
     def prepare(self, text: str, progress: Progress) -> "SemanticQuery | None":
@@ -103,81 +121,85 @@ class SemanticSearch:
     ) -> bool:
         """Make the vectors that items lack. Return False if that continues in the background.
 
-        A few are made at once. Many are made by one job for each `group`, and the search waits
-        for it for `seconds`.
+        A few are made in this call. More are made by a background job, of which each `group` has
+        at most one. The call waits up to `seconds` for that job.
         """
 
         def embed(progress: Progress) -> None:
-            self._backlog_outage.attempt(
+            self._backlog_breaker.attempt(
                 lambda: self.embedder.catch_up(query.model, missing, progress)
             )
 
         key = ("vectors", query.model.id, group)
-        job = self._worker.find(key)
-        if len(missing) <= FEW_TEXTS:
+        if len(missing) <= MAX_INLINE_ITEMS:
             if missing:
                 embed(query.progress)
             return True
-        is_worth_waiting = job is None or len(missing) <= _WORTH_WAITING_FOR
+        is_worth_waiting = not self._worker.find(key) or len(missing) <= _MAX_ITEMS_TO_WAIT_FOR
         job = self._worker.submit(partial(embed, self._worker.pause_point), key=key)
-        return job.wait((WAIT_SECONDS if seconds is None else seconds) * is_worth_waiting)
+        timeout = WAIT_SECONDS if seconds is None else seconds
+        return job.wait(timeout if is_worth_waiting else 0)
 
-    def complete(
-        self, model: EmbeddingModel, progress: Progress = ignore_progress, size: int = BATCH
-    ) -> None:
-        """Bring the index up to date, however long that takes."""
-
-        def follow() -> None:
-            with self.index.open(model, wait=True) as session:
-                session.follow(self.database, model, progress, size=size)
-
-        self._with_repairs(model, follow)
-
-    def with_index(
+    def sync_chroma(
         self,
         model: EmbeddingModel,
-        progress: Progress,
-        ask: Callable[[OpenIndex, Position], Answer],
-        otherwise: Callable[[], Answer],
-    ) -> Answer:
-        """Ask the index, unless it is out of order, in use or far behind."""
-        key, is_behind = ("index", model.id), False
+        progress: Progress = ignore_progress,
+        batch_size: int = BATCH_SIZE,
+    ) -> None:
+        """Bring Chroma up to date with the stored vectors, however long that takes."""
 
-        def attempt() -> Answer | None:
-            nonlocal is_behind
-            with suppress(Busy), self.index.open(model) as session:
-                if position := session.follow(self.database, model, progress, most=_FEW_CHANGES):
-                    return ask(session, position)
-                is_behind = True
+        def sync() -> None:
+            with self.chroma.open(model, wait=True) as collection:
+                collection.sync(self.database, model, progress, batch_size=batch_size)
+
+        self._retry_or_rebuild(model, sync)
+
+    def run_search(self, search: "_VectorSearch", progress: Progress) -> Cosines:
+        """Run a search in Chroma, or in SQL if Chroma is failing, busy or far behind."""
+        model = search.model
+        job_key, is_far_behind = ("index", model.id), False
+
+        def search_chroma() -> Cosines | None:
+            nonlocal is_far_behind
+            with suppress(ChromaBusy), self.chroma.open(model) as collection:
+                position = collection.sync(
+                    self.database, model, progress, max_changes=_MAX_INLINE_CHANGES
+                )
+                if position:
+                    return search.with_index(collection, position)
+                is_far_behind = True
             return None
 
-        def fill() -> None:
-            progress = self._worker.pause_point
-            self._index_outage.attempt(lambda: self.complete(model, progress, _BACKGROUND_BATCH))
+        def sync_in_background() -> None:
+            self._chroma_breaker.attempt(
+                lambda: self.sync_chroma(model, self._worker.pause_point, _BACKGROUND_BATCH_SIZE)
+            )
 
-        answer = None
-        if not self._worker.find(key):
-            repaired = partial(self._with_repairs, model, attempt)
-            answer = uninterrupted(lambda: self._index_outage.attempt(repaired))
-        if answer is None:
+        cosines = None
+        if not self._worker.find(job_key):
+            with_retries = partial(self._retry_or_rebuild, model, search_chroma)
+            cosines = uninterrupted(lambda: self._chroma_breaker.attempt(with_retries))
+        if cosines is None:
             with background_paused():
-                answer = otherwise()
-        if is_behind:
-            self._worker.submit(fill, key=key)
-        return answer
+                cosines = search.without_index()
+        if is_far_behind:
+            self._worker.submit(sync_in_background, key=job_key)
+        return cosines
 
-    def _with_repairs(self, model: EmbeddingModel, action: Callable[[], Answer]) -> Answer:
-        for _ in range(2):  # A first fault may be a race with another machine, or a limit.
-            with suppress(Faulty):
+    def _retry_or_rebuild(self, model: EmbeddingModel, action: Callable[[], Result]) -> Result:
+        """Run an action on Chroma. After two failures, drop the collection if it may be damaged."""
+        # A first failure may be a race with another machine, or a server's limit on batch size.
+        for _ in range(2):
+            with suppress(ChromaCallFailed):
                 return action()
-        if not self.index.is_whole(self.database, model):
-            self.index.drop(model)
+        if not self.chroma.is_intact(self.database, model):
+            self.chroma.drop(model)
         return action()
 
 
 @dataclass(frozen=True)
 class SemanticQuery:
-    """A query's vector, to be compared with items."""
+    """A query that has been embedded, and can be compared with items."""
 
     source: SemanticSearch
     model: EmbeddingModel
@@ -185,26 +207,20 @@ class SemanticQuery:
     progress: Progress
 
     def nearest(self, items: ItemSet, depth: int) -> Cosines:
-        """Return the cosines of about the nearest `depth` items."""
-        search = _Search(self.source.database, self.model, self.vector, items, depth)
+        """Return the cosines of the nearest `depth` items. With Chroma, this is approximate."""
+        search = _VectorSearch(self.source.database, self.model, self.vector, items, depth)
         if not self.source.corpus.uses_chroma:
             return search.without_index()
-        return self.source.with_index(
-            self.model,
-            self.progress,
-            lambda session, position: (
-                search.among_all(session) or search.among_own(session, position)
-            ),
-            lambda: search.without_index(),
-        )
+        return self.source.run_search(search, self.progress)
 
     def cosines(self, item_ids: Collection[int]) -> Cosines:
-        """Return the exact cosine of each item that has a vector, whatever else is asked."""
+        """Return the exact cosine of each item that has vectors, using its nearest vector."""
         best: Cosines = {}
-        for ids in batched(item_ids, BATCH):
+        for batch in batched(item_ids, BATCH_SIZE):
             with self.source.database.read() as tx:
-                rows = vectors.of_items(tx, self.model, ids)
+                rows = vectors.of_items(tx, self.model, batch)
             if rows:
+                # A matrix product would round differently depending on which rows are present.
                 stored = from_bytes([vector for _, vector in rows]).astype(np.float64)
                 cosines = (stored * self.vector).sum(axis=1).tolist()
                 for (item_id, _), cosine in zip(rows, cosines, strict=True):
@@ -213,66 +229,86 @@ class SemanticQuery:
 
 
 @dataclass(frozen=True)
-class _Search:
+class _VectorSearch:
+    """One search for the `depth` items of a set that are nearest to a vector."""
+
     database: Database
     model: EmbeddingModel
     vector: Vectors
     items: ItemSet
     depth: int
 
-    def among_all(self, session: OpenIndex) -> Cosines | None:
-        """Take the nearest of all vectors, if enough of them are in the set."""
-        limit = self.depth + self.depth // 10
-        most = min(self.depth * _MAX_OVERFETCH, session.max_records)
-        while self.items.item_ids is None and limit <= most:
-            cosines = session.nearest(self.vector, limit)
-            with self.database.read() as tx:
-                found = self._best(cosines, vectors.items_of(tx, self.items, cosines))
-            if len(found) == self.depth:
-                return found
-            if len(cosines) < limit or not found:
-                break
-            limit = 3 * limit * self.depth // (2 * len(found)) + 1
-        return None
-
-    def among_own(self, session: OpenIndex, position: Position) -> Cosines:
-        """Give the index the ids of the set's vectors, as far as it has them."""
-        items = {each: item for each, item in self._vectors_in_set().items() if each <= position.id}
-        if position.id > _LARGE_INDEX and len(items) <= _FEW_VECTORS[self.database.dialect]:
-            return self._in_batches(items, self._exact)
-        limit = self.depth * max(Counter(items.values()).values(), default=1)
-
-        def score(ids: list[int]) -> Cosines:
-            cosines = session.nearest(self.vector, min(limit, len(ids)), ids)
-            # Among many near-duplicates, some vectors have no path to them in Chroma's graph.
-            return cosines if len(cosines) == min(limit, len(ids)) else self._exact(ids)
-
-        return self._in_batches(items, score, session.max_records)
+    def with_index(self, collection: OpenCollection, position: Position) -> Cosines:
+        """Search a collection that has been synced up to `position`."""
+        return self._query_then_filter(collection) or self._filter_then_query(collection, position)
 
     def without_index(self) -> Cosines:
-        return self._in_batches(self._vectors_in_set(), self._exact)
+        """Score every vector of the set, reading them from SQL."""
+        return self._score_in_batches(self._items_by_vector(), self._exact_cosines)
 
-    def _vectors_in_set(self) -> dict[int, int]:
+    def _query_then_filter(self, collection: OpenCollection) -> Cosines | None:
+        """Query the whole collection. Return None if too few of the results are in the set."""
+        limit = self.depth + self.depth // 10
+        max_limit = min(self.depth * _MAX_OVERFETCH, collection.max_records)
+        while self.items.item_ids is None and limit <= max_limit:
+            cosines = collection.nearest(self.vector, limit)
+            with self.database.read() as tx:
+                best = self._best_items(cosines, vectors.items_of(tx, self.items, cosines))
+            if len(best) == self.depth:
+                return best
+            if len(cosines) < limit or not best:
+                break
+            # Ask for 1.5 times the number that this share of hits suggests.
+            limit = 3 * limit * self.depth // (2 * len(best)) + 1
+        return None
+
+    def _filter_then_query(self, collection: OpenCollection, position: Position) -> Cosines:
+        """List the set's vectors that the collection has, and query only those."""
+        item_of = {
+            vector_id: item_id
+            for vector_id, item_id in self._items_by_vector().items()
+            if vector_id <= position.id
+        }
+        if position.id > _LARGE_INDEX and len(item_of) <= _FEW_VECTORS[self.database.dialect]:
+            return self._score_in_batches(item_of, self._exact_cosines)
+        max_vectors_per_item = max(Counter(item_of.values()).values(), default=1)
+
+        def score(vector_ids: list[int]) -> Cosines:
+            limit = min(self.depth * max_vectors_per_item, len(vector_ids))
+            cosines = collection.nearest(self.vector, limit, vector_ids)
+            # Among many near-duplicates, some vectors are unreachable in Chroma's graph.
+            return cosines if len(cosines) == limit else self._exact_cosines(vector_ids)
+
+        return self._score_in_batches(item_of, score, collection.max_records)
+
+    def _items_by_vector(self) -> dict[int, int]:
         with self.database.read() as tx:
             return vectors.in_set(tx, self.model, self.items)
 
-    def _exact(self, vector_ids: list[int]) -> Cosines:
+    def _exact_cosines(self, vector_ids: list[int]) -> Cosines:
         with self.database.read() as tx:
             stored = vectors.load(tx, self.model, vector_ids)
         cosines = (from_bytes(list(stored.values())) @ self.vector).tolist() if stored else []
         return dict(zip(stored, cosines, strict=True))
 
-    def _in_batches(
-        self, items: Mapping[int, int], score: Callable[[list[int]], Cosines], size: int = BATCH
+    def _score_in_batches(
+        self,
+        item_of: Mapping[int, int],
+        score: Callable[[list[int]], Cosines],
+        batch_size: int = BATCH_SIZE,
     ) -> Cosines:
         cosines: Cosines = {}
-        for ids in batched(items, size):
-            cosines.update(score(ids))
-        return self._best(cosines, items)
+        for vector_ids in batched(item_of, batch_size):
+            cosines.update(score(vector_ids))
+        return self._best_items(cosines, item_of)
 
-    def _best(self, cosines: Cosines, items: Mapping[int, int]) -> Cosines:
-        """Return the nearest items, each as near as its nearest vector."""
-        hits = [(cosine, items[each]) for each, cosine in cosines.items() if each in items]
+    def _best_items(self, cosines: Cosines, item_of: Mapping[int, int]) -> Cosines:
+        """Convert the cosines of vectors to those of the best items. An item gets its highest."""
+        hits = [
+            (cosine, item_of[vector_id])
+            for vector_id, cosine in cosines.items()
+            if vector_id in item_of
+        ]
         best: Cosines = {}
         for cosine, item_id in sorted(hits, reverse=True):
             if len(best) < self.depth:

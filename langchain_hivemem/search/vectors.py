@@ -1,7 +1,7 @@
-"""Embedding models, their vectors, and the log of changes that Chroma follows.
+"""The SQL for embedding models, their vectors, and the change log that Chroma is synced from.
 
-Each corpus has its own `NAME_models` and `NAME_vectors`. Only the store has a log, `store_changes`.
-A write holds the corpus's lock.
+Each corpus has its own `NAME_models` and `NAME_vectors`. Only the store has a log, `store_changes`,
+with a row for each vector that was added or removed. Callers that write hold the corpus's lock.
 """
 
 import secrets
@@ -16,22 +16,36 @@ from langchain_hivemem.utils.text import json_from_stored
 
 @dataclass(frozen=True)
 class EmbeddingModel:
+    """A model that has embedded a corpus. Vectors of different models are never compared."""
+
     corpus: Corpus
     id: int
     name: str
     dimensions: int
     probe: bytes
+    """The model's vector for a fixed text. It identifies a model that has no name."""
 
 
 @dataclass(frozen=True)
 class Position:
-    """A place in a model's log: the last change that was seen. The default is before the first."""
+    """The last change that was read from a model's log. The default is the start of the log."""
 
     id: int = 0
     stamp: int = 0
+    """A random number. It tells this change from one with the same id in a restored backup."""
 
 
-def models(tx: Transaction, corpus: Corpus) -> list[EmbeddingModel]:
+@dataclass(frozen=True)
+class Change:
+    """An entry of the log."""
+
+    position: Position
+    vector_id: int
+    vector: bytes | None
+    """None if the vector has been deleted."""
+
+
+def list_models(tx: Transaction, corpus: Corpus) -> list[EmbeddingModel]:
     rows = tx.all(f"SELECT id, name, dimensions, probe FROM {corpus.name}_models ORDER BY id")
     return [EmbeddingModel(corpus, *row) for row in rows]
 
@@ -47,40 +61,43 @@ def add_model(
 
 def unembedded(tx: Transaction, model: EmbeddingModel, items: ItemSet | None = None) -> list[int]:
     """Return the items that lack the model's vectors, newest first: all, or those of a set."""
-    source, parameters = _unembedded(model)
-    where, more = items.where(tx, "item") if items else ("TRUE", [])
-    rows = tx.all(f"SELECT item.id {source} AND {where}", *parameters, *more)
+    source, parameters = _from_unembedded(model)
+    where, set_parameters = items.where(tx, "item") if items else ("TRUE", [])
+    rows = tx.all(f"SELECT item.id {source} AND {where}", *parameters, *set_parameters)
     return sorted((item_id for (item_id,) in rows), reverse=True)
 
 
 def texts_to_embed(
     tx: Transaction, model: EmbeddingModel, item_ids: Collection[int]
 ) -> dict[int, list[str]]:
-    """Return the texts of those items that are still there and still lack the model's vectors."""
-    return {row[0]: json_from_stored(row[1]) for row in _waiting(tx, model, item_ids, "item.texts")}
+    """Return the texts of those items that still exist and still lack the model's vectors."""
+    rows = _select_unembedded(tx, model, item_ids, "item.texts")
+    return {item_id: json_from_stored(texts) for item_id, texts in rows}
 
 
 def never_embedded(tx: Transaction, corpus: Corpus, where: Sql) -> dict[int, list[str]]:
     """Return the texts of the matching items that have no vector from any model."""
+    condition, parameters = where
     rows = tx.all(
-        f"SELECT id, texts FROM {corpus.name}_items item WHERE {where[0]} AND texts IS NOT NULL"
+        f"SELECT id, texts FROM {corpus.name}_items item WHERE {condition} AND texts IS NOT NULL"
         f" AND (SELECT MIN(id) FROM {corpus.name}_vectors WHERE item_id = item.id) IS NULL",
-        *where[1],
+        *parameters,
     )
     return {item_id: json_from_stored(texts) for item_id, texts in sorted(rows)}
 
 
 def add(tx: Transaction, model: EmbeddingModel, by_item: Mapping[int, Sequence[bytes]]) -> None:
-    """Store the vectors of those items that are still there and still lack them."""
-    name, waiting = model.corpus.name, _waiting(tx, model, by_item, "NULL")
-    rows = [(item_id, vector) for item_id, _ in waiting for vector in by_item[item_id]]
+    """Store the vectors of those items that still exist and still lack them."""
+    name, lacking = model.corpus.name, _select_unembedded(tx, model, by_item, "NULL")
+    rows = [(item_id, vector) for item_id, _ in lacking for vector in by_item[item_id]]
     ids = next_ids(tx, f"{name}_vectors", len(rows))
     tx.run_many(
         f"INSERT INTO {name}_vectors VALUES (?, ?, ?, ?)",
         [(vector_id, model.id, *row) for vector_id, row in zip(ids, rows, strict=True)],
     )
-    _log(tx, model.corpus, ids, [(model.id, vector_id) for vector_id in ids])
-    source, parameters = _unembedded(model)
+    _log_changes(tx, model.corpus, ids, [(model.id, vector_id) for vector_id in ids])
+    # Every item up to `embedded_through` has its vectors, so later queries can skip those items.
+    source, parameters = _from_unembedded(model)
     tx.run(
         f"UPDATE {name}_models SET embedded_through = COALESCE("
         f"(SELECT item.id - 1 {source} ORDER BY item.id LIMIT 1),"
@@ -91,54 +108,63 @@ def add(tx: Transaction, model: EmbeddingModel, by_item: Mapping[int, Sequence[b
 
 
 def delete_of(tx: Transaction, corpus: Corpus, item_ids: Collection[int]) -> None:
+    """Delete the items' vectors from every model, and log their removal."""
     where, parameters = among(tx, "item_id", item_ids)
     source = f"FROM {corpus.name}_vectors WHERE {where}"
     if rows := tx.all(f"SELECT model_id, id {source}", *parameters):
         tx.run(f"DELETE {source}", *parameters)
-        _log(tx, corpus, next_ids(tx, f"{corpus.name}_vectors", len(rows)), rows)
+        _log_changes(tx, corpus, next_ids(tx, f"{corpus.name}_vectors", len(rows)), rows)
 
 
 def has_removals(tx: Transaction, model: EmbeddingModel) -> bool:
-    """Say whether the log tells of a vector that is gone."""
-    return bool(tx.one(f"SELECT 1 {_removals(model)} LIMIT 1", model.id))
+    """Return whether the log refers to a deleted vector."""
+    return bool(tx.one(f"SELECT 1 {_from_removals(model)} LIMIT 1", model.id))
 
 
 def restart_log(tx: Transaction, model: EmbeddingModel) -> Position:
-    """Make every index of a model, on any machine, start again. Return the log's head."""
+    """Change the log's stamps, so that every machine rebuilds its collection. Return the head."""
     sql = f"UPDATE {model.corpus.name}_changes SET stamp = ? WHERE model_id = ?"
     tx.run(sql, secrets.randbits(63), model.id)
     return head(tx, model)
 
 
-def forget_removals(tx: Transaction, model: EmbeddingModel, through: Position) -> None:
-    tx.run(f"DELETE {_removals(model)} AND id <= ?", model.id, through.id)
+def delete_removals(tx: Transaction, model: EmbeddingModel, through: Position) -> None:
+    """Delete the log entries, up to a position, that refer to deleted vectors."""
+    tx.run(f"DELETE {_from_removals(model)} AND id <= ?", model.id, through.id)
 
 
 def head(tx: Transaction, model: EmbeddingModel) -> Position:
+    """Return the position of the model's latest change."""
     sql = f"SELECT id, stamp FROM {model.corpus.name}_changes WHERE model_id = ?"
     return Position(*tx.one(f"{sql} ORDER BY id DESC LIMIT 1", model.id) or ())
 
 
 def is_in_log(tx: Transaction, model: EmbeddingModel, position: Position) -> bool:
+    """Return whether a position is still valid. An erasure or a restored backup invalidates it."""
     sql = f"SELECT stamp FROM {model.corpus.name}_changes WHERE model_id = ? AND id = ?"
     return position == Position() or tx.value(sql, model.id, position.id) == position.stamp
 
 
 def has_more_changes(tx: Transaction, model: EmbeddingModel, after: Position, than: int) -> bool:
+    """Return whether the number of changes after a position is greater than `than`."""
     sql = f"SELECT 1 FROM {model.corpus.name}_changes WHERE model_id = ? AND id > ?"
     return bool(tx.one(f"{sql} LIMIT 1 OFFSET ?", model.id, after.id, than))
 
 
-def changes(tx: Transaction, model: EmbeddingModel, after: Position, limit: int) -> list[Row]:
-    """Return the next changes: id, stamp, the vector's id, and the vector unless it is gone."""
+def changes(tx: Transaction, model: EmbeddingModel, after: Position, limit: int) -> list[Change]:
+    """Return up to `limit` changes that follow a position, in order."""
     name = model.corpus.name
-    return tx.all(
+    rows = tx.all(
         f"SELECT id, stamp, vector_id, (SELECT vector FROM {name}_vectors WHERE id = log.vector_id)"
         f" FROM {name}_changes log WHERE model_id = ? AND id > ? ORDER BY id LIMIT ?",
         model.id,
         after.id,
         limit,
     )
+    return [
+        Change(Position(change_id, stamp), vector_id, vector)
+        for change_id, stamp, vector_id, vector in rows
+    ]
 
 
 def count(tx: Transaction, model: EmbeddingModel, through: Position | None = None) -> int:
@@ -148,12 +174,12 @@ def count(tx: Transaction, model: EmbeddingModel, through: Position | None = Non
 
 
 def items_of(tx: Transaction, items: ItemSet, vector_ids: Collection[int]) -> dict[int, int]:
-    """Return the item of each of some vectors, if it is in the set."""
+    """Return the item id of each of these vectors, omitting items that are not in the set."""
     name = items.corpus.name
     where, parameters = items.where(tx, "item")
-    wanted, ids = among(tx, "id", vector_ids)
+    is_hit, ids = among(tx, "id", vector_ids)
     item = f"SELECT item.id FROM {name}_items item WHERE item.id = hit.item_id AND {where}"
-    rows = tx.all(f"SELECT id, ({item}) FROM {name}_vectors hit WHERE {wanted}", *parameters, *ids)
+    rows = tx.all(f"SELECT id, ({item}) FROM {name}_vectors hit WHERE {is_hit}", *parameters, *ids)
     return {vector_id: item_id for vector_id, item_id in rows if item_id is not None}
 
 
@@ -162,8 +188,8 @@ def in_set(tx: Transaction, model: EmbeddingModel, items: ItemSet) -> dict[int, 
     name = items.corpus.name
     where, parameters = items.where(tx, "item")
     rows = tx.all(
-        f"SELECT found.id, item.id FROM {name}_items item CROSS JOIN {name}_vectors found"
-        f" WHERE found.item_id = item.id AND found.model_id = ? AND {where}",
+        f"SELECT stored.id, item.id FROM {name}_items item CROSS JOIN {name}_vectors stored"
+        f" WHERE stored.item_id = item.id AND stored.model_id = ? AND {where}",
         model.id,
         *parameters,
     )
@@ -171,19 +197,21 @@ def in_set(tx: Transaction, model: EmbeddingModel, items: ItemSet) -> dict[int, 
 
 
 def load(tx: Transaction, model: EmbeddingModel, vector_ids: Collection[int]) -> dict[int, bytes]:
+    """Return vectors by their ids."""
     where, parameters = among(tx, "id", vector_ids)
     sql = f"SELECT id, vector FROM {model.corpus.name}_vectors WHERE {where}"
     return dict(tx.all(sql, *parameters))
 
 
 def of_items(tx: Transaction, model: EmbeddingModel, item_ids: Collection[int]) -> list[Row]:
-    """Return the item and the bytes of each vector of some items."""
+    """Return the item id and the bytes of each vector of these items."""
     where, parameters = among(tx, "item_id", item_ids)
     sql = f"SELECT item_id, vector FROM {model.corpus.name}_vectors WHERE model_id = ? AND {where}"
     return tx.all(sql, model.id, *parameters)
 
 
-def _unembedded(model: EmbeddingModel) -> Sql:
+def _from_unembedded(model: EmbeddingModel) -> Sql:
+    """Return the FROM and WHERE for the items that have texts but no vectors from the model."""
     name = model.corpus.name
     return (
         f"FROM {name}_items item WHERE item.texts IS NOT NULL"
@@ -193,15 +221,16 @@ def _unembedded(model: EmbeddingModel) -> Sql:
     ), [model.id, model.id]
 
 
-def _waiting(
+def _select_unembedded(
     tx: Transaction, model: EmbeddingModel, item_ids: Collection[int], column: str
 ) -> list[Row]:
-    source, parameters = _unembedded(model)
+    source, parameters = _from_unembedded(model)
     where, ids = among(tx, "item.id", item_ids)
     return sorted(tx.all(f"SELECT item.id, {column} {source} AND {where}", *parameters, *ids))
 
 
-def _removals(model: EmbeddingModel) -> str:
+def _from_removals(model: EmbeddingModel) -> str:
+    """Return the FROM and WHERE for the log entries of deleted vectors. `?` is the model's id."""
     name = model.corpus.name
     return (
         f"FROM {name}_changes WHERE model_id = ? AND NOT EXISTS"
@@ -209,7 +238,8 @@ def _removals(model: EmbeddingModel) -> str:
     )
 
 
-def _log(tx: Transaction, corpus: Corpus, ids: range, changed: Sequence[Row]) -> None:
+def _log_changes(tx: Transaction, corpus: Corpus, ids: range, changed: Sequence[Row]) -> None:
+    """Append to the log. Each row of `changed` is a model's id and a vector's id."""
     if not corpus.uses_chroma:
         return
     stamp = secrets.randbits(63)

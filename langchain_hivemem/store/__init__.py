@@ -1,5 +1,6 @@
-"""`HiveStore`, a LangGraph store, which notes are built on.
+"""`HiveStore`, a LangGraph store. Notes are built on it.
 
-Its `Catalog` keeps items, their keyword index and their vectors in SQL. Chroma is only an index of
-those vectors, and can always be rebuilt.
+`store` adapts LangGraph's interface to a `Catalog`, which saves, lists and searches items. The
+rules for items and filters are pure functions in `entries` and `filters`, and the SQL is in
+`queries`. Indexing and ranking are in the `search` package.
 """

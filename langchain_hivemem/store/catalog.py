@@ -1,7 +1,4 @@
-"""The items of one location: saving, listing and searching them. `HiveStore` and `Notes` use it.
-
-Reading the items that a write depends on, and checking at its commit that they still hold.
-"""
+"""`Catalog` saves, lists and searches the items of one location, for `HiveStore` and `Notes`."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -26,27 +23,52 @@ from langchain_hivemem.utils.batches import batched
 logger = logging.getLogger(__name__)
 
 _MAX_PAGE = 2000
+_MAX_CATCH_UPS = 2
+# If more items than this were written since a lookup, repeating it is faster than checking them.
+_MAX_CHECKED_ITEMS = 5000
 
 Entries = Mapping[Address, NewItem | None]
-"""What to write at each address. None deletes what is there."""
+"""The item to write at each address. None deletes the item there."""
 
 Guard = Callable[[Transaction], None]
-"""Runs first in the transaction that commits a write, and refuses the write by raising."""
+"""Runs first in a write's transaction, and can cancel the write by raising."""
+
+LookupResults = Mapping[Namespace, list[StoredItem]]
+"""The items that each namespace's `Lookup` found."""
 
 
 @dataclass(frozen=True)
 class ItemFilter:
-    """The items under some namespaces that pass a filter."""
+    """Selects the items, in and under some namespaces, whose values pass a filter."""
 
     prefixes: Sequence[Namespace]
     filter: Mapping[str, Any] = field(default_factory=dict)
     since: int | None = None
+    """Items that were created before this time are left out."""
     may_lag: bool = False
-    """Whether to leave out the items of a large write that is still being indexed."""
+    """Leave out the items of a large write that is still being indexed, instead of waiting."""
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Selects the items of one namespace by their keys, or by their `text` field."""
+
+    keys: Collection[str] = ()
+    texts: Collection[str] = ()
+
+    def matches(self, item: StoredItem) -> bool:
+        text = item.value.get("text")
+        return item.key in self.keys or (isinstance(text, str) and text in self.texts)
+
+
+class _WriteConflict(Exception):
+    """Another write has changed what a lookup found."""
 
 
 @dataclass(frozen=True)
 class _NotErasedGuard:
+    """This is a dataclass so that a batch can run the equal guards of its calls only once."""
+
     user_id: str | None = None
     started_at: int | None = None
 
@@ -54,73 +76,14 @@ class _NotErasedGuard:
         lifecycle.check_not_erased(tx, self.user_id, self.started_at)
 
 
-def run_guard() -> Guard:
-    """Return a guard that raises `UserErased` once the current run's user has been erased."""
-    try:
-        scope = Scope.current()
-    except ArgumentError:  # The store accepts any config, and an invalid id was never erased.
-        return _NotErasedGuard()
-    return _NotErasedGuard(scope.user_id, scope.started_at)
-
-
-LookupResults = Mapping[Namespace, list[StoredItem]]
-
-_MAX_CHECKED = 5000
-
-
-@dataclass(frozen=True)
-class Lookup:
-    """The items of one namespace that have one of some keys, or one of some texts as `text`."""
-
-    keys: Collection[str] = ()
-    texts: Collection[str] = ()
-
-    def finds(self, item: StoredItem) -> bool:
-        text = item.value.get("text")
-        return item.key in self.keys or (isinstance(text, str) and text in self.texts)
-
-
-class Outdated(Exception):
-    """Another write has changed what a lookup found."""
-
-
-def look_up(
-    tx: Transaction, lookups: Mapping[Namespace, Lookup], now: int
-) -> tuple[LookupResults, Callable[[Transaction], None]]:
-    """Return what the lookups find, and a check that raises `Outdated` once they would not."""
-    found = {namespace: _find(tx, namespace, lookups[namespace], now) for namespace in lookups}
-    ids = {item.id for each in found.values() for item in each}
-    newest_id = last_id(tx, "store_items")
-    # Past this many newer items, looking up again is quicker than checking them under the lock.
-    most = max(_MAX_CHECKED, sum(len(one.keys) + len(one.texts) for one in lookups.values()))
-
-    def verify(tx: Transaction) -> None:
-        # An item that is written again gets a new id, and ids rise in the order of commits.
-        written = queries.after(tx, newest_id, most)
-        if len(written) == most or queries.count_of(tx, ids) != len(ids):
-            raise Outdated
-        newer = [item_id for item_id, namespace in written if namespace in lookups]
-        if any(lookups[item.namespace].finds(item) for item in queries.by_id(tx, newer)):
-            raise Outdated
-
-    return found, verify
-
-
-def _find(tx: Transaction, namespace: Namespace, lookup: Lookup, now: int) -> list[StoredItem]:
-    stored = queries.item_set(tx, [namespace], now, nested=False)
-    if not stored.size:
-        return []
-    found = {item.id: item for item in queries.by_key(tx, stored, lookup.keys)}
-    tags = {filters.tag(("text",), text) for text in lookup.texts}
-    ids = [item_id for _, item_id, _ in postings.of_terms(tx, stored, tags)]
-    if lookup.texts:  # Read these directly, because a write must not wait for indexing.
-        ids += queries.unindexed(tx, stored, lookup.texts)
-    for chunk in batched(ids, 2000):
-        found |= {item.id: item for item in queries.by_id(tx, chunk) if lookup.finds(item)}
-    return list(found.values())
-
-
 class Catalog:
+    """The items of one location.
+
+    Args:
+        default_ttl: The store's default time to live, in microseconds.
+        ttl_config: LangGraph's `TTLConfig`, if the store was given one.
+    """
+
     def __init__(
         self, storage: Storage, default_ttl: int | None = None, ttl_config: Any = None
     ) -> None:
@@ -134,7 +97,7 @@ class Catalog:
         return vector_config(self.storage).embeddings is not None
 
     def write(self, entries: Entries, guard: Guard, also: Iterable[Namespace] = ()) -> None:
-        """Commit entries together. `also` names more namespaces to lock."""
+        """Write the entries in one transaction, which also locks the namespaces in `also`."""
         encoded = [queries.EncodedItem.of(entry) for entry in entries.values() if entry]
         deleted = [address for address, entry in entries.items() if entry is None]
         namespaces = {*also, *(namespace for namespace, _ in entries)}
@@ -155,99 +118,161 @@ class Catalog:
         plan: Callable[[LookupResults], Entries],
         guard: Guard,
     ) -> None:
-        """Write what `plan` makes of the items that `lookups` find, all or nothing.
+        """Look up some items, and atomically write the entries that `plan` returns for them.
 
-        `plan` runs while others can write. If they change what it was given, it runs again.
+        `plan` runs with no lock held. If another write changes its input, it is called again.
         """
         self.sweep()
         while True:
             with self.database.read() as tx:
-                found, verify = look_up(tx, lookups, self.clock.now())
-
-            def verified(tx: Transaction, verify: Guard = verify) -> None:
-                verify(tx)
-                guard(tx)
-
-            with suppress(Outdated):
-                return self.write(plan(found), verified, lookups)
+                results, check_unchanged = _look_up(tx, lookups, self.clock.now())
+            with suppress(_WriteConflict):
+                return self.write(plan(results), combine_guards([check_unchanged, guard]), lookups)
 
     def get(self, prefixes: Sequence[Namespace], key: str) -> list[StoredItem]:
         """Return the items that have a key, in and under some namespaces."""
         with self.database.read() as tx:
-            covered = queries.item_set(tx, prefixes, self.clock.now())
-            return queries.by_key(tx, covered, [key])
+            items = queries.item_set(tx, prefixes, self.clock.now())
+            return queries.by_key(tx, items, [key])
 
     def get_many(self, addresses: Iterable[Address]) -> dict[Address, StoredItem]:
+        """Return the items at these addresses, omitting those that do not exist."""
         with self.database.read() as tx:
-            found = queries.by_address(tx, addresses, self.clock.now())
-        return {(item.namespace, item.key): item for item in found}
+            items = queries.by_address(tx, addresses, self.clock.now())
+        return {(item.namespace, item.key): item for item in items}
 
     def load(self, ids: Collection[int]) -> dict[int, StoredItem]:
+        """Return items by id, omitting those that have been deleted or overwritten."""
         with self.database.read() as tx:
             return {item.id: item for item in queries.by_id(tx, ids)}
 
     def newest(
         self, selection: ItemFilter, expected: int, *, by_creation: bool
     ) -> Iterator[StoredItem]:
-        """Yield the selected items, newest first. The first read is for `expected` of them."""
-        covered, _ = self._item_set(selection, by_words=False)
-        return self._walk(covered, selection, expected, by_creation)
+        """Yield the selected items, newest first. The first page has `expected` items."""
+        items, _ = self._item_set(selection, has_query=False)
+        return self._scan(items, selection, expected, by_creation=by_creation)
 
     def rank(
         self, selection: ItemFilter, query: str, mode: Mode, wanted: int, *, paged: bool = False
     ) -> Ranking:
         """Score at least the best `wanted` of the selected items."""
-        covered, is_exact = self._item_set(selection, by_words=True)
+        items, is_exact = self._item_set(selection, has_query=True)
         if not is_exact:
-            passing = self._walk(covered, selection, _MAX_PAGE, by_creation=False)
-            covered = replace(covered, item_ids=[item.id for item in passing])
-        return self.index.rank(covered, query, mode, wanted, paged=paged)
+            passing = self._scan(items, selection, _MAX_PAGE, by_creation=False)
+            items = replace(items, item_ids=[item.id for item in passing])
+        return self.index.rank(items, query, mode, wanted, paged=paged)
 
     def threshold(self, score: float) -> float:
-        """Return what stands for `score` with this model. Some score even unrelated texts high."""
+        """Scale a score threshold to the model, because some rate even unrelated texts highly."""
         semantic = self.index.semantic
         return score + (1 - score) * (semantic.embedder.baseline if semantic else 0)
 
     def refresh(self, read: Iterable[StoredItem]) -> None:
-        """Start the time to live of items that were just read again."""
+        """Restart the time to live of items that were just read."""
         if expiring := [item for item in read if item.ttl is not None]:
             with self.database.write() as tx:
                 queries.lock(tx, {item.namespace for item in expiring})
                 queries.refresh(tx, [item.id for item in expiring], self.clock.now())
 
     def sweep(self) -> None:
+        """Delete expired items, at most once a minute."""
         lifecycle.sweep(self.all_items)
 
-    def _item_set(self, selection: ItemFilter, *, by_words: bool) -> tuple[ItemSet, bool]:
-        """Narrow a selection as far as the index can, and return whether that is exact."""
-        needs, is_enough = filters.plan(selection.filter)
-        is_indexed = None
+    def _item_set(self, selection: ItemFilter, *, has_query: bool) -> tuple[ItemSet, bool]:
+        """Index the selected namespaces if necessary, and narrow them by the filter's tags.
+
+        Also return whether every item of the set is known to pass the filter.
+        """
+        tag_sets, is_exact = filters.plan(selection.filter)
+        catch_ups_left = _MAX_CATCH_UPS if tag_sets or has_query else 0
+        is_indexed = True
         while True:
             with self.database.read() as tx:
-                covered = queries.item_set(tx, selection.prefixes, self.clock.now())
-                covered = replace(covered, since=selection.since)
-                needs_index = bool(needs or by_words) and covered.size > 0
-                if is_indexed is not None or not (
-                    needs_index and self.index.is_behind(tx, covered)
-                ):
-                    if needs and is_indexed is False and not selection.may_lag:
-                        return covered, False
-                    covered, are_all_applied = queries.tagged(tx, covered, needs)
-                    return covered, is_enough and are_all_applied
-            is_indexed = self.index.catch_up(covered, wait=not selection.may_lag)
+                items = queries.item_set(tx, selection.prefixes, self.clock.now())
+                items = replace(items, since=selection.since)
+                if not (catch_ups_left and items.size and self.index.is_behind(tx, items)):
+                    if tag_sets and not is_indexed and not selection.may_lag:
+                        return items, False  # The tags are incomplete, so every item is tested.
+                    items, are_all_applied = queries.narrow_by_tags(tx, items, tag_sets)
+                    return items, is_exact and are_all_applied
+            is_indexed = self.index.catch_up(items, wait=not selection.may_lag)
+            # An item that was overwritten during that call is in the index in neither version, so
+            # check again. The repeats are limited, because other writers may never stop.
+            catch_ups_left = catch_ups_left - 1 if is_indexed else 0
 
-    def _walk(
-        self, covered: ItemSet, selection: ItemFilter, size: int, by_creation: bool
+    def _scan(
+        self, items: ItemSet, selection: ItemFilter, page_size: int, *, by_creation: bool
     ) -> Iterator[StoredItem]:
-        after = None
+        """Yield the items that pass the filter, newest first, reading ever larger pages."""
+        last_item = None
         while True:
-            size = min(max(size, 1), _MAX_PAGE)
+            page_size = min(max(page_size, 1), _MAX_PAGE)
             with (
-                background_paused() if size == _MAX_PAGE else nullcontext(),
+                background_paused() if page_size == _MAX_PAGE else nullcontext(),
                 self.database.read() as tx,
             ):
-                page = queries.page(tx, covered, size, by_creation=by_creation, after=after)
+                page = queries.page(tx, items, page_size, by_creation=by_creation, after=last_item)
             yield from (item for item in page if filters.matches(item.value, selection.filter))
-            if len(page) < size:
+            if len(page) < page_size:
                 return
-            after, size = page[-1], size * 4
+            last_item, page_size = page[-1], page_size * 4
+
+
+def combine_guards(guards: Collection[Guard]) -> Guard:
+    """Return a guard that runs all of these, in order."""
+
+    def run_all(tx: Transaction) -> None:
+        for guard in guards:
+            guard(tx)
+
+    return run_all
+
+
+def run_guard() -> Guard:
+    """Return a guard that raises `UserErased` once the current run's user has been erased."""
+    try:
+        scope = Scope.current()
+    except ArgumentError:  # The store accepts any config, and an invalid id cannot be erased.
+        return _NotErasedGuard()
+    return _NotErasedGuard(scope.user_id, scope.started_at)
+
+
+def _look_up(
+    tx: Transaction, lookups: Mapping[Namespace, Lookup], now: int
+) -> tuple[LookupResults, Guard]:
+    """Return the results, and a guard that raises `_WriteConflict` if they have changed."""
+    results = {
+        namespace: _find_items(tx, namespace, lookup, now) for namespace, lookup in lookups.items()
+    }
+    result_ids = {item.id for items in results.values() for item in items}
+    newest_id = last_id(tx, "store_items")
+    lookup_size = sum(len(lookup.keys) + len(lookup.texts) for lookup in lookups.values())
+    max_checked = max(_MAX_CHECKED_ITEMS, lookup_size)
+
+    def check_unchanged(tx: Transaction) -> None:
+        # An overwritten item gets a new id, and ids increase in commit order.
+        written = queries.written_after(tx, newest_id, max_checked)
+        if len(written) == max_checked or queries.count_existing(tx, result_ids) != len(result_ids):
+            raise _WriteConflict
+        newer_ids = [item_id for item_id, namespace in written if namespace in lookups]
+        if any(lookups[item.namespace].matches(item) for item in queries.by_id(tx, newer_ids)):
+            raise _WriteConflict
+
+    return results, check_unchanged
+
+
+def _find_items(
+    tx: Transaction, namespace: Namespace, lookup: Lookup, now: int
+) -> list[StoredItem]:
+    items = queries.item_set(tx, [namespace], now, nested=False)
+    if not items.size:
+        return []
+    results = {item.id: item for item in queries.by_key(tx, items, lookup.keys)}
+    tags = {filters.tag(("text",), text) for text in lookup.texts}
+    ids = [item_id for _, item_id, _ in postings.of_terms(tx, items, tags)]
+    if lookup.texts:  # Unindexed items are read directly, because a write must not wait for them.
+        ids += queries.unindexed_ids(tx, items, lookup.texts)
+    for batch in batched(ids, _MAX_PAGE):
+        results |= {item.id: item for item in queries.by_id(tx, batch) if lookup.matches(item)}
+    return list(results.values())

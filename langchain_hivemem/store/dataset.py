@@ -19,7 +19,7 @@ from langchain_hivemem.store.entries import Namespace, StoredItem
 class ItemDataset(Dataset):
     """The items in and under some namespaces, including expired ones.
 
-    Items have no owner: the application chooses the namespaces, so the caller's user plays no part.
+    Items have no owner: the application chooses the namespaces, so the caller's user is ignored.
     """
 
     name = "items"
@@ -32,6 +32,7 @@ class ItemDataset(Dataset):
         self._prefixes = prefixes
 
     def prefixes(self, selection: Selection) -> Sequence[Namespace]:
+        """Return the namespaces to look in. A subclass can derive them from the selection."""
         return self._prefixes
 
     def where(self, tx: Transaction, selection: Selection) -> Sql:
@@ -68,15 +69,16 @@ class ItemDataset(Dataset):
         return map(self.record_of, stored)
 
     def record_of(self, item: StoredItem) -> Record:
+        """Return an item as it appears in an export."""
         return {
             "namespace": list(item.namespace),
             "key": item.key,
             "value": item.value,
-            "created_at": _iso(item.created_at),
-            "updated_at": _iso(item.updated_at),
-            "expires_at": None if item.expires_at is None else _iso(item.expires_at),
+            "created_at": _format_time(item.created_at),
+            "updated_at": _format_time(item.updated_at),
+            "expires_at": None if item.expires_at is None else _format_time(item.expires_at),
         }
 
 
-def _iso(stamp: int) -> str:
-    return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=stamp)).isoformat()
+def _format_time(microseconds: int) -> str:
+    return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)).isoformat()

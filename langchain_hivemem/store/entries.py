@@ -1,7 +1,4 @@
-"""Namespaces as they are stored and matched.
-
-Items as they are written and read, and the texts and terms by which they are found.
-"""
+"""The rules for namespaces and items: validation, stored form, and the terms that index an item."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,15 +23,62 @@ from langchain_hivemem.utils.concurrency import call_with_timeout
 from langchain_hivemem.utils.text import from_stored, json_from_stored, to_stored
 
 Namespace = tuple[str, ...]
+Address = tuple[Namespace, str]
+"""An item's namespace and key."""
 
-_MAX_PATH_BYTES = 2500  # An entry of a PostgreSQL index holds about 2,700.
+# An entry of a PostgreSQL index holds about 2,700 bytes.
+_MAX_PATH_BYTES = 2500
+MAX_KEY_BYTES = 2000
+MAX_VALUE_BYTES = 10_000_000
+MAX_DEPTH = 200  # Python parses JSON recursively, and the caller's stack may already be deep.
+_MAX_TTL_MINUTES = 1000 * 365 * 24 * 60
+
+MAX_TAGS = 50_000
+"""How many fields of an item are indexed for filters."""
+TOO_MANY_TAGS = "=many"
+"""The only tag of an item with more fields than that. A filter then reads every searched item."""
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=to_jsonable_python)
 
 
 class NamespaceError(ArgumentError, InvalidNamespaceError):
     """A namespace that LangGraph's stores do not allow."""
 
 
+@dataclass(frozen=True)
+class NewItem:
+    """An item to write. Its times and its `ttl` are in microseconds."""
+
+    namespace: Namespace
+    key: str
+    value: dict[str, Any]
+    texts: Sequence[str]
+    """The texts that are indexed and embedded."""
+    ttl: int | None = None
+    created_at: int | None = None
+    """The default is the `created_at` of the item that it replaces, or else now."""
+    updated_at: int | None = None
+    """The default is now."""
+    expires_at: int | None = None
+    """The default is `ttl` from now."""
+
+
+@dataclass(frozen=True)
+class StoredItem:
+    """An item that was read."""
+
+    id: int
+    namespace: Namespace
+    key: str
+    value: dict[str, Any]
+    created_at: int
+    updated_at: int
+    ttl: int | None
+    expires_at: int | None = None
+
+
 def check_namespace(namespace: Namespace, *, writing: bool = False) -> None:
+    """Raise `NamespaceError` for an invalid namespace. Unless `writing`, it can be any prefix."""
     if not isinstance(namespace, tuple | list):
         raise NamespaceError(f'a namespace is a tuple such as ("users", "1"), not {namespace!r}')
     for label in namespace:
@@ -52,7 +96,8 @@ def check_namespace(namespace: Namespace, *, writing: bool = False) -> None:
 
 
 def to_path(namespace: Namespace) -> bytes:
-    # With a period after the last label too, ("user", "1") is no prefix of ("user", "12").
+    """Return the stored form of a namespace."""
+    # The final period keeps ("user", "1") from being a prefix of ("user", "12").
     return to_stored("".join(f"{label}." for label in namespace))
 
 
@@ -62,12 +107,13 @@ def from_path(path: bytes) -> Namespace:
 
 def fixed_prefix(op: ListNamespacesOp) -> Namespace:
     """Return labels that every namespace listed by `op` starts with."""
-    paths = (tuple(each.path) for each in op.match_conditions or () if each.match_type == "prefix")
-    path = next(paths, ())
+    prefixes = [match.path for match in op.match_conditions or () if match.match_type == "prefix"]
+    path = tuple(prefixes[0]) if prefixes else ()
     return path[: path.index("*")] if "*" in path else path
 
 
-def listed(namespaces: Iterable[Namespace], op: ListNamespacesOp) -> list[Namespace]:
+def select_namespaces(namespaces: Iterable[Namespace], op: ListNamespacesOp) -> list[Namespace]:
+    """Apply the conditions, depth, offset and limit of `op`."""
     matching = {
         namespace[: op.max_depth]
         for namespace in namespaces
@@ -76,69 +122,20 @@ def listed(namespaces: Iterable[Namespace], op: ListNamespacesOp) -> list[Namesp
     return sorted(matching)[op.offset : op.offset + op.limit]
 
 
-def _matches(namespace: Namespace, condition: MatchCondition) -> bool:
-    step = 1 if condition.match_type == "prefix" else -1
-    pairs = zip(namespace[::step], condition.path[::step], strict=False)
-    return len(namespace) >= len(condition.path) and all(want in ("*", got) for got, want in pairs)
-
-
-MAX_KEY_BYTES = 2000  # An entry of a PostgreSQL index holds about 2,700.
-MAX_VALUE_BYTES = 10_000_000
-MAX_DEPTH = 200  # Python reads JSON by recursion, from wherever in its stack the caller is.
-
-MAX_TAGS = 50_000
-TOO_MANY_TAGS = "=*"
-"""The tag of an item with more fields than that. A filter then reads its namespaces in full."""
-
-Address = tuple[Namespace, str]
-
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=to_jsonable_python)
-
-
-@dataclass(frozen=True)
-class NewItem:
-    """An item to write."""
-
-    namespace: Namespace
-    key: str
-    value: dict[str, Any]
-    texts: Sequence[str]
-    """What a query finds it by."""
-    ttl: int | None = None
-    created_at: int | None = None
-    """By default that of the item that it replaces, or now."""
-    updated_at: int | None = None
-    """By default now."""
-    expires_at: int | None = None
-    """By default `ttl` from now."""
-
-
-@dataclass(frozen=True)
-class StoredItem:
-    """An item that was read."""
-
-    id: int
-    namespace: Namespace
-    key: str
-    value: dict[str, Any]
-    created_at: int
-    updated_at: int
-    ttl: int | None
-    expires_at: int | None = None
-
-
 def terms_of(stored_texts: bytes | None, stored_value: bytes) -> ItemTerms:
-    """Return an item's words and tags. A damaged item has none, and raises when it is read."""
+    """Return an item's words and tags. A damaged item has none, and reading it raises."""
     texts, value = decode_json(stored_texts or b"[]"), decode_json(stored_value)
-    prose = (part for text in texts for part in _prose(text)) if isinstance(texts, list) else ()
+    parts = (
+        (part for text in texts for part in _text_parts(text)) if isinstance(texts, list) else ()
+    )
     tags = list(islice(filters.tags(value), MAX_TAGS + 1)) if isinstance(value, dict) else []
     if len(tags) > MAX_TAGS:
         tags = [TOO_MANY_TAGS]
-    return ItemTerms.of(keywords.terms(" ".join(prose)), tags)
+    return ItemTerms.of(keywords.terms(" ".join(parts)), tags)
 
 
 def decode_json(stored: bytes) -> Any:
-    """Return what some stored JSON holds, or None if it is damaged."""
+    """Parse stored JSON. Return None if it is damaged."""
     try:
         try:
             return json_from_stored(stored)
@@ -149,7 +146,7 @@ def decode_json(stored: bytes) -> Any:
 
 
 def make_item(namespace: Namespace, key: str, value: object, paths: Sequence[str]) -> NewItem:
-    """Return an item that can be stored, to be found by the texts at LangGraph's field paths."""
+    """Validate an item, and extract its texts at `paths`, which are LangGraph's field paths."""
     check_namespace(namespace, writing=True)
     if (size := len(to_stored(key))) > MAX_KEY_BYTES:
         raise ArgumentError(f"a key is {size:,} bytes; the limit is {MAX_KEY_BYTES:,}")
@@ -159,7 +156,7 @@ def make_item(namespace: Namespace, key: str, value: object, paths: Sequence[str
 
 
 def as_json(value: object, name: str) -> dict[str, Any]:
-    """Return a mapping as it reads back once stored: a tuple as a list, a date as text."""
+    """Return a mapping as it will be read back: a tuple becomes a list, and a date text."""
     if not isinstance(value, Mapping):
         raise ArgumentError(f"{name} must be a dict, not a {type(value).__name__}")
     try:
@@ -177,20 +174,38 @@ def as_json(value: object, name: str) -> dict[str, Any]:
     raise ArgumentError(f"{name} is nested more than {MAX_DEPTH} deep; flatten it")
 
 
+def check_paths(paths: object, name: str) -> Sequence[str]:
+    """Return a list of field paths, or raise `ArgumentError` for the argument `name`."""
+    if not isinstance(paths, list | tuple) or not all(isinstance(path, str) for path in paths):
+        raise ArgumentError(f'{name} must be a list of paths such as ["text"], not {paths!r}')
+    return paths
+
+
+def parse_minutes(minutes: object, name: str = "a ttl") -> int | None:
+    """Validate a number of minutes, and return it in microseconds."""
+    if minutes is None:
+        return None
+    if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not minutes >= 0:
+        raise ArgumentError(f"{name} must be a number of minutes, not negative; it is {minutes!r}")
+    return round(min(minutes, _MAX_TTL_MINUTES) * 60_000_000)
+
+
 def _is_too_deep(value: dict[str, Any]) -> bool:
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
-        level = [inner for each in level for inner in _inner(each) if type(inner) in (dict, list)]
+        level = [
+            child for parent in level for child in _children(parent) if type(child) in (dict, list)
+        ]
         if not level:
             return False
     return True
 
 
-def _inner(container: dict[str, Any] | list[Any]) -> Any:
+def _children(container: dict[str, Any] | list[Any]) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
-def _prose(text: str) -> list[str]:
+def _text_parts(text: str) -> list[str]:
     # A path to a list or an object gives its JSON, whose keys and escapes are not words.
     if text.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
@@ -200,24 +215,14 @@ def _prose(text: str) -> list[str]:
 
 def _leaves(value: object) -> Iterator[str]:
     if isinstance(value, dict | list):
-        for inner in _inner(value):
-            yield from _leaves(inner)
+        for child in _children(value):
+            yield from _leaves(child)
     elif value is not None:
         yield str(value)
 
 
-_MAX_TTL_MINUTES = 1000 * 365 * 24 * 60
-
-
-def check_paths(given: object, name: str) -> Sequence[str]:
-    if not isinstance(given, list | tuple) or not all(isinstance(path, str) for path in given):
-        raise ArgumentError(f'{name} must be a list of paths such as ["text"], not {given!r}')
-    return given
-
-
-def parse_minutes(minutes: object, name: str = "a ttl") -> int | None:
-    if minutes is None:
-        return None
-    if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not minutes >= 0:
-        raise ArgumentError(f"{name} must be a number of minutes, not negative; it is {minutes!r}")
-    return round(min(minutes, _MAX_TTL_MINUTES) * 60_000_000)
+def _matches(namespace: Namespace, condition: MatchCondition) -> bool:
+    step = 1 if condition.match_type == "prefix" else -1
+    pairs = zip(namespace[::step], condition.path[::step], strict=False)
+    is_long_enough = len(namespace) >= len(condition.path)
+    return is_long_enough and all(pattern in ("*", label) for label, pattern in pairs)

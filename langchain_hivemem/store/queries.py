@@ -1,10 +1,11 @@
-"""Reading items and namespaces.
+"""The store's SQL for items and namespaces. The index's own SQL is in the `search` package.
 
-Writing and deleting items. Callers hold `lock`'s locks.
+Each function runs in its caller's transaction, except `stream_items`. A caller that writes first
+calls `lock`. An item that is overwritten gets a new row with a new id.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -23,12 +24,12 @@ from langchain_hivemem.store.entries import (
     from_path,
     to_path,
 )
-from langchain_hivemem.store.filters import Need
+from langchain_hivemem.store.filters import TagSet
 from langchain_hivemem.utils.batches import batched
 from langchain_hivemem.utils.text import from_stored, json_from_stored, json_to_stored, to_stored
 
 INCLUDE_EXPIRED = -(2**63)
-"""A time at which no item has expired."""
+"""Pass this as `now` to include expired items. It is earlier than any expiry time."""
 
 _PATH = "(SELECT path FROM store_namespaces WHERE id = item.namespace_id)"
 _SELECT = (
@@ -36,144 +37,13 @@ _SELECT = (
     " item.expires_at FROM store_items item"
 )
 _LIVE = "item.deleted_at IS NULL AND (item.expires_at IS NULL OR item.expires_at > ?)"
-# Up to this many items with a tag are listed at once, instead of being picked out of the rest.
-_FEW = 5000
-_FEW_TEXTS = 20
+# If at most this many items have a tag, their ids are listed. Otherwise, SQL tests each row for it.
+_MAX_LISTED_ITEMS = 5000
+_MAX_TEXT_CONDITIONS = 20
 _MAX_TAGS = 20  # Each is a subquery, and SQLite limits the size of an expression.
+_MAX_NAMESPACE_LOCKS = 16  # A write to more namespaces locks the whole store.
 
-_namespace = lru_cache(maxsize=256)(from_path)
-
-
-def item_set(
-    tx: Transaction, prefixes: Sequence[Namespace], now: int, *, nested: bool = True
-) -> ItemSet:
-    """Return the scope of some namespaces, and if `nested` of all that lie under them."""
-    where, parameters = joined(" OR ", [_under(prefix, nested) for prefix in prefixes])
-    sql = f"SELECT id, items, length FROM store_namespaces WHERE {where}"
-    return ItemSet.of(STORE, tx.all(sql, *parameters) if prefixes else [], now)
-
-
-def tagged(tx: Transaction, items: ItemSet, needs: Sequence[Need]) -> tuple[ItemSet, bool]:
-    """Narrow a set to the items that meet `needs`. Say whether every one of them was applied."""
-    if not needs:
-        return items, True
-    counts = postings.frequencies(tx, items, {TOO_MANY_TAGS}.union(*needs))
-    if TOO_MANY_TAGS in counts:
-        return items, False
-    sizes = {need: sum(counts.get(tag, 0) for tag in need) for need in needs}
-    rarest, choices = min(sizes, key=sizes.__getitem__), {n for n in needs if len(n) != 1}
-    tags = [tag for need in sorted(sizes, key=sizes.__getitem__) if len(need) == 1 for tag in need]
-    narrowed, are_all = replace(items, tags=tags[:_MAX_TAGS]), len(tags) <= _MAX_TAGS
-    if sizes[rarest] > _FEW:
-        return narrowed, are_all and not choices
-    ids = {item_id for _, item_id, _ in postings.of_terms(tx, narrowed, rarest)}
-    return replace(narrowed, item_ids=list(ids)), are_all and choices <= {rarest}
-
-
-def by_id(tx: Transaction, ids: Collection[int]) -> list[StoredItem]:
-    where, parameters = among(tx, "item.id", ids)
-    sql = f"{_SELECT} WHERE {where} AND item.deleted_at IS NULL"
-    return _stored(tx.all(sql, *parameters)) if ids else []
-
-
-def by_key(tx: Transaction, items: ItemSet, keys: Iterable[str]) -> list[StoredItem]:
-    where, parameters = among(tx, "item.namespace_id", items.namespace_ids)
-    sql = f"{_SELECT} WHERE {where} AND {_LIVE} AND item.key IN (...)"
-    return _stored(tx.all_in(sql, *parameters, items.now, values=map(to_stored, keys)))
-
-
-def by_address(tx: Transaction, addresses: Iterable[Address], now: int) -> list[StoredItem]:
-    keys: defaultdict[Namespace, set[bytes]] = defaultdict(set)
-    for namespace, key in addresses:
-        keys[namespace].add(to_stored(key))
-    space = "SELECT id FROM store_namespaces WHERE path = ?"
-    sql = f"{_SELECT} WHERE item.namespace_id = ({space}) AND {_LIVE} AND item.key IN (...)"
-    return _stored(
-        [row for each in keys for row in tx.all_in(sql, to_path(each), now, values=keys[each])]
-    )
-
-
-def page(
-    tx: Transaction, items: ItemSet, limit: int, *, by_creation: bool, after: StoredItem | None
-) -> list[StoredItem]:
-    """Return the newest items past `after`, by when they were created or last written."""
-    where, parameters = items.where(tx, "item")
-    if after:
-        where += " AND (item.created_at, item.id) < (?, ?)" if by_creation else " AND item.id < ?"
-        parameters += [after.created_at, after.id] if by_creation else [after.id]
-    order = "item.created_at DESC, item.id DESC" if by_creation else "item.id DESC"
-    return _stored(tx.all(f"{_SELECT} WHERE {where} ORDER BY {order} LIMIT ?", *parameters, limit))
-
-
-def stream_items(
-    database: Database, prefixes: Sequence[Namespace], now: int
-) -> Iterator[StoredItem]:
-    """Yield the items that have not expired by `now`, the first written first."""
-    with database.read() as tx:
-        where, parameters = among(tx, "namespace_id", item_set(tx, prefixes, now).namespace_ids)
-        rows = tx.all(f"SELECT id FROM store_items WHERE {where}", *parameters)
-    ids = sorted(item_id for (item_id,) in rows)
-    for chunk in batched(ids, 100):
-        with database.read() as tx:
-            found = sorted(by_id(tx, chunk), key=lambda item: item.id)
-        yield from (item for item in found if item.expires_at is None or item.expires_at > now)
-
-
-def unindexed(tx: Transaction, items: ItemSet, texts: Collection[str]) -> list[int]:
-    """Return items that are not indexed yet, at least those whose value holds one of `texts`."""
-    position = "INSTR(value, ?)" if tx.dialect == "sqlite" else "POSITION(? IN value)"
-    conditions = [items.where(tx, "item"), ("pending = 1 AND deleted_at IS NULL", [])]
-    if len(texts) <= _FEW_TEXTS:
-        holds, needles = joined(" OR ", [(f"{position} > 0", [json_to_stored(t)]) for t in texts])
-        conditions.append((f"({holds})", needles))
-    where, parameters = every(conditions)
-    return [row[0] for row in tx.all(f"SELECT id FROM store_items item WHERE {where}", *parameters)]
-
-
-def after(tx: Transaction, item_id: int, limit: int) -> list[tuple[int, Namespace]]:
-    """Return the id and the namespace of items that were written after another."""
-    rows = tx.all(f"SELECT id, {_PATH} FROM store_items item WHERE id > ? LIMIT ?", item_id, limit)
-    return [(later, _namespace(path)) for later, path in rows]
-
-
-def count_of(tx: Transaction, ids: Collection[int]) -> int:
-    """Return how many of some items are still there."""
-    where, parameters = among(tx, "id", ids)
-    sql = f"SELECT COUNT(*) FROM store_items WHERE {where} AND deleted_at IS NULL"
-    return tx.value(sql, *parameters) if ids else 0
-
-
-def texts_of(tx: Transaction, ids: Collection[int]) -> dict[int, list[str]]:
-    where, parameters = among(tx, "id", ids)
-    rows = tx.all(f"SELECT id, texts FROM store_items WHERE {where}", *parameters)
-    return {item_id: json_from_stored(texts) if texts else [] for item_id, texts in rows}
-
-
-def list_namespaces(tx: Transaction, prefix: Namespace, now: int) -> list[Namespace]:
-    where, parameters = _under(prefix, nested=True)
-    live = f"SELECT 1 FROM store_items item WHERE item.namespace_id = space.id AND {_LIVE}"
-    sql = f"SELECT path FROM store_namespaces space WHERE {where} AND EXISTS ({live})"
-    return [from_path(row[0]) for row in tx.all(sql, *parameters, now)]
-
-
-def _under(prefix: Namespace, nested: bool) -> Sql:
-    path = to_path(prefix)
-    if not nested:
-        return "path = ?", [path]
-    return "(path >= ? AND path < ?)", [path, path + b"\xff"]  # UTF-8 never has that byte.
-
-
-def _stored(rows: list[Row]) -> list[StoredItem]:
-    stored = []
-    for item_id, path, key, content, *times in rows:
-        namespace, key, value = _namespace(path), from_stored(key), decode_json(content)
-        if not isinstance(value, dict):
-            raise StorageError(f"the item {key!r} in {namespace} is damaged; delete it")
-        stored.append(StoredItem(item_id, namespace, key, value, *times))
-    return stored
-
-
-_MAX_LOCKS = 16
+_cached_from_path = lru_cache(maxsize=256)(from_path)
 
 
 @dataclass(frozen=True)
@@ -191,9 +61,156 @@ class EncodedItem:
         return cls(item, to_stored(item.key), json_to_stored(item.value), texts)
 
 
+@dataclass(frozen=True)
+class _StoredNamespace:
+    id: int
+    size: int
+
+
+@dataclass(frozen=True)
+class _OldItem:
+    """An item that a write replaces or deletes."""
+
+    id: int
+    namespace: Namespace
+    key: bytes
+    created_at: int
+    expires_at: int | None
+
+
+def item_set(
+    tx: Transaction, prefixes: Sequence[Namespace], now: int, *, nested: bool = True
+) -> ItemSet:
+    """Return the set of the items in some namespaces and, if `nested`, in those under them."""
+    where, parameters = joined(" OR ", [_path_condition(prefix, nested) for prefix in prefixes])
+    sql = f"SELECT id, items, length FROM store_namespaces WHERE {where}"
+    return ItemSet.of(STORE, tx.all(sql, *parameters) if prefixes else [], now)
+
+
+def narrow_by_tags(
+    tx: Transaction, items: ItemSet, tag_sets: Sequence[TagSet]
+) -> tuple[ItemSet, bool]:
+    """Narrow a set to the items that have a tag from each tag set, as far as the index can.
+
+    Also return whether every tag set was applied. If not, the caller has to test each item.
+    """
+    if not tag_sets:
+        return items, True
+    counts = postings.frequencies(tx, items, {TOO_MANY_TAGS}.union(*tag_sets))
+    if TOO_MANY_TAGS in counts:
+        return items, False
+    sizes = {tag_set: sum(counts.get(tag, 0) for tag in tag_set) for tag_set in tag_sets}
+    rarest_first = sorted(sizes, key=sizes.__getitem__)
+    required = [tag for tag_set in rarest_first if len(tag_set) == 1 for tag in tag_set]
+    alternatives = {tag_set for tag_set in tag_sets if len(tag_set) != 1}
+    narrowed = replace(items, tags=required[:_MAX_TAGS])
+    has_all_required = len(required) <= _MAX_TAGS
+    rarest = rarest_first[0]
+    if sizes[rarest] > _MAX_LISTED_ITEMS:
+        return narrowed, has_all_required and not alternatives
+    ids = {item_id for _, item_id, _ in postings.of_terms(tx, narrowed, rarest)}
+    return replace(narrowed, item_ids=list(ids)), has_all_required and alternatives <= {rarest}
+
+
+def by_id(tx: Transaction, ids: Collection[int]) -> list[StoredItem]:
+    """Return the items with these ids, including expired ones."""
+    where, parameters = among(tx, "item.id", ids)
+    sql = f"{_SELECT} WHERE {where} AND item.deleted_at IS NULL"
+    return _parse_items(tx.all(sql, *parameters)) if ids else []
+
+
+def by_key(tx: Transaction, items: ItemSet, keys: Iterable[str]) -> list[StoredItem]:
+    """Return the unexpired items with these keys in the set's namespaces."""
+    where, parameters = among(tx, "item.namespace_id", items.namespace_ids)
+    sql = f"{_SELECT} WHERE {where} AND {_LIVE} AND item.key IN (...)"
+    return _parse_items(tx.all_in(sql, *parameters, items.now, values=map(to_stored, keys)))
+
+
+def by_address(tx: Transaction, addresses: Iterable[Address], now: int) -> list[StoredItem]:
+    """Return the unexpired items at these addresses."""
+    keys: defaultdict[Namespace, set[bytes]] = defaultdict(set)
+    for namespace, key in addresses:
+        keys[namespace].add(to_stored(key))
+    namespace_id = "SELECT id FROM store_namespaces WHERE path = ?"
+    sql = f"{_SELECT} WHERE item.namespace_id = ({namespace_id}) AND {_LIVE} AND item.key IN (...)"
+    rows = []
+    for namespace, stored_keys in keys.items():
+        rows += tx.all_in(sql, to_path(namespace), now, values=stored_keys)
+    return _parse_items(rows)
+
+
+def page(
+    tx: Transaction, items: ItemSet, limit: int, *, by_creation: bool, after: StoredItem | None
+) -> list[StoredItem]:
+    """Return the newest items that follow `after`, ordered by creation or by last write."""
+    where, parameters = items.where(tx, "item")
+    where += " AND item.deleted_at IS NULL"  # The set's `item_ids` are from an earlier transaction.
+    if after:
+        where += " AND (item.created_at, item.id) < (?, ?)" if by_creation else " AND item.id < ?"
+        parameters += [after.created_at, after.id] if by_creation else [after.id]
+    order = "item.created_at DESC, item.id DESC" if by_creation else "item.id DESC"
+    return _parse_items(
+        tx.all(f"{_SELECT} WHERE {where} ORDER BY {order} LIMIT ?", *parameters, limit)
+    )
+
+
+def stream_items(
+    database: Database, prefixes: Sequence[Namespace], now: int
+) -> Iterator[StoredItem]:
+    """Yield the items that have not expired by `now`, in the order of their last write."""
+    with database.read() as tx:
+        where, parameters = among(tx, "namespace_id", item_set(tx, prefixes, now).namespace_ids)
+        rows = tx.all(f"SELECT id FROM store_items WHERE {where}", *parameters)
+    ids = sorted(item_id for (item_id,) in rows)
+    for chunk in batched(ids, 100):
+        with database.read() as tx:
+            loaded = sorted(by_id(tx, chunk), key=lambda item: item.id)
+        yield from (item for item in loaded if item.expires_at is None or item.expires_at > now)
+
+
+def unindexed_ids(tx: Transaction, items: ItemSet, texts: Collection[str]) -> list[int]:
+    """Return the ids of unindexed items, including all whose value contains one of `texts`."""
+    position = "INSTR(value, ?)" if tx.dialect == "sqlite" else "POSITION(? IN value)"
+    conditions = [items.where(tx, "item"), ("pending = 1 AND deleted_at IS NULL", [])]
+    if len(texts) <= _MAX_TEXT_CONDITIONS:
+        tests: list[Sql] = [(f"{position} > 0", [json_to_stored(text)]) for text in texts]
+        contains_any, stored_texts = joined(" OR ", tests)
+        conditions.append((f"({contains_any})", stored_texts))
+    where, parameters = every(conditions)
+    return [row[0] for row in tx.all(f"SELECT id FROM store_items item WHERE {where}", *parameters)]
+
+
+def written_after(tx: Transaction, item_id: int, limit: int) -> list[tuple[int, Namespace]]:
+    """Return the id and the namespace of up to `limit` items that are newer than `item_id`."""
+    rows = tx.all(f"SELECT id, {_PATH} FROM store_items item WHERE id > ? LIMIT ?", item_id, limit)
+    return [(newer_id, _cached_from_path(path)) for newer_id, path in rows]
+
+
+def count_existing(tx: Transaction, ids: Collection[int]) -> int:
+    """Return how many of these items have not been deleted."""
+    where, parameters = among(tx, "id", ids)
+    sql = f"SELECT COUNT(*) FROM store_items WHERE {where} AND deleted_at IS NULL"
+    return tx.value(sql, *parameters) if ids else 0
+
+
+def texts_of(tx: Transaction, ids: Collection[int]) -> dict[int, list[str]]:
+    """Return the indexed texts of each item."""
+    where, parameters = among(tx, "id", ids)
+    rows = tx.all(f"SELECT id, texts FROM store_items WHERE {where}", *parameters)
+    return {item_id: json_from_stored(texts) if texts else [] for item_id, texts in rows}
+
+
+def list_namespaces(tx: Transaction, prefix: Namespace, now: int) -> list[Namespace]:
+    """Return the namespaces, at or under a prefix, that contain an unexpired item."""
+    where, parameters = _path_condition(prefix, nested=True)
+    live = f"SELECT 1 FROM store_items item WHERE item.namespace_id = space.id AND {_LIVE}"
+    sql = f"SELECT path FROM store_namespaces space WHERE {where} AND EXISTS ({live})"
+    return [from_path(row[0]) for row in tx.all(sql, *parameters, now)]
+
+
 def lock(tx: Transaction, namespaces: Collection[Namespace]) -> None:
-    """Keep out other writes to some namespaces, and those that take the whole store's lock."""
-    are_few = len(namespaces) <= _MAX_LOCKS
+    """Block other writes to these namespaces, and writes that lock the whole store."""
+    are_few = len(namespaces) <= _MAX_NAMESPACE_LOCKS
     tx.lock(STORE.name, shared=are_few)
     for namespace in sorted(namespaces) if are_few else ():
         tx.lock(f"{STORE.name} {'.'.join(namespace)}")
@@ -202,34 +219,39 @@ def lock(tx: Transaction, namespaces: Collection[Namespace]) -> None:
 def write(
     tx: Transaction, encoded: Sequence[EncodedItem], deleted: Iterable[Address], now: int
 ) -> tuple[range, bool]:
-    """Delete some items, and write others over what is there. No address may come twice.
+    """Insert or replace some items, and delete others. No address may occur twice.
 
-    Return the new ids, and whether old items are left to be purged.
+    Return the new ids, and whether old items were marked as deleted and have to be purged.
     """
     keys: defaultdict[Namespace, set[bytes]] = defaultdict(set)
-    for each in encoded:
-        keys[each.item.namespace].add(each.key)
-    written = set(keys)
+    for new in encoded:
+        keys[new.item.namespace].add(new.key)
+    written_namespaces = set(keys)
     for namespace, key in deleted:
         keys[namespace].add(to_stored(key))
-    spaces = _namespaces(tx, keys)
-    old = _existing(tx, [(*spaces[namespace], keys[namespace]) for namespace in spaces])
-    must_purge = delete(tx, [row[0] for row in old], now)
-    names = {row[0]: namespace for namespace, row in spaces.items()}
-    created = {(names[row[1]], row[2]): row[3] for row in old if row[4] is None or row[4] > now}
-    space_ids = _namespace_ids(tx, written, None if old else spaces)
-    # From here on a server's writers take turns, so the rest travels with the commit.
-    ids, rows = next_ids(tx, "store_items", len(encoded)), []
+
+    namespaces = _find_namespaces(tx, keys)
+    old_items = _find_old_items(tx, namespaces, keys)
+    must_purge = delete(tx, [old.id for old in old_items], now)
+    if old_items:  # Deleting a namespace's last item also deletes the namespace.
+        namespaces = _find_namespaces(tx, written_namespaces)
+    namespace_ids = {namespace: stored.id for namespace, stored in namespaces.items()}
+    namespace_ids |= _add_namespaces(tx, written_namespaces.difference(namespaces))
+    created_at = {
+        (old.namespace, old.key): old.created_at
+        for old in old_items
+        if old.expires_at is None or old.expires_at > now
+    }
+
+    # On PostgreSQL, this blocks other writers until the commit, so it comes as late as possible.
+    ids = next_ids(tx, "store_items", len(encoded))
+    rows = []
     for item_id, new in zip(ids, encoded, strict=True):
-        item = new.item
-        created_at = _given(item.created_at, created.get((item.namespace, new.key), now))
-        expires_at = item.expires_at or (None if item.ttl is None else now + item.ttl)
-        times = (created_at, _given(item.updated_at, now), item.ttl, expires_at)
-        # The index fills in the length and the terms, and then clears `pending`.
-        content = (0, new.value, new.texts, b"", 1, None)
-        rows.append((item_id, space_ids[item.namespace], new.key, *times, *content))
+        namespace = new.item.namespace
+        first_written = created_at.get((namespace, new.key), now)
+        rows.append(_item_row(new, item_id, namespace_ids[namespace], first_written, now))
     tx.bulk_insert("store_items", rows)
-    index.count_added(tx, STORE, (space_ids[new.item.namespace] for new in encoded))
+    index.count_added(tx, STORE, (namespace_ids[new.item.namespace] for new in encoded))
     return ids, must_purge
 
 
@@ -238,48 +260,96 @@ def delete(tx: Transaction, item_ids: Sequence[int], now: int) -> bool:
     marked = index.remove(tx, STORE, item_ids, now)
     tx.run_many(
         "UPDATE store_items SET key = ?, value = ?, texts = NULL WHERE id = ?",
-        # This frees the key. No real key starts with a byte that UTF-8 never uses.
+        # This frees the key. UTF-8 never uses the byte 0xFF, so no real key can collide.
         [(b"\xff%d" % item_id, b"{}", item_id) for item_id in marked],
     )
     return bool(marked)
 
 
 def refresh(tx: Transaction, item_ids: Collection[int], now: int) -> None:
-    """Start the items' time to live again."""
+    """Restart the items' time to live."""
     where, parameters = among(tx, "id", item_ids)
     tx.send(f"UPDATE store_items SET expires_at = ? + ttl WHERE {where}", now, *parameters)
 
 
-def _given(time: int | None, default: int) -> int:
-    return default if time is None else time
+def _path_condition(prefix: Namespace, nested: bool) -> Sql:
+    path = to_path(prefix)
+    if not nested:
+        return "path = ?", [path]
+    return "(path >= ? AND path < ?)", [path, path + b"\xff"]  # UTF-8 never uses 0xFF.
 
 
-def _namespaces(tx: Transaction, namespaces: Iterable[Namespace]) -> dict[Namespace, Row]:
-    """Return the id and the number of items of each namespace that exists."""
+def _parse_items(rows: list[Row]) -> list[StoredItem]:
+    stored = []
+    for item_id, path, key, content, *times in rows:
+        namespace, key, value = _cached_from_path(path), from_stored(key), decode_json(content)
+        if not isinstance(value, dict):
+            raise StorageError(f"the item {key!r} in {namespace} is damaged; delete it")
+        stored.append(StoredItem(item_id, namespace, key, value, *times))
+    return stored
+
+
+def _item_row(new: EncodedItem, item_id: int, namespace_id: int, created_at: int, now: int) -> Row:
+    """Return a row of `store_items`. The index later sets its length and terms."""
+    item = new.item
+    return (
+        item_id,
+        namespace_id,
+        new.key,
+        created_at if item.created_at is None else item.created_at,
+        now if item.updated_at is None else item.updated_at,
+        item.ttl,
+        item.expires_at or (None if item.ttl is None else now + item.ttl),
+        0,  # length
+        new.value,
+        new.texts,
+        b"",  # terms
+        1,  # pending
+        None,  # deleted_at
+    )
+
+
+def _find_namespaces(
+    tx: Transaction, namespaces: Iterable[Namespace]
+) -> dict[Namespace, _StoredNamespace]:
+    """Return those of the namespaces that exist."""
     by_path = {to_path(namespace): namespace for namespace in namespaces}
     sql = "SELECT path, id, items FROM store_namespaces WHERE path IN (...)"
-    return {by_path[row[0]]: row[1:] for row in tx.all_in(sql, values=by_path)}
+    return {
+        by_path[path]: _StoredNamespace(namespace_id, size)
+        for path, namespace_id, size in tx.all_in(sql, values=by_path)
+    }
 
 
-def _namespace_ids(
-    tx: Transaction, namespaces: Collection[Namespace], known: dict[Namespace, Row] | None
-) -> dict[Namespace, int]:
-    found = _namespaces(tx, namespaces) if known is None else known
-    missing = [namespace for namespace in namespaces if namespace not in found]
-    added = dict(zip(missing, next_ids(tx, "store_namespaces", len(missing)), strict=True))
-    tx.bulk_insert("store_namespaces", [(added[each], to_path(each), 0, 0) for each in added])
-    return {namespace: row[0] for namespace, row in found.items()} | added
+def _add_namespaces(tx: Transaction, namespaces: Collection[Namespace]) -> dict[Namespace, int]:
+    """Insert empty namespaces, and return their ids."""
+    ids = dict(zip(namespaces, next_ids(tx, "store_namespaces", len(namespaces)), strict=True))
+    rows = [(namespace_id, to_path(namespace), 0, 0) for namespace, namespace_id in ids.items()]
+    tx.bulk_insert("store_namespaces", rows)
+    return ids
 
 
-def _existing(tx: Transaction, wanted: Sequence[Row]) -> list[Row]:
-    """Return the items that have a wanted key, given each namespace's id, size and keys."""
-    sql = "SELECT id, namespace_id, key, created_at, expires_at FROM store_items WHERE"
-    # A namespace that is not much larger than what is asked of it is read whole.
-    whole = {space: keys for space, size, keys in wanted if size <= 4 * len(keys)}
-    where, parameters = among(tx, "namespace_id", whole)
-    rows = tx.all(f"{sql} {where}", *parameters) if whole else []
-    rows = [row for row in rows if row[2] in whole[row[1]]]
-    for space, _, keys in wanted:
-        if space not in whole:
-            rows += tx.all_in(f"{sql} namespace_id = ? AND key IN (...)", space, values=keys)
-    return rows
+def _find_old_items(
+    tx: Transaction,
+    namespaces: Mapping[Namespace, _StoredNamespace],
+    keys: Mapping[Namespace, Collection[bytes]],
+) -> list[_OldItem]:
+    """Return the items that have these keys, including expired ones."""
+    select = "SELECT id, namespace_id, key, created_at, expires_at FROM store_items WHERE"
+    rows, small_namespace_ids = [], []
+    for namespace, stored in namespaces.items():
+        # Namespaces that have few other keys are read in full, with one query for all of them.
+        if stored.size <= 4 * len(keys[namespace]):
+            small_namespace_ids.append(stored.id)
+        else:
+            sql = f"{select} namespace_id = ? AND key IN (...)"
+            rows += tx.all_in(sql, stored.id, values=keys[namespace])
+    if small_namespace_ids:
+        where, parameters = among(tx, "namespace_id", small_namespace_ids)
+        rows += tx.all(f"{select} {where}", *parameters)
+    by_id = {stored.id: namespace for namespace, stored in namespaces.items()}
+    return [
+        _OldItem(item_id, by_id[namespace_id], key, created_at, expires_at)
+        for item_id, namespace_id, key, created_at, expires_at in rows
+        if key in keys[by_id[namespace_id]]
+    ]

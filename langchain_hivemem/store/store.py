@@ -1,15 +1,7 @@
-"""`HiveStore`: LangGraph's store interface over a catalog.
+"""`HiveStore`, which implements LangGraph's store interface on a `Catalog`.
 
-Reading the `index` and `ttl` arguments, as LangGraph's own stores take them.
-
-Running as one batch the small async calls that an event loop makes at the same moment.
-
-A thread hop and a commit for each call cost far more than the call's own work.
-
-The sweeper of expired items that LangGraph's own stores have.
-
-Those come as a sync and an async class with the same method names. One class serves both kinds of
-caller here, so what these methods return can be awaited too.
+The class comes first. After it are the parsing of its arguments, the batching of async calls, and
+the TTL sweeper.
 """
 
 import asyncio
@@ -49,12 +41,12 @@ from langchain_hivemem.core.part import Part
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.worker import Job, Worker
-from langchain_hivemem.database import Location, Transaction
+from langchain_hivemem.database import Location
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.search import embeddings
 from langchain_hivemem.search.chroma import resolve_address
 from langchain_hivemem.store import entries, importing, queries
-from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter, run_guard
+from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter, combine_guards, run_guard
 from langchain_hivemem.store.dataset import ItemDataset
 from langchain_hivemem.store.entries import NewItem, StoredItem
 from langchain_hivemem.utils.batches import batched
@@ -62,7 +54,17 @@ from langchain_hivemem.utils.batches import batched
 if TYPE_CHECKING:
     from chromadb.api import ClientAPI
 
-_SWEEP_INTERVAL = 5 * 60_000_000
+logger = logging.getLogger(__name__)
+
+_Execute = Callable[[Sequence[Op], Guard], list[Result]]
+
+_DEFAULT_SWEEP_INTERVAL = 5 * 60_000_000
+# `SqliteStore` calls the fields `text_fields`. `ann_index_config` tunes pgvector, and is ignored.
+_INDEX_KEYS = (*IndexConfig.__annotations__, "text_fields", "distance_type", "ann_index_config")
+
+_MAX_BATCHED_CALLS = 500
+_MAX_BATCHED_CHARACTERS = 20_000  # A larger value is written in a transaction of its own.
+_CHARACTERS_PER_FIELD = 100
 
 
 class HiveStore(BaseStore, Part):
@@ -72,9 +74,14 @@ class HiveStore(BaseStore, Part):
         store.put(("users", "ada"), "drink", {"text": "Ada takes her tea black"})
         store.search(("users", "ada"), query="what does she drink?")
 
-    `index` is LangGraph's `IndexConfig`; None uses the embedding settings, and False searches by
-    keyword alone. `ttl` is LangGraph's `TTLConfig`, in minutes. `chroma` is a Chroma server's URL
-    or a client; by default the vector index is embedded, in the location's folder.
+    Args:
+        location: A folder, a PostgreSQL URL or ":memory:". The default comes from the settings.
+        index: LangGraph's `IndexConfig`. None uses the embedding settings, and False searches by
+            keyword only.
+        ttl: LangGraph's `TTLConfig`, in minutes.
+        chroma: A Chroma server's URL or a client. The default is the `chroma` setting, or else
+            an embedded index.
+        clock: Returns the current time, for timestamps and expiry.
     """
 
     supports_ttl = True
@@ -92,40 +99,44 @@ class HiveStore(BaseStore, Part):
         self.ttl_config = ttl
         default_ttl = entries.parse_minutes((ttl or {}).get("default_ttl"))
         self._fields = _indexed_fields(index)
-        self._gatherer = Gatherer()
-        self._sweeper: Sweeper | None = None
-        embeddings, address = embeddings_of(index), resolve_address(chroma)
+        self._batcher = _AsyncBatcher()
+        self._sweeper: _Sweeper | None = None
+        model, address = _resolve_embeddings(index), resolve_address(chroma)
         storage = self._open_storage(location, Clock(clock))
-        storage.set_vectors(embeddings, address)
+        storage.set_vectors(model, address)
         self._catalog = Catalog(storage, default_ttl, ttl)
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
-        """Run operations. Reads see the store as it was before; the writes commit together."""
+        """Run operations. The reads run first, and then the writes commit together."""
         ops = list(ops)
         try:
             return self._execute(ops, run_guard())
-        except UserErased:
+        except UserErased:  # The run can finish, but its writes are dropped.
             return self._read(ops)
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        """As `batch`, on another thread. Small calls made at the same moment share it."""
+        """Run `batch` on another thread. Small concurrent calls are combined into one batch."""
         ops, results = list(ops), None
-        if len(ops) == 1 and self._is_quick(ops[0]):
-            results = await self._gatherer.run(self._execute, ops[0], run_guard())
+        if len(ops) == 1 and self._can_batch(ops[0]):
+            results = await self._batcher.run(self._execute, ops[0], run_guard())
         return await asyncio.to_thread(self.batch, ops) if results is None else results
 
     def delete_namespace(self, prefix: tuple[str, ...]) -> int:
-        """Delete every item in and under a namespace, and return how many there were."""
+        """Delete every item in and under a namespace, and return how many there were.
+
+        For example, `store.delete_namespace(("users", "ada"))`.
+        """
         entries.check_namespace(prefix)
         if not prefix:
-            raise ArgumentError("the prefix () holds the whole store; name at least one label")
+            raise ArgumentError("the prefix () matches the whole store; pass at least one label")
         dataset = ItemDataset(self._storage, [tuple(prefix)])
         return lifecycle.delete([dataset], Selection(Scope()))["items"]
 
     def import_from(self, store: BaseStore) -> int:
         """Copy the items of any LangGraph store, and return how many were new.
 
-        They keep their dates and expiry. It only reads `store`, and can be stopped and run again.
+        The items keep their timestamps and expiry. `store` is only read, and an interrupted
+        import can be run again.
         """
         if not isinstance(store, BaseStore):
             raise ArgumentError(
@@ -135,27 +146,29 @@ class HiveStore(BaseStore, Part):
         return importing.copy(self._catalog, source, self._fields).new
 
     def setup(self) -> Any:
-        """Do nothing, since opening a location sets it up. LangGraph's own stores need this."""
-        return awaitable(None)
+        """Do nothing. This exists so that code written for LangGraph's own stores runs."""
+        return _maybe_awaitable(None)
 
     def sweep_ttl(self) -> Any:
         """Delete the expired items now, and return how many there were."""
-        return awaitable(self._sweep())
+        return _maybe_awaitable(self._sweep())
 
     def start_ttl_sweeper(self, sweep_interval_minutes: float | None = None) -> Any:
         """Delete expired items at intervals, even while the store is not used. Return a future."""
         minutes = sweep_interval_minutes or (self.ttl_config or {}).get("sweep_interval_minutes")
-        interval = entries.parse_minutes(minutes, "sweep_interval_minutes") or _SWEEP_INTERVAL
+        interval = (
+            entries.parse_minutes(minutes, "sweep_interval_minutes") or _DEFAULT_SWEEP_INTERVAL
+        )
         if self._sweeper is None or self._sweeper.done():
-            self._sweeper = Sweeper(self._storage.worker, self._sweep, interval / 1e6)
+            self._sweeper = _Sweeper(self._storage.worker, self._sweep, interval / 1e6)
         return self._sweeper
 
     def stop_ttl_sweeper(self, timeout: float | None = None) -> Any:
-        """Stop the sweeper, and say whether it ended within `timeout` seconds."""
-        return awaitable(self._sweeper is None or self._sweeper.stop(timeout))
+        """Stop the sweeper, and return whether it ended within `timeout` seconds."""
+        return _maybe_awaitable(self._sweeper is None or self._sweeper.stop(timeout))
 
     def close(self) -> None:
-        """Release the database and the index."""
+        """Stop the sweeper, and close the database and the index."""
         self.stop_ttl_sweeper()
         super().close()
 
@@ -163,14 +176,14 @@ class HiveStore(BaseStore, Part):
         expired = Selection(Scope(), expired_at=self._storage.clock.now())
         return lifecycle.delete([self._catalog.all_items], expired)["items"]
 
-    def _is_quick(self, op: Op) -> bool:
-        if isinstance(op, SearchOp):  # What waits for a model or a server gains from a thread.
+    def _can_batch(self, op: Op) -> bool:
+        if isinstance(op, SearchOp):  # A search that waits for a model or a server runs by itself.
             needs_model = op.query and self._catalog.has_embeddings
             return not needs_model and self._catalog.database.dialect == "sqlite"
-        return is_small(op.value) if isinstance(op, PutOp) else isinstance(op, GetOp)
+        return _is_small(op.value) if isinstance(op, PutOp) else isinstance(op, GetOp)
 
     def _execute(self, ops: Sequence[Op], guard: Guard) -> list[Result]:
-        puts = {_address(op): self._entry(op) for op in ops if isinstance(op, PutOp)}
+        puts = {_address(op): self._new_item(op) for op in ops if isinstance(op, PutOp)}
         self._catalog.sweep()
         results = self._read(ops)
         if puts:
@@ -181,14 +194,14 @@ class HiveStore(BaseStore, Part):
         gets = {n: _address(op) for n, op in enumerate(ops) if isinstance(op, GetOp)}
         stored = self._catalog.get_many(gets.values()) if gets else {}
         results: list[Result] = []
-        refreshed, seen = [], set()
+        to_refresh, seen = [], set()
         for position, op in enumerate(ops):
             if isinstance(op, GetOp) and (item := stored.get(gets[position])):
-                refreshed += [item] if op.refresh_ttl else []
-                # Two readers never share a value.
-                own = replace(item, value=deepcopy(item.value)) if item.id in seen else item
+                to_refresh += [item] if op.refresh_ttl else []
+                if item.id in seen:  # Each caller gets a value that it can change.
+                    item = replace(item, value=deepcopy(item.value))
                 seen.add(item.id)
-                results.append(Item(**self._described(own)))
+                results.append(Item(**self._item_fields(item)))
             elif isinstance(op, SearchOp):
                 results.append(self._search(op))
             elif isinstance(op, ListNamespacesOp):
@@ -197,7 +210,7 @@ class HiveStore(BaseStore, Part):
                 results.append(None)
             else:
                 raise ArgumentError(f"batch takes LangGraph's store operations, not {op!r}")
-        self._catalog.refresh(refreshed)
+        self._catalog.refresh(to_refresh)
         return results
 
     def _search(self, op: SearchOp) -> list[SearchItem]:
@@ -205,34 +218,36 @@ class HiveStore(BaseStore, Part):
         if not isinstance(op.query, str | None):
             raise ArgumentError(f"query must be text, not {op.query!r}")
         selection = ItemFilter([op.namespace_prefix], entries.as_json(op.filter or {}, "filter"))
-        start, end = _page(op)
+        start, end = _page_bounds(op)
         scores: Mapping[int, float] = {}
         if op.query and op.query.strip():
             scores = self._catalog.rank(selection, op.query, "hybrid", end, paged=True).scores
-            loaded = self._catalog.load(ids := list(scores)[start:end])
-            found = [loaded[item_id] for item_id in ids if item_id in loaded]
+            ids = list(scores)[start:end]
+            loaded = self._catalog.load(ids)
+            items = [loaded[item_id] for item_id in ids if item_id in loaded]
         else:
             newest = self._catalog.newest(selection, end, by_creation=False)
-            found = list(islice(newest, start, end))
-        self._catalog.refresh(found if op.refresh_ttl else ())
-        return [SearchItem(**self._described(item), score=scores.get(item.id)) for item in found]
+            items = list(islice(newest, start, end))
+        self._catalog.refresh(items if op.refresh_ttl else ())
+        return [SearchItem(**self._item_fields(item), score=scores.get(item.id)) for item in items]
 
     def _list_namespaces(self, op: ListNamespacesOp) -> list[tuple[str, ...]]:
-        _page(op)
+        _page_bounds(op)
         for condition in op.match_conditions or ():
             entries.check_namespace(condition.path)
         with self._catalog.database.read() as tx:
-            found = queries.list_namespaces(tx, entries.fixed_prefix(op), self._catalog.clock.now())
-        return entries.listed(found, op)
+            prefix, now = entries.fixed_prefix(op), self._catalog.clock.now()
+            namespaces = queries.list_namespaces(tx, prefix, now)
+        return entries.select_namespaces(namespaces, op)
 
-    def _entry(self, op: PutOp) -> NewItem | None:
+    def _new_item(self, op: PutOp) -> NewItem | None:
         if op.value is None:
             return None
         paths = self._fields if op.index is None else entries.check_paths(op.index or [], "index")
         entry = entries.make_item(*_address(op), op.value, paths)
         return entry if op.ttl is None else replace(entry, ttl=entries.parse_minutes(op.ttl))
 
-    def _described(self, item: StoredItem) -> dict[str, Any]:
+    def _item_fields(self, item: StoredItem) -> dict[str, Any]:
         moment = self._catalog.clock.moment
         times = {"created_at": moment(item.created_at), "updated_at": moment(item.updated_at)}
         return {"namespace": item.namespace, "key": item.key, "value": item.value, **times}
@@ -243,13 +258,10 @@ def _address(op: GetOp | PutOp) -> entries.Address:
     return tuple(op.namespace), str(op.key)
 
 
-def _page(op: SearchOp | ListNamespacesOp) -> tuple[int, int]:
+def _page_bounds(op: SearchOp | ListNamespacesOp) -> tuple[int, int]:
+    """Validate an operation's offset and limit, and return them as a start and an end."""
     start = whole_number(op.offset, "offset")
     return min(start, sys.maxsize), min(start + whole_number(op.limit, "limit"), sys.maxsize)
-
-
-# `SqliteStore` calls the fields `text_fields`. `ann_index_config` tunes pgvector, and is not read.
-_INDEX_KEYS = (*IndexConfig.__annotations__, "text_fields", "distance_type", "ann_index_config")
 
 
 def _check_config(index: IndexConfig | Literal[False] | None, ttl: TTLConfig | None) -> None:
@@ -262,14 +274,20 @@ def _check_config(index: IndexConfig | Literal[False] | None, ttl: TTLConfig | N
         )
 
 
+def _check_keys(config: object, name: str, keys: Iterable[str]) -> None:
+    if config is not None and not (isinstance(config, Mapping) and set(config) <= set(keys)):
+        shown = list(config) if isinstance(config, Mapping) else f"a {type(config).__name__}"
+        raise ArgumentError(f"{name} must be a dict with keys among {', '.join(keys)}, not {shown}")
+
+
 def _indexed_fields(index: IndexConfig | Literal[False] | None) -> Sequence[str]:
-    """Return the paths of the fields that items are found by."""
-    given: Mapping[str, Any] = index or {}
-    found = given.get("fields") or given.get("text_fields") or ["$"]
-    return entries.check_paths([found] if isinstance(found, str) else found, "index's fields")
+    """Return the paths of the fields to index. "$" is the whole value."""
+    config: Mapping[str, Any] = index or {}
+    fields = config.get("fields") or config.get("text_fields") or ["$"]
+    return entries.check_paths([fields] if isinstance(fields, str) else fields, "index's fields")
 
 
-def embeddings_of(index: IndexConfig | Literal[False] | None) -> Embeddings | None:
+def _resolve_embeddings(index: IndexConfig | Literal[False] | None) -> Embeddings | None:
     if index is False:
         return None
     if not index or (embed := index.get("embed")) is None:
@@ -279,120 +297,106 @@ def embeddings_of(index: IndexConfig | Literal[False] | None) -> Embeddings | No
     return ensure_embeddings(embed)
 
 
-def _check_keys(config: object, name: str, keys: Iterable[str]) -> None:
-    if config is not None and not (isinstance(config, Mapping) and set(config) <= set(keys)):
-        given = list(config) if isinstance(config, Mapping) else f"a {type(config).__name__}"
-        raise ArgumentError(f"{name} must be a dict with keys among {', '.join(keys)}, not {given}")
-
-
-_MAX_CALLS = 500
-_SMALL_CHARACTERS = 20_000
-_FIELD_CHARACTERS = 100
+def _is_small(value: object) -> bool:
+    """Return whether a value is quick to write. This takes little time even for a huge value."""
+    remaining, stack = _MAX_BATCHED_CHARACTERS, [value]
+    while stack and remaining >= 0:
+        field: Any = stack.pop()
+        if isinstance(field, str):
+            remaining -= len(field)
+        elif isinstance(field, dict | list | tuple):
+            remaining -= _CHARACTERS_PER_FIELD * len(field)
+            if remaining >= 0:
+                stack += field.values() if isinstance(field, dict) else field
+    return remaining >= 0
 
 
 @dataclass(frozen=True)
-class _Call:
+class _AsyncCall:
     op: Op
     guard: Guard
-    outcome: "asyncio.Future[list[Result] | None]"
-    """None if the call is to run alone."""
+    result: "asyncio.Future[list[Result] | None]"
+    """Set to None if the caller has to run the operation by itself."""
 
 
-class Gatherer:
+class _AsyncBatcher:
+    """Combines the small async calls of one iteration of an event loop into a batch.
+
+    Switching threads and committing for each call would cost far more than the call's own work.
+    """
+
     def __init__(self) -> None:
-        self._waiting: dict[tuple[asyncio.AbstractEventLoop, type], list[_Call]] = {}
+        self._waiting: dict[tuple[asyncio.AbstractEventLoop, type], list[_AsyncCall]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def run(
-        self, execute: Callable[[Sequence[Op], Guard], list[Result]], op: Op, guard: Guard
-    ) -> list[Result] | None:
-        """Run `op` with the others of its kind. Return None if the caller must run it alone.
+    async def run(self, execute: _Execute, op: Op, guard: Guard) -> list[Result] | None:
+        """Run `op` together with the other waiting operations of its type.
 
-        That is so when it has no company, and when the batch fails: each call then gets its own
-        error, or none.
+        Return None if there are no others, or if the batch fails. The caller then runs `op` by
+        itself, so that one call's error does not affect the rest.
         """
         loop = asyncio.get_running_loop()
-        call, key = _Call(op, guard, loop.create_future()), (loop, type(op))
+        call, key = _AsyncCall(op, guard, loop.create_future()), (loop, type(op))
         if key not in self._waiting:
             calls = self._waiting[key] = []
             loop.call_soon(self._waiting.pop, key)
-            self._tasks.add(task := loop.create_task(_run_all(execute, calls)))
+            task = loop.create_task(_run_batches(execute, calls))
+            self._tasks.add(task)  # The loop keeps only a weak reference to a task.
             task.add_done_callback(self._tasks.discard)
-            task.add_done_callback(lambda _: _answer(calls, None))
+            task.add_done_callback(lambda _: _set_results(calls, None))
         self._waiting[key].append(call)
-        return await call.outcome
+        return await call.result
 
 
-def is_small(value: object) -> bool:
-    """Say, in a bounded time, whether a value is quick to write."""
-    room, waiting = _SMALL_CHARACTERS, [value]
-    while waiting and room >= 0:
-        each: Any = waiting.pop()
-        if isinstance(each, str):
-            room -= len(each)
-        elif isinstance(each, dict | list | tuple):
-            room -= _FIELD_CHARACTERS * len(each)
-            if room >= 0:
-                waiting += each.values() if isinstance(each, dict) else each
-    return room >= 0
-
-
-async def _run_all(
-    execute: Callable[[Sequence[Op], Guard], list[Result]], calls: Sequence[_Call]
-) -> None:
-    for group in batched((call for call in calls if not call.outcome.done()), _MAX_CALLS):
+async def _run_batches(execute: _Execute, calls: Sequence[_AsyncCall]) -> None:
+    not_cancelled = (call for call in calls if not call.result.done())
+    for batch in batched(not_cancelled, _MAX_BATCHED_CALLS):
         results = None
-        if len(group) > 1:
-            ops, guard = [call.op for call in group], _all_of({call.guard for call in group})
+        if len(batch) > 1:
+            ops = [call.op for call in batch]
+            guard = combine_guards({call.guard for call in batch})
             [outcome] = await asyncio.gather(
                 asyncio.to_thread(execute, ops, guard), return_exceptions=True
             )
             results = None if isinstance(outcome, BaseException) else outcome
-        _answer(group, results)
+        _set_results(batch, results)
 
 
-def _all_of(guards: set[Guard]) -> Guard:
-    def guard(tx: Transaction) -> None:
-        for each in guards:
-            each(tx)
-
-    return guard
-
-
-def _answer(calls: Sequence[_Call], results: Sequence[Result] | None) -> None:
+def _set_results(calls: Sequence[_AsyncCall], results: Sequence[Result] | None) -> None:
     for position, call in enumerate(calls):
-        if not call.outcome.done() and not call.outcome.get_loop().is_closed():
-            call.outcome.set_result(None if results is None else [results[position]])
+        if not call.result.done() and not call.result.get_loop().is_closed():
+            call.result.set_result(None if results is None else [results[position]])
 
 
-logger = logging.getLogger(__name__)
-
-
-class Ready(int):
-    """A number or a truth value that `await` hands back as it is."""
+class _AwaitableInt(int):
+    """An integer or a boolean that can also be awaited."""
 
     def __await__(self) -> Generator[Any, None, int]:
         yield from ()
         return int(self)
 
 
-def awaitable(value: int | None) -> Any:
-    """Return `value`, in a form that can be awaited if this thread runs an event loop."""
+def _maybe_awaitable(value: int | None) -> Any:
+    """Return `value`, in a form that can be awaited if this thread runs an event loop.
+
+    LangGraph's stores come as a sync and an async class with the same method names. `HiveStore`
+    replaces both, so those methods must work with and without `await`.
+    """
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         return value
-    return Ready(value or 0)
+    return _AwaitableInt(value or 0)
 
 
-class Sweeper(Future[None]):
-    """Sweeps at intervals in the background, until it is stopped or cancelled."""
+class _Sweeper(Future[None]):
+    """Deletes expired items at intervals in the background, until it is stopped or cancelled."""
 
     def __init__(self, worker: Worker, sweep: Callable[[], object], seconds: float) -> None:
         super().__init__()
         self._worker, self._sweep, self._seconds = worker, sweep, seconds
         self._job: Job | None = None
-        self._scheduling = threading.Lock()
+        self._lock = threading.Lock()
         self._schedule()
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -401,7 +405,7 @@ class Sweeper(Future[None]):
 
     def stop(self, timeout: float | None) -> bool:
         """Stop sweeping, and return whether a sweep that was running ended in time."""
-        with self._scheduling, suppress(InvalidStateError):
+        with self._lock, suppress(InvalidStateError):
             self.set_result(None)
         if self._job is None:
             return True
@@ -409,7 +413,7 @@ class Sweeper(Future[None]):
         return self._job.wait(timeout)
 
     def _schedule(self) -> None:
-        with self._scheduling:
+        with self._lock:
             if not self.done():
                 self._job = self._worker.submit(self._run, delay=self._seconds)
 
@@ -418,5 +422,5 @@ class Sweeper(Future[None]):
             if not self.done():
                 self._sweep()
         except HiveMemError as error:
-            logger.warning("cannot delete expired items for now: %s", error)
+            logger.warning("Deleting expired items failed, and will be tried again: %s", error)
         self._schedule()

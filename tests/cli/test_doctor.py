@@ -3,7 +3,7 @@ import json
 import pytest
 
 from langchain_hivemem import HiveSaver, HiveStore, Notes
-from langchain_hivemem.search.semantic import FEW_TEXTS
+from langchain_hivemem.search.semantic import MAX_INLINE_ITEMS
 from tests.formats.sample import cipher
 from tests.recall.chats import index_rows, write
 from tests.support.embeddings import dead_endpoint
@@ -35,11 +35,11 @@ def test_many_missing_vectors_are_a_problem_and_fix_creates_them(location, monke
     with HiveStore(index=False) as store:
         Notes(store).remember("tea")
         assert problems() == {}  # The next search creates a few missing vectors.
-        for number in range(FEW_TEXTS):
+        for number in range(MAX_INLINE_ITEMS):
             store.put(("teas",), str(number), {"text": f"tea {number}"})
     [(check, detail)] = problems().items()
     assert check == "vectors"
-    assert f"{FEW_TEXTS + 1} " in detail
+    assert f"{MAX_INLINE_ITEMS + 1} " in detail
     assert "hivemem doctor --fix" in detail
     assert problems("--fix") == {}
     rows = [line.split("\t") for line in hivemem("doctor").stdout.splitlines()]

@@ -1,4 +1,4 @@
-"""Stand-ins for paid embedding services, and for a network that is down."""
+"""Fake embedding models and services, and an endpoint that is dlistener."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from tests.support.loopback import LoopbackServer
 
 
 class WordEmbeddings(Embeddings):
-    """Texts are near when they share words. Each `salt` is another model of the same size."""
+    """Texts are similar if they share words. Each `salt` gives a different model."""
 
     def __init__(self, size=64, salt=""):
         self.size, self.salt = size, salt
@@ -31,8 +31,8 @@ class WordEmbeddings(Embeddings):
             raise ConnectionError("the embedding service is down")
         vector = [0.0] * self.size
         for word in re.findall(r"\w+", text.lower()):
-            for round in range(3):
-                code = zlib.crc32(f"{round}{word}{self.salt}{word}".encode(errors="replace"))
+            for repeat in range(3):
+                code = zlib.crc32(f"{repeat}{word}{self.salt}{word}".encode(errors="replace"))
                 vector[(code >> 8) % self.size] += 1 if code & 1 else -1
         return vector
 
@@ -40,8 +40,8 @@ class WordEmbeddings(Embeddings):
 class ArbitraryEmbeddings(Embeddings):
     """Gives each text one of 4,096 unrelated vectors, by its hash.
 
-    The vectors are dense. Single words in `WordEmbeddings` are nearly all at right angles, and
-    among such ties Chroma's graph has no path to about one vector in 200.
+    The vectors are dense. Single words in `WordEmbeddings` are nearly all orthogonal, and
+    among such ties about one vector in 200 is unreachable in Chroma's graph.
     """
 
     model = "arbitrary"
@@ -55,7 +55,7 @@ class ArbitraryEmbeddings(Embeddings):
 
 
 class EmbeddingServer(LoopbackServer):
-    """OpenAI's and Gemini's embedding APIs on loopback. A wrong `key` is quoted back."""
+    """OpenAI's and Gemini's embedding APIs on loopback. The error for a wrong key contains it."""
 
     def __init__(self, key):
         super().__init__(_Handler)
@@ -64,11 +64,11 @@ class EmbeddingServer(LoopbackServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        stand_in, embed = self.server.stand_in, WordEmbeddings().embed_query
+        service, embed = self.server.stand_in, WordEmbeddings().embed_query
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        stand_in.requests.append((self.path, body))
+        service.requests.append((self.path, body))
         key = self.headers["x-goog-api-key"] or self.headers["Authorization"].split()[-1]
-        if key != stand_in.key:
+        if key != service.key:
             return self._send(401, {"error": {"code": 401, "message": f"Incorrect key: {key}"}})
         if self.path.endswith("/embeddings"):
             data = [{"index": n, "embedding": embed(text)} for n, text in enumerate(body["input"])]
@@ -91,8 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def dead_endpoint(*, silent=False):
     """Yield a loopback URL that refuses connections, or if `silent` never answers them."""
-    with socket.socket() as own:
-        own.bind(("127.0.0.1", 0))
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
         if silent:
-            own.listen()
-        yield f"http://127.0.0.1:{own.getsockname()[1]}"
+            listener.listen()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -1,13 +1,16 @@
+"""Fixtures and helpers for tests of notes and the store."""
+
 import pytest
 
 from langchain_hivemem import HiveStore, Notes
+from langchain_hivemem.core import worker
 from langchain_hivemem.search import semantic
 from tests.support.embeddings import WordEmbeddings
 
 
 @pytest.fixture
 def store(location, clock):
-    """A store with no embeddings, for tests in which meaning plays no part."""
+    """A store with no embeddings, for tests that need no semantic search."""
     with HiveStore(location, index=False, clock=clock) as opened:
         yield opened
 
@@ -24,7 +27,7 @@ def words():
 
 @pytest.fixture
 def open_notes(words):
-    """Opens notes that a stand-in for a paid service embeds, and closes them after the test."""
+    """Return a function that opens notes with fake embeddings. They are closed after the test."""
     stores = []
 
     def open_at(location, embed=words, chroma=None, **options):
@@ -38,19 +41,27 @@ def open_notes(words):
 
 @pytest.fixture
 def only_chroma(monkeypatch, caplog):
-    """Fails a test in which a search warns, or scores vectors without Chroma."""
-    monkeypatch.delattr(semantic._Search, "without_index")
+    """Fail a test in which a search warns, or scores vectors without Chroma."""
+    monkeypatch.delattr(semantic._VectorSearch, "without_index")
     yield
     assert caplog.get_records("call") == []
+
+
+def wait_for_background_jobs():
+    """Wait for the indexing that this process has started, and return how many jobs there were."""
+    jobs = [job for job in list(worker._process.jobs.values()) if job.timer is None]
+    for job in jobs:
+        assert job.wait(60)
+    return len(jobs)
 
 
 def nearest(notes, query):
     return notes.search(query, mode="semantic")[0].text
 
 
-def texts(found):
-    return [note.text for note in found]
+def texts(notes):
+    return [note.text for note in notes]
 
 
-def keys(found):
-    return [item.key for item in found]
+def keys(items):
+    return [item.key for item in items]

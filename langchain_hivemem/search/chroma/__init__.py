@@ -1,7 +1,7 @@
-"""Chroma as an index of the store's vectors, which are in SQL: embedded, or on a server.
+"""Chroma, embedded or on a server, as an index of the store's vectors in SQL.
 
-It is given only ids and vectors, because deleted text would stay in its files. It is never asked to
-filter with `where`, which takes a hundred times as long as a plain query.
+Chroma gets only ids and vectors, because deleted text would stay in its files. Queries never use
+its `where` filter, which takes a hundred times as long as a plain query.
 """
 
 from urllib.parse import urlsplit
@@ -17,21 +17,23 @@ def resolve_address(chroma: object) -> object:
         chroma = settings.get("chroma")
     if chroma is None or hasattr(chroma, "get_or_create_collection"):
         return chroma
-    if isinstance(chroma, str) and _is_http(chroma.strip()):
+    if isinstance(chroma, str) and _is_http_url(chroma.strip()):
         return chroma.strip()
-    shown = repr(redact(f"://{chroma}" if "://" not in str(chroma) else str(chroma)).lstrip(":/"))
+    # `redact` finds a password only after "://".
+    url = str(chroma) if "://" in str(chroma) else f"://{chroma}"
+    shown = repr(redact(url).lstrip(":/"))
     raise ArgumentError(
         f"chroma is {shown}; it must be a chromadb client or a server's URL such as "
-        "http://localhost:8000, with signs in a password percent-encoded"
+        "http://localhost:8000, with special characters in a password percent-encoded"
     )
 
 
-def _is_http(url: str) -> bool:
+def _is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
         has_server = bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
-    # An "@" past the host is a password's, cut short by a "/", "?" or "#".
-    whole = url.count("@") == parts.netloc.count("@")
-    return parts.scheme in ("http", "https") and has_server and whole
+    # An "@" after the host means that a "/", "?" or "#" in the password ended the host early.
+    is_login_complete = url.count("@") == parts.netloc.count("@")
+    return parts.scheme in ("http", "https") and has_server and is_login_complete

@@ -1,8 +1,9 @@
 """Chroma inside this process, made safe for many processes.
 
-On its own, a reader misses what another process added, writers lose vectors, and a kill can leave
-it unreadable. So every use holds a file lock and reads a state file. The client is reopened if
-another process has written. The state file is gone during a write, so a crash leads to a rebuild.
+Embedded Chroma supports only one process. With more, a reader misses what another process added
+and writers lose vectors. A kill can also leave its files unreadable. So every use takes a file lock
+and reads a state file, and the client is reopened if another process has written. The state file is
+deleted for the duration of a write, so a crash leads to a rebuild.
 """
 
 import ctypes
@@ -29,43 +30,45 @@ from langchain_hivemem.compat.chroma import zero_empty_index
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search.chroma.index import (
-    Busy,
+    ChromaBusy,
+    ChromaCallFailed,
     ChromaIndex,
-    Faulty,
-    OpenIndex,
-    Unavailable,
+    ChromaUnavailable,
+    OpenCollection,
     collection_name,
     collection_options,
 )
 from langchain_hivemem.search.vectors import EmbeddingModel, Position
 from langchain_hivemem.utils.concurrency import guarded, on_fork
 
-_PATIENCE_SECONDS = 0.5
+_LOCK_WAIT_SECONDS = 0.5
 _OLDEST_SQLITE = (3, 35)
 
 
 class EmbeddedIndex(ChromaIndex):
+    """Collections on this machine's disk, each in a folder of its own."""
+
     def __init__(self, database: Database) -> None:
-        self._scratch = None
+        self._temporary_folder = None
         if database.folder:
             self._root = database.folder / "chroma"
         elif database.dialect == "postgres":
             self._root = settings.config_file().parent / "chroma"
         else:
-            self._scratch = tempfile.TemporaryDirectory(prefix="hivemem-")
-            self._root = Path(self._scratch.name)
+            self._temporary_folder = tempfile.TemporaryDirectory(prefix="hivemem-")
+            self._root = Path(self._temporary_folder.name)
         self.name = str(self._root)
         self._folders: dict[EmbeddingModel, _Folder] = {}
 
     @guarded
-    def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenIndex]:
-        if _Folder.started_in not in (None, os.getpid()):
-            raise Unavailable(
+    def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenCollection]:
+        if _Folder.chroma_pid not in (None, os.getpid()):
+            raise ChromaUnavailable(
                 "embedded Chroma cannot run in a fork of a process that has used it; "
                 "fork before the first search, or use a Chroma server"
             )
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
-            raise Unavailable(
+            raise ChromaUnavailable(
                 f"embedded Chroma needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}"
             )
         folder = self._folder(model)
@@ -73,13 +76,15 @@ class EmbeddedIndex(ChromaIndex):
             try:
                 folder.load()
                 yield folder
-                folder.note_files()
+                folder.record_files()
             except BaseException as error:
                 folder.disconnect()
-                # A panic in Chroma's Rust code is no `Exception`.
+                # A panic in Chroma's Rust code is not an `Exception`, so it is converted here too.
                 if isinstance(error, HiveMemError | KeyboardInterrupt | SystemExit):
                     raise
-                raise Faulty(f"the index in {folder.path} gave an error: {error}") from error
+                raise ChromaCallFailed(
+                    f"the index in {folder.path} gave an error: {error}"
+                ) from error
 
     def exists(self, model: EmbeddingModel) -> bool:
         return (self._root / collection_name(model)).exists()
@@ -92,33 +97,33 @@ class EmbeddedIndex(ChromaIndex):
 
     def close(self) -> None:
         for folder in self._folders.values():
-            folder.holders.discard(self)
-            if not folder.holders:
-                with folder.threads:
+            folder.open_indexes.discard(self)
+            if not folder.open_indexes:
+                with folder.thread_lock:
                     folder.disconnect()
-        if self._scratch:
-            self._scratch.cleanup()
+        if self._temporary_folder:
+            self._temporary_folder.cleanup()
 
     def _folder(self, model: EmbeddingModel) -> "_Folder":
         if model not in self._folders:
             path = self._root / collection_name(model)
             folder = self._folders[model] = _folders.setdefault(path, _Folder(path, model))
-            folder.holders.add(self)
-            if folder not in _recent:
-                _recent.append(folder)
+            folder.open_indexes.add(self)
+            if folder not in _recent_folders:
+                _recent_folders.append(folder)
         return self._folders[model]
 
 
-class _Folder(OpenIndex):
+class _Folder(OpenCollection):
     """One model's index on disk, and this process's client for it."""
 
-    started_in: int | None = None
-    """The process that first ran Chroma. Its threads are not in a fork, where a call would hang."""
+    chroma_pid: int | None = None
+    """The process that started Chroma. A fork lacks Chroma's threads, so a call would hang."""
 
     def __init__(self, path: Path, model: EmbeddingModel) -> None:
         self.path = path
-        self.holders: WeakSet[EmbeddedIndex] = WeakSet()
-        self.threads = threading.Lock()
+        self.open_indexes: WeakSet[EmbeddedIndex] = WeakSet()
+        self.thread_lock = threading.Lock()
         self._model = model
         self._state_file = path / "state.json"
         self.client: Any = None
@@ -131,9 +136,9 @@ class _Folder(OpenIndex):
 
     @guarded
     def locked(self, wait: bool) -> Iterator[None]:
-        timeout = -1 if wait else _PATIENCE_SECONDS
-        if not self.threads.acquire(timeout=timeout):
-            raise Busy(f"{self.path} is in use")
+        timeout = -1 if wait else _LOCK_WAIT_SECONDS
+        if not self.thread_lock.acquire(timeout=timeout):
+            raise ChromaBusy(f"{self.path} is in use")
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(f"{self.path}.lock", thread_local=False).acquire(
@@ -141,14 +146,16 @@ class _Folder(OpenIndex):
             ):
                 yield
         except Timeout:
-            raise Busy(f"{self.path} is in use") from None
+            raise ChromaBusy(f"{self.path} is in use") from None
         except OSError as error:
-            raise Unavailable(f"cannot use the index in {self.path}: {error.strerror}") from error
+            raise ChromaUnavailable(
+                f"cannot use the index in {self.path}: {error.strerror}"
+            ) from error
         finally:
-            self.threads.release()
+            self.thread_lock.release()
 
     def load(self) -> None:
-        """Open what is on disk, unless it is open already or cannot be trusted."""
+        """Open the collection on disk, unless it is already open or may be damaged."""
         self.position, self.damaged = None, self.path.exists()
         try:
             state = json.loads(self._state_file.read_bytes())
@@ -158,31 +165,31 @@ class _Folder(OpenIndex):
         if not self.client or current != (self._state["data"], self._state["position"]):
             self.disconnect()
             # Chroma does not check its vector files, and can crash the process on a damaged one.
-            if state.get("files") != self._files():
+            if state.get("files") != self._file_stats():
                 return
             self._connect(state)
             self.collection = self.client.get_collection(collection_name(self._model), None)
         self.position, self.damaged = Position(*state["position"]), False
 
-    def note_files(self) -> None:
-        """Record the vector files again after the first query, at which Chroma may write them."""
-        if self._just_opened and self.position and self._state["files"] != self._files():
-            self._save(self.position)
+    def record_files(self) -> None:
+        """Record the vector files again, because Chroma may write them at the first query."""
+        if self._just_opened and self.position and self._state["files"] != self._file_stats():
+            self._save_state(self.position)
         self._just_opened = False
 
-    def empty(self) -> None:
+    def reset(self) -> None:
         self.remove()
         self.path.mkdir()
-        # A new folder each time: Chroma keeps a client that failed to open, by its path.
+        # The folder gets a new name, because Chroma caches a client by path even if it failed.
         self._connect({"data": secrets.token_hex(8)})
         self.collection = self.client.create_collection(**collection_options(self._model))
-        self._save(Position())
+        self._save_state(Position())
 
     @contextmanager
-    def advancing(self, position: Position) -> Iterator[None]:
+    def updating_to(self, position: Position) -> Iterator[None]:
         self._state_file.unlink()
         yield
-        self._save(position)
+        self._save_state(position)
 
     def remove(self) -> None:
         self.disconnect()
@@ -191,41 +198,42 @@ class _Folder(OpenIndex):
         self.path.unlink(missing_ok=True)
 
     def disconnect(self) -> None:
-        if self.client and self.started_in == os.getpid():
+        if self.client and self.chroma_pid == os.getpid():
             client, self.client = self.client, None
             client.close()
 
     def _connect(self, state: dict[str, Any]) -> None:
         import chromadb
 
-        _Folder.started_in = os.getpid()
+        _Folder.chroma_pid = os.getpid()
         options = chromadb.config.Settings(anonymized_telemetry=False)
         self.client = chromadb.PersistentClient(self.path / state["data"], options)
         self._state, self._just_opened = state, True
 
-    def _save(self, position: Position) -> None:
+    def _save_state(self, position: Position) -> None:
         for header in self.path.glob("*/*/header.bin"):
             zero_empty_index(header.parent)
-        self._state |= {"position": list(astuple(position)), "files": self._files()}
+        self._state |= {"position": list(astuple(position)), "files": self._file_stats()}
         self._state_file.write_text(json.dumps(self._state))
         self.position = position
 
-    def _files(self) -> dict[str, list[int]]:
-        found = {file.name: file.stat() for file in self.path.glob("*/*/*")}
-        return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in found.items()}
+    def _file_stats(self) -> dict[str, list[int]]:
+        """Return the size and modification time of each vector file."""
+        stats = {file.name: file.stat() for file in self.path.glob("*/*/*")}
+        return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
 
 
-# Chroma has one client per path in a process, so objects share theirs. The newest outlive their
-# objects, because a server may build a `Notes` for each request and never close it.
+# Chroma allows one client per path in a process, so indexes share a `_Folder`. The newest are kept
+# alive, because a server may create a `Notes` for each request and never close it.
 _folders: WeakValueDictionary[Path, _Folder] = WeakValueDictionary()
-_recent: deque[_Folder] = deque(maxlen=4)
+_recent_folders: deque[_Folder] = deque(maxlen=4)
 
 
 def _after_fork() -> None:
     for folder in _folders.values():
-        folder.threads = threading.Lock()
+        folder.thread_lock = threading.Lock()
         if folder.client:
-            # Freeing a client, as Python does at exit, waits for threads that a fork lacks.
+            # Never free the client: that would wait for threads that do not exist in a fork.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(folder.client))
 
 

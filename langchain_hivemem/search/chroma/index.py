@@ -1,4 +1,4 @@
-"""What both kinds of index do: follow the log of changes, and find the nearest vectors."""
+"""What embedded Chroma and a Chroma server share: syncing from the change log, and querying."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,19 +15,19 @@ from langchain_hivemem.utils.batches import Progress
 if TYPE_CHECKING:
     from chromadb import Collection
 
-BATCH = 2000  # Chroma takes at most 5,461 ids in a call.
+BATCH_SIZE = 2000  # Chroma takes at most 5,461 ids in a call.
 
 
-class Unavailable(StorageError):
+class ChromaUnavailable(StorageError):
     """The index cannot be reached. Rebuilding it would not help."""
 
 
-class Faulty(StorageError):
+class ChromaCallFailed(StorageError):
     """The index gave an error. Rebuilding it may help."""
 
 
-class Busy(StorageError):
-    """Another thread or process is filling the index."""
+class ChromaBusy(StorageError):
+    """Another thread or process holds the lock of the index."""
 
 
 def collection_name(model: EmbeddingModel) -> str:
@@ -44,48 +44,50 @@ def collection_options(model: EmbeddingModel) -> dict[str, Any]:
     }
 
 
-class OpenIndex(ABC):
-    """One use of a model's collection."""
+class OpenCollection(ABC):
+    """A model's collection, for the duration of a `ChromaIndex.open` block."""
 
     collection: "Collection"
     position: Position | None
-    """The last change that the collection holds, or None if it must be emptied first."""
+    """The last change that was applied, or None if the collection must be reset first."""
     damaged = False
-    max_records = BATCH
-    """The most that a call may name or return."""
+    max_records = BATCH_SIZE
+    """The most records that one call may send or return."""
 
     @abstractmethod
-    def empty(self) -> None:
+    def reset(self) -> None:
         """Replace the collection with an empty one."""
 
     @abstractmethod
-    def advancing(self, position: Position) -> AbstractContextManager[None]:
-        """Surround the writes that bring the collection to `position`."""
+    def updating_to(self, position: Position) -> AbstractContextManager[None]:
+        """Wrap the writes that bring the collection to `position`, and record it afterwards."""
 
-    def follow(
+    def sync(
         self,
         database: Database,
         model: EmbeddingModel,
         progress: Progress,
         *,
-        most: int | None = None,
-        size: int = BATCH,
+        max_changes: int | None = None,
+        batch_size: int = BATCH_SIZE,
     ) -> Position | None:
-        """Apply every change committed by now, `size` at a time, and return the last.
+        """Apply every change that has been committed, and return the new position.
 
-        If there are more than `most`, apply none and return None.
+        If there are more than `max_changes`, apply none and return None.
         """
         with database.read() as tx:
             head, position = vectors.head(tx, model), self.position
             if position == head:
                 return head
-            # After an erasure, or with a database restored from a backup, the log is another one.
-            continues = position is not None and vectors.is_in_log(tx, model, position)
-            position = position if position and continues else Position()
-            is_too_far = most is not None and vectors.has_more_changes(tx, model, position, most)
-        # An index of another log is emptied at once, because it may hold erased vectors.
-        if not continues and (self.position or not is_too_far):
-            self.empty()
+            # An erasure, or restoring the database from a backup, invalidates the position.
+            can_resume = position is not None and vectors.is_in_log(tx, model, position)
+            position = position if position and can_resume else Position()
+            is_too_far = max_changes is not None and vectors.has_more_changes(
+                tx, model, position, max_changes
+            )
+        # A collection with an invalid position is always reset, because it may hold erased vectors.
+        if not can_resume and (self.position or not is_too_far):
+            self.reset()
         if is_too_far:
             return None
         start = position.id
@@ -93,20 +95,20 @@ class OpenIndex(ABC):
             progress("Indexing", position.id - start, head.id - start)
             with database.read() as tx:
                 if not vectors.is_in_log(tx, model, position):
-                    raise Faulty("a user was erased while the index was being filled")
-                changes = vectors.changes(tx, model, position, min(self.max_records, size))
+                    raise ChromaCallFailed("a user was erased while the index was being filled")
+                changes = vectors.changes(tx, model, position, min(self.max_records, batch_size))
             if not changes:
                 break
-            position = Position(*changes[-1][:2])
-            with self.advancing(position):
-                self._apply({str(vector_id): vector for *_, vector_id, vector in changes})
+            position = changes[-1].position
+            with self.updating_to(position):
+                self._apply({str(change.vector_id): change.vector for change in changes})
         return position
 
     def nearest(self, query: Vectors, limit: int, among: Sequence[int] = ()) -> dict[int, float]:
-        """Return the cosines of the nearest vectors, by id: of all, or `among` some."""
+        """Return the cosines of the nearest vectors, by id. `among` limits the search to ids."""
         ids = [str(vector_id) for vector_id in among] or None
-        found = self.collection.query(query, ids=ids, n_results=limit, include=["distances"])
-        pairs = zip(found["ids"][0], (found["distances"] or [[]])[0], strict=True)
+        result = self.collection.query(query, ids=ids, n_results=limit, include=["distances"])
+        pairs = zip(result["ids"][0], (result["distances"] or [[]])[0], strict=True)
         return {int(vector_id): 1 - distance for vector_id, distance in pairs}
 
     def _apply(self, changed: dict[str, bytes | None]) -> None:
@@ -117,14 +119,16 @@ class OpenIndex(ABC):
 
 
 class ChromaIndex(ABC):
+    """A Chroma database, with one collection for each embedding model."""
+
     name: str
     """Where the index is, as messages show it."""
 
     @abstractmethod
     def open(
         self, model: EmbeddingModel, *, wait: bool = False
-    ) -> AbstractContextManager[OpenIndex]:
-        """Lend the model's collection. Chroma's errors leave as `Unavailable` or `Faulty`."""
+    ) -> AbstractContextManager[OpenCollection]:
+        """Open the model's collection. Chroma's errors are converted to this module's."""
 
     @abstractmethod
     def drop(self, model: EmbeddingModel) -> None:
@@ -132,10 +136,10 @@ class ChromaIndex(ABC):
 
     @abstractmethod
     def exists(self, model: EmbeddingModel) -> bool:
-        """Say whether the model has a collection."""
+        """Return whether the model has a collection."""
 
-    def is_whole(self, database: Database, model: EmbeddingModel) -> bool:
-        """After errors, say whether there is reason to trust the collection all the same."""
+    def is_intact(self, database: Database, model: EmbeddingModel) -> bool:
+        """Return whether the collection is known to be complete, although calls have failed."""
         return False
 
     @abstractmethod

@@ -1,7 +1,7 @@
-"""Chroma on a server, which any number of machines keep up to date together.
+"""Chroma on a server, which any number of machines can sync at the same time.
 
-They need no lock. A change can be applied twice, and the position is recorded after the writes,
-so at worst a removed vector stays, and every hit is checked against SQL.
+They need no lock, because applying a change twice is harmless and the position is recorded after
+the writes. At worst a removed vector stays in Chroma, but every result is checked against SQL.
 """
 
 import os
@@ -18,49 +18,51 @@ from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search import vectors
 from langchain_hivemem.search.chroma.index import (
-    BATCH,
+    BATCH_SIZE,
+    ChromaCallFailed,
     ChromaIndex,
-    Faulty,
-    OpenIndex,
-    Unavailable,
+    ChromaUnavailable,
+    OpenCollection,
     collection_name,
     collection_options,
 )
 from langchain_hivemem.search.vectors import EmbeddingModel, Position
 from langchain_hivemem.utils.text import redact, redact_message
 
-_ANSWER_SECONDS = 3
+_CONNECT_SECONDS = 3
 _CALL_SECONDS = 30
-# Chroma Cloud's limit on the records in a call and in its answer. No server states it beforehand.
-_LIMITED_RECORDS = 300
+# Chroma Cloud's limit on the records in a request or a response. Servers do not announce it.
+_CLOUD_MAX_RECORDS = 300
 
 
 class ServerIndex(ChromaIndex):
+    """Collections on a server, given its URL or a `chromadb` client."""
+
     def __init__(self, chroma: Any) -> None:
         self._url = chroma if isinstance(chroma, str) else ""
-        self._given = None if self._url else chroma
-        self._clients: dict[int, Any] = {}  # By process: a fork must not share a socket.
+        self._supplied_client = None if self._url else chroma
+        self._clients: dict[int, Any] = {}  # By process id, because a fork must not share a socket.
         self.name = redact(self._url) or "the given Chroma client"
-        self._max_records = BATCH
+        self._max_records = BATCH_SIZE
 
     @contextmanager
-    def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenIndex]:
+    def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenCollection]:
         with self._client() as client:
             yield _Collection(client, model, self._max_records)
 
     def exists(self, model: EmbeddingModel) -> bool:
         with self._client() as client:
-            return _find(client, model) is not None
+            return _find_collection(client, model) is not None
 
-    def is_whole(self, database: Database, model: EmbeddingModel) -> bool:
-        with self.open(model) as session:
-            held = session.collection.count()
+    def is_intact(self, database: Database, model: EmbeddingModel) -> bool:
+        with self.open(model) as opened:
+            count = opened.collection.count()
         with database.read() as tx:
-            return held >= vectors.count(tx, model, session.position)
+            return count >= vectors.count(tx, model, opened.position)
 
     def drop(self, model: EmbeddingModel) -> None:
         with self._client() as client:
-            _delete(client, model)
+            _delete_collection(client, model)
 
     def close(self) -> None:
         if client := self._clients.pop(os.getpid(), None):
@@ -68,7 +70,8 @@ class ServerIndex(ChromaIndex):
 
     @contextmanager
     def _client(self) -> Iterator[Any]:
-        client = self._given or self._clients.get(os.getpid())
+        """Yield a connected client, and convert the errors of its calls."""
+        client = self._supplied_client or self._clients.get(os.getpid())
         try:
             client = client or self._clients.setdefault(os.getpid(), _connect(self._url))
             yield client
@@ -79,35 +82,40 @@ class ServerIndex(ChromaIndex):
             if not reached:
                 self._clients.pop(os.getpid(), None)
             reason = redact_message(str(error).partition("\n")[0] or repr(error), self._url)
-            kind = Faulty if reached and not self._was_refused(error) else Unavailable
-            raise kind(f"cannot use Chroma at {self.name}: {reason}") from None
+            may_recover = reached and not self._is_refusal(error)
+            error_type = ChromaCallFailed if may_recover else ChromaUnavailable
+            raise error_type(f"cannot use Chroma at {self.name}: {reason}") from None
 
-    def _was_refused(self, error: Exception) -> bool:
-        """Say whether an error is a refusal, not damage. A first one may be a limit on records."""
+    def _is_refusal(self, error: Exception) -> bool:
+        """Return whether the server refused a call, so that rebuilding would not help.
+
+        The first error may come from a limit on batch size. It lowers the size, and does not count.
+        """
         from chromadb.errors import InternalError, NotFoundError
 
-        was_limited, self._max_records = self._max_records == _LIMITED_RECORDS, _LIMITED_RECORDS
+        was_limited = self._max_records == _CLOUD_MAX_RECORDS
+        self._max_records = _CLOUD_MAX_RECORDS
         return was_limited and not isinstance(error, InternalError | NotFoundError)
 
 
-class _Collection(OpenIndex):
+class _Collection(OpenCollection):
     def __init__(self, client: Any, model: EmbeddingModel, max_records: int) -> None:
         self._client, self._model, self.max_records = client, model, max_records
-        if (found := _find(client, model)) is None:
+        if (existing := _find_collection(client, model)) is None:
             self._create()
         else:
-            self.collection = found
-        # As text, because numbers in metadata may pass through a float.
+            self.collection = existing
+        # The position is stored as text, because numbers in metadata may be rounded to floats.
         recorded = str((self.collection.metadata or {}).get("position", ""))
         self.position = Position(*map(int, recorded.split()))
 
-    def empty(self) -> None:
-        _delete(self._client, self._model)
+    def reset(self) -> None:
+        _delete_collection(self._client, self._model)
         self._create()
         self.position = Position()
 
     @contextmanager
-    def advancing(self, position: Position) -> Iterator[None]:
+    def updating_to(self, position: Position) -> Iterator[None]:
         yield
         self.collection.modify(metadata={"position": f"{position.id} {position.stamp}"})
         self.position = position
@@ -116,7 +124,7 @@ class _Collection(OpenIndex):
         self.collection = self._client.get_or_create_collection(**collection_options(self._model))
 
 
-def _find(client: Any, model: EmbeddingModel) -> Any:
+def _find_collection(client: Any, model: EmbeddingModel) -> Any:
     from chromadb.errors import NotFoundError
 
     try:
@@ -125,7 +133,7 @@ def _find(client: Any, model: EmbeddingModel) -> Any:
         return None
 
 
-def _delete(client: Any, model: EmbeddingModel) -> None:
+def _delete_collection(client: Any, model: EmbeddingModel) -> None:
     from chromadb.errors import NotFoundError
 
     with suppress(NotFoundError):
@@ -139,13 +147,13 @@ def _connect(url: str) -> Any:
     headers = {"Authorization": f"Basic {b64encode(unquote(login).encode()).decode()}"}
     headers = headers if login else {}
     address = f"{parts.scheme}://{host}{parts.path.rstrip('/').removesuffix('/api/v2')}"
-    # Chroma's client has no timeout, and none can be passed to it.
-    answer = httpx.get(f"{address}/api/v2/heartbeat", headers=headers, timeout=_ANSWER_SECONDS)
-    answer.raise_for_status()
+    # Chroma's client connects with no timeout, so check first that the server responds.
+    response = httpx.get(f"{address}/api/v2/heartbeat", headers=headers, timeout=_CONNECT_SECONDS)
+    response.raise_for_status()
 
     import chromadb
 
     options = chromadb.config.Settings(anonymized_telemetry=False)
     client: Any = chromadb.HttpClient(address, headers=headers, settings=options)
-    set_timeout(client, httpx.Timeout(_CALL_SECONDS, connect=_ANSWER_SECONDS))
+    set_timeout(client, httpx.Timeout(_CALL_SECONDS, connect=_CONNECT_SECONDS))
     return client
