@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from langchain_hivemem.search import backlog, semantic_search
-from langchain_hivemem.search.chroma.index import OpenIndex
-from langchain_hivemem.search.index import erase_vectors
-from langchain_hivemem.store.store import catalog_of
+from langchain_hivemem.search import semantic
+from langchain_hivemem.search.chroma.index import OpenCollection
+from langchain_hivemem.search.index import erase_store_vectors
 from tests.support.files import contents
-from tests.support.notes import nearest, texts
+from tests.support.notes import nearest, texts, wait_for_background_jobs
 from tests.support.processes import output_of, run_python, start_python
 
 OPEN = """
@@ -28,7 +27,7 @@ def fill(notes, count=50):
     assert nearest(notes, "note7 topic7") == "note7 about topic7"
 
 
-def test_an_open_notebook_finds_what_another_process_adds(location, open_notes, only_chroma):
+def test_open_notes_find_what_another_process_adds(location, open_notes, only_chroma):
     notes = open_notes(location)
     fill(notes)
     code = f"{OPEN}    notes.remember('green tea'); print(nearest('tea green'))"
@@ -91,7 +90,7 @@ def test_an_index_deleted_while_open_is_rebuilt(folder, open_notes, only_chroma)
     assert nearest(notes, "tea green") == "green tea"
 
 
-def test_a_sound_index_is_reopened_and_not_rebuilt(folder, open_notes, only_chroma):
+def test_an_intact_index_is_reopened_and_not_rebuilt(folder, open_notes, only_chroma):
     built = set()
     for count in (1100, 1101, 1101):  # Past 1,000, Chroma writes its vector files.
         notes = open_notes(folder)
@@ -102,31 +101,31 @@ def test_a_sound_index_is_reopened_and_not_rebuilt(folder, open_notes, only_chro
 
 
 def test_a_database_restored_from_a_backup_gets_a_new_index(folder, open_notes, only_chroma):
-    def session(text):
+    def open_and_remember(text):
         notes = open_notes(folder)
         notes.remember(text)
         assert notes.search(text, mode="semantic")[0].score == pytest.approx(1)
         notes.store.close()
 
-    session("green tea")
+    open_and_remember("green tea")
     backup = (folder / "hivemem.db").read_bytes()
-    session("black coffee")
+    open_and_remember("black coffee")
     (folder / "hivemem.db").write_bytes(backup)
-    session("warm milk")
+    open_and_remember("warm milk")
 
 
-def test_the_search_after_a_kill_while_chroma_writes_is_right(folder, open_notes, only_chroma):
+def test_the_search_after_a_kill_while_chroma_writes_is_correct(folder, open_notes, only_chroma):
     notes = open_notes(folder)
     fill(notes)
     code = f"""{OPEN}
     import threading
     from chromadb import Collection
     upsert = Collection.upsert
-    def doomed(*arguments):
+    def upsert_until_killed(*arguments):
         threading.Timer(0.03, os.kill, [os.getpid(), signal.SIGKILL]).start()
         while True:
             upsert(*arguments)
-    Collection.upsert = doomed
+    Collection.upsert = upsert_until_killed
     notes.remember_many({{"text": f"later{{n}} thing{{n}}"}} for n in range(1200))
     nearest("anything")
     """
@@ -169,7 +168,7 @@ def test_a_fork_saves_and_searches_and_so_does_its_parent(folder):
 def test_a_search_does_not_wait_for_another_that_fills_the_index(
     folder, open_notes, monkeypatch, caplog
 ):
-    monkeypatch.setattr("langchain_hivemem.search.chroma.embedded._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("langchain_hivemem.search.chroma.embedded._LOCK_WAIT_SECONDS", 0.05)
     notes = open_notes(folder)
     fill(notes)
     [lock] = folder.glob("chroma/*.lock")
@@ -186,27 +185,28 @@ def test_after_an_erasure_the_vector_is_gone_and_no_search_waits(
     secret = notes.remember("quokka secret")
     fill(notes)
     vector = np.array(words.embed_query(secret.text), "<f4")
-    stored, database = (vector / np.linalg.norm(vector)).tobytes(), catalog_of(notes.store).database
-    erase_vectors(database)  # Nothing was deleted, so the index stays.
+    stored, storage = (vector / np.linalg.norm(vector)).tobytes(), notes.store._storage
+    erase_store_vectors(storage)  # Nothing was deleted, so the index stays.
     assert any(stored in data for data in contents(folder / "chroma").values())
     notes.forget(secret.id)
-    erase_vectors(database)
+    erase_store_vectors(storage)
     assert list(folder.glob("chroma/*/*")) == []
 
-    apply, free = OpenIndex._apply, threading.Event()
-    monkeypatch.setattr(OpenIndex, "_apply", lambda *given: free.wait(30) and apply(*given))
-    monkeypatch.setattr(semantic_search, "_FEW_CHANGES", 10)
+    apply, may_finish = OpenCollection._apply, threading.Event()
+    monkeypatch.setattr(
+        OpenCollection, "_apply", lambda *args: may_finish.wait(30) and apply(*args)
+    )
+    monkeypatch.setattr(semantic, "_MAX_INLINE_CHANGES", 10)
     for number in (7, 9):
         assert nearest(notes, f"note{number} topic{number}") == f"note{number} about topic{number}"
-    [job] = backlog._jobs.values()
-    free.set()
-    job.join()
-    monkeypatch.delattr(semantic_search._Search, "without_index")
+    may_finish.set()
+    wait_for_background_jobs()
+    monkeypatch.delattr(semantic._VectorSearch, "without_index")
     assert (nearest(notes, "note3 topic3"), caplog.messages) == ("note3 about topic3", [])
     assert [name for name, data in contents(folder / "chroma").items() if stored in data] == []
 
 
-def test_an_old_sqlite_is_named_and_search_goes_on(folder, open_notes, monkeypatch, caplog):
+def test_an_old_sqlite_is_reported_and_search_continues(folder, open_notes, monkeypatch, caplog):
     notes = open_notes(folder)
     monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 34, 1))
     fill(notes)
@@ -214,7 +214,7 @@ def test_an_old_sqlite_is_named_and_search_goes_on(folder, open_notes, monkeypat
 
 
 def test_no_freed_memory_is_left_in_chromas_files(folder, open_notes, only_chroma):
-    for _ in range(2):  # It writes them again each time that it opens a small index.
+    for _ in range(2):  # Chroma writes them again each time that it opens a small index.
         fill(notes := open_notes(folder))
         notes.store.close()
         [file] = folder.glob("chroma/*/*/*/data_level0.bin")

@@ -5,11 +5,10 @@ import pytest
 from langchain.agents import create_agent
 
 from langchain_hivemem import Hive, HiveStore, Notes
-from langchain_hivemem.search import backlog, outage
-from langchain_hivemem.store.store import catalog_of
+from langchain_hivemem.search import embedder, semantic
 from tests.support.embeddings import WordEmbeddings
 from tests.support.models import ScriptedModel
-from tests.support.notes import texts
+from tests.support.notes import texts, wait_for_background_jobs
 
 
 def best(notes, query):
@@ -17,7 +16,9 @@ def best(notes, query):
     return note.text, round(note.score, 3)
 
 
-def test_a_failed_embedding_loses_no_note_and_is_made_up_later(location, open_notes, words, caplog):
+def test_a_failed_embedding_loses_no_note_and_is_repeated_later(
+    location, open_notes, words, caplog
+):
     notes, words.down = open_notes(location), True
     notes.remember("green tea")
     notes.remember("black coffee")
@@ -31,11 +32,11 @@ def test_a_failed_embedding_loses_no_note_and_is_made_up_later(location, open_no
     assert sorted(words.documents) == ["black coffee", "green tea", "warm milk"]
 
 
-def test_one_refused_text_does_not_hold_up_the_others(folder, open_notes, words):
-    def embed(some):
-        if "refused" in some:
+def test_one_rejected_text_does_not_block_the_others(folder, open_notes, words):
+    def embed(batch):
+        if "refused" in batch:
             raise ValueError("this text is not allowed")
-        return words.embed_documents(some)
+        return words.embed_documents(batch)
 
     notes = open_notes(folder, embed)
     notes.remember_many([{"text": "refused"}, {"text": "green tea"}])
@@ -63,34 +64,33 @@ def test_another_model_embeds_again_and_vectors_are_never_mixed(location, open_n
     assert words.documents == ["green tea", "black coffee"]
 
 
-def test_ready_made_vectors_need_none_for_other_texts(folder, open_notes):
+def test_a_lookup_table_of_vectors_works_as_a_model(folder, open_notes):
     table = {"tea": [1, 0], "coffee": [0, 1], "espresso": [0.1, 1]}
-    notes = open_notes(folder, lambda some: [table[text] for text in some])
+    notes = open_notes(folder, lambda batch: [table[text] for text in batch])
     notes.remember_many([{"text": "tea"}, {"text": "coffee"}])
     assert texts(notes.search("espresso")) == ["coffee", "tea"]
 
 
 def test_a_search_does_not_wait_for_a_large_backlog(folder, open_notes, words, monkeypatch, caplog):
     with HiveStore(folder, index=False) as store:
-        Notes(store, project="shop").remember_many({"text": f"note{n}"} for n in range(40))
-    free, embed = threading.Event(), words.embed_documents
-    words.embed_documents = lambda some: free.wait(30) and embed(some)
-    monkeypatch.setattr(backlog, "PATIENCE_SECONDS", 0)
+        Notes(store, project="shop").remember_many({"text": f"note{n}"} for n in range(100))
+    may_finish, embed = threading.Event(), words.embed_documents
+    words.embed_documents = lambda batch: may_finish.wait(30) and embed(batch)
+    monkeypatch.setattr(semantic, "WAIT_SECONDS", 0)
     notes = open_notes(folder)
     assert texts(notes.search("note7"))[0] == "note7"
     assert "meaning does not cover all of the store yet" in caplog.text
-    [job] = backlog._jobs.values()
-    free.set()
-    job.join()
+    may_finish.set()
+    wait_for_background_jobs()
     assert best(notes, "note9") == ("note9", 1)
 
 
-def test_the_cosine_of_unrelated_texts_is_the_models_own(open_notes, words):
-    def crowded(some):
-        return [[*vector, 12] for vector in words.embed_documents(some)]
+def test_the_baseline_cosine_depends_on_the_model(open_notes, words):
+    def crowded(batch):
+        return [[*vector, 12] for vector in words.embed_documents(batch)]
 
     spread, close = (
-        catalog_of(open_notes(":memory:", embed).store).semantic.embedder.baseline
+        open_notes(":memory:", embed).store._catalog.index.semantic.embedder.baseline
         for embed in (words, crowded)
     )
     assert spread < 0.2 < 0.7 < close
@@ -98,23 +98,23 @@ def test_the_cosine_of_unrelated_texts_is_the_models_own(open_notes, words):
 
 def test_a_slow_failure_is_not_tried_again_at_once(monkeypatch):
     now, calls = [0], []
-    monkeypatch.setattr(outage, "monotonic", lambda: now[0])
+    monkeypatch.setattr(embedder, "monotonic", lambda: now[0])
 
     def time_out():
         calls.append(now[0])
         now[0] += 5
         raise TimeoutError
 
-    attempts = outage.Outage("Going on.")
+    breaker = embedder.CircuitBreaker("Search continues.")
     for moment in (0, 10, 100, 110):
         now[0] = moment
-        assert attempts.attempt(time_out) is None
+        assert breaker.attempt(time_out) is None
     assert calls == [0, 110]
 
 
 def test_a_run_embeds_its_question_once_for_notes_and_conversations(folder, words, monkeypatch):
-    asked, real = [], words.embed_query
-    monkeypatch.setattr(words, "embed_query", lambda text: asked.append(text) or real(text))
+    queries, real = [], words.embed_query
+    monkeypatch.setattr(words, "embed_query", lambda text: queries.append(text) or real(text))
     with HiveStore(folder, index={"embed": words}) as store, Hive(notes=Notes(store)) as hive:
         hive.notes.remember("Likes tea")
         model = ScriptedModel(script=lambda _: "ok")
@@ -123,4 +123,4 @@ def test_a_run_embeds_its_question_once_for_notes_and_conversations(folder, word
             ids = {"thread_id": str(thread), "user_id": "ada"}
             agent.invoke({"messages": [text]}, {"configurable": ids})
     assert {"Likes tea", "green tea"} <= set(re.findall("\\w+ tea", str(model.prompts[-1])))
-    assert asked.count("which tea") - words.documents.count("which tea") == 1
+    assert queries.count("which tea") - words.documents.count("which tea") == 1

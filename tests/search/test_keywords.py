@@ -1,6 +1,7 @@
 import pytest
 
-from langchain_hivemem.search.keywords import query_terms, rarity, saturation, terms
+from langchain_hivemem.search.keywords import query_terms, terms
+from langchain_hivemem.search.ranking import bm25, rarity
 
 
 @pytest.mark.parametrize(
@@ -40,11 +41,11 @@ def test_a_query_finds_its_words_however_they_are_written(query, text):
 
 
 @pytest.mark.parametrize(("query", "text"), [("C++", "C and C#"), ("缓存", "存在缓慢")])
-def test_a_query_does_not_find_a_look_alike(query, text):
+def test_a_query_does_not_find_a_similar_but_different_word(query, text):
     assert not set(query_terms(query)) & set(terms(text))
 
 
-def test_stop_words_leave_a_query_unless_they_are_in_capitals():
+def test_stop_words_are_dropped_from_a_query_unless_they_are_in_capitals():
     assert query_terms("Why did we pick it for the IT team, the team?") == ["pick", "it", "team"]
 
 
@@ -54,4 +55,4 @@ def test_a_term_is_short_and_storable_whatever_the_text():
 
 def test_rare_terms_repeats_and_short_texts_score_higher():
     assert rarity(1, 100) > rarity(50, 100) > rarity(100, 100) > 0
-    assert saturation(2, 10, 10) > saturation(1, 10, 10) > saturation(1, 40, 10)
+    assert bm25([1], [2], 10, 10) > bm25([1], [1], 10, 10) > bm25([1], [1], 40, 10)

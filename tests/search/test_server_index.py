@@ -34,8 +34,8 @@ def test_the_server_ranks_and_holds_no_text(
     notes.forget(rare.id)
     notes.search("anything")
     [collection] = client.list_collections()
-    held = collection.get()
-    assert (len(held["ids"]), set(held["documents"]), set(held["metadatas"])) == (
+    records = collection.get()
+    assert (len(records["ids"]), set(records["documents"]), set(records["metadatas"])) == (
         120,
         {None},
         {None},
@@ -67,7 +67,7 @@ def test_an_emptied_server_is_filled_again(folder, client, open_notes, only_chro
     assert words.documents == ["green tea"]
 
 
-def test_work_goes_on_while_the_server_is_down_and_the_index_catches_up(
+def test_work_continues_while_the_server_is_down_and_the_index_catches_up(
     postgres_url, chroma_server, client, open_notes, caplog
 ):
     notes = open_notes(postgres_url, chroma=chroma_server.url)
@@ -79,7 +79,7 @@ def test_work_goes_on_while_the_server_is_down_and_the_index_catches_up(
         for mode in ("hybrid", "keyword", "semantic"):
             assert notes.search("coffee", mode=mode)[0].text == "black coffee"
         Notes(notes.store, user_id="someone").remember("warm milk")
-        for _ in range(2):  # It stays owed, though no row is left.
+        for _ in range(2):  # The second call fails too, although no row is left.
             with pytest.raises(HiveMemError, match="erase the user again"):
                 notes.delete_user("someone")
     finally:
@@ -90,23 +90,23 @@ def test_work_goes_on_while_the_server_is_down_and_the_index_catches_up(
     assert f"cannot use Chroma at {chroma_server.url}" in warning
 
 
-class Limits(BaseHTTPRequestHandler):
-    """Passes calls on to Chroma, but for those with over 300 records, as Chroma Cloud does."""
+class LimitingProxy(BaseHTTPRequestHandler):
+    """Forwards calls to Chroma. Like Chroma Cloud, it refuses those with over 300 records."""
 
     def answer(self):
         proxy, body = (
             self.server.stand_in,
             self.rfile.read(int(self.headers["Content-Length"] or 0)),
         )
-        asked = json.loads(body or "{}")
+        request = json.loads(body or "{}")
         proxy.calls.append((self.command, self.path.rpartition("/")[2]))
-        is_large = max(len(asked.get("ids") or ()), asked.get("n_results", 0)) > 300
+        is_large = max(len(request.get("ids") or ()), request.get("n_results", 0)) > 300
         if is_large or (proxy.refusing and self.path.endswith("/query")):
             status, data = proxy.status, json.dumps({"error": proxy.error, "message": "quota"})
         else:
             headers = {"Content-Type": "application/json"}
-            got = proxy.client.request(self.command, self.path, content=body, headers=headers)
-            status, data = got.status_code, got.text
+            response = proxy.client.request(self.command, self.path, content=body, headers=headers)
+            status, data = response.status_code, response.text
         self.send_response(status)
         self.send_header("Content-Length", str(len(data.encode())))
         self.end_headers()
@@ -119,11 +119,14 @@ class Limits(BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize(("status", "error"), [(422, "QuotaExceeded"), (500, "InternalError")])
-def test_a_servers_limits_are_kept_and_a_refusal_drops_nothing(
+def test_a_servers_limits_are_respected_and_a_refusal_drops_nothing(
     folder, chroma_server, client, open_notes, caplog, status, error
 ):
-    with LoopbackServer(Limits) as proxy, httpx.Client(base_url=chroma_server.url) as onward:
-        vars(proxy).update(client=onward, calls=[], refusing=False, status=status, error=error)
+    with (
+        LoopbackServer(LimitingProxy) as proxy,
+        httpx.Client(base_url=chroma_server.url) as upstream,
+    ):
+        vars(proxy).update(client=upstream, calls=[], refusing=False, status=status, error=error)
         notes = open_notes(folder, chroma=proxy.url)
         notes.remember_many({"text": f"note{n} topic{n}"} for n in range(700))
         assert nearest(notes, "note7 topic7") == "note7 topic7"
@@ -137,8 +140,10 @@ def test_a_servers_limits_are_kept_and_a_refusal_drops_nothing(
     assert [collection.count() for collection in client.list_collections()] == [700]
 
 
-def test_a_server_that_never_answers_holds_up_no_search(folder, open_notes, monkeypatch, caplog):
-    monkeypatch.setattr(server, "_ANSWER_SECONDS", 0.1)
+def test_a_server_that_never_answers_does_not_block_a_search(
+    folder, open_notes, monkeypatch, caplog
+):
+    monkeypatch.setattr(server, "_CONNECT_SECONDS", 0.1)
     with dead_endpoint(silent=True) as url:
         notes = open_notes(folder, chroma=url)
         notes.remember("green tea")

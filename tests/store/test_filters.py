@@ -29,19 +29,21 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("few", [5000, 0])
-def test_a_filter_gives_its_matches_whether_or_not_the_index_lists_them(store, monkeypatch, few):
-    monkeypatch.setattr("langchain_hivemem.store.queries._FEW", few)
+@pytest.mark.parametrize("max_listed", [5000, 0])
+def test_a_filter_finds_its_matches_whether_or_not_the_index_lists_them(
+    store, monkeypatch, max_listed
+):
+    monkeypatch.setattr("langchain_hivemem.store.queries._MAX_LISTED_ITEMS", max_listed)
     store.batch([PutOp(("a",), key, {**value, "t": "pet"}) for key, value in PETS.items()])
-    for wanted, expected in CASES:
+    for conditions, expected in CASES:
         for query in (None, "pet"):
-            found = store.search(("a",), query=query, filter=wanted)
-            assert sorted(keys(found)) == expected.split(), wanted
+            results = store.search(("a",), query=query, filter=conditions)
+            assert sorted(keys(results)) == expected.split(), conditions
 
 
 @pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 def test_a_bad_filter_is_refused_even_when_nothing_is_stored(store):
-    for wanted, message in [
+    for conditions, message in [
         ({"$nor": [{"a": 1}]}, "'\\$nor' in place of a field"),
         ({"$or": {"a": 1}}, "takes a list of filters"),
         ({"$or": [{"a": {"$regex": "x"}}]}, "operator '\\$regex'"),
@@ -49,11 +51,11 @@ def test_a_bad_filter_is_refused_even_when_nothing_is_stored(store):
         ({"a": {"$in": "xy"}}, "takes a list"),
     ]:
         with pytest.raises(ValueError, match=message):
-            store.search(("a",), filter=wanted)
+            store.search(("a",), filter=conditions)
 
 
 @pytest.mark.parametrize("location", ["sqlite"], indirect=True)
-def test_a_range_takes_no_name_for_a_number_and_rounds_no_long_id(store):
+def test_a_range_does_not_parse_names_as_numbers_or_round_long_ids(store):
     store.put(("a",), "nan", {"name": "Nan", "id": "9007199254740993"})
     store.put(("a",), "infinity", {"name": "Infinity", "id": "9007199254740992"})
     assert keys(store.search(("a",), filter={"name": {"$gte": "Nan"}})) == ["nan"]
@@ -62,9 +64,9 @@ def test_a_range_takes_no_name_for_a_number_and_rounds_no_long_id(store):
 
 
 def test_a_filter_can_have_any_number_of_fields(store):
-    wanted = {f"k{n}": n for n in range(1500)} | {"t": "pet"}
-    store.put(("a",), "match", wanted)
+    conditions = {f"k{n}": n for n in range(1500)} | {"t": "pet"}
+    store.put(("a",), "match", conditions)
     for name in ("k0", "k1499"):
-        store.put(("a",), name, wanted | {name: -1})
+        store.put(("a",), name, conditions | {name: -1})
     for query in (None, "pet"):
-        assert keys(store.search(("a",), query=query, filter=wanted)) == ["match"]
+        assert keys(store.search(("a",), query=query, filter=conditions)) == ["match"]

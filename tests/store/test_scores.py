@@ -6,7 +6,7 @@ from langgraph.store.base import PutOp
 from langgraph.store.memory import InMemoryStore
 
 from langchain_hivemem import HiveStore, LocalEmbeddings
-from langchain_hivemem.search import ranking
+from langchain_hivemem.search import index as search_index
 from tests.support.notes import keys
 
 
@@ -14,9 +14,9 @@ def test_with_no_word_in_common_the_score_is_langgraphs(folder):
     index = {"embed": LocalEmbeddings(), "dims": 384, "fields": ["text"]}
     with HiveStore(folder, index=index) as store:
         scores = []
-        for one in (store, InMemoryStore(index=index)):
-            one.put(("a",), "k", {"text": "Ada takes her tea black"})
-            scores += [one.search(("a",), query="kubernetes ingress timeout")[0].score]
+        for candidate in (store, InMemoryStore(index=index)):
+            candidate.put(("a",), "k", {"text": "Ada takes her tea black"})
+            scores += [candidate.search(("a",), query="kubernetes ingress timeout")[0].score]
         assert scores[0] == pytest.approx(scores[1], abs=1e-5) == pytest.approx(0, abs=0.15)
         assert store.search(("a",), query="black tea")[0].score > 0.9
 
@@ -35,9 +35,9 @@ def test_pages_neither_repeat_nor_skip(location, embeds):
     def embed(texts):
         return [np.random.default_rng(list(text.encode())).normal(size=8) for text in texts]
 
-    chance = random.Random(0)
+    rng = random.Random(0)
     texts = [
-        " ".join(["report"] * chance.randint(1, 3) + [f"n{n % 120}"] * (n % 7)) for n in range(150)
+        " ".join(["report"] * rng.randint(1, 3) + [f"n{n % 120}"] * (n % 7)) for n in range(150)
     ]
     with HiveStore(location, index=embeds and {"embed": embed, "fields": ["t"]}) as store:
         store.batch([PutOp(("a",), str(n), {"t": text}) for n, text in enumerate(texts)])
@@ -49,9 +49,9 @@ def test_pages_neither_repeat_nor_skip(location, embeds):
         assert [item.score for item in found] == sorted((i.score for i in found), reverse=True)
 
 
-def test_an_item_that_leads_on_neither_side_is_on_the_first_page(folder, monkeypatch):
-    monkeypatch.setattr(ranking, "CANDIDATES", 5)
-    monkeypatch.setattr(ranking, "_FEW_ITEMS", 0)
+def test_an_item_that_is_best_only_by_combined_score_is_on_the_first_page(folder, monkeypatch):
+    monkeypatch.setattr(search_index, "CANDIDATES", 5)
+    monkeypatch.setattr(search_index, "_MAX_EXACT_ITEMS", 0)
     vectors = {"report": [1, 0], "report report": [0, 1], "near": [3, 1], "a report": [2, 1]}
     index = {"embed": lambda texts: [vectors[text] for text in texts], "fields": ["t"]}
     with HiveStore(folder, index=index) as store:

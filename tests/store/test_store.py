@@ -9,7 +9,6 @@ from langgraph.store.base import GetOp, InvalidNamespaceError, PutOp, SearchOp
 from langgraph.store.memory import InMemoryStore
 
 from langchain_hivemem import HiveMemError, HiveStore
-from langchain_hivemem.store import user_data
 from tests.support.notes import keys
 
 labels = st.sampled_from(["a", "ab", "b", "%", "ü'"])
@@ -25,12 +24,12 @@ filters = st.fixed_dictionaries({}, optional={"n": numbers | ranges, "f": condit
 puts = st.tuples(namespaces, st.sampled_from(["k", "", "k\0"]), values | st.none())
 
 
-def everything(store, prefix=(), wanted=None):
-    found = store.search(prefix, filter=wanted, limit=1000)
+def everything(store, prefix=(), search_filter=None):
+    found = store.search(prefix, filter=search_filter, limit=1000)
     return {(item.namespace, item.key): item.value for item in found}
 
 
-def test_random_operations_give_what_the_in_memory_store_gives(store):
+def test_random_operations_match_the_in_memory_store(store):
     @settings(max_examples=40)
     @given(
         st.lists(st.lists(puts, min_size=1, max_size=6), min_size=2, max_size=4),
@@ -43,11 +42,13 @@ def test_random_operations_give_what_the_in_memory_store_gives(store):
         for batch in batches:
             ops = [*(PutOp(*put) for put in batch), *(GetOp(*put[:2]) for put in batch)]
             ours, theirs = (
-                [item and item.value for item in one.batch(ops)] for one in (store, peer)
+                [item and item.value for item in target.batch(ops)] for target in (store, peer)
             )
             assert ours == theirs
-        for prefix, wanted in [((), None), *searches]:
-            assert everything(store, prefix, wanted) == everything(peer, prefix, wanted)
+        for prefix, search_filter in [((), None), *searches]:
+            assert everything(store, prefix, search_filter) == everything(
+                peer, prefix, search_filter
+            )
         occupied = InMemoryStore()  # The peer also lists namespaces that hold nothing.
         occupied.batch([PutOp(*address, {}) for address in everything(peer)])
         options = dict(zip(("prefix", "suffix", "max_depth"), listing, strict=True))
@@ -56,7 +57,7 @@ def test_random_operations_give_what_the_in_memory_store_gives(store):
     check()
 
 
-def test_a_namespace_is_no_prefix_of_a_longer_label(store):
+def test_a_namespace_is_not_a_prefix_of_a_longer_label(store):
     store.put(("user", "1"), "mine", {"text": "tea"})
     store.put(("user", "12"), "theirs", {"text": "tea"})
     assert keys(store.search(("user", "1"))) == ["mine"]
@@ -65,9 +66,9 @@ def test_a_namespace_is_no_prefix_of_a_longer_label(store):
 
 def test_a_bad_namespace_is_refused_through_batch_and_nothing_is_written(store):
     for namespace in [(), ("",), ("a.b",), ("a\0",), (1,), ("langgraph", "x"), "ab", ("x" * 3000,)]:
-        with pytest.raises(InvalidNamespaceError) as refusal:
+        with pytest.raises(InvalidNamespaceError) as error:
             store.batch([PutOp(("good",), "k", {}), PutOp(namespace, "k", {})])
-        assert isinstance(refusal.value, HiveMemError)
+        assert isinstance(error.value, HiveMemError)
     with pytest.raises(InvalidNamespaceError):
         store.batch([SearchOp(("a.b",))])
     assert store.list_namespaces() == []
@@ -77,7 +78,7 @@ def test_filters_match_nested_fields_lists_and_several_fields(store):
     store.put(("a",), "full", {"t": "tea", "who": {"age": 30, "city": "Oslo"}, "tags": ["x", "y"]})
     store.put(("a",), "wordy", {"t": "tea", "who": {"age": "old"}, "tags": ["x"]})
     store.put(("a",), "bare", {"t": "tea"})
-    for wanted, expected in [
+    for search_filter, expected in [
         ({"who": {"city": "Oslo"}}, ["full"]),
         ({"tags": ["x"]}, ["wordy"]),
         ({"t": "tea", "tags": ["x", "y"]}, ["full"]),
@@ -87,11 +88,11 @@ def test_filters_match_nested_fields_lists_and_several_fields(store):
         ({"a') OR 1=1 --": 1}, []),
     ]:
         for query in (None, "tea"):
-            assert sorted(keys(store.search(("a",), query=query, filter=wanted))) == expected
+            assert sorted(keys(store.search(("a",), query=query, filter=search_filter))) == expected
 
 
 def test_a_filter_that_most_items_pass_still_leaves_out_the_rest(store, monkeypatch):
-    monkeypatch.setattr("langchain_hivemem.store.queries._FEW", 1)
+    monkeypatch.setattr("langchain_hivemem.store.queries._MAX_LISTED_ITEMS", 1)
     store.batch([PutOp(("a",), str(n), {"t": "tea", "odd": n % 2}) for n in range(6)])
     for query in (None, "tea"):
         assert keys(store.search(("a",), query=query, filter={"odd": 1})) == ["5", "3", "1"]
@@ -135,7 +136,7 @@ def test_a_read_refreshes_the_ttl_and_expired_items_are_deleted(location, clock)
         store.get(("a",), "peeked", refresh_ttl=False)
         clock.advance(minutes=9)
         store.list_namespaces()
-        clock.advance(minutes=-18)  # Back to when none had expired: what is missing was deleted.
+        clock.advance(minutes=-18)  # No item has expired now, so a missing one was deleted.
         assert sorted(keys(store.search(("a",)))) == ["found", "got", "lasting"]
 
 
@@ -145,9 +146,9 @@ def test_only_indexed_fields_are_searched(location, words):
         store.put(("a",), "default", value)
         store.put(("a",), "own", value, index=["by"])
         store.put(("a",), "none", value, index=False)
-        assert words.documents == ["tea", "green leaf", "milk", "Ada"]
         assert keys(store.search(("a",), query="milk")) == ["default", "own"]
         assert keys(store.search(("a",), query="Ada")) == ["own", "default"]
+        assert sorted(words.documents) == ["Ada", "green leaf", "milk", "tea"]
 
 
 def test_an_exact_match_scores_higher_than_a_poor_one(location):
@@ -206,7 +207,7 @@ def test_it_works_behind_a_pooler_in_transaction_mode(pgbouncer, postgres_url, w
     assert caplog.messages == []
 
 
-def test_a_damaged_item_is_named_and_can_be_deleted(store):
+def test_a_damaged_item_is_reported_and_can_be_deleted(store):
     store.put(("a",), "k", {"text": "tea"})
     with store._catalog.database.write() as tx:
         tx.run("UPDATE store_items SET value = ?", b"\xff{")
@@ -230,16 +231,16 @@ def test_a_value_as_deep_as_allowed_is_found(store):
     ]
 
 
-def test_a_deeper_value_that_the_last_release_stored_is_still_read(store):
+def test_a_deeper_value_from_format_1_is_still_read(store):
     store.put(("a",), "k", {"text": "tea"})
     with store._catalog.database.write() as tx:
         tx.run("UPDATE store_items SET value = ?", b'{"k":' * 985 + b"1" + b"}" * 985)
     assert keys(store.search(("a",), query="tea")) == ["k"]
 
 
-def test_a_bug_in_reading_is_not_called_damage(store, monkeypatch):
+def test_a_bug_in_reading_is_not_reported_as_damage(store, monkeypatch):
     store.put(("a",), "k", {})
-    monkeypatch.setattr("langchain_hivemem.store.queries.json_from_stored", lambda _: int("x"))
+    monkeypatch.setattr("langchain_hivemem.store.entries.json_from_stored", lambda _: int("x"))
     with pytest.raises(ValueError, match="invalid literal"):
         store.get(("a",), "k")
 
@@ -251,13 +252,16 @@ def test_code_written_for_the_official_stores_runs(folder, words, clock):
         store.setup()
         store.put(("a",), "brief", {"title": "tea", "by": "Ada"}, ttl=1)
         store.put(("a",), "longer", {}, ttl=2)
+        store.search(("a",), query="tea", refresh_ttl=False)
         assert words.documents == ["tea"]
         clock.advance(minutes=1)
         assert store.sweep_ttl() == 1
         sweeper = store.start_ttl_sweeper()
         clock.advance(minutes=1)
         for _ in range(2000):
-            if not (left := user_data.count(store._catalog.database, [()])):
+            with store._storage.database.read() as tx:
+                left = tx.value("SELECT COUNT(*) FROM store_items")
+            if not left:
                 break
             time.sleep(0.005)
         assert (left, store.stop_ttl_sweeper(), sweeper.result(0)) == (0, True, None)
@@ -299,7 +303,7 @@ def test_stores_in_memory_are_private_and_search_by_meaning():
         (lambda _: HiveStore(":memory:", index={"embedd": 1}), "keys among dims, embed"),
     ],
 )
-def test_a_bad_argument_is_named(action, message):
-    with pytest.raises(ValueError, match=message) as refusal:
+def test_the_error_for_a_bad_argument_explains_it(action, message):
+    with pytest.raises(ValueError, match=message) as error:
         action(HiveStore(":memory:", index=False))
-    assert isinstance(refusal.value, HiveMemError)
+    assert isinstance(error.value, HiveMemError)

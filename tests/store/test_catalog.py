@@ -2,7 +2,6 @@ import pytest
 
 from langchain_hivemem.store.catalog import Lookup
 from langchain_hivemem.store.entries import NewItem
-from langchain_hivemem.store.store import catalog_of
 
 
 @pytest.mark.parametrize(
@@ -18,12 +17,12 @@ def test_a_plan_runs_again_only_if_what_it_read_has_changed(store, key, value, p
     store.put(("a",), "old", {"text": "tea"})
     seen = []
 
-    def plan(found):
-        seen.append(sorted(item.key for item in found["a",]))
+    def plan(results):
+        seen.append(sorted(item.key for item in results["a",]))
         if len(seen) == 1:
             store.put(("a",), key, value)
         return {(("a",), "result"): NewItem(("a",), "result", {"saw": seen[-1]}, [])}
 
-    catalog_of(store).revise({("a",): Lookup({"new"}, {"tea"})}, plan, lambda tx: None)
+    store._catalog.revise({("a",): Lookup({"new"}, {"tea"})}, plan, lambda tx: None)
     assert seen == plans
     assert store.get(("a",), "result").value == {"saw": plans[-1]}
