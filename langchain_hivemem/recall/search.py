@@ -37,7 +37,7 @@ from langchain_hivemem.recall.scoring import Column, Floats, Integers, Mask, Tab
 from langchain_hivemem.search import postings, ranking, vectors
 from langchain_hivemem.search.corpus import ItemSet
 from langchain_hivemem.search.health import FIX, PROBE, Finding, run_check
-from langchain_hivemem.search.semantic import FEW_TEXTS, SemanticQuery
+from langchain_hivemem.search.semantic import MAX_INLINE_ITEMS, SemanticQuery
 
 MAX_SCORED = 10_000
 """A search scores up to this many passages. If it covers more, it first shortlists threads."""
@@ -188,7 +188,7 @@ class ConversationSearch:
             missing = self._unembedded(coverage, embedded)
         if not embedded.source.catch_up(embedded, missing, _job_key(threads), wait_seconds):
             return False
-        if len(missing) <= FEW_TEXTS:
+        if len(missing) <= MAX_INLINE_ITEMS:
             return True
         # The job that finished may have failed, or may have begun before these passages existed.
         with background_paused():

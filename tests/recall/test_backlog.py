@@ -10,7 +10,7 @@ from tests.recall.chats import before_next_index_write, index_rows, texts, write
 from tests.support.processes import run_python
 
 # More messages than a search embeds without a background job.
-BACKLOG = [f"note{number}" for number in range(semantic.FEW_TEXTS + 8)]
+BACKLOG = [f"note{number}" for number in range(semantic.MAX_INLINE_ITEMS + 8)]
 
 
 @pytest.fixture

@@ -262,7 +262,8 @@ def test_a_search_of_many_passages_shortlists_threads_without_chroma(
     monkeypatch.setattr(search, "MAX_SCORED", 5)
     opened_indexes = []
     monkeypatch.setattr(
-        "langchain_hivemem.search.semantic.index_for", lambda *args: opened_indexes.append(args)
+        "langchain_hivemem.search.semantic.chroma_index_for",
+        lambda *args: opened_indexes.append(args),
     )
     saver = open_saver(location)
     for number in range(4):
