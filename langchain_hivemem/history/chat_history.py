@@ -1,8 +1,6 @@
-"""A chat history with no session id: kept in memory, and only as far as the window reaches.
+"""`HiveChatMessageHistory`, and the in-memory session that it uses without a session id.
 
-`HiveChatMessageHistory`.
-
-langchain-core 2.0 is to remove its base class, so no other module imports this one.
+langchain-core 2.0 will remove `BaseChatMessageHistory`, so no other module imports this one.
 """
 
 import threading
@@ -33,75 +31,6 @@ from langchain_hivemem.history.window import MessageWindow
 from langchain_hivemem.messages.images import without_images
 from langchain_hivemem.messages.turns import LazyMessages, as_messages
 
-
-@dataclass(frozen=True)
-class _Held:
-    messages: tuple[BaseMessage, ...] = ()
-    times: tuple[int, ...] = ()
-    leading: int | None = None
-    """Set once messages are let go: a system message that is then first was not always first."""
-    cut: Cut = field(default_factory=Cut)
-
-    def conversation(self, since: int | None) -> Conversation:
-        messages = LazyMessages(self.messages)
-        if self.leading is None:
-            conversation = Conversation.whole(messages)
-        else:
-            conversation = Conversation(messages, self.leading, self.leading, is_cut=True)
-        if since is None:
-            return conversation
-        recent = (position for position, time in enumerate(self.times) if time >= since)
-        return conversation.from_turn_of(next(recent, len(self.times)))
-
-    def within_window(self, options: WindowOptions, since: int | None) -> "_Held":
-        conversation = self.conversation(since)
-        if options.capacity or options.max_tokens:
-            kept = sorted(trim_conversation(conversation, options).positions)
-        else:  # Fitting a window with no limit would read every message on every addition.
-            kept = [*range(conversation.leading), *range(conversation.start, len(self.messages))]
-        if len(kept) == len(self.messages):
-            return self
-        messages = tuple(self.messages[position] for position in kept)
-        return _Held(messages, tuple(self.times[at] for at in kept), conversation.leading)
-
-
-class UnstoredSession:
-    def __init__(self, options: WindowOptions) -> None:
-        self._options = options
-        self._held = _Held()
-        self._lock = threading.Lock()
-
-    def add(self, messages: Sequence[BaseMessage], now: int, since: int | None) -> None:
-        with self._lock:
-            held = self._held
-            times = held.times + (now,) * len(messages)
-            held = replace(held, messages=(*held.messages, *messages), times=times)
-            # A summary refers to its messages by position, so with one they all stay.
-            if not self._options.is_steady:
-                with suppress(BudgetError):  # Reading reports it. Adding must not lose the message.
-                    held = held.within_window(self._options, since)
-            self._held = held
-
-    def window(self, since: int | None) -> list[BaseMessage]:
-        with self._lock:
-            held = self._held
-            window = trim_conversation(held.conversation(since), self._options, cut=held.cut)
-            self._held = replace(held, cut=window.cut)
-        return window.messages
-
-    def transcript(self) -> list[BaseMessage]:
-        return list(self._held.messages)
-
-    def prune_images(self) -> None:
-        with self._lock:
-            pruned = tuple(map(without_images, self._held.messages))
-            self._held = replace(self._held, messages=pruned)
-
-    def clear(self) -> None:
-        with self._lock:
-            self._held = _Held()
-
-
 DEFAULT_CAPACITY = 5
 
 
@@ -109,17 +38,17 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
     """A chat history whose `messages` are a window that providers accept.
 
     Args:
-        session_id: With one, every message is stored, and only `messages` is trimmed. With none,
-            the history lives in this object and lets go of what falls out of the window.
+        session_id: If it is given, every message is stored, and only `messages` is trimmed.
+            Otherwise the history is kept in memory, and messages outside the window are discarded.
         location: A folder, a `postgresql://` URL or ":memory:". Default: the `location` setting.
-        capacity: The most messages in the window, or None for no limit. It is 5 unless
-            `max_tokens`, `lookback_days` or `window` is given.
+        capacity: The maximum number of messages in the window, or None for no limit. It is 5
+            unless `max_tokens`, `lookback_days` or `window` is given.
         preserve: Messages that begin every window. They are not stored.
-        keep_images: False stores a placeholder for every image.
-        max_tokens: The most tokens in the window.
+        keep_images: If False, a placeholder is stored instead of each image.
+        max_tokens: The token budget of the window.
         lookback_days: Show only the turns of today and of this many days before it.
-        window: A `MessageWindow`, for the options that only it has.
-        user_id: Whose session it is. Default: the run's user. No other user can open it.
+        window: A `MessageWindow` that provides further options, such as a summarizer.
+        user_id: The session's owner. Default: the run's user. No other user can open it.
         retention: Delete the session once nothing has been added to it for this long.
         clock: A function that returns the time as an aware datetime.
 
@@ -147,34 +76,33 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
         if capacity is ...:
             has_limit = any(limit is not None for limit in (max_tokens, lookback_days, window))
             capacity = None if has_limit else DEFAULT_CAPACITY
-        own = MessageWindow(
+        options = MessageWindow(
             capacity=capacity,
             max_tokens=max_tokens,
             preserve=preserve,
             keep_images=keep_images,
             start_on=None,
-        )
-        options = own._options if window is None else _merged(window, own._options)
+        )._options
+        if window is not None:
+            options = _merge_options(window, options)
         self._clock = Clock(clock)
         options = replace(options, clock=self._clock)
         self._keep_images = options.keep_images
-        self._days = None if lookback_days is None else whole_number(lookback_days, "lookback_days")
-        self._session: StoredSession | UnstoredSession
-        user, kept_for = (
-            optional(identifier, user_id, "user_id"),
-            optional(lifetime, retention, "retention"),
-        )
+        self._lookback_days = optional(whole_number, lookback_days, "lookback_days")
+        owner = optional(identifier, user_id, "user_id")
+        kept_for = optional(lifetime, retention, "retention")
+        self._session: StoredSession | _InMemorySession
         if session_id is not None:
             self._session = StoredSession(
                 identifier(session_id, "session_id"),
                 self._open_storage(location, self._clock),
                 options,
-                user_id=user,
+                user_id=owner,
                 retention=kept_for,
             )
         else:
-            self._session = UnstoredSession(options)
-            if location not in (None, MEMORY) or user or kept_for:
+            self._session = _InMemorySession(options)
+            if location not in (None, MEMORY) or owner or kept_for:
                 warnings.warn(
                     "a history with no session_id stores nothing, so its location, user_id and "
                     "retention are unused; give it a session_id",
@@ -183,11 +111,11 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
 
     @property
     def messages(self) -> list[BaseMessage]:  # type: ignore[override]
-        """The preserved messages, then the window."""
-        return self._session.window(self._since())
+        """The preserved messages, followed by the newest messages that fit the window."""
+        return self._session.window(self._lookback_start())
 
     def add_messages(self, messages: Sequence[MessageLikeRepresentation]) -> None:
-        """Add messages: all of them or, after an error, none.
+        """Add messages. If one of them cannot be stored, none is added.
 
         Example:
             history.add_messages([HumanMessage("Hello"), AIMessage("Hello, Ann.")])
@@ -196,43 +124,130 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
         if not self._keep_images:
             added = [without_images(message) for message in added]
         if added:
-            self._session.add(added, self._clock.now(), self._since())
+            self._session.add(added, self._clock.now(), self._lookback_start())
 
     def update(self, messages: Sequence[MessageLikeRepresentation]) -> None:
-        """The same as `add_messages`."""
+        """Add messages, as `add_messages` does."""
         self.add_messages(messages)
 
     def transcript(self) -> list[BaseMessage]:
-        """Return all that is stored, oldest first and untrimmed."""
+        """Return every stored message, oldest first and untrimmed."""
         return self._session.transcript()
 
     def prune_images(self) -> None:
-        """Replace the stored images with placeholders, for good."""
+        """Permanently replace the stored images with placeholders."""
         self._session.prune_images()
 
     def clear(self) -> None:
-        """Delete what is stored. The preserved messages stay."""
+        """Delete the stored messages. The window still begins with the preserved ones."""
         self._session.clear()
 
     def close(self) -> None:
-        """Close the location. The stored messages stay."""
+        """Close the location. The stored messages are kept."""
         if isinstance(self._session, StoredSession):
             super().close()
 
-    def _since(self) -> int | None:
-        return None if self._days is None else self._clock.period_start(self._days)
+    def _lookback_start(self) -> int | None:
+        days = self._lookback_days
+        return None if days is None else self._clock.period_start(days)
 
 
-def _merged(window: object, own: WindowOptions) -> WindowOptions:
-    """Return a window's options, with those that the history was given itself."""
+def _merge_options(window: object, history_options: WindowOptions) -> WindowOptions:
+    """Combine a window's options with those that were passed to the history directly."""
     if not isinstance(window, MessageWindow):
         raise ArgumentError(f"window must be a MessageWindow, not a {type(window).__name__}")
     options = window._options
-    given: dict[str, Any] = {
+    overrides: dict[str, Any] = {
         name: value
         for name in ("capacity", "max_tokens", "preserve")
-        if (value := getattr(own, name))
+        if (value := getattr(history_options, name))
     }
-    if twice := [name for name in given if getattr(options, name)]:
-        raise ArgumentError(f"{twice[0]} is given to both the history and its window; give it once")
-    return replace(options, keep_images=options.keep_images and own.keep_images, **given)
+    if conflicts := [name for name in overrides if getattr(options, name)]:
+        raise ArgumentError(
+            f"{conflicts[0]} is given to both the history and its window; give it once"
+        )
+    keep_images = options.keep_images and history_options.keep_images
+    return replace(options, keep_images=keep_images, **overrides)
+
+
+@dataclass(frozen=True)
+class _SessionState:
+    """The contents of an `_InMemorySession`."""
+
+    messages: tuple[BaseMessage, ...] = ()
+    added_at: tuple[int, ...] = ()
+    """When each message was added."""
+    leading_system_count: int | None = None
+    """None until a message is discarded. Discarding can move a later system message to the front,
+    and that one must not count as leading."""
+    cut: Cut = field(default_factory=Cut)
+
+    def conversation(self, since: int | None) -> Conversation:
+        """Return the messages, without the turns that ended before `since`."""
+        messages, count = LazyMessages(self.messages), self.leading_system_count
+        if count is None:
+            conversation = Conversation.from_messages(messages)
+        else:
+            conversation = Conversation(messages, count, start=count, has_dropped_messages=True)
+        if since is None:
+            return conversation
+        recent = (position for position, time in enumerate(self.added_at) if time >= since)
+        return conversation.from_turn_of(next(recent, len(self.messages)))
+
+    def trimmed(self, options: WindowOptions, since: int | None) -> "_SessionState":
+        """Return the state without the messages that are outside the window."""
+        conversation = self.conversation(since)
+        leading_count = conversation.leading_system_count
+        if options.capacity or options.max_tokens:
+            kept = sorted(trim_conversation(conversation, options).positions)
+        else:  # Trimming with no limit would read every message each time that one is added.
+            kept = [*range(leading_count), *range(conversation.start, len(self.messages))]
+        if len(kept) == len(self.messages):
+            return self
+        return _SessionState(
+            messages=tuple(self.messages[position] for position in kept),
+            added_at=tuple(self.added_at[position] for position in kept),
+            leading_system_count=leading_count,
+        )
+
+
+class _InMemorySession:
+    """The messages of a history with no session id. It has the methods of `StoredSession`."""
+
+    def __init__(self, options: WindowOptions) -> None:
+        self._options = options
+        self._state = _SessionState()
+        self._lock = threading.Lock()
+
+    def add(self, messages: Sequence[BaseMessage], now: int, since: int | None) -> None:
+        with self._lock:
+            state = replace(
+                self._state,
+                messages=(*self._state.messages, *messages),
+                added_at=self._state.added_at + (now,) * len(messages),
+            )
+            # A summary refers to its messages by position, so they cannot be discarded.
+            if not self._options.uses_cuts:
+                # Adding must not lose a message that is over the budget. Reading raises the error.
+                with suppress(BudgetError):
+                    state = state.trimmed(self._options, since)
+            self._state = state
+
+    def window(self, since: int | None) -> list[BaseMessage]:
+        with self._lock:
+            state = self._state
+            window = trim_conversation(state.conversation(since), self._options, cut=state.cut)
+            self._state = replace(state, cut=window.cut)
+        return window.messages
+
+    def transcript(self) -> list[BaseMessage]:
+        return list(self._state.messages)
+
+    def prune_images(self) -> None:
+        with self._lock:
+            pruned = tuple(map(without_images, self._state.messages))
+            self._state = replace(self._state, messages=pruned)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._state = _SessionState()

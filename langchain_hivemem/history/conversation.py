@@ -54,11 +54,11 @@ class Conversation:
     """A sequence of messages, and the part of it that a window may use."""
 
     messages: Messages
-    leading: int
+    leading_system_count: int
     """The number of system messages at the very beginning. A window always keeps them."""
     start: int
     """The position of the first other message that a window may use."""
-    is_cut: bool = False
+    has_dropped_messages: bool = False
     """Whether messages that the model saw earlier have been removed or excluded."""
     summary_position: int | None = None
     """The position of a summary of earlier messages, if there is one directly before `start`."""
@@ -66,12 +66,12 @@ class Conversation:
     """How many of each turn's newest messages are read."""
 
     @classmethod
-    def whole(cls, messages: Messages) -> "Conversation":
+    def from_messages(cls, messages: Messages) -> "Conversation":
         """Return a conversation in which a window may use every message."""
-        leading = 0
-        while leading < len(messages) and is_system(messages[leading]):
-            leading += 1
-        return cls(messages, leading=leading, start=leading)
+        count = 0
+        while count < len(messages) and is_system(messages[count]):
+            count += 1
+        return cls(messages, leading_system_count=count, start=count)
 
     def separate_summary(self) -> "Conversation":
         """Move `start` past a leading summary, such as one from `SummarizationMiddleware`."""
@@ -99,7 +99,12 @@ class Conversation:
                 start = max(messages.before_replies(start - 1), self.start)
             while start > self.start and is_system(messages[start - 1]):
                 start -= 1
-        return Conversation(messages, self.leading, start, is_cut=self.is_cut or start > self.start)
+        return Conversation(
+            messages,
+            self.leading_system_count,
+            start,
+            has_dropped_messages=self.has_dropped_messages or start > self.start,
+        )
 
     def turns_backward(self) -> Iterator[Turn]:
         """Yield the turns from newest to oldest, with their tool calls and results repaired."""

@@ -47,7 +47,7 @@ class Cut:
     retry_at: int = 0
     """After a slow failure, the summarizer is not called again before this time."""
 
-    def plain(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """Return the cut as JSON data. The keys are part of the stored format."""
         return {
             "edge": {
@@ -62,20 +62,20 @@ class Cut:
         }
 
     @classmethod
-    def read(cls, plain: Mapping[str, Any] | None) -> "Cut":
+    def from_dict(cls, stored: Mapping[str, Any] | None) -> "Cut":
         """Parse the stored form of a cut. If nothing was stored, return the default cut."""
-        if not plain:
+        if not stored:
             return cls()
         return cls(
             boundary=Boundary(
-                dropped_before=plain["edge"]["dropped"], stubbed_before=plain["edge"]["stubbed"]
+                dropped_before=stored["edge"]["dropped"], stubbed_before=stored["edge"]["stubbed"]
             ),
             sections=tuple(
                 Section(**section | {"handles": tuple(section["handles"])})
-                for section in plain["sections"]
+                for section in stored["sections"]
             ),
-            boundary_digest=plain["anchor"],
-            retry_at=plain.get("retry_at", 0),
+            boundary_digest=stored["anchor"],
+            retry_at=stored.get("retry_at", 0),
         )
 
 
@@ -204,7 +204,7 @@ class RecentCuts:
 
     Args:
         cache: Where to keep the cuts. A hive passes one of size `MAX_RECENT_CUTS` that is cleared
-            when data is erased. A copied or pickled cache starts empty.
+            when a user is erased. A copied or pickled cache starts empty.
     """
 
     def __init__(self, cache: Cache[bytes, Cut] | None = None) -> None:

@@ -44,7 +44,7 @@ class WindowOptions:
     step: int = 1
     token_counter: str | TokenCounter | None = None
     summarizer: ChatModel | None = None
-    is_under_hive: bool = field(default=False, repr=False)
+    in_hive: bool = field(default=False, repr=False)
     """Whether the window belongs to a `Hive`."""
     clock: Clock = field(default_factory=Clock, repr=False)
 
@@ -87,16 +87,16 @@ class WindowOptions:
         return [message for message in self.preserved if not is_system(message)]
 
     @property
-    def is_steady(self) -> bool:
+    def uses_cuts(self) -> bool:
         """Whether the window drops messages in large, infrequent cuts. See the `cuts` module."""
-        return self.summarizer is not None or (self.is_under_hive and self.step == 1)
+        return self.summarizer is not None or (self.in_hive and self.step == 1)
 
     @property
     def image_side(self) -> int:
         """The maximum length of an inline image's longer side, in pixels."""
         return self.max_image_side or images.LARGEST_SIDE
 
-    def meter(self) -> Meter:
+    def create_meter(self) -> Meter:
         """Return a new token counter for one request."""
         if callable(self.token_counter):
             return CallableMeter(self.token_counter)

@@ -190,7 +190,7 @@ def build_head(
     """Return the system messages without duplicates, followed by the other preserved messages."""
     system_messages = [
         *filter(is_system, options.preserved),
-        *(conversation.messages[position] for position in range(conversation.leading)),
+        *(conversation.messages[position] for position in range(conversation.leading_system_count)),
         *(group.messages[0] for group in system_groups),
     ]
     return _deduplicate(system_messages, _system_contents(preamble)) + options.examples
@@ -219,7 +219,7 @@ class _Selector:
         self._preamble = preamble
         self._plan = plan
         # Cuts already keep the start of the prompt stable, so `step` is not used with them.
-        self._step = 1 if options.is_steady else options.step
+        self._step = 1 if options.uses_cuts else options.step
 
     def select(self) -> SelectedMessages:
         """Select the messages, with the thinking blocks of an unfinished tool loop if they fit.
@@ -457,7 +457,7 @@ class _Selector:
 
     def _positions(self, groups: list[MessageGroup]) -> set[int]:
         """Return the positions of `groups`, the leading system messages and the leading summary."""
-        positions = set(range(self._conversation.leading))
+        positions = set(range(self._conversation.leading_system_count))
         positions.update(position for group in groups for position in group.positions)
         if self._conversation.summary_position is not None:
             positions.add(self._conversation.summary_position)

@@ -1,4 +1,8 @@
-"""Stored chat histories: reading and adding messages, and deleting and exporting sessions."""
+"""Stored chat histories, and their SQL.
+
+A *session* is one stored history. `StoredSession` reads and adds its messages. `SessionDataset`
+lets `core.lifecycle` delete, expire and export sessions.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -13,7 +17,7 @@ from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.lifecycle import Dataset, Record, UserErased
 from langchain_hivemem.core.scope import NO_USER, Scope, Selection
 from langchain_hivemem.core.storage import Storage
-from langchain_hivemem.database import Database, Row, Transaction
+from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.sql import Sql, among
 from langchain_hivemem.errors import AccessError, StorageError
 from langchain_hivemem.history.conversation import Conversation
@@ -31,7 +35,7 @@ _PAGE_SIZE = 32
 _ROWS_PER_PURGE = 2000
 _BYTES_PER_PURGE = 8_000_000
 
-_SELECT = (
+_SELECT_SESSIONS = (
     "SELECT session_id, id, message_count, NULLIF(user_id, ''), is_user_given, retention, used_at,"
     " summary FROM history_sessions"
 )
@@ -50,16 +54,26 @@ class SessionRow:
     session_id: str
     id: int = 0
     """Never reused, so a reader cannot confuse a cleared session with the next one of its name."""
-    length: int = 0
+    message_count: int = 0
     user_id: str | None = None
     is_user_given: int = 0
-    """The owner was passed to the history as `user_id`, and not taken from a run."""
+    """Whether the owner was passed to the history as `user_id`, and not taken from a run."""
     retention: int | None = None
     used_at: int = 0
     summary: bytes | None = None
+    """The window's `Cut`, as JSON."""
 
     def has_expired(self, now: int) -> bool:
         return self.retention is not None and self.used_at + self.retention <= now
+
+
+@dataclass(frozen=True)
+class _MessageRow:
+    """A row of `history_messages`."""
+
+    position: int
+    added_at: int
+    data: bytes
 
 
 class StoredSession:
@@ -81,7 +95,10 @@ class StoredSession:
         self._chain_started_at: int | None = None
 
     def add(self, messages: Sequence[BaseMessage], now: int, since: int | None) -> None:
-        encoded, scope = [encode(message) for message in messages], self._scope()
+        """Append messages. `since` is unused, because old messages stay in the database."""
+        encoded = [encode(message) for message in messages]
+        scope = self._scope()
+        # In `RunnableWithMessageHistory`, the run started when `window` was called.
         started_at, self._chain_started_at = self._chain_started_at, None
         if started_at is None or not is_history_wrapper(current_config()):
             started_at = scope.started_at
@@ -100,12 +117,17 @@ class StoredSession:
                 retention = self._retention or session.retention
                 _append(tx, replace(session, retention=retention), encoded, now)
         except UserErased:
-            logger.warning("The run's user was erased after it started, so it is not saved")
+            logger.warning(
+                "The run's user was erased after the run started, so its messages are not saved"
+            )
             return
+        if has_expired:  # The replaced session's rows must not wait for the next sweep.
+            self._dataset.storage.worker.make_due(self._dataset.name)
         if has_expired or self._retention:
             lifecycle.sweep(self._dataset)
 
     def window(self, since: int | None) -> list[BaseMessage]:
+        """Return the trimmed turns that ended at `since` or later, and save any new summary."""
         scope = self._scope()
         if is_history_wrapper(current_config()):
             # `RunnableWithMessageHistory` reads the history before its chain, and adds after it.
@@ -113,18 +135,19 @@ class StoredSession:
         with self._database.read() as tx:
             session = self._open(tx, scope)
             first = None if since is None else _first_position_since(tx, session, since)
-        cut = Cut.read(json_from_stored(session.summary) if session.summary else None)
+        cut = Cut.from_dict(json_from_stored(session.summary) if session.summary else None)
         try:
-            conversation = Conversation.whole(_PagedMessages(self._database, session))
+            conversation = Conversation.from_messages(_PagedMessages(self._database, session))
             window = trim_conversation(conversation.from_turn_of(first), self._options, cut=cut)
         except _SessionCleared:
-            return trim_conversation(Conversation.whole(LazyMessages([])), self._options).messages
+            empty = Conversation.from_messages(LazyMessages([]))
+            return trim_conversation(empty, self._options).messages
         # An empty cut is not saved, so a reader with a larger window leaves the summary in place.
         if window.cut not in (cut, Cut()):
             with self._database.write(self._lock) as tx:
                 tx.run(
                     "UPDATE history_sessions SET summary = ? WHERE id = ? AND deleted_at IS NULL",
-                    json_to_stored(window.cut.plain()),
+                    json_to_stored(window.cut.to_dict()),
                     session.id,
                 )
         return window.messages
@@ -134,9 +157,9 @@ class StoredSession:
         with self._database.read() as tx:
             session = self._open(tx, scope)
             return [
-                _decode(data, position, session, self._database)
-                for start in range(0, session.length, _PAGE_SIZE)
-                for position, _, data in _read_page(tx, session, start)
+                _decode(row, session, self._database)
+                for start in range(0, session.message_count, _PAGE_SIZE)
+                for row in _read_page(tx, session, start)
             ]
 
     def prune_images(self) -> None:
@@ -144,22 +167,23 @@ class StoredSession:
         with self._database.read() as tx:
             session = self._open(tx, scope)
         sql = "UPDATE history_messages SET message = ? WHERE session = ? AND position = ?"
-        for position, _, data in _stream_rows(self._database, session):
-            message = _decode(data, position, session, self._database)
+        for row in _stream_rows(self._database, session):
+            message = _decode(row, session, self._database)
             if (pruned := without_images(message)) is not message:
                 encoded = encode(pruned)
                 with self._database.write(self._lock) as tx:
-                    changed += tx.run(sql, encoded, session.id, position)
+                    changed += tx.run(sql, encoded, session.id, row.position)
         if changed:
             self._database.scrub()
 
     def clear(self) -> None:
         scope = self._scope()
         with self._database.read() as tx:
-            self._open(tx, scope)
+            self._open(tx, scope)  # This raises for another user's session.
         lifecycle.delete([self._dataset], Selection(scope, key=self._session_id))
 
     def _scope(self) -> Scope:
+        """Return the caller. A history that was given a `user_id` acts as that user."""
         scope = Scope.current()
         if self._user_id and scope.user_id and self._user_id != scope.user_id:
             raise AccessError(
@@ -169,6 +193,7 @@ class StoredSession:
         return replace(scope, user_id=self._user_id) if self._user_id else scope
 
     def _open(self, tx: Transaction, scope: Scope) -> SessionRow:
+        """Return the session if the caller may access it. An expired session is empty."""
         session = _find(tx, self._session_id)
         if session.has_expired(self._clock.now()):
             return SessionRow(self._session_id)
@@ -177,6 +202,8 @@ class StoredSession:
 
 
 class SessionDataset(Dataset):
+    """All of the sessions at a location."""
+
     name = "histories"
     table = "history_sessions"
     lock = "deleting histories"
@@ -189,22 +216,25 @@ class SessionDataset(Dataset):
 
     def mark_deleted(self, tx: Transaction, selection: Selection, keys: Sequence[Any]) -> int:
         listed, ids = among(tx, "id", keys)
-        for session_id, *_ in sorted(tx.all(f"{_SELECT} WHERE {listed}", *ids)):
+        # Locking in a fixed order prevents deadlocks.
+        for session_id, *_ in sorted(tx.all(f"{_SELECT_SESSIONS} WHERE {listed}", *ids)):
             tx.lock(_lock_name(session_id))
+        # A session may have been used since it was listed, so the selection is checked again.
         where, parameters = self.where(tx, selection)
-        rows = tx.all(f"{_SELECT} WHERE {listed} AND {where}", *ids, *parameters)
+        rows = tx.all(f"{_SELECT_SESSIONS} WHERE {listed} AND {where}", *ids, *parameters)
         for row in rows:
             _mark_deleted(tx, SessionRow(*row), self.storage.clock.now())
         return len(rows)
 
     def purge(self, tx: Transaction) -> None:
+        """Delete messages from newest to oldest, and then the row of each emptied session."""
         rows_left, bytes_left = _ROWS_PER_PURGE, _BYTES_PER_PURGE
         sql = "SELECT id FROM history_sessions WHERE deleted_at IS NOT NULL LIMIT ?"
-        for (session,) in tx.all(sql, rows_left):
+        for (row_id,) in tx.all(sql, rows_left):
             newest = tx.all(
                 "SELECT position, length(message) FROM history_messages WHERE session = ?"
                 " ORDER BY position DESC LIMIT ?",
-                session,
+                row_id,
                 rows_left,
             )
             start = 0
@@ -214,10 +244,10 @@ class SessionDataset(Dataset):
                     start = position
                     break
             tx.run(
-                "DELETE FROM history_messages WHERE session = ? AND position >= ?", session, start
+                "DELETE FROM history_messages WHERE session = ? AND position >= ?", row_id, start
             )
             if start == 0:
-                tx.run("DELETE FROM history_sessions WHERE id = ?", session)
+                tx.run("DELETE FROM history_sessions WHERE id = ?", row_id)
             if rows_left <= 0 or bytes_left <= 0:
                 break
 
@@ -226,14 +256,22 @@ class SessionDataset(Dataset):
         database, clock = self.storage.database, self.storage.clock
         with database.read() as tx:
             where, parameters = self.where(tx, selection)
-            rows = tx.all(f"{_SELECT} WHERE {where} ORDER BY id", *parameters)
+            rows = tx.all(f"{_SELECT_SESSIONS} WHERE {where} ORDER BY id", *parameters)
         for session in (SessionRow(*row) for row in rows):
-            name = {"session_id": session.session_id}
             summary = session.summary and json_from_stored(session.summary)
-            yield {"type": "session", **name, "user_id": session.user_id, "summary": summary}
-            for _, added_at, data in _stream_rows(database, session):
-                at = clock.moment(added_at).isoformat()
-                yield {"type": "message", **name, "at": at, "value": json_from_stored(data)}
+            yield {
+                "type": "session",
+                "session_id": session.session_id,
+                "user_id": session.user_id,
+                "summary": summary,
+            }
+            for row in _stream_rows(database, session):
+                yield {
+                    "type": "message",
+                    "session_id": session.session_id,
+                    "at": clock.moment(row.added_at).isoformat(),
+                    "value": json_from_stored(row.data),
+                }
 
 
 class _SessionCleared(Exception):
@@ -249,22 +287,23 @@ class _PagedMessages:
     def __init__(self, database: Database, session: SessionRow) -> None:
         self._database = database
         self._session = session
-        self._rows: dict[int, bytes] = {}
+        self._rows: dict[int, _MessageRow] = {}
         self._messages: dict[int, BaseMessage] = {}
 
     def __len__(self) -> int:
-        return self._session.length
+        return self._session.message_count
 
     def __getitem__(self, position: int) -> BaseMessage:
         if position not in self._messages:
             if position not in self._rows:
                 self._load_page_of(position)
-            data = self._rows.pop(position)
-            self._messages[position] = _decode(data, position, self._session, self._database)
+            row = self._rows.pop(position)
+            self._messages[position] = _decode(row, self._session, self._database)
         return self._messages[position]
 
     def before_replies(self, position: int) -> int:
         """Return the last position up to `position` that holds no AI or tool message, or -1."""
+        # `encode` writes the type first, so the start of a stored message identifies it.
         with self._database.read() as tx:
             row = tx.one(
                 "SELECT position FROM history_messages WHERE session = ? AND position <= ?"
@@ -280,17 +319,19 @@ class _PagedMessages:
         stop = position + 1 + (len(self) - 1 - position) % _PAGE_SIZE  # Pages count from the end.
         with self._database.read() as tx:
             rows = _read_page(tx, self._session, stop - _PAGE_SIZE)
-        self._rows.update((at, data) for at, _, data in rows)
+        self._rows.update((row.position, row) for row in rows)
         if position not in self._rows:
             raise _SessionCleared
 
 
 def _check_access(scope: Scope, session: SessionRow) -> None:
-    # A history that is read in any chain may reach a model, so the chain has to name the owner.
+    # The application has to name the owner in two cases: if the owner was passed as `user_id`, and
+    # inside any chain, because there the messages may reach a model.
     strict = bool(session.is_user_given) or scope.started_at is not None
     if not scope.allows(session, shared=True, strict=strict):
-        owner = "another user; use another session_id" if scope.user_id else "a user; pass user_id"
-        raise AccessError(f"the session {session.session_id!r} belongs to {owner}")
+        owner = "another user" if scope.user_id else "a user"
+        advice = "use another session_id" if scope.user_id else "pass user_id"
+        raise AccessError(f"the session {session.session_id!r} belongs to {owner}; {advice}")
 
 
 def _lock_name(session_id: str) -> str:
@@ -298,12 +339,13 @@ def _lock_name(session_id: str) -> str:
 
 
 def _find(tx: Transaction, session_id: str) -> SessionRow:
-    row = tx.one(f"{_SELECT} WHERE session_id = ? AND deleted_at IS NULL", session_id)
+    row = tx.one(f"{_SELECT_SESSIONS} WHERE session_id = ? AND deleted_at IS NULL", session_id)
     return SessionRow(*row) if row else SessionRow(session_id)
 
 
 def _append(tx: Transaction, session: SessionRow, messages: Sequence[bytes], now: int) -> None:
     """Add messages to a session, and save its owner and retention."""
+    used_at = max(now, session.used_at)
     tx.run(
         "INSERT INTO history_sessions"
         " (session_id, message_count, user_id, is_user_given, retention, used_at, expires_at)"
@@ -312,21 +354,25 @@ def _append(tx: Transaction, session: SessionRow, messages: Sequence[bytes], now
         " is_user_given = excluded.is_user_given, retention = excluded.retention,"
         " used_at = excluded.used_at, expires_at = excluded.expires_at",
         session.session_id,
-        session.length + len(messages),
+        session.message_count + len(messages),
         session.user_id or NO_USER,
         session.is_user_given,
         session.retention,
-        used_at := max(now, session.used_at),
+        used_at,
         session.retention and used_at + session.retention,
     )
     row_id = session.id or _find(tx, session.session_id).id
     tx.run_many(
         "INSERT INTO history_messages (session, position, added_at, message) VALUES (?, ?, ?, ?)",
-        [(row_id, at, now, message) for at, message in enumerate(messages, session.length)],
+        [
+            (row_id, position, now, message)
+            for position, message in enumerate(messages, session.message_count)
+        ],
     )
 
 
 def _mark_deleted(tx: Transaction, session: SessionRow, now: int) -> None:
+    """Hide a session, and rename it so that its id can be used again at once."""
     tx.run(
         "UPDATE history_sessions SET session_id = ?, deleted_at = ?, summary = NULL WHERE id = ?",
         f"deleted {uuid4()}",
@@ -335,41 +381,41 @@ def _mark_deleted(tx: Transaction, session: SessionRow, now: int) -> None:
     )
 
 
-def _read_page(tx: Transaction, session: SessionRow, start: int) -> list[Row]:
-    """Return the position, time and stored form of a page of messages."""
-    return tx.all(
+def _read_page(tx: Transaction, session: SessionRow, start: int) -> list[_MessageRow]:
+    rows = tx.all(
         "SELECT position, added_at, message FROM history_messages"
         " WHERE session = ? AND position >= ? AND position < ? ORDER BY position",
         session.id,
         start,
         start + _PAGE_SIZE,
     )
+    return [_MessageRow(*row) for row in rows]
 
 
-def _stream_rows(database: Database, session: SessionRow) -> Iterator[Row]:
+def _stream_rows(database: Database, session: SessionRow) -> Iterator[_MessageRow]:
     """Yield the rows of all pages, with no transaction open between them."""
-    for start in range(0, session.length, _PAGE_SIZE):
+    for start in range(0, session.message_count, _PAGE_SIZE):
         with database.read() as tx:
             rows = _read_page(tx, session, start)
         yield from rows
 
 
 def _first_position_since(tx: Transaction, session: SessionRow, since: int) -> int:
-    """Return the position of the first message added since then, or the session's length."""
+    """Return the position of the first message added since `since`, or the number of messages."""
     row = tx.one(
         "SELECT position FROM history_messages WHERE session = ? AND added_at >= ?"
         " ORDER BY added_at, position LIMIT 1",
         session.id,
         since,
     )
-    return row[0] if row else session.length
+    return row[0] if row else session.message_count
 
 
-def _decode(data: bytes, position: int, session: SessionRow, database: Database) -> BaseMessage:
+def _decode(row: _MessageRow, session: SessionRow, database: Database) -> BaseMessage:
     try:
-        return decode(data)
+        return decode(row.data)
     except (ValueError, TypeError, KeyError, ArithmeticError) as error:
         raise StorageError(
-            f"message {position} of the session {session.session_id!r} in {database.name} is "
+            f"message {row.position} of the session {session.session_id!r} in {database.name} is "
             "damaged; restore it from a backup, or clear() the session"
         ) from error

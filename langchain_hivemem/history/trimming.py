@@ -5,7 +5,7 @@ They take these steps:
 
 1. Select the messages that fit (see `selection`), starting from a saved cut if the window uses
    cuts (see `cuts`).
-2. Append *additions* to the newest human message. An addition is text from other middleware, such
+2. Append *additions* to the newest human message. An addition is text from a prompt source, such
    as notes or recalled messages.
 3. Apply the providers' limits on the number and size of images.
 4. Remove the thinking blocks that Claude would reject.
@@ -67,7 +67,7 @@ class TrimResult:
     """The positions in the conversation of the messages that were kept."""
     cut: Cut
     """The cut to pass to the next call."""
-    ids: dict[str, list[str]]
+    addition_ids: dict[str, list[str]]
     """The ids of the notes or messages that each addition inserted, by the addition's name."""
     meter: Meter | None
     """The token counter that was used, with its cached counts. It is None without `max_tokens`."""
@@ -89,9 +89,9 @@ def trim(
         cut: The cut from the previous call, if the caller stored it.
         recent: A cache that provides the previous cut if `cut` is not given, and keeps the new one.
     """
-    conversation = Conversation.whole(LazyMessages(messages))
+    conversation = Conversation.from_messages(LazyMessages(messages))
     digests = MessageDigests(conversation.messages)
-    recent = recent if options.is_steady else None
+    recent = recent if options.uses_cuts else None
     if recent and cut == _NO_CUT:
         cut = recent.get(digests)
     window = trim_conversation(
@@ -130,11 +130,11 @@ def trim_conversation(
         plan = replace(plan, reserved_tokens=requested_tokens)
         return _select_within_budget(conversation, options, budget, preamble, plan)
 
-    if options.is_steady:
+    if options.uses_cuts:
         selection, cut = select_with_cut(cut, conversation, options, budget, select_for_plan)
     else:
         selection = select_for_plan(Plan())
-    selection, ids = _apply_additions(selection, additions, budget, preamble)
+    selection, addition_ids = _apply_additions(selection, additions, budget, preamble)
 
     body = prune_to_claude_limit(selection.body) if options.max_images is None else selection.body
     messages = fit_request_limits(selection.head + body, options.image_side)
@@ -153,9 +153,9 @@ def trim_conversation(
         if budget.excess([*preamble, *head, *body]) > 0:
             body = without_bound_reasoning(body, selection.thinking_call_ids)
 
-    if not options.is_under_hive:  # In a hive, recall can retrieve the turns that were dropped.
+    if not options.in_hive:  # In a hive, recall can retrieve the turns that were dropped.
         _warn_if_replay_dropped(conversation, options, selection.positions)
-    return TrimResult(head + body, selection.positions, cut, ids, budget.meter)
+    return TrimResult(head + body, selection.positions, cut, addition_ids, budget.meter)
 
 
 def _skip_preserved(conversation: Conversation, options: WindowOptions) -> Conversation:
@@ -172,7 +172,7 @@ def _skip_preserved(conversation: Conversation, options: WindowOptions) -> Conve
 def _create_budget(options: WindowOptions, preamble: Sequence[BaseMessage]) -> Budget:
     if options.max_tokens is None:
         return Budget()
-    meter = options.meter()
+    meter = options.create_meter()
     tokens = options.max_tokens - meter.total(preamble)
     return Budget(meter, tokens=tokens, max_tokens=options.max_tokens)
 
@@ -328,7 +328,7 @@ def add_prompt_fingerprint(reply: BaseMessage, prompt: Iterable[BaseMessage]) ->
 
 def _count_unchanged(body: Sequence[BaseMessage], conversation: Conversation) -> int:
     """Return how many messages at the start of `body` are the same as when the model saw them."""
-    if conversation.is_cut:
+    if conversation.has_dropped_messages:
         return 0
     positions = range(conversation.start, len(conversation.messages))
     for count, (message, position) in enumerate(zip(body, positions, strict=False)):

@@ -1,4 +1,7 @@
-"""`MessageWindow`."""
+"""`MessageWindow`, the public class, and `PromptWindow`, which applies it to an agent's prompt.
+
+The rules of trimming are in the `trimming` module.
+"""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -32,25 +35,28 @@ _CACHED_SCHEMAS = 256
 
 
 class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
-    """Trims a conversation to a request that providers accept, and that keeps the question.
+    """Trims a conversation to a request that providers accept, and always keeps the question.
 
-    A tool call and its results stay or go together. To fit `max_tokens`, old tool results shrink
-    to stubs first, then the oldest turns go, and then the newest results are shortened.
+    A tool call and its results are kept or dropped together. To fit `max_tokens`, the window
+    replaces old tool results with stubs, then drops the oldest turns, and then shortens the newest
+    results.
 
     Args:
-        capacity: The most messages, preserved ones included. The newest human message, the
-            newest tool exchange after it and the answer to that exchange stay even past this.
-        max_tokens: The most tokens. It is an error if what must stay does not fit.
+        capacity: The maximum number of messages, including the preserved ones. The newest human
+            message, the newest tool exchange after it and the answer to that exchange are kept
+            even if they exceed it.
+        max_tokens: The token budget. An error is raised if the required messages do not fit.
         preserve: Messages that begin every window.
-        keep_images: False leaves a placeholder for every image.
+        keep_images: If False, every image is replaced with a placeholder.
         max_images: Keep only this many of the newest images.
         max_image_side: Scale inline images down to this many pixels.
         start_on: With "human", a window begins with a human message. With None, it may begin
             with a plain AI message too.
         step: Drop old messages this many at a time, so that providers' prompt caches hit.
         token_counter: A model's name, or a function from a list of messages to a count.
-        summarizer: A chat model or its name. What the window drops is summarized, and the summary
-            follows the system messages. Cuts are then rare and deep, whatever `step` is.
+        summarizer: A chat model or its name. It summarizes the dropped messages, and the summary
+            follows the system messages. The window then drops many turns at a time, and ignores
+            `step`.
 
     Example:
         chain = prompt | MessageWindow(max_tokens=8000) | model
@@ -87,21 +93,22 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
     def invoke(
         self, input: WindowInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[BaseMessage]:
-        """Return the window on a list of messages or a prompt value. The input is untouched.
+        """Trim a list of messages or a prompt value. The input is not modified.
 
         Example:
             model.invoke(MessageWindow(capacity=20).invoke(messages))
         """
         traced: Runnable[Any, list[BaseMessage]] = RunnableLambda(
-            lambda given: trim(given, self._options, recent=self._recent).messages,
+            lambda messages: trim(messages, self._options, recent=self._recent).messages,
             name=self.get_name(),
         )
         return traced.invoke(input, config)
 
     def middleware(self) -> "AgentMiddleware[Any, Any, Any]":
-        """Return middleware that trims what the model sees. The graph's state stays whole.
+        """Return middleware that trims what the model sees. The graph's state is not changed.
 
-        `max_tokens` covers the system prompt and the tool schemas too, so list it last.
+        `max_tokens` covers the system prompt and the tool schemas too. List the middleware after
+        any from other packages that adds to them.
 
         Example:
             create_agent(model, tools, middleware=[MessageWindow(max_tokens=8000).middleware()])
@@ -111,60 +118,60 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         return middleware_for(Memory(window=self._prompt_window()), "MessageWindowMiddleware")
 
     def __repr__(self) -> str:
-        options = (option for option in fields(WindowOptions) if option.repr)
-        values = ((option, getattr(self._options, option.name)) for option in options)
-        given = (f"{option.name}={value!r}" for option, value in values if value != option.default)
-        return f"MessageWindow({', '.join(given)})"
+        arguments = [
+            f"{option.name}={value!r}"
+            for option in fields(WindowOptions)
+            if option.repr and (value := getattr(self._options, option.name)) != option.default
+        ]
+        return f"MessageWindow({', '.join(arguments)})"
 
     def _prompt_window(self) -> "PromptWindow":
         return PromptWindow(self._options, self._recent)
 
     def _for_hive(self, storage: Storage, llm: ChatModel | None) -> "MessageWindow":
-        """Return a copy that drops many turns at a time, and reports on each prompt.
+        """Return a copy that drops many turns at a time, and reports what each prompt contains.
 
-        It summarizes with `llm`, unless it has a summarizer of its own.
+        The copy summarizes with `llm`, unless this window has a summarizer.
         """
         options, copy = self._options, MessageWindow()
         summarizer = llm if options.summarizer is None else options.summarizer
-        copy._options = replace(
-            options, summarizer=summarizer, is_under_hive=True, clock=storage.clock
-        )
+        copy._options = replace(options, summarizer=summarizer, in_hive=True, clock=storage.clock)
         copy._recent = RecentCuts(storage.cache(MAX_RECENT_CUTS))
         return copy
 
 
 class PromptWindow:
-    """Fits a whole prompt to a window: its tools, its system message and its additions too."""
+    """Fits a whole prompt to a window, including its tools, system message and additions."""
 
     def __init__(self, options: WindowOptions, recent: RecentCuts) -> None:
         self._options, self._recent = options, recent
-        self.saves_state = options.is_steady
+        self.saves_state = options.uses_cuts
         self._schemas: Cache[tuple[int, str, str], tuple[BaseTool, dict[str, Any]]] = Cache(
             _CACHED_SCHEMAS
         )
 
     def fit(self, prompt: Prompt) -> PreparedPrompt:
-        preamble, cut = self._preamble(prompt), Cut.read(prompt.window_state)
-        # A stored thread's summary needs no copy in this process, where another process's erase
-        # would miss it. A subgraph's state starts empty on each call, so it does need one.
+        preamble, cut = self._preamble(prompt), Cut.from_dict(prompt.window_state)
+        # A checkpointer stores the summary, so it is not cached: erasing the user in another
+        # process would miss that copy. A subgraph's state starts empty, so it does need the cache.
         config = current_config()
         recent = None if run_checkpointer(config) and not in_subgraph(config) else self._recent
         window = trim(prompt.messages, self._options, preamble, cut, recent, prompt.additions)
-        everything, report = preamble + window.messages, None
-        if self._options.is_under_hive:
+        request, report = preamble + window.messages, None
+        if self._options.in_hive:
             report = {
-                "tokens": (window.meter or self._options.meter()).total(everything),
+                "tokens": (window.meter or self._options.create_meter()).total(request),
                 "kept": len(window.positions),
                 "dropped": len(prompt.messages) - len(window.positions),
                 "notes": [],
                 "recalled": [],
-                **window.ids,
+                **window.addition_ids,
             }
         messages, control = window.messages, prompt.cache_control
-        if prompt.additions and control and _has_free_breakpoint(prompt, everything):
+        if prompt.additions and control and _has_free_breakpoint(prompt, request):
             messages = trimming.add_cache_breakpoint(messages, control)
-        state = window.cut.plain() if self.saves_state and window.cut != cut else None
-        return PreparedPrompt(prompt, messages, report, state, partial(_mark_reply, everything))
+        state = window.cut.to_dict() if self.saves_state and window.cut != cut else None
+        return PreparedPrompt(prompt, messages, report, state, partial(_mark_reply, request))
 
     def _preamble(self, prompt: Prompt) -> list[BaseMessage]:
         """Return the schemas and the system message, as messages that a token counter can read."""
@@ -174,7 +181,7 @@ class PromptWindow:
         return [*tools, prompt.system_message] if prompt.system_message else tools
 
     def _schema(self, tool: "BaseTool") -> dict[str, Any]:
-        """Convert a tool once. The entry holds the tool, so that no other tool can get its id."""
+        """Return a tool's schema. The cache keeps the tool alive, so that its id is not reused."""
         from langchain_core.utils.function_calling import convert_to_openai_tool
 
         key = (id(tool), tool.name, tool.description)
@@ -184,12 +191,18 @@ class PromptWindow:
 
 
 def _mark_reply(prompt: list[BaseMessage], reply: BaseMessage) -> BaseMessage:
+    """Record the prompt's fingerprint on a reply that has thinking blocks."""
     return trimming.add_prompt_fingerprint(reply, prompt) if trimming.has_thinking(reply) else reply
 
 
 def _has_free_breakpoint(prompt: Prompt, messages: list[BaseMessage]) -> bool:
     """Return whether Claude accepts one more cache breakpoint, besides the one at the end."""
     tools = [tool if isinstance(tool, dict) else tool.extras for tool in prompt.tools]
-    blocks = [block for m in messages if isinstance(m.content, list) for block in m.content]
+    blocks = [
+        block
+        for message in messages
+        if isinstance(message.content, list)
+        for block in message.content
+    ]
     used = sum(isinstance(part, dict) and "cache_control" in part for part in (*tools, *blocks))
     return used + 1 < _MAX_CACHE_BREAKPOINTS
