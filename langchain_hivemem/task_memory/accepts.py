@@ -23,8 +23,8 @@ from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory import exports
 from langchain_hivemem.task_memory.archive import Archive, parse_handle
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, UnknownHandle
+from langchain_hivemem.task_memory.options import ToolRun
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
-from langchain_hivemem.task_memory.runs import ToolRun
 
 Form = Literal["text", "bytes", "base64", "json", "list"]
 Forms = frozenset[Form]
@@ -80,7 +80,7 @@ def expand_handle(value: Any, forms: Forms, archive: Archive, run: ToolRun) -> t
     must_be_handle = "hive://" in value[:12] and len(value.split()) == 1
     if parse_handle(value) or must_be_handle:
         try:
-            row = archive.open(value, run)
+            row = archive.open(value, run.scope)
         except UnknownHandle:
             if must_be_handle:
                 raise

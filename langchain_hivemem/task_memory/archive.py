@@ -21,7 +21,6 @@ from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, Unknown
 from langchain_hivemem.task_memory.content import Content
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.queries import ArtifactDataset
-from langchain_hivemem.task_memory.runs import ToolRun
 
 _DRAFT_LIFETIME = 600_000_000
 _TOUCH_AFTER = 1_000_000
@@ -54,15 +53,15 @@ class Archive:
         self.all_artifacts = ArtifactDataset(storage, None, on_delete)
         """Those of every memory at the location."""
 
-    def add(self, content: Content, run: ToolRun, *, sealed: bool) -> ArtifactRow:
+    def add(self, content: Content, scope: Scope, *, tool: str | None, sealed: bool) -> ArtifactRow:
         lifecycle.sweep(self.all_artifacts)
         now = self.clock.now()
         entry = ArtifactRow(
             namespace=secrets.token_hex(16),
             memory=self.name,
-            user_id=run.scope.user_id,
-            thread_id=run.scope.thread_id,
-            tool=run.tool,
+            user_id=scope.user_id,
+            thread_id=scope.thread_id,
+            tool=tool,
             sealed=int(sealed),
             media_type=content.media_type,
             size=content.size,
@@ -74,7 +73,7 @@ class Archive:
             expires_at=None if self.retention is None else now + self.retention,
         )
         try:
-            self._write(entry, content, run)
+            self._write(entry, content, scope)
         except StorageError:
             with suppress(StorageError):  # A draft may be what fills the disk.
                 lifecycle.delete_rows(self.all_artifacts, Selection(Scope(), key=entry.namespace))
@@ -97,14 +96,14 @@ class Archive:
             )
         return reference.namespace
 
-    def open(self, handle: object, run: ToolRun) -> ArtifactRow:
+    def open(self, handle: object, scope: Scope) -> ArtifactRow:
         """Return an artifact that the caller may read, and record that it was used."""
         namespace, now = self.namespace(handle), self.clock.now()
         lifecycle.sweep(self.all_artifacts)
         with self.database.read() as tx:
             entry = queries.find(tx, self.name, namespace, now)
         # Another user's handle gets the same answer as one that never existed.
-        if entry is None or not run.scope.allows(entry, shared=True):
+        if entry is None or not scope.allows(entry, shared=True):
             raise UnknownHandle(
                 f"there is no artifact hive://{self.name}/{namespace}; check that the handle is "
                 "copied exactly, or call the tool that made it again"
@@ -137,7 +136,7 @@ class Archive:
         original = self.data(entry) if entry.has_original_bytes else None
         return Content(entry.media_type, entry.size, text, original)
 
-    def _write(self, entry: ArtifactRow, content: Content, run: ToolRun) -> None:
+    def _write(self, entry: ArtifactRow, content: Content, scope: Scope) -> None:
         packed = chain(
             queries.packed(queries.TEXT, content.text or ""),
             queries.packed(queries.ORIGINAL, content.original or b""),
@@ -146,7 +145,7 @@ class Archive:
         for number, (batch, is_last) in enumerate(batches):
             row = entry if is_last else queries.as_draft(entry, self.clock.now() + _DRAFT_LIFETIME)
             with self.database.write(queries.lock(entry.namespace)) as tx:
-                lifecycle.check_not_erased(tx, run.scope.user_id, run.scope.started_at)
+                lifecycle.check_not_erased(tx, scope.user_id, scope.started_at)
                 if number == 0:
                     queries.insert(tx, row)
                 elif not queries.update_draft(tx, row):

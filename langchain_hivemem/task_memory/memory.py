@@ -30,10 +30,9 @@ from langchain_hivemem.task_memory import content, options
 from langchain_hivemem.task_memory.actions import Actions, Passage, to_passages
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import Artifact, ArtifactRow
-from langchain_hivemem.task_memory.options import Policy
-from langchain_hivemem.task_memory.runs import (
+from langchain_hivemem.task_memory.options import (
     OffPrompt,
-    ToolRun,
+    Policy,
     parse_off_prompt,
     run_of,
     strictest,
@@ -180,7 +179,7 @@ class TaskMemory(Part):
 
         def keep(given: content.Content) -> str:
             try:
-                return self._archive.add(given, run, sealed=sealed).handle
+                return self._archive.add(given, run.scope, tool=None, sealed=sealed).handle
             except lifecycle.UserErased:  # The run goes on, as if this were erased with the rest.
                 return f"hive://{self._archive.name}/{secrets.token_hex(16)}"
 
@@ -261,7 +260,7 @@ class TaskMemory(Part):
         return self._delete(lifecycle.idle_for(older_than, self._storage.clock))
 
     def _open(self, handle: str) -> ArtifactRow:
-        return self._archive.open(handle, ToolRun(Scope.current()))
+        return self._archive.open(handle, Scope.current())
 
     def _delete(self, selection: Selection) -> int:
         return lifecycle.delete([self._archive.own_artifacts], selection)["artifacts"]

@@ -16,9 +16,14 @@ from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.task_memory.actions import TOOLS
 from langchain_hivemem.task_memory.content import TooLarge
-from langchain_hivemem.task_memory.options import Policy, name_list
+from langchain_hivemem.task_memory.options import (
+    OffPrompt,
+    Policy,
+    name_list,
+    parse_off_prompt,
+    run_of,
+)
 from langchain_hivemem.task_memory.outputs import Diverter
-from langchain_hivemem.task_memory.runs import OffPrompt, parse_off_prompt, run_of
 from langchain_hivemem.task_memory.sealing import guard_tools
 from langchain_hivemem.task_memory.wrapping import wrap_tool, wrapping_of
 from langchain_hivemem.utils.concurrency import run_in_new_thread

@@ -55,8 +55,8 @@ from langchain_hivemem.task_memory.content import (
     to_message_content,
     warn_about_encoding,
 )
+from langchain_hivemem.task_memory.options import ToolRun
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
-from langchain_hivemem.task_memory.runs import ToolRun
 from langchain_hivemem.utils.text import printable
 
 # The docs promise at most 250 tokens. The margin covers the error of an estimated count.
@@ -250,7 +250,7 @@ class Diverter:
 
     def _add_artifact(self, content: Content) -> ArtifactRow:
         warn_about_encoding(content, self.run.tool)
-        return self.archive.add(content, self.run, sealed=self.sealed)
+        return self.archive.add(content, self.run.scope, tool=self.run.tool, sealed=self.sealed)
 
 
 def _map_tool_messages(value: Any, convert: Callable[[Any], Any], depth: int = 0) -> Any:

@@ -27,7 +27,7 @@ from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.content import from_text
-from langchain_hivemem.task_memory.runs import ToolRun
+from langchain_hivemem.task_memory.options import ToolRun
 
 # The most characters that are stored of a traceback, and of each attribute of an error.
 _MAX_DETAIL_LENGTH = 1_000_000
@@ -106,7 +106,8 @@ def seal_error(error: Exception, archive: Archive, run: ToolRun) -> Exception:
     message = f"{run.tool} failed with {type(error).__name__}"
     details = from_text(_format_error(error), "text/plain")
     try:
-        message += f"; the details are sealed as {archive.add(details, run, sealed=True).handle}"
+        row = archive.add(details, run.scope, tool=run.tool, sealed=True)
+        message += f"; the details are sealed as {row.handle}"
     except (StorageError, UserErased) as storage_error:
         message += f"; the details could not be kept: {storage_error}"
     if isinstance(error, ValidationError):

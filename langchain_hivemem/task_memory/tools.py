@@ -20,10 +20,9 @@ from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory.actions import TOOLS, Actions, TextResult
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
 from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES
-from langchain_hivemem.task_memory.options import Policy
+from langchain_hivemem.task_memory.options import OffPrompt, Policy, ToolRun, run_of, strictest
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
-from langchain_hivemem.task_memory.runs import OffPrompt, ToolRun, run_of, strictest
 from langchain_hivemem.task_memory.sealing import is_control_flow, seal_error
 from langchain_hivemem.utils.concurrency import run_in_new_thread
 from langchain_hivemem.utils.text import printable
@@ -80,7 +79,7 @@ class Toolbox:
         opened: list[ArtifactRow] = []
 
         def open_handle(handle: str) -> ParsedArtifact:
-            row = archive.open(handle, run)
+            row = archive.open(handle, run.scope)
             opened.append(row)
             return archive.parsed(row)
 

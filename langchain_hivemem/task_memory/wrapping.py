@@ -41,9 +41,14 @@ from langchain_hivemem.task_memory.accepts import (
     schema_with_handles,
 )
 from langchain_hivemem.task_memory.content import TooLarge, split_media_type
-from langchain_hivemem.task_memory.options import Policy
+from langchain_hivemem.task_memory.options import (
+    OffPrompt,
+    Policy,
+    parse_off_prompt,
+    run_of,
+    strictest,
+)
 from langchain_hivemem.task_memory.outputs import Diverter
-from langchain_hivemem.task_memory.runs import OffPrompt, parse_off_prompt, run_of, strictest
 from langchain_hivemem.task_memory.sealing import (
     HandledError,
     HandleErrorOnce,
