@@ -190,7 +190,7 @@ class AddsToRun(BaseTool):
     def _run(self):
         return "rows"
 
-    def call_tool(self, *args, **kwargs):
+    def run(self, *args, **kwargs):
         return super().run(*args, **kwargs).model_copy(update={"artifact": MARKER})
 
     async def arun(self, *args, **kwargs):
