@@ -21,8 +21,8 @@ from langchain_hivemem.tables.client import answer_query
 from langchain_hivemem.tables.formats import strip_code_fence
 from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory import exports
-from langchain_hivemem.task_memory.archive import Archive, parse_handle
-from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, UnknownHandle
+from langchain_hivemem.task_memory.archive import Archive
+from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText, UnknownHandle, parse_handle
 from langchain_hivemem.task_memory.options import ToolRun
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 

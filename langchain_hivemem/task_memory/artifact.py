@@ -1,16 +1,45 @@
-"""An artifact's record, and the artifact as its owner sees it."""
+"""An artifact's handle, its database row, and the public `Artifact` record.
 
+A handle has the form `hive://NAME/NAMESPACE`. The name is the memory's, and the *namespace* is the
+artifact's random id of 32 hex digits.
+"""
+
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from langchain_hivemem.core.display import Displayed, size_text
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.turns import MEMORY_NAME
 from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES, Content
+
+_MAX_HANDLE_LENGTH = 200
+# Models put a handle in quotes or brackets, end it with a period, or leave out its prefix.
+_WRITTEN_HANDLE = re.compile(
+    rf"""[\s"'`<(\[“‘\\]*(?:(?:hive://)?(?P<name>{MEMORY_NAME.pattern})/|hive://)?"""
+    r"""(?P<namespace>[0-9a-f]{32})[\s"'`>)\]”’\\.,/]*""",
+    re.IGNORECASE | re.ASCII,
+)
 
 
 class UnknownHandle(ArgumentError):
-    """A handle is malformed, or opens nothing for whoever gave it."""
+    """A handle is malformed, or names no artifact that the caller may access."""
+
+
+@dataclass(frozen=True)
+class ParsedHandle:
+    name: str | None
+    """The memory's name, or None if it was left out."""
+    namespace: str
+
+
+def parse_handle(handle: object) -> ParsedHandle | None:
+    """Parse a handle as a model may write it. Return None if the value is not a handle."""
+    if not isinstance(handle, str) or len(handle) >= _MAX_HANDLE_LENGTH:
+        return None
+    match = _WRITTEN_HANDLE.fullmatch(handle)
+    return ParsedHandle(match["name"], match["namespace"].lower()) if match else None
 
 
 @dataclass(frozen=True)
@@ -26,7 +55,9 @@ class ArtifactRow:
     media_type: str
     size: int
     characters: int | None
+    """The length of the text, or None if the artifact is binary."""
     has_original_bytes: int
+    """Whether bytes are stored as well as the text, or instead of it."""
     created_at: int
     used_at: int
     retention: int | None
@@ -38,19 +69,19 @@ class ArtifactRow:
 
 
 class NotText(ArgumentError):
-    """An artifact has nothing to read. What to do with it depends on who asks."""
+    """An artifact has no text. The memory tools add advice for the model to this error."""
 
-    def __init__(self, entry: ArtifactRow, is_table: bool = False) -> None:
-        super().__init__(entry, is_table)
-        self.entry, self.is_table = entry, is_table
+    def __init__(self, row: ArtifactRow, is_table: bool = False) -> None:
+        super().__init__(row, is_table)
+        self.row, self.is_table = row, is_table
 
     def __str__(self) -> str:
-        return f"{self.entry.handle} holds {self.entry.media_type}, which is not text"
+        return f"{self.row.handle} holds {self.row.media_type}, which is not text"
 
 
 @dataclass(frozen=True)
 class Artifact(Displayed):
-    """Something that a `TaskMemory` holds. `size` is in bytes.
+    """A tool's output or other content that a `TaskMemory` stores. `size` is in bytes.
 
     ```python
     artifact = memory.load(handle)
@@ -61,38 +92,38 @@ class Artifact(Displayed):
     handle: str
     media_type: str
     size: int
-    _entry: ArtifactRow = field(repr=False, compare=False)
+    _row: ArtifactRow = field(repr=False, compare=False)
     _created_at: datetime = field(repr=False, compare=False)
-    _start: str | None = field(repr=False, compare=False)
-    _content: Callable[[], Content] = field(repr=False, compare=False)
-    _readable: Callable[[], str] = field(repr=False, compare=False)
+    _text_start: str | None = field(repr=False, compare=False)
+    _load_content: Callable[[], Content] = field(repr=False, compare=False)
+    _load_readable: Callable[[], str] = field(repr=False, compare=False)
 
     @property
     def text(self) -> str:
-        """The content as text. An image or other binary content has none, which is an error."""
-        if self._entry.characters is None:
-            others = ".data" + " or .readable" * (self.media_type in PARSEABLE_FILE_TYPES)
+        """The content as text. This raises an error for an image or other binary content."""
+        if self._row.characters is None:
+            others = ".data or .readable" if self.media_type in PARSEABLE_FILE_TYPES else ".data"
             raise ArgumentError(f"{self.handle} holds {self.media_type}, not text; use {others}")
-        return self._content().text or ""
+        return self._load_content().text or ""
 
     @property
     def readable(self) -> str:
-        """What is read and searched: a PDF's text, a page as Markdown, or else the text itself."""
-        return self._readable()
+        """The text that is read and searched, such as a PDF's text or a web page as Markdown."""
+        return self._load_readable()
 
     @property
     def data(self) -> bytes:
-        """The bytes exactly as they were given. Text is in UTF-8."""
-        return self._content().data
+        """The original bytes. Content that was given as a string is encoded as UTF-8."""
+        return self._load_content().data
 
     def _cells(self) -> Mapping[str, object]:
         return {
             "handle": self.handle,
             "type": self.media_type,
             "size": size_text(self.size),
-            "tool": self._entry.tool,
-            "thread": self._entry.thread_id,
-            "user": self._entry.user_id,
+            "tool": self._row.tool,
+            "thread": self._row.thread_id,
+            "user": self._row.user_id,
             "created": self._created_at,
-            "content": "(sealed)" if self._entry.sealed else self._start,
+            "content": "(sealed)" if self._row.sealed else self._text_start,
         }

@@ -1,4 +1,8 @@
-"""`TaskMemory`."""
+"""`TaskMemory`, the public class. It validates arguments, and delegates to the other modules.
+
+`archive` stores artifacts, `wrapping` and `outputs` divert a tool's output, and `tools` and
+`actions` let a model work on the result.
+"""
 
 import os
 import secrets
@@ -44,8 +48,9 @@ if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
 
 _MIN_ANSWER_TOKENS = 500
-_SHOWN_CHARACTERS = 120
-_SHOWN_ARTIFACTS = 100
+# A listing displays the start of the text of its first artifacts.
+_DISPLAYED_CHARACTERS = 120
+_DISPLAYED_ARTIFACTS = 100
 
 
 class TaskMemory(Part):
@@ -57,17 +62,20 @@ class TaskMemory(Part):
     ```
 
     Args:
-        location: A folder, a `postgresql://` URL or `":memory:"`. Default: the setting.
+        location: A folder, a `postgresql://` URL or `":memory:"`. Default: from the settings.
         name: The name in this memory's handles.
-        off_prompt: `"auto"` diverts bytes, and text past `threshold`. `True` diverts and seals
-            every output. `False` diverts none.
-        threshold: The most tokens of text that go to the model as they are.
+        off_prompt: Which outputs are diverted, that is, stored and replaced with a preview.
+            `"auto"` diverts bytes, and text longer than `threshold`. `True` diverts and seals every
+            output. `False` diverts nothing.
+        threshold: The length in tokens up to which text is sent to the model unchanged.
         llm: A chat model or its name, for `memory_query`, `memory_summarize` and `memory_extract`.
-        embeddings: For searching by meaning. Default: what the settings choose. `False`: none.
+        embeddings: The model for semantic search, or `False` for keyword search only. Default:
+            from the settings.
         save_dir: The folder in which `memory_save` may write.
-        allowlist: The names of the memory tools to offer. Default: all that can work.
-        require_user: Refuse a run with no `user_id` in its config or its context.
-        retention: Delete what this object stores once it has been idle for this long.
+        allowlist: The names of the memory tools to offer. Default: every tool that has the
+            options it needs.
+        require_user: Reject a run that has no `user_id` in its config or its context.
+        retention: Delete each artifact that this object stores once it has been idle for this long.
         clock: A callable that returns an aware `datetime`.
     """
 
@@ -87,19 +95,21 @@ class TaskMemory(Part):
         clock: Callable[[], datetime] | None = None,
     ) -> None:
         # Every argument is checked before the location is opened, which may create it.
-        name, off_prompt = options.validate_name(name), parse_off_prompt(off_prompt, default="auto")
+        name = options.validate_name(name)
+        off_prompt = parse_off_prompt(off_prompt, default="auto")
         threshold = whole_number(threshold, "threshold")
         kept_for = optional(lifetime, retention, "retention")
-        model, folder, time = chat_model(llm), options.resolve_save_dir(save_dir), Clock(clock)
-        names = options.offered_tools(allowlist, llm=model, save_dir=folder)
+        model = chat_model(llm)
+        folder = options.resolve_save_dir(save_dir)
+        tool_names = options.offered_tools(allowlist, llm=model, save_dir=folder)
         embedder = options.resolve_embeddings(embeddings)
-        storage = self._open_storage(location, time)
+        storage = self._open_storage(location, Clock(clock))
         self._finder = Finder(embedder, storage)
         self._archive = Archive(storage, name, kept_for, self._finder.clear_cache)
         self._datasets = [self._archive.all_artifacts]
         self._policy = Policy(self._archive, off_prompt, threshold, bool(require_user))
         answer_tokens = max(threshold, _MIN_ANSWER_TOKENS)
-        actions = Actions(self._archive, self._finder, answer_tokens, model, folder, names)
+        actions = Actions(self._archive, self._finder, answer_tokens, model, folder, tool_names)
         self._toolbox = Toolbox(self._policy, actions)
 
     def wrap(
@@ -110,7 +120,7 @@ class TaskMemory(Part):
         accepts: Iterable[str] = (),
         media_type: str | None = None,
     ) -> BaseTool:
-        """Return a copy of a tool whose output is diverted here.
+        """Return a copy of a tool whose output is diverted to this memory.
 
         The arguments named in `accepts` may be given a handle, and then receive its content.
         `media_type` declares what the tool returns, such as `"text/csv; charset=shift_jis"`.
@@ -123,9 +133,9 @@ class TaskMemory(Part):
         return wrap_tool(tool, self._policy, off_prompt, arguments, media_type)
 
     def tools(self, *, off_prompt: OffPrompt | None = None) -> list[BaseTool]:
-        """Return the tools with which a model works on handles.
+        """Return the tools that let a model read, search, query and save artifacts.
 
-        With `off_prompt=False`, the model sees what they make from sealed content.
+        With `off_prompt=False`, the model sees the answers that they compute from sealed content.
 
         ```python
         ToolNode([memory.wrap(fetch), *memory.tools()])
@@ -160,7 +170,8 @@ class TaskMemory(Part):
     ) -> str:
         """Store text, bytes, a `Path`'s file, a data frame or a JSON value, and return its handle.
 
-        It belongs to `user_id`. Inside a run, the default is the run's user.
+        The artifact belongs to `user_id`. Inside a run it belongs to the run's user, and naming
+        another user raises an error.
 
         ```python
         handle = memory.put(Path("sales.csv"))
@@ -169,48 +180,60 @@ class TaskMemory(Part):
         config = ensure_config()
         needs_user = self._policy.require_user and user_id is None and is_run(config)
         run = run_of(config, None, require_user=needs_user)
+        scope = run.scope
         if user_id is not None:
-            owner = replace(run.scope, user_id=identifier(user_id, "user_id"))
-            if not Scope.current().allows(owner):
-                raise AccessError("a run can store only for its own user; leave user_id out")
-            run = replace(run, scope=owner)
-        own = parse_off_prompt(off_prompt, default=self._policy.off_prompt)
-        sealed = strictest(own, run.off_prompt) is True
+            scope = replace(scope, user_id=identifier(user_id, "user_id"))
+            if not Scope.current().allows(scope):
+                raise AccessError(
+                    f"a run can store artifacts only for its own user, and not for {user_id!r}; "
+                    "leave user_id out, or make this call outside the run"
+                )
+        level = parse_off_prompt(off_prompt, default=self._policy.off_prompt)
+        sealed = strictest(level, run.off_prompt) is True
 
-        def keep(given: content.Content) -> str:
+        def store(new_content: content.Content) -> str:
             try:
-                return self._archive.add(given, run.scope, tool=None, sealed=sealed).handle
-            except lifecycle.UserErased:  # The run goes on, as if this were erased with the rest.
+                return self._archive.add(new_content, scope, tool=None, sealed=sealed).handle
+            except lifecycle.UserErased:
+                # The run continues with an unknown handle, as if the artifact had been erased too.
                 return f"hive://{self._archive.name}/{secrets.token_hex(16)}"
 
-        given = content.from_argument(data, media_type, keep)
-        content.warn_about_encoding(given, None)
-        return keep(given)
+        converted = content.from_argument(data, media_type, store)
+        content.warn_about_encoding(converted, None)
+        return store(converted)
 
     def load(self, handle: str) -> Artifact:
-        """Return an artifact with its content, even a sealed one: `memory.load(handle).text`."""
-        entry = self._open(handle)
-        loaded = self._archive.content(entry)
-        return self._artifact(entry, lambda: loaded, shown=True)
+        """Return an artifact with its content, even if it is sealed.
+
+        ```python
+        text = memory.load(handle).text
+        ```
+        """
+        row = self._open(handle)
+        loaded = self._archive.content(row)
+        return self._artifact(row, lambda: loaded, is_displayed=True)
 
     def search(self, handle: str, query: str, *, limit: int = 5) -> list[Passage]:
-        """Return the best passages, by words and meaning. Each has `text`, `offset` and `score`.
+        """Return the passages of an artifact that best match a query, by keyword and by meaning.
+
+        Each passage has `text`, `offset`, `page` and `score`.
 
         ```python
         best = memory.search(handle, "refund policy")[0]
         ```
         """
-        limit, entry = whole_number(limit, "limit", minimum=1), self._open(handle)
-        artifact = self._archive.parsed(entry)
+        limit = whole_number(limit, "limit", minimum=1)
+        row = self._open(handle)
+        artifact = self._archive.parsed(row)
         text = artifact.text()
-        found = self._finder.find(entry.namespace, text, query, limit)
+        found = self._finder.find(row.namespace, text, query, limit)
         return Listing(to_passages(artifact, text, found))
 
     def sql(self, handle: str, query: str) -> list[dict[str, Any]]:
         """Run one SELECT over an artifact's table, `data`, or its text, `lines`.
 
-        A query names its other tables as `data_2` or `"Sheet"`, and another's as `'hive://…'`.
-        It warns where the table can be read in another way, as when a row may be a total.
+        The artifact's other tables have names such as `data_2` or `"Sheet"`, and another artifact's
+        table is `'hive://…'`. This warns if a table is ambiguous, as when a row may be a total.
 
         ```python
         memory.sql(handle, "SELECT region, sum(amount) AS total FROM data GROUP BY region")
@@ -228,26 +251,28 @@ class TaskMemory(Part):
     def artifacts(
         self, *, thread_id: str | None = None, user_id: str | None = None
     ) -> list[Artifact]:
-        """List this memory's artifacts, newest first. Content loads when it is asked for."""
+        """List this memory's artifacts, newest first. Their content is loaded on first use."""
         selection = Selection(
             Scope.current(),
             user_id=optional(identifier, user_id, "user_id"),
             thread_id=optional(identifier, thread_id, "thread_id"),
         )
-        entries = self._archive.entries(selection)
         return Listing(
             self._artifact(
-                entry, cache(partial(self._archive.content, entry)), shown=row < _SHOWN_ARTIFACTS
+                row,
+                cache(partial(self._archive.content, row)),
+                is_displayed=index < _DISPLAYED_ARTIFACTS,
             )
-            for row, entry in enumerate(entries)
+            for index, row in enumerate(self._archive.rows(selection))
         )
 
     def delete(self, handle: str) -> bool:
-        """Delete an artifact, and say whether there was one."""
-        return bool(self._delete(Selection(Scope.current(), key=self._archive.namespace(handle))))
+        """Delete an artifact, and return whether anything was deleted."""
+        namespace = self._archive.namespace_of(handle)
+        return bool(self._delete(Selection(Scope.current(), key=namespace)))
 
     def delete_thread(self, thread_id: str) -> int:
-        """Delete the artifacts that were made in a thread, and return how many."""
+        """Delete the artifacts that were created in a thread, and return how many."""
         thread = identifier(thread_id, "thread_id")
         return self._delete(Selection(Scope.current(), thread_id=thread))
 
@@ -256,24 +281,30 @@ class TaskMemory(Part):
         return lifecycle.erase_user(self._datasets, user_id)["artifacts"]
 
     def expire(self, older_than: timedelta) -> int:
-        """Delete the artifacts that nothing has opened for this long, and return how many."""
+        """Delete the artifacts that have not been opened for this long, and return how many."""
         return self._delete(lifecycle.idle_for(older_than, self._storage.clock))
 
     def _open(self, handle: str) -> ArtifactRow:
         return self._archive.open(handle, Scope.current())
 
     def _delete(self, selection: Selection) -> int:
-        return lifecycle.delete([self._archive.own_artifacts], selection)["artifacts"]
+        return lifecycle.delete([self._archive.artifacts], selection)["artifacts"]
 
     def _artifact(
-        self, entry: ArtifactRow, load: Callable[[], content.Content], *, shown: bool
+        self, row: ArtifactRow, load: Callable[[], content.Content], *, is_displayed: bool
     ) -> Artifact:
-        start = None
-        if shown and entry.characters and not entry.sealed:
-            start = self._archive.text(entry, _SHOWN_CHARACTERS)
-            start += "…" * (entry.characters > _SHOWN_CHARACTERS)
-        created_at = self._archive.clock.moment(entry.created_at)
-        readable = cache(lambda: self._archive.parsed(entry).text())
+        text_start = None
+        if is_displayed and row.characters and not row.sealed:
+            text_start = self._archive.text(row, _DISPLAYED_CHARACTERS)
+            if row.characters > _DISPLAYED_CHARACTERS:
+                text_start += "…"
         return Artifact(
-            entry.handle, entry.media_type, entry.size, entry, created_at, start, load, readable
+            handle=row.handle,
+            media_type=row.media_type,
+            size=row.size,
+            _row=row,
+            _created_at=self._archive.clock.moment(row.created_at),
+            _text_start=text_start,
+            _load_content=load,
+            _load_readable=cache(lambda: self._archive.parsed(row).text()),
         )

@@ -1,11 +1,12 @@
-"""What a run's config says to task memory, and the three levels of `off_prompt`.
+"""The options of `TaskMemory`, and the settings that a run adds to them.
 
-The options of `TaskMemory`: their validation, and the `Policy` that tools are given.
+A `Policy` holds what is fixed for one memory, and a `ToolRun` holds what one tool call reads from
+its config. The other functions validate arguments.
 """
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,40 +23,7 @@ from langchain_hivemem.task_memory.archive import Archive
 
 OffPrompt = bool | Literal["auto"]
 
-_LOOSE_TO_TIGHT = (False, "auto", True)
-
-
-@dataclass(frozen=True)
-class ToolRun:
-    """The caller of a tool, with the run's settings for task memory."""
-
-    scope: Scope = field(default_factory=Scope)
-    off_prompt: OffPrompt = False
-    """The loosest level that this run allows."""
-    tool: str | None = None
-
-
-def run_of(config: Mapping[str, Any] | None, tool: str | None, *, require_user: bool) -> ToolRun:
-    scope = Scope.of(config).restricted().require_user(require_user)
-    optional(identifier, scope.thread_id, "thread_id")
-    return ToolRun(
-        scope, parse_off_prompt(configurable_of(config).get("off_prompt"), default=False), tool
-    )
-
-
-def parse_off_prompt(value: object, *, default: OffPrompt) -> OffPrompt:
-    """Return an `off_prompt` argument, checked. None stands for `default`."""
-    if value is None:
-        return default
-    if isinstance(value, bool):
-        return value
-    if value == "auto":
-        return "auto"
-    raise ArgumentError(f'off_prompt must be True, False or "auto", not {value!r}')
-
-
-def strictest(*levels: OffPrompt) -> OffPrompt:
-    return max(levels, key=_LOOSE_TO_TIGHT.index)
+_LOOSEST_TO_STRICTEST = (False, "auto", True)
 
 
 @dataclass(frozen=True)
@@ -66,6 +34,40 @@ class Policy:
     off_prompt: OffPrompt
     threshold: int
     require_user: bool
+
+
+@dataclass(frozen=True)
+class ToolRun:
+    """The caller of a tool, with the run's settings for task memory."""
+
+    scope: Scope
+    off_prompt: OffPrompt
+    """The loosest level that this run allows."""
+    tool: str | None
+
+
+def run_of(config: Mapping[str, Any] | None, tool: str | None, *, require_user: bool) -> ToolRun:
+    """Read and validate a tool call's config. A model may be the caller, so it is restricted."""
+    scope = Scope.of(config).restricted().require_user(require_user)
+    optional(identifier, scope.thread_id, "thread_id")  # This raises for an invalid id.
+    off_prompt = parse_off_prompt(configurable_of(config).get("off_prompt"), default=False)
+    return ToolRun(scope, off_prompt, tool)
+
+
+def parse_off_prompt(value: object, *, default: OffPrompt) -> OffPrompt:
+    """Validate an `off_prompt` argument, and return it. If it is None, return `default`."""
+    if value is None:
+        return default
+    if isinstance(value, bool):
+        return value
+    if value == "auto":
+        return "auto"
+    raise ArgumentError(f'off_prompt must be True, False or "auto", not {value!r}')
+
+
+def strictest(*levels: OffPrompt) -> OffPrompt:
+    """Return the `off_prompt` level that shows the model the least."""
+    return max(levels, key=_LOOSEST_TO_STRICTEST.index)
 
 
 def validate_name(name: object) -> str:

@@ -135,7 +135,9 @@ class ParsedArtifact:
     def _parsed(self) -> ParseResult | _StoredParse:
         """The stored parse, or a new one if there is none from this version of the readers."""
         with self._database.read() as tx:
-            self._manifest_data = queries.chunk(tx, self.entry.namespace, _MANIFEST_FORM)
+            self._manifest_data = queries.read_single_chunk(
+                tx, self.entry.namespace, _MANIFEST_FORM
+            )
         manifest = _Manifest(**json.loads(self._manifest_data)) if self._manifest_data else None
         if manifest and (outline := Outline.from_bytes(manifest.outline.encode())):
             return _StoredParse(manifest, outline)
@@ -176,19 +178,20 @@ class ParsedArtifact:
         parts: dict[int | str, str | bytes] = {"text": result.text or ""}
         parts.update(enumerate(tables))
         chunks = chain.from_iterable(
-            queries.packed(manifest.form(part), content) for part, content in parts.items()
+            queries.compress(manifest.form(part), content) for part, content in parts.items()
         )
-        for batch, is_last in queries.in_batches(chunks, lambda chunk: len(chunk[2])):
-            with self._database.write(queries.lock(namespace)) as tx:
-                if not queries.hold(tx, namespace):
+        for batch, is_last in queries.chunk_batches(chunks):
+            with self._database.write(queries.lock_name(namespace)) as tx:
+                if not queries.lock_row(tx, namespace):
                     return  # The artifact was deleted while it was being parsed.
-                if queries.chunk(tx, namespace, _MANIFEST_FORM) != self._manifest_data:
+                if queries.read_single_chunk(tx, namespace, _MANIFEST_FORM) != self._manifest_data:
                     return  # Another process stored its parse first.
                 queries.insert_chunks(tx, namespace, batch)
                 if is_last:
                     queries.delete_chunks(tx, [(namespace, _MANIFEST_FORM, 0)])
                     manifest_data = json.dumps(asdict(manifest)).encode()
-                    queries.insert_chunks(tx, namespace, [(_MANIFEST_FORM, 0, manifest_data)])
+                    manifest_chunk = queries.Chunk(_MANIFEST_FORM, 0, manifest_data)
+                    queries.insert_chunks(tx, namespace, [manifest_chunk])
                     sizes = queries.chunk_sizes(tx, [namespace])
         current_forms = (queries.TEXT, queries.ORIGINAL, _MANIFEST_FORM, manifest.id)
         stale = {

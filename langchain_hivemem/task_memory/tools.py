@@ -133,7 +133,7 @@ class Toolbox:
         offered = self.actions.offered
         if error.is_table and "memory_sql" in offered:
             return "query it with memory_sql"
-        if error.entry.media_type.startswith("image/") and "memory_read" in offered and not sealed:
+        if error.row.media_type.startswith("image/") and "memory_read" in offered and not sealed:
             return "see it with memory_read"
         fallback = "use memory_save" if "memory_save" in offered else "give the user its handle"
         return f"pass it to a tool that takes a handle, if there is one, or {fallback}"
