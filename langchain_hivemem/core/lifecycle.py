@@ -125,12 +125,14 @@ def delete(datasets: Sequence[Dataset], *selections: Selection, erase: bool = Fa
 
     With `erase`, a SQLite file is vacuumed whatever its size, even if nothing was found.
     """
-    counts = {
-        dataset.name: sum(delete_rows(dataset, selection) for selection in selections)
-        for dataset in datasets
-    }
-    with _cleaning_up([d for d in datasets if erase or counts[d.name]], erase=erase):
-        if erase or any(counts.values()):
+    counts, changed = {}, []
+    for dataset in datasets:
+        batches = [n for selection in selections for n in _delete_in_batches(dataset, selection)]
+        counts[dataset.name] = sum(batches)
+        if batches or erase:
+            changed.append(dataset)
+    with _cleaning_up(changed, erase=erase):
+        if changed:
             datasets[0].storage.database.scrub(require_vacuum=erase)
     return counts
 
@@ -146,32 +148,41 @@ def sweep(dataset: Dataset) -> bool:
         return False
     deadline = time.monotonic() + _SWEEP_SECONDS
     with suppress(StorageError):
-        deleted = delete_rows(dataset, Selection(Scope(), expired_at=now), deadline)
+        batches = _delete_in_batches(dataset, Selection(Scope(), expired_at=now), deadline)
         if time.monotonic() > deadline:
             worker.make_due(dataset.name)
-        elif deleted:
+        elif batches:
             dataset.storage.database.scrub()
-        if deleted:
+        if batches:
             dataset.clean_up(erase=False)
     return True
 
 
-def delete_rows(dataset: Dataset, selection: Selection, deadline: float = inf) -> int:
+def delete_rows(dataset: Dataset, selection: Selection) -> int:
     """Mark and purge the selected records, without scrubbing. Return how many there were."""
-    database, deleted = dataset.storage.database, 0
+    return sum(_delete_in_batches(dataset, selection))
+
+
+def _delete_in_batches(dataset: Dataset, selection: Selection, deadline: float = inf) -> list[int]:
+    """Return how many records each transaction marked.
+
+    A transaction that marks none can still purge what an interrupted deletion left. So the files
+    need scrubbing unless the list is empty.
+    """
+    database = dataset.storage.database
+    batches: list[int] = []
     while True:
         with database.read() as tx:
             where, parameters = dataset.where(tx, selection)
             sql = f"SELECT {dataset.key_column} FROM {dataset.table} WHERE {where} LIMIT ?"
             keys = [key for (key,) in tx.all(sql, *parameters, dataset.batch_size)]
             if not keys and not dataset.has_marked(tx):
-                return deleted
+                return batches
         with database.write(dataset.lock) as tx:
-            if keys:
-                deleted += dataset.mark_deleted(tx, selection, keys)
+            batches.append(dataset.mark_deleted(tx, selection, keys) if keys else 0)
             dataset.purge(tx)
         if time.monotonic() > deadline:
-            return deleted
+            return batches
 
 
 def erase_user(datasets: Sequence[Dataset], user_id: object) -> Counts:
