@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
-from langchain_hivemem.core.cache import Cache
+from langchain_hivemem.core.cache import Cache, clear_copied_caches
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.worker import Worker
 from langchain_hivemem.database import Database, Location
@@ -76,6 +76,7 @@ class Storage:
             if storage.database.location == self.database.location:
                 for cache in _snapshot(storage._caches):
                     cache.clear(user_id)
+        clear_copied_caches(user_id)
 
     def on_close(self, cleanup: Callable[[], object]) -> None:
         self._cleanups.callback(cleanup)
