@@ -37,9 +37,7 @@ from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 
 from benchmarks.measure import in_turns, medians, new_folder, report
-from langchain_hivemem import HiveChatMessageHistory, MessageWindow
-from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.history.window import for_hive
+from langchain_hivemem import Hive, HiveChatMessageHistory, MessageWindow
 from langchain_hivemem.messages.counting import ModelMeter
 from tests.support.servers import Postgres
 
@@ -105,7 +103,8 @@ def measure_hive_window(words, summarizes, budget=8000):
         return text(re.search(r"(\d+) words", prompt[0].text)[1])
 
     llm = RunnableLambda(summarize) if summarizes else None
-    window = for_hive(MessageWindow(max_tokens=budget), llm, Clock())
+    with Hive(":memory:", max_tokens=budget, llm=llm) as hive:
+        window = hive.window
     messages, prompts = [], []
     for _ in range(300):
         length = words * rng.uniform(0.5, 1.5)

@@ -156,7 +156,7 @@ def test_a_location_without_a_session_is_ignored_with_a_warning(tmp_path):
     assert not (tmp_path / "memory").exists()
 
 
-def test_an_artifact_that_only_names_an_image_is_not_pruned(new_history):
+def test_an_artifact_of_type_image_without_image_data_is_not_pruned(new_history):
     record = {"type": "image", "name": "logo.png"}
     history = new_history(keep_images=False)
 

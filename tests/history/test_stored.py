@@ -1,3 +1,5 @@
+"""Chat histories that are stored in a database."""
+
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -23,7 +25,7 @@ WRITER = """
 """
 
 
-def test_a_session_is_stored_whole_and_apart_from_others(location):
+def test_a_session_stores_every_message_and_is_isolated_from_other_sessions(location):
     with HiveChatMessageHistory("ann", location, capacity=2) as history:
         history.add_messages(chat(50))
     for other in ("Ann", "ann ", "a%", "' OR 1=1 --", 7):
@@ -37,9 +39,9 @@ def test_a_session_is_stored_whole_and_apart_from_others(location):
         assert history.messages == chat(50)[-70:]
 
 
-def test_processes_that_share_a_session_lose_nothing(folder, postgres_url):
-    with ExitStack() as running:
-        writers = [running.enter_context(start_python(WRITER, name)) for name in "abc"]
+def test_processes_that_share_a_session_lose_no_messages(folder, postgres_url):
+    with ExitStack() as stack:
+        writers = [stack.enter_context(start_python(WRITER, name)) for name in "abc"]
         for writer in writers:
             print(folder, postgres_url, sep="\n", file=writer.stdin, flush=True)
         for writer in writers:
@@ -49,8 +51,8 @@ def test_processes_that_share_a_session_lose_nothing(folder, postgres_url):
         stored = texts(HiveChatMessageHistory("shared", location).transcript())
         assert stored[::2] == stored[1::2]
         for name in "abc":
-            own = [text for text in stored[::2] if text.startswith(name)]
-            assert own == [f"{name} {number}" for number in range(30)]
+            written = [text for text in stored[::2] if text.startswith(name)]
+            assert written == [f"{name} {number}" for number in range(30)]
 
 
 def test_a_session_that_is_cleared_during_a_read_is_not_mixed_with_the_next(location):
@@ -76,12 +78,12 @@ def test_readers_see_whole_turns_while_others_add_prune_and_clear(location):
         return [message.text.partition("[")[0] for message in history.messages]
 
     with ThreadPoolExecutor(4) as pool:
-        for seen in pool.map(work, range(16)):
-            assert len(seen) % 40 == 0
-            assert seen[::2] == seen[1::2]
+        for window_texts in pool.map(work, range(16)):
+            assert len(window_texts) % 40 == 0
+            assert window_texts[::2] == window_texts[1::2]
 
 
-def test_a_history_works_behind_a_pooler(pgbouncer, postgres_url):
+def test_a_history_works_through_pgbouncer(pgbouncer, postgres_url):
     with HiveChatMessageHistory("s", pgbouncer.pooled(postgres_url), capacity=None) as history:
         history.add_messages(chat(50))
 
@@ -89,11 +91,11 @@ def test_a_history_works_behind_a_pooler(pgbouncer, postgres_url):
 
 
 def test_clear_leaves_no_trace_in_the_files(folder):
-    chance = random.Random(1)
+    rng = random.Random(1)
     histories = [HiveChatMessageHistory(f"<name {n}>", folder) for n in range(20)]
     for _ in range(1000):
-        n = chance.randrange(20)
-        histories[n].add_user_message(f"<secret {n}> " * chance.choice([1, 3, 10, 40, 100]))
+        n = rng.randrange(20)
+        histories[n].add_user_message(f"<secret {n}> " * rng.choice([1, 3, 10, 40, 100]))
     assert files_holding(folder, "<secret 0>")
 
     for n, history in enumerate(histories):
@@ -103,7 +105,7 @@ def test_clear_leaves_no_trace_in_the_files(folder):
 
 def test_pruned_images_leave_no_trace_in_the_files(folder):
     block = image(picture(200, 200, noise=True))
-    pieces = [block["base64"][at : at + 40] for at in (0, 50_000, 150_000)]
+    pieces = [block["base64"][start : start + 40] for start in (0, 50_000, 150_000)]
     history = HiveChatMessageHistory("s", folder)
     history.add_messages([*chat(40), HumanMessage([block]), *chat(1)])
     assert all(files_holding(folder, piece) for piece in pieces)
@@ -114,7 +116,7 @@ def test_pruned_images_leave_no_trace_in_the_files(folder):
     assert len(history.transcript()) == 83
 
 
-def test_a_message_that_cannot_be_stored_adds_none_of_its_batch(location):
+def test_no_message_is_added_if_one_cannot_be_stored(location):
     history = HiveChatMessageHistory("s", location)
 
     with pytest.raises(HiveMemError, match="it holds a object"):
@@ -122,7 +124,7 @@ def test_a_message_that_cannot_be_stored_adds_none_of_its_batch(location):
     assert history.transcript() == []
 
 
-def test_a_damaged_message_is_named_and_only_read_when_it_is_needed(location):
+def test_a_damaged_message_raises_an_error_only_when_it_is_read(location):
     history = HiveChatMessageHistory("ann", location)
     history.add_messages(chat(20))
     with Database(location).write() as tx:
@@ -135,7 +137,7 @@ def test_a_damaged_message_is_named_and_only_read_when_it_is_needed(location):
     assert history.transcript() == []
 
 
-def test_a_closed_history_says_so(location):
+def test_a_closed_history_raises_an_error(location):
     with HiveChatMessageHistory("s", location) as history:
         pass
 

@@ -1,19 +1,22 @@
+"""Owners, erasing, exporting and retention of stored chat histories."""
+
+import itertools
 import json
 import sqlite3
 from dataclasses import dataclass
 from datetime import timedelta
 from unittest.mock import Mock
+from zipfile import ZipFile
 
 import pytest
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables.history import RunnableWithMessageHistory
 from langgraph.graph import START, MessagesState, StateGraph
 
-from langchain_hivemem import HiveChatMessageHistory, HiveMemError
-from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.database import Database, erasures
+from langchain_hivemem import Hive, HiveChatMessageHistory, HiveMemError
+from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
-from langchain_hivemem.history import queries, user_data
+from langchain_hivemem.history.sessions import SessionDataset
 from tests.history.samples import chat, texts
 from tests.support.files import files_holding
 from tests.support.models import ScriptedModel
@@ -27,8 +30,13 @@ class Context:
 
 
 def run_as(user_id, action):
+    """Call `action` in a graph whose context has that user. An empty string means no user."""
+
+    def node(state):
+        action()
+
     graph = StateGraph(MessagesState, context_schema=Context)
-    graph.add_node("act", lambda state: action() and None).add_edge(START, "act")
+    graph.add_node("act", node).add_edge(START, "act")
     graph.compile().invoke({"messages": []}, context=Context(user_id))
 
 
@@ -41,38 +49,39 @@ def chain_on(location, script=lambda messages: "ok", **options):
     )
 
 
-def as_user(user_id):
+def config_for(user_id):
     return {"configurable": {"session_id": "s", "user_id": user_id}}
 
 
 def erase(location, user_id):
-    database = Database(location)
-    return erasures.erase(database, user_id, [lambda: user_data.delete(database, user_id)])
+    """Erase a user, and return how many sessions were deleted."""
+    with Hive(location) as hive:
+        return hive.delete_user(user_id)["histories"]
 
 
-def stored_messages(location):
+def count_stored_messages(location):
     with Database(location).read() as tx:
         return tx.value("SELECT COUNT(*) FROM history_messages")
 
 
 @pytest.mark.parametrize("other", ["bob", None])
-def test_a_session_opens_only_to_its_user(location, other):
+def test_only_the_owner_can_access_a_session(location, other):
     HiveChatMessageHistory("s", location, user_id="ann").add_messages(chat(1))
-    theirs = HiveChatMessageHistory("s", location, user_id=other)
+    others_history = HiveChatMessageHistory("s", location, user_id=other)
 
     for action in (
-        lambda: theirs.messages,
-        lambda: theirs.add_user_message("q"),
-        theirs.transcript,
-        theirs.prune_images,
-        theirs.clear,
+        lambda: others_history.messages,
+        lambda: others_history.add_user_message("q"),
+        others_history.transcript,
+        others_history.prune_images,
+        others_history.clear,
     ):
         with pytest.raises(PermissionError, match="the session 's' belongs to"):
             action()
     assert HiveChatMessageHistory("s", location, user_id="ann").transcript() == chat(1)
 
 
-def test_the_user_in_a_runs_context_counts(folder):
+def test_the_user_in_a_runs_context_owns_the_session(folder):
     history = HiveChatMessageHistory("s", folder)
     run_as("ann", lambda: history.add_user_message("mine"))
 
@@ -82,69 +91,72 @@ def test_the_user_in_a_runs_context_counts(folder):
     with pytest.raises(PermissionError, match="user_id 'ann', and the run 'bob'"):
         run_as("bob", HiveChatMessageHistory("t", folder, user_id="ann").transcript)
     assert texts(history.transcript()) == ["mine"]
-    assert erase(folder, "ann") == [1]
+    assert erase(folder, "ann") == 1
 
 
-async def test_the_user_in_a_chains_config_counts(folder):
+async def test_the_user_in_a_chains_config_owns_the_session(folder):
     chain = chain_on(folder)
-    chain.invoke({"q": "one"}, as_user("ann"))
+    chain.invoke({"q": "one"}, config_for("ann"))
     with pytest.raises(PermissionError):
-        chain.invoke({"q": "two"}, as_user("bob"))
-    assert erase(folder, "ann") == [1]
+        chain.invoke({"q": "two"}, config_for("bob"))
+    assert erase(folder, "ann") == 1
 
-    await chain.ainvoke({"q": "one"}, as_user("bob"))
-    assert erase(folder, "bob") == [1]
+    await chain.ainvoke({"q": "one"}, config_for("bob"))
+    assert erase(folder, "bob") == 1
 
 
-def test_a_session_with_no_user_goes_only_to_one_that_is_given(folder):
+def test_a_session_with_no_owner_gets_one_only_from_an_explicit_user_id(folder):
     history = HiveChatMessageHistory("s", folder)
     history.add_user_message("old")
     for user_id in ("ann", "bob"):
         run_as(user_id, lambda: history.add_user_message("new"))
-    assert erase(folder, "ann") == [0]
+    assert erase(folder, "ann") == 0
 
     HiveChatMessageHistory("s", folder, user_id="ann").add_user_message("mine")
-    assert erase(folder, "ann") == [1]
+    assert erase(folder, "ann") == 1
 
 
-def test_a_graph_cannot_write_back_a_user_who_is_erased_during_its_run(location):
+def test_a_graph_stores_nothing_if_its_user_is_erased_during_the_run(location):
     history = HiveChatMessageHistory("s", location)
 
     run_as("ann", lambda: [history.messages, erase(location, "ann"), history.add_messages(["q"])])
-    assert stored_messages(location) == 0
+    assert count_stored_messages(location) == 0
 
     run_as("ann", lambda: history.add_user_message("later"))
-    assert stored_messages(location) == 1
+    assert count_stored_messages(location) == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"user_id": "ann"}])
-async def test_nor_can_a_chain(folder, options):
-    erasing = chain_on(folder, lambda messages: str(erase(folder, "ann")), **options)
+async def test_a_chain_stores_nothing_if_its_user_is_erased_during_the_run(folder, options):
+    erasing_chain = chain_on(folder, lambda messages: str(erase(folder, "ann")), **options)
 
-    erasing.invoke({"q": "q"}, as_user("ann"))
-    assert stored_messages(folder) == 0
-    await erasing.ainvoke({"q": "q"}, as_user("ann"))
-    assert stored_messages(folder) == 0
+    erasing_chain.invoke({"q": "q"}, config_for("ann"))
+    assert count_stored_messages(folder) == 0
+    await erasing_chain.ainvoke({"q": "q"}, config_for("ann"))
+    assert count_stored_messages(folder) == 0
 
-    chain_on(folder, **options).invoke({"q": "q"}, as_user("ann"))
-    assert stored_messages(folder) == 2
+    chain_on(folder, **options).invoke({"q": "q"}, config_for("ann"))
+    assert count_stored_messages(folder) == 2
 
 
-def test_an_export_holds_what_an_erase_deletes(location):
+def test_an_export_contains_what_erasing_deletes(location, tmp_path):
     for session_id, user_id in (("a", "ann"), ("b", "bob"), ("c", "ann")):
         HiveChatMessageHistory(session_id, location, user_id=user_id).add_messages(chat(20))
-    database = Database(location)
 
-    records = json.loads(json.dumps(list(user_data.export(database, "ann"))))
+    with Hive(location) as hive:
+        counts = hive.export_user("ann", tmp_path / "ann.zip")
 
-    assert [each["session_id"] for each in records if each["type"] == "session"] == ["a", "c"]
-    said = [each["value"]["data"]["content"] for each in records if each["type"] == "message"]
-    assert said == texts(chat(20)) * 2
-    assert (user_data.count(database, "ann"), erase(location, "ann")) == (2, [2])
-    assert stored_messages(location) == 40
+    with ZipFile(tmp_path / "ann.zip") as export:
+        records = [json.loads(line) for line in export.read("histories.jsonl").splitlines()]
+    sessions = [record for record in records if record["type"] == "session"]
+    messages = [record["value"] for record in records if record["type"] == "message"]
+    assert [session["session_id"] for session in sessions] == ["a", "c"]
+    assert [message["data"]["content"] for message in messages] == texts(chat(20)) * 2
+    assert counts["histories"] == erase(location, "ann") == 2
+    assert count_stored_messages(location) == 40
 
 
-def test_an_erase_leaves_no_trace_in_the_files(folder):
+def test_erasing_leaves_no_trace_in_the_files(folder):
     HiveChatMessageHistory("<session>", folder, user_id="<ann>").add_user_message("<secret>")
 
     erase(folder, "<ann>")
@@ -159,7 +171,7 @@ def test_retention_deletes_a_session_that_is_idle(location, clock):
     week = timedelta(days=7)
     for session_id in ("idle", "used", "reused"):
         history(session_id, retention=week, user_id="ann").add_user_message("old")
-    history("for good").add_user_message("old")
+    history("no retention").add_user_message("old")
     clock.advance(days=6)
     history("used", user_id="ann").add_user_message("new")
     clock.advance(days=2)
@@ -168,33 +180,85 @@ def test_retention_deletes_a_session_that_is_idle(location, clock):
     history("reused", retention=week, user_id="bob").add_user_message("new")
     assert texts(history("reused", user_id="bob").messages) == ["new"]
     assert texts(history("used", user_id="ann").messages) == ["old", "new"]
-    assert stored_messages(location) == 4
+    assert count_stored_messages(location) == 4
 
 
-def test_idle_sessions_are_counted_and_deleted_whatever_their_retention(location, clock):
+def test_reusing_the_id_of_an_expired_session_leaves_no_trace_of_it(folder, clock):
+    history = HiveChatMessageHistory("s", folder, retention=timedelta(seconds=5), clock=clock)
+    history.add_user_message("<secret>")
+    clock.advance(seconds=6)
+
+    history.add_user_message("new")
+
+    assert texts(history.transcript()) == ["new"]
+    assert files_holding(folder, "<secret>") == []
+
+
+def test_expire_deletes_idle_sessions_that_have_no_retention(location, clock):
     for session_id in range(3):
         HiveChatMessageHistory(session_id, location, clock=clock).add_messages(chat(1))
         clock.advance(days=1)
-    database, before = Database(location), Clock(clock).since("36h")
 
-    assert user_data.count_idle(database, before) == user_data.delete_idle(database, before) == 2
+    with Hive(location, clock=clock) as hive:
+        assert hive.expire(timedelta(hours=36))["histories"] == 2
+
     assert HiveChatMessageHistory(2, location).transcript() == chat(1)
-    assert stored_messages(location) == 2
+    assert count_stored_messages(location) == 2
 
 
-def test_a_deletion_that_is_cut_short_shows_nothing_and_is_finished_by_the_next(location):
+@pytest.mark.parametrize("user_id", ["ann", ""])
+def test_expire_in_a_run_deletes_only_the_sessions_of_the_runs_user(folder, clock, user_id):
+    histories = {
+        owner: HiveChatMessageHistory(f"of {owner}", folder, user_id=owner or None, clock=clock)
+        for owner in ("ann", "bob", "")
+    }
+    for history in histories.values():
+        history.add_user_message("q")
+    clock.advance(days=2)
+
+    with Hive(folder, clock=clock) as hive:
+        run_as(user_id, lambda: hive.expire(timedelta(days=1)))
+
+    assert [owner for owner, history in histories.items() if not history.messages] == [user_id]
+
+
+def clear_and_interrupt(history, monkeypatch):
+    """Call `clear`, and interrupt it after its first transaction."""
+    purge, calls = SessionDataset.purge, itertools.count()
+
+    def purge_once(dataset, tx):
+        if next(calls):
+            raise KeyboardInterrupt
+        purge(dataset, tx)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SessionDataset, "purge", purge_once)
+        with pytest.raises(KeyboardInterrupt):
+            history.clear()
+
+
+def test_an_interrupted_deletion_hides_the_session_and_the_next_finishes_it(location, monkeypatch):
     history = HiveChatMessageHistory("s", location, user_id="ann")
     history.add_messages(["x" * 3_000_000] * 5)
-    with Database(location).write() as tx:
-        queries.retire(tx, queries.find(tx, "s"))
-        assert queries.purge(tx)
 
-    assert (history.transcript(), stored_messages(location)) == ([], 2)
+    clear_and_interrupt(history, monkeypatch)
+
+    assert (history.transcript(), count_stored_messages(location)) == ([], 2)
     erase(location, "ann")
-    assert stored_messages(location) == 0
+    assert count_stored_messages(location) == 0
 
 
-def test_clear_does_not_rewrite_a_large_file(folder):
+def test_finishing_an_interrupted_deletion_leaves_no_trace_in_the_files(folder, monkeypatch):
+    history = HiveChatMessageHistory("s", folder)
+    history.add_messages(["<secret>"] * 2001)
+    clear_and_interrupt(history, monkeypatch)
+
+    history.clear()
+
+    assert files_holding(folder, "<secret>") == []
+
+
+def test_clear_does_not_vacuum_a_large_file(folder):
     HiveChatMessageHistory("large", folder).add_user_message("x" * 17_000_000)
     history = HiveChatMessageHistory("s", folder)
     history.add_user_message("<secret>" * 10_000)
@@ -211,16 +275,16 @@ def test_clear_does_not_rewrite_a_large_file(folder):
     ("options", "message"),
     [({"user_id": ""}, "user_id is empty"), ({"retention": 30}, "retention must be a timedelta")],
 )
-def test_a_bad_user_or_retention_is_refused(options, message):
+def test_an_invalid_user_id_or_retention_is_rejected(options, message):
     with pytest.raises(HiveMemError, match=message):
         HiveChatMessageHistory("s", ":memory:", **options)
 
 
-def test_a_sweep_that_fails_does_not_fail_the_write_before_it(folder, clock, monkeypatch):
+def test_adding_a_message_succeeds_when_deleting_expired_sessions_fails(folder, clock, monkeypatch):
     options = {"retention": timedelta(days=1), "clock": clock}
     HiveChatMessageHistory("old", folder, **options).add_user_message("1")
     clock.advance(days=2)
-    monkeypatch.setattr(user_data, "sweep", sweep := Mock(side_effect=StorageError("busy")))
+    monkeypatch.setattr(SessionDataset, "purge", purge := Mock(side_effect=StorageError("busy")))
     history = HiveChatMessageHistory("new", folder, **options)
     history.add_user_message("2")
-    assert ([message.text for message in history.messages], sweep.call_count) == (["2"], 1)
+    assert ([message.text for message in history.messages], purge.call_count) == (["2"], 1)

@@ -1,3 +1,5 @@
+"""Storing artifacts: crashes, concurrency, damage and handles."""
+
 import hashlib
 import itertools
 import random
@@ -11,7 +13,7 @@ from langchain_hivemem.task_memory import queries
 from tests.support.processes import output_of, start_python
 from tests.task_memory.samples import LONG, call_memory_tool
 
-# It forks a writer for each round, because a new interpreter takes seconds to start.
+# This forks a writer for each round, because a new interpreter takes seconds to start.
 WRITER = """
     import hashlib, os, random, signal, sys, time
     from langchain_hivemem import TaskMemory
@@ -32,7 +34,7 @@ WRITER = """
 """
 
 
-def test_after_kill_9_an_artifact_is_whole_or_absent(stored, location):
+def test_after_sigkill_an_artifact_is_complete_or_absent(stored, location):
     acknowledged = output_of(start_python(WRITER, location)).split()
 
     artifacts = stored.artifacts()
@@ -56,7 +58,7 @@ def test_threads_can_write_read_and_delete_at_once(stored):
         assert list(pool.map(work, range(18))) == [f"{number} {LONG}" for number in range(18)]
 
 
-def test_a_damaged_chunk_is_an_error_and_never_wrong_text(stored, location):
+def test_a_damaged_chunk_raises_an_error(stored, location):
     handle = stored.put("a few words")
     with Database(location).write() as tx:
         data = tx.value("SELECT data FROM artifact_chunks")
@@ -67,22 +69,24 @@ def test_a_damaged_chunk_is_an_error_and_never_wrong_text(stored, location):
 
 
 @pytest.mark.parametrize(
-    "written", ['"{}"', "'{}'", "`{}`", "<{}>", " {}.\n", "“{}”", "{bare}", "TaskMemory/{bare}"]
+    "template", ['"{}"', "'{}'", "`{}`", "<{}>", " {}.\n", "“{}”", "{bare}", "TaskMemory/{bare}"]
 )
-def test_a_handle_opens_as_models_write_it(memory, written):
+def test_a_handle_is_accepted_in_the_forms_that_models_write(memory, template):
     handle = memory.put("found")
-    given = written.format(handle, bare=handle[-32:])
+    written_handle = template.format(handle, bare=handle[-32:])
 
-    assert call_memory_tool(memory, "memory_read", handle=given).content.startswith("found")
+    assert call_memory_tool(memory, "memory_read", handle=written_handle).content.startswith(
+        "found"
+    )
 
 
 @pytest.mark.parametrize(
-    "wrong",
+    "handle",
     ["hive://TaskMemory/" + "a" * 32, "hive://x", "", "x" * 10**6],
-    ids=["unknown", "cut", "empty", "huge"],
+    ids=["unknown", "truncated", "empty", "huge"],
 )
-def test_a_wrong_handle_gets_a_short_error_that_says_what_to_do(memory, wrong):
-    message = call_memory_tool(memory, "memory_read", handle=wrong)
+def test_a_wrong_handle_gets_a_short_error_that_says_what_to_do(memory, handle):
+    message = call_memory_tool(memory, "memory_read", handle=handle)
 
     assert message.status == "error"
     assert "exactly" in message.content
@@ -91,74 +95,84 @@ def test_a_wrong_handle_gets_a_short_error_that_says_what_to_do(memory, wrong):
 
 @pytest.fixture
 def large(monkeypatch):
-    """Content that takes five transactions."""
+    """Content that is stored in five transactions."""
     monkeypatch.setattr(queries, "TRANSACTION_BYTES", 150_000)
     return random.Random(0).randbytes(600_000)
 
 
-def rows(location):
+def count_rows(location):
+    """Return the number of artifacts and of chunks in the database, including hidden ones."""
     with Database(location).read() as tx:
-        return [tx.value(f"SELECT count(*) FROM {t}") for t in ("artifacts", "artifact_chunks")]
+        return [
+            tx.value(f"SELECT count(*) FROM {table}") for table in ("artifacts", "artifact_chunks")
+        ]
 
 
-def before_batch(monkeypatch, module, number, action):
-    """Run `action` when a module has taken `number` batches and asks for the next."""
-    taken, in_batches = itertools.count(), queries.in_batches
+def before_third_transaction(monkeypatch, action):
+    """Call `action` once, after two transactions of a large artifact have been committed."""
+    batch_numbers, chunk_batches = itertools.count(), queries.chunk_batches
 
-    def watched(*arguments):
-        for batch in in_batches(*arguments):
-            if next(taken) == number:
+    def batches_with_action(chunks):
+        for batch in chunk_batches(chunks):
+            if next(batch_numbers) == 2:
                 action()
             yield batch
 
-    monkeypatch.setattr(module, "in_batches", watched)
+    monkeypatch.setattr(queries, "chunk_batches", batches_with_action)
 
 
-def die():
+def interrupt():
     raise KeyboardInterrupt
 
 
-def test_others_write_while_a_large_artifact_is_stored_and_see_none_of_it(
+def test_a_partly_stored_artifact_is_hidden_and_does_not_block_other_writes(
     stored, location, large, monkeypatch
 ):
     seen = []
 
-    def look():
+    def write_and_list():
         stored.put("small")
-        seen.extend([[artifact.size for artifact in stored.artifacts()], rows(location)])
+        seen.extend([[artifact.size for artifact in stored.artifacts()], count_rows(location)])
 
-    before_batch(monkeypatch, chunks, 2, look)
+    before_third_transaction(monkeypatch, write_and_list)
 
     assert stored.load(stored.put(large)).data == large
     assert seen == [[5], [2, 5]]
 
 
-def test_a_sweep_removes_what_a_dead_writer_left(stored, location, clock, large, monkeypatch):
-    before_batch(monkeypatch, chunks, 2, die)
+def test_a_sweep_deletes_the_draft_of_an_interrupted_write(
+    stored, location, clock, large, monkeypatch
+):
+    before_third_transaction(monkeypatch, interrupt)
     with pytest.raises(KeyboardInterrupt):
         stored.put(large)
 
-    assert (stored.artifacts(), rows(location)) == ([], [1, 4])
+    assert (stored.artifacts(), count_rows(location)) == ([], [1, 4])
     clock.advance(hours=1)
-    assert (stored.artifacts(), rows(location)) == ([], [0, 0])
+    assert (stored.artifacts(), count_rows(location)) == ([], [0, 0])
 
 
-def test_an_erasure_takes_an_artifact_that_is_half_stored(stored, location, large, monkeypatch):
-    before_batch(monkeypatch, chunks, 2, lambda: stored.delete_user("ann"))
+def test_erasing_a_user_deletes_a_partly_stored_artifact(stored, location, large, monkeypatch):
+    before_third_transaction(monkeypatch, lambda: stored.delete_user("ann"))
 
     with pytest.raises(HiveMemError, match="deleted while"):
         stored.put(large, user_id="ann")
-    assert rows(location) == [0, 0]
+    assert count_rows(location) == [0, 0]
 
 
-def test_a_deletion_that_is_cut_short_is_finished_by_a_sweep(
-    stored, location, clock, large, monkeypatch
-):
+def test_a_sweep_finishes_an_interrupted_deletion(stored, location, clock, large, monkeypatch):
     handle = stored.put(large)
-    before_batch(monkeypatch, deletion, 2, die)
+    transaction_numbers, delete_chunks = itertools.count(), queries.delete_chunks
+
+    def interrupt_third_transaction(tx, keys):
+        if next(transaction_numbers) == 2:
+            interrupt()
+        delete_chunks(tx, keys)
+
+    monkeypatch.setattr(queries, "delete_chunks", interrupt_third_transaction)
     with pytest.raises(KeyboardInterrupt):
         stored.delete(handle)
 
-    assert (stored.artifacts(), rows(location)) == ([], [1, 6])
+    assert (stored.artifacts(), count_rows(location)) == ([], [1, 6])
     clock.advance(minutes=2)
-    assert (stored.artifacts(), rows(location)) == ([], [0, 0])
+    assert (stored.artifacts(), count_rows(location)) == ([], [0, 0])

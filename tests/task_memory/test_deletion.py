@@ -1,11 +1,11 @@
+"""Deleting and expiring artifacts, and erasing their owners."""
+
 from datetime import timedelta
 
 import pytest
 
-from langchain_hivemem import HiveMemError, TaskMemory
-from langchain_hivemem.core.clock import Clock
+from langchain_hivemem import Hive, HiveMemError, TaskMemory
 from langchain_hivemem.database import Database
-from langchain_hivemem.task_memory import queries
 from tests.support.files import files_holding
 from tests.task_memory.samples import (
     LONG,
@@ -17,20 +17,21 @@ from tests.task_memory.samples import (
 )
 
 
-def rows_left(location):
+def count_stored(location):
+    """Return how many artifacts have content in the database, including hidden ones."""
     with Database(location).read() as tx:
         return tx.value("SELECT count(DISTINCT namespace) FROM artifact_chunks")
 
 
 def test_delete_removes_one_artifact_with_its_chunks(stored, location):
-    gone, kept = stored.put(LONG), stored.put(LONG)
+    deleted, kept = stored.put(LONG), stored.put(LONG)
 
-    assert (stored.delete(gone), stored.delete(gone)) == (True, False)
+    assert (stored.delete(deleted), stored.delete(deleted)) == (True, False)
     assert [artifact.handle for artifact in stored.artifacts()] == [kept]
-    assert rows_left(location) == 1
+    assert count_stored(location) == 1
 
 
-def test_a_listed_artifact_that_is_deleted_says_so(stored):
+def test_reading_a_listed_artifact_after_its_deletion_raises_an_error(stored):
     handle = stored.put(LONG)
     [listed] = stored.artifacts()
     stored.delete(handle)
@@ -57,42 +58,41 @@ def test_expire_counts_from_the_last_use(stored, clock):
     assert [artifact.handle for artifact in stored.artifacts()] == [used]
 
 
-def test_retention_deletes_only_what_it_stamped_once_idle(stored, location, clock):
-    with TaskMemory(location, retention=timedelta(days=7), clock=clock) as brief:
-        _, used = brief.put("idle"), brief.put("used")
-    unstamped = stored.put("for good")
+def test_retention_deletes_only_idle_artifacts_that_were_stored_with_it(stored, location, clock):
+    with TaskMemory(location, retention=timedelta(days=7), clock=clock) as expiring:
+        _, used = expiring.put("idle"), expiring.put("used")
+    permanent = stored.put("no retention")
     clock.advance(days=5)
     stored.load(used)
     clock.advance(days=5)
 
-    assert {artifact.handle for artifact in stored.artifacts()} == {used, unstamped}
-    assert rows_left(location) == 2
+    assert {artifact.handle for artifact in stored.artifacts()} == {used, permanent}
+    assert count_stored(location) == 2
 
 
-def test_an_expired_artifact_is_gone_before_any_sweep(location, clock):
+def test_an_expired_artifact_is_hidden_before_a_sweep_deletes_it(location, clock):
     with TaskMemory(location, retention=timedelta(seconds=10), clock=clock) as memory:
         handle = memory.put("brief")
         clock.advance(seconds=11)
 
         assert call_memory_tool(memory, "memory_read", handle=handle).status == "error"
-        assert rows_left(location) == 1
+        assert count_stored(location) == 1
 
 
-def test_the_operator_can_count_and_delete_in_every_memory(stored, location, clock):
+def test_delete_user_and_a_hives_expire_reach_every_memory_at_the_location(stored, location, clock):
     with TaskMemory(location, name="other", clock=clock) as other:
         for memory in (stored, other):
-            memory.put("hers", user_id="ann")
+            memory.put("private", user_id="ann")
             memory.put("shared")
     clock.advance(days=2)
-    database, idle = Database(location), queries.idle_for(timedelta(days=1), Clock(clock))
 
-    assert queries.count_selected(database, queries.of_user("ann")) == 2
     assert stored.delete_user("ann") == 2
-    assert queries.count_selected(database, idle) == 2
-    assert queries.delete_selected(database, idle) == 2
+    with Hive(location, clock=clock) as hive:
+        assert hive.expire(timedelta(days=1))["artifacts"] == 2
+    assert count_stored(location) == 0
 
 
-def test_an_erased_user_is_in_none_of_the_files(folder):
+def test_erasing_a_user_leaves_no_trace_in_the_files(folder):
     with TaskMemory(folder) as memory:
         for number in range(30):
             call_tool(

@@ -1,3 +1,5 @@
+"""Storing, loading and listing artifacts through `TaskMemory`'s own methods."""
+
 import json
 import random
 import re
