@@ -26,7 +26,7 @@ class Cache(Generic[Key, Value]):
     """
 
     _entries: LRUCache[Key, Value]
-    _is_copy = False
+    is_copy = False
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Cache(Generic[Key, Value]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A lock cannot be copied or pickled, so a copy of a cache starts empty.
-        state = {"_size_of": self._size_of, "_user_of": self._user_of, "_is_copy": True}
+        state = {"_size_of": self._size_of, "_user_of": self._user_of, "is_copy": True}
         return Cache, (self.max_size,), state
 
     def get(self, key: Key) -> Value | None:
@@ -83,7 +83,7 @@ _caches: WeakValueDictionary[int, Cache[Any, Any]] = WeakValueDictionary()
 def clear_copied_caches(user_id: str) -> None:
     """Drop a user's entries from every copied or unpickled cache, which no `Storage` knows of."""
     for reference in _caches.valuerefs():
-        if (cache := reference()) is not None and cache._is_copy:
+        if (cache := reference()) is not None and cache.is_copy:
             cache.clear(user_id)
 
 
