@@ -23,11 +23,12 @@ from langgraph.graph.message import _messages_delta_reducer, add_messages
 
 from langchain_hivemem import HiveSaver
 
-QUESTION, RESULT, ANSWER = 60, 2000, 200
+QUESTION, RESULT, ANSWER = 60, 2000, 200  # The length of each, in characters.
 
 
 @cache
 def prose():
+    """Return the distinct lines of the standard library's docstrings, as one text."""
     lines = {}
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         for node in ast.walk(ast.parse(path.read_bytes())):
@@ -37,13 +38,14 @@ def prose():
 
 
 def text_of(turn, offset, size):
+    """Return a slice of the text that belongs to a turn."""
     start = turn * (QUESTION + RESULT + ANSWER) + offset
-    assert start + size <= len(prose()), "the text has run out"
+    assert start + size <= len(prose()), "there is not enough text for this many turns"
     return prose()[start : start + size]
 
 
 class NoSaver(BaseCheckpointSaver):
-    """Serializes and stores nothing: the floor, which is LangGraph's own work."""
+    """Serializes and stores nothing, which shows how long LangGraph's own work takes."""
 
     latest = None
 
@@ -61,7 +63,7 @@ class NoSaver(BaseCheckpointSaver):
 
 @contextmanager
 def official(location):
-    """Open LangGraph's saver for a location. On SQLite both sync the WAL on each commit."""
+    """Open LangGraph's saver for a location. On SQLite it syncs each commit, as ours does."""
     if isinstance(location, str):
         with PostgresSaver.from_conn_string(location) as saver:
             saver.setup()

@@ -2,22 +2,22 @@
 
 from matplotlib.figure import Figure
 
-COLOURS = ["#d98e04", "#3b6ea5", "#6aa38c", "#999999"]
+COLORS = ["#d98e04", "#3b6ea5", "#6aa38c", "#999999"]
 
 
 def draw(results, path):
-    """`results` holds, by number of turns, the seconds and the bytes of each saver."""
+    """Draw the chart from the checkpoint benchmark's `Results` for each number of turns."""
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     size_axes, time_axes = figure.subplots(1, 2)
     turns = list(results)
-    for name, colour in zip(results[turns[0]][0], COLOURS, strict=True):
-        seconds = [results[n][0][name] for n in turns]
-        megabytes = [results[n][1][name] / 1e6 for n in turns]
+    for name, color in zip(results[turns[0]].seconds, COLORS, strict=True):
+        seconds = [results[n].seconds[name] for n in turns]
+        megabytes = [results[n].sizes[name] / 1e6 for n in turns]
         for axes, values, unit in [(size_axes, megabytes, "MB"), (time_axes, seconds, "s")]:
             if any(values):
-                axes.plot(turns, values, "o-", color=colour, label=name)
+                axes.plot(turns, values, "o-", color=color, label=name)
                 end = (turns[-1], values[-1])
-                axes.annotate(f"  {values[-1]:,.1f} {unit}", end, color=colour, va="center")
+                axes.annotate(f"  {values[-1]:,.1f} {unit}", end, color=color, va="center")
     size_axes.set(title="Size on disk", ylabel="MB (log scale)", yscale="log")
     time_axes.set(title="Total time", ylabel="seconds")
     for axes in (size_axes, time_axes):

@@ -1,16 +1,18 @@
 """Checkpoints: `HiveSaver` against LangGraph's savers.
 
-The agent of `agent_loop` runs on one thread, with LangGraph's default durability. The savers take
-turns in one process, no turn's result is kept, and each figure is the median of the rounds. Every
-commit reaches the disk: SQLite has `synchronous=FULL`, and PostgreSQL `fsync=on`. Sizes are of the
-closed folder. The first `get_state` is timed on a saver that was opened just before.
+The agent of `agent_loop` runs on one thread, with LangGraph's default durability. The savers run
+alternately in one process, no turn's result is kept, and each figure is the median of the rounds.
+Every commit is synced to disk: SQLite has `synchronous=FULL`, and PostgreSQL has `fsync=on`. Sizes
+are measured after the saver is closed. The first `get_state` is timed on a newly opened saver.
 """
 
 import gc
 import shutil
 import statistics
 import tracemalloc
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -24,88 +26,112 @@ from benchmarks.measure import in_turns, medians, new_folder, report, seconds
 from langchain_hivemem import HiveSaver
 from tests.support.servers import Postgres
 
-OURS, PEER, DELTA, FLOOR = "HiveSaver", "SqliteSaver", "SqliteSaver + DeltaChannel", "No storage"
-CONTENDERS = {
-    OURS: (ours, False),
-    PEER: (official, False),
-    DELTA: (official, True),
-    FLOOR: (lambda _: nullcontext(NoSaver()), False),
+HIVE, SQLITE = "HiveSaver", "SqliteSaver"
+SQLITE_DELTA, NO_STORAGE = "SqliteSaver + DeltaChannel", "No storage"
+
+
+@dataclass(frozen=True)
+class Setup:
+    open_saver: Callable
+    delta: bool = False
+
+
+@dataclass(frozen=True)
+class Results:
+    """The medians for one length of thread. Each is a dict by the saver's name."""
+
+    seconds: dict
+    sizes: dict
+    first_reads: dict
+
+
+SETUPS = {
+    HIVE: Setup(ours),
+    SQLITE: Setup(official),
+    SQLITE_DELTA: Setup(official, delta=True),
+    NO_STORAGE: Setup(lambda _: nullcontext(NoSaver())),
 }
 
 
-def converse(open_saver, location, turns, *, delta=False):
-    def talk():
+def time_conversation(setup, location, turns):
+    def run_turns():
         for turn in range(turns):
             graph.invoke(question(turn), on("t"))
 
     gc.collect()
-    with open_saver(location) as saver:
-        graph = agent(saver, delta=delta)
-        took = seconds(talk)
+    with setup.open_saver(location) as saver:
+        graph = agent(saver, delta=setup.delta)
+        elapsed = seconds(run_turns)
         assert len(graph.get_state(on("t")).values["messages"]) == 4 * turns
-    return took
+    return elapsed
 
 
-def first_read(open_saver, folder, *, delta):
+def time_first_read(setup, folder):
     gc.collect()
-    with open_saver(folder) as saver:
-        graph = agent(saver, delta=delta)
+    with setup.open_saver(folder) as saver:
+        graph = agent(saver, delta=setup.delta)
         return seconds(lambda: graph.get_state(on("t")))
 
 
-def on_sqlite(turns, rounds):
-    """Return the time, the size and the time of a first read, each by contender."""
-    times, sizes, reads = ({name: [] for name in CONTENDERS} for _ in range(3))
+def measure_on_sqlite(turns, rounds):
+    times, sizes, reads = ({name: [] for name in SETUPS} for _ in range(3))
     for _ in range(rounds):
-        for name, (open_saver, delta) in CONTENDERS.items():
+        for name, setup in SETUPS.items():
             folder = new_folder()
-            times[name].append(converse(open_saver, folder, turns, delta=delta))
+            times[name].append(time_conversation(setup, folder, turns))
             sizes[name].append(sum(file.stat().st_size for file in folder.iterdir()))
-            reads[name] += [first_read(open_saver, folder, delta=delta) for _ in range(5)]
+            reads[name] += [time_first_read(setup, folder) for _ in range(5)]
             shutil.rmtree(folder)
-    return medians(times), medians(sizes), medians(reads)
+    return Results(medians(times), medians(sizes), medians(reads))
 
 
-def on_postgres(turns, rounds):
+def measure_on_postgres(turns, rounds):
+    """Return the seconds that `HiveSaver` and `PostgresSaver` take."""
     times = {ours: [], official: []}
     with Postgres(durable=True) as server:
         for _ in range(rounds):
             for open_saver, samples in times.items():
-                samples.append(converse(open_saver, url := server.create_database(), turns))
+                url = server.create_database()
+                samples.append(time_conversation(Setup(open_saver), url, turns))
                 server.drop_database(url)
     return [statistics.median(samples) for samples in times.values()]
 
 
-def against_peers():
-    lengths = {30: on_sqlite(30, 21), 100: on_sqlite(100, 1), 300: on_sqlite(300, 3)}
-    (short, _, _), (times, sizes, reads) = lengths[30], lengths[300]
+def compare_savers():
+    """Print the comparison, and return the results on SQLite by the number of turns."""
+    rounds_by_turns = {30: 21, 100: 1, 300: 3}
+    results = {turns: measure_on_sqlite(turns, rounds) for turns, rounds in rounds_by_turns.items()}
+    short, long = results[30], results[300]
     report(
         "Savers on SQLite",
         ["Saver", "30 turns", "300 turns", "Size, 30 turns", "Size, 300", "First read, 300"],
         [
             [
-                *(name, f"{short[name]:.2f} s", f"{times[name]:.1f} s"),
-                *(f"{lengths[turns][1][name] / 1e6:,.2f} MB" for turns in (30, 300)),
-                "" if name == FLOOR else f"{reads[name] * 1000:.1f} ms",
+                name,
+                f"{short.seconds[name]:.2f} s",
+                f"{long.seconds[name]:.1f} s",
+                f"{short.sizes[name] / 1e6:,.2f} MB",
+                f"{long.sizes[name] / 1e6:,.2f} MB",
+                "" if name == NO_STORAGE else f"{long.first_reads[name] * 1000:.1f} ms",
             ]
-            for name in CONTENDERS
+            for name in SETUPS
         ],
     )
-    mine, theirs = on_postgres(300, 2)
+    hive, postgres = measure_on_postgres(turns=300, rounds=2)
     ratios = [
-        ("Time, 300 turns", PEER, times[PEER] / times[OURS]),
-        ("Time, 30 turns", PEER, short[PEER] / short[OURS]),
-        ("Size, 300 turns", PEER, sizes[PEER] / sizes[OURS]),
-        ("Size, 300 turns", DELTA, sizes[DELTA] / sizes[OURS]),
-        ("First `get_state`", PEER, reads[PEER] / reads[OURS]),
-        (f"Time, 300 turns ({mine:.1f} s, {theirs:.1f} s)", "PostgresSaver", theirs / mine),
+        ("Time, 300 turns", SQLITE, long.seconds[SQLITE] / long.seconds[HIVE]),
+        ("Time, 30 turns", SQLITE, short.seconds[SQLITE] / short.seconds[HIVE]),
+        ("Size, 300 turns", SQLITE, long.sizes[SQLITE] / long.sizes[HIVE]),
+        ("Size, 300 turns", SQLITE_DELTA, long.sizes[SQLITE_DELTA] / long.sizes[HIVE]),
+        ("First `get_state`", SQLITE, long.first_reads[SQLITE] / long.first_reads[HIVE]),
+        (f"Time, 300 turns ({hive:.1f} s, {postgres:.1f} s)", "PostgresSaver", postgres / hive),
     ]
     report(
         "How many times faster or smaller",
         ["Measure", "Against", "Result"],
-        [[what, peer, f"{ratio:,.2f}×"] for what, peer, ratio in ratios],
+        [[measure, saver, f"{ratio:,.2f}×"] for measure, saver, ratio in ratios],
     )
-    return {turns: (times, sizes) for turns, (times, sizes, _) in lengths.items()}
+    return results
 
 
 def save_turn(saver, thread_id, turn):
@@ -117,8 +143,8 @@ def save_turn(saver, thread_id, turn):
     saver.put(on(thread_id), empty_checkpoint() | state, {"step": 0}, {"messages": 1})
 
 
-def with_older_threads(count):
-    """Return a saver's options after `count` old threads and one week, and the cache's size."""
+def fill_location(count):
+    """Save `count` old threads and a week of new ones. Return the options and the memory used."""
     now = datetime.now(UTC)
     options = {"location": new_folder(), "lookback_days": 7, "history_key": "daily"}
     gc.collect()
@@ -127,30 +153,31 @@ def with_older_threads(count):
     for number in range(count):
         save_turn(saver, f"old {number}", number)
     gc.collect()
-    held = tracemalloc.get_traced_memory()[0]
+    memory = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     for day in range(1, 8):
         save_turn(HiveSaver(**options, clock=lambda d=day: now - timedelta(days=d)), str(day), day)
-    return options, held
+    return options, memory
 
 
-def many_threads():
+def measure_many_threads():
     def replay(options):
         assert len(HiveSaver(**options).get(on("new"))["channel_values"]["messages"]) == 14
 
-    (few, _), (many, held) = with_older_threads(100), with_older_threads(10_000)
-    times = medians(in_turns({n: partial(replay, o) for n, o in [(0, few), (1, many)]}, 100))
+    (few, _), (many, memory) = fill_location(100), fill_location(10_000)
+    replays = {"few": partial(replay, few), "many": partial(replay, many)}
+    times = medians(in_turns(replays, 100))
     report(
         "Many threads",
         ["Measure", "Result"],
         [
             [
                 "Replaying a week, with 10,000 older threads and with 100",
-                f"{times[1] * 1000:.1f} ms and {times[0] * 1000:.1f} ms",
+                f"{times['many'] * 1000:.1f} ms and {times['few'] * 1000:.1f} ms",
             ],
             [
                 "Memory held after 10,000 threads of 9 KB, with `cache_mb=64`",
-                f"{held / 1e6:.1f} MB",
+                f"{memory / 1e6:.1f} MB",
             ],
         ],
     )
@@ -158,5 +185,5 @@ def many_threads():
 
 if __name__ == "__main__":
     prose()
-    chart.draw(against_peers(), Path(__file__).parents[1] / "docs" / "checkpoints.png")
-    many_threads()
+    chart.draw(compare_savers(), Path(__file__).parents[1] / "docs" / "checkpoints.png")
+    measure_many_threads()

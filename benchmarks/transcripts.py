@@ -1,6 +1,6 @@
 """Agents' transcripts to search: short requests, tool calls, and answers of 2,500 characters.
 
-The facts and questions are model-written. The rest is the help text of the Python that runs this.
+The facts and the questions about them are model-written. The rest is Python's built-in help text.
 """
 
 import random
@@ -62,26 +62,35 @@ UNRELATED = [
 
 
 def threads(seed, count=12, turns=5):
-    """Return lists of messages. Each fact is in one: a person's alone, a model's deep inside."""
-    chance = random.Random(seed)
-    prose = [" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")]
-    prose = [part for part in dict.fromkeys(prose) if re.fullmatch(r"[A-Z].{100,500}\.", part)]
+    """Return the messages of each thread. Each fact appears once.
+
+    A person's fact is a whole message, and a model's is in the middle of a long answer.
+    """
+    rng = random.Random(seed)
+    prose = [
+        " ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n")
+    ]
+    prose = [
+        paragraph
+        for paragraph in dict.fromkeys(prose)
+        if re.fullmatch(r"[A-Z].{100,500}\.", paragraph)
+    ]
     facts = [*SAID_BY_PERSON, *SAID_BY_MODEL]
-    places = dict(zip(chance.sample(range(count * turns), len(facts)), facts, strict=True))
-    made = [[] for _ in range(count)]
+    fact_by_turn = dict(zip(rng.sample(range(count * turns), len(facts)), facts, strict=True))
+    conversations = [[] for _ in range(count)]
     for turn in range(count * turns):
-        start, fact = chance.randrange(len(prose) - 10), places.get(turn)
+        start, fact = rng.randrange(len(prose) - 10), fact_by_turn.get(turn)
         answer = prose[start : start + 10]
         request = f"I don't get this, can you explain? {' '.join(answer[0].split()[:10])}"
         if fact in SAID_BY_MODEL:
-            answer[chance.randrange(4, 10)] += f" {fact}"
+            answer[rng.randrange(4, 10)] += f" {fact}"
         elif fact:
             request = fact
         call = {"name": "look_up", "args": {"topic": request}, "id": f"call-{turn}"}
-        made[turn // turns] += [
+        conversations[turn // turns] += [
             HumanMessage(request, id=f"request-{turn}"),
             AIMessage("Let me look that up.", tool_calls=[call], id=f"call-{turn}"),
             ToolMessage(" ".join(answer), tool_call_id=call["id"], id=f"result-{turn}"),
             AIMessage("\n\n".join(answer), id=f"answer-{turn}"),
         ]
-    return made
+    return conversations
