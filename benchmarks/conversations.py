@@ -1,24 +1,27 @@
-"""Searching conversations: `python -m benchmarks.conversations [DATA] [--users N]`.
+"""The recall and speed of conversation search.
+
+    python -m benchmarks.conversations [DATA] [--users N] [--postgres]
 
 - Recall@10 is the share of a question's evidence among the ten results, averaged over questions.
-  DATA is as `notes_recall` describes it, with each turn's `speakers`, `threads` and `times`. Each
-  chat is a thread, written at its time. One speaker is the person and the other the model.
-- Agents' transcripts are those of `transcripts`, in three arrangements.
-- Among many users, each has 200 messages and all are indexed. A stand-in makes the vectors at
-  once, so no model's time hides a difference.
-- A saver that is never searched is set against one on a database with no index tables or triggers.
+  DATA has the format that `notes_recall` describes, plus each turn's `speakers`, `threads` and
+  `times`. Each chat is stored as a thread, at its own time. The first speaker writes the human
+  messages, and the other the AI messages.
+- The agents' transcripts come from `transcripts`, in three arrangements.
+- In the test with many users, each has 200 messages and all are indexed. The embeddings are fake,
+  so that a model's time does not hide a difference.
 """
 
 import argparse
 import json
+import math
 import random
-import sqlite3
 import statistics
 import sys
-from contextlib import closing
+from contextlib import ExitStack
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from itertools import count, cycle, groupby, product
+from itertools import cycle, groupby, product
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +34,22 @@ from benchmarks.notes_recall import Remembered
 from langchain_hivemem import HiveSaver, LocalEmbeddings
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.recall.records import ThreadFilter
-from tests.checkpoints.graphs import chat_graph, on, say
+from tests.checkpoints.graphs import on
 from tests.support.embeddings import ArbitraryEmbeddings
 from tests.support.servers import Postgres
 
 WORDS = ["".join(letters) for letters in product("bcdfgklmnprt", repeat=4)]
+THREADS_PER_USER = 4
+MESSAGES_PER_THREAD = 50
+MESSAGES_PER_USER = THREADS_PER_USER * MESSAGES_PER_THREAD
+
+
+@dataclass(frozen=True)
+class TranscriptResults:
+    ranks: dict[str, float]
+    """The rank of each fact in the results for its question, or infinity if it is missing."""
+    fact_questions_related: list[bool]
+    other_questions_related: list[bool]
 
 
 def open_saver(location, embeddings, **options):
@@ -44,18 +58,23 @@ def open_saver(location, embeddings, **options):
     return saver
 
 
-def store(saver, thread_id, messages, **configurable):
+def store_thread(saver, thread_id, messages, **configurable):
     checkpoint, versions = empty_checkpoint(), {"messages": 1}
     checkpoint.update(channel_values={"messages": messages}, channel_versions=versions)
     saver.put(on(thread_id, checkpoint_ns="", **configurable), checkpoint, {}, versions)
 
 
 def index_all(saver):
-    list(saver._source.search.check(fix=True, has_model=True))
+    """Index the words and vectors of every thread, as `hivemem doctor --fix` does."""
+    for finding in saver._source.search.check(fix=True, has_model=True):
+        assert finding.ok, finding
 
 
 def store_conversation(saver, clock, key, conversation):
-    """Write a conversation of DATA under a history key. A message's id is `KEY-INDEX`."""
+    """Store a conversation of DATA under a history key. A message's id is `KEY-INDEX`.
+
+    `clock` is a list whose only item is the time that the saver's clock returns.
+    """
     speakers = conversation["speakers"]
     for chat, turns in groupby(range(len(speakers)), conversation["threads"].__getitem__):
         messages = []
@@ -64,148 +83,135 @@ def store_conversation(saver, clock, key, conversation):
             text = conversation["notes"][turn].removeprefix(f"{speakers[turn]}: ")
             messages.append(kind(text, name=speakers[turn], id=f"{key}-{turn}"))
             clock[0] = datetime.fromisoformat(conversation["times"][turn]).replace(tzinfo=UTC)
-        store(saver, f"{key}-{chat}", messages, history_key=key)
+        store_thread(saver, f"{key}-{chat}", messages, history_key=key)
 
 
-def recall(location, embeddings, conversations):
+def measure_recall(location, embeddings, conversations):
     clock, shares = [datetime.now(UTC)], []
     with open_saver(location, embeddings, clock=lambda: clock[0]) as saver:
         for key, conversation in enumerate(conversations):
             store_conversation(saver, clock, key, conversation)
             index_all(saver)
-            for asked in conversation["questions"]:
-                found = {one.message.id for one in saver.search(asked["question"], history_key=key)}
-                shares.append(statistics.mean(f"{key}-{n}" in found for n in {*asked["evidence"]}))
+            for question in conversation["questions"]:
+                results = saver.search(question["question"], history_key=key)
+                found_ids = {result.message.id for result in results}
+                evidence_ids = {f"{key}-{turn}" for turn in question["evidence"]}
+                shares.append(len(evidence_ids & found_ids) / len(evidence_ids))
     return statistics.mean(shares)
 
 
 def report_recall(path, embeddings, server):
     conversations = json.loads(path.read_bytes())
-    places = [new_folder(), server.create_database()]
-    both = [recall(place, embeddings, conversations) for place in places]
+    sqlite = measure_recall(new_folder(), embeddings, conversations)
+    postgres = measure_recall(server.create_database(), embeddings, conversations)
+    keywords_only = measure_recall(":memory:", None, conversations)
+    question_count = sum(len(conversation["questions"]) for conversation in conversations)
     report(
-        f"Evidence recall@10, {sum(len(each['questions']) for each in conversations)} questions",
+        f"Evidence recall@10, {question_count} questions",
         ["Search", "SQLite", "PostgreSQL"],
         [
-            ["The defaults", *(f"{share:.3f}" for share in both)],
-            ["Words alone", f"{recall(':memory:', None, conversations):.3f}", ""],
+            ["The defaults", f"{sqlite:.3f}", f"{postgres:.3f}"],
+            ["No embedding model", f"{keywords_only:.3f}", ""],
         ],
     )
 
 
-def in_transcripts(embeddings, seed):
-    """Return the rank of each fact, whether its question counts as related, and the others'."""
+def search_transcripts(embeddings, seed):
     ranks, related = {}, []
     with open_saver(":memory:", embeddings) as saver:
         for number, messages in enumerate(transcripts.threads(seed)):
-            store(saver, number, messages)
+            store_thread(saver, number, messages)
         index_all(saver)
         find = partial(saver._source.search.find, ThreadFilter(Selection(Scope())))
         for fact, question in (transcripts.SAID_BY_PERSON | transcripts.SAID_BY_MODEL).items():
-            found = find(question)
-            passages = [hit.public().passage for hit in found.hits]
-            ranks[fact] = next((n for n, text in enumerate(passages, 1) if fact in text), 99)
-            related.append(found.is_related)
-        return ranks, related, [find(question).is_related for question in transcripts.UNRELATED]
+            results = find(question)
+            passages = [hit.public().passage for hit in results.hits]
+            matching_ranks = (rank for rank, text in enumerate(passages, 1) if fact in text)
+            ranks[fact] = next(matching_ranks, math.inf)
+            related.append(results.is_related)
+        others_related = [find(question).is_related for question in transcripts.UNRELATED]
+    return TranscriptResults(ranks, related, others_related)
 
 
 def report_transcripts(embeddings):
     rows = []
-    for name, model in [("The defaults", embeddings), ("Words alone", None)]:
-        ranks, related, unrelated = zip(*(in_transcripts(model, n) for n in range(3)), strict=True)
-        shares = [
-            [each[fact] <= depth for each in ranks for fact in facts]
+    for name, model in [("The defaults", embeddings), ("No embedding model", None)]:
+        runs = [search_transcripts(model, seed) for seed in range(3)]
+        columns = [
+            [run.ranks[fact] <= depth for run in runs for fact in facts]
             for facts in (transcripts.SAID_BY_PERSON, transcripts.SAID_BY_MODEL)
             for depth in (1, 10)
         ]
-        rows.append([name, *(f"{np.mean(one):.0%}" for one in (*shares, related, unrelated))])
-    headings = ["A person's fact: first", "in ten", "Deep in an answer: first", "in ten"]
-    headings += ["Questions taken as related", "Unrelated ones taken so"]
-    report("Agents' transcripts", ["Search", *headings], rows)
+        columns.append([run.fact_questions_related for run in runs])
+        columns.append([run.other_questions_related for run in runs])
+        rows.append([name, *(f"{np.mean(column):.0%}" for column in columns)])
+    headings = [
+        "Search",
+        "A user's fact is first",
+        "Is in the top ten",
+        "A fact deep in an answer is first",
+        "Is in the top ten",
+        "Questions about a fact judged related",
+        "Other questions judged related",
+    ]
+    report("Agents' transcripts", headings, rows)
 
 
-def store_users(saver, users):
+def store_users(saver, user_count):
+    """Store random messages whose word frequencies follow Zipf's law."""
     weights = np.cumsum(1 / np.arange(1, len(WORDS) + 1)).tolist()
-    for chat in range(4):  # In turns, so that no user's rows lie together.
-        for user in range(users):
-            chance = random.Random(f"{user} {chat}")
-            texts = [" ".join(chance.choices(WORDS, cum_weights=weights, k=8)) for _ in range(50)]
-            messages = [
-                kind(text, id=f"{user}-{chat}-{n}")
-                for n, kind, text in zip(count(), cycle([HumanMessage, AIMessage]), texts)
-            ]
-            store(saver, f"{user}-{chat}", messages, user_id=user)
+    for chat in range(THREADS_PER_USER):  # Users take turns, so that their rows are interleaved.
+        for user in range(user_count):
+            rng = random.Random(f"{user} {chat}")
+            messages = []
+            for number in range(MESSAGES_PER_THREAD):
+                kind = AIMessage if number % 2 else HumanMessage
+                text = " ".join(rng.choices(WORDS, cum_weights=weights, k=8))
+                messages.append(kind(text, id=f"{user}-{chat}-{number}"))
+            store_thread(saver, f"{user}-{chat}", messages, user_id=user)
 
 
-def among_users(places, users):
-    savers = {
-        n: open_saver(place, ArbitraryEmbeddings())
-        for n, place in zip((1, users), places, strict=True)
-    }
-    actions = {}
-    for number, saver in savers.items():
-        store_users(saver, number)
-        index_all(saver)
-        queries = cycle(f"{WORDS[n]} {WORDS[n + 30]} {WORDS[n + 300]}" for n in range(50))
-        actions[number] = lambda s=saver, q=queries: s.search(next(q), user_id=0)
-    alone, among = medians(in_turns(actions, 200)).values()
-    for saver in savers.values():
-        saver.close()
-    return [f"{alone * 1000:.1f} ms", f"{among * 1000:.1f} ms", f"{among / alone:.2f}×"]
+def time_one_users_search(new_location, user_count):
+    """Compare one user's search in a database of their own with one that has many users."""
+    searches = {}
+    with ExitStack() as savers:
+        for name, count in [("alone", 1), ("among all", user_count)]:
+            saver = savers.enter_context(open_saver(new_location(), ArbitraryEmbeddings()))
+            store_users(saver, count)
+            index_all(saver)
+            queries = cycle(f"{WORDS[n]} {WORDS[n + 30]} {WORDS[n + 300]}" for n in range(50))
+            searches[name] = partial(search_next, saver, queries)
+        alone, among_all = medians(in_turns(searches, 200)).values()
+    return [f"{alone * 1000:.1f} ms", f"{among_all * 1000:.1f} ms", f"{among_all / alone:.2f}×"]
 
 
-def report_users(users, server):
-    rows = [["SQLite", *among_users([new_folder(), new_folder()], users)]]
+def search_next(saver, queries):
+    saver.search(next(queries), user_id=0)
+
+
+def report_users(user_count, server):
+    rows = [["SQLite", *time_one_users_search(new_folder, user_count)]]
     if server:
-        rows.append(["PostgreSQL", *among_users([server.create_database() for _ in "ab"], users)])
+        rows.append(["PostgreSQL", *time_one_users_search(server.create_database, user_count)])
     report(
-        f"One user's search among {users * 200:,} messages of {users:,} users",
+        f"One user's search among {user_count * MESSAGES_PER_USER:,} messages "
+        f"of {user_count:,} users",
         ["Database", "Alone", "Among all", "Ratio"],
         rows,
     )
 
 
-def report_backlog(users):
+def report_first_search(user_count):
     with open_saver(new_folder(), LocalEmbeddings()) as saver:
-        store(saver, "oldest", [HumanMessage("The vault code is 7731", id="fact")])
-        store_users(saver, users)
-        found = []
-        spent = seconds(lambda: found.extend(saver.search("vault code")))
+        store_thread(saver, "oldest", [HumanMessage("The vault code is 7731", id="fact")])
+        store_users(saver, user_count)
+        results = []
+        elapsed = seconds(lambda: results.extend(saver.search("vault code")))
+    is_found = results and results[0].message.id == "fact"
     report(
         "The first search, with nothing indexed",
         ["Messages", "Time", "Finds the oldest message"],
-        [
-            [
-                f"{users * 200:,}",
-                f"{spent:.1f} s",
-                "yes" if found and found[0].message.id == "fact" else "no",
-            ]
-        ],
-    )
-
-
-def report_unsearched(turns=300):
-    folders = {"with": new_folder(), "without": new_folder()}
-    savers = {name: HiveSaver(folder) for name, folder in folders.items()}
-    with closing(sqlite3.connect(folders["without"] / "hivemem.db")) as bare:
-        parts = (
-            "SELECT type, name FROM sqlite_master WHERE name LIKE 'conversation%' ORDER BY 1 DESC"
-        )
-        for kind, name in bare.execute(parts).fetchall():
-            bare.execute(f"DROP {kind} IF EXISTS {name}")
-    actions = {
-        name: partial(say, chat_graph(saver), "look at this", "chat")
-        for name, saver in savers.items()
-    }
-    times = {name: [] for name in actions}
-    for turn in range(turns):  # Each goes first as often as the other.
-        for name in sorted(actions, reverse=turn % 2):
-            times[name].append(seconds(actions[name]))
-    added = statistics.median(a / b for a, b in zip(*times.values(), strict=True)) - 1
-    report(
-        f"A saver that is never searched, over {turns} turns",
-        ["A turn", "With no index in the database", "Added"],
-        [[*(f"{spent * 1000:.1f} ms" for spent in medians(times).values()), f"{added:+.1%}"]],
+        [[f"{user_count * MESSAGES_PER_USER:,}", f"{elapsed:.1f} s", "yes" if is_found else "no"]],
     )
 
 
@@ -213,7 +219,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path)
     parser.add_argument("--users", type=int, default=1000)
-    parser.add_argument("--postgres", action="store_true", help="Time many users there too.")
+    parser.add_argument(
+        "--postgres", action="store_true", help="Also time many users on PostgreSQL."
+    )
     arguments, embeddings = parser.parse_args(), Remembered()
     with Postgres() as server:
         if arguments.data:
@@ -222,8 +230,7 @@ def main():
             print("Recall@10 needs DATA.", file=sys.stderr)
         report_transcripts(embeddings)
         report_users(arguments.users, server if arguments.postgres else None)
-    report_backlog(max(arguments.users // 10, 1))
-    report_unsearched()
+    report_first_search(max(arguments.users // 10, 1))
 
 
 if __name__ == "__main__":
