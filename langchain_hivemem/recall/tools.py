@@ -39,7 +39,8 @@ _NEIGHBOUR_CHARACTERS = 500
 
 # Recalled text differs in each prompt, so a provider cannot cache it. These limits keep it short.
 _MAX_RECALLED = 10
-_MIN_SHARE_OF_BEST = 0.5
+# Scores level off towards 1, so a message with half the signals of the best has about this share.
+_MIN_SHARE_OF_BEST = 0.55
 _RECALL_WAIT_SECONDS = 1.0
 
 _HEADER = (
