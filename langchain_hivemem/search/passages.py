@@ -39,7 +39,7 @@ _MAX_CACHED_VECTORS = 20_000
 
 
 @dataclass(frozen=True)
-class Found:
+class PassageMatches:
     """The passages that a search found."""
 
     spans: dict[tuple[int, int], float]
@@ -48,7 +48,7 @@ class Found:
     """The share of the text that was searched by keyword only. It is 0 if no part was embedded."""
 
 
-class Finder:
+class PassageFinder:
     """Finds the passages of a text that match a query, by keyword and by meaning.
 
     A search embeds only a few passages, and caches their vectors. So no search waits for a huge
@@ -62,7 +62,7 @@ class Finder:
         )
         self._has_warned = False
 
-    def find(self, cache_key: str, text: str, query: str, limit: int) -> Found:
+    def find(self, cache_key: str, text: str, query: str, limit: int) -> PassageMatches:
         """Return the best `limit` passages. `cache_key` must identify the text."""
         if not isinstance(query, str) or not 0 < len(query.strip()) <= _MAX_QUERY_CHARACTERS:
             raise ArgumentError(f"query must be text of 1 to {_MAX_QUERY_CHARACTERS:,} characters")
@@ -75,7 +75,7 @@ class Finder:
         for number, score in ranking.rank_items(keyword_scores, best_cosines).items():
             if len(chosen) < limit and not _matches_only_in_overlap(number, chosen, text, query):
                 chosen[number] = score
-        return Found(
+        return PassageMatches(
             spans={_span(text, number): score for number, score in chosen.items()},
             unembedded_share=1 - len(cosines) / _passage_count(text) if cosines else 0,
         )

@@ -24,7 +24,7 @@ from langchain_hivemem.messages.tokens import (
     fits_in_tokens,
     truncate_to_tokens,
 )
-from langchain_hivemem.search.passages import Finder, Found
+from langchain_hivemem.search.passages import PassageFinder, PassageMatches
 from langchain_hivemem.tables.client import answer_query
 from langchain_hivemem.tables.formats import CSV, JSON
 from langchain_hivemem.task_memory import exports
@@ -83,7 +83,7 @@ class Passage(Displayed):
         return {"offset": self.offset, **page, "score": self.score, "text": self.text}
 
 
-def to_passages(artifact: ParsedArtifact, text: str, found: Found) -> list[Passage]:
+def to_passages(artifact: ParsedArtifact, text: str, found: PassageMatches) -> list[Passage]:
     """Convert the spans that a search found in an artifact's text to passages."""
     return [
         Passage(start, text[start:stop], score, artifact.page_at(start))
@@ -111,7 +111,7 @@ class Actions:
     """The work of the memory tools, with one method for each tool."""
 
     archive: Archive
-    finder: Finder
+    finder: PassageFinder
     answer_tokens: int
     """The token budget of one answer."""
     llm: ChatModel | None

@@ -28,7 +28,7 @@ from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
 from langchain_hivemem.errors import AccessError
 from langchain_hivemem.messages.llm import chat_model
-from langchain_hivemem.search.passages import Finder
+from langchain_hivemem.search.passages import PassageFinder
 from langchain_hivemem.tables.client import TableSource, answer_query
 from langchain_hivemem.task_memory import content, options
 from langchain_hivemem.task_memory.actions import Actions, Passage, to_passages
@@ -104,7 +104,7 @@ class TaskMemory(Part):
         tool_names = options.offered_tools(allowlist, llm=model, save_dir=folder)
         embedder = options.resolve_embeddings(embeddings)
         storage = self._open_storage(location, Clock(clock))
-        self._finder = Finder(embedder, storage)
+        self._finder = PassageFinder(embedder, storage)
         self._archive = Archive(storage, name, kept_for, self._finder.clear_cache)
         self._datasets = [self._archive.all_artifacts]
         self._policy = Policy(self._archive, off_prompt, threshold, bool(require_user))
