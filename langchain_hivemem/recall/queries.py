@@ -148,7 +148,7 @@ def delete_threads(tx: Transaction, threads: Collection[int]) -> None:
 def passage_rows(tx: Transaction, threads: Collection[int], after_id: int) -> list[Row]:
     """Return the threads' passages with ids above `after_id`.
 
-    Each row has the columns of `scoring.Column`, and then `pending`.
+    Each row has the columns of `scoring.Field`, and then `pending`.
     """
     where, parameters = among(tx, "namespace_id", threads)
     return tx.all(

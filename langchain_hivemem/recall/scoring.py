@@ -46,7 +46,7 @@ _CERTAIN_KEYWORD_SHARE = 0.7
 _RELATED_COSINE = 0.33
 
 
-class Column(IntEnum):
+class Field(IntEnum):
     """The columns of `ThreadTable.rows`. See `MessagePassage` for what they hold."""
 
     ID = 0
@@ -103,13 +103,13 @@ def match_keywords(
     if postings:
         column_of = {term: column for column, term in enumerate(rarities)}
         terms, item_ids, repeats = zip(*postings, strict=True)
-        by_id = np.argsort(rows[:, Column.ID])
-        positions = by_id[np.searchsorted(rows[:, Column.ID], item_ids, sorter=by_id)]
+        by_id = np.argsort(rows[:, Field.ID])
+        positions = by_id[np.searchsorted(rows[:, Field.ID], item_ids, sorter=by_id)]
         counts[positions, [column_of[term] for term in terms]] = repeats
 
-    threads = rows[:, Column.THREAD]
+    threads = rows[:, Field.THREAD]
     context_counts = _add_neighbours(counts, threads)
-    lengths = _add_neighbours(rows[:, Column.TERM_COUNT].astype(np.float32), threads)
+    lengths = _add_neighbours(rows[:, Field.TERM_COUNT].astype(np.float32), threads)
     average_length = max(float(lengths.mean()), 1)
     scores = np.zeros(len(rows), np.float32)  # With no terms, `bm25` returns a plain 0.
     scores += ranking.bm25(rarities.values(), context_counts.T, lengths, average_length)
@@ -131,7 +131,7 @@ def match_meaning(
     has 1 and the hundredth a third. In `absolute`, 0 is `baseline`: the cosine of unrelated texts.
     """
     cosines = np.concatenate([table.vectors @ vector for table in tables])
-    context_cosines = _add_neighbours(cosines, rows[:, Column.THREAD])
+    context_cosines = _add_neighbours(cosines, rows[:, Field.THREAD])
     context_cosines /= np.concatenate([table.norms for table in tables])
     ranked = np.sort(context_cosines[eligible])[::-1]
     best = ranked[0]
@@ -150,11 +150,11 @@ def score_passages(
     """Return scores from 0 to 1. A passage that matches by no word, meaning or date has 0."""
 
     def has(trait: Trait) -> Mask:
-        return (rows[:, Column.TRAITS] & trait).astype(bool)
+        return (rows[:, Field.TRAITS] & trait).astype(bool)
 
     date = _match_date(rows, question)
     best_share = float(keywords.absolute.max())
-    term_counts = np.minimum(rows[:, Column.TERM_COUNT], _FULL_LENGTH_TERMS)
+    term_counts = np.minimum(rows[:, Field.TERM_COUNT], _FULL_LENGTH_TERMS)
     signals: dict[str, Floats | Mask] = {
         "words": keywords.relative,
         # If no passage has many of the keywords, even the best keyword match is a poor one.
@@ -172,7 +172,7 @@ def score_passages(
     if question.asks_when:
         signals["answers_when"] = has(Trait.TIME)
     if question.speaker:
-        signals["speaker"] = rows[:, Column.SPEAKER] == digest(question.speaker)
+        signals["speaker"] = rows[:, Field.SPEAKER] == digest(question.speaker)
     elif question.prefers_human is not None:
         signals["role"] = has(Trait.HUMAN) == question.prefers_human
     is_match = (keywords.relative > 0) | (date == 1) | (meaning.relative > 0 if meaning else False)
@@ -199,8 +199,8 @@ def _match_date(rows: Integers, question: Question) -> Floats:
     if question.period is None:
         return np.zeros(len(rows), np.float32)
     start, stop = question.period
-    days_early = (start - rows[:, Column.TIME]) / _DAY
-    days_late = (rows[:, Column.TIME] - stop) / _DAY
+    days_early = (start - rows[:, Field.TIME]) / _DAY
+    days_late = (rows[:, Field.TIME] - stop) / _DAY
     # People often mention an event some days after it, so the score falls more slowly then.
     outside = np.exp(-np.maximum(days_early, 0) - np.maximum(days_late, 0) / 5)
     if question.period_is_relative:
@@ -256,7 +256,7 @@ def load_tables(
 def _empty_table(dimensions: int) -> ThreadTable:
     return ThreadTable(
         stamp=-1,
-        rows=np.zeros((0, len(Column)), np.int64),
+        rows=np.zeros((0, len(Field)), np.int64),
         speakers=frozenset(),
         vectors=np.zeros((0, dimensions), np.float32),
         norms=np.zeros(0, np.float32),
@@ -269,11 +269,11 @@ def _read_new_rows(tx: Transaction, tables: Mapping[int, ThreadTable]) -> dict[i
     # Ids rise in the order of commits, so a table can only be missing ids above its highest.
     threads_by_last_id: dict[int, list[int]] = defaultdict(list)
     for thread, table in tables.items():
-        threads_by_last_id[int(table.rows[:, Column.ID].max(initial=0))].append(thread)
+        threads_by_last_id[int(table.rows[:, Field.ID].max(initial=0))].append(thread)
     new_rows: dict[int, list[Row]] = defaultdict(list)
     for last_id, threads in threads_by_last_id.items():
         for row in queries.passage_rows(tx, threads, last_id):
-            new_rows[row[Column.THREAD]].append(row)
+            new_rows[row[Field.THREAD]].append(row)
     return new_rows
 
 
@@ -281,13 +281,13 @@ def _update_table(
     old: ThreadTable, new_rows: Sequence[Row], numbers: Sequence[int], stamp: int
 ) -> ThreadTable:
     """Add rows to a table, and keep only the messages in `numbers`, in that order."""
-    names = {name: from_stored(name) for name in {row[Column.SPEAKER] for row in new_rows}}
+    names = {name: from_stored(name) for name in {row[Field.SPEAKER] for row in new_rows}}
     digests = {stored_name: digest(name) for stored_name, name in names.items()}
-    values = [(*row[: Column.SPEAKER], digests[row[Column.SPEAKER]]) for row in new_rows]
-    added = np.array(values, np.int64).reshape(len(new_rows), len(Column))
+    values = [(*row[: Field.SPEAKER], digests[row[Field.SPEAKER]]) for row in new_rows]
+    added = np.array(values, np.int64).reshape(len(new_rows), len(Field))
 
     # If a message was indexed again, its new rows replace its old ones.
-    kept = np.flatnonzero(~np.isin(old.rows[:, Column.NUMBER], added[:, Column.NUMBER]))
+    kept = np.flatnonzero(~np.isin(old.rows[:, Field.NUMBER], added[:, Field.NUMBER]))
     rows = np.vstack([old.rows[kept], added])
     old_positions = np.concatenate([kept, np.full(len(added), -1)])  # -1 marks a new row.
     order = _conversation_order(rows, numbers)
@@ -300,24 +300,24 @@ def _update_table(
     matrix = np.zeros((len(rows), dimensions), np.float32)
     matrix[:unmoved] = old.vectors[:unmoved]
     matrix[moved] = old.vectors[old_positions[moved]]
-    has_no_vector = (old_positions < 0) | np.isin(rows[:, Column.ID], old.unembedded)
+    has_no_vector = (old_positions < 0) | np.isin(rows[:, Field.ID], old.unembedded)
     return ThreadTable(
         stamp=stamp,
         rows=rows,
         speakers=old.speakers | frozenset(filter(None, names.values())),
         vectors=matrix,
         norms=_context_norms(matrix, old.norms[:unmoved]),
-        unembedded=rows[has_no_vector, Column.ID].tolist() if dimensions else [],
+        unembedded=rows[has_no_vector, Field.ID].tolist() if dimensions else [],
     )
 
 
 def _conversation_order(rows: Integers, numbers: Sequence[int]) -> NDArray[np.intp]:
     """Return the positions of the rows whose messages are in `numbers`, in that order."""
-    highest = max(max(numbers, default=0), int(rows[:, Column.NUMBER].max(initial=0)))
+    highest = max(max(numbers, default=0), int(rows[:, Field.NUMBER].max(initial=0)))
     rank_by_number = np.full(highest + 1, -1)
     rank_by_number[list(numbers)] = np.arange(len(numbers))
-    ranks = rank_by_number[rows[:, Column.NUMBER]]
-    return np.lexsort((rows[:, Column.START], ranks))[np.count_nonzero(ranks < 0) :]
+    ranks = rank_by_number[rows[:, Field.NUMBER]]
+    return np.lexsort((rows[:, Field.START], ranks))[np.count_nonzero(ranks < 0) :]
 
 
 def _add_vectors(table: ThreadTable, new_vectors: Mapping[int, bytes]) -> ThreadTable:
@@ -325,7 +325,7 @@ def _add_vectors(table: ThreadTable, new_vectors: Mapping[int, bytes]) -> Thread
     item_ids = [item_id for item_id in table.unembedded if item_id in new_vectors]
     if not item_ids:
         return table
-    positions = np.flatnonzero(np.isin(table.rows[:, Column.ID], item_ids))
+    positions = np.flatnonzero(np.isin(table.rows[:, Field.ID], item_ids))
     matrix = table.vectors.copy()  # Another search may be using the cached table.
     matrix[positions] = from_bytes([new_vectors[item_id] for item_id in item_ids])
     return replace(

@@ -33,7 +33,7 @@ from langchain_hivemem.recall.records import (
     SearchResults,
     ThreadFilter,
 )
-from langchain_hivemem.recall.scoring import Column, Floats, Integers, Mask, TableCache, ThreadTable
+from langchain_hivemem.recall.scoring import Field, Floats, Integers, Mask, TableCache, ThreadTable
 from langchain_hivemem.search import postings, ranking, vectors
 from langchain_hivemem.search.corpus import ItemSet
 from langchain_hivemem.search.health import FIX, PROBE, Finding, run_check
@@ -60,10 +60,10 @@ class _Candidate:
     def at(cls, rows: Integers, position: int, score: float = 0.0) -> Self:
         row = rows[position].tolist()
         return cls(
-            thread=row[Column.THREAD],
-            number=row[Column.NUMBER],
-            time=row[Column.TIME],
-            span=(row[Column.START], row[Column.STOP]),
+            thread=row[Field.THREAD],
+            number=row[Field.NUMBER],
+            time=row[Field.TIME],
+            span=(row[Field.START], row[Field.STOP]),
             position=position,
             score=score,
         )
@@ -132,15 +132,15 @@ class ConversationSearch:
         coverage = self.index.update(threads)
         match = _REFERENCE.fullmatch(reference)
         if match and int(match["thread"]) in coverage.states:
-            thread_ids, column, wanted = [int(match["thread"])], Column.NUMBER, int(match["number"])
+            thread_ids, column, wanted = [int(match["thread"])], Field.NUMBER, int(match["number"])
         else:  # An empty reference must not match the messages that have no id.
             thread_ids, column, wanted = (
                 [*coverage.states],
-                Column.ID_DIGEST,
+                Field.ID_DIGEST,
                 digest(reference) or -1,
             )
         for table in self._load_tables(thread_ids, None):
-            first_passages = np.flatnonzero(table.rows[:, Column.START] == 0)
+            first_passages = np.flatnonzero(table.rows[:, Field.START] == 0)
             for middle in np.flatnonzero(table.rows[first_passages, column] == wanted):
                 positions = first_passages[max(middle - neighbours, 0) : middle + neighbours + 1]
                 candidates = [_Candidate.at(table.rows, row) for row in positions.tolist()]
@@ -237,12 +237,12 @@ class ConversationSearch:
             return SearchResults([])
 
         rows = np.concatenate([table.rows for table in tables])
-        times = rows[:, Column.TIME]
+        times = rows[:, Field.TIME]
         searched = (times >= question.since) & (times < question.until)
         searched &= ~_rows_of_messages(rows, in_prompt)
         # An earlier copy of the question is not a result, but shows that its answer is related.
         prompt_texts = [digest(message.text) for message in in_prompt]
-        eligible = searched & ~np.isin(rows[:, Column.TEXT_DIGEST], prompt_texts)
+        eligible = searched & ~np.isin(rows[:, Field.TEXT_DIGEST], prompt_texts)
         if not eligible.any():
             return SearchResults([])
 
@@ -326,7 +326,7 @@ def _rows_of_messages(rows: Integers, messages: Sequence[BaseMessage]) -> Mask:
     """Return which rows are from `messages`. A replayed or id-less message matches by text."""
     ids = [digest(message.id) for message in messages if message.id]
     texts = [digest(message.text) for message in messages if not message.id or is_replayed(message)]
-    return np.isin(rows[:, Column.ID_DIGEST], ids) | np.isin(rows[:, Column.TEXT_DIGEST], texts)
+    return np.isin(rows[:, Field.ID_DIGEST], ids) | np.isin(rows[:, Field.TEXT_DIGEST], texts)
 
 
 def _best_passages(
@@ -340,17 +340,17 @@ def _best_passages(
     owners = {thread.id: (thread.user_id, thread.history_key) for thread in threads}
     matches = np.flatnonzero(scores > 0)
     sort_keys = (  # The last key is compared first.
-        -rows[matches, Column.NUMBER],
-        rows[matches, Column.THREAD],
-        -rows[matches, Column.TIME],
+        -rows[matches, Field.NUMBER],
+        rows[matches, Field.THREAD],
+        -rows[matches, Field.TIME],
         -scores[matches].round(5),
     )
     seen = set()
     for position in matches[np.lexsort(sort_keys)].tolist():
         row = rows[position].tolist()
-        identity = row[Column.ID_DIGEST] or (row[Column.TIME], row[Column.NUMBER])
-        owner = owners[row[Column.THREAD]]
-        key = (owner, row[Column.TEXT_DIGEST], None if unique_texts else identity)
+        identity = row[Field.ID_DIGEST] or (row[Field.TIME], row[Field.NUMBER])
+        owner = owners[row[Field.THREAD]]
+        key = (owner, row[Field.TEXT_DIGEST], None if unique_texts else identity)
         if key not in seen:
             seen.add(key)
             yield _Candidate.at(rows, position, round(float(scores[position]), 5))
