@@ -1,13 +1,13 @@
-"""Notes: search speed, memory and the commands' start-up.
+"""Notes: search speed, memory and the commands' start-up time.
 
     python -m benchmarks.notes [NOTES]
 
 A large store has NOTES notes (20,000), and a small one a tenth as many. Notes and queries are
 distinct lines of prose from the comments and docstrings of the installed Python code, embedded by
-the default model. Every search is warm and goes through `Notes.search`, and contenders take turns.
+the default model. Every search is warm and uses `Notes.search`, and the variants take turns.
 
-- Semantic search is set against `SqliteStore` (sqlite-vec) and `InMemoryStore` with the same
-  vectors. Both are exact, and ours is approximate. No side's time includes embedding the query.
+- Semantic search is compared with `SqliteStore` (sqlite-vec) and `InMemoryStore` with the same
+  vectors. Both are exact, and ours is approximate. None of the times includes embedding the query.
 - Hybrid search includes embedding the query. Its narrow filter passes one note in 500.
 - Memory is the peak resident size (on Linux) of a process that saves all the notes and builds the
   index, and of one that opens them and searches.
@@ -38,31 +38,32 @@ from benchmarks.measure import in_turns, medians, new_folder, percentile, report
 from langchain_hivemem import HiveStore, LocalEmbeddings, Notes
 from langchain_hivemem.database import Database
 from langchain_hivemem.search.embedder import from_bytes
-from langchain_hivemem.store.store import catalog_of
-from langchain_hivemem.utils.batches import batched
+from langchain_hivemem.utils.batches import batched, ignore_progress
 from langchain_hivemem.utils.text import json_from_stored
 
 QUERIES, PEER_QUERIES = 200, 10
 PROSE = re.compile(r"^[ #]*((?:[A-Za-z][a-z]*[,.]? ){5,11}[a-z]+\.?)$", re.MULTILINE)
 
 
-def prose(count):
+def prose_lines(count):
+    """Return distinct lines of English from the installed Python code."""
     lines = {}
     for folder in (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")):
         for file in sorted(Path(folder).rglob("*.py")):
-            found = PROSE.findall(file.read_text("utf-8", "replace"))
-            lines.update({line.lower(): line for line in found})
+            matches = PROSE.findall(file.read_text("utf-8", "replace"))
+            lines.update({line.lower(): line for line in matches})
             if len(lines) >= count:
                 return random.Random(0).sample(list(lines.values()), count)
     raise SystemExit(f"the installed code has only {len(lines):,} lines of prose")
 
 
 def peak_megabytes():
-    # Not `getrusage`, whose figure a new process inherits from its parent.
+    # `getrusage` would be wrong, because a new process inherits its parent's peak.
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def fill(folder, texts):
+    """Save notes and build the index. Return the seconds for each, and the peak memory."""
     with Notes(folder, project="bench") as notes:
         start = time.perf_counter()
         notes.remember_many(
@@ -70,8 +71,8 @@ def fill(folder, texts):
             for number, text in enumerate(texts)
         )
         saved = time.perf_counter()
-        semantic = catalog_of(notes.store).semantic
-        semantic.complete(semantic.query("build the index").model)
+        semantic = notes.store._catalog.index.semantic
+        semantic.sync_chroma(semantic.prepare("build the index", ignore_progress).model)
         return saved - start, time.perf_counter() - saved, peak_megabytes()
 
 
@@ -87,7 +88,8 @@ def in_new_process(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
-def searching(notes, queries, **options):
+def next_search(notes, queries, **options):
+    """Warm up, and return a function that searches for the next query each time."""
     notes.search(queries[-1], **options)
     upcoming = itertools.cycle(queries)
     return lambda: notes.search(next(upcoming), **options)
@@ -101,12 +103,15 @@ def stored_vectors(folder):
     return {json_from_stored(texts)[0]: from_bytes([vector])[0].tolist() for texts, vector in rows}
 
 
-def semantic(folder, queries):
-    """Return each side's times, and the share of the exact top ten that ours finds."""
+def time_semantic(folder, queries):
+    """Return each store's times, and the share of the exact top ten that ours finds."""
     embeddings = LocalEmbeddings()
     embeddings.embed_query = cache(embeddings.embed_query)
-    known = stored_vectors(folder) | {query: embeddings.embed_query(query) for query in queries}
-    index = {"embed": lambda texts: [known[text] for text in texts], "dims": len(known[queries[0]])}
+    vectors = stored_vectors(folder) | {query: embeddings.embed_query(query) for query in queries}
+    index = {
+        "embed": lambda texts: [vectors[text] for text in texts],
+        "dims": len(vectors[queries[0]]),
+    }
     # Many builds of Python's own sqlite3 cannot load sqlite-vec.
     connection = sqlean.connect(str(new_folder() / "peer.db"), isolation_level=None)
     with HiveStore(folder, index={"embed": embeddings}) as store, closing(connection):
@@ -114,12 +119,12 @@ def semantic(folder, queries):
             "memory": InMemoryStore(index=index),
             "sqlite": SqliteStore(connection, index=index),
         }
-        for texts in batched(known.keys() - set(queries), 1000):
+        for texts in batched(vectors.keys() - set(queries), 1000):
             for peer in peers.values():
                 peer.batch([PutOp(("notes",), text, {"text": text}, ["text"]) for text in texts])
         notes, shares = Notes(store, project="bench"), []
         times = {name: [] for name in ("ours", *peers)}
-        ours = {"ours": searching(notes, queries, mode="semantic")}
+        ours = {"ours": next_search(notes, queries, mode="semantic")}
         for query in queries[:PEER_QUERIES]:
             times["ours"] += in_turns(ours, QUERIES // PEER_QUERIES)["ours"]
             for name, peer in peers.items():
@@ -131,18 +136,18 @@ def semantic(folder, queries):
     return times, statistics.mean(shares)
 
 
-def hybrid(large, small, queries):
+def time_hybrid(large, small, queries):
     with Notes(large, project="bench") as many, Notes(small, project="bench") as few:
         actions = {
-            "large": searching(many, queries),
-            "small": searching(few, queries),
-            "narrow": searching(many, queries, type="decision"),
-            "keyword": searching(many, queries, mode="keyword"),
+            "large": next_search(many, queries),
+            "small": next_search(few, queries),
+            "narrow": next_search(many, queries, type="decision"),
+            "keyword": next_search(many, queries, mode="keyword"),
         }
         return in_turns(actions, QUERIES)
 
 
-def commands(folder):
+def time_commands(folder):
     program, numbers = Path(sys.executable).with_name("hivemem"), itertools.count()
     environment = os.environ | {"HIVEMEM_LOCATION": str(folder), "HIVEMEM_PROJECT": "bench"}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
@@ -158,7 +163,7 @@ def commands(folder):
     return {name: times[1:] for name, times in in_turns(actions, 8).items()}
 
 
-def report_ratios(times, found):
+def report_ratios(times, recall):
     median = medians(times)
     ratios = {
         "Semantic search: times faster than `SqliteStore`": ("sqlite", "ours"),
@@ -168,7 +173,7 @@ def report_ratios(times, found):
         "`hivemem search --keyword` against it": ("search", "import"),
     }
     rows = [[name, f"{median[a] / median[b]:.1f}×"] for name, (a, b) in ratios.items()]
-    rows.append(["The exact top ten that semantic search finds", f"{found:.1%}"])
+    rows.append(["The exact top ten that semantic search finds", f"{recall:.1%}"])
     report("Notes: compared", ["Measure", "Measured"], rows)
 
 
@@ -193,20 +198,20 @@ def report_times(times):
 
 
 def main(count=20_000):
-    lines, large, small = prose(count + QUERIES), new_folder(), new_folder()
+    lines, large, small = prose_lines(count + QUERIES), new_folder(), new_folder()
     queries = lines[count:]
     saving, indexing, filling_peak = in_new_process(fill, large, lines[:count])
     fill(small, lines[: count // 10])
-    searching_peak = in_new_process(search_all, large, queries)
-    times = hybrid(large, small, queries) | commands(small)
-    against_peer, found = semantic(large, queries)
-    report_ratios(times | against_peer, found)
-    report_times(times | against_peer)
+    search_peak = in_new_process(search_all, large, queries)
+    times = time_hybrid(large, small, queries) | time_commands(small)
+    semantic_times, recall = time_semantic(large, queries)
+    report_ratios(times | semantic_times, recall)
+    report_times(times | semantic_times)
     rows = [
         ["Embedding and saving", f"{saving:.0f} s"],
         ["Building the index", f"{indexing:.0f} s"],
         ["Peak memory, saving and indexing", f"{filling_peak:.0f} MB"],
-        ["Peak memory, searching", f"{searching_peak:.0f} MB"],
+        ["Peak memory, searching", f"{search_peak:.0f} MB"],
     ]
     report(f"Notes: {count:,} at once", ["Measure", "Measured"], rows)
 

@@ -1,4 +1,4 @@
-"""`HiveStore` beside LangGraph's own stores.
+"""`HiveStore` compared with LangGraph's own stores.
 
     python -m benchmarks.notes_store [CALLS]
 
@@ -31,23 +31,24 @@ def value(number):
     return {"text": f"The parcel {number} left the depot late on day {number % 365}", "n": number}
 
 
-async def gathered(store, calls):
+async def time_gather(store, calls):
+    """Return the seconds that concurrent puts, and then concurrent gets, take."""
     addresses = [(("users", str(number % 20)), str(number)) for number in range(calls // 2)]
     start = time.perf_counter()
-    await asyncio.gather(*(store.aput(*each, value(n)) for n, each in enumerate(addresses)))
-    assert all(await asyncio.gather(*(store.aget(*each) for each in addresses)))
+    await asyncio.gather(*(store.aput(*address, value(n)) for n, address in enumerate(addresses)))
+    assert all(await asyncio.gather(*(store.aget(*address) for address in addresses)))
     return time.perf_counter() - start
 
 
-async def both_gathered(calls):
+async def time_both_stores(calls):
     with HiveStore(new_folder(), index=False) as ours:
         async with AsyncSqliteStore.from_conn_string(str(new_folder() / "peer.db")) as peer:
             await peer.setup()
-            return await gathered(ours, calls), await gathered(peer, calls)
+            return await time_gather(ours, calls), await time_gather(peer, calls)
 
 
 def report_gathered(calls):
-    rounds = [asyncio.run(both_gathered(calls)) for _ in range(5)]
+    rounds = [asyncio.run(time_both_stores(calls)) for _ in range(5)]
     ours, peer = map(statistics.median, zip(*rounds, strict=True))
     report(
         f"Store: {calls:,} calls under `asyncio.gather`",
@@ -56,14 +57,15 @@ def report_gathered(calls):
     )
 
 
-def opened(name, url):
+def open_store(name, url):
     return (
         HiveStore(url, index=False) if name == "HiveStore" else PostgresStore.from_conn_string(url)
     )
 
 
-def put_for_a_while(name, url, label, ready):
-    with opened(name, url) as store:
+def count_puts(name, url, label, ready):
+    """Put items for `PUT_SECONDS` once all processes are ready, and return how many."""
+    with open_store(name, url) as store:
         ready.wait()
         end, number = time.perf_counter() + PUT_SECONDS, 0
         while time.perf_counter() < end:
@@ -79,10 +81,10 @@ def report_processes(server):
             rates = []
             for count in (1, 4):
                 url, ready = server.create_database(), manager.Barrier(count)
-                with opened(name, url) as store:
+                with open_store(name, url) as store:
                     store.setup()
                 jobs = [
-                    processes.submit(put_for_a_while, name, url, str(label), ready)
+                    processes.submit(count_puts, name, url, str(label), ready)
                     for label in range(count)
                 ]
                 rates.append(sum(job.result() for job in jobs) / PUT_SECONDS)

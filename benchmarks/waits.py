@@ -1,4 +1,4 @@
-"""Waits: the longest that a small call takes beside each heavy operation, on each database.
+"""Waits: how long a small call can take while a heavy operation runs, on each database.
 
     python -m benchmarks.waits [--percent 100] [--only SQLite]
 
@@ -36,8 +36,8 @@ from tests.support.servers import Postgres
 
 SPAWN = get_context("spawn")
 PAUSE = 0.02
-CHANCE = random.Random(0)
-WORDS = [CHANCE.randbytes(4).hex() for _ in range(20_000)]
+RANDOM = random.Random(0)
+WORDS = [RANDOM.randbytes(4).hex() for _ in range(20_000)]
 
 os.environ["HIVEMEM_EMBEDDING_PROVIDER"] = "none"
 
@@ -66,13 +66,13 @@ def small_calls(hive, history, name):
     return writes, reads
 
 
-def stand_by(location, name, pipe):
-    """Make small calls. Between each two words from the pipe, note the longest write and read."""
+def make_small_calls(location, name, pipe):
+    """Make small calls from each "begin" to the next "report", and send the longest times."""
 
-    def longest(calls, asked):
+    def longest(calls, should_stop):
         turns = cycle(calls)
         worst = seconds(next(turns))
-        while not asked.wait(PAUSE):
+        while not should_stop.wait(PAUSE):
             worst = max(worst, seconds(next(turns)))
         return worst
 
@@ -87,68 +87,70 @@ def stand_by(location, name, pipe):
             call()
         pipe.send("ready")
         while pipe.recv() == "begin":
-            asked = threading.Event()
-            results = [threads.submit(longest, calls, asked) for calls in kinds]
+            should_stop = threading.Event()
+            results = [threads.submit(longest, calls, should_stop) for calls in kinds]
             pipe.recv()
-            asked.set()
+            should_stop.set()
             pipe.send([result.result() for result in results])
 
 
 @contextmanager
-def bystanders(location):
-    """Yield a function that runs an action, and returns its time and the bystanders' longest."""
+def concurrent_callers(location):
+    """Yield a function that times an action, and the longest small calls made during it."""
     pipes, workers = [], []
     for kind in (SPAWN.Process, threading.Thread):
-        ours, theirs = SPAWN.Pipe()
-        workers.append(kind(target=stand_by, args=(location, kind.__name__, theirs), daemon=True))
+        parent_end, child_end = SPAWN.Pipe()
+        workers.append(
+            kind(target=make_small_calls, args=(location, kind.__name__, child_end), daemon=True)
+        )
         workers[-1].start()
         if kind is SPAWN.Process:
-            theirs.close()  # If it fails, the wait for its answer ends.
-        ours.recv()
-        pipes.append(ours)
+            child_end.close()  # If the process dies, `recv` then raises instead of hanging.
+        parent_end.recv()
+        pipes.append(parent_end)
 
-    def tell(word):
+    def send_to_all(message):
         for pipe in pipes:
-            pipe.send(word)
+            pipe.send(message)
 
-    def beside(action):
-        tell("begin")
+    def measure(action):
+        send_to_all("begin")
         try:
-            taken = seconds(action)
+            duration = seconds(action)
         finally:
-            tell("report")
+            send_to_all("report")
             longest = [figure for pipe in pipes for figure in pipe.recv()]
-        return [taken, *longest]
+        return [duration, *longest]
 
     try:
-        yield beside
+        yield measure
     finally:
-        tell("stop")
+        send_to_all("stop")
         for worker in workers:
             worker.join()
 
 
 def sentence():
-    return " ".join(CHANCE.choices(WORDS, k=12))
+    return " ".join(RANDOM.choices(WORDS, k=12))
 
 
-def messages(number):
+def make_messages(number):
     kinds = zip(range(number), cycle([HumanMessage, AIMessage]))
-    return [kind(sentence(), id=str(place)) for place, kind in kinds]
+    return [kind(sentence(), id=str(position)) for position, kind in kinds]
 
 
-def command(location, *arguments):
+def run_command(location, *arguments):
     os.environ["HIVEMEM_LOCATION"] = str(location)
     done = hivemem(*arguments)
     assert done.returncode == 0, done.stderr
 
 
 def operations(hive, location, scaled):
-    """Yield each operation's name and action. What lies between two is not measured."""
+    """Yield each operation's name and action. The setup between them is not measured."""
     store, saver, memory = hive.store, hive.saver, hive.task_memory
     yield "Nothing", partial(time.sleep, 1)
 
-    text = CHANCE.randbytes(scaled(4_000_000)).hex(" ", 4)
+    text = RANDOM.randbytes(scaled(4_000_000)).hex(" ", 4)
     put = partial(store.put, ("large",), "k", {"text": text})
     yield f"Put a store value of {len(text) / 1e6:.0f} MB of distinct words", put
     yield "Delete it", partial(store.delete, ("large",), "k")
@@ -156,38 +158,41 @@ def operations(hive, location, scaled):
     yield f"Import {len(records):,} notes", partial(hive.notes.remember_many, records)
     yield "Delete them", partial(store.delete_namespace, ("notes",))
 
-    said = messages(scaled(100_000))
+    messages = make_messages(scaled(100_000))
     with HiveChatMessageHistory("long", location) as history:
-        yield f"Add {len(said):,} messages to a history", partial(history.add_messages, said)
+        yield (
+            f"Add {len(messages):,} messages to a history",
+            partial(history.add_messages, messages),
+        )
         yield "Clear it", history.clear
 
-    said, source = said[: scaled(20_000)], InMemorySaver()
-    write(source, "long", *said, user_id="u1")
-    yield f"Import a thread of {len(said):,} messages", partial(saver.import_from, source)
+    messages, source = messages[: scaled(20_000)], InMemorySaver()
+    write(source, "long", *messages, user_id="u1")
+    yield f"Import a thread of {len(messages):,} messages", partial(saver.import_from, source)
     yield "The first search of it", partial(saver.search, WORDS[0])
-    yield "Complete its index", partial(command, location, "doctor", "--fix")
+    yield "Complete its index", partial(run_command, location, "doctor", "--fix")
     yield "Copy it", partial(saver.copy_thread, "long", "copy")
     yield "Delete it, with its index", partial(saver.delete_thread, "long")
 
-    data, long_ago = CHANCE.randbytes(scaled(250_000_000)), datetime.now(UTC) - timedelta(days=99)
+    data, long_ago = RANDOM.randbytes(scaled(250_000_000)), datetime.now(UTC) - timedelta(days=99)
     with TaskMemory(location, clock=lambda: long_ago) as earlier:
         yield f"Put an artifact of {len(data) / 1e6:.0f} MB", partial(earlier.put, data)
     with TaskMemory(other := new_folder()) as elsewhere:
         elsewhere.put(data)
-    yield "Migrate a location that holds another", partial(command, location, "migrate", other)
+    yield "Migrate a location that holds another", partial(run_command, location, "migrate", other)
 
     with HiveChatMessageHistory("short", location) as history:
         history.add_user_message("Hello")
         size = inspect_location(location).size / 1e6
         yield f"Clear a history of one message, in {size:.0f} MB", history.clear
-    yield "Erase an unknown user", partial(hive.delete_user, "nobody")
+    yield "Erase an unknown user", partial(hive.delete_user, "unknown")
     memory.put(b"\0", user_id="u1")
     yield "Export a user", partial(hive.export_user, "u1", new_folder() / "u1.zip")
     yield "Erase that user", partial(hive.delete_user, "u1")
 
     threads = scaled(2000)
     with HiveSaver(location, clock=lambda: long_ago) as earlier:
-        write(earlier, "old", *said[:10])
+        write(earlier, "old", *messages[:10])
         for number in range(1, threads):
             earlier.copy_thread("old", f"old {number}")
     yield f"The first search of {threads:,} short threads", partial(saver.search, WORDS[0])
@@ -195,9 +200,9 @@ def operations(hive, location, scaled):
 
 
 def waits(location, percent):
-    with Hive(location, project="bench") as hive, bystanders(location) as beside:
+    with Hive(location, project="bench") as hive, concurrent_callers(location) as measure:
         for name, action in operations(hive, location, lambda size: size * percent // 100):
-            yield [name, *(f"{figure:.2f}" for figure in beside(action))]
+            yield [name, *(f"{figure:.2f}" for figure in measure(action))]
 
 
 def main():
