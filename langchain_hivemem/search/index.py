@@ -28,7 +28,7 @@ from typing import TYPE_CHECKING, Literal
 
 from langchain_hivemem.core.storage import Storage, VectorConfig
 from langchain_hivemem.database import Database, Transaction
-from langchain_hivemem.database.sql import Sql, among
+from langchain_hivemem.database.sql import Sql, among, joined
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import chroma, postings, vectors
 from langchain_hivemem.search.chroma import resolve_address
@@ -344,15 +344,19 @@ def count_added(tx: Transaction, corpus: Corpus, namespace_ids: Iterable[int]) -
     _update_namespaces(tx, corpus, counts=Counter(namespace_ids), lengths={})
 
 
-def remove(tx: Transaction, corpus: Corpus, item_ids: Sequence[int], now: int) -> list[int]:
+def remove(
+    tx: Transaction, corpus: Corpus, item_ids: Sequence[int], now: int, also_set: Sequence[Sql] = ()
+) -> list[int]:
     """Delete items with their postings and vectors, as far as one short transaction allows.
 
     The rest are marked as deleted, which hides them, and their ids are returned. `Index.purge`
-    removes those.
+    removes those. `also_set` has more assignments for the statement that marks them.
     """
     marked = list(item_ids[_delete_first(tx, corpus, item_ids) :])
-    sql = f"UPDATE {corpus.name}_items SET deleted_at = ?, pending = 1 WHERE id IN (...)"
-    tx.run_in(sql, now, values=marked)
+    if marked:
+        assignments, values = joined(", ", [("deleted_at = ?, pending = 1", [now]), *also_set])
+        where, ids = among(tx, "id", marked)
+        tx.send(f"UPDATE {corpus.name}_items SET {assignments} WHERE {where}", *values, *ids)
     return marked
 
 

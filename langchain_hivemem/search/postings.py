@@ -56,14 +56,16 @@ class Matches:
 
 def add(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
     """Add postings, each as namespace, term, item time, item, repeats and item length."""
-    insert_rows(tx, f"{corpus.name}_postings", sorted(postings))
+    postings = sorted(postings)  # Writing in the order of the primary key touches fewer pages.
+    insert_rows(tx, f"{corpus.name}_postings", postings)
     _update_term_counts(tx, corpus, postings, +1)
 
 
 def remove(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
     """Remove postings, each given as namespace, term, the item's time and item."""
     columns = ("namespace_id", "term", "created_at", "item_id")
-    delete_rows(tx, f"{corpus.name}_postings", columns, sorted(postings))
+    postings = sorted(postings)
+    delete_rows(tx, f"{corpus.name}_postings", columns, postings)
     terms = _update_term_counts(tx, corpus, postings, -1)
     delete_rows(tx, f"{corpus.name}_terms", ("namespace_id", "term"), terms, "items = 0")
 

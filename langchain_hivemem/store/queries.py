@@ -257,13 +257,13 @@ def write(
 
 def delete(tx: Transaction, item_ids: Sequence[int], now: int) -> bool:
     """Delete items. Return whether some are only marked as deleted, and must be purged."""
-    marked = index.remove(tx, STORE, item_ids, now)
-    tx.run_many(
-        "UPDATE store_items SET key = ?, value = ?, texts = NULL WHERE id = ?",
-        # This frees the key. UTF-8 never uses the byte 0xFF, so no real key can collide.
-        [(b"\xff%d" % item_id, b"{}", item_id) for item_id in marked],
-    )
-    return bool(marked)
+    # A marked item frees its key. UTF-8 never uses the byte 0xFF, so no real key can collide.
+    if tx.dialect == "sqlite":
+        unique_key = "CAST(? || id AS BLOB)"
+    else:
+        unique_key = "? || CAST(CAST(id AS TEXT) AS BYTEA)"
+    clear: Sql = (f"key = {unique_key}, value = ?, texts = NULL", [b"\xff", b"{}"])
+    return bool(index.remove(tx, STORE, item_ids, now, also_set=[clear]))
 
 
 def refresh(tx: Transaction, item_ids: Collection[int], now: int) -> None:

@@ -48,7 +48,9 @@ def test_locations_on_one_server_stay_apart(folder, postgres_url, client, open_n
         notes.remember(text)
         [found] = notes.search(text, mode="semantic")
         assert (found.text, found.score) == (text, pytest.approx(1))
-    Notes(one.store, user_id="someone").remember("warm milk")
+    private = Notes(one.store, user_id="someone")
+    private.remember("warm milk")
+    private.search("milk")  # This makes its vector.
     one.delete_user("someone")
     assert [collection.count() for collection in client.list_collections()] == [1]
 
@@ -78,7 +80,9 @@ def test_work_continues_while_the_server_is_down_and_the_index_catches_up(
         notes.remember("black coffee")
         for mode in ("hybrid", "keyword", "semantic"):
             assert notes.search("coffee", mode=mode)[0].text == "black coffee"
-        Notes(notes.store, user_id="someone").remember("warm milk")
+        private = Notes(notes.store, user_id="someone")
+        private.remember("warm milk")
+        private.search("milk")  # This makes its vector.
         for _ in range(2):  # The second call fails too, although no row is left.
             with pytest.raises(HiveMemError, match="erase the user again"):
                 notes.delete_user("someone")
