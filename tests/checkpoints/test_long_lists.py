@@ -1,6 +1,7 @@
 """Long lists of messages, which the saver compares in groups."""
 
 import gc
+from contextlib import ExitStack
 from datetime import date
 
 import pytest
@@ -8,6 +9,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 
 from langchain_hivemem import HiveSaver
+from langchain_hivemem.checkpoints.storage.items import fewer_garbage_collections
 from tests.checkpoints.graphs import on
 
 
@@ -74,10 +76,38 @@ def test_two_readers_of_a_long_list_share_nothing(folder):
     assert all(message.model_fields_set for message in read(saver, config))
 
 
-def test_a_read_does_not_change_the_garbage_collectors_settings(folder, monkeypatch):
-    saver, calls = HiveSaver(folder), []
+@pytest.fixture
+def collector():
+    before = gc.get_threshold()
+    yield
+    gc.set_threshold(*before)
+    gc.enable()
+
+
+@pytest.mark.parametrize("threshold", [0, 700, 10**6])
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_a_read_leaves_the_collector_as_it_was(folder, collector, threshold, switch):
+    saver = HiveSaver(folder)
     config = save(saver, conversation())
-    for name in ("set_threshold", "enable", "disable", "freeze"):
-        monkeypatch.setattr(gc, name, lambda *_, name=name: calls.append(name))
-    assert read(saver, config) == conversation()
-    assert calls == []
+    gc.set_threshold(threshold)
+    switch()
+    before = gc.get_threshold(), gc.isenabled()
+    read(saver, config)
+    assert (gc.get_threshold(), gc.isenabled()) == before
+
+
+def test_settings_that_a_program_changes_during_a_read_are_kept(collector):
+    with fewer_garbage_collections():
+        gc.set_threshold(123)
+        gc.disable()
+    assert (gc.get_threshold()[0], gc.isenabled()) == (123, False)
+
+
+def test_reads_that_overlap_restore_the_threshold(collector):
+    gc.set_threshold(700)
+    with ExitStack() as first, ExitStack() as second:
+        first.enter_context(fewer_garbage_collections())
+        second.enter_context(fewer_garbage_collections())
+        assert gc.get_threshold()[0] > 700
+        first.close()
+    assert gc.get_threshold()[0] == 700

@@ -6,8 +6,10 @@ every 16 ranges are stored as an item of their own, called a *link*, which refer
 link. Lists that start with the same numbers share their links.
 """
 
+import gc
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from hashlib import blake2b
 from time import monotonic
@@ -34,12 +36,15 @@ from langchain_hivemem.checkpoints.storage.codec import (
     unpack_message,
     validate_message,
 )
+from langchain_hivemem.utils.concurrency import guarded
 from langchain_hivemem.utils.text import to_stored
 
 # The saver's own encodings. Any other encoding is the serializer's.
 LINK_ENCODING = "hivemem-numbers"
 _PLAIN_MESSAGE_ENCODING = "hivemem-message"
 
+_MANY_ITEMS = 100
+_RAISED_GC_THRESHOLD = 50_021  # This is unlike any threshold that a program would choose.
 _LINK_LENGTH = 2 * 16  # A start and a length for each range.
 
 PackedNumbers = list[int]
@@ -186,7 +191,7 @@ class Items:
                 for position, payload in zip(missing, stored, strict=True):
                     payloads[position] = payload
                     self.cache.add_payload(digests[position], payload)
-        with decoding:
+        with decoding, fewer_garbage_collections() if len(numbers) > _MANY_ITEMS else nullcontext():
             return [
                 unpack_message(data)
                 if encoding == _PLAIN_MESSAGE_ENCODING
@@ -280,3 +285,24 @@ class Items:
         # Without a key, the digests of an encrypted thread could confirm a guess at its content.
         salt = occurrence.to_bytes(8)
         return blake2b(data, digest_size=12, key=self.cache.digest_key, salt=salt).digest()
+
+
+@guarded
+def fewer_garbage_collections() -> Iterator[None]:
+    """Raise the garbage collector's threshold while many messages are created.
+
+    Otherwise, every 150 messages start a collection that promotes the others, which causes full
+    collections later. That makes a thread of 300 turns up to 12% slower.
+
+    This does not enable or disable the collector, and keeps a threshold that the program sets in
+    the meantime. If threads overlap here, only the one that raised the threshold restores it.
+    """
+    threshold = gc.get_threshold()[0]
+    must_raise = 0 < threshold < _RAISED_GC_THRESHOLD
+    try:
+        if must_raise:
+            gc.set_threshold(_RAISED_GC_THRESHOLD)
+        yield
+    finally:
+        if must_raise and gc.get_threshold()[0] == _RAISED_GC_THRESHOLD:
+            gc.set_threshold(threshold)
