@@ -30,7 +30,7 @@ def get(threads: Threads, call: SaverCall) -> CheckpointTuple | None:
     """Return the checkpoint that a call asks for. With lookback, a new thread gets a seed."""
     with threads.existing(call.thread_id) as thread:
         if thread:
-            dataset.check_access(call.scope, thread.row, call.options.check_owner)
+            dataset.check_access(call.caller, thread.row, call.options.check_owner)
             saved = thread.checkpoint(call.namespace, call.checkpoint_id)
             # LangGraph Server rebuilds a delta channel by reading each ancestor, even a hidden one.
             if saved and (not saved.hidden or is_served()):
@@ -114,7 +114,7 @@ def _select_threads(
         call = SaverCall.of(config, options)
         with threads.existing(call.thread_id) as thread:
             if thread:
-                dataset.check_access(call.scope, thread.row, options.check_owner)
+                dataset.check_access(call.caller, thread.row, options.check_owner)
         return Selection(Scope(), thread_id=call.thread_id, live_at=now), call.scope
     scope = Scope.current()
     if config is not None and options.check_owner and scope.is_unrestricted:

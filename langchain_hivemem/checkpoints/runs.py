@@ -5,7 +5,12 @@ from typing import Any, Literal
 
 from langchain_core.runnables import RunnableConfig
 
-from langchain_hivemem.compat.runs import configurable_of, is_new_subgraph_call
+from langchain_hivemem.compat.runs import (
+    configurable_of,
+    current_config,
+    is_new_subgraph_call,
+    is_run,
+)
 from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.errors import ArgumentError
@@ -77,6 +82,12 @@ class SaverCall:
             checkpoint_id=checkpoint_id_in(config),
             is_new_subgraph_call=is_new_subgraph_call(configurable),
         )
+
+    @property
+    def caller(self) -> Scope:
+        """Whose access to check. In a tool or node, `get_state` without a user acts as the run."""
+        is_inside_run = self.scope.is_unrestricted and is_run(current_config())
+        return Scope.current() if is_inside_run else self.scope
 
     def config(self, checkpoint_id: str) -> RunnableConfig:
         """Return the config of a checkpoint in this call's thread and namespace."""

@@ -186,7 +186,7 @@ def _open_or_create(
             row = None
     thread = Thread(tx, row or _create(tx, threads, call, now), threads.cache, threads.codec, now)
     _check_not_erased(thread, scope)
-    dataset.check_access(scope, thread.row, call.options.check_owner)
+    dataset.check_access(call.caller if row else scope, thread.row, call.options.check_owner)
     if dataset.is_first_run(scope, thread.row):
         dataset.claim(scope, thread)
     return thread
