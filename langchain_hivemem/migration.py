@@ -39,13 +39,13 @@ _HISTORIES = RecordTables(
     head="history_sessions",
     key="session_id",
     content={"history_messages": "session"},
-    lock_name=sessions._lock_name,
+    lock_name=sessions.lock_name,
 )
 _ARTIFACTS = RecordTables(
     name="artifacts",
     head="artifacts",
     key="namespace",
-    content={"artifact_chunks": "namespace"},
+    content={"artifact_content": "namespace"},
     # A deleted artifact keeps its key until it is purged, so a purge must not run at the same time.
     lock_name=lambda _: ArtifactDataset.lock,
     visible="deleted_at IS NULL AND memory <> ''",

@@ -88,7 +88,7 @@ class StoredSession:
         user_id: str | None,
         retention: int | None,
     ) -> None:
-        self._session_id, self._lock = session_id, _lock_name(session_id)
+        self._session_id, self._lock = session_id, lock_name(session_id)
         self._database, self._clock = storage.database, storage.clock
         self._dataset = SessionDataset(storage)
         self._options, self._user_id, self._retention = options, user_id, retention
@@ -218,7 +218,7 @@ class SessionDataset(Dataset):
         listed, ids = among(tx, "id", keys)
         # Locking in a fixed order prevents deadlocks.
         for session_id, *_ in sorted(tx.all(f"{_SELECT_SESSIONS} WHERE {listed}", *ids)):
-            tx.lock(_lock_name(session_id))
+            tx.lock(lock_name(session_id))
         # A session may have been used since it was listed, so the selection is checked again.
         where, parameters = self.where(tx, selection)
         rows = tx.all(f"{_SELECT_SESSIONS} WHERE {listed} AND {where}", *ids, *parameters)
@@ -334,7 +334,7 @@ def _check_access(scope: Scope, session: SessionRow) -> None:
         raise AccessError(f"the session {session.session_id!r} belongs to {owner}; {advice}")
 
 
-def _lock_name(session_id: str) -> str:
+def lock_name(session_id: str) -> str:
     return f"history:{session_id}"
 
 

@@ -41,7 +41,9 @@ def check_store(index: Index, *, fix: bool) -> Iterator[Finding]:
     if not database.ok:
         return
     with index.database.read() as tx:
-        items = ItemSet.of(index.corpus, tx.all("SELECT id, items, length FROM store_namespaces"))
+        items = ItemSet.of(
+            index.corpus, tx.all("SELECT id, item_count, length FROM store_namespaces")
+        )
     if fix and not (words := run_check("words", partial(_index_words, index, items))).ok:
         yield words
     if not (semantic := index.semantic):
@@ -64,7 +66,7 @@ def _check_database(database: Database) -> str:
         verdict = tx.value("PRAGMA quick_check(1)") if tx.dialect == "sqlite" else "ok"
         if verdict != "ok":
             raise StorageError(f"{database.name} is damaged ({verdict}); restore it from a backup")
-        size = int(tx.value("SELECT COALESCE(SUM(items), 0) FROM store_namespaces"))
+        size = int(tx.value("SELECT COALESCE(SUM(item_count), 0) FROM store_namespaces"))
     return f"{database.name}, with {size:,} in the store"
 
 

@@ -443,7 +443,7 @@ def _delete_first(tx: Transaction, corpus: Corpus, item_ids: Sequence[int]) -> i
     postings.remove(tx, corpus, old_postings)
     vectors.delete_of(tx, corpus, item_ids)
     _update_namespaces(tx, corpus, counts=counts, lengths=lengths)
-    tx.run_in(f"DELETE FROM {name}_namespaces WHERE items = 0 AND id IN (...)", values=counts)
+    tx.run_in(f"DELETE FROM {name}_namespaces WHERE item_count = 0 AND id IN (...)", values=counts)
     return len(item_ids)
 
 
@@ -473,7 +473,8 @@ def _update_namespaces(
     tx: Transaction, corpus: Corpus, *, counts: Mapping[int, int], lengths: Mapping[int, int]
 ) -> None:
     """Add to the item counts and the total lengths of namespaces. Both are keyed by id."""
-    sql = f"UPDATE {corpus.name}_namespaces SET items = items + ?, length = length + ? WHERE id = ?"
+    sql = f"""UPDATE {corpus.name}_namespaces
+              SET item_count = item_count + ?, length = length + ? WHERE id = ?"""
     rows = [
         (counts.get(namespace_id, 0), lengths.get(namespace_id, 0), namespace_id)
         for namespace_id in {*counts, *lengths}

@@ -67,7 +67,7 @@ def remove(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
     postings = sorted(postings)
     delete_rows(tx, f"{corpus.name}_postings", columns, postings)
     terms = _update_term_counts(tx, corpus, postings, -1)
-    delete_rows(tx, f"{corpus.name}_terms", ("namespace_id", "term"), terms, "items = 0")
+    delete_rows(tx, f"{corpus.name}_terms", ("namespace_id", "term"), terms, "item_count = 0")
 
 
 def query_terms(tx: Transaction, items: ItemSet, query: str) -> QueryTerms:
@@ -131,7 +131,7 @@ def frequencies(tx: Transaction, items: ItemSet, terms: Collection[str]) -> dict
     """Return how many items in the set's namespaces contain each term, omitting zeros."""
     where, parameters = among(tx, "namespace_id", items.namespace_ids)
     sql = (
-        f"SELECT term, SUM(items) FROM {items.corpus.name}_terms"
+        f"SELECT term, SUM(item_count) FROM {items.corpus.name}_terms"
         f" WHERE {where} AND term IN (...) GROUP BY term"
     )
     return {term: int(count) for term, count in tx.all_in(sql, *parameters, values=terms)}
@@ -147,7 +147,7 @@ def _update_term_counts(
         f"{corpus.name}_terms",
         [(*key, sign * count) for key, count in counts.items()],
         "ON CONFLICT (namespace_id, term) DO UPDATE"
-        f" SET items = {corpus.name}_terms.items + excluded.items",
+        f" SET item_count = {corpus.name}_terms.item_count + excluded.item_count",
     )
     return list(counts)
 

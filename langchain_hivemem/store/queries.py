@@ -83,7 +83,7 @@ def item_set(
 ) -> ItemSet:
     """Return the set of the items in some namespaces and, if `nested`, in those under them."""
     where, parameters = joined(" OR ", [_path_condition(prefix, nested) for prefix in prefixes])
-    sql = f"SELECT id, items, length FROM store_namespaces WHERE {where}"
+    sql = f"SELECT id, item_count, length FROM store_namespaces WHERE {where}"
     return ItemSet.of(STORE, tx.all(sql, *parameters) if prefixes else [], now)
 
 
@@ -314,7 +314,7 @@ def _find_namespaces(
 ) -> dict[Namespace, _StoredNamespace]:
     """Return those of the namespaces that exist."""
     by_path = {to_path(namespace): namespace for namespace in namespaces}
-    sql = "SELECT path, id, items FROM store_namespaces WHERE path IN (...)"
+    sql = "SELECT path, id, item_count FROM store_namespaces WHERE path IN (...)"
     return {
         by_path[path]: _StoredNamespace(namespace_id, size)
         for path, namespace_id, size in tx.all_in(sql, values=by_path)

@@ -203,14 +203,14 @@ def touch(tx: Transaction, namespace: str, now: int) -> None:
 
 def insert_chunks(tx: Transaction, namespace: str, chunks: Sequence[Chunk]) -> None:
     tx.run_many(
-        "INSERT INTO artifact_chunks (namespace, form, number, data) VALUES (?, ?, ?, ?)",
+        "INSERT INTO artifact_content (namespace, form, number, data) VALUES (?, ?, ?, ?)",
         [(namespace, chunk.form, chunk.number, chunk.data) for chunk in chunks],
     )
 
 
 def _read_chunks(tx: Transaction, namespace: str, form: str, numbers: range) -> list[bytes]:
     rows = tx.all(
-        "SELECT data FROM artifact_chunks"
+        "SELECT data FROM artifact_content"
         " WHERE namespace = ? AND form = ? AND number >= ? AND number < ? ORDER BY number",
         namespace,
         form,
@@ -227,7 +227,7 @@ def read_single_chunk(tx: Transaction, namespace: str, form: str) -> bytes | Non
 
 def chunk_sizes(tx: Transaction, namespaces: Sequence[str]) -> dict[ChunkKey, int]:
     rows = tx.all_in(
-        "SELECT namespace, form, number, length(data) FROM artifact_chunks"
+        "SELECT namespace, form, number, length(data) FROM artifact_content"
         " WHERE namespace IN (...)",
         values=namespaces,
     )
@@ -235,7 +235,9 @@ def chunk_sizes(tx: Transaction, namespaces: Sequence[str]) -> dict[ChunkKey, in
 
 
 def delete_chunks(tx: Transaction, keys: Sequence[ChunkKey]) -> None:
-    tx.run_many("DELETE FROM artifact_chunks WHERE namespace = ? AND form = ? AND number = ?", keys)
+    tx.run_many(
+        "DELETE FROM artifact_content WHERE namespace = ? AND form = ? AND number = ?", keys
+    )
 
 
 def compress(form: str, content: str | bytes) -> Iterator[Chunk]:

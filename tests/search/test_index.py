@@ -53,8 +53,8 @@ def index_of(store):
     key = "COALESCE((SELECT key FROM store_items WHERE id = item_id), '')"
     return [
         rows(store, f"SELECT {path}, {key}, term, repeats, length FROM store_postings"),
-        rows(store, f"SELECT {path}, term, items FROM store_terms"),
-        rows(store, "SELECT path, items, length FROM store_namespaces"),
+        rows(store, f"SELECT {path}, term, item_count FROM store_terms"),
+        rows(store, "SELECT path, item_count, length FROM store_namespaces"),
         rows(store, f"SELECT {path}, key, length, pending FROM store_items"),
     ]
 

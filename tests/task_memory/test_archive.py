@@ -44,7 +44,7 @@ def test_after_sigkill_an_artifact_is_complete_or_absent(stored, location):
     for artifact in artifacts:
         assert hashlib.sha256(artifact.text[64:].encode()).hexdigest() == artifact.text[:64]
     with Database(location).read() as tx:
-        assert tx.value("SELECT count(DISTINCT namespace) FROM artifact_chunks") == len(artifacts)
+        assert tx.value("SELECT count(DISTINCT namespace) FROM artifact_content") == len(artifacts)
 
 
 def test_threads_can_write_read_and_delete_at_once(stored):
@@ -61,8 +61,8 @@ def test_threads_can_write_read_and_delete_at_once(stored):
 def test_a_damaged_chunk_raises_an_error(stored, location):
     handle = stored.put("a few words")
     with Database(location).write() as tx:
-        data = tx.value("SELECT data FROM artifact_chunks")
-        tx.run("UPDATE artifact_chunks SET data = ?", data.replace(b"few", b"new"))
+        data = tx.value("SELECT data FROM artifact_content")
+        tx.run("UPDATE artifact_content SET data = ?", data.replace(b"few", b"new"))
 
     with pytest.raises(HiveMemError, match="damaged"):
         stored.load(handle)
@@ -104,7 +104,7 @@ def count_rows(location):
     """Return the number of artifacts and of chunks in the database, including hidden ones."""
     with Database(location).read() as tx:
         return [
-            tx.value(f"SELECT count(*) FROM {table}") for table in ("artifacts", "artifact_chunks")
+            tx.value(f"SELECT count(*) FROM {table}") for table in ("artifacts", "artifact_content")
         ]
 
 

@@ -20,7 +20,7 @@ from tests.task_memory.samples import (
 def count_stored(location):
     """Return how many artifacts have content in the database, including hidden ones."""
     with Database(location).read() as tx:
-        return tx.value("SELECT count(DISTINCT namespace) FROM artifact_chunks")
+        return tx.value("SELECT count(DISTINCT namespace) FROM artifact_content")
 
 
 def test_delete_removes_one_artifact_with_its_chunks(stored, location):

@@ -33,7 +33,7 @@ def parses(monkeypatch):
 
 def chunk_forms(location):
     with Database(location).read() as tx:
-        rows = tx.all("SELECT DISTINCT form FROM artifact_chunks")
+        rows = tx.all("SELECT DISTINCT form FROM artifact_content")
     return sorted(form.rpartition("/")[2] for (form,) in rows)
 
 

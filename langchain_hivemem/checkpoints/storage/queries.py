@@ -203,7 +203,7 @@ def deletion_costs(tx: Transaction, ids: Sequence[int]) -> dict[int, int]:
         for table in CONTENT
     ]
     # A thread's search index is deleted with it. Each passage takes as long as two rows.
-    statements.append("SELECT id, 2 * items, 0 FROM conversation_namespaces WHERE id IN (...)")
+    statements.append("SELECT id, 2 * item_count, 0 FROM conversation_namespaces WHERE id IN (...)")
     costs = dict.fromkeys(ids, 0)
     for sql in statements:
         for thread, row_count, size in tx.all_in(sql, values=ids):
@@ -238,11 +238,14 @@ def marked_threads(tx: Transaction, limit: int) -> list[int]:
 
 
 def delete_queued_messages(tx: Transaction, rows: Sequence[ThreadRow]) -> None:
-    """Delete the threads' messages that are waiting in the learning queue."""
+    """Delete the threads' messages that are waiting in the learning queue.
+
+    Another user may have a chat session with the same id, so the owner has to match too. A thread
+    with no owner matches every user, because `Notes(user_id=...)` queues it under that user.
+    """
     tx.run_many(
-        # `|| ''` makes SQLite use the small index of waiting rows, and not the one on `user_id`.
         """DELETE FROM learning_queue
-           WHERE position IS NOT NULL AND session = ? AND user_id || '' = ?""",
+           WHERE position IS NOT NULL AND session = ? AND ? IN (user_id, '')""",
         [(row.thread_id, row.user_id or NO_USER) for row in rows],
     )
 

@@ -136,7 +136,7 @@ def _chunks(tx: Transaction, artifact: _Artifact, form: str) -> Iterator[bytes]:
 def _read_chunk(tx: Transaction, artifact: _Artifact, form: str, number: int) -> bytes:
     """Return a decompressed chunk, or `b""` if it does not exist."""
     data = tx.value(
-        "SELECT data FROM artifact_chunks WHERE namespace = ? AND form = ? AND number = ?",
+        "SELECT data FROM artifact_content WHERE namespace = ? AND form = ? AND number = ?",
         artifact.namespace,
         form,
         number,

@@ -20,8 +20,13 @@ CREATE INDEX artifacts_deleted ON artifacts (deleted_at) WHERE deleted_at IS NOT
 
 CREATE INDEX learning_queue_learned ON learning_queue (due_at) WHERE position IS NULL;
 
--- A running worker of format 1 does not check the format again. Its statements name these columns,
--- so after this they fail instead of writing.
+-- A running worker of format 1 does not check the format again. Its writes and deletions use
+-- these names, so after this they fail instead of changing anything.
 ALTER TABLE threads RENAME COLUMN secret TO digest_key;
 ALTER TABLE history_sessions RENAME COLUMN length TO message_count;
 ALTER TABLE artifacts RENAME COLUMN has_original TO has_original_bytes;
+ALTER TABLE artifact_chunks RENAME TO artifact_content;
+ALTER TABLE store_terms RENAME COLUMN items TO item_count;
+ALTER TABLE conversation_terms RENAME COLUMN items TO item_count;
+ALTER TABLE store_namespaces RENAME COLUMN items TO item_count;
+ALTER TABLE conversation_namespaces RENAME COLUMN items TO item_count;
