@@ -36,7 +36,8 @@ def thread_states(tx: Transaction, threads: Collection[int]) -> dict[int, Thread
     """Return the state of each of the threads that the index has a record of."""
     where, parameters = among(tx, "thread.id", threads)
     rows = tx.all(
-        "SELECT thread.id, version, messages_key, stamp, COALESCE(items, 0), COALESCE(length, 0)"
+        "SELECT thread.id, version, messages_key, stamp,"
+        " COALESCE(item_count, 0), COALESCE(length, 0)"
         " FROM conversation_versions thread"
         f" LEFT JOIN conversation_namespaces space ON space.id = thread.id WHERE {where}",
         *parameters,
