@@ -99,7 +99,7 @@ class LimitingProxy(BaseHTTPRequestHandler):
 
     def answer(self):
         proxy, body = (
-            self.server.stand_in,
+            self.server.service,
             self.rfile.read(int(self.headers["Content-Length"] or 0)),
         )
         request = json.loads(body or "{}")

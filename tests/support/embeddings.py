@@ -64,7 +64,7 @@ class EmbeddingServer(LoopbackServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        service, embed = self.server.stand_in, WordEmbeddings().embed_query
+        service, embed = self.server.service, WordEmbeddings().embed_query
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         service.requests.append((self.path, body))
         key = self.headers["x-goog-api-key"] or self.headers["Authorization"].split()[-1]

@@ -1,4 +1,4 @@
-"""A loopback stand-in for OpenAI's chat completions API, which refuses what OpenAI refuses."""
+"""A fake of OpenAI's chat completions API on loopback, which refuses what OpenAI refuses."""
 
 import base64
 import io
@@ -41,15 +41,15 @@ class OpenAIServer(LoopbackServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        stand_in = self.server.stand_in
+        service = self.server.service
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        stand_in.requests.append(body)
+        service.requests.append(body)
         known = self.path == "/v1/chat/completions"
         if reason := refusal(body["messages"]) if known else f"there is no {self.path}":
-            stand_in.refusals.append(reason)
+            service.refusals.append(reason)
             error = {"message": reason, "type": "invalid_request_error"}
             return self.send(400, "application/json", json.dumps({"error": error}))
-        reply = stand_in.reply(body)
+        reply = service.reply(body)
         message = {"role": "assistant", **({"content": reply} if isinstance(reply, str) else reply)}
         if body.get("stream"):
             return self.send(200, "text/event-stream", events(body, message))
