@@ -71,13 +71,15 @@ class TrimResult:
     """The ids of the notes or messages that each addition inserted, by the addition's name."""
     meter: Meter | None
     """The token counter that was used, with its cached counts. It is None without `max_tokens`."""
+    previous_cut: Cut = _NO_CUT
+    """The cut that this call started from."""
 
 
 def trim(
     messages: object,
     options: WindowOptions,
     preamble: Sequence[BaseMessage] | None = None,
-    cut: Cut = _NO_CUT,
+    cut: Cut | None = None,
     recent: RecentCuts | None = None,
     additions: Sequence[Addition] = (),
 ) -> TrimResult:
@@ -92,12 +94,12 @@ def trim(
     conversation = Conversation.from_messages(LazyMessages(messages))
     digests = MessageDigests(conversation.messages)
     recent = recent if options.uses_cuts else None
-    if recent and cut == _NO_CUT:
-        cut = recent.get(digests)
+    if cut is None:
+        cut = recent.get(digests) if recent else _NO_CUT
     window = trim_conversation(
         _skip_preserved(conversation, options), options, preamble, digests.remap(cut), additions
     )
-    window = replace(window, cut=digests.add_to(window.cut))
+    window = replace(window, cut=digests.add_to(window.cut), previous_cut=cut)
     if recent:
         recent.put(window.cut, digests)
     # Tool results without a call are dropped, which can leave only system messages. Providers

@@ -151,7 +151,8 @@ class PromptWindow:
         )
 
     def fit(self, prompt: Prompt) -> PreparedPrompt:
-        preamble, cut = self._preamble(prompt), Cut.from_dict(prompt.window_state)
+        preamble = self._preamble(prompt)
+        cut = None if prompt.window_state is None else Cut.from_dict(prompt.window_state)
         # A checkpointer stores the summary, so it is not cached: erasing the user in another
         # process would miss that copy. A subgraph's state starts empty, so it does need the cache.
         config = current_config()
@@ -170,7 +171,9 @@ class PromptWindow:
         messages, control = window.messages, prompt.cache_control
         if prompt.additions and control and _has_free_breakpoint(prompt, request):
             messages = trimming.add_cache_breakpoint(messages, control)
-        state = window.cut.to_dict() if self.saves_state and window.cut != cut else None
+        state = window.cut.to_dict() if self.saves_state and window.cut != (cut or Cut()) else None
+        # If this prompt is fitted again, that must not start from the cut that was just cached.
+        prompt = replace(prompt, window_state=window.previous_cut.to_dict())
         return PreparedPrompt(prompt, messages, report, state, partial(_mark_reply, request))
 
     def _preamble(self, prompt: Prompt) -> list[BaseMessage]:

@@ -28,6 +28,7 @@ from langchain_hivemem.prompt.pipeline import (
     Memory,
     PreparedPrompt,
     Prompt,
+    Window,
     finish_turn,
     observe_reply,
     prepare_prompt,
@@ -47,10 +48,11 @@ class WindowState(AgentState[Any]):
 
 @dataclass
 class _ModelCall:
-    memory: Memory
+    """A model call that one of this package's middleware has prepared."""
+
+    window: Window | None
     prepared: PreparedPrompt
-    request: Request
-    """As it is passed on to the model."""
+    """The latest version, which later middleware replaces if it adds to the prompt."""
 
     def finish(self, response: Response) -> Result:
         replies = [observe_reply(self.prepared, reply) for reply in response.result]
@@ -61,7 +63,39 @@ class _ModelCall:
         return ExtendedModelResponse(response, update)
 
 
-_outer_call: ContextVar[_ModelCall | None] = ContextVar("hivemem_model_call", default=None)
+@dataclass(frozen=True)
+class _Step:
+    """What one middleware passes on to the next."""
+
+    call: _ModelCall
+    prompt: Prompt
+    """The prompt before the window trimmed it."""
+    request: Request
+    starts_call: bool
+    """This middleware created the call, so it is the one that observes the reply."""
+
+
+_previous_step: ContextVar[_Step | None] = ContextVar("hivemem_previous_step", default=None)
+
+
+def call_model(memory: Memory, request: Request, handler: Callable[[Request], Response]) -> Result:
+    """Prepare a request, pass it to the next handler, and observe the reply.
+
+    With an empty `Memory`, this only lets a window that is listed earlier count what the calling
+    middleware has changed.
+    """
+    with _running(step := _prepare(memory, request)):
+        response = handler(step.request)
+    return step.call.finish(response) if step.starts_call else response
+
+
+async def acall_model(
+    memory: Memory, request: Request, handler: Callable[[Request], Awaitable[Response]]
+) -> Result:
+    # Searching, scaling an image or summarizing would block the event loop.
+    with _running(step := await asyncio.to_thread(_prepare, memory, request)):
+        response = await handler(step.request)
+    return step.call.finish(response) if step.starts_call else response
 
 
 def middleware_for(memory: Memory, name: str) -> AgentMiddleware[Any, Any, Any]:
@@ -82,36 +116,12 @@ class MemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         return self._name
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Result:
-        call = self._prepare(request)
-        with _calling(call):
-            return call.finish(handler(call.request))
+        return call_model(self._memory, request, handler)
 
     async def awrap_model_call(
         self, request: Request, handler: Callable[[Request], Awaitable[Response]]
     ) -> Result:
-        # Searching, scaling an image or summarizing would block the event loop.
-        call = await asyncio.to_thread(self._prepare, request)
-        with _calling(call):
-            return call.finish(await handler(call.request))
-
-    def _prepare(self, request: Request) -> _ModelCall:
-        memory, prompt, outer = self._memory, _prompt_of(request), _outer_call.get()
-        if not (memory.window is None and outer and request.messages is outer.request.messages):
-            prepared = prepare_prompt(memory, prompt)
-            return _ModelCall(memory, prepared, _with_prompt(request, prepared))
-        # A window's middleware is listed before this one, and has not counted this one's text.
-        # Have it fit the prompt again, so that the order of the two makes no difference.
-        first = outer.prepared
-        prompt = replace(
-            prompt,
-            messages=first.prompt.messages,
-            additions=first.prompt.additions,
-            window_state=first.window_state or prompt.window_state,
-        )
-        second = prepare_prompt(replace(memory, window=outer.memory.window), prompt)
-        outer.prepared = replace(second, window_state=second.window_state or first.window_state)
-        unobserved = PreparedPrompt(second.prompt, second.messages)  # The outer one observes it.
-        return _ModelCall(memory, unobserved, _with_prompt(request, second))
+        return await acall_model(self._memory, request, handler)
 
 
 class TurnObservingMiddleware(MemoryMiddleware):
@@ -122,6 +132,26 @@ class TurnObservingMiddleware(MemoryMiddleware):
 
     async def aafter_agent(self, state: Any, runtime: Runtime[Any]) -> None:
         await asyncio.to_thread(self.after_agent, state, runtime)
+
+
+def _prepare(memory: Memory, request: Request) -> _Step:
+    prompt, previous = _prompt_of(request), _previous_step.get()
+    if memory.window or not previous or request.messages is not previous.request.messages:
+        call = _ModelCall(memory.window, prepare_prompt(memory, prompt))
+        starts_call = True
+    else:
+        # A window is listed before this middleware, and has not counted what this one adds. It
+        # fits the untrimmed prompt again, so that the order of the two makes no difference.
+        call, starts_call = previous.call, False
+        prompt = replace(
+            previous.prompt,
+            system_message=prompt.system_message,
+            tools=prompt.tools,
+            output_schemas=prompt.output_schemas,
+            cache_control=prompt.cache_control,
+        )
+        call.prepared = prepare_prompt(replace(memory, window=call.window), prompt)
+    return _Step(call, call.prepared.prompt, _with_prompt(request, call.prepared), starts_call)
 
 
 def _prompt_of(request: Request) -> Prompt:
@@ -144,22 +174,24 @@ def _with_prompt(request: Request, prepared: PreparedPrompt) -> Request:
 
 
 @contextmanager
-def _calling(call: _ModelCall) -> Iterator[None]:
-    token = _outer_call.set(call if call.memory.window else None)
+def _running(step: _Step) -> Iterator[None]:
+    token = _previous_step.set(step if step.call.window else None)
     try:
-        with _reporting_to_stream(call.prepared.report):
+        with _reporting_to_stream(step.call) if step.starts_call else nullcontext():
             yield
     finally:
-        _outer_call.reset(token)
+        _previous_step.reset(token)
 
 
-def _reporting_to_stream(report: dict[str, Any] | None) -> AbstractContextManager[None]:
+def _reporting_to_stream(call: _ModelCall) -> AbstractContextManager[None]:
     """Put the report on streamed messages too, which are sent before the middleware sees them."""
     config = current_config() or {}
     callbacks = config.get("callbacks")
-    if report is None or not isinstance(callbacks, BaseCallbackManager) or not callbacks.handlers:
+    if not (
+        call.prepared.report and isinstance(callbacks, BaseCallbackManager) and callbacks.handlers
+    ):
         return nullcontext()
-    callbacks, reporter = callbacks.copy(), _Reporter(report)
+    callbacks, reporter = callbacks.copy(), _Reporter(call)
     callbacks.handlers.insert(0, reporter)
     callbacks.inheritable_handlers.insert(0, reporter)
     return use_config({**config, "callbacks": callbacks})
@@ -170,8 +202,8 @@ class _Reporter(BaseCallbackHandler):
 
     run_inline = True
 
-    def __init__(self, report: dict[str, Any]) -> None:
-        self._report = report
+    def __init__(self, call: _ModelCall) -> None:
+        self._call = call
         self._marked: set[UUID] = set()
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **_: Any) -> None:
@@ -185,5 +217,5 @@ class _Reporter(BaseCallbackHandler):
         # Only once, because adding up the chunks would concatenate the lists of two reports.
         if isinstance(generation, ChatGeneration) and run_id not in self._marked:
             self._marked.add(run_id)
-            message = generation.message
-            message.response_metadata = {**message.response_metadata, REPORT_KEY: self._report}
+            message, report = generation.message, self._call.prepared.report
+            message.response_metadata = {**message.response_metadata, REPORT_KEY: report}

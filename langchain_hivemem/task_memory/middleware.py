@@ -14,6 +14,8 @@ from langchain_core.tools import BaseTool
 
 from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.prompt.middleware import acall_model, call_model
+from langchain_hivemem.prompt.pipeline import Memory
 from langchain_hivemem.task_memory.actions import TOOLS
 from langchain_hivemem.task_memory.content import TooLarge
 from langchain_hivemem.task_memory.options import (
@@ -62,12 +64,16 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         self.tools = list(tools)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
-        return handler(self._prepare_model_request(request))
+        prepared = self._prepare_model_request(request)
+        # A window that is listed earlier has to count the schemas that were changed.
+        return handler(request) if prepared is request else call_model(Memory(), prepared, handler)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[..., Awaitable[Any]]
     ) -> Any:
-        return await handler(self._prepare_model_request(request))
+        if (prepared := self._prepare_model_request(request)) is request:
+            return await handler(request)
+        return await acall_model(Memory(), prepared, handler)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         self._check_tool_names(request)
