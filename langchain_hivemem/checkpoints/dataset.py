@@ -8,6 +8,9 @@ applies to threads in two ways:
 - Opening a thread by the id in a config, as a run or `get_state` does, follows it if the saver has
   `check_owner`. See `may_open`. A hive's own saver always has it.
 
+A `get_state` or `update_state` that is called inside a user's run acts as that user, and cannot
+name another. Invoking a graph with its own thread id starts a new run, with the user that it names.
+
 **Deletion.** `ThreadDataset` gives `core/lifecycle.py` the steps for threads. They remove:
 
 - the thread's checkpoints, task writes, messages and other values, including its subgraphs';
@@ -31,6 +34,7 @@ from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.thread import Thread, Threads
 from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.lifecycle import Dataset, Record
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
@@ -185,7 +189,9 @@ def delete_rows(tx: Transaction, ids: Sequence[int]) -> None:
 def _mark_deleted(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
     """Hide threads and free their ids. The transaction must hold their locks."""
     last_ids = queries.last_checkpoint_ids(tx, [row.id for row in rows])
-    queries.save_tombstones(tx, {_id_digest(row): last_ids.get(row.id, "") for row in rows}, now)
+    queries.save_tombstones(
+        tx, {_id_digest(row.thread_id): last_ids.get(row.id, "") for row in rows}, now
+    )
     queries.delete_queued_messages(tx, rows)
     for row in rows:
         columns = {"thread_id": queries.placeholder_thread_id(), "deleted_at": now}
@@ -214,10 +220,12 @@ def _purge(tx: Transaction, ids: Sequence[int]) -> None:
 def reject_checkpoint(thread: Thread, checkpoint_id: str) -> bool:
     """Return whether a checkpoint whose parent is not stored continues a deleted thread."""
     tx, row = thread.tx, thread.row
-    last_id = queries.tombstone(tx, _id_digest(row))
+    last_id = queries.tombstone(tx, _id_digest(row.thread_id))
     if last_id is None:
         return False
-    queries.save_tombstones(tx, {_id_digest(row): max(last_id, checkpoint_id)}, thread.now)
+    queries.save_tombstones(
+        tx, {_id_digest(row.thread_id): max(last_id, checkpoint_id)}, thread.now
+    )
     if not row.started:  # That run's writes and subgraphs may have arrived before its checkpoint.
         queries.delete_threads(tx, [row.id])
     return True
@@ -229,12 +237,22 @@ def reject_writes(thread: Thread, checkpoint_id: str) -> bool:
     A new run on the same thread id is accepted, because its checkpoint ids sort later.
     """
     tx, row = thread.tx, thread.row
-    if row.started or checkpoint_id > (queries.tombstone(tx, _id_digest(row)) or ""):
+    if row.started or checkpoint_id > (queries.tombstone(tx, _id_digest(row.thread_id)) or ""):
         return False
     queries.delete_threads(tx, [row.id])
     return True
 
 
-def _id_digest(row: ThreadRow) -> bytes:
+def was_deleted_during_run(storage: Storage, scope: Scope) -> bool:
+    """Return whether a run's thread was deleted after the run started."""
+    if scope.thread_id is None or scope.started_at is None:
+        return False
+    # A tombstone's time is by the storage's clock, which need not be the machine's.
+    started_at = storage.clock.now() - (machine_now() - scope.started_at)
+    with storage.database.read() as tx:
+        return queries.has_tombstone_since(tx, _id_digest(scope.thread_id), started_at)
+
+
+def _id_digest(thread_id: str) -> bytes:
     # A thread's id can be personal data, such as an email address, so a tombstone does not hold it.
-    return blake2b(row.thread_id.encode(), digest_size=16).digest()
+    return blake2b(thread_id.encode(), digest_size=16).digest()

@@ -111,7 +111,7 @@ def _select_threads(
     """Return the threads that `list` covers, and the caller. None means unrestricted."""
     now = threads.clock.now()
     if config and configurable_of(config).get("thread_id") is not None:
-        call = SaverCall.of(config, options)
+        call = SaverCall.of(config, options).in_current_run()
         with threads.existing(call.thread_id) as thread:
             if thread:
                 dataset.check_access(call.caller, thread.row, options.check_owner)

@@ -13,7 +13,7 @@ from langchain_hivemem.compat.runs import (
 )
 from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.core.scope import Scope
-from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.errors import AccessError, ArgumentError
 
 OwnerCheck = Literal["always", "runs"]
 
@@ -61,6 +61,8 @@ class SaverCall:
     checkpoint_id: str | None = None
     is_new_subgraph_call: bool = False
     """A node is calling a subgraph with new input, which discards its unfinished work."""
+    is_in_anonymous_run: bool = False
+    """The call is not a run's own, but a node or tool of a run with no user makes it."""
 
     @classmethod
     def of(cls, config: RunnableConfig, options: SaverOptions) -> "SaverCall":
@@ -83,11 +85,26 @@ class SaverCall:
             is_new_subgraph_call=is_new_subgraph_call(configurable),
         )
 
+    def in_current_run(self) -> "SaverCall":
+        """Give a `get_state` or `update_state` the user of the graph or chain that makes it."""
+        if self.scope.in_run:
+            return self
+        run = Scope.current()
+        if run.user_id is None:
+            return replace(self, is_in_anonymous_run=is_run(current_config()))
+        if self.scope.user_id is None:
+            scope = replace(self.scope, user_id=run.user_id, user_in_context=run.user_in_context)
+            return replace(self, scope=replace(scope, started_at=run.started_at))
+        if self.scope.user_id != run.user_id and self.options.check_owner:
+            raise AccessError(
+                "this call's user_id is not the current run's user; make the call outside the run"
+            )
+        return self
+
     @property
     def caller(self) -> Scope:
-        """Whose access to check. In a tool or node, `get_state` without a user acts as the run."""
-        is_inside_run = self.scope.is_unrestricted and is_run(current_config())
-        return Scope.current() if is_inside_run else self.scope
+        """The scope whose access to an existing thread is checked."""
+        return self.scope.restricted() if self.is_in_anonymous_run else self.scope
 
     def config(self, checkpoint_id: str) -> RunnableConfig:
         """Return the config of a checkpoint in this call's thread and namespace."""

@@ -315,7 +315,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
     # The methods of `BaseCheckpointSaver`.
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        call = SaverCall.of(config, self._options)
+        call = SaverCall.of(config, self._options).in_current_run()
         checkpoint = reading.get(self._threads, call)
         is_new_thread = checkpoint is None and not call.namespace and not call.checkpoint_id
         if is_new_thread and call.scope.history_key is None and self._pending_warnings:
@@ -347,7 +347,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        call = SaverCall.of(config, self._options)
+        call = SaverCall.of(config, self._options).in_current_run()
         metadata = get_checkpoint_metadata(config, metadata)
         try:
             writing.put(self._threads, call, checkpoint, metadata, new_versions)
@@ -364,7 +364,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         task_path: str = "",
     ) -> None:
         if writes:
-            call = SaverCall.of(config, self._options)
+            call = SaverCall.of(config, self._options).in_current_run()
             with suppress(lifecycle.UserErased):
                 writing.put_writes(self._threads, call, writes, task_id, task_path)
 
@@ -482,11 +482,17 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         return RecallSource(self._storage, self._source.search, self._source.visible_to, max_tokens)
 
     def _is_temporary(self, scope: Scope) -> bool:
-        """Return whether a run is temporary, or its thread was created as temporary."""
+        """Return whether a run is temporary, or its thread was created as temporary.
+
+        A thread that was deleted during the run counts too, so that nothing is learned from it.
+        """
         if scope.temporary or scope.thread_id is None:
             return scope.temporary
         with self._threads.existing(scope.thread_id) as thread:
-            return bool(thread and thread.row.is_temporary)
+            if thread and thread.row.started:
+                return bool(thread.row.is_temporary)
+            is_temporary = bool(thread and thread.row.is_temporary)
+        return is_temporary or dataset.was_deleted_during_run(self._storage, scope)
 
     def _delete(self, *selections: Selection, erase: bool = False) -> int:
         return lifecycle.delete(self._datasets, *selections, erase=erase)["threads"]

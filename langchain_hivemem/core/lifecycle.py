@@ -60,6 +60,8 @@ class Dataset(ABC):
     batch_size: int
     """How many records one transaction marks as deleted."""
     is_counted = True
+    has_untracked_data = False
+    """Its writes do not record their user, so erasing must assume that the file has their text."""
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -196,7 +198,9 @@ def erase_user(datasets: Sequence[Dataset], user_id: object) -> Counts:
     with _cleaning_up(datasets, erase=True) as cleanups:
         cleanups.callback(storage.clear_caches, user)
         counts = _delete_from_each(datasets, selection)
-        if must_vacuum := had_traces or any(counts.values()):
+        if must_vacuum := had_traces or any(
+            counts[d.name] or d.has_untracked_data for d in datasets
+        ):
             try:
                 database.scrub(require_vacuum=True)
             except StorageError as error:

@@ -6,6 +6,8 @@ The access rule is the same for threads, chat histories, notes and artifacts:
     that have no owner. A call outside a run that names no user comes from the application itself,
     and is unrestricted.
 
+A chat history, note or artifact with no owner is also *shared*: any user may read it.
+
 `Scope.allows` applies the rule to one record, and `Scope.where` applies it in SQL. Every listing,
 count, deletion and export builds its SQL from a `Selection`, which includes that filter.
 """

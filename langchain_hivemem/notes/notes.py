@@ -45,7 +45,7 @@ class Notes(Part):
         project: Default: the `project` setting, or else the current git repository.
         author: Default: git's `user.name`, or else the login name.
         session: Default: the run's thread id, or else one id for the process.
-        user_id: The user to act as, unless the current run has one. A user's new notes are
+        user_id: The user to act as. Default: the current run's user. A user's new notes are
             private, and a user reads their own notes and the shared ones.
         require_user: Refuse a run that has no user.
         retention: Delete a note that this object saves once it has been unused for this long.

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import pytest
+from langchain_core.runnables import RunnableLambda
 from langgraph.graph import MessagesState, StateGraph
 
 from langchain_hivemem import Hive, HiveChatMessageHistory, HiveMemError, Notes
@@ -62,12 +63,34 @@ def test_a_run_cannot_open_another_users_records_by_id(hive, location, user):
         lambda: list(hive.saver.list(on("u2"))),
         lambda: chat_graph(hive.saver).update_state(on("u2"), {"messages": []}),
         lambda: hive.saver.messages("u2"),
-        lambda: HiveChatMessageHistory("u2", location).messages,
         lambda: hive.task_memory.load(artifact.handle),
     ]:
         assert read()
         with pytest.raises(HiveMemError):
             in_a_run(user, read)
+    with pytest.raises(HiveMemError, match="belongs to"):
+        in_a_run(user, lambda: HiveChatMessageHistory("u2", location).messages)
+
+
+def test_a_run_cannot_open_another_users_thread_by_naming_that_user(hive):
+    with pytest.raises(HiveMemError, match="not the current run's user"):
+        in_a_run("u1", lambda: chat_graph(hive.saver).get_state(on("u2", user_id="u2")))
+
+
+def test_a_users_chain_cannot_open_another_users_thread(hive):
+    chain = RunnableLambda(lambda thread: chat_graph(hive.saver).get_state(on(thread)))
+    assert chain.invoke("u1", {"configurable": {"user_id": "u1"}}).values
+    with pytest.raises(HiveMemError, match="does not belong"):
+        chain.invoke("u2", {"configurable": {"user_id": "u1"}})
+
+
+def test_a_thread_that_a_run_creates_with_update_state_belongs_to_its_user(hive):
+    graph = chat_graph(hive.saver)
+    in_a_run("u1", lambda: graph.update_state(on("side"), {"messages": [("human", "hello")]}))
+    assert in_a_run("u1", lambda: graph.get_state(on("side"))).values
+    with pytest.raises(HiveMemError, match="does not belong"):
+        in_a_run("u2", lambda: hive.saver.messages("side"))
+    assert hive.delete_user("u1")["threads"] == 2
 
 
 def test_a_run_opens_its_own_users_thread_without_naming_the_user(hive):

@@ -119,6 +119,36 @@ def test_an_erase_vacuums_only_if_the_user_had_data(folder, vacuums):
     assert (hive.delete_user("u1"), len(vacuums)) == (NOTHING, 1)
 
 
+def test_an_erase_removes_the_text_of_items_that_were_deleted_earlier(folder):
+    hive = open_hive(folder)
+    hive.store.put(("memories", "u1"), "key", {"text": "marmalade"})
+    hive.store.delete(("memories", "u1"), "key")
+    assert erase(hive, "u1") == NOTHING
+    assert files_holding(folder, "marmalad") == []
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+def test_a_thread_that_is_deleted_during_its_run_is_not_learned_from(folder, durability):
+    def delete_this_thread() -> str:
+        """Delete the thread."""
+        hive.saver.delete_thread("chat")
+        return "Deleted."
+
+    def chat(text, *replies):
+        model = ScriptedModel(script=list(replies))
+        options = {"checkpointer": hive.saver, "middleware": hive.middleware()}
+        agent = create_agent(model, [delete_this_thread], **options)
+        agent.invoke({"messages": [text]}, on("chat", user_id="u1"), durability=durability)
+
+    llm = ScriptedModel(script=lambda _: call("save_notes", notes=[]))
+    store = HiveStore(folder, index=False)
+    with Hive(notes=Notes(store, project="shop"), llm=llm) as hive:
+        chat("Hello", "Hi.")
+        chat("I like marmalade", call("delete_this_thread"), "Done.")
+        chat("I like porridge", "Noted.")
+    assert ("marmalade" in str(llm.prompts), "porridge" in str(llm.prompts)) == (False, True)
+
+
 def test_with_no_room_to_vacuum_the_rows_are_deleted_and_a_retry_vacuums(
     folder, monkeypatch, vacuums
 ):

@@ -269,6 +269,11 @@ def tombstone(tx: Transaction, thread_digest: bytes) -> str | None:
     return checkpoint_id
 
 
+def has_tombstone_since(tx: Transaction, thread_digest: bytes, since: int) -> bool:
+    sql = "SELECT 1 FROM deleted_threads WHERE thread_digest = ? AND deleted_at >= ?"
+    return bool(tx.one(sql, thread_digest, since))
+
+
 def save_tombstones(tx: Transaction, last_checkpoints: Mapping[bytes, str], now: int) -> None:
     """Save a tombstone for each thread digest, with the id of that thread's last checkpoint."""
     tx.run_many(
