@@ -51,7 +51,7 @@ def test_a_request_to_a_stalled_provider_times_out(provider, folder, monkeypatch
         monkeypatch.setenv("OPENAI_BASE_URL", url)
         monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", url)
         note = notes.remember("green tea")
-        assert notes.get(note.id) == note
+        assert [found.id for found in notes.search("tea")] == [note.id]
     assert "timed out" in caplog.text
 
 

@@ -156,9 +156,9 @@ def test_with_no_network_notes_save_and_are_found_with_one_warning(tmp_path, sil
         import sys
         from langchain_hivemem import Notes
         from langchain_hivemem.search.embeddings import local
-        from langchain_hivemem.search import outage
+        from langchain_hivemem.search import embedder
 
-        local._HUB_TIMEOUT_SECONDS, outage._SLOW_SECONDS = 0.3, 0.2
+        local._HUB_TIMEOUT_SECONDS, embedder._SLOW_SECONDS = 0.3, 0.2
         notes = Notes(sys.argv[1], project="shop")
         for text in ("Sessions live in Redis", "Deploys run at noon"):
             notes.remember(text)
@@ -170,4 +170,4 @@ def test_with_no_network_notes_save_and_are_found_with_one_warning(tmp_path, sil
     assert out == "Sessions live in Redis\n"
     [warning] = err.splitlines()
     assert f"cannot download the embedding model {DEFAULT_MODEL}" in warning
-    assert "keyword search finds it" in warning
+    assert "still saved and found by keyword" in warning
