@@ -155,10 +155,11 @@ class Index:
     def is_behind(self, tx: Transaction, items: ItemSet) -> bool:
         """Return whether the keyword index has work to do in the set's namespaces."""
         where, parameters = among(tx, "namespace_id", items.namespace_ids)
-        select = f"SELECT 1 FROM {self.corpus.name}_items WHERE {where}"
+        marked_where, _ = _marked_in(tx, items)
+        select = f"SELECT 1 FROM {self.corpus.name}_items WHERE"
         # There are two queries because the SQL index of pending rows starts with `deleted_at`.
-        sql = f"{select} AND {_UNINDEXED} UNION ALL {select} AND {_MARKED} LIMIT 1"
-        return bool(tx.one(sql, *parameters, *parameters))
+        sql = f"{select} {where} AND {_UNINDEXED} UNION ALL {select} {marked_where} AND {_MARKED}"
+        return bool(tx.one(f"{sql} LIMIT 1", *parameters, *parameters))
 
     def catch_up(self, items: ItemSet, *, wait: bool = True) -> bool:
         """Bring the keyword index of the set's namespaces up to date, and return whether it is.
@@ -188,12 +189,12 @@ class Index:
     def index_words(self, items: ItemSet, progress: Progress, deadline: float = inf) -> bool:
         """Do all pending work in the set's namespaces. Return False if `deadline` came first."""
         with self.database.read() as tx:
-            in_namespaces = among(tx, "namespace_id", items.namespace_ids)
-            unindexed = self._list_unindexed(tx, in_namespaces)
-            has_marked = bool(marked_items(tx, self.corpus, 1, in_namespaces))
+            unindexed = self._list_unindexed(tx, among(tx, "namespace_id", items.namespace_ids))
+            marked = _marked_in(tx, items)
+            has_marked = bool(marked_items(tx, self.corpus, 1, marked))
         is_indexed = self._index_items(unindexed, progress, deadline)
         # Marked items are hidden already, but they still count in the statistics of BM25.
-        is_purged = not has_marked or self.purge(progress, deadline, in_namespaces)
+        is_purged = not has_marked or self.purge(progress, deadline, marked)
         return is_indexed and is_purged
 
     def after_write(self, item_ids: range, size: int) -> None:
@@ -358,6 +359,12 @@ def remove(
         where, ids = among(tx, "id", marked)
         tx.send(f"UPDATE {corpus.name}_items SET {assignments} WHERE {where}", *values, *ids)
     return marked
+
+
+def _marked_in(tx: Transaction, items: ItemSet) -> Sql:
+    """Return the condition that limits a query for marked rows to the set's namespaces."""
+    # Without `+ 0`, SQLite reads the whole namespace instead of the small index of pending rows.
+    return among(tx, "namespace_id + 0", items.namespace_ids)
 
 
 def marked_items(tx: Transaction, corpus: Corpus, limit: int, where: Sql = _EVERY_ROW) -> list[int]:
