@@ -205,7 +205,13 @@ class Index:
             return
         newest: Sql = ("id >= ? AND id < ?", [start - _WRITES_PER_BATCH, stop])
         with self.database.read() as tx:
-            unindexed = self._list_unindexed(tx, newest)
+            sizes = self._list_unindexed(tx, newest)
+        # A large item is left to the write that stored it, so that a small write stays quick.
+        unindexed = {
+            item_id: item_size
+            for item_id, item_size in sizes.items()
+            if item_id in item_ids or item_size < _LARGE_WRITE_BYTES
+        }
         self._index_items(unindexed, self.storage.progress)
         if self.semantic:
             self.semantic.embed_new(newest, self.storage.progress)

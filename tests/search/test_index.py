@@ -409,3 +409,16 @@ def test_doctor_completes_the_keyword_index(store, writes_do_not_index):
     assert all(finding.ok for finding in health.check_store(store._catalog.index, fix=True))
     assert rows(store, "SELECT id FROM store_items WHERE pending = 1") == []
     assert_index_is_exact(store)
+
+
+def test_small_writes_do_not_index_another_writes_large_item(folder, monkeypatch):
+    with HiveStore(folder, index=False) as store:
+        with monkeypatch.context() as interrupted:
+            interrupted.setattr(index.Index, "after_write", lambda *_: None)
+            store.put(("large",), "key", {"text": "walrus " * 20_000})
+        for number in range(32):
+            store.put(("small",), str(number), {"text": "tea"})
+        terms = {term for (term,) in rows(store, "SELECT term FROM store_terms")}
+        assert "tea" in terms
+        assert not any(term.startswith("walru") for term in terms)
+        assert [item.key for item in store.search(("large",), query="walrus")] == ["key"]
