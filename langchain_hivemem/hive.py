@@ -213,7 +213,6 @@ class Hive(Closeable):
 
     def _user_datasets(self, namespaces: Sequence[Namespace]) -> list[Dataset]:
         own_items = ItemDataset(self._notes._storage, _prefixes(namespaces))
-        own_items.has_untracked_data = bool(namespaces)
         return [*self._expiring_datasets(), *self._notes._datasets, own_items]
 
     def _warn_about_other_items(self, user_id: str, prefixes: Sequence[Namespace]) -> None:

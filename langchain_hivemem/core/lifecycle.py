@@ -198,9 +198,9 @@ def erase_user(datasets: Sequence[Dataset], user_id: object) -> Counts:
     with _cleaning_up(datasets, erase=True) as cleanups:
         cleanups.callback(storage.clear_caches, user)
         counts = _delete_from_each(datasets, selection)
-        if must_vacuum := had_traces or any(
-            counts[d.name] or d.has_untracked_data for d in datasets
-        ):
+        may_have_traces = had_traces or any(dataset.has_untracked_data for dataset in datasets)
+        must_vacuum = may_have_traces or any(counts.values())
+        if must_vacuum:
             try:
                 database.scrub(require_vacuum=True)
             except StorageError as error:

@@ -30,6 +30,8 @@ class ItemDataset(Dataset):
     def __init__(self, storage: Storage, prefixes: Sequence[Namespace] = ((),)) -> None:
         super().__init__(storage)
         self._prefixes = prefixes
+        # The store does not know which user's data the application keeps in its own namespaces.
+        self.has_untracked_data = any(prefixes)
 
     def prefixes(self, selection: Selection) -> Sequence[Namespace]:
         """Return the namespaces to look in. A subclass can derive them from the selection."""
