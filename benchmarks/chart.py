@@ -1,4 +1,6 @@
-"""The chart of checkpoint size and time."""
+"""The charts in the docs."""
+
+from itertools import cycle
 
 from matplotlib.figure import Figure
 
@@ -24,4 +26,18 @@ def draw(results, path):
         axes.set(xlabel="turns in one thread", xticks=turns, xlim=(0, turns[-1] * 1.2))
         axes.spines[["top", "right"]].set_visible(False)
     time_axes.legend(frameon=False)
+    figure.savefig(path, dpi=110, metadata={"Software": None})
+
+
+def draw_recall(curves, path):
+    """Draw evidence against added tokens. `curves` has each set's `Outcome` for each budget."""
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for (name, outcomes), color in zip(curves.items(), cycle([*COLORS, "#b5534c"])):
+        tokens = [outcome.tokens for outcome in outcomes]
+        axes.plot(tokens, [outcome.evidence for outcome in outcomes], "o-", color=color, label=name)
+    axes.set(xlabel="tokens added to the prompt", ylabel="share of the evidence in the prompt")
+    axes.set(xlim=(0, None), ylim=(0.5, 1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110, metadata={"Software": None})

@@ -18,7 +18,6 @@ import random
 import statistics
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from itertools import cycle, groupby, product
@@ -32,8 +31,6 @@ from benchmarks import transcripts
 from benchmarks.measure import in_turns, medians, new_folder, report, seconds
 from benchmarks.notes_recall import Remembered
 from langchain_hivemem import HiveSaver, LocalEmbeddings
-from langchain_hivemem.core.scope import Scope, Selection
-from langchain_hivemem.recall.records import ThreadFilter
 from tests.checkpoints.graphs import on
 from tests.support.embeddings import ArbitraryEmbeddings
 from tests.support.servers import Postgres
@@ -42,14 +39,6 @@ WORDS = ["".join(letters) for letters in product("bcdfgklmnprt", repeat=4)]
 THREADS_PER_USER = 4
 MESSAGES_PER_THREAD = 50
 MESSAGES_PER_USER = THREADS_PER_USER * MESSAGES_PER_THREAD
-
-
-@dataclass(frozen=True)
-class TranscriptResults:
-    ranks: dict[str, float]
-    """The rank of each fact in the results for its question, or infinity if it is missing."""
-    fact_questions_related: list[bool]
-    other_questions_related: list[bool]
 
 
 def open_saver(location, embeddings, **options):
@@ -70,7 +59,14 @@ def index_all(saver):
         assert finding.ok, finding
 
 
-def store_conversation(saver, clock, key, conversation):
+def message_of(speaker, text, first_speaker, **fields):
+    """Return a message of DATA. If the speakers have names, the first of them is the human."""
+    if speaker in ("user", "assistant"):
+        return (HumanMessage if speaker == "user" else AIMessage)(text, **fields)
+    return (HumanMessage if speaker == first_speaker else AIMessage)(text, name=speaker, **fields)
+
+
+def store_conversation(saver, clock, key, conversation, **configurable):
     """Store a conversation of DATA under a history key. A message's id is `KEY-INDEX`.
 
     `clock` is a list whose only item is the time that the saver's clock returns.
@@ -79,11 +75,10 @@ def store_conversation(saver, clock, key, conversation):
     for chat, turns in groupby(range(len(speakers)), conversation["threads"].__getitem__):
         messages = []
         for turn in turns:
-            kind = HumanMessage if speakers[turn] == speakers[0] else AIMessage
             text = conversation["notes"][turn].removeprefix(f"{speakers[turn]}: ")
-            messages.append(kind(text, name=speakers[turn], id=f"{key}-{turn}"))
+            messages.append(message_of(speakers[turn], text, speakers[0], id=f"{key}-{turn}"))
             clock[0] = datetime.fromisoformat(conversation["times"][turn]).replace(tzinfo=UTC)
-        store_thread(saver, f"{key}-{chat}", messages, history_key=key)
+        store_thread(saver, f"{key}-{chat}", messages, history_key=key, **configurable)
 
 
 def measure_recall(location, embeddings, conversations):
@@ -117,20 +112,16 @@ def report_recall(path, embeddings, server):
 
 
 def search_transcripts(embeddings, seed):
-    ranks, related = {}, []
+    """Return the rank of each fact in the results for its question, or infinity."""
+    ranks = {}
     with open_saver(":memory:", embeddings) as saver:
         for number, messages in enumerate(transcripts.threads(seed)):
             store_thread(saver, number, messages)
         index_all(saver)
-        find = partial(saver._source.search.find, ThreadFilter(Selection(Scope())))
         for fact, question in (transcripts.SAID_BY_PERSON | transcripts.SAID_BY_MODEL).items():
-            results = find(question)
-            passages = [hit.public().passage for hit in results.hits]
-            matching_ranks = (rank for rank, text in enumerate(passages, 1) if fact in text)
-            ranks[fact] = next(matching_ranks, math.inf)
-            related.append(results.is_related)
-        others_related = [find(question).is_related for question in transcripts.UNRELATED]
-    return TranscriptResults(ranks, related, others_related)
+            results = enumerate(saver.search(question), 1)
+            ranks[fact] = next((rank for rank, found in results if fact in found.passage), math.inf)
+    return ranks
 
 
 def report_transcripts(embeddings):
@@ -138,12 +129,10 @@ def report_transcripts(embeddings):
     for name, model in [("The defaults", embeddings), ("No embedding model", None)]:
         runs = [search_transcripts(model, seed) for seed in range(3)]
         columns = [
-            [run.ranks[fact] <= depth for run in runs for fact in facts]
+            [ranks[fact] <= depth for ranks in runs for fact in facts]
             for facts in (transcripts.SAID_BY_PERSON, transcripts.SAID_BY_MODEL)
             for depth in (1, 10)
         ]
-        columns.append([run.fact_questions_related for run in runs])
-        columns.append([run.other_questions_related for run in runs])
         rows.append([name, *(f"{np.mean(column):.0%}" for column in columns)])
     headings = [
         "Search",
@@ -151,8 +140,6 @@ def report_transcripts(embeddings):
         "Is in the top ten",
         "A fact deep in an answer is first",
         "Is in the top ten",
-        "Questions about a fact judged related",
-        "Other questions judged related",
     ]
     report("Agents' transcripts", headings, rows)
 

@@ -1,8 +1,5 @@
-"""An agent with a `Hive` and no LLM: `python -m benchmarks.hive [DATA] [--only PART]`.
+"""An agent with a `Hive` and no LLM: `python -m benchmarks.hive [DATA]`.
 
-- Evidence: each conversation of DATA is stored as `conversations` describes. Each question is asked
-  in a new, temporary thread, and its evidence counts if the prompt of 4,000 tokens holds the whole
-  message. The tools' schemas take their share of those tokens. A window alone has no tools.
 - Repetition: the share of a prompt's characters that are a prefix of the previous prompt, which a
   provider's cache can serve. The mean is over all model calls of 300 turns, with 200 notes. The
   agent's turns are those of `agent_loop`, and the chat's are a conversation of DATA.
@@ -13,7 +10,6 @@ import argparse
 import json
 import statistics
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
@@ -23,66 +19,17 @@ from langchain_core.messages import HumanMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from benchmarks import agent_loop
-from benchmarks.conversations import index_all, store_conversation
 from benchmarks.measure import in_turns, medians, new_folder, report
-from langchain_hivemem import Hive, MessageWindow
+from langchain_hivemem import Hive
 from langchain_hivemem.prompt.middleware import middleware_for
 from tests.checkpoints.graphs import on
 from tests.support.models import ScriptedModel, call
 
-TURNS, TOKENS = 300, 4000
+TURNS = 300
 
 
 def agent_of(model, middleware, saver, tools=()):
     return create_agent(model, tools, middleware=middleware, checkpointer=saver)
-
-
-def evidence_shares(conversation):
-    """Yield, for each question, the share of its evidence in each kind of prompt."""
-    clock, folder = [datetime.now(UTC)], new_folder()
-    options = {
-        "project": "chat",
-        "history_key": "k",
-        "max_tokens": TOKENS,
-        "clock": lambda: clock[0],
-    }
-    model = ScriptedModel(script=lambda prompt: "OK.")
-    with Hive(folder, **options) as fresh, Hive(folder, lookback_days=9999, **options) as replaying:
-        store_conversation(fresh.saver, clock, "k", conversation)
-        index_all(fresh.saver)
-        agents = [agent_of(model, hive.middleware(), hive.saver) for hive in (replaying, fresh)]
-        window, chats = MessageWindow(max_tokens=TOKENS), dict.fromkeys(conversation["threads"])
-        whole = [message for chat in chats for message in fresh.saver.messages(f"k-{chat}")]
-        threads = count()
-        for question in conversation["questions"]:
-            evidence = {
-                " ".join(conversation["notes"][n].partition(": ")[2].split())
-                for n in question["evidence"]
-            }
-            for agent in agents:
-                config = on(next(threads), temporary=True)
-                agent.invoke({"messages": [question["question"]]}, config, durability="exit")
-            prompts = [window.invoke([*whole, question["question"]]), *model.prompts]
-            model.prompts.clear()
-            texts = [" ".join(word for m in each for word in m.text.split()) for each in prompts]
-            yield [statistics.mean(one in text for one in evidence) for text in texts]
-
-
-def report_evidence(conversations):
-    shares = [each for conversation in conversations for each in evidence_shares(conversation)]
-    names = [
-        "A window alone, on the whole conversation",
-        "`Hive`, on the whole conversation",
-        "`Hive`, in a new chat",
-    ]
-    report(
-        f"Evidence in a prompt of {TOKENS:,} tokens, {len(shares)} questions",
-        ["Prompt", "Share"],
-        [
-            [name, f"{statistics.mean(one):.3f}"]
-            for name, one in zip(names, zip(*shares, strict=True), strict=True)
-        ],
-    )
 
 
 def search(page: int) -> str:
@@ -187,13 +134,9 @@ def report_turns(conversations):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", type=Path)
-    parser.add_argument("--only", choices=["turns", "evidence"])
     arguments = parser.parse_args()
     conversations = json.loads(arguments.data.read_bytes()) if arguments.data else []
-    if arguments.only != "evidence":
-        report_turns(conversations)
-    if arguments.only != "turns" and conversations:
-        report_evidence(conversations)
+    report_turns(conversations)
 
 
 if __name__ == "__main__":

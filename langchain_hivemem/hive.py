@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 _MAX_TOKENS = 8000
 # Notes get a twelfth of a prompt's tokens and recalled messages a sixth, each up to a maximum.
 _NOTES_SHARE, _MAX_NOTES_TOKENS = 12, 1000
-_RECALL_SHARE, _MAX_RECALL_TOKENS = 6, 700
+_RECALL_SHARE, _MAX_RECALL_TOKENS = 6, 4000
 
 
 class Hive(Closeable):
@@ -57,6 +57,8 @@ class Hive(Closeable):
         history_key: Threads with the same key share replay and recall. Default: the project.
         lookback_days: Replay the turns of today and of this many days before it.
         max_tokens: The token budget of a prompt, including its notes and recalled messages.
+        recall_tokens: The most tokens of recalled messages in a prompt. 0 turns recall off.
+            Default: a sixth of `max_tokens`, up to 4,000.
         llm: A chat model or its name, to summarize what leaves the window and to learn notes.
         require_user: Refuse a run that has no `user_id`.
         retention: Delete threads and artifacts once they have been idle for this long.
@@ -72,6 +74,7 @@ class Hive(Closeable):
         history_key: str | None = None,
         lookback_days: int | None = None,
         max_tokens: int = _MAX_TOKENS,
+        recall_tokens: int | None = None,
         llm: ChatModel | str | None = None,
         require_user: bool = False,
         retention: timedelta | None = None,
@@ -87,6 +90,8 @@ class Hive(Closeable):
         _check_type(window, MessageWindow, "window")
         self._llm, self._require_user = chat_model(llm), require_user
         whole_number(max_tokens, "max_tokens", minimum=1)
+        if recall_tokens is not None:
+            whole_number(recall_tokens, "recall_tokens")
         kept_for = optional(lifetime, retention, "retention")
         if window is not None and max_tokens != _MAX_TOKENS:
             _warn_about_ignored(window._options, "window", max_tokens=max_tokens)
@@ -128,6 +133,8 @@ class Hive(Closeable):
         )
         self._window = window or self._hive_window
         self._max_tokens = self._window._options.max_tokens or max_tokens
+        default_recall_tokens = min(self._max_tokens // _RECALL_SHARE, _MAX_RECALL_TOKENS)
+        self._recall_tokens = default_recall_tokens if recall_tokens is None else recall_tokens
 
     @property
     def saver(self) -> HiveSaver:
@@ -202,9 +209,7 @@ class Hive(Closeable):
             in_hive=True,
             learns_without_user=self._saver._options.links_anonymous_threads,
         )
-        recall = self._saver._prompt_source(
-            min(self._max_tokens // _RECALL_SHARE, _MAX_RECALL_TOKENS)
-        )
+        recall = self._saver._prompt_source(self._recall_tokens)
         return Memory([notes, recall], self._hive_window._prompt_window(), self._require_user)
 
     def _expiring_datasets(self) -> list[Dataset]:

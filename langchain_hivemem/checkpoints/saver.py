@@ -477,7 +477,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
 
     def _prompt_source(self, max_tokens: int) -> "PromptSource":
         """Return the source that adds relevant earlier messages to a hive's prompts."""
-        from langchain_hivemem.recall.tools import RecallSource
+        from langchain_hivemem.recall.source import RecallSource
 
         return RecallSource(self._storage, self._source.search, self._source.visible_to, max_tokens)
 

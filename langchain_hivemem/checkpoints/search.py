@@ -1,6 +1,6 @@
 """Reading a saver's threads for conversation search, which is in `recall/`.
 
-This module decides which threads a search may see, and which of their messages are searchable.
+This module decides which threads a search may see, and reads their messages.
 """
 
 import logging
@@ -25,12 +25,13 @@ from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.sql import Sql, among, every, joined
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.turns import is_summary, is_system, speaker_role
+from langchain_hivemem.messages.turns import is_summary, is_system
 from langchain_hivemem.recall.records import (
     ListedThread,
     StoredMessage,
     ThreadFilter,
     ThreadSnapshot,
+    is_searchable,
 )
 from langchain_hivemem.utils.concurrency import guarded
 
@@ -134,7 +135,7 @@ class ThreadSource:
         new_messages = [
             StoredMessage(entry.message, entry.number, entry.time)
             for entry in entries
-            if speaker_role(entry.message) and entry.message.text.strip()
+            if is_searchable(entry.message)
         ]
         return ThreadSnapshot(version, numbers, new_messages)
 

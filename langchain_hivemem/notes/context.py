@@ -28,7 +28,7 @@ _BLOCK_TAG_START = re.compile(r"<(?=\s*/?\s*recalled_notes)", re.IGNORECASE)
 
 _MIN_LINE_TOKENS = 20  # This is about the size of a note's id, date and author.
 _LONG_LINE_TOKENS = 150
-_RELATED_SCORE = 0.3
+RELATED_SCORE = 0.3
 # The tokens in a lean context for notes that are not related to the query. A provider cannot cache
 # such a context, so every turn pays for all of it.
 _LEAN_SHARED_TOKENS = 120
@@ -141,8 +141,8 @@ class ContextBuilder:
     def _related_threshold(self) -> float:
         """Return the lowest score at which a note counts as related to the query."""
         # Some embedding models give high scores even to unrelated texts.
-        are_all_high = self._hits and self._hits[-1].score >= _RELATED_SCORE
-        return self._catalog.threshold(_RELATED_SCORE) if are_all_high else _RELATED_SCORE
+        are_all_high = self._hits and self._hits[-1].score >= RELATED_SCORE
+        return self._catalog.threshold(RELATED_SCORE) if are_all_high else RELATED_SCORE
 
     def _is_related(self, note: Note) -> bool:
         return note.score is not None and note.score >= self._min_related_score
@@ -153,18 +153,22 @@ class ContextBuilder:
         return note
 
 
-def fit_notes(notes: Iterable[Note], max_tokens: int) -> list[NoteLine]:
-    """Return lines for as many of the notes as fit in a block of `max_tokens`, in order."""
-    block = _Block(max_tokens)
+def fit_notes(notes: Iterable[Note], max_tokens: int, weak_below: float = -inf) -> list[NoteLine]:
+    """Return lines for as many of the notes as fit in a block of `max_tokens`, in order.
+
+    A note with a score under `weak_below` is marked as a weak match.
+    """
+    block = _Block(max_tokens, weak_below)
     for note in notes:
         if not block.add(note):
             break
     return block.lines
 
 
-def format_block(lines: Sequence[NoteLine]) -> str:
+def format_block(lines: Sequence[NoteLine], last_line: str = "") -> str:
     """Return the lines as text for a prompt, or "" if there are none."""
-    return "\n".join([_OPENING, *(line.text for line in lines), _CLOSING]) if lines else ""
+    texts = [*(line.text for line in lines), *filter(None, [last_line])]
+    return "\n".join([_OPENING, *texts, _CLOSING]) if texts else ""
 
 
 def block_tokens(lines: Sequence[NoteLine]) -> int:
@@ -175,9 +179,9 @@ def block_tokens(lines: Sequence[NoteLine]) -> int:
 class _Block:
     """Lines within a token budget. A very long note is truncated, so that others fit as well."""
 
-    def __init__(self, max_tokens: int) -> None:
+    def __init__(self, max_tokens: int, weak_below: float = -inf) -> None:
         self.lines: list[NoteLine] = []
-        self._max_tokens = max_tokens
+        self._max_tokens, self._weak_below = max_tokens, weak_below
         self._used_tokens = 0
         self._keys: set[tuple[str | None, str]] = set()
 
@@ -193,7 +197,8 @@ class _Block:
         max_line_tokens = max(_LONG_LINE_TOKENS, self._max_tokens // 3)
         if not self.lines:  # The first note is truncated to fit, so that the block is not empty.
             max_line_tokens = min(max_line_tokens, available - 1)
-        text = _truncate(_format_line(note), max_line_tokens)
+        is_weak = note.score is not None and note.score < self._weak_below
+        text = _truncate(_format_line(note, is_weak), max_line_tokens)
         if not text or (tokens := count_tokens(text) + 1) > available:
             return 0
         self.lines.append(NoteLine(note, text, tokens))
@@ -207,10 +212,12 @@ def _frame_tokens() -> int:
     return count_tokens(f"{_OPENING}\n{_CLOSING}")
 
 
-def _format_line(note: Note) -> str:
+def _format_line(note: Note, is_weak: bool) -> str:
     labels = [note.type, f"{note.created_at:%Y-%m-%d}", note.author]
     if note.pinned:
         labels.append("pinned")
+    if is_weak:
+        labels.append("weak match")
     heading = f"- [{note.id}] ({', '.join(filter(None, labels))})"
     line = " | ".join([f"{heading} {note.text}", *detail_lines(note)])
     # Without line breaks and the block's tag, a text cannot imitate another note or end the block.

@@ -9,7 +9,7 @@ reads its user's namespace and the shared one, and writes to its user's (with no
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -57,6 +57,7 @@ from langchain_hivemem.store.entries import Namespace, StoredItem
 from langchain_hivemem.utils.batches import batched
 
 _NAMESPACES_PER_QUERY = 200
+_LISTING_BATCH = 200
 _UTC_CLOCK = Clock(lambda: datetime.now(UTC))
 
 
@@ -204,6 +205,16 @@ class Notebook:
         """Return the most important of the user's notes or, with no user, of the shared ones."""
         important = list_by_importance(self.catalog, self._owned(), limit)
         return [self._to_note(item) for item in islice(important, limit)]
+
+    def active(self, *, type: NoteType | None = None, since: Since | None = None) -> Iterator[Note]:
+        """Yield the notes that are not superseded, newest first: the user's, then the shared."""
+        visible = self._visible(since=since)
+        conditions = {"type": check_type(type)} if type else {}
+        for user_id in dict.fromkeys([self.user_id, None]):
+            prefixes = [notes_namespace(user_id, self.project)]
+            item_filter = replace(visible, prefixes=prefixes, filter=conditions)
+            notes = map(self._to_note, list_newest(self.catalog, item_filter, _LISTING_BATCH))
+            yield from (note for note in notes if not note.superseded_by)
 
     def context(self, query: str | None, max_tokens: int) -> str:
         return format_block(self.context_lines(query, max_tokens))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from langchain_core.messages import BaseMessage
 
@@ -18,6 +19,10 @@ from langchain_hivemem.prompt.pipeline import (
     PromptSource,
     TurnCache,
 )
+from langchain_hivemem.search.phrases import ASKS_FOR_PROFILE
+
+_MAX_COUNTED_NOTES = 2000
+_REST_LINE_TOKENS = 25
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,15 @@ class _TurnNotes:
     """How many messages there were when the notes were chosen."""
     started_at: int | None
     """When the run that chose them started."""
+    total: int = 0
+    """How many notes there are. It is counted only if the question asks for all that is known."""
+
+    def describe_rest(self, shown: int) -> str:
+        """Return a line that says how many notes are left out of the prompt, if that matters."""
+        if self.total <= shown:
+            return ""
+        count = f"{self.total - shown}" + " or more" * (self.total == _MAX_COUNTED_NOTES)
+        return f"Notes not shown: {count} more. search_notes with no query lists them all."
 
 
 class NotesSource(PromptSource):
@@ -71,23 +85,26 @@ class NotesSource(PromptSource):
         self._queue_turn(scope, prompt.conversation, run_ended=False)
         turn_notes = self._notes_for_turn(self._notebook_for(scope), prompt.messages)
         if self._in_hive:
-            return self._add_in_two_places(prompt, turn_notes.lines)
+            return self._add_in_two_places(prompt, turn_notes)
         prompt = prompt.without_reasoning_before(turn_notes.message_count)
-        return prompt.with_system_text(format_block(turn_notes.lines))
+        rest = turn_notes.describe_rest(len(turn_notes.lines))
+        return prompt.with_system_text(format_block(turn_notes.lines, rest))
 
     def finish_turn(self, scope: Scope, conversation: Sequence[BaseMessage]) -> None:
         self._queue_turn(scope, conversation, run_ended=True)
 
-    def _add_in_two_places(self, prompt: Prompt, lines: Sequence[NoteLine]) -> Prompt:
+    def _add_in_two_places(self, prompt: Prompt, turn_notes: _TurnNotes) -> Prompt:
         """Put the pinned notes in the system message, and have the window place the others."""
-        pinned = [line for line in lines if line.is_always_shown]
-        others = [line.note for line in lines if not line.is_always_shown]
+        pinned = [line for line in turn_notes.lines if line.is_always_shown]
+        others = [line.note for line in turn_notes.lines if not line.is_always_shown]
         # The budget is the same in every turn, so that it does not make the window move.
         budget = self._max_tokens - block_tokens(pinned) if others else 0
 
         def render(_: Sequence[BaseMessage], max_tokens: int) -> AdditionText:
-            shown = fit_notes(others, min(max_tokens, budget))
-            return AdditionText(format_block(shown), [line.note.id for line in (*pinned, *shown)])
+            reserved = _REST_LINE_TOKENS if turn_notes.total else 0
+            shown = fit_notes(others, min(max_tokens, budget) - reserved)
+            ids = [line.note.id for line in (*pinned, *shown)]
+            return AdditionText(format_block(shown, turn_notes.describe_rest(len(ids))), ids)
 
         prompt = prompt.with_system_text(format_block(pinned))
         return prompt.with_addition(Addition("notes", budget, render))
@@ -96,8 +113,12 @@ class NotesSource(PromptSource):
         started_at = notebook.scope.started_at
 
         def choose_notes(query: str) -> _TurnNotes:
-            lines = notebook.context_lines(query, self._max_tokens, lean=self._in_hive)
-            return _TurnNotes(lines, len(messages), started_at)
+            max_tokens, total = self._max_tokens, 0
+            if ASKS_FOR_PROFILE.search(query):
+                total = sum(1 for _ in islice(notebook.active(), _MAX_COUNTED_NOTES))
+                max_tokens = max(max_tokens - _REST_LINE_TOKENS, 1)
+            lines = notebook.context_lines(query, max_tokens, lean=self._in_hive and not total)
+            return _TurnNotes(lines, len(messages), started_at, total)
 
         turn_notes = self._turns.get(notebook.scope, messages, choose_notes)
         is_resumed = turn_notes.started_at != started_at

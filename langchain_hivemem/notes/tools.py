@@ -4,8 +4,9 @@ No tool has an argument for the project or the user. Each one calls `get_noteboo
 and that returns the notes of the current caller.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any
 
 from langchain_core.tools import BaseTool
@@ -18,10 +19,14 @@ from langchain_hivemem.messages.llm import (
     report_argument_errors,
     strip_brackets,
 )
-from langchain_hivemem.notes.context import fit_notes, format_block
+from langchain_hivemem.notes.context import RELATED_SCORE, fit_notes, format_block
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
 
+_RESULTS = 10
+_PAGE_FOOTER_TOKENS = 20
+_MAX_PAGE_NOTES = 200  # This is more than can fit.
+_MAX_OFFSET = 1_000_000
 _MAX_SIMILAR_NOTES = 3
 _SIMILAR_SCORE = 0.45
 _SIMILAR_NOTES_TOKENS = 500
@@ -59,15 +64,22 @@ def note_tools(
         return result.confirmation() + hint
 
     def search_notes(
-        query: str,
+        query: Annotated[str | None, "Leave it out to list all notes."] = None,
         type: NoteType | None = None,
         since: Annotated[str | None, "A span such as 30d, or a date."] = None,
+        offset: int = 0,
     ) -> str:
         """Search the notes from earlier conversations, by words and by meaning."""
         notebook = get_notebook()
         with report_argument_errors():
-            notes = notebook.search(query, type=type, since=since or None)
-        return format_block(fit_notes(notes, TOOL_RESULT_TOKENS)) or "No note matches."
+            if not 0 <= offset <= _MAX_OFFSET:
+                raise ArgumentError(f"offset must be from 0 to {_MAX_OFFSET}")
+            if not query:
+                return _list_page(notebook.active(type=type, since=since or None), offset)
+            notes = notebook.search(query, type=type, since=since or None, limit=offset + _RESULTS)
+        weak_below = notebook.catalog.threshold(RELATED_SCORE)
+        lines = fit_notes(notes[offset:], TOOL_RESULT_TOKENS, weak_below)
+        return format_block(lines) or "No note matches."
 
     return [as_tool(remember_note, args_schema=NoteArguments), as_tool(search_notes)]
 
@@ -104,6 +116,14 @@ def forget_tool(get_notebook: Callable[[], Notebook], *, by_author: bool = False
         return f"Forgot {note.id}."
 
     return as_tool(forget_note)
+
+
+def _list_page(notes: Iterator[Note], offset: int) -> str:
+    """Return the notes from `offset` on that fit in a tool's result, and how to get the rest."""
+    page = list(islice(notes, offset, offset + _MAX_PAGE_NOTES))
+    lines = fit_notes(page, TOOL_RESULT_TOKENS - _PAGE_FOOTER_TOKENS)
+    footer = f"For more, call again with offset={offset + len(lines)}." * (len(lines) < len(page))
+    return format_block(lines, footer) or "No note matches."
 
 
 def _apply_pin_rules(notebook: Notebook, draft: Note) -> Note:

@@ -4,8 +4,9 @@ Saving a message does no work for search. Each search first indexes whatever is 
 
 - `search` is the entry point.
 - `records` defines how threads are read from a saver, and what a search returns.
-- `index` copies messages into the search index, as `passages`. Its SQL is in `queries`.
-- `question` finds the date and the speaker that a query names.
-- `scoring` scores the passages.
-- `tools` shows the results to a model, in its prompt or through tools.
+- `index` copies messages into the search index, as `passages`. Its SQL is in `queries`, and
+  `tables` holds it in memory.
+- `question` parses a query, with the words that `search/phrases.py` lists.
+- `scoring` scores the passages, and `selection` chooses among them.
+- `source` adds the results to a prompt, and `tools` lets a model search. `quoting` formats both.
 """

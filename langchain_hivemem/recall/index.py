@@ -58,6 +58,9 @@ class _ThreadUpdate:
     """The numbers of indexed messages that are not in this version."""
     waiting: set[int]
     """The numbers of the messages that have not been copied yet."""
+    is_resumed: bool
+    """The last copy is incomplete, so the index may have passages that it does not list. After an
+    upgrade, it lists none of them."""
 
 
 @dataclass(frozen=True)
@@ -176,6 +179,7 @@ class ConversationIndex:
                     stamp=state.stamp if state else None,
                     removed=indexed.difference(snapshot.numbers),
                     waiting={stored.number for stored in snapshot.new_messages},
+                    is_resumed=bool(state and state.passage_count and not state.version),
                 )
 
     def _write(self, tx: Transaction, steps: Sequence[_WriteStep]) -> set[int]:
@@ -185,17 +189,19 @@ class ConversationIndex:
         stamps = {thread: state.stamp for thread, state in states.items()}
         existing = set(updates) if self._in_memory else self._source.existing_ids(tx, updates)
         unchanged = {thread for thread in existing if stamps.get(thread) == updates[thread].stamp}
-        passages = [
-            (step.update.thread, passage)
-            for step in steps
-            if step.update.thread in unchanged
-            for passage in step.passages
-        ]
-        for thread, passage in passages:
-            updates[thread].waiting.discard(passage.number)
-        for thread in unchanged:
-            _save_progress(tx, updates[thread])
-        queries.add_passages(tx, passages)
+        by_thread: dict[int, list[MessagePassage]] = {t: [] for t in updates if t in unchanged}
+        for step in steps:
+            if step.update.thread in unchanged:
+                by_thread[step.update.thread] += step.passages
+        new_passages = []
+        for thread, passages in by_thread.items():
+            update = updates[thread]
+            update.waiting.difference_update(passage.number for passage in passages)
+            _save_progress(tx, update)
+            if update.is_resumed:
+                passages = queries.update_existing(tx, thread, passages)
+            new_passages += [(thread, passage) for passage in passages]
+        queries.add_passages(tx, new_passages)
         return updates.keys() - unchanged
 
 
@@ -211,6 +217,9 @@ def _cost_of(step: _WriteStep) -> int:
 
 def _save_progress(tx: Transaction, update: _ThreadUpdate) -> None:
     """Delete the passages of removed messages, and record which messages are indexed."""
+    if update.is_resumed:
+        stored = queries.numbers_with_passages(tx, update.thread)
+        update.removed = stored.difference(update.snapshot.numbers)
     if update.removed:
         queries.delete_passages(tx, update.thread, update.removed)
         update.removed.clear()

@@ -1,19 +1,27 @@
 """Splitting a message into the passages that are indexed.
 
-A passage is the unit that is embedded and scored. Most messages are a single passage.
+A passage is the unit that is scored and shown. Most messages are a single passage. People often
+mention a fact in passing, before an unrelated request, so each *statement* in a user's passage is
+also embedded by itself.
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import IntFlag
 from hashlib import blake2b
 
-from langchain_hivemem.messages.turns import starts_turn
+from langchain_core.messages import ToolMessage
+
+from langchain_hivemem.messages.turns import HANDLE, starts_turn
 from langchain_hivemem.recall.records import StoredMessage
+from langchain_hivemem.search import phrases
 from langchain_hivemem.utils.text import split_spans, to_stored
 
 MAX_CHARACTERS = 1_000_000
 """How much of one message is indexed."""
+MAX_TOOL_CHARACTERS = 20_000
+"""How much of a tool's result is indexed. Results are many, and the next turn embeds them."""
 
 # An embedding model reads a few hundred words at most, and one fact gets lost among that many.
 _PASSAGE_CHARACTERS = 600
@@ -21,6 +29,20 @@ _PASSAGE_CHARACTERS = 600
 _BREAKS = (r"\n", r"[.!?]\s|[。！？]", r"[\s,;，、]")
 # When a sentence has to be split, both passages contain the words before the split.
 _OVERLAP_CHARACTERS = 80
+_MAX_PREVIEW_CHARACTERS = 1500
+_MAX_FILLER_CHARACTERS = 80
+
+# A pasted document has many sentences, and few of them are about the user.
+_MAX_STATEMENTS = 12
+_MAX_STATEMENT_CHARACTERS = 400
+# A full stop after an initial or a title such as "Dr." does not end a sentence.
+_SENTENCE = re.compile(
+    r"\S.*?(?:(?<!\b[A-Z])(?<!\b[A-Z][a-z])\.[\"”)]?(?=\s)|[!?][\"”)]?(?=\s)|[。！？]+|$)",
+    re.MULTILINE,
+)
+_UP_TO_LAST_CLAUSE = re.compile(r".+(?=[,;:–—，；]| - )")
+_CODE_BLOCK = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
+QUESTION_MARKS = ("?", "？", "؟")
 
 # A capitalized word after a comma does not count, because it is often the listener's name.
 _PARTICULARS = re.compile(r'[\d"“]|[a-z] [A-Z][a-z]')
@@ -44,6 +66,16 @@ class Trait(IntFlag):
     """It mentions a date or a time."""
     PARTICULARS = 8
     """It contains a number, a quotation or a proper name."""
+    TOOL = 16
+    """It is from a tool's result."""
+    FILLER = 32
+    """It has only words such as "thanks" and "done"."""
+    STATEMENT = 64
+    """It is one sentence by a person, and not a question."""
+    FIRST_PERSON = 128
+    """It is a statement with a word such as "I" or "our"."""
+    EXCERPT = 256
+    """It is a statement inside a longer passage. It has a vector, but no keywords."""
 
 
 @dataclass(frozen=True)
@@ -65,19 +97,20 @@ class MessagePassage:
 
 
 def split_message(stored: StoredMessage) -> list[MessagePassage]:
-    """Return the passages of a message, in order. Together they cover all of its indexed text."""
+    """Return the passages of a message in order, followed by the excerpts of its statements."""
     message, full_text = stored.message, str(stored.message.text)
+    is_human, is_tool = starts_turn(message), isinstance(message, ToolMessage)
     prefix = f"{message.name}: " if message.name else ""
     id_digest, text_digest = digest(message.id), digest(full_text)
-    spans = split_spans(
-        full_text[:MAX_CHARACTERS], _PASSAGE_CHARACTERS, _BREAKS, _OVERLAP_CHARACTERS
-    )
     passages = []
-    for start, stop in spans:
+    for start, stop in _passage_spans(full_text, is_tool):
         text = full_text[start:stop].strip()
+        is_filler = len(full_text) <= _MAX_FILLER_CHARACTERS and not phrases.has_topic(text)
         traits = (
-            Trait.HUMAN * starts_turn(message)
-            | Trait.QUESTION * text.endswith(("?", "？"))
+            Trait.HUMAN * is_human
+            | Trait.TOOL * is_tool
+            | Trait.FILLER * is_filler
+            | Trait.QUESTION * text.endswith(QUESTION_MARKS)
             | Trait.TIME * bool(_TIME_EXPRESSION.search(text))
             | Trait.PARTICULARS * bool(_PARTICULARS.search(text))
         )
@@ -87,13 +120,50 @@ def split_message(stored: StoredMessage) -> list[MessagePassage]:
             start=start,
             stop=stop,
             text=prefix + text,
-            speaker=message.name or "",
+            speaker="" if is_tool else message.name or "",
             traits=int(traits),
             id_digest=id_digest,
             text_digest=text_digest,
         )
         passages.append(passage)
-    return passages
+    return _add_statements(passages, full_text[:MAX_CHARACTERS]) if is_human else passages
+
+
+def _passage_spans(text: str, is_tool: bool) -> Iterator[tuple[int, int]]:
+    # The preview of a diverted output stays whole, so that it is never recalled without its handle.
+    is_preview = is_tool and len(text) <= _MAX_PREVIEW_CHARACTERS and HANDLE.search(text)
+    size = _MAX_PREVIEW_CHARACTERS if is_preview else _PASSAGE_CHARACTERS
+    indexed = text[: MAX_TOOL_CHARACTERS if is_tool else MAX_CHARACTERS]
+    return split_spans(indexed, size, _BREAKS, _OVERLAP_CHARACTERS)
+
+
+def _add_statements(passages: list[MessagePassage], text: str) -> list[MessagePassage]:
+    """Add an excerpt for each statement of a user's message. A lone statement needs none."""
+    statements = []
+    for start, stop in _statement_spans(text):
+        is_first_person = bool(phrases.FIRST_PERSON.search(text[start:stop]))
+        traits = Trait.HUMAN | Trait.STATEMENT | Trait.FIRST_PERSON * is_first_person
+        if stop - start == len(text.strip()):
+            return [replace(passages[0], traits=int(passages[0].traits | traits))]
+        excerpt = replace(passages[0], start=start, stop=stop, text=text[start:stop])
+        statements.append(replace(excerpt, traits=int(traits | Trait.EXCERPT)))
+    statements.sort(key=lambda statement: not statement.traits & Trait.FIRST_PERSON)
+    return passages + statements[:_MAX_STATEMENTS]
+
+
+def _statement_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the sentences that are not questions, filler or code."""
+    prose = _CODE_BLOCK.sub(lambda block: "\n" * len(block[0]), text)
+    for match in _SENTENCE.finditer(prose):
+        sentence = match[0].rstrip()
+        if len(sentence) > _MAX_STATEMENT_CHARACTERS:
+            continue
+        if sentence.endswith(QUESTION_MARKS):
+            # A question can open with a statement, as in "I'm vegan, what can I cook?".
+            opening = _UP_TO_LAST_CLAUSE.match(sentence)
+            sentence = opening[0] if opening and phrases.FIRST_PERSON.search(opening[0]) else ""
+        if phrases.has_topic(sentence):
+            yield match.start(), match.start() + len(sentence)
 
 
 def digest(text: str | None) -> int:

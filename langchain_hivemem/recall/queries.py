@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.database.sql import among, every
-from langchain_hivemem.recall.passages import MessagePassage
+from langchain_hivemem.recall.passages import MessagePassage, Trait
 from langchain_hivemem.search import index
 from langchain_hivemem.search.corpus import CONVERSATIONS, ItemSet, next_ids
 from langchain_hivemem.utils.compression import compress, decompress
@@ -59,7 +59,15 @@ def indexed_numbers(tx: Transaction, threads: Collection[int]) -> dict[int, list
     """Return the numbers of each thread's messages that were copied or skipped, in order."""
     where, parameters = among(tx, "id", threads)
     rows = tx.all(f"SELECT id, numbers FROM conversation_versions WHERE {where}", *parameters)
-    return {thread: list(accumulate(decompress(deltas))) for thread, deltas in rows}
+    return {
+        thread: list(accumulate(decompress(deltas))) if deltas else [] for thread, deltas in rows
+    }
+
+
+def numbers_with_passages(tx: Transaction, thread: int) -> set[int]:
+    """Return the numbers of a thread's messages that have rows in `conversation_items`."""
+    rows = tx.all("SELECT DISTINCT number FROM conversation_items WHERE namespace_id = ?", thread)
+    return {number for (number,) in rows}
 
 
 def save_state(
@@ -100,7 +108,7 @@ def add_passages(tx: Transaction, passages: Sequence[tuple[int, MessagePassage]]
             passage.text_digest,
             json_to_stored([passage.text]),
             b"",  # terms
-            1,  # pending
+            0 if passage.traits & Trait.EXCERPT else 1,  # pending, which gives it keywords
             None,  # deleted_at
         )
         for item_id, (thread, passage) in zip(item_ids, passages, strict=True)
@@ -112,6 +120,31 @@ def add_passages(tx: Transaction, passages: Sequence[tuple[int, MessagePassage]]
     )
     tx.bulk_insert("conversation_items", rows)
     index.count_added(tx, CONVERSATIONS, threads)
+
+
+def update_existing(
+    tx: Transaction, thread: int, passages: Sequence[MessagePassage]
+) -> list[MessagePassage]:
+    """Update the traits of the passages that already have a row, and return the other passages.
+
+    This lets a message be copied again without the cost of embedding it again.
+    """
+    where, parameters = among(tx, "number", {passage.number for passage in passages})
+    rows = tx.all(
+        "SELECT number, start, stop, id FROM conversation_items"
+        f" WHERE namespace_id = ? AND {where}",
+        thread,
+        *parameters,
+    )
+    ids = {(number, start, stop): item_id for number, start, stop, item_id in rows}
+    updates, new_passages = [], []
+    for passage in passages:
+        if item_id := ids.pop((passage.number, passage.start, passage.stop), None):
+            updates.append((passage.traits, item_id))
+        else:
+            new_passages.append(passage)
+    tx.run_many("UPDATE conversation_items SET traits = ? WHERE id = ?", updates)
+    return new_passages
 
 
 def delete_passages(tx: Transaction, thread: int, numbers: Collection[int]) -> None:
@@ -133,9 +166,9 @@ def delete_messages(tx: Transaction, thread: int, is_deleted: Callable[[int], bo
     tx.lock(CONVERSATIONS.name)
     state = thread_states(tx, [thread]).get(thread)
     numbers = indexed_numbers(tx, [thread]).get(thread, [])
-    if deleted := set(filter(is_deleted, numbers)):
+    if deleted := set(filter(is_deleted, numbers_with_passages(tx, thread))):
         delete_passages(tx, thread, deleted)
-    kept = [number for number in numbers if number not in deleted]
+    kept = [number for number in numbers if not is_deleted(number)]
     save_state(tx, thread, "", state.messages_key if state else "", kept)
 
 
@@ -149,7 +182,7 @@ def delete_threads(tx: Transaction, threads: Collection[int]) -> None:
 def passage_rows(tx: Transaction, threads: Collection[int], after_id: int) -> list[Row]:
     """Return the threads' passages with ids above `after_id`.
 
-    Each row has the columns of `scoring.Field`, and then `pending`.
+    Each row has the columns of `tables.Field`, and then `pending`.
     """
     where, parameters = among(tx, "namespace_id", threads)
     return tx.all(
@@ -169,6 +202,17 @@ def items_between(tx: Transaction, items: ItemSet, start: int, stop: int) -> lis
         *parameters,
         start,
         stop,
+    )
+    return [item_id for (item_id,) in rows]
+
+
+def items_with(tx: Transaction, items: ItemSet, trait: Trait) -> list[int]:
+    """Return the ids of the set's passages that have a trait, newest first."""
+    where, parameters = items.where(tx, "item")
+    rows = tx.all(
+        f"SELECT id FROM conversation_items item WHERE {where}"
+        f" AND traits & {int(trait)} <> 0 ORDER BY created_at DESC",
+        *parameters,
     )
     return [item_id for (item_id,) in rows]
 

@@ -1,6 +1,6 @@
-"""Parsing a query: its keywords, and the period and the speaker that it names.
+"""Parsing a query: its keywords, whom it is about, and the period and the speaker that it names.
 
-`Question.parse` is the entry point. Periods are recognized in English, and as ISO dates.
+`Question.parse` is the entry point. Periods are recognized in English, and as numeric dates.
 """
 
 import re
@@ -12,7 +12,7 @@ from typing import Literal, Self
 
 from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.search import keywords
+from langchain_hivemem.search import phrases
 from langchain_hivemem.search.index import MAX_QUERY_CHARACTERS
 
 DateRange = tuple[date, date]
@@ -22,26 +22,7 @@ _Groups = dict[str, str]
 
 ALL_TIME = (-(2**62), 2**62)
 
-# These verbs frame a question, as in "what did I tell you about ...", so they are not keywords.
-_FRAMING_VERBS = (
-    r"says?|said|tell|told|mention(?:ed)?|talk(?:ed|ing)?|discuss(?:ed)?|remember|remind"
-)
-_SPEECH_VERBS = (
-    rf"(?:{_FRAMING_VERBS}|(?:ask|recommend|suggest|chat)\w*|advised?|wr[io]te|happened|spoke)"
-)
-_FRAMING_VERB = re.compile(rf"\b(?:{_FRAMING_VERBS})\b", re.IGNORECASE)
-_SPEECH_VERB = re.compile(rf"\b{_SPEECH_VERBS}\b", re.IGNORECASE)
-_FILLER_WORD = re.compile(
-    rf"\b(?:{_SPEECH_VERBS}|hi|hello|hey|thanks?|ok(?:ay)?|yes|sure|please|great|bye)\b",
-    re.IGNORECASE,
-)
-_ASKS_WHEN = re.compile(
-    r"\b(?:when|how long|(?:what|which) (?:year|month|day|date))\b", re.IGNORECASE
-)
-_ABOUT_MODEL = re.compile(
-    rf"\b(?:did you|you(?:'ve| had| have)? {_SPEECH_VERBS}|your)\b", re.IGNORECASE
-)
-_ABOUT_USER = re.compile(r"\b(?:i|my|the user)\b", re.IGNORECASE)
+_FEW_TOPIC_WORDS = 2
 
 _MONTHS = [
     "january", "february", "march", "april", "may", "june",
@@ -81,10 +62,21 @@ class Question:
     period: tuple[int, int] | None
     """The period that the query names. Unlike `since` and `until`, it only affects scores."""
     period_is_relative: bool
+    names_last_conversation: bool
+    """The query has a phrase such as "last time"."""
+    context: str = ""
+    """The messages before the question, if it was asked in a conversation."""
     speaker: str | None = None
 
     @classmethod
-    def parse(cls, query: str, clock: Clock, since: int | None, until: int | None) -> Self:
+    def parse(
+        cls,
+        query: str,
+        clock: Clock,
+        since: int | None = None,
+        until: int | None = None,
+        context: str = "",
+    ) -> Self:
         """Parse a query. The speaker is added later, by `with_speaker`."""
         text = without_date = query[:MAX_QUERY_CHARACTERS]
         times, is_relative = None, False
@@ -93,9 +85,11 @@ class Question:
             times, is_relative = (start, stop), period.is_relative
             date_start, date_stop = period.span
             without_date = f"{text[:date_start]} {text[date_stop:]}"
-        if has_topic := _has_topic(without_date):
-            keyword_text = _FRAMING_VERB.sub("", without_date if is_relative else text)
-        elif period and _SPEECH_VERB.search(text):
+        without_date, last_mentions = phrases.LAST_CONVERSATION.subn(" ", without_date)
+        if has_topic := phrases.has_topic(without_date):
+            keyword_text = without_date if is_relative or last_mentions else text
+            keyword_text = phrases.FRAMING_VERB.sub("", keyword_text)
+        elif last_mentions or (period and phrases.SPEECH_VERB.search(text)):
             keyword_text = ""  # "What did we discuss yesterday?" is answered by the date alone.
         else:
             keyword_text = text
@@ -107,23 +101,53 @@ class Question:
             until=ALL_TIME[1] if until is None else until,
             period=times,
             period_is_relative=is_relative,
+            names_last_conversation=bool(last_mentions),
+            context=context,
         )
 
     @property
     def asks_about_conversation(self) -> bool:
         """Whether the query has a verb such as "said" or "discussed"."""
-        return bool(_SPEECH_VERB.search(self.text))
+        return bool(phrases.SPEECH_VERB.search(self.text))
 
     @property
     def asks_when(self) -> bool:
-        return bool(_ASKS_WHEN.search(self.text))
+        return bool(phrases.ASKS_WHEN.search(self.text))
 
     @property
-    def prefers_human(self) -> bool | None:
-        """True for "what did I say", False for "what did you say", and otherwise None."""
-        if _ABOUT_MODEL.search(self.text):
-            return False
-        return True if _ABOUT_USER.search(self.text) else None
+    def asks_for_profile(self) -> bool:
+        """Whether the query is a form of "what do you know about me?"."""
+        return bool(phrases.ASKS_FOR_PROFILE.search(self.text))
+
+    @property
+    def refers_back(self) -> bool:
+        """Whether the query has a word such as "it", or says too little to stand by itself."""
+        if not self.has_topic or phrases.REFERS_BACK.search(self.text):
+            return True
+        return not self.is_about_user and phrases.count_topic_words(self.text) <= _FEW_TOPIC_WORDS
+
+    @property
+    def is_about_model(self) -> bool:
+        """Whether the query asks what the model said, as "which hotel did you suggest?" does."""
+        return bool(phrases.ABOUT_MODEL.search(self.text))
+
+    @property
+    def may_be_about_user(self) -> bool:
+        """Whether the query asks neither about the model nor about a speaker that it names."""
+        return self.speaker is None and not self.is_about_model
+
+    @property
+    def is_about_user(self) -> bool:
+        """Whether the query is in the first person, or asks for advice."""
+        text = phrases.IMPERSONAL_REQUEST.sub("", self.text)
+        is_personal = phrases.FIRST_PERSON.search(text) or phrases.ASKS_FOR_ADVICE.search(text)
+        return self.may_be_about_user and bool(is_personal)
+
+    @property
+    def asks_for_general_help(self) -> bool:
+        """Whether the query is about the user only in the way that "how do I boil an egg?" is."""
+        rest = replace(self, text=phrases.GENERAL_HELP.sub("", self.text))
+        return self.is_about_user and not rest.is_about_user
 
     def with_speaker(self, speakers: Collection[str]) -> Self:
         """Set `speaker` to the first of `speakers` that the query names, and remove their names.
@@ -148,7 +172,7 @@ class Question:
         for mention in mentions:
             text = mention.pattern.sub("", text)
             keyword_text = mention.pattern.sub("", keyword_text)
-        if not _has_topic(keyword_text):
+        if not phrases.has_topic(keyword_text):
             return replace(self, speaker=mentions[0].speaker)
         return replace(self, text=text, keyword_text=keyword_text, speaker=mentions[0].speaker)
 
@@ -161,11 +185,6 @@ class _Mention:
     start: int
     length: int
     pattern: re.Pattern[str]
-
-
-def _has_topic(text: str) -> bool:
-    # `query_terms` keeps stop words if a text has nothing else. Adding a number prevents that.
-    return len(keywords.query_terms(f"{_FILLER_WORD.sub('', text)} {2**64}")) > 1
 
 
 def parse_time_limit(value: Since, name: Literal["since", "until"], clock: Clock) -> int:
@@ -272,15 +291,16 @@ def _fixed_days_ago(days: int) -> Callable[[_Groups, date], DateRange]:
 
 # Each pattern with its parser. The first that matches is used, so the most exact come first.
 _PERIOD_PATTERNS = [
-    (re.compile(rf"\b{pattern}(?!\w)", re.IGNORECASE), parse)
+    (phrases.whole_words(pattern), parse)
     for pattern, parse in [
-        (rf"{_YEAR}[-/](?P<month>\d\d?)[-/](?P<day>\d\d?)", _parse_calendar_date),
+        (rf"{_YEAR}[-/年](?P<month>\d\d?)[-/月](?P<day>\d\d?)[日号]?", _parse_calendar_date),
+        (rf"(?P<day>\d\d?)\.(?P<month>\d\d?)\.{_YEAR}", _parse_calendar_date),
         (rf"{_DAY} ?(?:of )?{_MONTH}(?:,? ?{_YEAR})?", _parse_calendar_date),
         (rf"{_MONTH} (?:the )?{_DAY}(?:,? ?{_YEAR})?", _parse_calendar_date),
         (rf"{_MONTH},? (?:of )?{_YEAR}", _parse_calendar_date),
         (rf"{_YEAR}-(?P<month>\d\d)(?!-)", _parse_calendar_date),
         (r"(?:the )?day before yesterday", _fixed_days_ago(2)),
-        (r"(?:yesterday|last night)", _fixed_days_ago(1)),
+        (r"yesterday|last night|gestern|昨天", _fixed_days_ago(1)),
         (rf"{_COUNT} {_UNIT}s? (?:ago|back)", _parse_units_ago),
         (rf"(?:(?:last|past) {_COUNT}) {_UNIT}s", _parse_past_units),
         (rf"(?:(?:in|over|during|within) the last|past) {_UNIT}", _parse_past_units),

@@ -9,13 +9,22 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 
 from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.database import Transaction
-from langchain_hivemem.messages.turns import starts_turn
+from langchain_hivemem.messages.turns import is_replayed, speaker_role, starts_turn
+
+# What these tools return is a copy of other memories. Indexing it would keep those after they are
+# deleted. A result may have no name, so their blocks are recognized too.
+_MEMORY_TOOLS = frozenset(
+    {"search_conversations", "read_conversation"}
+    | {"remember_note", "search_notes", "forget_note", "get_context"}
+)
+_MEMORY_BLOCKS = ("<earlier_messages>", "<recalled_notes>")
+_SEALED_PREVIEW_START = "Sealed as hive://"
 
 
 @dataclass(frozen=True)
@@ -171,13 +180,34 @@ class SearchResults:
     """The hits of one search, best first."""
 
     hits: list[Hit]
-    is_related: bool = False
-    """Some message is about the query. If not, the hits are merely the nearest messages."""
     is_complete: bool = True
     """False while some messages have no vector yet, and can be found only by keyword."""
 
 
+@dataclass(frozen=True)
+class Recalled:
+    """The passages to add to a prompt, the most useful first. Not all of them may fit."""
+
+    hits: list[Hit]
+    max_tokens: int
+    """The most tokens that the question deserves."""
+    newest_first: bool = False
+
+
+def is_searchable(message: BaseMessage) -> bool:
+    """Return whether a message is indexed: the user's, the model's or a tool's, with some text."""
+    text = message.text
+    if not isinstance(message, ToolMessage):
+        return bool(speaker_role(message) and text.strip())
+    is_memory = message.name in _MEMORY_TOOLS or any(tag in text for tag in _MEMORY_BLOCKS)
+    is_sealed = text.startswith(_SEALED_PREVIEW_START)
+    return bool(text.strip()) and not (is_memory or is_sealed or is_replayed(message))
+
+
 def speaker_of(message: BaseMessage) -> str:
-    """Return a label for a message's author, such as `user` or `Ann (user)`."""
-    role = "user" if starts_turn(message) else getattr(message, "role", "assistant")
+    """Return a label for a message's author, such as `Ann (user)` or `track (tool result)`."""
+    if isinstance(message, ToolMessage):
+        role = "tool error" if message.status == "error" else "tool result"
+    else:
+        role = "user" if starts_turn(message) else getattr(message, "role", "assistant")
     return f"{message.name} ({role})" if message.name else role

@@ -9,9 +9,9 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
-from itertools import islice
-from typing import Self
+from itertools import islice, zip_longest
 
 import numpy as np
 from langchain_core.messages import BaseMessage
@@ -22,51 +22,51 @@ from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.worker import background_paused
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import is_replayed
-from langchain_hivemem.recall import queries, scoring
+from langchain_hivemem.recall import queries, scoring, selection
 from langchain_hivemem.recall.index import ConversationIndex, Coverage
-from langchain_hivemem.recall.passages import digest
+from langchain_hivemem.recall.passages import Trait, digest
 from langchain_hivemem.recall.question import ALL_TIME, Question, parse_time_limit
 from langchain_hivemem.recall.records import (
     ConversationSource,
     Hit,
-    ListedThread,
+    Recalled,
     SearchResults,
     ThreadFilter,
 )
-from langchain_hivemem.recall.scoring import Field, Floats, Integers, Mask, TableCache, ThreadTable
+from langchain_hivemem.recall.scoring import Match, MeaningMatch, ScoredPassages
+from langchain_hivemem.recall.selection import Candidate
+from langchain_hivemem.recall.tables import (
+    Field,
+    Integers,
+    Mask,
+    Passages,
+    TableCache,
+    ThreadTable,
+    has_trait,
+    load_tables,
+)
 from langchain_hivemem.search import postings, ranking, vectors
 from langchain_hivemem.search.corpus import ItemSet
 from langchain_hivemem.search.health import FIX, PROBE, Finding, run_check
 from langchain_hivemem.search.semantic import MAX_INLINE_ITEMS, SemanticQuery
 
-MAX_SCORED = 10_000
-"""A search scores up to this many passages. If it covers more, it first shortlists threads."""
+MAX_SCORED = 20_000
+"""A search scores up to this many passages and excerpts. With more, it first shortlists threads."""
+
+_RECALL_WAIT_SECONDS = 1.0
 
 _REFERENCE = re.compile(r"m(?P<thread>\d{1,18})\.(?P<number>\d{1,18})")
 
 
 @dataclass(frozen=True)
-class _Candidate:
-    """A passage whose message has not been loaded yet. The fields are those of `Hit`."""
+class Scoring:
+    """The result of `ConversationSearch.score`."""
 
-    thread: int
-    number: int
-    time: int
-    span: tuple[int, int]
-    position: int
-    score: float
-
-    @classmethod
-    def at(cls, rows: Integers, position: int, score: float = 0.0) -> Self:
-        row = rows[position].tolist()
-        return cls(
-            thread=row[Field.THREAD],
-            number=row[Field.NUMBER],
-            time=row[Field.TIME],
-            span=(row[Field.START], row[Field.STOP]),
-            position=position,
-            score=score,
-        )
+    coverage: Coverage
+    scored: ScoredPassages | None
+    """None if there is no passage to score."""
+    is_complete: bool = True
+    """False while some passages have no vector yet."""
 
 
 class ConversationSearch:
@@ -76,6 +76,10 @@ class ConversationSearch:
         self._storage, self.source, self._cache = storage, source, cache
         self.index = ConversationIndex(storage, source)
 
+    def today(self) -> date:
+        clock = self._storage.clock
+        return clock.moment(clock.now()).date()
+
     def search(
         self,
         threads: ThreadFilter,
@@ -84,7 +88,7 @@ class ConversationSearch:
         until: Since | None,
         limit: int = 10,
     ) -> SearchResults:
-        """Validate the arguments that came from the application or a model, and call `find`."""
+        """Return the best messages. The arguments come from the application or a model."""
         if not isinstance(query, str) or not query.strip():
             raise ArgumentError(f"query must be text that says what to look for, not {query!r}")
         clock = self._storage.clock
@@ -92,37 +96,60 @@ class ConversationSearch:
         stop = None if until is None else parse_time_limit(until, "until", clock)
         if start is not None and stop is not None and start >= stop:
             raise ArgumentError(f"since ({since}) is later than until ({until}); swap them")
-        return self.find(threads, query, limit=limit, since=start, until=stop)
+        result = self.score(threads, Question.parse(query, clock, start, stop), limit=limit)
+        hits: list[Hit] = []
+        if scored := result.scored:
+            ranked = selection.best_messages(scored, result.coverage.threads)
+            limit = min(limit, len(scored.passages.rows))
+            with background_paused():
+                # This repeats only if some of the messages have just been deleted.
+                while candidates := list(islice(ranked, limit - len(hits))):
+                    hits += self._load_hits(threads.scope, result.coverage, candidates)
+        return SearchResults(hits, result.is_complete)
 
-    def find(
+    def recall(
         self,
         threads: ThreadFilter,
         query: str,
-        *,
-        limit: int = 10,
-        since: int | None = None,
-        until: int | None = None,
+        context: str,
+        in_prompt: Sequence[BaseMessage],
+        max_tokens: int,
+    ) -> Recalled:
+        """Return the passages to add to a prompt, for a question that follows `context`."""
+        question = Question.parse(query, self._storage.clock, context=context)
+        result = self.score(threads, question, in_prompt, _RECALL_WAIT_SECONDS)
+        if result.scored is None:
+            return Recalled([], max_tokens)
+        with background_paused():
+            plan = selection.plan_recall(result.scored, max_tokens)
+            hits = self._load_hits(threads.scope, result.coverage, plan.candidates)
+        return Recalled(hits, plan.max_tokens, plan.newest_first)
+
+    def score(
+        self,
+        threads: ThreadFilter,
+        question: Question,
         in_prompt: Sequence[BaseMessage] = (),
         wait_seconds: float | None = None,
-    ) -> SearchResults:
-        """Return the messages that best match a query.
+        limit: int = 0,
+    ) -> Scoring:
+        """Bring the index of some threads up to date, and score their passages.
 
         Args:
-            in_prompt: The messages that a prompt already has. If there are any, they are left
-                out, and messages with the same text count as one.
+            in_prompt: The messages that a prompt already has, which are not eligible.
             wait_seconds: How long to wait for vectors that are being made in the background.
+            limit: How many results the caller needs.
         """
-        question = Question.parse(query, self._storage.clock, since, until)
         with background_paused():
             coverage = self.index.update(threads)
             if not coverage.items.size:
-                return SearchResults([])
+                return Scoring(coverage, None)
             semantic = self.index.semantic
             embedded = semantic.query(question.text) if semantic else None
         is_complete = not embedded or self._embed_missing(threads, coverage, embedded, wait_seconds)
         with background_paused():
-            results = self._rank(threads.scope, coverage, question, embedded, in_prompt, limit)
-        return replace(results, is_complete=is_complete)
+            scored = self._match(threads.scope, coverage, question, embedded, in_prompt, limit)
+        return Scoring(coverage, scored, is_complete)
 
     def read_around(self, threads: ThreadFilter, reference: str, neighbours: int) -> list[Hit]:
         """Return a whole message with some `neighbours` on either side, in order.
@@ -140,10 +167,11 @@ class ConversationSearch:
                 digest(reference) or -1,
             )
         for table in self._load_tables(thread_ids, None):
-            first_passages = np.flatnonzero(table.rows[:, Field.START] == 0)
+            is_first = (table.rows[:, Field.START] == 0) & ~has_trait(table.rows, Trait.EXCERPT)
+            first_passages = np.flatnonzero(is_first)
             for middle in np.flatnonzero(table.rows[first_passages, column] == wanted):
                 positions = first_passages[max(middle - neighbours, 0) : middle + neighbours + 1]
-                candidates = [_Candidate.at(table.rows, row) for row in positions.tolist()]
+                candidates = [Candidate.at(table.rows, row) for row in positions.tolist()]
                 hits = self._load_hits(threads.scope, coverage, candidates)
                 return [replace(hit, span=(0, len(hit.message.text))) for hit in hits]
         return []
@@ -207,11 +235,9 @@ class ConversationSearch:
     ) -> list[ThreadTable]:
         with self.index.database.read() as tx:
             states = queries.thread_states(tx, thread_ids)
-            return scoring.load_tables(
-                tx, self._cache, states, embedded.model if embedded else None
-            )
+            return load_tables(tx, self._cache, states, embedded.model if embedded else None)
 
-    def _rank(
+    def _match(
         self,
         scope: Scope,
         coverage: Coverage,
@@ -219,24 +245,30 @@ class ConversationSearch:
         embedded: SemanticQuery | None,
         in_prompt: Sequence[BaseMessage],
         limit: int,
-    ) -> SearchResults:
-        """Score the covered passages, and load the best messages."""
+    ) -> ScoredPassages | None:
+        """Match the covered passages with a question, and with the messages before it."""
         items, thread_ids = coverage.items, list(coverage.states)
+        context = embedded.source.query(question.context) if embedded and question.context else None
+        last_thread = _last_thread(scope, coverage) if question.names_last_conversation else None
         if items.size > MAX_SCORED:
             depth = min(max(ranking.CANDIDATES, 3 * limit), items.size)
-            thread_ids = self._shortlist_threads(items, question, embedded, depth)
+            thread_ids = self._shortlist_threads(items, question, embedded, context, depth)
+            thread_ids += [last_thread] if last_thread and last_thread not in thread_ids else []
         model, embedded_text = embedded.model if embedded else None, question.text
         # The tables and the postings are read in one transaction, so that they agree.
         with self.index.database.read() as tx:
             states = queries.thread_states(tx, thread_ids)
-            tables = scoring.load_tables(tx, self._cache, states, model)
+            tables = load_tables(tx, self._cache, states, model)
             question = question.with_speaker({name for table in tables for name in table.speakers})
-            terms = postings.query_terms(tx, items, question.keyword_text)
-            term_postings = postings.of_terms(tx, queries.item_set(states), terms.rarities)
+            texts = [question.keyword_text, *filter(None, [question.context])]
+            terms = [postings.query_terms(tx, items, text) for text in texts]
+            loaded = queries.item_set(states)
+            term_postings = [postings.of_terms(tx, loaded, each.rarities) for each in terms]
         if not tables:
-            return SearchResults([])
+            return None
 
-        rows = np.concatenate([table.rows for table in tables])
+        passages = Passages(tables)
+        rows = passages.rows
         times = rows[:, Field.TIME]
         searched = (times >= question.since) & (times < question.until)
         searched &= ~_rows_of_messages(rows, in_prompt)
@@ -244,28 +276,47 @@ class ConversationSearch:
         prompt_texts = [digest(message.text) for message in in_prompt]
         eligible = searched & ~np.isin(rows[:, Field.TEXT_DIGEST], prompt_texts)
         if not eligible.any():
-            return SearchResults([])
+            return None
 
-        keywords, meaning = scoring.match_keywords(rows, eligible, terms, term_postings), None
         if embedded and question.text != embedded_text:  # Speakers' names were removed from it.
             embedded = embedded.source.query(question.text)
+        meanings: list[MeaningMatch] = []
+        baseline = context_cosine = 0.0
         if embedded:
-            baseline = embedded.source.embedder.baseline
-            meaning = scoring.match_meaning(rows, eligible, tables, embedded.vector, baseline)
-        scores = scoring.score_passages(rows, question, keywords, meaning) * eligible
-        related = scoring.related_passages(rows, question, keywords, meaning) & searched
-
-        ranked = _best_passages(rows, scores, coverage.threads, unique_texts=bool(in_prompt))
-        hits: list[Hit] = []
-        # This repeats only if some of the messages have just been deleted.
-        while candidates := list(islice(ranked, min(limit, len(rows)) - len(hits))):
-            hits += self._load_hits(scope, coverage, candidates)
-        return SearchResults(hits, is_related=bool(related.any()))
+            baseline, query_vectors = embedded.source.embedder.baseline, [embedded.vector]
+            if context:
+                both = embedded.vector + context.vector
+                query_vectors.append(both / np.maximum(np.linalg.norm(both), 1e-6))
+                context_cosine = float(
+                    scoring.above_baseline(embedded.vector @ context.vector, baseline)
+                )
+            meanings = scoring.match_meaning(passages, eligible, np.array(query_vectors), baseline)
+        match, *context_matches = (
+            Match(scoring.match_keywords(rows, eligible, text_terms, text_postings), meaning)
+            for text_terms, text_postings, meaning in zip_longest(terms, term_postings, meanings)
+        )
+        return ScoredPassages(
+            passages=passages,
+            question=question,
+            searched=searched,
+            eligible=eligible,
+            match=match,
+            context_match=context_matches[0] if context_matches else None,
+            context_cosine=context_cosine,
+            last_thread=last_thread,
+            baseline=baseline,
+        )
 
     def _shortlist_threads(
-        self, items: ItemSet, question: Question, embedded: SemanticQuery | None, depth: int
+        self,
+        items: ItemSet,
+        question: Question,
+        embedded: SemanticQuery | None,
+        context: SemanticQuery | None,
+        depth: int,
     ) -> list[int]:
         """Return the threads with the best `depth` passages by keyword, by meaning and by date."""
+        statements: list[int] = []
         with self.index.database.read() as tx:
             terms = postings.query_terms(tx, items, question.keyword_text)
             if (times := (question.since, question.until)) != ALL_TIME:
@@ -274,13 +325,20 @@ class ConversationSearch:
             if question.period and (dated := queries.items_between(tx, items, *question.period)):
                 item_ids += dated[:depth]
                 item_ids += postings.search(tx, replace(items, item_ids=dated), terms, depth).scores
+            if question.is_about_user or question.asks_for_profile:
+                statements = queries.items_with(tx, items, Trait.FIRST_PERSON)
+        item_ids += statements[:depth]
         if embedded:
             item_ids += embedded.nearest(items, depth)
+            if statements:
+                item_ids += embedded.nearest(replace(items, item_ids=statements), depth)
+        if context and question.refers_back:
+            item_ids += context.nearest(items, depth)
         with self.index.database.read() as tx:
             return queries.threads_of(tx, item_ids)
 
     def _load_hits(
-        self, scope: Scope, coverage: Coverage, candidates: Sequence[_Candidate]
+        self, scope: Scope, coverage: Coverage, candidates: Sequence[Candidate]
     ) -> list[Hit]:
         """Load the candidates' messages, in the same order, if they are still stored."""
         numbers_by_thread: defaultdict[int, list[int]] = defaultdict(list)
@@ -315,8 +373,8 @@ class ConversationSearch:
 
 def _job_key(threads: ThreadFilter) -> Hashable:
     """Return a key by which searches of about the same threads share a background job."""
-    scope, selection = threads.scope, threads.selection
-    filters = (selection.user_id, selection.history_key, selection.thread_id)
+    scope, wanted = threads.scope, threads.selection
+    filters = (wanted.user_id, wanted.history_key, wanted.thread_id)
     if scope.user_id or scope.history_key:
         return scope.user_id, scope.history_key, filters
     return scope.thread_id, filters
@@ -329,28 +387,10 @@ def _rows_of_messages(rows: Integers, messages: Sequence[BaseMessage]) -> Mask:
     return np.isin(rows[:, Field.ID_DIGEST], ids) | np.isin(rows[:, Field.TEXT_DIGEST], texts)
 
 
-def _best_passages(
-    rows: Integers, scores: Floats, threads: Sequence[ListedThread], *, unique_texts: bool
-) -> Iterator[_Candidate]:
-    """Yield the best passage of each message, by score and then newest first.
-
-    A message that is in several copies of a thread is yielded once. With `unique_texts`, so is a
-    text that was repeated. Messages with different owners or history keys always stay separate.
-    """
-    owners = {thread.id: (thread.user_id, thread.history_key) for thread in threads}
-    matches = np.flatnonzero(scores > 0)
-    sort_keys = (  # The last key is compared first.
-        -rows[matches, Field.NUMBER],
-        rows[matches, Field.THREAD],
-        -rows[matches, Field.TIME],
-        -scores[matches].round(5),
-    )
-    seen = set()
-    for position in matches[np.lexsort(sort_keys)].tolist():
-        row = rows[position].tolist()
-        identity = row[Field.ID_DIGEST] or (row[Field.TIME], row[Field.NUMBER])
-        owner = owners[row[Field.THREAD]]
-        key = (owner, row[Field.TEXT_DIGEST], None if unique_texts else identity)
-        if key not in seen:
-            seen.add(key)
-            yield _Candidate.at(rows, position, round(float(scores[position]), 5))
+def _last_thread(scope: Scope, coverage: Coverage) -> int | None:
+    """Return the most recently used thread with passages, other than the run's own."""
+    for thread in coverage.threads:
+        state = coverage.states.get(thread.id)
+        if thread.thread_id != scope.thread_id and state and state.passage_count:
+            return thread.id
+    return None

@@ -16,15 +16,15 @@ from langchain_hivemem.utils.text import normalize
 
 _MAX_TERM_CHARACTERS = 64
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul: no space marks where a word or its stem ends.
-_UNSPACED = (
+UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff"
     "\uac00-\ud7a3\U00020000-\U000323af"
 )
 _INDIC = "\u0900-\u0963\u0966-\u0dff"  # `\w` leaves out their vowel signs.
 # A piece is a run of an unspaced script, a word, or a sign: an emoji, or punctuation by itself.
 _PIECE = re.compile(
-    rf"(?P<unspaced>[{_UNSPACED}]+)"
-    rf"|(?P<word>(?:[^\W_{_UNSPACED}]|[{_INDIC}])+(?:(?:\+\+|#)(?!\w))?)"
+    rf"(?P<unspaced>[{UNSPACED}]+)"
+    rf"|(?P<word>(?:[^\W_{UNSPACED}]|[{_INDIC}])+(?:(?:\+\+|#)(?!\w))?)"
     r"|(?P<sign>[\u2600-\u27bf\U0001f300-\U0001faff]|(?<!\S)[!-/:-@\[-`{-~]+(?!\S))"
 )
 # Accents, the optional vowel signs of Hebrew, Arabic and Syriac, and invisible characters.

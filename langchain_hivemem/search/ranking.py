@@ -26,20 +26,31 @@ ITEM_WEIGHTS = {"meaning": 1.0, "words": 1.0}
 """For the store, notes and artifacts. Neither signal depends on the other candidates."""
 
 CONVERSATION_WEIGHTS = {
-    "meaning": 0.24,
-    "words": 0.1,
-    "confident_words": 0.2,
-    "word_coverage": 0.02,
-    "date": 0.2,
-    "speaker": 0.11,
-    "role": 0.06,
-    "answers_when": 0.08,
-    "statement": 0.04,
-    "particulars": 0.04,
-    "names_time": 0.02,
-    "length": 0.02,
+    "words": 0.088,
+    "confident_words": 0.062,
+    "meaning": 0.14,
+    "neighbours_meaning": 0.047,
+    "answers_similar_question": 0.063,
+    "thread_topic": 0.058,
+    "date": 0.152,
+    "context_words": 0.117,
+    "context_meaning": 0.061,
+    "not_question": 0.027,
+    "particulars": 0.028,
+    "names_time": 0.026,
+    "answers_when": 0.061,
+    "speaker": 0.104,
+    "role": 0.04,
+    "user_statement": 0.11,
+    "statement_meaning": 0.042,
+    "first_person_meaning": 0.124,
 }
-"""For passages of messages. `recall/scoring.py` defines the signals."""
+"""For passages of messages. `recall/scoring.py` defines the signals, and
+`benchmarks/recall_weights.py` fits the weights."""
+
+LOG_ODDS_SCALE = 20
+"""The weights are fitted so that `-LOG_ODDS_SCALE * log(1 - score)` is the log of the odds that a
+passage answers the question, plus a constant."""
 
 
 def score(signals: Mapping[str, Number], weights: Mapping[str, float]) -> Number:

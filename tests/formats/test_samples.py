@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from langchain.agents import create_agent
 from langgraph.types import Command
 
 from langchain_hivemem import Hive, HiveChatMessageHistory, Notes, TaskMemory
@@ -107,3 +108,22 @@ def test_summaries_profiles_and_indexes_come_back(sample):
             10,
         )
         assert list(hive.delete_user("u2").values()) == [2, 1, 1, 2, 0]
+
+
+@pytest.mark.parametrize("sample", [2], indirect=True)
+def test_an_older_index_is_completed_without_embedding_its_passages_again(sample):
+    def stored(hive, sql):
+        with hive.saver._storage.database.read() as tx:
+            return set(tx.all(sql))
+
+    vectors = "SELECT id, item_id FROM conversation_vectors"
+    model = ScriptedModel(script=["Honey."])
+    with open_hive(sample) as hive:
+        old_vectors = stored(hive, vectors)
+        agent = create_agent(model, middleware=hive.middleware(), checkpointer=hive.saver)
+        config = on("new", user_id="u2", temporary=True)
+        agent.invoke({"messages": ["What should I sell?"]}, config)
+        assert "user: I keep bees" in model.prompts[0][-1].text
+        assert len(old_vectors) == 12
+        assert stored(hive, vectors) == old_vectors
+        assert len(stored(hive, "SELECT id FROM conversation_items")) == 12

@@ -249,3 +249,13 @@ def test_for_a_hive_notes_unrelated_to_the_question_get_few_tokens(notes, hive_a
     few, many = (str(prompt).count("Parcel class") for prompt in prompts)
     assert 0 < few < 7 < many
     assert all("Allergic" in str(prompt) for prompt in prompts)
+
+
+def test_search_notes_marks_the_notes_that_match_weakly(folder):
+    with Notes(folder, project="shop") as notes:
+        notes.remember_many({"text": text} for text in ["Ada likes tea", "Ingress runs on nginx"])
+        lines = notes.tools()[1].invoke({"query": "kubernetes ingress"}).splitlines()[2:-1]
+    assert [("nginx" in line, "weak match" in line) for line in lines] == [
+        (True, False),
+        (False, True),
+    ]

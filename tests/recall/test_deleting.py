@@ -192,3 +192,19 @@ def test_threads_stored_in_format_1_are_found(location, open_saver, clock, caplo
     assert texts(open_saver(location, serde=sample.cipher()).search("hidden", limit=1)) == [
         "hidden"
     ]
+
+
+@pytest.mark.parametrize("prunes", [False, True])
+def test_a_removed_message_leaves_an_index_that_is_being_copied_again(location, open_saver, prunes):
+    saver = open_saver(location)
+    write(saver, "a", HumanMessage("I saw a zebra. It ran.", id="gone"), "A lion sleeps.")
+    saver.search("zebra")
+    with saver._storage.database.write() as tx:  # An upgrade leaves the index in this state.
+        tx.run("UPDATE conversation_versions SET version = '', numbers = NULL")
+    write(saver, "a", RemoveMessage("gone"))
+    if prunes:
+        saver.prune(["a"])
+    else:
+        assert texts(saver.search("zebra lion")) == ["A lion sleeps."]
+    assert "zebra" not in indexed_terms(location)
+    assert index_rows(location)["items"] == index_rows(location)["vectors"] == 1

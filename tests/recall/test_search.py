@@ -21,11 +21,6 @@ from tests.checkpoints.graphs import chat_graph, on, say
 from tests.recall.chats import index_rows, texts, write
 
 
-def find(saver, query, **options):
-    """Search as recall does, which has options and results that `saver.search` does not."""
-    return saver._source.search.find(ThreadFilter(Selection(Scope())), query, **options)
-
-
 def test_a_result_is_a_message_with_its_thread_and_time(location, open_saver, channel, clock):
     saver, start_time = open_saver(location), clock.now
     write(saver, "shop", "My order number is 4417", "Noted", channel=channel)
@@ -72,7 +67,7 @@ def test_a_saver_that_is_never_searched_indexes_nothing(folder, open_saver):
     assert set(index_rows(folder).values()) == {0}
 
 
-def test_only_the_text_of_human_and_ai_messages_is_found(folder, open_saver):
+def test_only_the_text_of_human_ai_and_tool_messages_is_found(folder, open_saver):
     call = {"name": "look", "args": {"for": "zebra"}, "id": "1"}
     content = [{"type": "reasoning", "reasoning": "zebra"}, {"type": "text", "text": "Let me see"}]
     write(
@@ -85,7 +80,8 @@ def test_only_the_text_of_human_and_ai_messages_is_found(folder, open_saver):
         ToolMessage("zebra data", tool_call_id="1"),
         ChatMessage("no zebra", role="critic"),
     )
-    assert set(texts(saver.search("zebra"))) == {"a zebra \0", "Let me see", "no zebra"}
+    found = set(texts(saver.search("zebra")))
+    assert found == {"a zebra \0", "Let me see", "zebra data", "no zebra"}
 
 
 def test_replays_and_copies_are_found_once(folder, open_saver, channel, clock):
@@ -190,7 +186,7 @@ def test_a_fact_deep_in_a_long_message_is_found(open_saver):
 @pytest.mark.parametrize("text", ["word " * 500, "x" * 2000, "猫" * 1500, "One. Two!\n" * 300])
 def test_passages_cover_a_text_with_no_gap(text):
     reached = 0
-    for passage in split_message(StoredMessage(HumanMessage(text), number=1, time=0)):
+    for passage in split_message(StoredMessage(AIMessage(text), number=1, time=0)):
         assert passage.start <= reached < passage.stop <= passage.start + 600
         reached = passage.stop
     assert reached == len(text)
@@ -237,23 +233,9 @@ def test_messages_in_the_prompt_and_their_originals_are_left_out(folder, open_sa
     say(graph := chat_graph(saver), "zebra", "one")
     say(graph, "zebra again", "two")
     *prompt, last = graph.get_state(on("two")).values["messages"]
-    results = find(saver, "zebra", in_prompt=prompt)
-    assert [hit.message.id for hit in results.hits] == [last.id]
-
-
-@pytest.mark.parametrize("provider", ["local", "none"])
-def test_an_unrelated_question_is_recognized(folder, monkeypatch, clock, provider):
-    monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", provider)
-    with HiveSaver(folder, clock=clock) as saver:
-        write(saver, "a", "My order number is 4417", "Thanks. It ships on time.")
-        clock.advance(days=1)
-        for query, is_related in [
-            ("What was my order number?", True),
-            ("What did we talk about yesterday?", True),
-            ("Who won the football match yesterday?", False),
-            ("At what time do volcanoes on Jupiter's moons erupt?", False),
-        ]:
-            assert find(saver, query).is_related == is_related, query
+    everything = ThreadFilter(Selection(Scope()))
+    recalled = saver._source.search.recall(everything, "zebra", "", prompt, max_tokens=500)
+    assert [hit.message.id for hit in recalled.hits] == [last.id]
 
 
 def test_a_search_of_many_passages_shortlists_threads_without_chroma(

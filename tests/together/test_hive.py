@@ -71,7 +71,7 @@ def test_a_fact_comes_back_after_the_lookback_has_passed(location, clock):
 
         prompt = chat.say(QUESTION, "april", "u1")
 
-        assert f"2026-03-02 09:00 user: {ORDER}" in prompt
+        assert f"# Mon 2026-03-02\n[m1.1] user: {ORDER}" in prompt
         assert said.id in chat.report["recalled"]
         assert [message.text for message in chat.state["messages"]] == [QUESTION, "Noted."]
         assert (

@@ -26,8 +26,8 @@ from langchain_hivemem.utils.text import decode
 
 REPORT_TOOL = "fetch_report"
 ORDERS_TOOL = "export_orders"
-# Matches a user's message in the form in which recall adds it to a prompt.
-RECALLED = re.compile(r"^\[m[\d.]+\] (?P<when>\w+ [\d-]+) [\d:]+ (?P<text>user: .*)", re.MULTILINE)
+# Matches a user's message in the form in which recall adds it to a prompt, first under its date.
+RECALLED = re.compile(r"^# (?P<when>\w+ [\d-]+).*\n\[m[\d.]+\] (?P<text>user: .*)", re.MULTILINE)
 
 _ORDER_COUNT = 100_000
 _MAX_REPORT_BYTES = 20_000_000

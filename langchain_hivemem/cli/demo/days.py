@@ -150,7 +150,9 @@ class Simulation:
             storage.set_vectors(
                 storage.vectors.embeddings if storage.vectors else None, chroma=None
             )
-            with Hive(lookback_days=7, clock=lambda: now, notes=notes, window=window) as hive:
+            with Hive(
+                lookback_days=7, recall_tokens=700, clock=lambda: now, notes=notes, window=window
+            ) as hive:
                 graph = create_agent(
                     self._model,
                     tools,

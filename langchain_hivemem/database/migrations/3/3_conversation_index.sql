@@ -25,10 +25,12 @@ CREATE TABLE conversation_versions (
     version TEXT NOT NULL,      -- The version that is fully copied, or empty.
     messages_key TEXT NOT NULL,
     stamp INTEGER NOT NULL,     -- Random, and new at each change.
-    numbers BLOB NOT NULL       -- The messages that have been copied or skipped, in order.
+    numbers BLOB                -- The messages that have been copied or skipped, in order.
 );
-INSERT INTO conversation_versions
-SELECT id, '', messages_key, stamp, numbers FROM conversation_threads;
+-- With no `numbers`, the next search reads each thread again. That adds its tool results and the
+-- user's statements, and keeps the passages that it has, with their vectors.
+INSERT INTO conversation_versions (id, version, messages_key, stamp)
+SELECT id, '', messages_key, stamp FROM conversation_threads;
 DROP TABLE conversation_threads;
 
 CREATE INDEX conversation_items_pending ON conversation_items (deleted_at, namespace_id, id)
