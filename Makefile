@@ -29,10 +29,14 @@ test-tokenizers: $(VENV)/.dev
 	$(INSTALL) --no-deps --target $(VENV)/tokenizers-0 "tokenizers<1"
 	PYTHONPATH=$(abspath $(VENV))/tokenizers-0 $(BIN)/pytest tests/search/embeddings
 
-# LOCOMO names the data for the recall tables, as docs/benchmarks.md describes it.
+# DATA names the data sets for the recall tables, and LOCOMO that one of them. docs/benchmarks.md
+# describes them.
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.hive $(LOCOMO)
 	$(BIN)/python -m benchmarks.conversations $(LOCOMO)
+	$(BIN)/python -m benchmarks.recall $(DATA) $(if $(DATA),--chart docs/recall.png)
+	$(if $(DATA),$(BIN)/python -m benchmarks.recall_weights $(DATA) --held-out)
+	$(BIN)/python -m benchmarks.recall_languages --model $(or $(MULTILINGUAL),multilingual)
 	$(BIN)/python -m benchmarks.history
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.notes
