@@ -11,11 +11,12 @@ from dataclasses import replace
 from itertools import dropwhile
 from typing import TYPE_CHECKING
 
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
+from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.queries import UserSource, thread_condition
@@ -31,6 +32,7 @@ from langchain_hivemem.recall.records import (
     StoredMessage,
     ThreadFilter,
     ThreadSnapshot,
+    describe_call,
     is_searchable,
 )
 from langchain_hivemem.utils.concurrency import guarded
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_MAX_PARALLEL_CALLS = 20
 _LATEST_CHECKPOINT = """(
     SELECT checkpoint_id FROM checkpoints WHERE thread = threads.id AND namespace = ''
     AND hidden = 0 ORDER BY checkpoint_id DESC LIMIT 1
@@ -123,6 +126,7 @@ class ThreadSource:
                 try:
                     numbers = list(dict.fromkeys(conversation.numbers()))
                     entries = conversation.entries([n for n in numbers if n not in indexed])
+                    calls = _tool_calls(conversation, numbers, entries)
                 except ArgumentError:  # This graph's state has something else under the key.
                     return ThreadSnapshot(version, [], [])
         except UnreadableThread as error:
@@ -133,7 +137,7 @@ class ThreadSource:
             self.unreadable.add(listed.id)
             return None
         new_messages = [
-            StoredMessage(entry.message, entry.number, entry.time)
+            StoredMessage(entry.message, entry.number, entry.time, calls.get(entry.number, ""))
             for entry in entries
             if is_searchable(entry.message)
         ]
@@ -221,6 +225,24 @@ def _version(revision: int, checkpoint_id: str) -> str:
 
 def _version_of(conversation: ThreadConversation) -> str:
     return _version(conversation.thread.row.revision, conversation.saved.id)
+
+
+def _tool_calls(
+    conversation: ThreadConversation, numbers: list[int], entries: Sequence[DatedMessage]
+) -> dict[int, str]:
+    """Return the call of each tool result among `entries`, by the result's number."""
+    if not any(isinstance(entry.message, ToolMessage) for entry in entries):
+        return {}
+    # The first results may answer a message that has been indexed already.
+    start = numbers.index(entries[0].number)
+    earlier = conversation.entries(numbers[max(start - _MAX_PARALLEL_CALLS, 0) : start])
+    by_id, by_number = {}, {}
+    for entry in [*earlier, *entries]:
+        if isinstance(message := entry.message, AIMessage):
+            by_id.update({call["id"]: describe_call(call) for call in message.tool_calls})
+        elif isinstance(message, ToolMessage):
+            by_number[entry.number] = by_id.get(message.tool_call_id, "")
+    return by_number
 
 
 def _unanswered_after_failure(conversation: ThreadConversation) -> Iterator[int]:

@@ -39,7 +39,7 @@ class _TurnNotes:
         """Return a line that says how many notes are left out of the prompt, if that matters."""
         if self.total <= shown:
             return ""
-        count = f"{self.total - shown}" + " or more" * (self.total == _MAX_COUNTED_NOTES)
+        count = f"{'at least ' if self.total == _MAX_COUNTED_NOTES else ''}{self.total - shown}"
         return f"Notes not shown: {count} more. search_notes with no query lists them all."
 
 

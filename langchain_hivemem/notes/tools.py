@@ -122,7 +122,8 @@ def _list_page(notes: Iterator[Note], offset: int) -> str:
     """Return the notes from `offset` on that fit in a tool's result, and how to get the rest."""
     page = list(islice(notes, offset, offset + _MAX_PAGE_NOTES))
     lines = fit_notes(page, TOOL_RESULT_TOKENS - _PAGE_FOOTER_TOKENS)
-    footer = f"For more, call again with offset={offset + len(lines)}." * (len(lines) < len(page))
+    has_more = len(lines) < len(page)
+    footer = f"For more, call again with offset={offset + len(lines)}." if has_more else ""
     return format_block(lines, footer) or "No note matches."
 
 

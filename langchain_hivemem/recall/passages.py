@@ -34,6 +34,7 @@ _MAX_FILLER_CHARACTERS = 80
 
 # A pasted document has many sentences, and few of them are about the user.
 _MAX_STATEMENTS = 12
+_STATEMENT_MARGIN = 5000
 _MAX_STATEMENT_CHARACTERS = 400
 # A full stop after an initial or a title such as "Dr." does not end a sentence.
 _SENTENCE = re.compile(
@@ -76,6 +77,8 @@ class Trait(IntFlag):
     """It is a statement with a word such as "I" or "our"."""
     EXCERPT = 256
     """It is a statement inside a longer passage. It has a vector, but no keywords."""
+    INTRODUCES = 512
+    """It is a statement that ends with a colon or a line break, as one before a quotation does."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,7 @@ class MessagePassage:
     text: str
     """The characters from `start` to `stop`, after the speaker's name if there is one."""
     speaker: str
+    """The message's name or, for a tool's result, the call with its arguments."""
     traits: int
     id_digest: int
     text_digest: int
@@ -100,12 +104,13 @@ def split_message(stored: StoredMessage) -> list[MessagePassage]:
     """Return the passages of a message in order, followed by the excerpts of its statements."""
     message, full_text = stored.message, str(stored.message.text)
     is_human, is_tool = starts_turn(message), isinstance(message, ToolMessage)
-    prefix = f"{message.name}: " if message.name else ""
+    speaker = stored.tool_call or message.name or ""
+    prefix = f"{speaker}: " if speaker else ""
     id_digest, text_digest = digest(message.id), digest(full_text)
     passages = []
     for start, stop in _passage_spans(full_text, is_tool):
         text = full_text[start:stop].strip()
-        is_filler = len(full_text) <= _MAX_FILLER_CHARACTERS and not phrases.has_topic(text)
+        is_filler = len(full_text) <= _MAX_FILLER_CHARACTERS and _is_filler(text)
         traits = (
             Trait.HUMAN * is_human
             | Trait.TOOL * is_tool
@@ -120,7 +125,7 @@ def split_message(stored: StoredMessage) -> list[MessagePassage]:
             start=start,
             stop=stop,
             text=prefix + text,
-            speaker="" if is_tool else message.name or "",
+            speaker=speaker,
             traits=int(traits),
             id_digest=id_digest,
             text_digest=text_digest,
@@ -145,6 +150,8 @@ def _add_statements(passages: list[MessagePassage], text: str) -> list[MessagePa
         traits = Trait.HUMAN | Trait.STATEMENT | Trait.FIRST_PERSON * is_first_person
         if stop - start == len(text.strip()):
             return [replace(passages[0], traits=int(passages[0].traits | traits))]
+        if text[stop - 1] in ":：" or text[stop : stop + 2].lstrip(" ").startswith(("\n", "\r")):
+            traits |= Trait.INTRODUCES
         excerpt = replace(passages[0], start=start, stop=stop, text=text[start:stop])
         statements.append(replace(excerpt, traits=int(traits | Trait.EXCERPT)))
     statements.sort(key=lambda statement: not statement.traits & Trait.FIRST_PERSON)
@@ -154,7 +161,11 @@ def _add_statements(passages: list[MessagePassage], text: str) -> list[MessagePa
 def _statement_spans(text: str) -> Iterator[tuple[int, int]]:
     """Yield the sentences that are not questions, filler or code."""
     prose = _CODE_BLOCK.sub(lambda block: "\n" * len(block[0]), text)
-    for match in _SENTENCE.finditer(prose):
+    # People write before and after what they paste, so the middle of a long message is skipped.
+    head = _SENTENCE.finditer(prose, 0, _STATEMENT_MARGIN)
+    tail = _SENTENCE.finditer(prose, max(_STATEMENT_MARGIN, len(prose) - _STATEMENT_MARGIN))
+    is_long = len(prose) > 2 * _STATEMENT_MARGIN
+    for match in [*list(head)[:-1], *list(tail)[1:]] if is_long else _SENTENCE.finditer(prose):
         sentence = match[0].rstrip()
         if len(sentence) > _MAX_STATEMENT_CHARACTERS:
             continue
@@ -162,8 +173,12 @@ def _statement_spans(text: str) -> Iterator[tuple[int, int]]:
             # A question can open with a statement, as in "I'm vegan, what can I cook?".
             opening = _UP_TO_LAST_CLAUSE.match(sentence)
             sentence = opening[0] if opening and phrases.FIRST_PERSON.search(opening[0]) else ""
-        if phrases.has_topic(sentence):
+        if not _is_filler(sentence):
             yield match.start(), match.start() + len(sentence)
+
+
+def _is_filler(text: str) -> bool:
+    return not (phrases.has_topic(text) or _PARTICULARS.search(text))
 
 
 def digest(text: str | None) -> int:

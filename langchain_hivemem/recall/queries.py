@@ -16,7 +16,7 @@ from langchain_hivemem.recall.passages import MessagePassage, Trait
 from langchain_hivemem.search import index
 from langchain_hivemem.search.corpus import CONVERSATIONS, ItemSet, next_ids
 from langchain_hivemem.utils.compression import compress, decompress
-from langchain_hivemem.utils.text import json_to_stored, to_stored
+from langchain_hivemem.utils.text import from_stored, json_to_stored, to_stored
 
 
 @dataclass(frozen=True)
@@ -215,6 +215,12 @@ def items_with(tx: Transaction, items: ItemSet, trait: Trait) -> list[int]:
         *parameters,
     )
     return [item_id for (item_id,) in rows]
+
+
+def speakers_of(tx: Transaction, item_ids: Collection[int]) -> dict[int, str]:
+    where, parameters = among(tx, "id", item_ids)
+    rows = tx.all(f"SELECT id, speaker FROM conversation_items WHERE {where}", *parameters)
+    return {item_id: from_stored(speaker) for item_id, speaker in rows}
 
 
 def threads_of(tx: Transaction, item_ids: Collection[int]) -> list[int]:

@@ -12,6 +12,7 @@ from typing import Literal, Self
 
 from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.recall.passages import QUESTION_MARKS
 from langchain_hivemem.search import phrases
 from langchain_hivemem.search.index import MAX_QUERY_CHARACTERS
 
@@ -21,8 +22,6 @@ _Groups = dict[str, str]
 """The named groups of a date pattern that matched, in lower case."""
 
 ALL_TIME = (-(2**62), 2**62)
-
-_FEW_TOPIC_WORDS = 2
 
 _MONTHS = [
     "january", "february", "march", "april", "may", "june",
@@ -124,7 +123,13 @@ class Question:
         """Whether the query has a word such as "it", or says too little to stand by itself."""
         if not self.has_topic or phrases.REFERS_BACK.search(self.text):
             return True
-        return not self.is_about_user and phrases.count_topic_words(self.text) <= _FEW_TOPIC_WORDS
+        return not self.is_about_user and phrases.count_topic_words(self.text) == 1
+
+    @property
+    def is_request(self) -> bool:
+        """Whether the query is more than a courtesy. "Where am I from?" has only stop words."""
+        is_question = self.text.rstrip().endswith(QUESTION_MARKS)
+        return self.has_topic or is_question or bool(phrases.QUESTION_START.search(self.text))
 
     @property
     def is_about_model(self) -> bool:

@@ -22,7 +22,7 @@ _HEADER = (
 )
 _FOOTER = "</earlier_messages>"
 _BLOCK_TAG_START = re.compile(r"<(?=\s*/?\s*earlier_messages)", re.IGNORECASE)
-_MAX_SPEAKER_CHARACTERS = 80
+_MAX_SPEAKER_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,16 @@ def quote_conversations(
     *,
     today: date,
     own_thread_id: str | None,
+    last_thread: int | None,
     newest_first: bool,
 ) -> Quotation:
     """Format as many hits as fit, by conversation and day. Earlier hits have priority."""
 
     def heading(hit: Hit) -> str:
-        return f"# {hit.at:%a %Y-%m-%d}" + " (this conversation)" * (hit.thread_id == own_thread_id)
+        day = f"# {hit.at:%a %Y-%m-%d}"
+        if hit.thread_id == own_thread_id:
+            return f"{day} (this conversation)"
+        return f"{day} (the previous conversation)" if hit.thread == last_thread else day
 
     count, header = text_counter(), _HEADER.format(today=today)
     tokens_left = max_tokens - count(f"{header}\n{_FOOTER}")
@@ -100,7 +104,7 @@ def _format_passages(passages: Sequence[Hit]) -> str:
 
 
 def _speaker(hit: Hit) -> str:
-    return " ".join(speaker_of(hit.message).split())[:_MAX_SPEAKER_CHARACTERS]
+    return " ".join(speaker_of(hit.message, hit.tool_call).split())[:_MAX_SPEAKER_CHARACTERS]
 
 
 def _excerpt(passages: Sequence[Hit]) -> str:
@@ -113,7 +117,7 @@ def _excerpt(passages: Sequence[Hit]) -> str:
             shown_until = start
         excerpt += text[shown_until:stop]
         shown_until = max(shown_until, stop)
-    excerpt = excerpt.strip() + "…" * bool(text[shown_until:].strip())
+    excerpt = excerpt.strip() + ("…" if text[shown_until:].strip() else "")
     images = sum(map(is_image, message.content)) if isinstance(message.content, list) else 0
     if images:
         excerpt += " [image]" if images == 1 else f" [{images} images]"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
 
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage, ToolCall, ToolMessage
 
 from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.core.scope import Scope, Selection
@@ -21,10 +21,13 @@ from langchain_hivemem.messages.turns import is_replayed, speaker_role, starts_t
 # deleted. A result may have no name, so their blocks are recognized too.
 _MEMORY_TOOLS = frozenset(
     {"search_conversations", "read_conversation"}
-    | {"remember_note", "search_notes", "forget_note", "get_context"}
+    | {"remember_note", "search_notes", "forget_note", "get_context", "forget_messages"}
+    | {"memory_read", "memory_search", "memory_sql", "memory_query", "memory_summarize"}
+    | {"memory_extract", "memory_save"}
 )
 _MEMORY_BLOCKS = ("<earlier_messages>", "<recalled_notes>")
 _SEALED_PREVIEW_START = "Sealed as hive://"
+_MAX_ARGUMENT_CHARACTERS = 100
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class StoredMessage:
     number: int
     """Identifies the message within its thread. An edited message gets a new number."""
     time: int
+    tool_call: str = ""
+    """For a tool's result, its call as `describe_call` gives it."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +168,8 @@ class Hit:
     """Orders the hits of one search within a thread."""
     span: tuple[int, int]
     """The start and stop of the text to show."""
+    tool_call: str = ""
+    """For a tool's result, its call. Results of one tool often differ only by their arguments."""
 
     @property
     def reference(self) -> str:
@@ -192,6 +199,8 @@ class Recalled:
     max_tokens: int
     """The most tokens that the question deserves."""
     newest_first: bool = False
+    last_thread: int | None = None
+    """The conversation before this one, if the question refers to it."""
 
 
 def is_searchable(message: BaseMessage) -> bool:
@@ -204,10 +213,19 @@ def is_searchable(message: BaseMessage) -> bool:
     return bool(text.strip()) and not (is_memory or is_sealed or is_replayed(message))
 
 
-def speaker_of(message: BaseMessage) -> str:
+def describe_call(call: ToolCall) -> str:
+    """Return a tool call as short text, such as `track(order='A100')`."""
+    arguments = ", ".join(f"{name}={value!r}" for name, value in call["args"].items())
+    if len(arguments) > _MAX_ARGUMENT_CHARACTERS:
+        arguments = arguments[:_MAX_ARGUMENT_CHARACTERS] + "…"
+    return f"{call['name']}({arguments})" if arguments else call["name"]
+
+
+def speaker_of(message: BaseMessage, tool_call: str = "") -> str:
     """Return a label for a message's author, such as `Ann (user)` or `track (tool result)`."""
     if isinstance(message, ToolMessage):
         role = "tool error" if message.status == "error" else "tool result"
     else:
         role = "user" if starts_turn(message) else getattr(message, "role", "assistant")
-    return f"{message.name} ({role})" if message.name else role
+    name = tool_call or message.name
+    return f"{name} ({role})" if name else role

@@ -59,7 +59,7 @@ _REFERENCE = re.compile(r"m(?P<thread>\d{1,18})\.(?P<number>\d{1,18})")
 
 
 @dataclass(frozen=True)
-class Scoring:
+class SearchState:
     """The result of `ConversationSearch.score`."""
 
     coverage: Coverage
@@ -123,7 +123,7 @@ class ConversationSearch:
         with background_paused():
             plan = selection.plan_recall(result.scored, max_tokens)
             hits = self._load_hits(threads.scope, result.coverage, plan.candidates)
-        return Recalled(hits, plan.max_tokens, plan.newest_first)
+        return Recalled(hits, plan.max_tokens, plan.newest_first, result.scored.last_thread)
 
     def score(
         self,
@@ -132,7 +132,7 @@ class ConversationSearch:
         in_prompt: Sequence[BaseMessage] = (),
         wait_seconds: float | None = None,
         limit: int = 0,
-    ) -> Scoring:
+    ) -> SearchState:
         """Bring the index of some threads up to date, and score their passages.
 
         Args:
@@ -143,13 +143,13 @@ class ConversationSearch:
         with background_paused():
             coverage = self.index.update(threads)
             if not coverage.items.size:
-                return Scoring(coverage, None)
+                return SearchState(coverage, None)
             semantic = self.index.semantic
             embedded = semantic.query(question.text) if semantic else None
         is_complete = not embedded or self._embed_missing(threads, coverage, embedded, wait_seconds)
         with background_paused():
             scored = self._match(threads.scope, coverage, question, embedded, in_prompt, limit)
-        return Scoring(coverage, scored, is_complete)
+        return SearchState(coverage, scored, is_complete)
 
     def read_around(self, threads: ThreadFilter, reference: str, neighbours: int) -> list[Hit]:
         """Return a whole message with some `neighbours` on either side, in order.
@@ -355,6 +355,10 @@ class ConversationSearch:
             )
             for thread, numbers in numbers_by_thread.items()
         }
+        calls: dict[int, str] = {}
+        if results := [candidate.id for candidate in candidates if candidate.is_tool_result]:
+            with self.index.database.read() as tx:
+                calls = queries.speakers_of(tx, results)
         return [
             Hit(
                 message=message,
@@ -365,6 +369,7 @@ class ConversationSearch:
                 number=candidate.number,
                 position=candidate.position,
                 span=candidate.span,
+                tool_call=calls.get(candidate.id, ""),
             )
             for candidate in candidates
             if (message := messages[candidate.thread].get(candidate.number))

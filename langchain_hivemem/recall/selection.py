@@ -11,14 +11,14 @@ from typing import Self
 
 import numpy as np
 
-from langchain_hivemem.recall.passages import QUESTION_MARKS, Trait
+from langchain_hivemem.recall.passages import Trait
 from langchain_hivemem.recall.records import ListedThread
 from langchain_hivemem.recall.scoring import Match, ScoredPassages, above_baseline
 from langchain_hivemem.recall.tables import Field, Floats, Integers, Mask, Positions, has_trait
 from langchain_hivemem.search.ranking import LOG_ODDS_SCALE, Number
 
-WEAK_MATCH_TOKENS = 300
-"""The budget of a question that is not about the user, and that nothing matches well."""
+# The budget of a question that is not about the user, and that nothing matches well.
+_WEAK_MATCH_TOKENS = 300
 
 # A passage is related to a text if it has this cosine, or this share of its keywords.
 _RELATED_COSINE = 0.25
@@ -41,7 +41,7 @@ _LEADING_PASSAGES = 3
 _UPDATE_COSINE = 0.45
 _NEWEST_STATEMENTS = 2
 
-# Further passages of the user's are cut down to the statements that are about as near as the best.
+# If not everything fits, further passages of the user's are cut down to their nearest statements.
 _MIN_CHARACTERS_TO_CUT = 100
 _STATEMENT_COSINE_MARGIN = 0.1
 _FIRST_PERSON_BONUS = 0.15
@@ -49,12 +49,15 @@ _FIRST_PERSON_BONUS = 0.15
 # Messages are loaded for a low estimate of their size, and counted exactly when they are quoted.
 _CHARACTERS_PER_TOKEN = 5
 _LINE_TOKENS = 8
+_ESTIMATE_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A passage whose message has not been loaded yet. The fields are those of `Hit`."""
+    """A passage whose message has not been loaded yet. Most fields are those of `Hit`."""
 
+    id: int
+    is_tool_result: bool
     thread: int
     number: int
     time: int
@@ -66,6 +69,8 @@ class Candidate:
     def at(cls, rows: Integers, position: int, score: float = 0.0) -> Self:
         row = rows[position].tolist()
         return cls(
+            id=row[Field.ID],
+            is_tool_result=bool(row[Field.TRAITS] & Trait.TOOL),
             thread=row[Field.THREAD],
             number=row[Field.NUMBER],
             time=row[Field.TIME],
@@ -112,8 +117,12 @@ def plan_recall(scored: ScoredPassages, max_tokens: int) -> RecallPlan:
         return RecallPlan(_enough_for(max_tokens, _overview(scored)), max_tokens)
     admitted, deserves_budget = _admit(scored)
     if not deserves_budget:
-        max_tokens = min(max_tokens, WEAK_MATCH_TOKENS)
-    return RecallPlan(_enough_for(max_tokens, _rank(scored, admitted, max_tokens)), max_tokens)
+        max_tokens = min(max_tokens, _WEAK_MATCH_TOKENS)
+    # "Recap our last chat" has a word that looks like a topic, so that chat comes first anyway.
+    overview = _enough_for(max_tokens // 3, _overview(scored)) if scored.last_thread else []
+    shown = {candidate.position for candidate in overview}
+    ranked = (c for c in _rank(scored, admitted, max_tokens) if c.position not in shown)
+    return RecallPlan(_enough_for(max_tokens, chain(overview, ranked)), max_tokens)
 
 
 def _profile(scored: ScoredPassages) -> Iterator[Candidate]:
@@ -124,7 +133,7 @@ def _profile(scored: ScoredPassages) -> Iterator[Candidate]:
         wanted = ~wanted
     has_statement = passages.best_of_statements(wanted) > 0
     for position in _distinct(passages.rows, has_statement & scored.eligible).tolist():
-        yield _cut_to_statements(scored, position, wanted.astype(np.float32))
+        yield _cut_to_statements(scored, position, np.ones(len(wanted), np.float32))
 
 
 def _overview(scored: ScoredPassages) -> Iterator[Candidate]:
@@ -143,8 +152,6 @@ def _overview(scored: ScoredPassages) -> Iterator[Candidate]:
 def _admit(scored: ScoredPassages) -> tuple[Mask, bool]:
     """Return the passages that may be recalled, and whether they deserve the whole budget."""
     passages, question = scored.passages, scored.question
-    # "Where am I from?" has only stop words, but it is more than a courtesy.
-    is_request = question.has_topic or question.text.rstrip().endswith(QUESTION_MARKS)
     related = certain = np.zeros(len(passages.rows), np.bool_)
     if question.has_topic:
         related, certain = _related(scored, scored.match)
@@ -158,11 +165,13 @@ def _admit(scored: ScoredPassages) -> tuple[Mask, bool]:
         related, certain = related | is_named, certain | is_named
     related &= scored.searched
 
-    is_about_user = is_request and question.is_about_user
-    is_discussed = is_request and bool(question.speaker or (certain & scored.searched).any())
+    is_about_user = question.is_request and question.is_about_user and scored.last_thread is None
+    is_discussed = question.is_request and bool(
+        question.speaker or (certain & scored.searched).any()
+    )
     deserves_budget = is_discussed or (is_about_user and not question.asks_for_general_help)
     further = np.zeros(len(passages.rows), np.bool_)
-    if deserves_budget:
+    if deserves_budget and scored.last_thread is None:
         log_odds = _log_odds(scored)
         further = log_odds > log_odds[scored.eligible].max() - _MAX_LOG_ODDS_GAP
         further &= scored.is_match
@@ -184,7 +193,7 @@ def _best_matches(scored: ScoredPassages) -> list[int]:
 
     A question in the first person raises all of the user's statements. These keep their place.
     """
-    matches = [scored.match] * scored.question.has_topic
+    matches = [scored.match] if scored.question.has_topic else []
     if scored.context_match and scored.question.refers_back:
         matches.append(scored.context_match)
     measures = [match.keywords.relative * (match.keywords.share > 0) for match in matches]
@@ -228,7 +237,8 @@ def _rank(scored: ScoredPassages, admitted: Mask, max_tokens: int) -> Iterator[C
     first = [newest_copies.get(int(keys[position]), position) for position in first]
 
     meaning, nearness = scored.match.meaning, None
-    if meaning and scored.question.may_be_about_user:
+    is_crowded = (tokens[distinct] * _ESTIMATE_MARGIN).sum() > max_tokens
+    if meaning and is_crowded and scored.question.may_be_about_user:
         is_first_person = has_trait(passages.statements, Trait.FIRST_PERSON)
         bonus = _FIRST_PERSON_BONUS * is_first_person
         nearness = np.asarray(meaning.statement_cosines + bonus, np.float32)
@@ -288,7 +298,12 @@ def _cut_to_statements(scored: ScoredPassages, position: int, nearness: Floats) 
     if first == last or candidate.span[1] - candidate.span[0] < _MIN_CHARACTERS_TO_CUT:
         return candidate
     is_near = nearness[first:last] >= nearness[first:last].max() - _STATEMENT_COSINE_MARGIN
-    kept = passages.statements[first:last][is_near]
+    statements = passages.statements[first:last]
+    # A sentence that is not about the user may frame or correct the one beside it, as "Translate
+    # this letter" and "That was a mistake" do. So may a line before a line break.
+    is_beside = np.convolve(is_near, [1, 1, 1])[1:-1] > 0
+    may_frame = ~has_trait(statements, Trait.FIRST_PERSON) | has_trait(statements, Trait.INTRODUCES)
+    kept = statements[is_near | (is_beside & may_frame)]
     return replace(candidate, span=(int(kept[0, Field.START]), int(kept[-1, Field.STOP])))
 
 

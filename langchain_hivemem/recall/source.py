@@ -73,14 +73,16 @@ class RecallSource(PromptSource):
 
         def render(kept: Sequence[BaseMessage], max_tokens: int) -> AdditionText:
             turn = self._turns.get(scope, prompt.messages, lambda query: find(kept, query))
-            hits = turn.recalled.hits
+            hits, today = turn.recalled.hits, turn.today
             # A run that resumes after an interrupt may have been paused for days.
             if turn.run_started_at != scope.started_at:
                 hits = [hit for hit in hits if self._still_exists(threads, hit)]
+                today = self._conversations.today()
             quotation = quote_conversations(
                 hits,
                 min(max_tokens, turn.recalled.max_tokens),
-                today=turn.today,
+                today=today,
+                last_thread=turn.recalled.last_thread,
                 own_thread_id=scope.thread_id,
                 newest_first=turn.recalled.newest_first,
             )

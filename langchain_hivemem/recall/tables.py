@@ -199,6 +199,7 @@ def _update_table(
 ) -> ThreadTable:
     """Add rows to a table, and keep only the messages in `numbers`, in that order."""
     names = {name: from_stored(name) for name in {row[Field.SPEAKER] for row in new_rows}}
+    named_people = {row[Field.SPEAKER] for row in new_rows if not row[Field.TRAITS] & Trait.TOOL}
     digests = {stored_name: digest(name) for stored_name, name in names.items()}
     values = [(*row[: Field.SPEAKER], digests[row[Field.SPEAKER]]) for row in new_rows]
     added = np.array(values, np.int64).reshape(len(new_rows), len(Field))
@@ -221,7 +222,7 @@ def _update_table(
     return ThreadTable(
         stamp=stamp,
         rows=rows,
-        speakers=old.speakers | frozenset(filter(None, names.values())),
+        speakers=old.speakers | {names[name] for name in named_people if name},
         vectors=matrix,
         norms=_context_norms(rows, matrix, old.norms, unmoved),
         unembedded=rows[has_no_vector, Field.ID].tolist() if dimensions else [],

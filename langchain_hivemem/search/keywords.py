@@ -93,8 +93,11 @@ def query_terms(query: str) -> list[str]:
     return list(query_words(query))
 
 
-def query_words(query: str) -> dict[str, str]:
-    """Return the terms of `query_terms`, each mapped to the word that it was made from."""
+def query_words(query: str, *, allow_weak: bool = True) -> dict[str, str]:
+    """Return the terms of `query_terms`, each mapped to the word that it was made from.
+
+    Without `allow_weak`, stop words and signs never count.
+    """
     significant: dict[str, str] = {}
     weak: dict[str, str] = {}
     for kind, piece in _split_pieces(query):
@@ -108,7 +111,7 @@ def query_words(query: str) -> dict[str, str]:
             is_weak = kind == "sign" or _is_stop_word(piece)
             target = weak if is_weak else significant
             target[_stem(piece)] = piece[:_MAX_TERM_CHARACTERS].casefold()
-    return significant or weak
+    return significant or (weak if allow_weak else {})
 
 
 def root(word: str) -> str | None:

@@ -22,8 +22,9 @@ def whole_words(pattern: str, unspaced: str = "") -> re.Pattern[str]:
 
 
 FIRST_PERSON = whole_words(
-    # The letter must be followed by a verb, because it is also the name of a loop variable.
-    r"i(?=['’]| (?!in\b)[a-z])|(?-i:I)(?=\?)|im|ive|me|my|mine|myself|we|ours?|(?-i:us)"
+    # A lower-case "i" needs a word beside it, because it is also the name of a loop variable.
+    r"i(?=['’]| (?!in\b)[a-z])|(?-i:I)(?=\?)|(?:am|do|did|was) i|^im|ive"
+    r"|me|my|mine|myself|we|ours?|(?-i:us)"
     r"|ich|mich|mir|mein(?:e[mnrs]?)?|wir|uns|unser(?:e[mnrs]?)?"
     r"|je|j(?=['’])['’]\w+|moi|(?-i:mon|ma)|mes|nous|notre"
     r"|yo|mis?|soy|estoy|tengo|nuestr[oa]s?|(?-i:eu)|meus?|minhas?|sou|tenho|noss[oa]s?"
@@ -48,9 +49,11 @@ ASKS_FOR_ADVICE = whole_words(
 )
 """Good advice depends on what the user has said about themselves."""
 ASKS_FOR_PROFILE = whole_words(
-    r"(?:know|remember|recall|learn(?:ed|t)|told you|tell me|have)(?: \w+){0,2} about"
+    r"(?:(?:know|remember|recall|learn(?:ed|t)|told you|tell me|have)(?: \w+){0,2} about"
     r" (?:me|myself)|über mich|sais[- ]tu (?:de|sur) moi|sobre m[íi]m?"
-    r"|sabes de mí|sai di me|over mij|обо мне",
+    r"|sabes de mí|sai di me|over mij|обо мне)"
+    # In "about me and penicillin", the question has a subject of its own.
+    r"(?=(?: so far| now| already| by now|,? please)?\s*(?:[.?!]|$))",
     "关于我(?![的们])|了解我(?![的们])|对我(?:有什么|有多少)?了解|私について",
 )
 
@@ -60,7 +63,8 @@ _FRAMING_VERBS = (
 )
 _UNSPACED_SPEECH_VERBS = "聊[了过天]?|说[了过]|谈[了过]|讨论[了过]?|話し"
 _SPEECH_VERBS = (
-    rf"{_FRAMING_VERBS}|(?:ask|recommend|suggest|chat)\w*|advised?|wr[io]te|happened|spoke"
+    rf"{_FRAMING_VERBS}|(?:ask|recommend|suggest)(?:s|ed|ing)?|chat(?:s|ted|ting)?|"
+    r"advised?|wr[io]te|happened|spoke"
 )
 FRAMING_VERB = whole_words(_FRAMING_VERBS)
 """These frame a question, as in "what did I tell you about ...", so they are not keywords."""
@@ -77,10 +81,12 @@ ASKS_WHEN = whole_words(
 LAST_CONVERSATION = whole_words(
     # "The last time I flew" is about an event, and not about a conversation.
     r"(?<!the )last time|(?:the )?last time we (?:spoke|talked|chatted)"
-    r"|(?:last|previous) (?:conversation|chat|session)|(?:leave|left) off"
+    r"|(?:last|previous|latest|most recent) (?:conversation|chat|session)|(?:leave|left) off"
     r"|(?:beim |das )?letzte[ns]? mal|la dernière fois|la última vez",
     "上一?次|前回",
 )
+QUESTION_START = whole_words(r"^\s*(?:who|what|where|when|which|how|why|am|do|did|have|was)")
+"""A question that is typed without its question mark."""
 REFERS_BACK = whole_words(
     r"its?|that|this|these|those|they|them|their|he|she|him|his|her|there|ones?|other|same"
     r"|again|else|also|too|instead|more|(?:what|how) about|^and|^but"
@@ -93,7 +99,8 @@ _COURTESY = whole_words(
     rf"{_SPEECH_VERBS}|hi|hello|hey|thanks?|thx|ok(?:ay)?|yes|yeah|yep|nope|sure|please|great|bye"
     r"|goodbye|done|noted|got it|understood|welcome|alright|all right|perfect|awesome|cool|nice"
     r"|fine|sounds good|good (?:morning|night|to know)|no (?:problem|worries)|of course|a lot"
-    r"|(?:happy|glad) to help|makes sense|i see|one moment|let me (?:check|see|look(?: \w+ up)?)"
+    r"|(?:happy|glad) to help|help(?:ed|s|ful)|"
+    r"makes sense|i see|one moment|let me (?:check|see|look(?: \w+ up)?)"
     r"|hallo|danke|vielen dank|bitte|gerne?|ja|nein|alles klar|verstanden|erledigt|tschüss"
     r"|worüber|haben wir|merci|bonjour|d['’]accord|gracias|hola|obrigad[oa]|grazie|спасибо",
     f"{_UNSPACED_SPEECH_VERBS}|我们|什么|你好|谢谢你?|好的|不客气|明白了?|知道了|收到|再见|ありがとう",
@@ -102,8 +109,7 @@ _COURTESY = whole_words(
 
 def count_topic_words(text: str) -> int:
     """Count a text's distinct keywords, without courtesies and verbs such as "tell"."""
-    # `query_terms` keeps stop words if a text has nothing else. Adding a number prevents that.
-    return len(keywords.query_terms(f"{_COURTESY.sub(' ', text)} {2**64}")) - 1
+    return len(keywords.query_words(_COURTESY.sub(" ", text), allow_weak=False))
 
 
 def has_topic(text: str) -> bool:

@@ -26,24 +26,24 @@ ITEM_WEIGHTS = {"meaning": 1.0, "words": 1.0}
 """For the store, notes and artifacts. Neither signal depends on the other candidates."""
 
 CONVERSATION_WEIGHTS = {
-    "words": 0.088,
+    "words": 0.087,
     "confident_words": 0.062,
-    "meaning": 0.14,
-    "neighbours_meaning": 0.047,
+    "meaning": 0.139,
+    "neighbours_meaning": 0.048,
     "answers_similar_question": 0.063,
     "thread_topic": 0.058,
     "date": 0.152,
-    "context_words": 0.117,
-    "context_meaning": 0.061,
-    "not_question": 0.027,
+    "context_words": 0.118,
+    "context_meaning": 0.06,
+    "not_question": 0.028,
     "particulars": 0.028,
     "names_time": 0.026,
     "answers_when": 0.061,
     "speaker": 0.104,
     "role": 0.04,
-    "user_statement": 0.11,
-    "statement_meaning": 0.042,
-    "first_person_meaning": 0.124,
+    "user_statement": 0.109,
+    "statement_meaning": 0.036,
+    "first_person_meaning": 0.131,
 }
 """For passages of messages. `recall/scoring.py` defines the signals, and
 `benchmarks/recall_weights.py` fits the weights."""

@@ -13,6 +13,7 @@ from langchain_hivemem import Hive, Notes, TaskMemory
 from langchain_hivemem.messages.tokens import count_tokens
 from langchain_hivemem.messages.turns import HANDLE
 from langchain_hivemem.recall import search
+from langchain_hivemem.recall.records import is_searchable
 from tests.checkpoints.graphs import on
 from tests.recall.chats import write
 from tests.support.models import ScriptedModel, call
@@ -80,6 +81,8 @@ def user(open_user):
         ("I moved to Porto last weekend.", "Where do I live?", "Porto"),
         ("I keep kosher. How far away is the Moon?", "Suggest a restaurant", "kosher"),
         ("I'm a midwife, how do tides work?", "What do I do?", "midwife"),
+        ("I'm from Nice.", "where am i from", "Nice"),
+        ("Penicillin gives me a rash.", "What do you know about me and penicillin?", "rash"),
         ("Ich bin nach Graz gezogen. Was ist Jazz?", "Wo wohne ich?", "Graz"),
         ("我搬到了杭州。什么是爵士乐？", "我住在哪里？", "杭州"),
     ],
@@ -163,6 +166,38 @@ def test_last_time_is_the_latest_other_thread(user, question):
     user.chatted("Which tyres suit gravel?", "Wide ones, with a low tread.", "Thanks!")
     lines = re.findall(r"(?:user|assistant): (.*)", user.asks(question))
     assert lines == ["Which tyres suit gravel?", "Wide ones, with a low tread."]
+
+
+@pytest.mark.parametrize("question", ["Summarize our last chat", "Let's pick up where we left off"])
+def test_a_request_about_the_last_conversation_gets_it_and_labels_it(open_user, question):
+    user = open_user(recall_tokens=250)
+    user.chatted_about_other_things()
+    user.chatted("Which tyres suit gravel?", "Wide ones, with a low tread.")
+    assert re.search(r"previous conversation\)\n.*gravel", user.asks(question))
+
+
+@pytest.mark.parametrize("question", ["What do you know about me?", "What should I cook?"])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("I thought I had coeliac disease for most of last year.", " That turned out to be wrong."),
+        ("Translate this letter from my neighbour, please:", "\nI have diabetes and take insulin."),
+    ],
+)
+def test_a_statement_is_not_cut_from_what_frames_or_corrects_it(open_user, parts, question):
+    user = open_user(recall_tokens=400)
+    for number in range(30):
+        user.chatted(f"I cook {SUBJECTS[number % 8]} soup in {number} minutes.")
+    user.chatted("".join(parts) + " Anyway, how far is it from the Earth to the Moon?")
+    added = user.asks(question)
+    assert (parts[0] in added) == (parts[1].strip() in added)
+    assert parts[0] in added or "cook" in question
+
+
+def test_a_new_subject_does_not_recall_the_old_one(user):
+    user.chatted_about_other_things()
+    before = [HumanMessage("How are operas classified?"), AIMessage("By period.")]
+    assert count_tokens(user.asks("Who painted Guernica?", before)) <= 300
 
 
 def test_the_last_time_that_something_happened_is_not_the_last_conversation(user):
@@ -365,3 +400,25 @@ def test_what_the_memory_tools_return_does_not_outlive_its_source(user):
     user.notes().forget(note.id)
 
     assert not re.search("7731|5150", user.asks("What is my locker code, and where is the key?"))
+
+
+def test_results_of_one_tool_are_told_apart_by_their_arguments(user):
+    def status(order: str) -> str:
+        """Look up an order."""
+        return {"A100": "Cancelled", "B200": "Shipped"}[order]
+
+    user.run(
+        ["Check both"], [call("status", order="A100"), call("status", order="B200"), ""], [status]
+    )
+    assert "status(order='B200') (tool result): Shipped" in user.asks("What happened to B200?")
+
+
+def test_none_of_the_hives_own_tools_has_its_results_indexed(folder):
+    model = ScriptedModel(script=[])
+    with (
+        TaskMemory(folder, llm=model, save_dir=folder) as memory,
+        Hive(project="home", task_memory=memory) as hive,
+    ):
+        names = [tool.name for middleware in hive.middleware() for tool in middleware.tools]
+    results = [ToolMessage("zebra", name=name, tool_call_id="1") for name in [*names, "other"]]
+    assert [result.name for result in results if is_searchable(result)] == ["other"]
