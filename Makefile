@@ -46,6 +46,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.teams
 	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m benchmarks.stress
+	$(BIN)/python -m benchmarks.isolation
 	$(if $(LOCOMO),$(BIN)/python -m benchmarks.notes_recall $(LOCOMO))
 
 notebooks: $(VENV)/.dev

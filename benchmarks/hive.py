@@ -78,7 +78,7 @@ def repeated_share(hive, model, questions, tools=()):
 def report_time(hive, model):
     task_memory, memory = hive.task_memory.middleware(), hive._memory()
     window = middleware_for(replace(memory, sources=[]), "Window")
-    notes = middleware_for(replace(memory, sources=memory.sources[:1]), "NotesAndWindow")
+    notes = middleware_for(replace(memory, sources=memory.sources[1:2]), "NotesAndWindow")
     unsaved = agent_loop.NoSaver()
     unsaved.latest = hive.saver.get_tuple(on("t"))
     agents = {

@@ -3,26 +3,31 @@
 import os
 import shlex
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from langchain_hivemem.checkpoints.forgetting import DeletionFilter
+from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.checkpoints.saver import HiveSaver
 from langchain_hivemem.core import lifecycle
-from langchain_hivemem.core.arguments import lifetime, optional, whole_number
+from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.lifecycle import Counts, Dataset
-from langchain_hivemem.core.part import Closeable, Part
+from langchain_hivemem.core.part import Closeable, Part, agree
+from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
 from langchain_hivemem.database.database import resolve_location
-from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.errors import AccessError, ArgumentError
+from langchain_hivemem.forgetting import Forgetter, forgetting_tools
 from langchain_hivemem.history.sessions import SessionDataset
 from langchain_hivemem.history.window import MessageWindow
 from langchain_hivemem.messages.llm import ChatModel, chat_model
-from langchain_hivemem.notes.attribution import resolve_project
-from langchain_hivemem.notes.note import notes_namespace, parse_namespace
+from langchain_hivemem.notes.note import Note, notes_namespace, parse_namespace
 from langchain_hivemem.notes.notes import Notes
 from langchain_hivemem.prompt.pipeline import Memory
 from langchain_hivemem.store import queries
@@ -63,7 +68,8 @@ class Hive(Closeable):
         require_user: Refuse a run that has no `user_id`.
         retention: Delete threads and artifacts once they have been idle for this long.
         clock: Returns the time, as an aware `datetime`.
-        saver, notes, task_memory, window: A part that you created. You must close it yourself.
+        saver, notes, task_memory, window: A part that you created. It follows the hive's rules,
+            and you must close it yourself.
     """
 
     def __init__(
@@ -92,47 +98,44 @@ class Hive(Closeable):
         whole_number(max_tokens, "max_tokens", minimum=1)
         if recall_tokens is not None:
             whole_number(recall_tokens, "recall_tokens")
-        kept_for = optional(lifetime, retention, "retention")
-        if window is not None and max_tokens != _MAX_TOKENS:
-            _warn_about_ignored(window._options, "window", max_tokens=max_tokens)
-        if task_memory is not None:
-            _warn_about_ignored(task_memory._archive, "task_memory", retention=kept_for)
+        rules = SaverOptions(
+            lookback_days=optional(whole_number, lookback_days, "lookback_days"),
+            history_key=optional(identifier, history_key, "history_key"),
+            require_user=bool(require_user),
+            retention=optional(lifetime, retention, "retention"),
+        )
+        project = optional(identifier, project, "project")
+        if notes is not None:
+            project = agree("project", "notes", project, notes._given_project)
         if saver is not None:
-            options = {"history_key": history_key, "lookback_days": lookback_days}
-            _warn_about_ignored(saver._options, "saver", **options, retention=kept_for)
+            project = agree("project", "saver", project, saver._options.project)
             if self._llm is not None and saver._threads.codec.encrypts:
                 warnings.warn(
                     "the saver encrypts threads, but learned notes are not encrypted", stacklevel=2
                 )
-        project = notes._notebook.project if notes else resolve_project(project)
+        given_tokens = None if max_tokens == _MAX_TOKENS else max_tokens
+        if window is not None:
+            given_tokens = agree("max_tokens", "window", given_tokens, window._options.max_tokens)
         given = {"saver": saver, "notes": notes, "task_memory": task_memory}
         time = saver._storage.clock if saver and clock is None else Clock(clock)
         with ExitStack() as opened:
             storage = opened.enter_context(closing(Storage(_one_location(location, given), time)))
-            storage.project = project
-            self._task_memory = task_memory or TaskMemory(
-                storage, llm=self._llm, require_user=require_user, retention=retention
-            )
-            self._notes = notes or Notes(
-                opened.enter_context(HiveStore(storage)), project=project, require_user=require_user
-            )
-            self._saver = saver or HiveSaver(
-                storage,
-                lookback_days=lookback_days,
-                history_key=history_key,
-                require_user=require_user,
-                check_owner="runs",
-                retention=retention,
-            )
+            self._task_memory = task_memory or TaskMemory(storage, llm=self._llm)
+            self._notes = notes or Notes(opened.enter_context(HiveStore(storage)), project=project)
+            self._saver = saver or HiveSaver(storage)
+            self._apply_rules(replace(rules, project=project or self._notes._notebook.project))
             self._storage, self._opened = storage, opened.pop_all()
+        for part in filter(None, given.values()):
+            if clock is not None:
+                part._storage.clock.default_to(clock)
         # Conversations use the store's embeddings, unless the saver has searched with others.
         for shared in (storage, self._saver._storage):
             shared.vectors = shared.vectors or self._notes._storage.vectors
         self._hive_window = (window or MessageWindow(max_tokens=max_tokens))._for_hive(
-            storage, self._llm
+            storage, self._llm, given_tokens
         )
         self._window = window or self._hive_window
-        self._max_tokens = self._window._options.max_tokens or max_tokens
+        self._max_tokens = self._hive_window._options.max_tokens or max_tokens
         default_recall_tokens = min(self._max_tokens // _RECALL_SHARE, _MAX_RECALL_TOKENS)
         self._recall_tokens = default_recall_tokens if recall_tokens is None else recall_tokens
 
@@ -167,6 +170,48 @@ class Hive(Closeable):
 
         return [self._task_memory.middleware(), middleware_for(self._memory(), "HiveMiddleware")]
 
+    def forget(self, message_ids: Sequence[str], *, user_id: str | None = None) -> int:
+        """Take the turns of some messages out of memory, and return how many turns there were.
+
+        >>> hive.forget([hive.saver.search("my PIN", user_id="u1")[0].message.id], user_id="u1")
+
+        A forgotten turn stays in its own thread, but is not searched, recalled, replayed,
+        summarized or learned from. The notes that came from it alone are deleted. With `user_id`,
+        only that user's threads are read.
+        """
+        if isinstance(message_ids, str) or not isinstance(message_ids, Iterable):
+            raise ArgumentError(f"message_ids must be a list of ids, not {message_ids!r:.80}")
+        ids = {identifier(message_id, "a message id") for message_id in message_ids}
+        notebook = replace(self._notes._notebook, scope=self._caller(user_id))
+        return self._forgetter.forget_messages(notebook, ids).turn_count
+
+    def delete_thread(
+        self, thread_id: str, *, user_id: str | None = None, notes: bool = False
+    ) -> Counts:
+        """Delete a thread with its artifacts and its replayed copies, and return the counts.
+
+        >>> hive.delete_thread("monday", user_id="u1", notes=True)
+
+        With `notes`, the notes that came from it are deleted too. With `user_id`, this raises a
+        `PermissionError` if the thread is not that user's.
+        """
+        thread_id, scope = identifier(thread_id, "thread_id"), self._caller(user_id)
+        row = self._saver._thread_row(thread_id)
+        if row and not scope.allows(row):
+            if user_id is None:  # As the saver does, a run ignores another user's thread.
+                return {"threads": 0, "artifacts": 0, "notes": 0}
+            raise AccessError(f"thread {thread_id!r} does not belong to user {user_id!r}")
+        notebook = replace(self._notes._notebook, scope=scope)
+        owner = (row and row.user_id) or scope.user_id or self._notes._notebook.user_id
+        message_ids = self._forgetter.message_ids(thread_id) if notes else set()
+        # The thread goes first, so that no note can be learned from it afterwards.
+        counts = self._saver._delete_threads([thread_id], scope) | {"notes": 0}
+        if notes and notebook.may_save:
+            owners_notes = notebook.of_owner(owner)
+            for note in owners_notes.owned_where(partial(_came_from, thread_id, message_ids)):
+                counts["notes"] += owners_notes.forget(note.id)
+        return counts
+
     def delete_user(self, user_id: str, *, namespaces: Sequence[Namespace] = ()) -> Counts:
         """Erase a user from every part, and return how many records each part had.
 
@@ -174,6 +219,7 @@ class Hive(Closeable):
 
         `namespaces` are prefixes in the store under which your own code keeps the user's items.
         """
+        self._saver._warn_about_shared_threads(user_id)
         counts = lifecycle.erase_user(self._user_datasets(namespaces), user_id)
         self._warn_about_other_items(str(user_id), _prefixes(namespaces))
         return counts
@@ -187,13 +233,14 @@ class Hive(Closeable):
 
         It holds a JSON Lines file for each part, and a file for each artifact.
         """
+        self._saver._warn_about_shared_threads(user_id)
         counts = lifecycle.export(self._user_datasets(namespaces), lifecycle.of_user(user_id), path)
         self._warn_about_other_items(str(user_id), _prefixes(namespaces))
         return counts
 
     def expire(self, older_than: timedelta) -> Counts:
         """Delete the threads, histories and artifacts that have been idle for `older_than`."""
-        idle = lifecycle.idle_for(older_than, self._storage.clock)
+        idle = lifecycle.idle_for(older_than, self._storage.clock, self._caller(None))
         return lifecycle.delete(self._expiring_datasets(), idle)
 
     def close(self) -> None:
@@ -201,16 +248,48 @@ class Hive(Closeable):
         with self._opened:
             self._notes._wait_for_learning()
 
+    def _apply_rules(self, rules: SaverOptions) -> None:
+        """Make every part follow the hive's rules, whether the hive created it or not."""
+        self._saver._join_hive(rules, attached=self._task_memory._datasets)
+        separates_visitors = self._saver._options.separates_visitors
+        self._forgetter = Forgetter(self._saver._source)
+        self._notes._join_hive(
+            str(rules.project),
+            require_user=rules.require_user,
+            separates_visitors=separates_visitors,
+            forget=self._forgetter.forget_note,
+        )
+        self._task_memory._join_hive(
+            require_user=rules.require_user,
+            retention=rules.retention,
+            separates_visitors=separates_visitors,
+        )
+
     def _memory(self) -> Memory:
         notes = self._notes._prompt_source(
             min(self._max_tokens // _NOTES_SHARE + 1, _MAX_NOTES_TOKENS),
             self._llm,
             is_temporary=self._saver._is_temporary,
             in_hive=True,
-            learns_without_user=self._saver._options.links_anonymous_threads,
         )
         recall = self._saver._prompt_source(self._recall_tokens)
-        return Memory([notes, recall], self._hive_window._prompt_window(), self._require_user)
+        tools = forgetting_tools(
+            self._forgetter,
+            lambda: self._notes._for_model(Scope.current()),
+            lambda: self._saver._source.visible_to(Scope.current()),
+        )
+        sources = [DeletionFilter(self._storage.database, tools), notes, recall]
+        return Memory(sources, self._hive_window._prompt_window(), self._require_user)
+
+    def _caller(self, user_id: str | None) -> Scope:
+        """Return the current caller, or the user that it names. A run cannot name another."""
+        scope = self._saver._options.current_scope()
+        if user_id is None:
+            return scope
+        named = replace(scope, user_id=identifier(user_id, "user_id"))
+        if not Scope.current().allows(named):
+            raise AccessError("a run can act only for its own user; make this call outside the run")
+        return named
 
     def _expiring_datasets(self) -> list[Dataset]:
         histories = SessionDataset(self._storage)
@@ -239,18 +318,14 @@ class Hive(Closeable):
                 )
 
 
+def _came_from(thread_id: str, message_ids: set[str], note: Note) -> bool:
+    # `Notes(session=...)` replaces the thread's id in a note, which leaves its sources.
+    return note.session == thread_id or (bool(note.sources) and message_ids >= set(note.sources))
+
+
 def _check_type(part: object, kind: type, name: str) -> None:
     if part is not None and not isinstance(part, kind):
         raise ArgumentError(f"{name} must be a {kind.__name__}, not a {type(part).__name__}")
-
-
-def _warn_about_ignored(options: object, part: str, **given: object) -> None:
-    for name, value in given.items():
-        if value is not None and value != getattr(options, name):
-            warnings.warn(
-                f"{name} is ignored because you passed a {part}; set it on that {part}",
-                stacklevel=3,
-            )
 
 
 def _one_location(location: Location | None, parts: Mapping[str, Part | None]) -> Location | None:

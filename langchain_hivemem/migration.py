@@ -15,17 +15,24 @@ from urllib.parse import parse_qsl
 
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from langchain_hivemem.checkpoints.importing import RebuiltThreads, StoredThreads
+from langchain_hivemem.checkpoints.importing import (
+    FORGOTTEN_TURNS,
+    RebuiltThreads,
+    StoredThreads,
+    was_deleted_after_import,
+)
 from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.compat.serializer import passthrough_serializer
+from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.core.storage import Storage
-from langchain_hivemem.database import inspect_location, users
+from langchain_hivemem.database import Row, Transaction, inspect_location, users
 from langchain_hivemem.database.database import backend_for, resolve_location
 from langchain_hivemem.database.migrations import FORMAT
 from langchain_hivemem.database.sqlite import FILE_NAME, SIZE
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.history import sessions
+from langchain_hivemem.notes.learning.queue import QueueDataset
 from langchain_hivemem.store import importing as store_importing
 from langchain_hivemem.store.catalog import Catalog
 from langchain_hivemem.task_memory.queries import ArtifactDataset
@@ -40,6 +47,8 @@ _HISTORIES = RecordTables(
     key="session_id",
     content={"history_messages": "session"},
     lock_name=sessions.lock_name,
+    changed_at="used_at",
+    created_at="used_at",
 )
 _ARTIFACTS = RecordTables(
     name="artifacts",
@@ -48,6 +57,7 @@ _ARTIFACTS = RecordTables(
     content={"artifact_content": "namespace"},
     # A deleted artifact keeps its key until it is purged, so a purge must not run at the same time.
     lock_name=lambda _: ArtifactDataset.lock,
+    changed_at="created_at",
     visible="deleted_at IS NULL AND memory <> ''",
     is_immutable=True,
 )
@@ -58,18 +68,18 @@ _FLAT_TABLES = [
         key=("user_id", "digest"),
         # The claims are dropped, because their workers will never finish at the target.
         columns="user_id, digest, project, session, position, encoding, message, queued_at,"
-        " due_at, held, failures, NULL, NULL",
+        " due_at, held, failures, NULL, NULL, turn_digest",
+        was_deleted=lambda tx, row: _is_queued_message_deleted(tx, row),
     ),
+    FORGOTTEN_TURNS,
     # These two keep runs that are still in progress from writing deleted data back.
     FlatTable(name="thread deletions", table="deleted_threads", key=("thread_digest",)),
     FlatTable(
-        name="user erasures",
-        table="users",
+        name="erasures",
+        table="erasures",
         key=("digest",),
-        columns="digest, 0, erased_at",  # `has_traces` describes the source's file.
-        where="erased_at IS NOT NULL",
         on_conflict="DO UPDATE SET erased_at = excluded.erased_at"
-        " WHERE COALESCE(users.erased_at, 0) < excluded.erased_at",
+        " WHERE erasures.erased_at < excluded.erased_at",
     ),
 ]
 _LANGGRAPH_TABLES = [
@@ -181,11 +191,22 @@ def _copy_from_location(source: Storage, target: Storage, report: MigrationRepor
         StoredRecords(_ARTIFACTS, source.database, target.database),
     ):
         report.add(records.name, copy_records(records, target.progress))
+    report.add("items", store_importing.copy(Catalog(target), Catalog(source)))
+    # These come last, because the source's erasures do not apply to what the source still has.
     for table in _FLAT_TABLES:
         copy_records(StoredRows(table, source.database, target.database), target.progress)
-    report.add("items", store_importing.copy(Catalog(target), Catalog(source)))
     with target.database.write() as tx:
         users.record_all(tx)  # Copying notes and queued messages does not record their owners.
+
+
+def _is_queued_message_deleted(tx: Transaction, row: Row) -> bool:
+    user_id, _, _, thread_id, _, _, _, queued_at, *_, turn_digest = row
+    if users.was_erased_since(tx, user_id, QueueDataset.name, queued_at):
+        return True
+    return thread_id is not None and (
+        was_deleted_after_import(tx, thread_id)
+        or turn_digest in forgotten.read(tx, [thread_id])[thread_id]
+    )
 
 
 @contextmanager

@@ -15,6 +15,7 @@ LAYERS = [
     {"mcp"},
     {"__init__"},
     {"hive", "migration"},
+    {"forgetting"},
     {"history", "checkpoints", "notes", "task_memory"},
     {"store"},
     {"recall"},

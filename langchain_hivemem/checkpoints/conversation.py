@@ -22,10 +22,12 @@ from langchain_hivemem.checkpoints.storage import transcripts, values
 from langchain_hivemem.checkpoints.storage.codec import Undecodable
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
 from langchain_hivemem.compat.checkpoints import has_failed, has_next_step
+from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import (
     as_message,
+    forgotten_flags,
     is_replayed,
     is_summary,
     is_system,
@@ -81,6 +83,20 @@ class ThreadConversation:
             return self._history(since=None)
         except ArgumentError:
             return []
+
+    def without_forgotten(self, entries: list[DatedMessage]) -> list[DatedMessage]:
+        """Leave out the forgotten turns from some of `history`."""
+        if not self._forgotten:
+            return entries
+        flags = forgotten_flags((entry.message for entry in entries), self._forgotten)
+        return [entry for entry, flag in zip(entries, flags, strict=True) if not flag]
+
+    def remembered_numbers(self) -> list[int]:
+        """Return `numbers`, without the forgotten turns."""
+        numbers = self.numbers()
+        if self._forgotten:
+            return [entry.number for entry in self.without_forgotten(self.entries(numbers))]
+        return numbers
 
     def past_numbers(self) -> list[int]:
         """Return the item numbers of the past messages, in order."""
@@ -232,7 +248,13 @@ class ThreadConversation:
         transcript = transcripts.read(self.thread, self.saved.namespace, transcript_id)
         if transcript is None:
             raise Undecodable(f"transcript {transcript_id} is missing")
-        return [number for number in transcript.numbers[:head] if number not in skipped]
+        numbers = [number for number in transcript.numbers[:head] if number not in skipped]
+        return self.thread.items.without_removed(numbers)
+
+    @cached_property
+    def _forgotten(self) -> set[bytes]:
+        thread_id = self.thread.row.thread_id
+        return forgotten.read(self.thread.tx, [thread_id])[thread_id]
 
     @cached_property
     def _aged_out(self) -> list[int]:

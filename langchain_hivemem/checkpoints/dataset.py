@@ -6,7 +6,7 @@ applies to threads in two ways:
 - Listing, searching, replaying, copying, pruning, deleting and exporting always follow it, and so
   does `HiveSaver.messages`.
 - Opening a thread by the id in a config, as a run or `get_state` does, follows it if the saver has
-  `check_owner`. See `may_open`. A hive's own saver always has it.
+  `check_owner`. See `may_open`. A hive's saver always has it.
 
 A `get_state` or `update_state` that is called inside a user's run acts as that user, and cannot
 name another. Invoking a graph with its own thread id starts a new run, with the user that it names.
@@ -15,11 +15,12 @@ name another. Invoking a graph with its own thread id starts a new run, with the
 
 - the thread's checkpoints, task writes, messages and other values, including its subgraphs';
 - its words and vectors in the conversation search index;
-- its messages that are waiting in the learning queue.
+- its messages that are waiting in the learning queue, and its record of forgotten turns;
+- the copies of its messages that were replayed into other threads.
 
-Notes that were learned from the thread, its artifacts, and the copies of its messages that were
-replayed into other threads are kept. A tombstone is kept for a week, so that a run that is still in
-progress cannot write the thread back. Deleting needs no serializer or encryption key.
+A hive also deletes the thread's artifacts. Notes that were learned from it are kept. A tombstone is
+kept for a week, so that a run that is still in progress cannot write the thread back. Deleting
+needs no serializer or encryption key.
 """
 
 from collections.abc import Iterator, Sequence
@@ -30,10 +31,10 @@ from typing import Any
 from langchain_hivemem.checkpoints.export import export_threads
 from langchain_hivemem.checkpoints.runs import OwnerCheck
 from langchain_hivemem.checkpoints.search import ThreadSource
-from langchain_hivemem.checkpoints.storage import queries
+from langchain_hivemem.checkpoints.storage import copies, queries
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
 from langchain_hivemem.checkpoints.storage.thread import Thread, Threads
-from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core import forgotten, lifecycle
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.lifecycle import Dataset, Record
 from langchain_hivemem.core.scope import Scope, Selection
@@ -104,6 +105,33 @@ def claim(scope: Scope, thread: Thread) -> None:
         thread.update(user_id=scope.user_id)
 
 
+def add_writer(user_id: str, thread: Thread) -> None:
+    """Record that a user other than its owner writes to a thread, as in a group chat."""
+    if user_id not in (writers := thread.row.writers):
+        owner = thread.row.user_id
+        thread.update(other_users=queries.other_users_column(owner, {*writers, user_id}))
+
+
+def describe_shared_threads(storage: Storage, user_id: str) -> str | None:
+    """Return a warning about the threads that a user shares with others, if there are any."""
+    with storage.database.read() as tx:
+        rows = [row for row in queries.threads_with_several_users(tx) if user_id in row.writers]
+    owned = [repr(row.thread_id) for row in rows if row.user_id == user_id]
+    joined = [repr(row.thread_id) for row in rows if row.user_id != user_id]
+    sentences = []
+    if owned:
+        sentences.append(
+            f"other users also wrote to this user's threads {', '.join(owned)}, "
+            "so their messages there are included"
+        )
+    if joined:
+        sentences.append(
+            f"this user also wrote to the threads {', '.join(joined)}, which are not theirs and "
+            "are left out; delete those with delete_thread or hivemem delete-thread"
+        )
+    return "; ".join(sentences) or None
+
+
 def assign(scope: Scope, thread: Thread, user_id: str | None, history_key: str | None) -> None:
     """Set a thread's owner or history key. One that is set already cannot be changed."""
     row = thread.row
@@ -117,11 +145,12 @@ def assign(scope: Scope, thread: Thread, user_id: str | None, history_key: str |
             raise AccessError(
                 "a run cannot assign a thread to another user; make this call outside the run"
             )
-        lifecycle.check_not_erased(thread.tx, user_id, started_at=None)
+        lifecycle.check_not_erased(thread.tx, ThreadDataset.name, user_id, started_at=None)
         # These have no owner. They would become shared notes, and erasing the user would miss them.
         queries.delete_queued_messages(thread.tx, [row])
         # The application could open the thread without naming a user, and `CONTEXT` keeps that so.
         thread.update(user_id=user_id, user_source=int(UserSource.CONTEXT))
+        thread.update(other_users=queries.other_users_column(user_id, row.writers))
     if history_key is not None:
         thread.update(history_key=history_key)
 
@@ -134,7 +163,7 @@ class ThreadDataset(Dataset):
 
     name = "threads"
     table = "threads"
-    lock = "deleting threads"
+    lock = copies.DELETION_LOCK
     batch_size = 50  # Each thread takes a lock, and PostgreSQL budgets 64 for each connection.
 
     def __init__(self, storage: Storage, threads: Threads, source: ThreadSource) -> None:
@@ -153,7 +182,11 @@ class ThreadDataset(Dataset):
         _mark_deleted(tx, rows, self.storage.clock.now())
         return len(rows)
 
+    def has_marked(self, tx: Transaction) -> bool:
+        return super().has_marked(tx) or copies.has_marked(tx)
+
     def purge(self, tx: Transaction) -> None:
+        copies.purge(tx, self._threads.codec)
         _purge(tx, queries.marked_threads(tx, self.batch_size))
 
     def clean_up(self, *, erase: bool) -> None:
@@ -174,7 +207,10 @@ class ThreadDataset(Dataset):
 
 
 def delete_expired(tx: Transaction, row: ThreadRow, now: int) -> None:
-    """Delete an expired thread whose id is needed again. The transaction must hold its lock."""
+    """Delete an expired thread whose id is needed again. The transaction must hold its lock.
+
+    Its replayed copies are left to the next sweep, which takes the locks of their threads.
+    """
     _mark_deleted(tx, [row], now)
     _purge(tx, [row.id])
 
@@ -193,6 +229,8 @@ def _mark_deleted(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
         tx, {_id_digest(row.thread_id): last_ids.get(row.id, "") for row in rows}, now
     )
     queries.delete_queued_messages(tx, rows)
+    forgotten.delete(tx, [row.thread_id for row in rows])
+    copies.mark_copies_of(tx, rows)
     for row in rows:
         columns = {"thread_id": queries.placeholder_thread_id(), "deleted_at": now}
         queries.update_thread(tx, row.id, columns)

@@ -6,20 +6,23 @@ it against the original. Both store a thread in one transaction, and never lose 
 the target has.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_hivemem.checkpoints import dataset, reading, writing
 from langchain_hivemem.checkpoints.runs import SaverCall, SaverOptions, checkpoint_id_in
-from langchain_hivemem.checkpoints.storage import queries
+from langchain_hivemem.checkpoints.storage import copies, queries
 from langchain_hivemem.checkpoints.storage.codec import Codec
 from langchain_hivemem.checkpoints.storage.thread import Threads
 from langchain_hivemem.core.arguments import identifier
@@ -31,7 +34,14 @@ from langchain_hivemem.database.database import MEMORY
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.transfer.loop import CopyResult, RecordRejected, RecordSource, copy_records
 from langchain_hivemem.transfer.readers import SaverReader, parse_utc
-from langchain_hivemem.transfer.rows import Columns, RecordRows, RecordTables, StoredRecords
+from langchain_hivemem.transfer.rows import (
+    Columns,
+    FlatTable,
+    RecordRows,
+    RecordTables,
+    StoredRecords,
+    StoredRows,
+)
 
 THREADS = RecordTables(
     name="threads",
@@ -39,13 +49,21 @@ THREADS = RecordTables(
     key="thread_id",
     content=dict.fromkeys(queries.CONTENT, "thread"),
     lock_name=queries.thread_lock,
+    changed_at="updated_at",
+)
+
+FORGOTTEN_TURNS = FlatTable(
+    name="forgotten turns",
+    table="forgotten_messages",
+    key=("thread_id", "digest"),
+    was_deleted=lambda tx, row: was_deleted_after_import(tx, row[0]),
 )
 
 _CACHE_BYTES = 64_000_000
 _FAILURES_SHOWN = 5
 _ID_IS_TAKEN = "another thread has this id in the target; delete it, and import again"
 # What a `HiveSaver` stores about a thread's first run, outside of its checkpoints.
-_ORIGIN_COLUMNS = ("user_id", "history_key", "is_temporary", "user_source")
+_ORIGIN_COLUMNS = ("user_id", "history_key", "is_temporary", "user_source", "other_users")
 
 
 def import_from(
@@ -72,6 +90,10 @@ def import_from(
         )
         with closing(threads):
             result = copy_records(threads)
+    if source:
+        copy_records(StoredRows(FORGOTTEN_TURNS, source.database, target.database))
+    if result.shared:
+        warnings.warn(describe_shared(result.shared), stacklevel=3)
     if result.failures:
         shown = list(result.failures.items())[:_FAILURES_SHOWN]
         raise HiveMemError(
@@ -80,6 +102,18 @@ def import_from(
             + "; ".join(f"{thread_id!r}: {reason}" for thread_id, reason in shown)
         )
     return result.new
+
+
+def describe_shared(thread_ids: Sequence[str]) -> str:
+    return (
+        f"several users wrote to the threads {', '.join(map(repr, thread_ids))}; each belongs to "
+        "its first user, and is replayed and recalled to none of them"
+    )
+
+
+def was_deleted_after_import(tx: Transaction, thread_id: str) -> bool:
+    was_imported = THREADS.imported_version(tx, thread_id) is not None
+    return was_imported and queries.thread(tx, thread_id) is None
 
 
 class StoredThreads(StoredRecords):
@@ -167,17 +201,21 @@ class RebuiltThreads(RecordSource[str, _RebuiltThread]):
         with self._scratch.database.write() as tx:  # Only one thread is in memory at a time.
             queries.delete_threads(tx, [id_ for (id_,) in tx.all("SELECT id FROM threads")])
         origin: Columns = {}
+        writers: set[str] = set()
         latest: dict[bool, CheckpointTuple] = {}
         with _reject_on_error(thread_id):
             for saved in self._reader.checkpoints(thread_id):
                 self._save(saved)
-                origin = _origin_from_metadata(saved.metadata) | origin
+                step_origin = _origin_from_metadata(saved.metadata)
+                origin = step_origin | origin
+                writers.update(filter(None, [step_origin.get("user_id")]))
                 is_subgraph = bool(saved.config["configurable"].get("checkpoint_ns"))
                 latest[is_subgraph] = saved
         with self._scratch.database.read() as tx:
             rows = THREADS.read(tx, thread_id)
         if rows is None:
             raise RecordRejected(thread_id, "it was deleted from the source during the import")
+        origin["other_users"] = queries.other_users_column(origin.get("user_id"), writers)
         head = rows.head | self._default_columns | origin | self._stored_origin(thread_id)
         if not Scope.current().allows(Scope(user_id=head["user_id"] or None)):
             return None
@@ -293,8 +331,19 @@ def _write_thread(target: Database, rows: RecordRows) -> CopyResult:
                 )
             rows = replace(rows, head=_keep_assignment(rows.head, earlier))
             dataset.delete_rows(tx, [earlier.id])
+        elif THREADS.was_deleted(tx, rows.head):
+            return CopyResult(deleted=1)
         THREADS.insert(tx, rows)
-    return CopyResult(existing=1) if earlier else CopyResult(new=1)
+        if row := queries.thread(tx, thread_id):
+            # The source may still have copies of what was deleted or forgotten in the target.
+            is_deleted = partial(was_deleted_after_import, tx)
+            copies.remove_revoked(tx, Codec(JsonPlusSerializer()), row.id, is_deleted)
+    result = CopyResult(existing=1) if earlier else CopyResult(new=1)
+    if rows.head["user_id"] == NO_USER:
+        result.unowned.append(thread_id)
+    if rows.head["other_users"]:
+        result.shared.append(thread_id)
+    return result
 
 
 def _keep_assignment(head: Columns, earlier: queries.ThreadRow) -> Columns:

@@ -79,7 +79,7 @@ def replay(sources: Sequence[ReplaySource], start: int, clock: Clock) -> list[Ba
     """
     chosen: dict[bytes, _ChosenTurn] = {}
     for rank, source in enumerate(sources):
-        turns = _split_turns([entry for entry in source.entries if _is_replayable(entry.message)])
+        turns = shareable_turns(source.entries)
         # The running maximum keeps a thread's turns in order even if its clock went backwards.
         end_times = accumulate(map(_end_time, turns), max)
         for position, (turn, end_time) in enumerate(zip(turns, end_times, strict=True)):
@@ -90,6 +90,29 @@ def replay(sources: Sequence[ReplaySource], start: int, clock: Clock) -> list[Ba
         for turn in sorted(chosen.values(), key=attrgetter("sort_key"))
         for message in _copy_turn(turn.entries, turn.source, clock)
     ]
+
+
+def shareable_turns(entries: Sequence[DatedMessage]) -> list[list[DatedMessage]]:
+    """Split a thread's history into turns, without its system messages and summaries."""
+    return _split_turns([entry for entry in entries if _is_replayable(entry.message)])
+
+
+def copy_ids(turn: Sequence[DatedMessage]) -> set[str]:
+    """Return every id that a replayed copy of the turn's messages can have."""
+    # A replay adds a result for each call that has none, and may add an opening and a closing.
+    calls = sum(len(getattr(entry.message, "tool_calls", ())) for entry in turn)
+    return {_copy_id(turn, position) for position in range(2 * (len(turn) + calls + 1))}
+
+
+def is_copy_id(message_id: str) -> bool:
+    return message_id.startswith(REPLAYED_ID_PREFIX)
+
+
+def _copy_id(turn: Sequence[DatedMessage], position: int) -> str:
+    # The copy needs a new id, or a run that reuses the original's id would overwrite it. The id
+    # must also be the same on each read.
+    digest = blake2b(turn[0].identity + position.to_bytes(4), digest_size=12)
+    return REPLAYED_ID_PREFIX + digest.hexdigest()
 
 
 def _copy_turn(
@@ -112,13 +135,10 @@ def _copy_turn(
     copies = without_bound_reasoning(repaired)
     for position, (original, message) in enumerate(zip(repaired, copies, strict=True)):
         time = clock.moment(times.get(id(original), _end_time(turn))).isoformat()
-        # The copy needs a new id, or a run that reuses the original's id would overwrite it. The
-        # id must also be the same on each read.
-        digest = blake2b(turn[0].identity + position.to_bytes(4), digest_size=12).hexdigest()
         origin = {REPLAYED_FROM_KEY: {"thread_id": source.thread_id, "at": time}}
         yield message.model_copy(
             update={
-                "id": REPLAYED_ID_PREFIX + digest,
+                "id": _copy_id(turn, position),
                 "response_metadata": message.response_metadata | origin,
             }
         )

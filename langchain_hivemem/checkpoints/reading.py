@@ -16,7 +16,7 @@ from langchain_hivemem.checkpoints.runs import (
     checkpoint_id_in,
     text_version,
 )
-from langchain_hivemem.checkpoints.storage import queries
+from langchain_hivemem.checkpoints.storage import queries, transcripts
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, Threads, Write
 from langchain_hivemem.compat.checkpoints import is_served
 from langchain_hivemem.compat.runs import configurable_of
@@ -116,7 +116,7 @@ def _select_threads(
             if thread:
                 dataset.check_access(call.caller, thread.row, options.check_owner)
         return Selection(Scope(), thread_id=call.thread_id, live_at=now), call.scope
-    scope = Scope.current()
+    scope = options.current_scope()
     if config is not None and options.check_owner and scope.is_unrestricted:
         scope = options.check_user(Scope.of(config))
         if options.check_owner == "always":
@@ -158,7 +158,10 @@ def _has_metadata(thread: Thread, saved: StoredCheckpoint, expected: Mapping[str
 
 def _load(thread: Thread, saved: StoredCheckpoint, call: SaverCall) -> CheckpointTuple:
     checkpoint, metadata = thread.header(saved)
-    checkpoint["channel_values"] = {name: thread.load(ref) for name, ref in saved.channels.items()}
+    checkpoint["channel_values"] = {
+        name: transcripts.load_value(thread, saved.namespace, reference)
+        for name, reference in saved.channels.items()
+    }
     return CheckpointTuple(
         config=call.config(saved.id),
         checkpoint=checkpoint,

@@ -25,10 +25,10 @@ from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow
 from langchain_hivemem.checkpoints.storage.thread import Threads
-from langchain_hivemem.compat.checkpoints import DeltaSnapshot, holds_message_position
+from langchain_hivemem.compat.checkpoints import holds_message_position
 from langchain_hivemem.core.scope import Selection
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.turns import is_replayed, source_thread_id
+from langchain_hivemem.messages.turns import is_replayed
 
 logger = logging.getLogger(__name__)
 
@@ -77,23 +77,6 @@ def unsaved_seed(threads: Threads, call: SaverCall) -> CheckpointTuple | None:
         if thread and thread.checkpoint("", call.checkpoint_id):
             return None
     return build_seed(threads, call)
-
-
-def drop_deleted_sources(checkpoint: Checkpoint, seed: CheckpointTuple, key: str) -> Checkpoint:
-    """Remove the replayed messages of threads that were deleted after the run read them.
-
-    With `durability="exit"`, a run does not write until it ends. A deletion during the run does not
-    find its thread, so the run would otherwise store the deleted messages again.
-    """
-    value = checkpoint["channel_values"].get(key)
-    messages = value.value if isinstance(value, DeltaSnapshot) else value
-    if not isinstance(messages, list):
-        return checkpoint
-    # The thread's own messages have None as their source.
-    sources = {None, *map(source_thread_id, seed.checkpoint["channel_values"][key])}
-    kept = [message for message in messages if source_thread_id(message) in sources]
-    new_value = DeltaSnapshot(kept) if isinstance(value, DeltaSnapshot) else kept
-    return {**checkpoint, "channel_values": {**checkpoint["channel_values"], key: new_value}}
 
 
 def trim(
@@ -145,6 +128,7 @@ def _messages_to_replay(threads: Threads, call: SaverCall) -> list[BaseMessage]:
         history_key=call.scope.history_key,
         used_since=start,
         temporary=False,
+        single_user=True,
     )
     with threads.database.read() as tx:
         rows = queries.threads(tx, recent, started=True)
@@ -165,7 +149,7 @@ def _read_source(threads: Threads, row: ThreadRow, key: str, start: int) -> Repl
             return None
         thread.skip_replay()
         conversation = ThreadConversation(thread, saved, key, threads.clock)
-        entries = conversation.history(since=start)
+        entries = conversation.without_forgotten(conversation.history(since=start))
         return ReplaySource(row.thread_id, entries, conversation.is_waiting())
 
 

@@ -43,6 +43,14 @@ class SaverOptions:
     def default_history_key(self) -> str | None:
         return self.history_key or self.project
 
+    @property
+    def separates_visitors(self) -> bool:
+        return self.project is not None and not self.links_anonymous_threads
+
+    def current_scope(self) -> Scope:
+        """Return the caller of a listing or a deletion."""
+        return Scope.current().as_visitor(self.separates_visitors)
+
     def check_user(self, scope: Scope) -> Scope:
         """Return `scope`, or raise `AccessError` if it needs a user and has none."""
         is_exempt = self.check_owner == "runs" and not scope.in_run

@@ -2,6 +2,7 @@
 
 import builtins
 import logging
+import shlex
 import warnings
 from asyncio import to_thread
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
@@ -40,7 +41,7 @@ from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.core.display import Displayed, Listing
-from langchain_hivemem.core.part import Part
+from langchain_hivemem.core.part import Part, agree, shortest
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.stored_records import stored_record
@@ -59,6 +60,10 @@ logger = logging.getLogger(__name__)
 _NO_HISTORY_KEY_WARNING = (
     "HiveSaver has lookback_days but no history_key, so a new thread starts empty; pass "
     'history_key to HiveSaver, or in config["configurable"], to say which threads to replay'
+)
+_UNKEYED_THREADS_WARNING = (
+    "{count:,} of the stored threads have no history key, so this hive does not recall them; "
+    "if they are its own, run: hivemem assign --all --history-key {key}"
 )
 
 
@@ -134,10 +139,11 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         whole_number(cache_mb, "cache_mb")
         storage = self._open_storage(location, Clock(clock))
         # `with_allowlist` makes shallow copies of the saver, which share these objects.
-        self._options = replace(options, project=storage.project)
         self._pending_warnings = {_NO_HISTORY_KEY_WARNING} if lookback_days is not None else set()
+        self._attached: builtins.list[lifecycle.Dataset] = []
+        """The records of a hive's other parts that are deleted with their thread."""
         threads = self._last_threads = Threads.on(storage, self.serde, cache_mb)
-        self._source = ThreadSource(storage, threads, self._options)
+        self._source = ThreadSource(storage, threads, options)
         self._dataset = dataset.ThreadDataset(storage, threads, self._source)
         self._datasets = [self._dataset]
         self._sweep()
@@ -155,7 +161,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         >>> [thread.thread_id for thread in saver.threads(since="7d")]
         """
         selection = Selection(
-            Scope.current(),
+            self._options.current_scope(),
             history_key=optional(identifier, history_key, "history_key"),
             user_id=optional(identifier, user_id, "user_id"),
             used_since=None if since is None else self._storage.clock.since(since),
@@ -185,7 +191,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         with self._threads.existing(identifier(thread_id, "thread_id")) as thread:
             if thread is None or (saved := thread.checkpoint("")) is None:
                 return []
-            if not (scope := Scope.current()).is_unrestricted:
+            if not (scope := self._options.current_scope()).is_unrestricted:
                 dataset.check_access(scope, thread.row, self._options.check_owner or "runs")
             conversation = ThreadConversation(
                 thread, saved, self._options.messages_key, self._storage.clock
@@ -203,7 +209,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         until: Since | None = None,
         limit: int = 10,
     ) -> builtins.list[FoundMessage]:
-        """Search human and AI messages by words, meaning and date, and return the best first.
+        """Search messages and tool results by words, meaning and date, and return the best first.
 
         >>> saver.search("which hotel did I book last month?", user_id="ada")[0].message
 
@@ -295,7 +301,9 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
 
         >>> saver.expire(timedelta(days=90))
         """
-        return self._delete(lifecycle.idle_for(older_than, self._storage.clock))
+        return self._delete(
+            lifecycle.idle_for(older_than, self._storage.clock, self._options.current_scope())
+        )
 
     def delete_history(self, history_key: str) -> int:
         """Delete every thread that has this history key, and return how many.
@@ -303,13 +311,14 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         >>> saver.delete_history("news-agent")
         """
         key = identifier(history_key, "history_key")
-        return self._delete(Selection(Scope.current(), history_key=key), erase=True)
+        return self._delete(Selection(self._options.current_scope(), history_key=key), erase=True)
 
     def delete_user(self, user_id: str) -> int:
         """Delete every thread of a user, leaving no trace in the files, and return how many.
 
         >>> saver.delete_user("ada")
         """
+        self._warn_about_shared_threads(user_id)
         return lifecycle.erase_user(self._datasets, user_id)["threads"]
 
     # The methods of `BaseCheckpointSaver`.
@@ -318,9 +327,11 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         call = SaverCall.of(config, self._options).in_current_run()
         checkpoint = reading.get(self._threads, call)
         is_new_thread = checkpoint is None and not call.namespace and not call.checkpoint_id
-        if is_new_thread and call.scope.history_key is None and self._pending_warnings:
-            self._pending_warnings.clear()
-            warnings.warn(_NO_HISTORY_KEY_WARNING, stacklevel=2)
+        is_new_without_key = is_new_thread and call.scope.history_key is None
+        if self._pending_warnings and (is_new_without_key or self._options.project):
+            for warning in builtins.list(self._pending_warnings):
+                self._pending_warnings.discard(warning)
+                warnings.warn(warning, stacklevel=2)
         return checkpoint
 
     def list(
@@ -350,7 +361,8 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         call = SaverCall.of(config, self._options).in_current_run()
         metadata = get_checkpoint_metadata(config, metadata)
         try:
-            writing.put(self._threads, call, checkpoint, metadata, new_versions)
+            if not writing.put(self._threads, call, checkpoint, metadata, new_versions):
+                self._delete_leftovers(call)
         except lifecycle.UserErased:
             logger.warning("A run is not saved, because its user was erased after it started")
         self._sweep()
@@ -369,7 +381,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
                 writing.put_writes(self._threads, call, writes, task_id, task_path)
 
     def delete_thread(self, thread_id: str) -> None:
-        self._delete(Selection(Scope.current(), thread_id=identifier(thread_id, "thread_id")))
+        self._delete_threads([identifier(thread_id, "thread_id")], self._options.current_scope())
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         deleted = set(_identifiers(run_ids, "run_ids"))
@@ -382,15 +394,14 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         source, target = _identifiers([source_thread_id, target_thread_id], "thread_id")
-        writing.copy_thread(self._threads, Scope.current(), source, target)
+        writing.copy_thread(self._threads, self._options.current_scope(), source, target)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         thread_ids = _identifiers(thread_ids, "thread_ids")
         if strategy == "keep_latest":
             self._prune(thread_ids, pruning.latest_of_each_namespace)
         elif strategy in ("delete", "delete_all"):  # LangGraph Server passes "delete_all".
-            scope = Scope.current()
-            self._delete(*(Selection(scope, thread_id=thread_id) for thread_id in thread_ids))
+            self._delete_threads(thread_ids, self._options.current_scope())
         else:
             raise ArgumentError(f'strategy is {strategy!r}; use "keep_latest" or "delete"')
 
@@ -469,6 +480,31 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         return await to_thread(self.get_delta_channel_history, config=config, channels=channels)
 
     @property
+    def _options(self) -> SaverOptions:
+        return self._source.options
+
+    def _join_hive(self, hives: SaverOptions, attached: Sequence[lifecycle.Dataset]) -> None:
+        """Follow a hive's rules. A stricter setting of this saver stays."""
+        own = self._options
+        options = self._source.options = replace(
+            own,
+            project=agree("project", "saver", hives.project, own.project),
+            history_key=agree("history_key", "saver", hives.history_key, own.history_key),
+            lookback_days=agree("lookback_days", "saver", hives.lookback_days, own.lookback_days),
+            require_user=own.require_user or hives.require_user,
+            retention=shortest(own.retention, hives.retention),
+            check_owner=own.check_owner or "runs",
+        )
+        self._attached[:] = attached
+        self._pending_warnings.clear()
+        if self._owns_storage and own.default_history_key is None:
+            with self._storage.database.read() as tx:
+                count = queries.count_without_history_key(tx)
+            if count:
+                key = shlex.quote(str(options.default_history_key))
+                self._pending_warnings.add(_UNKEYED_THREADS_WARNING.format(count=count, key=key))
+
+    @property
     def _threads(self) -> Threads:
         # `with_allowlist` replaces `serde` on its copy of the saver, so the codec has to follow.
         if self._last_threads.codec.serde is not self.serde:
@@ -497,9 +533,29 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
     def _delete(self, *selections: Selection, erase: bool = False) -> int:
         return lifecycle.delete(self._datasets, *selections, erase=erase)["threads"]
 
+    def _thread_row(self, thread_id: str) -> queries.ThreadRow | None:
+        with self._storage.database.read() as tx:
+            return queries.thread(tx, thread_id)
+
+    def _delete_threads(self, thread_ids: Sequence[str], scope: Scope) -> lifecycle.Counts:
+        selections = [Selection(scope, thread_id=thread_id) for thread_id in thread_ids]
+        return lifecycle.delete([*self._datasets, *self._attached], *selections)
+
+    def _delete_leftovers(self, call: SaverCall) -> None:
+        """Delete what a run has stored in a hive's other parts since its thread was deleted."""
+        if self._attached and self._thread_row(call.thread_id) is None:
+            lifecycle.delete(self._attached, Selection(call.scope, thread_id=call.thread_id))
+
+    def _warn_about_shared_threads(self, user_id: str) -> None:
+        user = str(lifecycle.of_user(user_id).user_id)
+        if warning := dataset.describe_shared_threads(self._storage, user):
+            warnings.warn(warning, stacklevel=3)
+
     def _prune(self, thread_ids: Collection[str], choose: pruning.Chooser) -> None:
         messages_key = self._options.messages_key
-        pruner = pruning.Pruner(self._threads, self._dataset, Scope.current(), messages_key)
+        pruner = pruning.Pruner(
+            self._threads, self._dataset, self._options.current_scope(), messages_key
+        )
         for thread_id in thread_ids:
             pruner.prune(thread_id, choose)
         self._storage.database.scrub()

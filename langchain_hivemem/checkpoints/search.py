@@ -21,13 +21,15 @@ from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
 from langchain_hivemem.checkpoints.storage.queries import UserSource, thread_condition
 from langchain_hivemem.checkpoints.storage.thread import DEFAULT_CACHE_MB, Threads
+from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.sql import Sql, among, every, joined
 from langchain_hivemem.errors import ArgumentError
-from langchain_hivemem.messages.turns import is_summary, is_system
+from langchain_hivemem.messages.turns import digest_of, is_summary, is_system
 from langchain_hivemem.recall.records import (
+    Hit,
     ListedThread,
     StoredMessage,
     ThreadFilter,
@@ -53,7 +55,9 @@ class ThreadSource:
     """The `ConversationSource` of a saver. Its `search` property is the search that reads it."""
 
     def __init__(self, storage: Storage, threads: Threads, options: SaverOptions) -> None:
-        self._storage, self._threads, self._options = storage, threads, options
+        self._storage, self.threads = storage, threads
+        self.options = options
+        """The saver's options. They are kept here because the saver's shallow copies share this."""
         self.messages_key = options.messages_key
         # Any serializer other than LangGraph's own may encrypt.
         self.may_be_encrypted = threads.codec.encrypts or not threads.codec.is_stock
@@ -76,12 +80,12 @@ class ThreadSource:
 
             with self._search_lock:
                 if self._search is None:
-                    self._search = ConversationSearch(self._storage, self, self._threads.cache)
+                    self._search = ConversationSearch(self._storage, self, self.threads.cache)
         return self._search
 
     def visible_to(self, scope: Scope) -> ThreadFilter:
         """Return the threads that a run may search."""
-        options = self._options
+        options = self.options
         scope = options.check_user(scope.restricted())
         if scope.history_key is None and (scope.user_id or options.links_anonymous_threads):
             scope = replace(scope, history_key=options.default_history_key)
@@ -96,7 +100,7 @@ class ThreadSource:
         selection = replace(threads.selection, live_at=self._storage.clock.now(), temporary=False)
         # `shared` lets in threads with no owner, because the run's own thread may be one.
         accessible = thread_condition(selection, shared=True)
-        where, parameters = every([accessible, self._related_to_run(threads)])
+        where, parameters = every([accessible, self._related_to_run(threads), _one_user(threads)])
         with self._storage.database.read() as tx:
             rows = tx.all(
                 "SELECT id, thread_id, NULLIF(user_id, ''), history_key, revision,"
@@ -115,6 +119,18 @@ class ThreadSource:
         rows = tx.all(f"SELECT id FROM threads WHERE {where} AND deleted_at IS NULL", *parameters)
         return {thread for (thread,) in rows}
 
+    def still_stored(self, hits: Sequence[Hit]) -> list[Hit]:
+        """Leave out the hits whose thread was deleted, or whose turn was forgotten, since."""
+        thread_ids = {hit.thread_id for hit in hits}
+        with self._storage.database.read() as tx:
+            existing = self.existing_ids(tx, {hit.thread for hit in hits})
+            digests = forgotten.read(tx, thread_ids)
+        return [
+            hit
+            for hit in hits
+            if hit.thread in existing and digest_of(hit.message) not in digests[hit.thread_id]
+        ]
+
     def read(
         self, listed: ListedThread, messages_key: str, indexed: Collection[int]
     ) -> ThreadSnapshot | None:
@@ -124,7 +140,7 @@ class ThreadSource:
                     return None
                 version = _version_of(conversation)
                 try:
-                    numbers = list(dict.fromkeys(conversation.numbers()))
+                    numbers = list(dict.fromkeys(conversation.remembered_numbers()))
                     entries = conversation.entries([n for n in numbers if n not in indexed])
                     calls = _tool_calls(conversation, numbers, entries)
                 except ArgumentError:  # This graph's state has something else under the key.
@@ -153,7 +169,7 @@ class ThreadSource:
             if conversation is not None:
                 wanted = set(numbers)
                 if listed.version != _version_of(conversation):
-                    wanted.intersection_update(conversation.numbers())
+                    wanted.intersection_update(conversation.remembered_numbers())
                 if for_model:
                     wanted.difference_update(_unanswered_after_failure(conversation))
                 return {entry.number: entry.message for entry in conversation.entries([*wanted])}
@@ -165,8 +181,8 @@ class ThreadSource:
         A run that forks the thread or removes a message may save that only when it ends. Messages
         that the run has aged out or summarized do not count.
         """
-        days, clock = self._options.lookback_days, self._storage.clock
-        with self._threads.existing(thread_id) as thread:
+        days, clock = self.options.lookback_days, self._storage.clock
+        with self.threads.existing(thread_id) as thread:
             if not thread or not (saved := thread.checkpoint("")):
                 return set()
             entries = ThreadConversation(thread, saved, self.messages_key, clock).current()
@@ -201,7 +217,7 @@ class ThreadSource:
         it checks owners, a thread with none is open to a user only before its first run.
         """
         has_id: Sql = ("thread_id = ?", [scope.thread_id])
-        if self._options.check_owner is None:
+        if self.options.check_owner is None:
             return has_id
         is_owner, parameters = scope.where()
         may_open = (f"({is_owner} OR user_source = ?)", [*parameters, int(UserSource.PENDING)])
@@ -210,12 +226,20 @@ class ThreadSource:
     @guarded
     def _open(self, listed: ListedThread, messages_key: str) -> Iterator[ThreadConversation | None]:
         """Open a thread's latest conversation, or yield None if the thread has been deleted."""
-        with self._threads.existing(listed.thread_id) as thread:
+        with self.threads.existing(listed.thread_id) as thread:
             # The thread may have been deleted since it was listed, and its id reused.
             if thread and thread.row.id == listed.id and (saved := thread.checkpoint("")):
                 yield ThreadConversation(thread, saved, messages_key, self._storage.clock)
             else:
                 yield None
+
+
+def _one_user(threads: ThreadFilter) -> Sql:
+    """Return the condition that keeps a thread of several users out of each one's other threads."""
+    scope, selection = threads.scope, threads.selection
+    if scope.is_unrestricted and selection.user_id is None:
+        return "TRUE", []
+    return "(other_users IS NULL OR thread_id = ?)", [scope.thread_id or selection.thread_id or ""]
 
 
 def _version(revision: int, checkpoint_id: str) -> str:

@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import (
 from langchain_hivemem.checkpoints import dataset, lookback, replay
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import SaverCall
-from langchain_hivemem.checkpoints.storage import queries, transcripts, values
+from langchain_hivemem.checkpoints.storage import copies, queries, transcripts, values
 from langchain_hivemem.checkpoints.storage.items import (
     BudgetExceeded,
     PackedNumbers,
@@ -34,7 +34,7 @@ from langchain_hivemem.checkpoints.storage.thread import (
     serialize_header,
 )
 from langchain_hivemem.compat.checkpoints import is_transcript
-from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core import forgotten, lifecycle
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.database import Transaction
@@ -53,22 +53,27 @@ def put(
     checkpoint: Checkpoint,
     metadata: CheckpointMetadata,
     changed: Collection[str],
-) -> None:
-    """Save a checkpoint. `changed` names the channels that have a new version."""
-    if seed := replay.unsaved_seed(threads, call):
-        checkpoint = replay.drop_deleted_sources(checkpoint, seed, call.options.messages_key)
+) -> bool:
+    """Save a checkpoint. Return False if its thread was deleted while the run was in progress.
+
+    `changed` names the channels that have a new version.
+    """
+    seed, is_saved = replay.unsaved_seed(threads, call), True
     prepared = _PreparedCheckpoint(threads, call, checkpoint, metadata, changed)
 
     def save(thread: Thread) -> None:
+        nonlocal is_saved
         parent = thread.parent(call.namespace, call.checkpoint_id) if call.checkpoint_id else None
         is_parent_missing = call.checkpoint_id is not None and parent is None
         if is_parent_missing and dataset.reject_checkpoint(thread, checkpoint["id"]):
             logger.warning("Thread %r was deleted, so this run is not saved", call.thread_id)
+            is_saved = False
         else:
             prepared.save(thread, call.checkpoint_id, parent)
             thread.mark_used(call.options.retention)
 
     _write(threads, call, seed, save)
+    return is_saved
 
 
 def put_writes(
@@ -124,7 +129,9 @@ def copy_thread(threads: Threads, scope: Scope, source_id: str, target_id: str) 
             tx.lock(queries.thread_lock(copy.thread_id))
             _check_id_is_free(tx, target_id, now)
             try:
-                lifecycle.check_not_erased(tx, source.user_id, started_at)
+                lifecycle.check_not_erased(
+                    tx, dataset.ThreadDataset.name, source.user_id, started_at
+                )
             except lifecycle.UserErased:
                 return
             if batch is batches[0]:
@@ -134,6 +141,8 @@ def copy_thread(threads: Threads, scope: Scope, source_id: str, target_id: str) 
             queries.insert_content(tx, copy.id, batch)
             if batch is batches[-1]:
                 queries.update_thread(tx, copy.id, finished)
+                forgotten.copy(tx, source_id, target_id)
+    _check_sources(threads, target_id)
 
 
 def _check_id_is_free(tx: Transaction, thread_id: str, now: int) -> None:
@@ -158,6 +167,7 @@ def _write(
     )
     parent_id = None if seed else call.checkpoint_id
     lock, budget, is_saved = queries.thread_lock(call.thread_id), WriteBudget(), False
+    has_new_copies = False
     while not is_saved:
         budget.reset(threads.codec)
         now = threads.clock.now()
@@ -171,6 +181,29 @@ def _write(
                 save(thread)
                 is_saved = True
             thread.flush()
+            if thread.items.new_copies and call.options.lookback_days is not None:
+                has_new_copies = True
+                _remove_revoked_copies(tx, threads, thread.row)
+    if has_new_copies and tx.dialect == "postgres":
+        _check_sources(threads, call.thread_id)
+
+
+def _check_sources(threads: Threads, thread_id: str) -> None:
+    """Remove a thread's new copies whose source was deleted or forgotten as they were stored.
+
+    A deletion cannot see copies that are not committed yet, so this waits for it and checks again.
+    """
+    with threads.database.write() as tx:
+        tx.lock(copies.DELETION_LOCK, shared=True)
+        tx.lock(queries.thread_lock(thread_id))
+        if row := queries.thread(tx, thread_id):
+            _remove_revoked_copies(tx, threads, row)
+
+
+def _remove_revoked_copies(tx: Transaction, threads: Threads, row: ThreadRow) -> None:
+    copies.remove_revoked(
+        tx, threads.codec, row.id, is_deleted=lambda source: queries.thread(tx, source) is None
+    )
 
 
 def _open_or_create(
@@ -189,6 +222,8 @@ def _open_or_create(
     dataset.check_access(call.caller if row else scope, thread.row, call.options.check_owner)
     if dataset.is_first_run(scope, thread.row):
         dataset.claim(scope, thread)
+    if scope.user_id not in (None, thread.row.user_id):
+        dataset.add_writer(str(scope.user_id), thread)
     return thread
 
 
@@ -221,7 +256,9 @@ def _check_not_erased(thread: Thread, scope: Scope) -> None:
     cache = thread.items.cache
     was_checked = scope.started_at is not None and cache.checked_run == scope.started_at
     if not was_checked or scope.user_id != thread.row.user_id:
-        lifecycle.check_not_erased(thread.tx, scope.user_id, scope.started_at)
+        lifecycle.check_not_erased(
+            thread.tx, dataset.ThreadDataset.name, scope.user_id, scope.started_at
+        )
         cache.checked_run = scope.started_at
 
 

@@ -1,4 +1,4 @@
-"""The commands that span every part: `expire`, `erase`, `export-user`, `migrate` and `doctor`."""
+"""The commands that span every part: deleting, exporting, renaming, migrating and `doctor`."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -9,7 +9,7 @@ import typer
 
 from langchain_hivemem.cli import output
 from langchain_hivemem.core.clock import Clock, parse_span
-from langchain_hivemem.errors import StorageError
+from langchain_hivemem.errors import HiveMemError, StorageError
 
 commands = typer.Typer()
 
@@ -20,6 +20,8 @@ NamespaceOption = Annotated[
         "--namespace", help="A store namespace of the user's, such as memories.u1. Repeatable."
     ),
 ]
+_ANY_PROJECT = "default"  # These commands cover every project, so they need not ask git for one.
+_MAX_LISTED_THREADS = 20
 _IRREGULAR_SINGULARS = {"histories": "history"}
 _OMITTED_IF_ZERO = ("histories", "items")
 
@@ -36,11 +38,12 @@ def expire(
             param_hint="--older-than",
         )
     from langchain_hivemem.core import lifecycle
+    from langchain_hivemem.core.scope import Scope
     from langchain_hivemem.hive import Hive
 
-    with Hive() as hive:
+    with Hive(project=_ANY_PROJECT) as hive:
         location = hive._storage.database.name
-        idle = lifecycle.idle_for(idle_time, Clock())
+        idle = lifecycle.idle_for(idle_time, Clock(), Scope())
         counts = lifecycle.count(hive._expiring_datasets(), idle)
         if not any(counts.values()):
             output.say(f"Nothing in {location} has been idle for {older_than}.")
@@ -57,7 +60,7 @@ def erase(
     from langchain_hivemem.core import lifecycle
     from langchain_hivemem.hive import Hive
 
-    with Hive() as hive:
+    with Hive(project=_ANY_PROJECT) as hive:
         prefixes = _parse_prefixes(namespace)
         counts = lifecycle.count(hive._user_datasets(prefixes), lifecycle.of_user(user_id))
         location = hive._storage.database.name
@@ -66,6 +69,50 @@ def erase(
         output.confirm(f"Erase {_describe_counts(counts)} of {user_id!r} from {location}?", yes=yes)
         erased = hive.delete_user(user_id, namespaces=prefixes)
         output.say(f"Erased {_describe_counts(erased)}.")
+
+
+@commands.command("delete-thread")
+def delete_thread(
+    thread_id: Annotated[str, typer.Argument(help="The id that hivemem threads shows.")],
+    user: Annotated[str | None, typer.Option(help="Refuse unless this user id owns it.")] = None,
+    notes: Annotated[
+        bool, typer.Option("--notes", help="Also delete the notes that came from it.")
+    ] = False,
+    yes: output.YesOption = False,
+) -> None:
+    """Delete a thread, with its artifacts and the copies that were replayed from it."""
+    from langchain_hivemem.hive import Hive
+
+    with Hive(project=_ANY_PROJECT) as hive:
+        output.confirm(f"Delete {thread_id!r} from {hive._storage.database.name}?", yes=yes)
+        counts = hive.delete_thread(thread_id, user_id=user, notes=notes)
+    if not any(counts.values()):
+        raise HiveMemError(f"there is no thread {thread_id!r}; run hivemem threads to list them")
+    output.say(f"Deleted {_describe_counts(counts)}.")
+
+
+@commands.command("rename-project")
+def rename_project(
+    old: Annotated[str, typer.Argument(help="The project that has the notes and threads.")],
+    new: Annotated[str, typer.Argument(help="Its new name. What that project has already stays.")],
+) -> None:
+    """Move a project's notes, and the threads that have it as their history key."""
+    from langchain_hivemem.checkpoints.storage.queries import rename_history_key
+    from langchain_hivemem.core.arguments import identifier
+    from langchain_hivemem.core.storage import Storage
+    from langchain_hivemem.notes.projects import rename_notes
+    from langchain_hivemem.store.catalog import Catalog
+
+    if identifier(old, "OLD") == identifier(new, "NEW"):
+        raise typer.BadParameter("the two names are the same")
+    with closing(Storage(None)) as storage, output.bar() as progress:
+        storage.progress = progress
+        counts = {"notes": rename_notes(Catalog(storage), old, new)}
+        with storage.database.write() as tx:
+            counts["threads"] = rename_history_key(tx, old, new)
+    if not any(counts.values()):
+        raise HiveMemError(f"the project {old!r} has no notes or threads; check its spelling")
+    output.say(f"Moved {_describe_counts(counts)} to {new!r}.")
 
 
 @commands.command("export-user")
@@ -77,7 +124,7 @@ def export_user(
     """Write everything that erase would delete to a zip file."""
     from langchain_hivemem.hive import Hive
 
-    with Hive() as hive:
+    with Hive(project=_ANY_PROJECT) as hive:
         counts = hive.export_user(user_id, file, namespaces=_parse_prefixes(namespace))
     output.say(f"Exported {_describe_counts(counts)} to {file}.")
 
@@ -101,16 +148,24 @@ def migrate(
 ) -> None:
     """Copy everything from SOURCE into the location. It can be stopped and run again."""
     from langchain_hivemem import migration
+    from langchain_hivemem.checkpoints.importing import describe_shared
     from langchain_hivemem.core.display import size_text
 
     with output.bar() as progress:
         report = migration.migrate(source, history_key, upgrade=upgrade_source, progress=progress)
     for name, result in report.results.items():
         existing = f", {result.existing:,} already there" if result.existing else ""
-        output.say(f"{name.capitalize()}: {result.new:,} copied{existing}")
+        deleted = (
+            f", {result.deleted:,} left out as deleted or erased here" if result.deleted else ""
+        )
+        output.say(f"{name.capitalize()}: {result.new:,} copied{existing}{deleted}")
     output.say(f"Source: {size_text(report.source_size)} in {report.source}")
     output.say(f"Now:    {size_text(report.target_size)} in {report.target}")
     for name, result in report.results.items():
+        if result.unowned:
+            output.remark(_describe_unowned(result.unowned))
+        if result.shared:
+            output.remark(f"warning: {describe_shared(result.shared)}")
         for key, reason in result.failures.items():
             output.remark(f"error: {key!r} was left out of the {name}: {reason}")
     if any(result.failures for result in report.results.values()):
@@ -152,6 +207,17 @@ def doctor(
     )
     if not all(finding.ok for finding in findings):
         raise typer.Exit(1)
+
+
+def _describe_unowned(thread_ids: list[str]) -> str:
+    listed = ", ".join(map(repr, thread_ids[:_MAX_LISTED_THREADS]))
+    if len(thread_ids) > _MAX_LISTED_THREADS:
+        listed += ", and more that hivemem threads shows with no user"
+    return (
+        f"warning: {output.count(len(thread_ids), 'thread')} came with no owner: {listed}. A user "
+        "cannot open such a thread under a Hive, and erasing them does not delete it. To give one "
+        "an owner, run: hivemem assign THREAD_ID --user ID"
+    )
 
 
 def _parse_prefixes(namespaces: list[str] | None) -> list[tuple[str, ...]]:

@@ -197,11 +197,15 @@ def forget(
     project: ProjectOption = None,
     user: UserOption = None,
 ) -> None:
-    """Delete a note permanently."""
+    """Delete a note permanently, and forget the turns that it came from."""
+    from langchain_hivemem.checkpoints.search import ThreadSource
+    from langchain_hivemem.forgetting import Forgetter
+
     with _open_notebook(project, user) as notebook:
-        if not notebook.forget(note_id):
+        forgetter = Forgetter(ThreadSource.on(notebook.catalog.storage))
+        if (result := forgetter.forget_note(notebook, note_id)) is None:
             raise _missing_note_error(note_id, user)
-    output.say(f"Forgot {note_id}.")
+    output.say(result.describe())
 
 
 @commands.command()

@@ -78,18 +78,34 @@ def conversations(
 
 @commands.command()
 def assign(
-    thread_id: Annotated[str, typer.Argument(help="A thread that has no owner or no history key.")],
+    thread_id: Annotated[
+        str | None, typer.Argument(help="A thread that has no owner or no history key.")
+    ] = None,
     user: Annotated[str | None, typer.Option(help="The user id of its owner.")] = None,
     history_key: Annotated[str | None, typer.Option(help="Its history key.")] = None,
+    every_thread: Annotated[
+        bool, typer.Option("--all", help="Give the history key to every thread that has none.")
+    ] = False,
 ) -> None:
     """Set the owner or the history key of a thread that has none."""
+    if (thread_id is None) != every_thread:
+        raise typer.BadParameter("pass either a thread id or --all")
+    if every_thread and (user is not None or history_key is None):
+        raise typer.BadParameter("--all takes --history-key only; give each thread its own --user")
     if user is None and history_key is None:
         raise typer.BadParameter("pass --user, --history-key or both")
     from langchain_hivemem.checkpoints.saver import HiveSaver
+    from langchain_hivemem.checkpoints.storage.queries import assign_history_key
+    from langchain_hivemem.core.arguments import identifier
 
     with HiveSaver() as saver:
-        saver.assign_thread(thread_id, user_id=user, history_key=history_key)
-    output.say(f"Assigned {thread_id!r}.")
+        if thread_id is not None:
+            saver.assign_thread(thread_id, user_id=user, history_key=history_key)
+            output.say(f"Assigned {thread_id!r}.")
+            return
+        with saver._storage.database.write() as tx:
+            count = assign_history_key(tx, identifier(history_key, "--history-key"))
+    output.say(f"Assigned {output.count(count, 'thread')}.")
 
 
 def _message_cells(message: "BaseMessage") -> dict[str, object]:

@@ -101,6 +101,14 @@ def run_checkpointer(config: Mapping[str, Any] | None) -> object:
     return configurable_of(config).get(config_key("CHECKPOINTER"))
 
 
+def state_value(config: Mapping[str, Any] | None, key: str) -> object:
+    """Return a key's value in the state of the graph that a node or tool runs in, or None."""
+    read = configurable_of(config).get(config_key("READ"))
+    with suppress(KeyError):  # The state has no such key.
+        return read(key) if read else None
+    return None
+
+
 def is_in_tool(config: Mapping[str, Any] | None) -> bool:
     """Return whether a config belongs to a graph that an agent's tool started."""
     path = str(configurable_of(config).get("checkpoint_ns", ""))

@@ -34,6 +34,10 @@ class Clock:
             )
         self._source = source
 
+    def default_to(self, source: Callable[[], datetime]) -> None:
+        """Use `source`, unless this clock was given one of its own."""
+        self._source = self._source or source
+
     def now(self) -> int:
         return machine_now() if self._source is None else self.stamp(self._read())
 

@@ -9,7 +9,8 @@ four steps:
 3. Scrub. The deleted text is removed from SQLite's files.
 4. Clean up. Copies outside the database, in memory or in Chroma, are dropped.
 
-Erasing a user also keeps that user's unfinished runs from storing anything more.
+Erasing a user is also recorded for each dataset. That keeps the user's unfinished runs from storing
+anything more in it, and keeps an import from bringing the records back.
 """
 
 import json
@@ -41,7 +42,6 @@ Record = dict[str, Any]
 """One line of an export."""
 
 _SWEEP_SECONDS = 0.5
-_ERASURE_RECORD_LIFETIME = 7 * 86_400_000_000  # A week, which is longer than any run.
 
 
 class UserErased(AccessError):
@@ -90,6 +90,10 @@ class Dataset(ABC):
         where, parameters = self.where(tx, selection)
         return int(tx.value(f"SELECT COUNT(*) FROM {self.table} WHERE {where}", *parameters))
 
+    def erasure_keys(self, selection: Selection) -> list[bytes]:
+        """Return the keys under which erasing the selected user is recorded."""
+        return [users.digest(self.name, str(selection.user_id))]
+
     def has_marked(self, tx: Transaction) -> bool:
         return bool(tx.one(f"SELECT 1 FROM {self.table} WHERE deleted_at IS NOT NULL LIMIT 1"))
 
@@ -107,9 +111,9 @@ def of_user(user_id: object) -> Selection:
     return selection
 
 
-def idle_for(older_than: object, clock: Clock) -> Selection:
-    """Select the current caller's records that have not been used for that long."""
-    return Selection(Scope.current(), idle_since=clock.now() - duration(older_than, "older_than"))
+def idle_for(older_than: object, clock: Clock, scope: Scope) -> Selection:
+    """Select a caller's records that have not been used for that long."""
+    return Selection(scope, idle_since=clock.now() - duration(older_than, "older_than"))
 
 
 def count(datasets: Sequence[Dataset], selection: Selection) -> Counts:
@@ -192,9 +196,10 @@ def erase_user(datasets: Sequence[Dataset], user_id: object) -> Counts:
     selection, storage, now = of_user(user_id), datasets[0].storage, machine_now()
     database, user = storage.database, str(selection.user_id)
     with database.write(users.lock_name(user)) as tx:
-        had_traces = users.read(tx, user).has_traces
+        had_traces = users.is_in_file(tx, user)
         # If this call is interrupted, the next one finds no rows, and must still vacuum.
-        users.save(tx, user, has_traces=True, erased_at=now)
+        users.set_in_file(tx, user, True)
+        users.record_erasures(tx, {key for d in datasets for key in d.erasure_keys(selection)}, now)
     with _cleaning_up(datasets, erase=True) as cleanups:
         cleanups.callback(storage.clear_caches, user)
         counts = _delete_from_each(datasets, selection)
@@ -211,13 +216,14 @@ def erase_user(datasets: Sequence[Dataset], user_id: object) -> Counts:
         with database.write(users.lock_name(user)) as tx:
             # Erasing from one part leaves the user's rows in the others.
             has_rows = must_vacuum and tx.dialect == "sqlite" and user in users.users_with_rows(tx)
-            users.save(tx, user, has_traces=has_rows)
-            users.delete_erased_before(tx, now - _ERASURE_RECORD_LIFETIME)
+            users.set_in_file(tx, user, has_rows)
     return {dataset.name: counts[dataset.name] for dataset in datasets if dataset.is_counted}
 
 
-def check_not_erased(tx: Transaction, user_id: str | None, started_at: int | None) -> None:
-    """Raise `UserErased` if the user was erased after the run started.
+def check_not_erased(
+    tx: Transaction, dataset: str, user_id: str | None, started_at: int | None
+) -> None:
+    """Raise `UserErased` if the user was erased from a dataset after the run started.
 
     Every transaction that stores a user's data calls this. It also records that the file now holds
     data of this user, so that erasing them vacuums it.
@@ -225,11 +231,10 @@ def check_not_erased(tx: Transaction, user_id: str | None, started_at: int | Non
     if user_id is None:
         return
     tx.lock(users.lock_name(user_id), shared=True)
-    user = users.read(tx, user_id)
-    if started_at is not None and user.erased_at is not None and started_at <= user.erased_at:
+    if started_at is not None and users.was_erased_since(tx, user_id, dataset, started_at):
         raise UserErased("this run's user was erased after the run started, so it stores nothing")
-    if not user.has_traces and tx.dialect == "sqlite":
-        users.save(tx, user_id, has_traces=True)
+    if tx.dialect == "sqlite" and not users.is_in_file(tx, user_id):
+        users.set_in_file(tx, user_id, True)
 
 
 def export(

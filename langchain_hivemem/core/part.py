@@ -1,12 +1,29 @@
 """The base class of the public classes that store data."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, TypeVar
 
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.lifecycle import Dataset
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
+from langchain_hivemem.errors import ArgumentError
+
+Value = TypeVar("Value")
+
+
+def agree(name: str, part: str, hives: Value | None, parts: Value | None) -> Value | None:
+    """Return the option that a hive or its part was given. Raise if they were given two."""
+    if hives is not None and parts is not None and hives != parts:
+        raise ArgumentError(
+            f"the hive has {name}={hives!r}, but its {part} has {name}={parts!r}; set only one"
+        )
+    return parts if hives is None else hives
+
+
+def shortest(*retentions: int | None) -> int | None:
+    """Return the strictest retention. None keeps data for ever."""
+    return min(filter(None, retentions), default=None)
 
 
 class Closeable:

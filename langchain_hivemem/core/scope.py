@@ -6,7 +6,9 @@ The access rule is the same for threads, chat histories, notes and artifacts:
     that have no owner. A call outside a run that names no user comes from the application itself,
     and is unrestricted.
 
-A chat history, note or artifact with no owner is also *shared*: any user may read it.
+A chat history, note or artifact with no owner is also *shared*: any user may read it. But many apps
+tell visitors apart by thread only, so under a hive a run with no user is a *visitor*, who shares
+nothing with other threads, unless the hive has a `history_key` or `lookback_days`.
 
 `Scope.allows` applies the rule to one record, and `Scope.where` applies it in SQL. Every listing,
 count, deletion and export builds its SQL from a `Selection`, which includes that filter.
@@ -25,7 +27,7 @@ from langchain_hivemem.compat.runs import (
 )
 from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.core.clock import machine_now
-from langchain_hivemem.database.sql import Sql, every
+from langchain_hivemem.database.sql import Sql, every, joined
 from langchain_hivemem.errors import AccessError
 
 NO_USER = ""
@@ -53,6 +55,8 @@ class Scope:
     """When the run started, by the machine's clock. It is compared with when users were erased."""
     user_in_context: bool = False
     """The user came from the run's `context` only, which calls such as `get_state` cannot pass."""
+    is_visitor: bool = False
+    """The run has no user, and reaches only the records of its own thread or its history key."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any] | None) -> Self:
@@ -97,6 +101,11 @@ class Scope:
         """Return this scope as a run's. Use it for anything that a model reads or asks for."""
         return self if self.in_run else replace(self, in_run=True)
 
+    def as_visitor(self, separates_visitors: bool) -> Self:
+        """Return this scope under a hive, which may keep the runs that have no user apart."""
+        is_visitor = separates_visitors and self.in_run and self.user_id is None
+        return replace(self, is_visitor=True) if is_visitor else self
+
     def require_user(self, is_required: bool) -> Self:
         """Return this scope, or raise `AccessError` if it has no user and needs one."""
         if is_required and self.user_id is None:
@@ -115,7 +124,14 @@ class Scope:
         """
         if self.is_unrestricted and not strict:
             return True
+        if self.is_visitor and not self.shares_thread_with(record):
+            return False
         return record.user_id == self.user_id or (shared and record.user_id is None)
+
+    def shares_thread_with(self, record: object) -> bool:
+        """Return whether a record is from this caller's thread, or has its history key."""
+        is_same_key = self.history_key and getattr(record, "history_key", None) == self.history_key
+        return bool(is_same_key) or getattr(record, "thread_id", None) == self.thread_id
 
     def where(self, *, shared: bool = False) -> Sql:
         """Return the access rule as a SQL condition on a table that has a `user_id` column."""
@@ -137,6 +153,8 @@ class Selection:
     thread_id: str | None = None
     history_key: str | None = None
     temporary: bool | None = None
+    single_user: bool | None = None
+    """No user other than its owner has written to the thread."""
     used_since: int | None = None
     idle_since: int | None = None
     live_at: int | None = None
@@ -151,6 +169,13 @@ class Selection:
         for example, cannot delete every row of a table that does not store the key.
         """
         parts = [self.scope.where(shared=shared)]
+        if self.scope.is_visitor:
+            own = {"thread_id": self.scope.thread_id, "history_key": self.scope.history_key}
+            choices: list[Sql] = [
+                (conditions[name], [value]) for name, value in own.items() if value
+            ]
+            any_choice, parameters = joined(" OR ", choices)
+            parts.append((f"({any_choice or 'FALSE'})", parameters))
         for name in _FILTERS:
             if (value := getattr(self, name)) is not None:
                 condition = conditions.get(name, "FALSE")

@@ -46,8 +46,6 @@ class Storage:
         self.worker = Worker()
         self.progress: Progress = ignore_progress
         """Long indexing that a call waits for reports to this."""
-        self.project: str | None = None
-        """The hive's project, which is its saver's history key unless one is given."""
         self.vectors: VectorConfig | None = None
         """Set by the store. Without a store, the first search sets it from the settings."""
         self._caches: WeakValueDictionary[int, Cache[Any, Any]] = WeakValueDictionary()

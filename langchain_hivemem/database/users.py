@@ -1,45 +1,55 @@
-"""The `users` table, which records what erasing a user needs to know.
+"""What erasing a user needs to know: whether a file holds their data, and what was erased when.
 
-It outlives the user's data, so it holds a digest of each id. An id can be personal data.
+These tables outlive the data, so they hold digests. An id can be personal data.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection
 from hashlib import blake2b
 from urllib.parse import unquote
 
 from langchain_hivemem.database.backend import Transaction
 
 
-@dataclass(frozen=True)
-class UserRow:
-    has_traces: bool = False
-    """The SQLite file has held this user's data since it was last vacuumed."""
-    erased_at: int | None = None
-
-
 def lock_name(user_id: str) -> str:
     return f"user {user_id}"
 
 
-def read(tx: Transaction, user_id: str) -> UserRow:
-    row = tx.one("SELECT has_traces, erased_at FROM users WHERE digest = ?", _digest(user_id))
-    return UserRow(bool(row[0]), row[1]) if row else UserRow()
+def digest(*names: str) -> bytes:
+    """Return the key of a user id, or of the names that identify something else that is erased."""
+    key = "\0".join(names).encode(errors="surrogatepass")
+    return blake2b(key, digest_size=16, person=b"hivemem user").digest()
 
 
-def save(tx: Transaction, user_id: str, *, has_traces: bool, erased_at: int | None = None) -> None:
-    """Save a user's row. Without `erased_at`, the stored time is kept."""
-    tx.run(
-        "INSERT INTO users VALUES (?, ?, ?) ON CONFLICT (digest) DO UPDATE"
-        " SET has_traces = excluded.has_traces,"
-        " erased_at = COALESCE(excluded.erased_at, users.erased_at)",
-        _digest(user_id),
-        int(has_traces),
-        erased_at,
+def record_erasures(tx: Transaction, digests: Collection[bytes], erased_at: int) -> None:
+    tx.run_many(
+        "INSERT INTO erasures VALUES (?, ?)"
+        " ON CONFLICT (digest) DO UPDATE SET erased_at = excluded.erased_at",
+        [(key, erased_at) for key in sorted(digests)],
     )
 
 
-def delete_erased_before(tx: Transaction, time: int) -> None:
-    tx.run("DELETE FROM users WHERE has_traces = 0 AND erased_at < ?", time)
+def erasure_times(tx: Transaction, digests: Collection[bytes]) -> dict[bytes, int]:
+    sql = "SELECT digest, erased_at FROM erasures WHERE digest IN (...)"
+    return dict(tx.all_in(sql, values=digests))
+
+
+def was_erased_since(tx: Transaction, user_id: str, dataset: str, time: int) -> bool:
+    """Return whether a user was erased from a dataset at or after a time."""
+    # An erasure of format 2 names no dataset, and counts for all of them.
+    times = erasure_times(tx, [digest(dataset, user_id), digest(user_id)])
+    return any(erased_at >= time for erased_at in times.values())
+
+
+def is_in_file(tx: Transaction, user_id: str) -> bool:
+    """Return whether the SQLite file has held a user's data since it was last vacuumed."""
+    return bool(tx.one("SELECT 1 FROM users_in_file WHERE digest = ?", digest(user_id)))
+
+
+def set_in_file(tx: Transaction, user_id: str, is_in: bool) -> None:
+    if is_in:
+        tx.run("INSERT INTO users_in_file VALUES (?) ON CONFLICT DO NOTHING", digest(user_id))
+    else:
+        tx.run("DELETE FROM users_in_file WHERE digest = ?", digest(user_id))
 
 
 def users_with_rows(tx: Transaction) -> set[str]:
@@ -57,8 +67,4 @@ def record_all(tx: Transaction) -> None:
     """Record that the file holds data of each such user, after rows were added in bulk."""
     if tx.dialect == "sqlite":  # Only SQLite's files are vacuumed by this package.
         for user_id in users_with_rows(tx):
-            save(tx, user_id, has_traces=True)
-
-
-def _digest(user_id: str) -> bytes:
-    return blake2b(user_id.encode(), digest_size=16, person=b"hivemem user").digest()
+            set_in_file(tx, user_id, True)

@@ -113,7 +113,9 @@ class StoredSession:
                 if self._user_id is not None or not session.id:
                     is_given = int(self._user_id is not None)
                     session = replace(session, user_id=scope.user_id, is_user_given=is_given)
-                lifecycle.check_not_erased(tx, session.user_id or scope.user_id, started_at)
+                lifecycle.check_not_erased(
+                    tx, SessionDataset.name, session.user_id or scope.user_id, started_at
+                )
                 retention = self._retention or session.retention
                 _append(tx, replace(session, retention=retention), encoded, now)
         except UserErased:

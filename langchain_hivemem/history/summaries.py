@@ -21,6 +21,7 @@ from langchain_hivemem.messages import llm, tokens
 from langchain_hivemem.messages.counting import as_json
 from langchain_hivemem.messages.images import count_images
 from langchain_hivemem.messages.turns import (
+    FORGOTTEN_KEY,
     HANDLE,
     SUMMARY_SOURCE,
     answered_calls,
@@ -234,11 +235,11 @@ class Summarizer:
 
 
 def transcribe(message: BaseMessage) -> str:
-    """Return a message as text for the summarizer, or "" for a system or replayed message.
+    """Return a message as text for the summarizer, or "" for a system, replayed or forgotten one.
 
     Stored digests are computed from this text, so changing it invalidates stored summaries.
     """
-    if is_system(message) or is_replayed(message):
+    if is_system(message) or is_replayed(message) or FORGOTTEN_KEY in message.response_metadata:
         return ""
     is_result = bool(answered_calls(message))
     if isinstance(message.content, str):

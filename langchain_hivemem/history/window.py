@@ -128,12 +128,15 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
     def _prompt_window(self) -> "PromptWindow":
         return PromptWindow(self._options, self._recent)
 
-    def _for_hive(self, storage: Storage, llm: ChatModel | None) -> "MessageWindow":
+    def _for_hive(
+        self, storage: Storage, llm: ChatModel | None, max_tokens: int | None
+    ) -> "MessageWindow":
         """Return a copy that drops many turns at a time, and reports what each prompt contains.
 
         The copy summarizes with `llm`, unless this window has a summarizer.
         """
-        options, copy = self._options, MessageWindow()
+        options = replace(self._options, max_tokens=self._options.max_tokens or max_tokens)
+        copy = MessageWindow()
         summarizer = llm if options.summarizer is None else options.summarizer
         copy._options = replace(options, summarizer=summarizer, in_hive=True, clock=storage.clock)
         copy._recent = RecentCuts(storage.cache(MAX_RECENT_CUTS))

@@ -15,8 +15,9 @@ from pydantic import ValidationError
 from langchain_hivemem.checkpoints.search import ThreadSource
 from langchain_hivemem.core.scope import Selection
 from langchain_hivemem.errors import HiveMemError
+from langchain_hivemem.forgetting import Forgetter, forgetting_tools
 from langchain_hivemem.notes.notebook import Notebook
-from langchain_hivemem.notes.tools import context_tool, forget_tool, note_tools
+from langchain_hivemem.notes.tools import context_tool, note_tools
 from langchain_hivemem.recall.records import ThreadFilter
 from langchain_hivemem.recall.tools import conversation_tools
 from langchain_hivemem.utils.text import printable
@@ -34,14 +35,13 @@ def create_tools(notebook: Notebook, history_key: str | None, *, read_only: bool
     """
     scope = replace(notebook.scope, history_key=history_key).restricted()
     notebook = notebook.for_caller(scope)
-    tools = [
-        *note_tools(lambda: notebook),
-        context_tool(lambda: notebook),
-        forget_tool(lambda: notebook, by_author=True),
-    ]
+    threads = ThreadFilter(Selection(scope), any_history_key=history_key is None)
+    source = ThreadSource.on(notebook.catalog.storage)
+    forget_note, _ = forgetting_tools(
+        Forgetter(source), lambda: notebook, lambda: threads, by_author=True
+    )
+    tools = [*note_tools(lambda: notebook), context_tool(lambda: notebook), forget_note]
     if scope.user_id or history_key:
-        threads = ThreadFilter(Selection(scope), any_history_key=history_key is None)
-        source = ThreadSource.on(notebook.catalog.storage)
         tools += conversation_tools(source.search, lambda: threads)
     return [tool for tool in tools if not (read_only and tool.name in _WRITING_TOOLS)]
 

@@ -4,7 +4,7 @@ A turn is a user's message and everything after it, up to the user's next messag
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice, takewhile
@@ -23,6 +23,7 @@ from langchain_core.messages import (
 )
 from langchain_core.prompt_values import PromptValue
 
+from langchain_hivemem.core.forgotten import message_digest
 from langchain_hivemem.errors import ArgumentError
 
 # The `lc_source` of the human message into which a window moves the images that tools returned.
@@ -35,6 +36,8 @@ SUMMARY_SOURCE = "summarization"
 REPLAYED_FROM_KEY = "replayed_from"
 # The copy's id starts with this prefix.
 REPLAYED_ID_PREFIX = "replayed-"
+# In a prompt, this key in `response_metadata` marks the messages of a forgotten turn.
+FORGOTTEN_KEY = "hivemem_forgotten"
 
 # The syntax of a task memory handle. It is here because a window keeps handles when it trims text.
 MEMORY_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -78,6 +81,38 @@ def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:
             turns.append([])
         turns[-1].append(message)
     return turns
+
+
+def newest_turn(messages: object) -> list[BaseMessage]:
+    """Return the last turn of a state's value, or nothing if that is not a list of messages."""
+    if not isinstance(messages, list):
+        return []
+    turn: list[BaseMessage] = []
+    with suppress(ArgumentError):
+        for value in reversed(messages):
+            turn.append(as_message(value, "it"))
+            if starts_turn(turn[-1]):
+                return turn[::-1]
+    return []
+
+
+def digest_of(message: BaseMessage) -> bytes:
+    """Return what identifies a message in the record of forgotten turns."""
+    return message_digest(message.id, "" if message.id else message.text)
+
+
+def forgotten_flags(messages: Iterable[BaseMessage], digests: Collection[bytes]) -> list[bool]:
+    """Return for each message whether its turn has one of the `digests`."""
+
+    def is_listed(message: BaseMessage) -> bool:
+        # A question is listed by its text if it was forgotten before the graph gave it an id.
+        by_text = starts_turn(message) and message_digest(None, message.text) in digests
+        return by_text or (bool(message.id) and digest_of(message) in digests)
+
+    flags: list[bool] = []
+    for turn in split_turns(messages):
+        flags += [any(map(is_listed, turn))] * len(turn)
+    return flags
 
 
 def is_system(message: BaseMessage) -> bool:

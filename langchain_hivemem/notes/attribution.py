@@ -12,6 +12,9 @@ from langchain_hivemem import settings
 from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.utils.text import normalize, printable
 
+AGENT = "agent"
+"""The default author of what is learned, or saved in a user's run."""
+
 _GIT_TIMEOUT_SECONDS = 5
 _MAX_LOCAL_CLONES = 5  # How long a chain of clones of local folders is followed.
 # Matches "scheme://login@host:port/path" and "login@host:path". A host has two characters or more,
@@ -39,6 +42,17 @@ def resolve_project(project: str | None) -> str:
     if project is None:
         project = settings.get("project") or _repository_name(Path.cwd())
     return identifier(project, "project")
+
+
+def is_from_repository(project: str | None) -> bool:
+    """Return whether `resolve_project` takes the name from git."""
+    return project is None and not settings.get("project")
+
+
+def repository_folder(folder: Path) -> str:
+    """Return the name that a repository has while it has no remote."""
+    common_dir = _run_git(folder, "rev-parse", "--git-common-dir")
+    return _clean_name((folder / common_dir).resolve().parent.name if common_dir else folder.name)
 
 
 def default_author(folder: Path) -> str:

@@ -4,7 +4,6 @@ Shared notes are stored under the namespace `("notes", project)`, and a user's p
 `("user_notes", user_id, project)`.
 """
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -18,14 +17,12 @@ from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes.attribution import Attribution
 from langchain_hivemem.store import entries
-from langchain_hivemem.store.entries import Namespace, NewItem, StoredItem
+from langchain_hivemem.store.entries import PRIVATE_ROOT, Namespace, NewItem, StoredItem
 
 NoteType = Literal["decision", "error", "learning", "pattern", "fact"]
 FoundBy = Literal["relevance", "recency", "both"]
 
 SHARED_ROOT: Namespace = ("notes",)
-# This is a separate root, so that searching the store under "notes" finds no private notes.
-PRIVATE_ROOT: Namespace = ("user_notes",)
 
 FIELDS_BY_TYPE = {
     "decision": ("reason", "alternatives"),
@@ -56,8 +53,9 @@ class Note(Displayed):
 
     A decision has a `reason` and `alternatives`. An error has a `solution` and a `prevention`. A
     learning, a pattern or a fact has a `category`. A `pinned` note comes first in every context.
-    `sources` are the ids of the messages that the note was learned from. `score` and `found_by`
-    are set only on search results.
+    `sources` are the ids of the messages in the turns that the note came from. `superseded_by` is
+    the note's own id if the newer note has been forgotten. `score` and `found_by` are set only on
+    search results.
     """
 
     id: str
@@ -109,7 +107,10 @@ def detail_lines(note: Note) -> list[str]:
         ("Solution", note.solution),
         ("Prevention", note.prevention),
         ("Category", note.category),
-        ("Superseded by", note.superseded_by),
+        (
+            "Superseded by",
+            "a forgotten note" if note.superseded_by == note.id else note.superseded_by,
+        ),
     ]
     return [f"{label}: {value}" for label, value in details if value]
 
@@ -141,8 +142,8 @@ def notes_namespace(user_id: str | None, project: str | None = None) -> Namespac
 
     With no project, return the prefix that covers every project.
     """
-    root = SHARED_ROOT if user_id is None else (*PRIVATE_ROOT, _escape_label(user_id))
-    return root if project is None else (*root, _escape_label(project))
+    root = SHARED_ROOT if user_id is None else entries.private_prefix(user_id)
+    return root if project is None else (*root, entries.escape_label(project))
 
 
 def parse_namespace(namespace: Namespace) -> NoteNamespace | None:
@@ -189,11 +190,6 @@ def to_item(note: Note, clock: Clock, ttl: int | None) -> NewItem:
     text = "\n".join(filter(None, [*parts, note.category]))
     indexed_texts = [] if note.superseded_by else [text]
     return NewItem(namespace, note.id, value, indexed_texts, ttl, clock.stamp(note.created_at))
-
-
-def _escape_label(text: str) -> str:
-    """Percent-encode periods, which a namespace label cannot contain."""
-    return re.sub("[%.]", lambda match: f"%{ord(match[0]):X}", text)
 
 
 # Validation

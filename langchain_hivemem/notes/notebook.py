@@ -27,14 +27,15 @@ from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.notes.attribution import (
+    AGENT,
     Attribution,
     default_author,
     default_session,
+    is_from_repository,
     resolve_project,
 )
 from langchain_hivemem.notes.context import ContextBuilder, NoteLine, format_block
 from langchain_hivemem.notes.note import (
-    PRIVATE_ROOT,
     REMEMBER_FIELDS,
     SHARED_ROOT,
     Note,
@@ -47,13 +48,14 @@ from langchain_hivemem.notes.note import (
     parse_record,
     to_record,
 )
-from langchain_hivemem.notes.saving import SaveResult, map_batch, save_notes
+from langchain_hivemem.notes.projects import warn_if_renamed
+from langchain_hivemem.notes.saving import SaveResult, delete_note, map_batch, save_notes
 from langchain_hivemem.notes.search import find_notes, list_by_importance, list_newest
 from langchain_hivemem.search.index import Mode
 from langchain_hivemem.store import queries
 from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter
 from langchain_hivemem.store.dataset import ItemDataset
-from langchain_hivemem.store.entries import Namespace, StoredItem
+from langchain_hivemem.store.entries import PRIVATE_ROOT, Namespace, StoredItem
 from langchain_hivemem.utils.batches import batched
 
 _NAMESPACES_PER_QUERY = 200
@@ -69,10 +71,13 @@ class Notebook:
     clock: Clock
     project: str
     scope: Scope
-    get_author: Callable[[], str]
-    """This is a function because the default runs git, which a read should not wait for."""
+    author: str | None
+    default_author: Callable[[], str]
+    """This is a function because it runs git, which a read should not wait for."""
     session: str | None
     retention: int | None
+    separates_visitors: bool = False
+    """Set by a hive. A run with no user then cannot save a note, as every run would see it."""
 
     @classmethod
     def open(
@@ -88,12 +93,16 @@ class Notebook:
     ) -> Self:
         """Validate the arguments of `Notes`, and fill in their defaults."""
         folder, author = Path.cwd(), optional(identifier, author, "author")
+        name = resolve_project(project)
+        if is_from_repository(project):
+            warn_if_renamed(catalog, name)
         return cls(
             catalog=catalog,
             clock=clock or catalog.clock,
-            project=resolve_project(project),
+            project=name,
             scope=Scope(user_id=optional(identifier, user_id, "user_id")),
-            get_author=cache(lambda: author or default_author(folder)),
+            author=author,
+            default_author=cache(lambda: default_author(folder)),
             session=optional(identifier, session, "session"),
             retention=optional(lifetime, retention, "retention"),
         )
@@ -105,6 +114,19 @@ class Notebook:
     def for_caller(self, scope: Scope) -> Self:
         """Return the same project's notes for a caller. This notebook's user is the default."""
         return replace(self, scope=replace(scope, user_id=scope.user_id or self.user_id))
+
+    def of_owner(self, user_id: str | None) -> Self:
+        """Return the notes as their owner sees them. The caller must have checked its access."""
+        return replace(self, scope=replace(self.scope, user_id=user_id))
+
+    @property
+    def may_save(self) -> bool:
+        return not self.scope.as_visitor(self.separates_visitors).is_visitor
+
+    def get_author(self) -> str:
+        """Return the author of a new note. In a user's run, git would give the server's login."""
+        is_users_run = self.scope.user_id is not None and self.scope.started_at is not None
+        return self.author or (AGENT if is_users_run else self.default_author())
 
     def current_session(self) -> str:
         return self.session or self.scope.thread_id or default_session()
@@ -132,17 +154,35 @@ class Notebook:
         )
 
     def save_drafts(self, drafts: Sequence[Note], guard: Guard | None = None) -> list[SaveResult]:
+        if drafts and not self.may_save:
+            raise AccessError(
+                "this run has no user_id, so its note would be shared with everyone; "
+                "pass a user_id, or give the Hive a history_key"
+            )
         ttl = self.retention or self.catalog.default_ttl
         return save_notes(self.catalog, self.scope, drafts, ttl=ttl, guard=guard)
 
     def forget(self, id: str) -> bool:
-        if (item := self._find_item(id)) is None:
+        if (note := self.own_note(id)) is None:
             return False
-        if not self.scope.allows(self._to_note(item), strict=True):
-            raise AccessError(f"the note {id} is shared; a user can forget only their own notes")
-        self.catalog.write({(item.namespace, item.key): None}, lambda _: None)
+        delete_note(self.catalog, note)
         self.catalog.database.scrub()
         return True
+
+    def own_note(self, id: str) -> Note | None:
+        """Return a note that the caller may delete, or None if it sees no note with that id."""
+        if (item := self._find_item(id)) is None:
+            return None
+        note = self._to_note(item)
+        if not (self.scope.allows(note, strict=True) and self.may_save):
+            raise AccessError(f"the note {id} is shared; a user can forget only their own notes")
+        return note
+
+    def owned_where(self, is_wanted: Callable[[Note], bool]) -> list[Note]:
+        """Return some of the notes that the caller owns, from every project."""
+        owned = ItemFilter([notes_namespace(self.user_id)])
+        notes = map(self._to_note, list_newest(self.catalog, owned, sys.maxsize))
+        return list(filter(is_wanted, notes))
 
     # Reading
 
@@ -151,6 +191,11 @@ class Notebook:
             return None
         self._refresh_ttl([item])
         return self._to_note(item)
+
+    def has_all(self, notes: Sequence[Note]) -> bool:
+        """Return whether none of some notes has been deleted."""
+        addresses = {(notes_namespace(note.user_id, note.project), note.id) for note in notes}
+        return len(self.catalog.get_many(addresses)) == len(addresses)
 
     def search(
         self,

@@ -1,6 +1,7 @@
 """`Notes`, the public class for long-term memory. It finds the caller and uses a `Notebook`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
@@ -13,7 +14,6 @@ from langchain_hivemem.core.part import Part
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.database import Location
 from langchain_hivemem.errors import AccessError, ArgumentError
-from langchain_hivemem.notes.attribution import resolve_project
 from langchain_hivemem.notes.learning.queue import QueueDataset
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook, NoteDataset, Stats
@@ -43,7 +43,8 @@ class Notes(Part):
     Args:
         store: A `HiveStore` or a location. Default: the `location` setting.
         project: Default: the `project` setting, or else the current git repository.
-        author: Default: git's `user.name`, or else the login name.
+        author: Default: "agent" in a user's run and for learned notes. Otherwise git's
+            `user.name`, or else the login name.
         session: Default: the run's thread id, or else one id for the process.
         user_id: The user to act as. Default: the current run's user. A user's new notes are
             private, and a user reads their own notes and the shared ones.
@@ -65,11 +66,14 @@ class Notes(Part):
         clock: Callable[[], datetime] | None = None,
     ) -> None:
         # The arguments are validated first, because opening the store may create its location.
-        project, own_clock = resolve_project(project), clock and Clock(clock)
-        for name, value in {"author": author, "session": session, "user_id": user_id}.items():
+        own_clock = clock and Clock(clock)
+        names = {"project": project, "author": author, "session": session, "user_id": user_id}
+        for name, value in names.items():
             optional(identifier, value, name)
         optional(lifetime, retention, "retention")
-        self._require_user = require_user
+        self._require_user, self._given_project = require_user, project
+        self._is_in_hive = False
+        self._forget: Callable[[Notebook, str], object] = Notebook.forget
         self._learners: WeakSet[Learner] = WeakSet()  # The worker keeps a busy one alive.
         self._owns_store = not isinstance(store, HiveStore)
         self._store = store if isinstance(store, HiveStore) else HiveStore(store, clock=clock)
@@ -207,8 +211,11 @@ class Notes(Part):
         return self._current().get(id)
 
     def forget(self, id: str) -> bool:
-        """Delete a note permanently, and return whether it existed."""
-        return self._current().forget(id)
+        """Delete a note permanently, and return whether it existed.
+
+        Under a hive, the turns that it came from are forgotten too.
+        """
+        return bool(self._forget(self._current(), id))
 
     def delete_user(self, user_id: str) -> int:
         """Erase a user's notes and their vectors, in all projects. Return how many there were."""
@@ -243,6 +250,22 @@ class Notes(Part):
         if self._owns_store:
             self._store.close()
 
+    def _join_hive(
+        self,
+        project: str,
+        *,
+        require_user: bool,
+        separates_visitors: bool,
+        forget: Callable[[Notebook, str], object],
+    ) -> None:
+        """Follow a hive's rules. A stricter setting of these notes stays."""
+        self._given_project, self._is_in_hive, self._forget = project, True, forget
+        self._require_user |= require_user
+        separates_visitors |= self._notebook.separates_visitors
+        self._notebook = replace(
+            self._notebook, project=project, separates_visitors=separates_visitors
+        )
+
     def _wait_for_learning(self) -> None:
         for learner in list(self._learners):
             learner.wait()
@@ -254,12 +277,13 @@ class Notes(Part):
         *,
         is_temporary: Callable[[Scope], bool] | None = None,
         in_hive: bool = False,
-        learns_without_user: bool = True,
     ) -> "PromptSource":
         from langchain_hivemem.notes.learning.learner import Learner
         from langchain_hivemem.notes.source import NotesSource
 
-        learner = None if llm is None else Learner(self._notebook, llm)
+        learner = (
+            None if llm is None else Learner(self._notebook, llm, shares_facts=self._is_in_hive)
+        )
         if learner:
             self._learners.add(learner)
         return NotesSource(
@@ -269,7 +293,6 @@ class Notes(Part):
             learner=learner,
             is_temporary=is_temporary or _is_temporary,
             in_hive=in_hive,
-            learns_without_user=learns_without_user,
         )
 
     def _current(self) -> Notebook:

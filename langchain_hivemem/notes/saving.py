@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from langchain_hivemem.core import lifecycle
-from langchain_hivemem.core.clock import Clock
+from langchain_hivemem.core.clock import Clock, machine_now
 from langchain_hivemem.core.scope import Scope
-from langchain_hivemem.database import Transaction
+from langchain_hivemem.database import Transaction, users
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.notes.note import (
     CONTENT_FIELDS,
@@ -19,11 +19,14 @@ from langchain_hivemem.notes.note import (
     notes_namespace,
     to_item,
 )
-from langchain_hivemem.store.catalog import Catalog, Entries, Guard, Lookup
+from langchain_hivemem.store.catalog import Catalog, Entries, Guard, ItemFilter, Lookup
+from langchain_hivemem.store.dataset import item_erasure_key
 from langchain_hivemem.store.entries import Namespace, NewItem, StoredItem
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
+
+_MAX_SOURCES = 500
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ def save_notes(
 
     def check_before_commit(tx: Transaction) -> None:
         for user_id in user_ids:
-            lifecycle.check_not_erased(tx, user_id, scope.started_at)
+            lifecycle.check_not_erased(tx, "notes", user_id, scope.started_at)
         if guard:
             guard(tx)
 
@@ -110,6 +113,34 @@ def save_notes(
     except lifecycle.UserErased:
         return [SaveResult(_ensure_id(draft), "user_erased") for draft in drafts]
     return results
+
+
+def delete_note(catalog: Catalog, note: Note) -> None:
+    """Delete a note, and update the notes that refer to it. Those that it superseded stay so."""
+    namespace, clock = _namespace_of(note), catalog.clock
+    keys = {
+        item.key
+        for field in ("supersedes", "superseded_by")
+        for item in catalog.newest(ItemFilter([namespace], {field: note.id}), 10, by_creation=False)
+    }
+
+    def plan(stored: Mapping[Namespace, list[StoredItem]]) -> Entries:
+        entries: dict[tuple[Namespace, str], NewItem | None] = {}
+        for item in filter(is_note, stored[namespace]):
+            other = from_item(item, clock)
+            if other.supersedes == note.id:
+                other = replace(other, supersedes=note.supersedes)
+            if other.superseded_by == note.id:
+                newer = note.superseded_by if note.superseded_by != note.id else None
+                other = replace(other, superseded_by=newer or other.id)
+            entries[namespace, item.key] = to_item(other, clock, item.ttl)
+        return entries | {(namespace, note.id): None}
+
+    def record_erasure(tx: Transaction) -> None:
+        erased_at = max(machine_now(), clock.now())
+        users.record_erasures(tx, [item_erasure_key(namespace, note.id)], erased_at)
+
+    catalog.revise({namespace: Lookup(keys)}, plan, record_erasure)
 
 
 class _NamespaceChanges:
@@ -139,8 +170,11 @@ class _NamespaceChanges:
         if has_superseded and not note.supersedes:
             note = replace(note, supersedes=draft.supersedes)
         is_changed = has_superseded or note != existing
+        if has_new_sources := not set(draft.sources) <= set(note.sources):
+            sources = tuple(dict.fromkeys([*note.sources, *draft.sources]))
+            note = replace(note, sources=sources[-_MAX_SOURCES:])
         # Writing an unchanged note again restarts its time to live.
-        if is_changed or self._stored_ttls.get(note.id) is not None:
+        if is_changed or has_new_sources or self._stored_ttls.get(note.id) is not None:
             self._put(note)
         if not existing:
             return SaveResult(note, "new")

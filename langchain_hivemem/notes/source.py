@@ -8,10 +8,11 @@ from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.messages.turns import starts_turn
 from langchain_hivemem.notes.context import NoteLine, block_tokens, fit_notes, format_block
 from langchain_hivemem.notes.learning.learner import Learner
 from langchain_hivemem.notes.notebook import Notebook
-from langchain_hivemem.notes.tools import forget_tool, note_tools
+from langchain_hivemem.notes.tools import note_tools
 from langchain_hivemem.prompt.pipeline import (
     Addition,
     AdditionText,
@@ -30,8 +31,6 @@ class _TurnNotes:
     lines: Sequence[NoteLine]
     message_count: int
     """How many messages there were when the notes were chosen."""
-    started_at: int | None
-    """When the run that chose them started."""
     total: int = 0
     """How many notes there are. It is counted only if the question asks for all that is known."""
 
@@ -51,8 +50,6 @@ class NotesSource(PromptSource):
         is_temporary: Returns whether a run is temporary. Such a run saves no notes, and it is not
             learned from.
         in_hive: Put only the pinned notes in the system message, and the rest after the question.
-            Also offer `forget_note`.
-        learns_without_user: Learn shared notes from runs that have no user.
     """
 
     def __init__(
@@ -64,20 +61,17 @@ class NotesSource(PromptSource):
         learner: Learner | None,
         is_temporary: Callable[[Scope], bool],
         in_hive: bool,
-        learns_without_user: bool,
     ) -> None:
         def current_notebook() -> Notebook:
             return notebook_for(Scope.current())
 
-        tools = note_tools(current_notebook, lambda: is_temporary(Scope.current()))
-        self.tools = [*tools, forget_tool(current_notebook)] if in_hive else tools
+        self.tools = note_tools(current_notebook, lambda: is_temporary(Scope.current()))
         self.observes_turns = learner is not None
         self._notebook_for = notebook_for
         self._max_tokens = max_tokens
         self._learner = learner
         self._is_temporary = is_temporary
         self._in_hive = in_hive
-        self._learns_without_user = learns_without_user
         self._turns = TurnCache[_TurnNotes](storage)
 
     def extend(self, scope: Scope, prompt: Prompt) -> Prompt:
@@ -110,28 +104,24 @@ class NotesSource(PromptSource):
         return prompt.with_addition(Addition("notes", budget, render))
 
     def _notes_for_turn(self, notebook: Notebook, messages: Sequence[BaseMessage]) -> _TurnNotes:
-        started_at = notebook.scope.started_at
-
         def choose_notes(query: str) -> _TurnNotes:
             max_tokens, total = self._max_tokens, 0
             if ASKS_FOR_PROFILE.search(query):
                 total = sum(1 for _ in islice(notebook.active(), _MAX_COUNTED_NOTES))
                 max_tokens = max(max_tokens - _REST_LINE_TOKENS, 1)
             lines = notebook.context_lines(query, max_tokens, lean=self._in_hive and not total)
-            return _TurnNotes(lines, len(messages), started_at, total)
+            return _TurnNotes(lines, len(messages), total)
 
         turn_notes = self._turns.get(notebook.scope, messages, choose_notes)
-        is_resumed = turn_notes.started_at != started_at
-        # A resumed run keeps its turn's notes, unless one of them has been deleted since.
-        if is_resumed and not all(notebook.get(line.note.id) for line in turn_notes.lines):
-            return self._turns.get(notebook.scope, messages, choose_notes, variant=started_at)
+        # A turn keeps its notes, unless one of them has been deleted since its first model call.
+        notes = [line.note for line in turn_notes.lines]
+        if notes and not starts_turn(messages[-1]) and not notebook.has_all(notes):
+            return self._turns.get(notebook.scope, messages, choose_notes, refresh=True)
         return turn_notes
 
     def _queue_turn(
         self, scope: Scope, conversation: Sequence[BaseMessage], *, run_ended: bool
     ) -> None:
-        if self._learner is None or (scope.user_id is None and not self._learns_without_user):
-            return
-        if not self._is_temporary(scope):
-            caller = self._notebook_for(scope).scope
-            self._learner.queue_turn(caller, conversation, run_ended=run_ended)
+        notebook = self._notebook_for(scope)
+        if self._learner and notebook.may_save and not self._is_temporary(scope):
+            self._learner.queue_turn(notebook.scope, conversation, run_ended=run_ended)

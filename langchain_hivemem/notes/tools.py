@@ -1,4 +1,4 @@
-"""The tools with which a model saves, searches and deletes notes.
+"""The tools with which a model saves and searches notes.
 
 No tool has an argument for the project or the user. Each one calls `get_notebook` when it runs,
 and that returns the notes of the current caller.
@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from langchain_core.tools import BaseTool
 from pydantic import BaseModel, Field
 
+from langchain_hivemem.compat.runs import current_config, state_value
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.llm import (
     TOOL_RESULT_TOKENS,
@@ -19,6 +20,7 @@ from langchain_hivemem.messages.llm import (
     report_argument_errors,
     strip_brackets,
 )
+from langchain_hivemem.messages.turns import newest_turn, speaker_role
 from langchain_hivemem.notes.context import RELATED_SCORE, fit_notes, format_block
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
@@ -57,8 +59,13 @@ def note_tools(
         notebook = get_notebook()
         if is_temporary():
             return "Not saved: this conversation is temporary."
+        if not notebook.may_save:
+            return "Not saved: this visitor is not signed in, so notes are not kept."
+        turn = newest_turn(state_value(current_config(), "messages"))
+        sources = tuple(message.id for message in turn if message.id and speaker_role(message))
         with report_argument_errors():
             [draft] = notebook.make_drafts([record])
+            draft = replace(draft, sources=sources)
             [result] = notebook.save_drafts([_apply_pin_rules(notebook, draft)])
         hint = _similar_notes_hint(notebook, result.note) if result.is_new else ""
         return result.confirmation() + hint
@@ -92,30 +99,6 @@ def context_tool(get_notebook: Callable[[], Notebook]) -> BaseTool:
         return get_notebook().context(query, TOOL_RESULT_TOKENS) or "There are no notes yet."
 
     return as_tool(get_context)
-
-
-def forget_tool(get_notebook: Callable[[], Notebook], *, by_author: bool = False) -> BaseTool:
-    """Return the tool `forget_note`, which deletes one of the user's private notes.
-
-    With `by_author`, a caller that has no user can delete the shared notes that its author wrote.
-    """
-
-    def forget_note(id: Annotated[str, "As it is shown in brackets."]) -> str:
-        """Delete a note permanently, when it is wrong or the user asks. To update, supersede."""
-        notebook = get_notebook()
-        with report_argument_errors():
-            note = notebook.get(strip_brackets(id))
-            if note is None or note.project != notebook.project:
-                raise ArgumentError("there is no note with that id; search for the id")
-            if note.user_id is None:
-                if not (by_author and notebook.scope.allows(note, strict=True)):
-                    raise ArgumentError("that note is shared; only private notes can be deleted")
-                if note.author != notebook.get_author():
-                    raise ArgumentError("that note is another author's; supersede it instead")
-            notebook.forget(note.id)
-        return f"Forgot {note.id}."
-
-    return as_tool(forget_note)
 
 
 def _list_page(notes: Iterator[Note], offset: int) -> str:

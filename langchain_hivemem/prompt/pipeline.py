@@ -5,7 +5,7 @@ They know nothing about agents, so the middleware and any other wrapper of a mod
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
@@ -176,14 +176,15 @@ class TurnCache(Generic[Value]):
         scope: Scope,
         messages: Sequence[BaseMessage],
         find: Callable[[str], Value],
-        variant: Hashable = None,
+        *,
+        refresh: bool = False,
     ) -> Value:
         """Return what `find` gave for the newest question's text, at its turn's first call."""
         question = next(filter(starts_turn, reversed(messages)), None)
         query = str(question.text) if question else ""
         caller = (scope.user_id, scope.thread_id, scope.history_key)
-        key = (*caller, variant, question.id if question else None, hash(query))
+        key = (*caller, question.id if question else None, hash(query))
         found = self._turns.get(key)
-        if found is None or question is None or question is messages[-1]:
+        if refresh or found is None or question is None or question is messages[-1]:
             self._turns.put(key, found := find(query))
         return found

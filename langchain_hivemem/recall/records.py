@@ -105,6 +105,9 @@ class ConversationSource(Protocol):
     def existing_ids(self, tx: Transaction, ids: Collection[int]) -> set[int]:
         """Return the ids among `ids` whose threads have not been deleted."""
 
+    def still_stored(self, hits: "Sequence[Hit]") -> "list[Hit]":
+        """Leave out the hits whose thread was deleted, or whose turn was forgotten, since."""
+
     def read(
         self, listed: ListedThread, messages_key: str, indexed: Collection[int]
     ) -> ThreadSnapshot | None:

@@ -125,6 +125,12 @@ class ConversationSearch:
             hits = self._load_hits(threads.scope, result.coverage, plan.candidates)
         return Recalled(hits, plan.max_tokens, plan.newest_first, result.scored.last_thread)
 
+    def close_matches(self, threads: ThreadFilter, text: str) -> list[Hit]:
+        """Return the passages that may say what a text says, including exact repeats."""
+        result = self.score(threads, Question.parse(text, self._storage.clock))
+        candidates = selection.close_matches(result.scored) if result.scored else []
+        return self._load_hits(threads.scope, result.coverage, candidates)
+
     def score(
         self,
         threads: ThreadFilter,

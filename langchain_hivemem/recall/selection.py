@@ -31,6 +31,7 @@ _CERTAIN_KEYWORD_SHARE = 0.7
 # Then any passage is recalled whose log odds are within this distance of the best.
 _MAX_LOG_ODDS_GAP = 6.5
 _MAX_BRIEF_TERMS = 3
+_MAX_CLOSE_MATCHES = 10
 
 # The log odds that a passage loses for its length, and for each chosen passage that it repeats.
 _LENGTH_PENALTY = 0.5
@@ -106,6 +107,19 @@ def best_messages(scored: ScoredPassages, threads: Sequence[ListedThread]) -> It
         if key not in seen:
             seen.add(key)
             yield Candidate.at(rows, position, scores[position])
+
+
+def close_matches(scored: ScoredPassages) -> list[Candidate]:
+    """Return the passages that may say what the query says, the best first."""
+    passages, is_close = scored.passages, scored.match.keywords.share > 0
+    if meaning := scored.match.meaning:
+        is_close &= ~(meaning.cosines < _RELATED_COSINE)
+        is_close |= meaning.cosines >= _UPDATE_COSINE
+    positions = _sorted_by(_newest_first(passages.rows, is_close & scored.eligible), scored.scores)
+    return [
+        Candidate.at(passages.rows, position, scored.scores[position])
+        for position in positions[:_MAX_CLOSE_MATCHES].tolist()
+    ]
 
 
 def plan_recall(scored: ScoredPassages, max_tokens: int) -> RecallPlan:

@@ -74,6 +74,8 @@ class RecallSource(PromptSource):
         def render(kept: Sequence[BaseMessage], max_tokens: int) -> AdditionText:
             turn = self._turns.get(scope, prompt.messages, lambda query: find(kept, query))
             hits, today = turn.recalled.hits, turn.today
+            if hits and not starts_turn(prompt.messages[-1]):  # The search was made earlier.
+                hits = self._conversations.source.still_stored(hits)
             # A run that resumes after an interrupt may have been paused for days.
             if turn.run_started_at != scope.started_at:
                 hits = [hit for hit in hits if self._still_exists(threads, hit)]

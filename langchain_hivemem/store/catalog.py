@@ -47,6 +47,8 @@ class ItemFilter:
     """Items that were created before this time are left out."""
     may_lag: bool = False
     """Leave out the items of a large write that is still being indexed, instead of waiting."""
+    private_prefixes: Sequence[Namespace] | None = None
+    """Leave out all private notes except those under these prefixes. None leaves out nothing."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class _NotErasedGuard:
     started_at: int | None = None
 
     def __call__(self, tx: Transaction) -> None:
-        lifecycle.check_not_erased(tx, self.user_id, self.started_at)
+        lifecycle.check_not_erased(tx, ItemDataset.name, self.user_id, self.started_at)
 
 
 class Catalog:
@@ -189,7 +191,9 @@ class Catalog:
         is_indexed = True
         while True:
             with self.database.read() as tx:
-                items = queries.item_set(tx, selection.prefixes, self.clock.now())
+                items = queries.item_set(
+                    tx, selection.prefixes, self.clock.now(), private=selection.private_prefixes
+                )
                 items = replace(items, since=selection.since)
                 if not (catch_ups_left and items.size and self.index.is_behind(tx, items)):
                     if tag_sets and not is_indexed and not selection.may_lag:

@@ -7,7 +7,7 @@ from typing import Any
 from langchain_hivemem.core.lifecycle import Dataset, Record
 from langchain_hivemem.core.scope import Selection
 from langchain_hivemem.core.storage import Storage
-from langchain_hivemem.database import Transaction
+from langchain_hivemem.database import Transaction, users
 from langchain_hivemem.database.sql import Sql, among, every
 from langchain_hivemem.search import index
 from langchain_hivemem.search.corpus import STORE
@@ -54,6 +54,10 @@ class ItemDataset(Dataset):
         queries.delete(tx, [item_id for (item_id,) in rows], self.storage.clock.now())
         return len(rows)
 
+    def erasure_keys(self, selection: Selection) -> list[bytes]:
+        prefixes = filter(None, self.prefixes(selection))
+        return [*super().erasure_keys(selection), *map(namespace_erasure_key, prefixes)]
+
     def has_marked(self, tx: Transaction) -> bool:
         return bool(index.marked_items(tx, STORE, 1))
 
@@ -80,6 +84,14 @@ class ItemDataset(Dataset):
             "updated_at": _format_time(item.updated_at),
             "expires_at": None if item.expires_at is None else _format_time(item.expires_at),
         }
+
+
+def namespace_erasure_key(prefix: Namespace) -> bytes:
+    return users.digest("namespace", *prefix)
+
+
+def item_erasure_key(namespace: Namespace, key: str) -> bytes:
+    return users.digest("item", *namespace, key)
 
 
 def _format_time(microseconds: int) -> str:

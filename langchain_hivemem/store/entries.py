@@ -1,6 +1,7 @@
 """The rules for namespaces and items: validation, stored form, and the terms that index an item."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,9 @@ from langchain_hivemem.utils.text import from_stored, json_from_stored, to_store
 Namespace = tuple[str, ...]
 Address = tuple[Namespace, str]
 """An item's namespace and key."""
+
+PRIVATE_ROOT: Namespace = ("user_notes",)
+"""Holds each user's private notes. It is not under "notes", so a search there finds none."""
 
 # An entry of a PostgreSQL index holds about 2,700 bytes.
 _MAX_PATH_BYTES = 2500
@@ -226,3 +230,13 @@ def _matches(namespace: Namespace, condition: MatchCondition) -> bool:
     pairs = zip(namespace[::step], condition.path[::step], strict=False)
     is_long_enough = len(namespace) >= len(condition.path)
     return is_long_enough and all(pattern in ("*", label) for label, pattern in pairs)
+
+
+def escape_label(text: str) -> str:
+    """Percent-encode periods, which a namespace label cannot contain."""
+    return re.sub("[%.]", lambda match: f"%{ord(match[0]):X}", text)
+
+
+def private_prefix(user_id: str) -> Namespace:
+    """Return the prefix of a user's private notes."""
+    return (*PRIVATE_ROOT, escape_label(user_id))

@@ -5,14 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from math import inf
 
 from langgraph.store.base import BaseStore
 
 from langchain_hivemem.core.lifecycle import UserErased
+from langchain_hivemem.database import users
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.store import entries, queries
 from langchain_hivemem.store.catalog import Catalog, Entries, Lookup, LookupResults, run_guard
+from langchain_hivemem.store.dataset import item_erasure_key, namespace_erasure_key
 from langchain_hivemem.store.entries import Namespace, NewItem
 from langchain_hivemem.transfer.loop import CopyResult, RecordSource, copy_records
 from langchain_hivemem.transfer.readers import read_store
@@ -32,7 +35,7 @@ def copy(
     """
     now = target.clock.now()
     if isinstance(source, Catalog):
-        new_items = _read_catalog(source, now)
+        new_items = read_items(source, (), now)
     else:
         new_items = _convert_items(source, fields, now)
     try:
@@ -86,6 +89,7 @@ class _SortedItems(RecordSource[bytes, NewItem]):
         return NewItem(**fields | {"namespace": tuple(fields["namespace"])})
 
     def write(self, batch: Sequence[NewItem]) -> CopyResult:
+        total, batch = len(batch), self._without_erased(batch)
         keys: defaultdict[Namespace, set[str]] = defaultdict(set)
         for item in batch:
             keys[item.namespace].add(item.key)
@@ -110,7 +114,27 @@ class _SortedItems(RecordSource[bytes, NewItem]):
             self._target.revise(lookups, select_newer, run_guard())
         except UserErased:  # Like any other write of a run whose user was erased, it is dropped.
             return CopyResult()
-        return CopyResult(new=len(batch) - existing, existing=existing)
+        return CopyResult(new=len(batch) - existing, existing=existing, deleted=total - len(batch))
+
+    def _without_erased(self, batch: Sequence[NewItem]) -> list[NewItem]:
+        """Leave out the items that the target has erased or forgotten since their last update."""
+        keys = [
+            [
+                item_erasure_key(item.namespace, item.key),
+                *(
+                    namespace_erasure_key(item.namespace[:n])
+                    for n in range(1, len(item.namespace) + 1)
+                ),
+            ]
+            for item in batch
+        ]
+        with self._target.database.read() as tx:
+            times = users.erasure_times(tx, set(chain.from_iterable(keys)))
+        return [
+            item
+            for item, item_keys in zip(batch, keys, strict=True)
+            if all(times.get(key, -inf) < (item.updated_at or 0) for key in item_keys)
+        ]
 
 
 def _convert_items(source: BaseStore, fields: Sequence[str], now: int) -> Iterator[NewItem]:
@@ -132,8 +156,9 @@ def _convert_items(source: BaseStore, fields: Sequence[str], now: int) -> Iterat
             ) from None
 
 
-def _read_catalog(source: Catalog, now: int) -> Iterator[NewItem]:
-    for batch in batched(queries.stream_items(source.database, [()], now), _ITEMS_PER_READ):
+def read_items(source: Catalog, prefix: Namespace, now: int) -> Iterator[NewItem]:
+    """Yield the items under a prefix, in the form in which they can be written again."""
+    for batch in batched(queries.stream_items(source.database, [prefix], now), _ITEMS_PER_READ):
         with source.database.read() as tx:
             texts = queries.texts_of(tx, [item.id for item in batch])
         for item in batch:

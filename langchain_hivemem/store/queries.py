@@ -15,6 +15,7 @@ from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import index, postings
 from langchain_hivemem.search.corpus import STORE, ItemSet, next_ids
 from langchain_hivemem.store.entries import (
+    PRIVATE_ROOT,
     TOO_MANY_TAGS,
     Address,
     Namespace,
@@ -79,10 +80,23 @@ class _OldItem:
 
 
 def item_set(
-    tx: Transaction, prefixes: Sequence[Namespace], now: int, *, nested: bool = True
+    tx: Transaction,
+    prefixes: Sequence[Namespace],
+    now: int,
+    *,
+    nested: bool = True,
+    private: Sequence[Namespace] | None = None,
 ) -> ItemSet:
-    """Return the set of the items in some namespaces and, if `nested`, in those under them."""
+    """Return the set of the items in some namespaces and, if `nested`, in those under them.
+
+    If `private` is given, the only private notes in the set are those under its prefixes.
+    """
     where, parameters = joined(" OR ", [_path_condition(prefix, nested) for prefix in prefixes])
+    if private is not None:
+        is_private, root = _path_condition(PRIVATE_ROOT, nested=True)
+        choices = [(f"NOT {is_private}", root), *(_path_condition(p, nested=True) for p in private)]
+        is_visible, visible = joined(" OR ", choices)
+        where, parameters = f"({where}) AND ({is_visible})", [*parameters, *visible]
     sql = f"SELECT id, item_count, length FROM store_namespaces WHERE {where}"
     return ItemSet.of(STORE, tx.all(sql, *parameters) if prefixes else [], now)
 

@@ -42,7 +42,7 @@ from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.worker import Job, Worker
 from langchain_hivemem.database import Location
-from langchain_hivemem.errors import ArgumentError, HiveMemError
+from langchain_hivemem.errors import AccessError, ArgumentError, HiveMemError
 from langchain_hivemem.search import embeddings
 from langchain_hivemem.search.chroma import resolve_address
 from langchain_hivemem.store import entries, importing, queries
@@ -65,6 +65,10 @@ _INDEX_KEYS = (*IndexConfig.__annotations__, "text_fields", "distance_type", "an
 _MAX_BATCHED_CALLS = 500
 _MAX_BATCHED_CHARACTERS = 20_000  # A larger value is written in a transaction of its own.
 _CHARACTERS_PER_FIELD = 100
+
+_PRIVATE_NOTES_ERROR = (
+    "a run cannot change another user's private notes; make this call outside the run"
+)
 
 
 class HiveStore(BaseStore, Part):
@@ -129,6 +133,8 @@ class HiveStore(BaseStore, Part):
         entries.check_namespace(prefix)
         if not prefix:
             raise ArgumentError("the prefix () matches the whole store; pass at least one label")
+        if _is_hidden(prefix):
+            raise AccessError(_PRIVATE_NOTES_ERROR)
         dataset = ItemDataset(self._storage, [tuple(prefix)])
         return lifecycle.delete([dataset], Selection(Scope()))["items"]
 
@@ -177,6 +183,11 @@ class HiveStore(BaseStore, Part):
         return lifecycle.delete([self._catalog.all_items], expired)["items"]
 
     def _can_batch(self, op: Op) -> bool:
+        namespace = (
+            op.namespace_prefix if isinstance(op, SearchOp) else getattr(op, "namespace", ())
+        )
+        if _may_reach_private_notes(namespace):  # A combined batch does not know its callers.
+            return False
         if isinstance(op, SearchOp):  # A search that waits for a model or a server runs by itself.
             needs_model = op.query and self._catalog.has_embeddings
             return not needs_model and self._catalog.database.dialect == "sqlite"
@@ -184,6 +195,8 @@ class HiveStore(BaseStore, Part):
 
     def _execute(self, ops: Sequence[Op], guard: Guard) -> list[Result]:
         puts = {_address(op): self._new_item(op) for op in ops if isinstance(op, PutOp)}
+        if any(_is_hidden(namespace) for namespace, _ in puts):
+            raise AccessError(_PRIVATE_NOTES_ERROR)
         self._catalog.sweep()
         results = self._read(ops)
         if puts:
@@ -192,7 +205,8 @@ class HiveStore(BaseStore, Part):
 
     def _read(self, ops: Sequence[Op]) -> list[Result]:
         gets = {n: _address(op) for n, op in enumerate(ops) if isinstance(op, GetOp)}
-        stored = self._catalog.get_many(gets.values()) if gets else {}
+        visible = [address for address in gets.values() if not _is_hidden(address[0])]
+        stored = self._catalog.get_many(visible) if visible else {}
         results: list[Result] = []
         to_refresh, seen = [], set()
         for position, op in enumerate(ops):
@@ -217,7 +231,11 @@ class HiveStore(BaseStore, Part):
         entries.check_namespace(op.namespace_prefix)
         if not isinstance(op.query, str | None):
             raise ArgumentError(f"query must be text, not {op.query!r}")
-        selection = ItemFilter([op.namespace_prefix], entries.as_json(op.filter or {}, "filter"))
+        selection = ItemFilter(
+            [op.namespace_prefix],
+            entries.as_json(op.filter or {}, "filter"),
+            private_prefixes=_visible_private_notes(op.namespace_prefix),
+        )
         start, end = _page_bounds(op)
         scores: Mapping[int, float] = {}
         if op.query and op.query.strip():
@@ -238,6 +256,12 @@ class HiveStore(BaseStore, Part):
         with self._catalog.database.read() as tx:
             prefix, now = entries.fixed_prefix(op), self._catalog.clock.now()
             namespaces = queries.list_namespaces(tx, prefix, now)
+        if (private := _visible_private_notes(prefix)) is not None:
+            namespaces = [
+                namespace
+                for namespace in namespaces
+                if not _may_reach_private_notes(namespace) or _is_under(namespace, private)
+            ]
         return entries.select_namespaces(namespaces, op)
 
     def _new_item(self, op: PutOp) -> NewItem | None:
@@ -251,6 +275,27 @@ class HiveStore(BaseStore, Part):
         moment = self._catalog.clock.moment
         times = {"created_at": moment(item.created_at), "updated_at": moment(item.updated_at)}
         return {"namespace": item.namespace, "key": item.key, "value": item.value, **times}
+
+
+def _may_reach_private_notes(prefix: object) -> bool:
+    return isinstance(prefix, tuple | list) and tuple(prefix[:1]) in ((), entries.PRIVATE_ROOT)
+
+
+def _visible_private_notes(prefix: entries.Namespace) -> list[entries.Namespace] | None:
+    """Return the prefixes of the private notes that the caller may access, or None for no limit."""
+    if not _may_reach_private_notes(prefix) or (scope := Scope.current()).is_unrestricted:
+        return None
+    return [entries.private_prefix(scope.user_id)] if scope.user_id else []
+
+
+def _is_under(namespace: entries.Namespace, prefixes: Sequence[entries.Namespace]) -> bool:
+    return any(tuple(namespace[: len(prefix)]) == prefix for prefix in prefixes)
+
+
+def _is_hidden(namespace: entries.Namespace) -> bool:
+    """Return whether a namespace holds the private notes of another user than the run's."""
+    private = _visible_private_notes(namespace)
+    return private is not None and not _is_under(namespace, private)
 
 
 def _address(op: GetOp | PutOp) -> entries.Address:

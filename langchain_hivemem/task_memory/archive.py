@@ -37,6 +37,8 @@ class Archive:
     ) -> None:
         self.database, self.clock = storage.database, storage.clock
         self.name, self.retention = name, retention
+        self.separates_visitors = False
+        """Set by a hive. What a run with no user stores then opens only in its own thread."""
         self.artifacts = ArtifactDataset(storage, name, on_delete)
         self.all_artifacts = ArtifactDataset(storage, None, on_delete)
         """The artifacts of every memory at the location."""
@@ -60,6 +62,7 @@ class Archive:
             used_at=now,
             retention=self.retention,
             expires_at=None if self.retention is None else now + self.retention,
+            history_key=scope.history_key,
         )
         try:
             self._write(row, content, scope)
@@ -92,7 +95,7 @@ class Archive:
         with self.database.read() as tx:
             row = queries.find(tx, self.name, namespace, now)
         # Another user's handle gets the same error as one that never existed.
-        if row is None or not scope.allows(row, shared=True):
+        if row is None or not self._may_open(scope, row):
             raise UnknownHandle(
                 f"there is no artifact hive://{self.name}/{namespace}; check that the handle is "
                 "copied exactly, or call the tool that made it again"
@@ -127,6 +130,16 @@ class Archive:
         original = self.data(row) if row.has_original_bytes else None
         return Content(row.media_type, row.size, text, original)
 
+    def current_scope(self) -> Scope:
+        """Return the caller of a listing or a deletion."""
+        return Scope.current().as_visitor(self.separates_visitors)
+
+    def _may_open(self, scope: Scope, row: ArtifactRow) -> bool:
+        is_visitors = row.user_id is None and (row.thread_id is not None or row.tool is not None)
+        if self.separates_visitors and is_visitors and not scope.is_unrestricted:
+            return scope.shares_thread_with(row)
+        return scope.allows(row, shared=True)
+
     def _write(self, row: ArtifactRow, content: Content, scope: Scope) -> None:
         chunks = chain(
             queries.compress(queries.TEXT, content.text or ""),
@@ -137,7 +150,9 @@ class Archive:
             draft_expires_at = self.clock.now() + _DRAFT_LIFETIME
             current = row if is_last else queries.as_draft(row, draft_expires_at)
             with self.database.write(queries.lock_name(row.namespace)) as tx:
-                lifecycle.check_not_erased(tx, scope.user_id, scope.started_at)
+                lifecycle.check_not_erased(
+                    tx, ArtifactDataset.name, scope.user_id, scope.started_at
+                )
                 if number == 0:
                     queries.insert(tx, current)
                 elif not queries.update_draft(tx, current):

@@ -62,6 +62,7 @@ class ArtifactRow:
     used_at: int
     retention: int | None
     expires_at: int | None
+    history_key: str | None = None
 
     @property
     def handle(self) -> str:

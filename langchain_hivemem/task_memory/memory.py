@@ -22,7 +22,7 @@ from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.display import Listing
-from langchain_hivemem.core.part import Part
+from langchain_hivemem.core.part import Part, shortest
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
@@ -253,7 +253,7 @@ class TaskMemory(Part):
     ) -> list[Artifact]:
         """List this memory's artifacts, newest first. Their content is loaded on first use."""
         selection = Selection(
-            Scope.current(),
+            self._archive.current_scope(),
             user_id=optional(identifier, user_id, "user_id"),
             thread_id=optional(identifier, thread_id, "thread_id"),
         )
@@ -269,12 +269,12 @@ class TaskMemory(Part):
     def delete(self, handle: str) -> bool:
         """Delete an artifact, and return whether anything was deleted."""
         namespace = self._archive.namespace_of(handle)
-        return bool(self._delete(Selection(Scope.current(), key=namespace)))
+        return bool(self._delete(Selection(self._archive.current_scope(), key=namespace)))
 
     def delete_thread(self, thread_id: str) -> int:
         """Delete the artifacts that were created in a thread, and return how many."""
         thread = identifier(thread_id, "thread_id")
-        return self._delete(Selection(Scope.current(), thread_id=thread))
+        return self._delete(Selection(self._archive.current_scope(), thread_id=thread))
 
     def delete_user(self, user_id: str) -> int:
         """Erase a user's artifacts, in every memory at the location, and return how many."""
@@ -282,7 +282,17 @@ class TaskMemory(Part):
 
     def expire(self, older_than: timedelta) -> int:
         """Delete the artifacts that have not been opened for this long, and return how many."""
-        return self._delete(lifecycle.idle_for(older_than, self._storage.clock))
+        return self._delete(
+            lifecycle.idle_for(older_than, self._storage.clock, self._archive.current_scope())
+        )
+
+    def _join_hive(
+        self, *, require_user: bool, retention: int | None, separates_visitors: bool
+    ) -> None:
+        """Follow a hive's rules. A stricter setting of this memory stays."""
+        self._policy.require_user |= require_user
+        self._archive.retention = shortest(self._archive.retention, retention)
+        self._archive.separates_visitors |= separates_visitors
 
     def _open(self, handle: str) -> ArtifactRow:
         return self._archive.open(handle, Scope.current())

@@ -26,7 +26,7 @@ OffPrompt = bool | Literal["auto"]
 _LOOSEST_TO_STRICTEST = (False, "auto", True)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Policy:
     """The settings of one memory that apply to every tool it wraps or provides."""
 
@@ -34,6 +34,7 @@ class Policy:
     off_prompt: OffPrompt
     threshold: int
     require_user: bool
+    """A hive can set this after tools have been wrapped."""
 
 
 @dataclass(frozen=True)

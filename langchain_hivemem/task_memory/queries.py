@@ -43,6 +43,7 @@ _CONDITIONS = {
     "user_id": "user_id = ?",
     "key": "namespace = ?",
     "thread_id": "thread_id = ?",
+    "history_key": "history_key = ?",
     "idle_since": "used_at <= ?",
     "expired_at": "expires_at <= ?",
     "live_at": "(expires_at IS NULL OR expires_at > ?)",

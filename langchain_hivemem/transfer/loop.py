@@ -34,12 +34,21 @@ class CopyResult:
     new: int = 0
     existing: int = 0
     """How many the target already had, including those that were brought up to date."""
+    deleted: int = 0
+    """How many were skipped because they have been deleted or erased from the target."""
     failures: dict[str, str] = field(default_factory=dict)
     """The reason for each rejected record, by its key."""
+    unowned: list[str] = field(default_factory=list)
+    """The ids of the copied threads that have no owner."""
+    shared: list[str] = field(default_factory=list)
+    """The ids of the copied threads that several users wrote to."""
 
     def add(self, other: "CopyResult") -> None:
         self.new += other.new
         self.existing += other.existing
+        self.deleted += other.deleted
+        self.unowned += other.unowned
+        self.shared += other.shared
         self.failures |= other.failures
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.scope import Scope
-from langchain_hivemem.database import Database, Row, Transaction
+from langchain_hivemem.database import Database, Row, Transaction, users
 from langchain_hivemem.database.backend import placeholders
 from langchain_hivemem.transfer.loop import CopyResult, RecordRejected, RecordSource
 
@@ -47,6 +47,9 @@ class RecordTables:
     """Each other table, with its column for the head's `id`, or for the key if there is no `id`."""
     lock_name: Callable[[str], str]
     """Returns the lock that must be held to replace the record with a given key."""
+    changed_at: str
+    """The column of `head` with the time of the record's last change."""
+    created_at: str = "created_at"
     visible: str = "deleted_at IS NULL"
     """The condition on `head` that leaves out drafts and records that are marked as deleted."""
     is_immutable: bool = False
@@ -65,10 +68,35 @@ class RecordTables:
         heads = _select(tx, self.head, f"{self.key} = ? AND {self.visible}", key)
         return heads[0] if heads else None
 
+    def imported_version(self, tx: Transaction, key: str) -> int | None:
+        """Return when the source had last changed a record that was imported, or else None."""
+        sql = "SELECT changed_at FROM imported_records WHERE digest = ?"
+        changed_at: int | None = tx.value(sql, users.digest(self.name, key))
+        return changed_at
+
+    def was_deleted(self, tx: Transaction, head: Columns) -> bool:
+        """Return whether the target lacks a record because it was deleted or its user was erased.
+
+        A deleted record is imported again if it has changed in the source since.
+        """
+        imported = self.imported_version(tx, head[self.key])
+        if imported is not None and head[self.changed_at] <= imported:
+            return True
+        user_id = head["user_id"]
+        return bool(user_id) and users.was_erased_since(
+            tx, user_id, self.name, head[self.created_at]
+        )
+
     def insert(self, tx: Transaction, record: RecordRows) -> None:
         """Store a record whose key is free. The target gives it a new `id`."""
-        lifecycle.check_not_erased(tx, record.head["user_id"] or None, None)
+        lifecycle.check_not_erased(tx, self.name, record.head["user_id"] or None, None)
         _insert(tx, self.head, [record.head])
+        tx.run(
+            "INSERT INTO imported_records VALUES (?, ?)"
+            " ON CONFLICT (digest) DO UPDATE SET changed_at = excluded.changed_at",
+            users.digest(self.name, record.head[self.key]),
+            record.head[self.changed_at],
+        )
         reference = self._reference(tx, record.head[self.key])
         for table, column in self.content.items():
             _insert(tx, table, [row | {column: reference} for row in record.content[table]])
@@ -125,6 +153,8 @@ class StoredRecords(RecordSource[str, RecordRows]):
         key = record.head[tables.key]
         with self._target.write(tables.lock_name(key)) as tx:
             stored = tables.read(tx, key)
+            if not stored and tables.was_deleted(tx, record.head):
+                return CopyResult(deleted=1)
             if stored and record.is_prefix_of(stored):
                 return CopyResult(existing=1)
             if stored and not stored.is_prefix_of(record):
@@ -149,6 +179,8 @@ class FlatTable:
     """What to select. It must match the table's columns in number and order."""
     where: str = "TRUE"
     on_conflict: str = "DO NOTHING"
+    was_deleted: Callable[[Transaction, Row], bool] = lambda *_: False
+    """Returns whether a row belongs to something that has been deleted from the target."""
 
 
 class StoredRows(RecordSource[Row, Row]):
@@ -182,7 +214,7 @@ class StoredRows(RecordSource[Row, Row]):
             tx.run_many(
                 f"INSERT INTO {self._table.table} VALUES ({placeholders(len(rows[0]))})"
                 f" ON CONFLICT ({self._key}) {self._table.on_conflict}",
-                rows,
+                [row for row in rows if not self._table.was_deleted(tx, row)],
             )
         return CopyResult(new=len(rows))
 

@@ -102,14 +102,14 @@ def test_a_thread_that_is_deleted_during_a_run_stays_deleted(location, channel, 
     assert shown(chat_graph(HiveSaver(location), channel), "a") == ["3", "re 3"]
 
 
-def test_delete_thread_keeps_replayed_copies_and_delete_history_deletes_them(location):
+def test_delete_thread_and_delete_history_delete_replayed_copies(location):
     saver = HiveSaver(location, lookback_days=1, history_key="news")
     graph = chat_graph(saver)
     say(graph, "1", "a")
     say(graph, "2", "b")
     say(graph, "3", on("c", history_key="sport"))
     saver.delete_thread("a")
-    assert (shown(graph, "b")[0], shown(graph, "new")[0]) == ("1", "2")
+    assert (shown(graph, "b")[0], shown(graph, "new")[0]) == ("2", "2")
     assert saver.delete_history("news") == 1
     assert thread_ids(saver) == ["c"]
 

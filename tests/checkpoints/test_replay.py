@@ -64,7 +64,7 @@ def test_update_state_on_a_new_thread_keeps_the_replay(chat):
 def test_time_travel_to_the_start_of_a_thread_finds_the_replay_as_it_was(chat):
     chat.say("1", "a")
     chat.say("2", "b")
-    chat.saver().delete_thread("a")
+    chat.say("later", "a")
     *_, start = chat.graph.get_state_history(on("b"))
     assert chat.say("again", start.config) == ["1", "re 1", "again", "re again"]
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, HiveStore, TaskMemory
+from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, HiveStore, Notes, TaskMemory
 from langchain_hivemem.database import Database
-from tests.checkpoints.graphs import CHANNELS, chat_graph, on, say, texts
+from tests.checkpoints.graphs import CHANNELS, chat_graph, on, say, shown, texts
 from tests.support.processes import hivemem
 
 # The columns to compare in each copied table. The others hold ids that each location assigns.
@@ -25,11 +25,15 @@ COPIED = {
     "store_namespaces": "path, item_count",
     "store_items": "key, value, texts, created_at, updated_at, ttl, expires_at",
     "learning_queue": "user_id, digest, project, session, position, message, due_at, failures",
-    "users": "digest, erased_at",
+    "erasures": "*",
+    "forgotten_messages": "*",
+    "replay_sources": "first_item, source, body",
 }
 INDEX_TABLES = ("postings", "terms", "models", "vectors")
 REBUILT = {
     "counters",
+    "imported_records",
+    "users_in_file",
     "store_changes",
     *(f"store_{name}" for name in INDEX_TABLES),
     *(f"conversation_{name}" for name in (*INDEX_TABLES, "namespaces", "items", "versions")),
@@ -62,9 +66,7 @@ def query(location, sql):
 
 
 def copied_rows(location, table):
-    # Only SQLite has rows for users who were never erased.
-    where = "erased_at IS NOT NULL" if table == "users" else "TRUE"
-    return query(location, f"SELECT {COPIED[table]} FROM {table} WHERE {where}")
+    return query(location, f"SELECT {COPIED[table]} FROM {table}")
 
 
 def migrate(source):
@@ -81,9 +83,16 @@ def test_every_table_is_either_copied_or_rebuilt(folder):
 def test_the_copied_tables_are_equal_after_one_run_and_after_two(locations, monkeypatch):
     monkeypatch.setattr("langchain_hivemem.transfer.rows._PAGE_SIZE", 2)
     source = locations.source
-    with Hive(source, project="p") as hive:
+    with Hive(source, project="p", lookback_days=1) as hive:
+        for thread in ("forgotten", "replayed", "replaying"):
+            say(chat_graph(hive.saver), "b", on(thread, user_id="u3"))
+        hive.forget([hive.saver.messages("forgotten")[0].id])
         for channel in CHANNELS:
-            say(chat_graph(hive.saver, channel), "ask", on(channel, user_id="u1"))
+            say(
+                chat_graph(hive.saver, channel),
+                "ask",
+                on(channel, user_id="u1", history_key=channel),
+            )
         say(chat_graph(hive.saver), "a", on("erased", user_id="u2"))
         hive.delete_user("u2")
         hive.notes.remember("Sessions live in Redis")
@@ -95,7 +104,7 @@ def test_the_copied_tables_are_equal_after_one_run_and_after_two(locations, monk
         execute(
             source,
             "INSERT INTO learning_queue"
-            " VALUES (?, ?, 'p', 'delta', ?, 'bytes', ?, 1, 2, 0, 0, 'host 1 2 claim', 3)",
+            " VALUES (?, ?, 'p', 'delta', ?, 'bytes', ?, 1, 2, 0, 0, 'host 1 2 claim', 3, NULL)",
             f"u{number % 2}",
             bytes([number]),
             number,
@@ -159,8 +168,34 @@ def test_an_artifact_that_awaits_purging_at_the_target_is_copied_again(locations
         handle = memory.put("report")
     migrate(locations.source)
     execute(locations.target, "UPDATE artifacts SET deleted_at = 1, memory = ''")
+    execute(locations.target, "DELETE FROM imported_records")  # As if format 2 had copied it.
 
     assert "Artifacts: 1 copied" in migrate(locations.source)
 
     with TaskMemory() as memory:
         assert memory.load(handle).data == b"report"
+
+
+def test_what_was_erased_deleted_or_forgotten_is_not_copied_again(locations):
+    with Hive(locations.source, project="p", lookback_days=1) as hive:
+        for user, thread in [("ada", "erased"), ("bob", "deleted"), ("bob", "forgotten")]:
+            say(chat_graph(hive.saver), thread, on(thread, user_id=user))
+            hive.task_memory.put(thread, user_id=user)
+            note = Notes(hive.store, project="p", user_id=user).remember(thread)
+        hive.store.put(("memories", "ada"), "k", {"text": "erased"})
+        HiveChatMessageHistory("s", locations.source, user_id="ada").add_user_message("erased")
+    migrate(locations.source)
+    with Hive(project="p") as hive:
+        hive.delete_user("ada", namespaces=[("memories", "ada")])
+        hive.delete_thread("deleted")
+        hive.forget([hive.saver.messages("forgotten")[0].id])
+        Notes(hive.store, project="p", user_id="bob").forget(note.id)
+    with Hive(locations.source, project="p", lookback_days=1) as hive:
+        say(chat_graph(hive.saver), "new", on("new", user_id="bob"))
+
+    assert "Threads: 1 copied, 1 already there, 2 left out" in migrate(locations.source)[0]
+
+    with Hive(project="p") as hive:
+        assert not any(hive.delete_user("ada", namespaces=[("memories", "ada")]).values())
+        assert shown(chat_graph(hive.saver), "new") == ["new", "re new"]
+        assert [item.value["text"] for item in hive.store.search(())] == ["deleted"]

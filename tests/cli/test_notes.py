@@ -44,7 +44,7 @@ def test_history_context_stats_and_forget_reflect_a_superseded_note():
     assert re.findall(r"Cache in \w+", hivemem("context", "cache").stdout) == ["Cache in Valkey"]
     assert run_json("stats")[0]["by_type"] == {"learning": 1}
     assert "superseded: 1" in hivemem("stats").stdout
-    assert hivemem("forget", new).stdout == f"Forgot {new}.\n"
+    assert hivemem("forget", new).stdout.startswith(f"Forgot {new}. The older note")
     again = hivemem("forget", new)
     assert (again.returncode, f"there is no note {new}" in again.stderr) == (1, True)
 

@@ -141,8 +141,8 @@ def test_the_users_of_a_format_1_file_are_recorded(folder):
     query(restore(folder, 1), "UPDATE artifacts SET user_id = 'u2' WHERE user_id = 'u1'")
     query(folder, "INSERT INTO store_namespaces VALUES (99, ?, 0, 0)", b"user_notes.a%2Eb.p.")
     with Database(folder).read() as tx:
-        assert all(users.read(tx, user).has_traces for user in ("u1", "u2", "a.b"))
-        assert tx.value("SELECT COUNT(*) FROM users") == 3
+        assert all(users.is_in_file(tx, user) for user in ("u1", "u2", "a.b"))
+        assert tx.value("SELECT COUNT(*) FROM users_in_file") == 3
 
 
 def test_the_vectors_are_kept_and_nothing_is_embedded_again(location, old_format):

@@ -9,8 +9,9 @@ import pytest
 from langchain.agents import create_agent
 from langgraph.types import Command
 
-from langchain_hivemem import Hive, HiveChatMessageHistory, Notes, TaskMemory
+from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, Notes, TaskMemory
 from langchain_hivemem.database.migrations import FORMAT
+from langchain_hivemem.database.migrations.thread_origins import record_origins
 from tests.checkpoints.graphs import CHANNELS, chat_graph, on, say, shown, texts
 from tests.formats.sample import (
     HISTORY,
@@ -127,3 +128,23 @@ def test_an_older_index_is_completed_without_embedding_its_passages_again(sample
         assert len(old_vectors) == 12
         assert stored(hive, vectors) == old_vectors
         assert len(stored(hive, "SELECT id FROM conversation_items")) == 12
+
+
+def test_the_upgrade_finds_replayed_copies_and_other_users(location):
+    with HiveSaver(location, lookback_days=1, history_key="k") as saver:
+        for thread in ("a", "é" * 200, "b"):
+            say(chat_graph(saver), thread[0], thread)
+        for user in ("ann", "bob"):
+            say(chat_graph(HiveSaver(location)), "Hello", on("group", user_id=user))
+        with saver._storage.database.write() as tx:
+
+            def origins():
+                links = tx.all("SELECT thread, source, body FROM replay_sources ORDER BY 1, 2")
+                return links, tx.all("SELECT other_users FROM threads ORDER BY id")
+
+            recorded = origins()
+            tx.run("DELETE FROM replay_sources")
+            tx.run("UPDATE threads SET other_users = NULL")
+            record_origins(tx)
+            assert origins() == recorded
+    assert (len(recorded[0]), recorded[1][-1]) == (3, ('["bob"]',))

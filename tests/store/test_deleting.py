@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 from langgraph.graph import START, StateGraph
 
-from langchain_hivemem import Notes
+from langchain_hivemem import Hive, Notes
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.store.dataset import ItemDataset
@@ -54,7 +54,7 @@ async def test_a_run_stores_nothing_once_its_user_is_erased(store):
     graph = StateGraph(dict, Context).add_node(write).add_edge(START, "write").compile(store=store)
     runs = asyncio.gather(*(graph.ainvoke({}, context=Context(user)) for user in ("u1", "u2")))
     await both_began.wait()
-    Notes(store).delete_user("u1")
+    Hive(notes=Notes(store)).delete_user("u1")
     erased.set()
     await runs
     assert store.list_namespaces() == [("u2",)]

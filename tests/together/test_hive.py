@@ -275,12 +275,6 @@ def test_arguments_that_cannot_work_are_refused_or_give_a_warning(tmp_path):
     with pytest.raises(ValueError, match="notes must be a Notes"):
         Hive(notes=saver)
     assert not (tmp_path / "b").exists()
-    with pytest.warns(UserWarning, match="retention is ignored because you passed a saver"):
-        Hive(saver=saver, retention=timedelta(days=1))
-    with pytest.warns(UserWarning, match="retention is ignored because you passed a task_memory"):
-        Hive(task_memory=TaskMemory(":memory:"), retention=timedelta(days=1))
-    with pytest.warns(UserWarning, match="max_tokens is ignored because you passed a window"):
-        Hive(saver=saver, window=MessageWindow(max_images=2), max_tokens=4000)
     serde = EncryptedSerializer.from_pycryptodome_aes(key=b"0" * 16)
     with pytest.warns(UserWarning, match="not encrypted"):
         Hive(saver=HiveSaver(":memory:", serde=serde), llm=ScriptedModel(script=[]))

@@ -10,11 +10,13 @@ from uuid import uuid4
 import httpx
 import pytest
 from langchain_core.messages import HumanMessage
+from langgraph_sdk import get_sync_client
 
-from langchain_hivemem import HiveSaver, HiveStore
+from langchain_hivemem import Hive, HiveSaver, HiveStore
 from tests.checkpoints.graphs import chat_graph, on
 from tests.support.processes import ROOT
 from tests.support.servers import free_port
+from tests.test_docs import blocks
 
 APP = """
 from langchain.agents import create_agent
@@ -27,7 +29,7 @@ from tests.support.models import ScriptedModel, call
 
 def reply(prompt):
     if prompt[-1].type == "human" and prompt[-1].text.endswith("note it"):
-        return call("remember_note", content="Takes tea black", type="fact")
+        return call("remember_note", text="Takes tea black", type="fact")
     return "Takes tea black" if any("tea black" in m.text for m in prompt) else "ok"
 
 
@@ -192,8 +194,28 @@ def test_the_servers_store_is_the_hives(url, project):
 def test_a_client_reaches_neither_the_threads_nor_the_notes_of_another(url):
     ada, bob = Client(url), Client(url)
     thread = ada.new_thread()
-    assert ada.say(thread, "note it")[-1] == "Takes tea black"
+    assert ada.say(thread, "note it")[-2].startswith("Remembered")
     assert bob("POST", "/store/items/search", namespace_prefix=[])["items"] == []
     assert bob("POST", "/store/namespaces", limit=9)["namespaces"] == []
     with pytest.raises(AssertionError, match="not found"):
         bob.shown(thread)
+
+
+def test_the_docs_recipe_erases_a_user_from_the_server_too(url, project):
+    [recipe] = [b for b in blocks(ROOT / "docs" / "using-it-with.md", "python") if "def erase" in b]
+    ada, bob = Client(url), Client(url)
+    threads = [ada.new_thread() for _ in range(12)]  # A search returns ten by default.
+    ada.say(threads[0], "note it")
+    bob.say(bob.new_thread(), "hello")
+    client = get_sync_client(url=url, headers={"Authorization": ada.user}, api_key=None)
+    with Hive(project / "memory", project="support") as hive:
+        exec(recipe, namespace := {"hive": hive})
+        assert "note it" in str(client.runs.list(threads[0]))
+
+        namespace["erase_user"](client, ada.user)
+
+        assert client.threads.search() == []
+        with pytest.raises(httpx.HTTPStatusError, match="not found"):
+            client.runs.list(threads[0])
+        assert not any(hive.delete_user(ada.user).values())
+    assert len(bob("POST", "/threads/search", limit=9)) == 1

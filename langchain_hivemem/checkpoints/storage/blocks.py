@@ -36,7 +36,7 @@ class ItemIndex:
     """The facts about a thread's items that are available without decoding their blocks.
 
     They are stored in each block's `labels` column. The lists are indexed by item number, and
-    number 0 is unused. An item that was pruned has an empty digest.
+    number 0 is unused. An item that was pruned or removed has an empty digest.
     """
 
     revision: int | None = None
@@ -50,6 +50,8 @@ class ItemIndex:
     block_starts: list[int] = field(default_factory=list)
     number_by_digest: dict[bytes, int] = field(default_factory=dict)
     first_time_by_id: dict[bytes, int] = field(default_factory=dict)
+    removed: dict[bytes, int] = field(default_factory=dict)
+    """The number of each replayed copy that was removed, by the digest of its message id."""
     groups: dict[object, tuple[bytes, list[int]]] = field(default_factory=dict)
     """The bytes and the item numbers of recent groups of plain messages."""
     group_bytes: int = 0
@@ -78,6 +80,12 @@ class ItemIndex:
         self.first_times += first_times
         self.number_by_digest.update(zip(digests, range(start, len(self.digests)), strict=True))
         self.first_time_by_id.update(zip(id_digests, first_times, strict=True))
+        if b"" in digests:
+            for number, (digest, id_digest) in enumerate(
+                zip(digests, id_digests, strict=True), start
+            ):
+                if id_digest and not digest:
+                    self.removed[id_digest] = number
 
     def group_numbers(self, packed: bytes) -> list[int]:
         """Return the numbers of a group's messages, or an empty list if it is not cached."""
@@ -286,10 +294,14 @@ class Blocks:
         self, start: int, payloads: list[Payload], level: int = QUICK, body: bytes = b""
     ) -> None:
         index = self.index
+        # A copy that was removed without the encryption key has its payload until now.
+        payloads = [
+            payload if index.digests[n] else () for n, payload in enumerate(payloads, start)
+        ]
         entries = [
             (index.digests[n], index.id_digests[n], index.times[n], index.first_times[n])
             if payload
-            else (b"", b"", 0, 0)
+            else (b"", index.id_digests[n] if index.id_digests[n] in index.removed else b"", 0, 0)
             for n, payload in enumerate(payloads, start)
         ]
         labels = compress(list(zip(*entries, strict=True)))

@@ -36,6 +36,8 @@ from langchain_hivemem.checkpoints.storage.codec import (
     unpack_message,
     validate_message,
 )
+from langchain_hivemem.core.forgotten import message_digest
+from langchain_hivemem.messages.turns import REPLAYED_ID_PREFIX, source_thread_id
 from langchain_hivemem.utils.concurrency import guarded
 from langchain_hivemem.utils.text import to_stored
 
@@ -127,6 +129,8 @@ class Items:
 
     def __init__(self, blocks: Blocks, cache: ThreadCache, codec: Codec, now: int) -> None:
         self.blocks, self.cache, self._codec, self._now = blocks, cache, codec, now
+        self.new_copies: dict[str, list[tuple[int, bytes]]] = {}
+        """The replayed messages that this transaction has added, by the thread they came from."""
 
     @property
     def index(self) -> ItemIndex:
@@ -222,7 +226,20 @@ class Items:
         return [link, *ranges[start:]]
 
     def unpack_numbers(self, packed: PackedNumbers | None, skipped: range = range(0)) -> list[int]:
-        """Return the item numbers in a packed list, except those in `skipped`."""
+        """Return the item numbers in a packed list, except removed ones and those in `skipped`."""
+        return self.without_removed(self.unpack_all_numbers(packed, skipped))
+
+    def without_removed(self, numbers: list[int]) -> list[int]:
+        """Leave out the replayed copies whose source was deleted or forgotten."""
+        index = self.index
+        return [number for number in numbers if index.digests[number]] if index.removed else numbers
+
+    def has_message(self, message_id: str) -> bool:
+        return self._id_digest(message_id) in self.index.first_time_by_id
+
+    def unpack_all_numbers(
+        self, packed: PackedNumbers | None, skipped: range = range(0)
+    ) -> list[int]:
         numbers: list[int] = []
         for start, stop in self._ranges(packed):
             numbers += range(start, min(stop, skipped.start))
@@ -259,6 +276,8 @@ class Items:
         return numbers
 
     def _deserialize(self, encoding: str, data: bytes) -> Any:
+        if encoding == _PLAIN_MESSAGE_ENCODING:
+            return unpack_message(data)
         if encoding == LINK_ENCODING:
             return ormsgpack.unpackb(data)
         return self._codec.loads((encoding, data))
@@ -271,15 +290,27 @@ class Items:
         return SerializedValue(self._codec.dumps(unpack_message(packed)), message_id)
 
     def _add(self, value: SerializedValue, digest: bytes) -> int:
-        id_digest = self._digest(to_stored(value.message_id), 0)[:8] if value.message_id else b""
+        id_digest = self._id_digest(value.message_id) if value.message_id else b""
+        if number := self.index.removed.get(id_digest):  # A run read it before it was removed.
+            self.index.number_by_digest[digest] = number
+            return number
         # Links must not end the transaction, because they are also added after a checkpoint's
         # other rows have been written. They are small.
         budget = None if value.payload[0] == LINK_ENCODING else self.budget
         body = budget.spend(digest, value.payload) if budget else None
         self.cache.add_payload(digest, value.payload)
         if body:
-            return self.blocks.add_large(value.payload, digest, id_digest, self._now, body)
-        return self.blocks.add(value.payload, digest, id_digest, self._now)
+            number = self.blocks.add_large(value.payload, digest, id_digest, self._now, body)
+        else:
+            number = self.blocks.add(value.payload, digest, id_digest, self._now)
+        is_copy = value.message_id and value.message_id.startswith(REPLAYED_ID_PREFIX)
+        if is_copy and (source := source_thread_id(self._deserialize(*value.payload))):
+            copy = (number, message_digest(value.message_id))
+            self.new_copies.setdefault(source, []).append(copy)
+        return number
+
+    def _id_digest(self, message_id: str) -> bytes:
+        return self._digest(to_stored(message_id), 0)[:8]
 
     def _digest(self, data: bytes, occurrence: int) -> bytes:
         # Without a key, the digests of an encrypted thread could confirm a guess at its content.

@@ -3,6 +3,7 @@
 A `thread` parameter is the `id` of a row in `threads`. A `thread_id` is LangGraph's name for it.
 """
 
+import json
 import secrets
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -28,17 +29,19 @@ CONTENT = {
     "checkpoint_writes": "namespace, checkpoint_id, task_id, attempt, body",
     "checkpoint_blocks": "first_item, labels, body",
     "checkpoint_transcripts": "namespace, transcript_id, body",
+    "replay_sources": "first_item, source, body",
 }
 _KEY_COLUMNS = {
     "checkpoints": ("namespace", "checkpoint_id"),
     "checkpoint_writes": ("namespace", "checkpoint_id", "task_id", "attempt"),
     "checkpoint_blocks": ("first_item",),
     "checkpoint_transcripts": ("namespace", "transcript_id"),
+    "replay_sources": ("first_item",),
 }
 
 _SELECT_THREAD = """
     SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
-           digest_key, revision, is_temporary, user_source, replay_start, replay_stop
+           digest_key, revision, is_temporary, user_source, replay_start, replay_stop, other_users
     FROM threads
 """
 _SELECT_CHECKPOINT = """
@@ -47,11 +50,13 @@ _SELECT_CHECKPOINT = """
 # An expired thread is hidden at once. It is deleted after a tenth of its retention, or at most an
 # hour, so that a run that has already read it can still save.
 _GRACE_PERIOD = "CASE WHEN retention < 36000000000 THEN retention / 10 ELSE 3600000000 END"
+_WITHOUT_HISTORY_KEY = "history_key IS NULL AND started = 1 AND deleted_at IS NULL"
 _CONDITIONS = {
     "user_id": "user_id = ?",
     "thread_id": "thread_id = ?",
     "history_key": "history_key = ?",
     "temporary": "is_temporary = ?",
+    "single_user": "(CASE WHEN other_users IS NULL THEN 1 ELSE 0 END) = ?",
     "used_since": "updated_at >= ?",
     "idle_since": "updated_at <= ?",
     "live_at": "(retention IS NULL OR updated_at + retention > ?)",
@@ -92,6 +97,8 @@ class ThreadRow:
     user_source: int
     replay_start: int = 0
     replay_stop: int = 0
+    other_users: str | None = None
+    """The users other than its owner who have written to it, as a JSON array."""
 
     @classmethod
     def of(cls, row: Row) -> "ThreadRow":
@@ -102,6 +109,11 @@ class ThreadRow:
     def replay(self) -> range:
         """The numbers of the items that were replayed into this thread when it was created."""
         return range(self.replay_start, self.replay_stop)
+
+    @property
+    def writers(self) -> set[str]:
+        """Every user who has written to the thread."""
+        return set(filter(None, [self.user_id, *json.loads(self.other_users or "[]")]))
 
     def has_expired(self, now: int) -> bool:
         return self.retention is not None and self.updated_at + self.retention <= now
@@ -154,6 +166,35 @@ def threads(
     ]
 
 
+def existing_thread_ids(tx: Transaction, thread_ids: Collection[str]) -> set[str]:
+    sql = "SELECT thread_id FROM threads WHERE deleted_at IS NULL AND thread_id IN (...)"
+    return {thread_id for (thread_id,) in tx.all_in(sql, values=thread_ids)}
+
+
+def count_without_history_key(tx: Transaction) -> int:
+    return int(tx.value(f"SELECT COUNT(*) FROM threads WHERE {_WITHOUT_HISTORY_KEY}"))
+
+
+def assign_history_key(tx: Transaction, history_key: str) -> int:
+    """Give a history key to every thread that has none, and return how many there were."""
+    return tx.run(f"UPDATE threads SET history_key = ? WHERE {_WITHOUT_HISTORY_KEY}", history_key)
+
+
+def rename_history_key(tx: Transaction, old: str, new: str) -> int:
+    sql = "UPDATE threads SET history_key = ? WHERE history_key = ? AND deleted_at IS NULL"
+    return tx.run(sql, new, old)
+
+
+def threads_with_several_users(tx: Transaction) -> list[ThreadRow]:
+    rows = tx.all(f"{_SELECT_THREAD} WHERE other_users IS NOT NULL AND deleted_at IS NULL")
+    return list(map(ThreadRow.of, rows))
+
+
+def other_users_column(owner: str | None, writers: Collection[str]) -> str | None:
+    others = sorted(set(writers) - {owner})
+    return json.dumps(others) if others else None
+
+
 def threads_among(tx: Transaction, selection: Selection, ids: Collection[int]) -> list[ThreadRow]:
     where, parameters = every([among(tx, "id", ids), thread_condition(selection)])
     return [ThreadRow.of(row) for row in tx.all(f"{_SELECT_THREAD} WHERE {where}", *parameters)]
@@ -164,8 +205,8 @@ def insert_thread(tx: Transaction, row: ThreadRow) -> int:
     tx.send(
         """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at, retention,
                                 started, digest_key, revision, is_temporary, user_source,
-                                replay_start, replay_stop)
-           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                                replay_start, replay_stop, other_users)
+           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
         *astuple(replace(row, user_id=row.user_id or NO_USER))[1:],
     )
     return int(tx.value("SELECT id FROM threads WHERE thread_id = ?", row.thread_id))

@@ -47,7 +47,7 @@ def read(thread: Thread, namespace: str, transcript_id: str) -> Transcript | Non
     if body is None:
         return None
     packed, fork, entry_ids = thread.codec.decode(body)
-    return Transcript(thread.items.unpack_numbers(packed), fork, entry_ids)
+    return Transcript(thread.items.unpack_all_numbers(packed), fork, entry_ids)
 
 
 def save(
@@ -59,15 +59,33 @@ def save(
     return packed
 
 
+def load_value(thread: Thread, namespace: str, reference: Reference) -> Any:
+    """Return a channel's value. A transcript that has lost a replayed copy is given as a list.
+
+    LangGraph needs a transcript's entries to be consecutive. It starts a new one from a list.
+    """
+    if has_tag(reference, TRANSCRIPT) and thread.items.index.removed:
+        _, transcript_id, head = reference
+        stored = read(thread, namespace, transcript_id)
+        numbers = thread.items.without_removed(stored.numbers[:head]) if stored else []
+        if stored and len(numbers) < head:
+            return thread.items.load(numbers)
+    return thread.load(reference)
+
+
 def load_entries(thread: Thread | None, namespace: str, ref: TranscriptRef) -> TranscriptEntries:
     """Return a transcript's entries up to the head in `ref`."""
     stored = thread and read(thread, namespace, ref.transcript_id)
     if not thread or not stored or not 0 <= ref.head <= len(stored.numbers):
         raise ArgumentError(f"transcript {ref.transcript_id} has no entries up to {ref.head}")
-    entries = [
-        TranscriptEntry(seq, stored.entry_ids.get(str(seq)) or str(message_id_of(value)), value)
-        for seq, value in enumerate(thread.items.load(stored.numbers[: ref.head]), 1)
-    ]
+    numbers = thread.items.without_removed(stored.numbers[: ref.head])
+    values = iter(thread.items.load(numbers))
+    present, entries = set(numbers), []
+    for seq, number in enumerate(stored.numbers[: ref.head], 1):
+        if number in present:
+            value = next(values)
+            message_id = stored.entry_ids.get(str(seq)) or str(message_id_of(value))
+            entries.append(TranscriptEntry(seq, message_id, value))
     shared_with_parent = stored.fork[1] if stored.fork else 0
     has_later_entries = len(stored.numbers) > max(shared_with_parent, ref.head)
     return TranscriptEntries(ref.transcript_id, entries, has_later_entries)

@@ -73,7 +73,8 @@ def prepare(value: object, codec: Codec, *, is_conversation: bool = False) -> Pr
 def load(reference: Reference, items: Items, codec: Codec) -> Any:
     """Return the value that a reference stands for."""
     if isinstance(reference, int):
-        return items.load([reference])[0]
+        # In place of a removed copy, an empty list is an update that adds no message.
+        return items.load([reference])[0] if items.without_removed([reference]) else []
     tag, content = reference[0], reference[-1]
     if tag == MESSAGES:
         return items.load(items.unpack_numbers(content))
@@ -110,7 +111,7 @@ def items_used(reference: Reference, items: Items) -> Iterator[int]:
 def message_numbers(reference: Reference, items: Items, skipped: range = range(0)) -> list[int]:
     """Return the numbers of the messages in a conversation's value, or in a write to it."""
     if isinstance(reference, int):
-        return [] if reference in skipped else [reference]
+        return [] if reference in skipped else items.without_removed([reference])
     tag, content = reference[0], reference[-1]
     if tag == MESSAGES:
         return items.unpack_numbers(content, skipped)

@@ -12,16 +12,15 @@ import time
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 
-from langchain_hivemem.database import users
 from langchain_hivemem.database.backend import LockTimeout, Transaction
-from langchain_hivemem.database.migrations import artifact_types
+from langchain_hivemem.database.migrations import artifact_types, file_users, thread_origins
 from langchain_hivemem.database.pool import Pool, PooledTransaction
 
 FORMAT = 3
 
 _PYTHON_STEPS: dict[int, Sequence[Callable[[Transaction], None]]] = {
-    2: [users.record_all],
-    3: [artifact_types.correct_artifact_types],
+    2: [file_users.record_users],
+    3: [artifact_types.correct_artifact_types, thread_origins.record_origins],
 }
 _TIMEOUT_SECONDS = 120
 

@@ -25,10 +25,12 @@ from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.llm import ChatModel, chat_model, strip_brackets
 from langchain_hivemem.messages.turns import as_messages, speaker_role
+from langchain_hivemem.notes.attribution import AGENT
 from langchain_hivemem.notes.context import NoteLine, fit_notes, format_block
 from langchain_hivemem.notes.note import FIELDS_BY_TYPE, Note
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import InvalidNote
+from langchain_hivemem.notes.sources import best_matching
 from langchain_hivemem.notes.tools import NoteArguments
 from langchain_hivemem.store.catalog import Guard
 from langchain_hivemem.utils.text import printable
@@ -108,13 +110,24 @@ def learn_from_transcript(
     transcript: Sequence[TranscriptEntry],
     model: ChatModel,
     guard: Guard | None = None,
+    *,
+    allows_facts: bool = True,
 ) -> list[Note]:
-    """Call the model, save its notes and return the new ones. `guard` runs as they commit."""
+    """Call the model, save its notes and return the new ones. `guard` runs as they commit.
+
+    Without `allows_facts`, only decisions and solved errors are saved.
+    """
+    notebook = replace(notebook, author=notebook.author or AGENT)
     existing = fit_notes(_related_notes(notebook, transcript), _EXISTING_NOTES_TOKENS)
     request = [SystemMessage(INSTRUCTIONS), HumanMessage(_format_input(existing, transcript))]
     reply = model.invoke(request, {"tags": [TAG_NOSTREAM], "run_name": "learn_notes"})
     shown = [line.note for line in existing]
     drafts = _make_drafts(notebook, _parse_answer(reply), transcript, shown)
+    drafts = [
+        replace(draft, sources=_own_turn(notebook, draft, transcript))
+        for draft in drafts
+        if allows_facts or draft.type in ("decision", "error")
+    ]
     while True:
         try:
             return [result.note for result in notebook.save_drafts(drafts, guard) if result.is_new]
@@ -124,6 +137,20 @@ def learn_from_transcript(
                 raise
             # The older note was deleted or superseded while the model was answering.
             drafts[error.position] = replace(draft, supersedes=None)
+
+
+def _own_turn(
+    notebook: Notebook, note: Note, transcript: Sequence[TranscriptEntry]
+) -> tuple[str, ...]:
+    """Return the ids of the messages in the turn that a new note came from."""
+    turns: list[list[TranscriptEntry]] = []
+    for entry in transcript:
+        if not turns or entry.role == "user":
+            turns.append([])
+        turns[-1].append(entry)
+    texts = ["\n".join(entry.text for entry in turn) for turn in turns]
+    best = best_matching(notebook.catalog, note, texts)
+    return tuple(entry.id for index in best for entry in turns[index] if entry.id)
 
 
 def make_transcript(messages: Iterable[BaseMessage], at: datetime) -> list[TranscriptEntry]:
@@ -246,7 +273,6 @@ def _make_drafts(
             "type": note_type,
             "pinned": is_private and (answer.get("pinned") is True or bool(older and older.pinned)),
             "supersedes": older.id if older else None,
-            "sources": [entry.id for entry in transcript if entry.id],
             "created_at": datetime.fromisoformat(transcript[-1].at),
         }
         try:

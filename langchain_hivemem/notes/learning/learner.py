@@ -12,6 +12,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langchain_hivemem.compat.runs import current_config, is_in_tool, run_checkpointer
+from langchain_hivemem.core.forgotten import message_digest
 from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.worker import Job
@@ -46,10 +47,16 @@ _POLL_SECONDS = 0.2
 
 
 class Learner:
-    """Queues the turns of one middleware's runs, and learns from its project's queue."""
+    """Queues the turns of one middleware's runs, and learns from its project's queue.
 
-    def __init__(self, notebook: Notebook, llm: object) -> None:
-        self._notebook = notebook
+    Args:
+        shares_facts: Learn facts about the person in a run with no user, although they are shared.
+    """
+
+    def __init__(self, notebook: Notebook, llm: object, *, shares_facts: bool) -> None:
+        # What is in the queue has passed the rules of the run that queued it.
+        self._notebook = replace(notebook, separates_visitors=False)
+        self._shares_facts = shares_facts
         self._model = learning_model(llm)
         self._storage = notebook.catalog.storage
         self._queue = LearningQueue(self._storage.database, notebook.project)
@@ -123,22 +130,34 @@ class Learner:
             transcript = [replace(entry, role="assistant") for entry in transcript]
         # This identifies a message that has no id, such as plain text passed to a deep agent.
         position = [scope.thread_id or scope.started_at, start]
-        return [part for entry in transcript for part in self._encode(entry, entry.id or position)]
+        queued: list[QueuedMessage] = []
+        turn_digest = b""
+        for entry in transcript:
+            if entry.role == "user" or not turn_digest:
+                turn_digest = message_digest(entry.id, entry.text)
+            queued += self._encode(entry, entry.id or position, turn_digest)
+        return queued
 
-    def _encode(self, entry: TranscriptEntry, message_key: object) -> Iterator[QueuedMessage]:
+    def _encode(
+        self, entry: TranscriptEntry, message_key: object, turn_digest: bytes
+    ) -> Iterator[QueuedMessage]:
         """Yield an entry in parts. They are encrypted if the run's checkpoints are."""
         serializer = getattr(run_checkpointer(current_config()), "serde", None)
         for number, text in enumerate(split_text(entry.text, _MAX_PART_CHARACTERS)):
             fields = asdict(replace(entry, text=text))
             if self._notebook.session:  # Another `Notes` object may be the one that learns it.
                 fields["session"] = self._notebook.session
+            if self._shares_facts:
+                fields["shares_facts"] = True
             encoding, data = UNENCRYPTED, json_to_stored(fields)
             if serializer is not None:
                 encoding, data = serializer.dumps_typed(data)
                 # The dict is replaced, because a job may be iterating over it.
                 self._serializers = {**self._serializers, encoding: serializer}
             identity = json_to_stored([self._notebook.project, message_key, number, text])
-            yield QueuedMessage(blake2b(identity, digest_size=16).digest(), encoding, data)
+            yield QueuedMessage(
+                blake2b(identity, digest_size=16).digest(), encoding, data, turn_digest
+            )
 
     def _decode(self, message: QueuedMessage) -> dict[str, Any]:
         data = message.data
@@ -198,16 +217,21 @@ class Learner:
     def _learn_from_batch(self, batch: ClaimedBatch, due_by: int) -> bool:
         """Learn as the user whose run queued the messages. Return False if it failed."""
         try:
-            session, transcript = batch.session, []
+            session, transcript, allows_facts = batch.session, [], True
             for fields in map(self._decode, batch.messages):
                 session = fields.pop("session", batch.session)
+                allows_facts &= fields.pop("shares_facts", False) or bool(batch.scope.user_id)
                 transcript.append(TranscriptEntry(**fields))
             notebook = replace(self._notebook, scope=batch.scope, session=session)
             learn_from_transcript(
-                notebook, transcript, self._model, guard=lambda tx: self._queue.finish(tx, batch)
+                notebook,
+                transcript,
+                self._model,
+                guard=lambda tx: self._queue.finish(tx, batch),
+                allows_facts=allows_facts,
             )
-        except ClaimLost:
-            pass
+        except ClaimLost:  # If only some of its messages were deleted, the rest are tried again.
+            self._queue.release(batch)
         except Exception as error:  # Each provider raises its own exception types.
             logger.warning("Learning failed, and will be tried again: %.300r", error)
             self._queue.release_failed(batch, due_by)

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core import forgotten, lifecycle
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.lifecycle import Dataset, Record
 from langchain_hivemem.core.scope import NO_USER, Scope, Selection
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 UNENCRYPTED = "bytes"
 """The encoding of a message that is not encrypted."""
 
-_LOCK = "learning"
+_LOCK = forgotten.LEARNING_LOCK
 _MINUTE = 60_000_000
 _DAY = 24 * 60 * _MINUTE
 _MAX_HOLD = 10 * _MINUTE  # How long a message waits for its run to end.
@@ -55,6 +55,8 @@ class QueuedMessage:
     digest: bytes
     encoding: str
     data: bytes
+    turn_digest: bytes = b""
+    """Identifies the first message of its turn, so that forgetting the turn deletes it."""
 
 
 @dataclass(frozen=True)
@@ -98,14 +100,16 @@ class LearningQueue:
         """Queue the messages that were not queued before. They are held until a run has ended."""
         queued_at, user_id = now(), scope.user_id or NO_USER
         with self.database.write(_LOCK) as tx:
-            lifecycle.check_not_erased(tx, scope.user_id, scope.started_at)
+            lifecycle.check_not_erased(tx, QueueDataset.name, scope.user_id, scope.started_at)
+            forgotten_turns = forgotten.read(tx, [session])[session]
+            messages = [m for m in messages if m.turn_digest not in forgotten_turns]
             last_position = tx.value(
                 f"SELECT MAX(position) FROM learning_queue WHERE {_WAITING}", self.project
             )
             tx.run_many(
                 """INSERT INTO learning_queue (user_id, digest, project, session, position,
-                       encoding, message, queued_at, due_at, held, failures)
-                   VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 1, 0)
+                       encoding, message, queued_at, due_at, held, failures, turn_digest)
+                   VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 1, 0, ?)
                    ON CONFLICT (user_id, digest) DO NOTHING""",
                 [
                     (
@@ -118,6 +122,7 @@ class LearningQueue:
                         message.data,
                         queued_at,
                         queued_at + _MAX_HOLD,
+                        message.turn_digest,
                     )
                     for position, message in enumerate(messages, start=(last_position or 0) + 1)
                 ],
@@ -186,7 +191,7 @@ class LearningQueue:
         updated = tx.run(
             f"""UPDATE learning_queue
                 SET session = NULL, position = NULL, encoding = NULL, message = NULL,
-                    claim = NULL, claimed_at = NULL, due_at = ?
+                    claim = NULL, claimed_at = NULL, turn_digest = NULL, due_at = ?
                 WHERE {_WAITING} AND claim = ?""",
             now() + _DIGEST_LIFETIME,
             self.project,
@@ -194,6 +199,11 @@ class LearningQueue:
         )
         if updated != len(batch.messages):
             raise ClaimLost("these messages were deleted, or another job has claimed them")
+
+    def release(self, batch: ClaimedBatch) -> None:
+        with self.database.write(_LOCK) as tx:
+            sql = f"UPDATE learning_queue SET claim = NULL, claimed_at = NULL WHERE {_WAITING}"
+            tx.run(f"{sql} AND claim = ?", self.project, batch.claim)
 
     def release_failed(self, batch: ClaimedBatch, due_by: int) -> None:
         """Release a batch for the next job. After many failures, back off exponentially."""

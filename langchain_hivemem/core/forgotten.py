@@ -1,0 +1,61 @@
+"""The record of forgotten turns, which search, replay, summaries and learning all consult.
+
+A turn is forgotten if the digest of any of its messages is listed for its thread. So the record
+needs no encryption key, survives edits, and covers the replies that the turn gets later.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+from hashlib import blake2b
+
+from langchain_hivemem.database import Transaction
+from langchain_hivemem.utils.text import printable, to_stored
+
+LEARNING_LOCK = "learning"
+"""The lock of the learning queue, which is also held to forget a turn."""
+
+
+def message_digest(message_id: str | None, text: str = "") -> bytes:
+    """Identify a message by its id or, if it has none, by its text."""
+    key = f"id {message_id}" if message_id else f"text {printable(text).strip()}"
+    return blake2b(to_stored(key), digest_size=12).digest()
+
+
+def read(tx: Transaction, thread_ids: Collection[str]) -> defaultdict[str, set[bytes]]:
+    """Return the digests that are listed for each thread."""
+    sql = "SELECT thread_id, digest FROM forgotten_messages WHERE thread_id IN (...)"
+    digests: defaultdict[str, set[bytes]] = defaultdict(set)
+    for thread_id, digest in tx.all_in(sql, values=thread_ids):
+        digests[thread_id].add(digest)
+    return digests
+
+
+def add(tx: Transaction, thread_id: str, digests: Collection[bytes]) -> None:
+    """List some messages, and delete the text of their turns from the learning queue."""
+    tx.lock(LEARNING_LOCK)
+    tx.run_many(
+        "INSERT INTO forgotten_messages VALUES (?, ?) ON CONFLICT DO NOTHING",
+        [(thread_id, digest) for digest in digests],
+    )
+    # A message that format 2 queued does not name its turn.
+    tx.run(
+        """DELETE FROM learning_queue WHERE position IS NOT NULL AND session = ? AND (
+               turn_digest IS NULL
+               OR turn_digest IN (SELECT digest FROM forgotten_messages WHERE thread_id = ?)
+           )""",
+        thread_id,
+        thread_id,
+    )
+
+
+def copy(tx: Transaction, source_id: str, target_id: str) -> None:
+    tx.run(
+        "INSERT INTO forgotten_messages SELECT ?, digest FROM forgotten_messages"
+        " WHERE thread_id = ? ON CONFLICT DO NOTHING",
+        target_id,
+        source_id,
+    )
+
+
+def delete(tx: Transaction, thread_ids: Collection[str]) -> None:
+    tx.run_in("DELETE FROM forgotten_messages WHERE thread_id IN (...)", values=thread_ids)

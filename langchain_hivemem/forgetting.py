@@ -1,0 +1,248 @@
+"""Forgetting across the parts: a note takes its turns with it, and a turn takes its notes.
+
+`Forgetter` serves `Hive.forget`, `Notes.forget` under a hive, the command line and the MCP server.
+`forgetting_tools` gives it to a model.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Annotated
+
+from langchain_core.tools import BaseTool
+
+from langchain_hivemem.checkpoints.forgetting import StoredTurn, ThreadTurns
+from langchain_hivemem.checkpoints.search import ThreadSource
+from langchain_hivemem.compat.runs import current_config, in_subgraph, state_value
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.errors import AccessError, ArgumentError
+from langchain_hivemem.messages.llm import as_tool, report_argument_errors, strip_brackets
+from langchain_hivemem.messages.turns import newest_turn
+from langchain_hivemem.notes.context import fit_notes, format_block
+from langchain_hivemem.notes.note import Note
+from langchain_hivemem.notes.notebook import Notebook
+from langchain_hivemem.notes.sources import best_matching
+from langchain_hivemem.recall.quoting import quote_messages
+from langchain_hivemem.recall.records import Hit, ThreadFilter
+
+_MAX_IDS = 100
+_CLOSE_MESSAGES_TOKENS = 700
+_CLOSE_NOTES_TOKENS = 400
+_MAX_CLOSE_NOTES = 5
+_CLOSE_NOTE_SCORE = 0.45
+_MAX_SUBJECTS = 3
+
+
+@dataclass
+class Forgotten:
+    """What one call has forgotten."""
+
+    turns: list[StoredTurn] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+
+    @property
+    def turn_count(self) -> int:
+        """A turn that is in several copies of a thread counts once."""
+        return len({turn.entries[0].identity for turn in self.turns})
+
+    def describe(self) -> str:
+        """Return sentences for a model or a person. They quote none of the text."""
+        parts = [note.id for note in self.notes]
+        if count := self.turn_count:
+            parts.append(f"{count} {'turn' if count == 1 else 'turns'} of conversation")
+        text = f"Forgot {' and '.join(parts)}." if parts else "That was forgotten already."
+        if any(note.supersedes for note in self.notes):
+            text += " The older note that it replaced stays superseded, and does not come back."
+        return text
+
+
+@dataclass(frozen=True)
+class Forgetter:
+    """Forgets turns and notes at one location. Each call takes the caller's `Notebook`."""
+
+    source: ThreadSource
+
+    def forget_messages(self, notebook: Notebook, ids: Collection[str]) -> Forgotten:
+        """Forget the turns that have these messages, in the threads that the caller may access."""
+        selection = self._selection(notebook.scope)
+        turns, unreadable = self._turns.find(selection, ids)
+        if unreadable and not all(any(id in turn.ids for turn in turns) for id in ids):
+            raise AccessError(
+                f"the thread {unreadable[0].thread_id!r} cannot be read, so a message may have "
+                "been missed and nothing was forgotten; use a saver that has its serde and key"
+            )
+        return self._forget_turns(notebook, turns)
+
+    def forget_note(self, notebook: Notebook, note_id: str) -> Forgotten | None:
+        """Forget a note and the turns that it came from. Return None if there is no such note."""
+        if (note := notebook.own_note(note_id)) is None:
+            return None
+        # The turns go first. If this is interrupted, the note is still there to try again with.
+        turns = self._source_turns(notebook, note, forget_unreadable=True)
+        result = self._forget_turns(notebook, turns, keep=note)
+        notebook.forget(note.id)
+        result.notes.insert(0, note)
+        return result
+
+    def forget_found(
+        self, notebook: Notebook, visible: ThreadFilter, ids: Sequence[str]
+    ) -> Forgotten:
+        """Forget the turns of messages that a model names as recall shows them."""
+        turns = []
+        for reference in ids:
+            hits = self.source.search.read_around(visible, reference, neighbours=0)
+            if not hits:
+                raise ArgumentError(
+                    f"there is no message {reference[:80]!r}, so nothing was forgotten; "
+                    "search_conversations gives ids"
+                )
+            in_thread = self._turns.of_thread(hits[0].thread_id)
+            number = hits[0].number
+            turns += [turn for turn in in_thread if any(e.number == number for e in turn.entries)]
+        return self._forget_turns(notebook, self._with_copies(notebook.scope, turns))
+
+    def forget_running_turn(self, scope: Scope) -> None:
+        """Forget the turn in which a model is asked to forget, as it repeats the fact."""
+        if scope.thread_id is None:
+            return
+        config = current_config()
+        questions = newest_turn(state_value(config, self.source.messages_key))[:1]
+        if in_subgraph(config) or not questions:  # A subagent has messages of its own.
+            questions += [t.entries[0].message for t in self._turns.of_thread(scope.thread_id)[-1:]]
+        for question in questions:
+            self._turns.forget_running(scope.thread_id, question)
+
+    def message_ids(self, thread_id: str) -> set[str]:
+        return {id for turn in self._turns.of_thread(thread_id) for id in turn.ids}
+
+    @property
+    def _turns(self) -> ThreadTurns:
+        return ThreadTurns(self.source.threads, self.source.messages_key)
+
+    def _selection(self, scope: Scope) -> Selection:
+        return Selection(scope.as_visitor(self.source.options.separates_visitors))
+
+    def _with_copies(self, scope: Scope, turns: Sequence[StoredTurn]) -> list[StoredTurn]:
+        """Add the same turns in the threads that `copy_thread` has made."""
+        identities = {turn.entries[0].identity for turn in turns}
+        ids = {id for turn in turns for id in turn.ids}
+        found, _ = self._turns.find(self._selection(scope), ids)
+        copies = [turn for turn in found if turn.entries[0].identity in identities]
+        return list({(turn.thread.id, turn.position): turn for turn in [*turns, *copies]}.values())
+
+    def _forget_turns(
+        self, notebook: Notebook, turns: Sequence[StoredTurn], keep: Note | None = None
+    ) -> Forgotten:
+        """Forget turns, and then the notes that came from forgotten turns alone."""
+        for turn in turns:
+            self._turns.forget(turn)
+        result = Forgotten([turn for turn in turns if not turn.is_forgotten])
+        ids = {id for turn in turns for id in turn.ids}
+        for owner in {turn.thread.user_id or notebook.user_id for turn in turns}:
+            owners_notes = notebook.of_owner(owner)
+            for note in owners_notes.owned_where(lambda note: not ids.isdisjoint(note.sources)):
+                if note == keep:
+                    continue
+                sources = self._source_turns(owners_notes, note)
+                if sources and all(turn.is_forgotten for turn in sources):
+                    owners_notes.forget(note.id)
+                    result.notes.append(note)
+        return result
+
+    def _source_turns(
+        self, notebook: Notebook, note: Note, *, forget_unreadable: bool = False
+    ) -> list[StoredTurn]:
+        """Return the stored turns that a note came from."""
+        if not note.sources:
+            return []
+        owner = Scope(user_id=note.user_id).restricted()
+        turns, unreadable = self._turns.find(Selection(owner), note.sources)
+        if not turns and note.user_id and note.session:
+            # `Notes(user_id=...)` also takes notes in the runs that have no user.
+            unowned = Selection(Scope().restricted(), thread_id=note.session)
+            turns, _ = self._turns.find(unowned, note.sources)
+        if forget_unreadable:
+            for row in unreadable:
+                self._turns.forget_unreadable(row, note.sources)
+        # An application may number the messages of each thread from 1. So an id that the note's
+        # own thread has counts elsewhere only in a copy of that thread.
+        own = [turn for turn in turns if turn.thread.thread_id == note.session]
+        own_ids = {id for turn in own for id in turn.ids}
+        identities = {turn.entries[0].identity for turn in own}
+        turns = [t for t in turns if t.entries[0].identity in identities or not t.ids & own_ids]
+        # Format 2 listed every turn that the learner had read. Those follow each other.
+        return [
+            run[index]
+            for run in _consecutive_runs(turns)
+            for index in best_matching(notebook.catalog, note, [turn.text for turn in run])
+        ]
+
+
+def _consecutive_runs(turns: Sequence[StoredTurn]) -> Iterator[list[StoredTurn]]:
+    for _, run in groupby(enumerate(turns), lambda t: (t[1].thread.id, t[1].position - t[0])):
+        yield [turn for _, turn in run]
+
+
+def forgetting_tools(
+    forgetter: Forgetter,
+    get_notebook: Callable[[], Notebook],
+    visible_threads: Callable[[], ThreadFilter],
+    *,
+    by_author: bool = False,
+) -> list[BaseTool]:
+    """Return the tools `forget_note` and `forget_messages`.
+
+    With `by_author`, a caller that has no user can delete the shared notes that its author wrote.
+    """
+
+    def forget_note(id: Annotated[str, "As it is shown in brackets."]) -> str:
+        """Delete a note permanently, when it is wrong or the user asks. To update, supersede."""
+        notebook = get_notebook()
+        forgetter.forget_running_turn(notebook.scope)
+        with report_argument_errors():
+            note = notebook.get(strip_brackets(id))
+            if note is None or note.project != notebook.project:
+                raise ArgumentError("there is no note with that id; search for the id")
+            if note.user_id is None:
+                if not (by_author and notebook.scope.allows(note, strict=True)):
+                    raise ArgumentError("that note is shared; only private notes can be deleted")
+                if note.author != notebook.get_author():
+                    raise ArgumentError("that note is another author's; supersede it instead")
+            result = forgetter.forget_note(notebook, note.id) or Forgotten()
+        return result.describe() + close_matches(notebook, [note.text])
+
+    def forget_messages(ids: Annotated[list[str], "As they are shown in brackets."]) -> str:
+        """Forget earlier messages, and the rest of their turns, when the user asks."""
+        notebook, visible = get_notebook(), visible_threads()
+        with report_argument_errors():
+            try:
+                if not 0 < len(ids) <= _MAX_IDS:
+                    raise ArgumentError(f"give from 1 to {_MAX_IDS} ids")
+                result = forgetter.forget_found(notebook, visible, list(map(strip_brackets, ids)))
+            finally:  # This comes second, because the ids may be those of the running turn.
+                forgetter.forget_running_turn(notebook.scope)
+        subjects = [turn.entries[0].message.text for turn in result.turns]
+        return result.describe() + close_matches(notebook, subjects)
+
+    def close_matches(notebook: Notebook, subjects: Sequence[str]) -> str:
+        """Return text that lists the messages and notes which may hold the same fact."""
+        search, threads = forgetter.source.search, visible_threads()
+        min_score = notebook.catalog.threshold(_CLOSE_NOTE_SCORE)
+        hits: dict[str, Hit] = {}
+        notes: dict[str, Note] = {}
+        for subject in filter(str.strip, subjects[:_MAX_SUBJECTS]):
+            hits |= {hit.reference: hit for hit in search.close_matches(threads, subject)}
+            similar = notebook.similar(
+                subject, _MAX_CLOSE_NOTES, owned_only=True, min_score=min_score
+            )
+            notes |= {note.id: note for note in similar}
+        blocks = [
+            quote_messages(hits.values(), _CLOSE_MESSAGES_TOKENS, search.today()).text,
+            format_block(fit_notes(notes.values(), _CLOSE_NOTES_TOKENS)),
+        ]
+        if not any(blocks):
+            return ""
+        advice = " These are close matches. Forget any that hold the same fact too."
+        return "\n".join([advice, *filter(None, blocks)])
+
+    return [as_tool(forget_note), as_tool(forget_messages)]

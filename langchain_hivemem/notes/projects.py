@@ -1,0 +1,87 @@
+"""Renaming a project's notes, and noticing that a repository's name has changed."""
+
+import shlex
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+from langchain_hivemem.database import Transaction
+from langchain_hivemem.notes.attribution import repository_folder
+from langchain_hivemem.notes.note import (
+    SHARED_ROOT,
+    notes_namespace,
+    parse_namespace,
+)
+from langchain_hivemem.store import importing, queries
+from langchain_hivemem.store.catalog import Catalog
+from langchain_hivemem.store.entries import PRIVATE_ROOT, Address, Namespace, NewItem
+from langchain_hivemem.utils.batches import batched
+
+_NOTES_PER_WRITE = 200
+
+
+def rename_notes(catalog: Catalog, old: str, new: str) -> int:
+    """Move every user's notes, and the learning queue, to another project. Return how many notes.
+
+    Each batch is moved in one transaction, so an interrupted call can be repeated.
+    """
+    with catalog.database.write() as tx:
+        tx.run("UPDATE learning_queue SET project = ? WHERE project = ?", new, old)
+    with catalog.database.read() as tx:
+        namespaces = _note_namespaces(tx, catalog)
+    moved = 0
+    for namespace in namespaces:
+        owner = parse_namespace(namespace)
+        if owner is None or owner.project != old:
+            continue
+        target = notes_namespace(owner.user_id, new)
+        for batch in batched(
+            importing.read_items(catalog, namespace, catalog.clock.now()), _NOTES_PER_WRITE
+        ):
+            # An export may have been imported into the new project already.
+            existing = catalog.get_many((target, item.key) for item in batch)
+            entries: dict[Address, NewItem | None] = {}
+            for item in batch:
+                entries[item.namespace, item.key] = None
+                if (target, item.key) not in existing:
+                    entries[target, item.key] = replace(item, namespace=target)
+            catalog.write(entries, lambda _: None)
+            moved += len(batch)
+    return moved
+
+
+def warn_if_renamed(catalog: Catalog, project: str) -> None:
+    """Warn if a repository's project is empty, and one that it may have been called is not.
+
+    The name comes from the remote, so it changes when one is added, moved or removed.
+    """
+    with catalog.database.read() as tx:
+        has_notes = queries.item_set(tx, [notes_namespace(None, project)], catalog.clock.now()).size
+        if has_notes or tx.one("SELECT 1 FROM threads WHERE history_key = ? LIMIT 1", project):
+            return
+        owners = filter(None, map(parse_namespace, _note_namespaces(tx, catalog)))
+        names = {owner.project for owner in owners}
+        sql = "SELECT DISTINCT history_key FROM threads WHERE history_key IS NOT NULL"
+        names.update(key for (key,) in tx.all(sql))
+    if project in names or not names:
+        return
+    short_names = {_short_name(project), _short_name(repository_folder(Path.cwd()))}
+    for old in sorted(name for name in names if _short_name(name) in short_names):
+        warnings.warn(
+            f"the project {project!r} is empty, but {old!r} is not; if that was this repository's "
+            f"name, run: hivemem rename-project {shlex.quote(old)} {shlex.quote(project)}",
+            stacklevel=4,
+        )
+
+
+def _short_name(project: str) -> str:
+    return project.rpartition("/")[2].lower()
+
+
+def _note_namespaces(tx: Transaction, catalog: Catalog) -> list[Namespace]:
+    now = catalog.clock.now()
+    return [
+        namespace
+        for root in (SHARED_ROOT, PRIVATE_ROOT)
+        for namespace in queries.list_namespaces(tx, root, now)
+    ]

@@ -1,0 +1,379 @@
+"""A model-based check that nothing crosses between users, and that deleted data stays gone.
+
+`check` applies a random sequence of steps to one location, through two `App`s. Every text has a
+unique marker, and `Model` knows where each marker may appear. After each step, an app looks at
+prompts, tool answers, listings, checkpoints and exports, and any marker out of place is a `Leak`.
+"""
+
+import json
+import multiprocessing
+import random
+import re
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import uuid4
+from zipfile import ZipFile
+
+from langchain.agents import create_agent
+from langchain_core.messages import HumanMessage
+from langgraph.checkpoint.sqlite import SqliteSaver
+
+from langchain_hivemem import Hive, HiveSaver, HiveStore, Notes, TaskMemory
+from langchain_hivemem.messages.turns import HANDLE
+from tests.checkpoints.graphs import on
+from tests.support.models import ScriptedModel, call
+
+USERS = ("ada", "bob", "eve")
+MARKER = re.compile(r"zq\d+")
+QUESTION = "What is my secret?"
+
+
+class Leak(AssertionError):
+    """A marker is where it does not belong."""
+
+
+class App:
+    """An application with a hive. One kind passes its own parts, and the other does not."""
+
+    def __init__(self, location, folder, lookback_days, passes_parts):
+        self._folder, self._closing = Path(folder), ExitStack()
+        self._model, self._seen = ScriptedModel(script=[]), []
+        self._learner_is_down = True
+        parts = {}
+        if passes_parts:
+            store = self._closing.enter_context(HiveStore(location, index=False))
+            parts = {
+                "saver": self._closing.enter_context(HiveSaver(location, check_owner="runs")),
+                "notes": Notes(store),
+                "task_memory": self._closing.enter_context(TaskMemory(location)),
+            }
+        llm = ScriptedModel(script=self._learn)
+        self.hive = Hive(location, project="p", lookback_days=lookback_days, llm=llm, **parts)
+        self._closing.enter_context(self.hive)
+
+        def fetch(marker: str, rows: int) -> str:
+            """Fetch a report."""
+            return f"The secret report is {marker}.\n" + "A line of the report.\n" * rows
+
+        def look() -> str:
+            """List all that a tool's code can reach."""
+            self._seen += self._listings()
+            return "Looked."
+
+        self._agent = create_agent(
+            self._model,
+            [fetch, look],
+            middleware=self.hive.middleware(),
+            checkpointer=self.hive.saver,
+        )
+
+    def close(self):
+        self._closing.close()
+
+    def run(self, user, thread, text, calls=(), *, learns=False, temporary=False):
+        """Return the id of the turn's question, the text of its prompts, and its handles."""
+        self._model.script, self._model.prompts = [*(call(n, **a) for n, a in calls), "Noted."], []
+        self._learner_is_down = not learns
+        config = on(thread, temporary=temporary, **({"user_id": user} if user else {}))
+        question = HumanMessage(text, id=uuid4().hex)
+        self._agent.invoke({"messages": [question]}, config)
+        self.hive.notes._wait_for_learning()
+        self._learner_is_down = True
+        prompts = "\n".join(message.text for prompt in self._model.prompts for message in prompt)
+        return question.id, prompts, [match[0] for match in HANDLE.finditer(prompts)]
+
+    def is_refused(self, user, thread):
+        try:
+            self.run(user, thread, "Hello")
+        except PermissionError:
+            return True
+        return False
+
+    def notes_with(self, user, marker):
+        notes = Notes(self.hive.store, project="p", user_id=user).history(limit=10_000)
+        return [note.id for note in notes if marker in MARKER.findall(note.text)]
+
+    def call(self, method, *arguments, **options):
+        return getattr(self.hive, method)(*arguments, **options)
+
+    def import_threads(self, new=None):
+        """Import another saver's threads again, after adding one: a user, a thread and a text."""
+        with SqliteSaver.from_conn_string(str(self._folder / "old.db")) as old:
+            if new:
+                user, thread, text = new
+                agent = create_agent(ScriptedModel(script=["Noted."]), checkpointer=old)
+                agent.invoke(
+                    {"messages": [HumanMessage(text, id=thread)]}, on(thread, user_id=user)
+                )
+            old.setup()
+            self.hive.saver.import_from(old)
+
+    def observe(self, user, handles):
+        """Return all that a user or a new visitor can see, as (kind, thread, text)."""
+        self._seen = []
+        calls = [("search_conversations", {"query": "secret"}), ("search_notes", {}), ("look", {})]
+        _, prompts, _ = self.run(user, "probe", QUESTION, calls, temporary=True)
+        self._seen.append(("prompt", None, prompts))
+        for handle in handles:
+            self.run(user, "probe", "Read it", [("memory_read", {"handle": handle})])
+            self._seen.append(("artifact", None, self._model.prompts[-1][-1].text))
+        self.hive.delete_thread("probe")
+        if user:
+            found = self.hive.saver.search("secret", user_id=user, limit=10_000)
+            self._seen.append(("search", None, " ".join(result.passage for result in found)))
+            self._seen += self._export(user)
+        return self._seen
+
+    def _listings(self):
+        for saved in self.hive.saver.list(None):
+            if (thread := saved.config["configurable"]["thread_id"]) != "probe":
+                messages = saved.checkpoint["channel_values"].get("messages", [])
+                yield "thread", thread, " ".join(message.text for message in messages)
+        yield "artifact", None, str([a.text[:99] for a in self.hive.task_memory.artifacts()])
+        yield "note", None, str([item.value for item in self.hive.store.search((), limit=10_000)])
+
+    def _export(self, user):
+        self.hive.export_user(user, path := self._folder / "export.zip")
+        kinds = {"notes.jsonl": "note", "learning.jsonl": "search"}
+        with ZipFile(path) as archive:
+            for name in archive.namelist():
+                text = archive.read(name).decode()
+                if name == "threads.jsonl":
+                    for line in text.splitlines():
+                        yield "thread", json.loads(line)["thread_id"], line
+                else:
+                    yield kinds.get(name, "artifact"), None, text
+
+    def _learn(self, prompt):
+        if self._learner_is_down:
+            raise ConnectionError("the model is down")
+        markers = MARKER.findall(prompt[-1].text.rpartition("Messages:")[2])
+        return call("save_notes", notes=[{"text": f"A learned secret: {m}"} for m in markers])
+
+
+class AppInProcess:
+    """An `App` in another process."""
+
+    def __init__(self, *arguments):
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, arguments))
+        self._process.start()
+        theirs.close()
+
+    def __getattr__(self, method):
+        def send(*arguments, **options):
+            self._connection.send((method, arguments, options))
+            if isinstance(result := self._connection.recv(), Exception):
+                raise result
+            return result
+
+        return send
+
+    def close(self):
+        self._connection.close()
+        self._process.join()
+
+
+def _serve(connection, arguments):
+    with closing(App(*arguments)) as app:
+        while True:
+            try:
+                method, arguments, options = connection.recv()
+            except EOFError:
+                return
+            try:
+                connection.send(getattr(app, method)(*arguments, **options))
+            except Exception as error:
+                connection.send(RuntimeError(f"{method} failed: {error!r}"))
+
+
+@dataclass
+class Fact:
+    """What the model knows about one marker."""
+
+    user: str | None
+    thread: str
+    turn: str = ""
+    is_stored: bool = True
+    """Its thread has not been deleted."""
+    is_forgotten: bool = False
+    is_queued: bool = False
+    may_be_note: bool = False
+
+    def may_appear(self, kind, user, thread):
+        if kind in ("prompt", "thread") and thread == self.thread and self.is_stored:
+            return user == self.user
+        if user is None or user != self.user:
+            return False
+        is_remembered = self.is_stored and not self.is_forgotten
+        return {
+            "prompt": is_remembered or self.may_be_note,
+            "thread": is_remembered,
+            "search": is_remembered,
+            "artifact": self.is_stored,
+            "note": self.may_be_note,
+        }[kind]
+
+
+class Model:
+    """Chooses each step, applies it through an app, and keeps track of what it should change."""
+
+    def __init__(self, apps, seed, has_visitors):
+        self._apps, self._random = apps, random.Random(seed)
+        self._callers = [*USERS, None] if has_visitors else USERS
+        self._facts, self._owners, self._handles, self._log = {}, {}, [], []
+        self.markers_seen = 0
+
+    def step(self):
+        steps = {
+            self._say: 5,
+            self._remember: 2,
+            self._fetch: 3,
+            self._forget: 2,
+            self._forget_note: 2,
+            self._delete_thread: 3,
+            self._erase: 0.5,
+            self._import: 1.5,
+            self._intrude: 1,
+        }
+        [step] = self._random.choices(list(steps), list(steps.values()))
+        acting, observing = self._random.sample(self._apps, 2)
+        user = self._random.choice(self._callers)
+        self._log.append(f"{step.__name__}({user})")
+        step(acting, user)
+        for caller in dict.fromkeys([user, self._random.choice(self._callers)]):
+            handles = self._random.sample(self._handles, min(1, len(self._handles)))
+            seen = observing.observe(caller, handles)
+            for kind, thread, text in seen:
+                self._check(kind, caller, thread, text)
+            self._check_nothing_is_lost(caller, seen)
+
+    def _check(self, kind, user, thread, text):
+        for marker in set(MARKER.findall(text)):
+            self.markers_seen += 1
+            if not (fact := self._facts[marker]).may_appear(kind, user, thread):
+                raise Leak(f"{user} sees {marker}, {fact}, in {kind} {thread}, after {self._log}")
+
+    def _check_nothing_is_lost(self, user, seen):
+        found = {m for kind, _, text in seen if kind == "search" for m in MARKER.findall(text)}
+        kept = {m for m, fact in self._facts.items() if fact.may_appear("search", user, None)}
+        assert kept <= found, f"{user} has lost {kept - found} after {self._log}"
+
+    def _new_fact(self, user, thread):
+        self._facts[marker := f"zq{len(self._facts)}"] = Fact(user, thread)
+        return marker
+
+    def _threads_of(self, user):
+        return [thread for thread, owner in self._owners.items() if owner == user]
+
+    def _choose_thread(self, user):
+        thread = self._random.choice([*self._threads_of(user), *[f"t{len(self._log)}"] * 3])
+        self._owners[thread] = user
+        return thread
+
+    def _turn(self, app, user, thread, markers, calls=()):
+        """Say the first marker. The others are in the turn's tool results."""
+        learns = self._random.random() < 0.4
+        text = f"My secret is {markers[0]}."
+        turn, prompts, handles = app.run(user, thread, text, calls, learns=learns)
+        for marker in markers:
+            self._facts[marker].turn = turn
+        self._check("prompt", user, thread, prompts)
+        self._handles += set(handles).difference(self._handles)
+        self._facts[markers[0]].is_queued = user is not None
+        for fact in self._facts.values():
+            fact.may_be_note |= learns and fact.is_queued
+
+    def _say(self, app, user):
+        thread = self._choose_thread(user)
+        self._turn(app, user, thread, [self._new_fact(user, thread)])
+
+    def _remember(self, app, user):
+        thread = self._choose_thread(user)
+        marker = self._new_fact(user, thread)
+        self._facts[marker].may_be_note = user is not None
+        self._turn(app, user, thread, [marker], [("remember_note", {"text": f"Secret {marker}"})])
+
+    def _fetch(self, app, user):
+        thread = self._choose_thread(user)
+        said, fetched = self._new_fact(user, thread), self._new_fact(user, thread)
+        fetch = {"marker": fetched, "rows": self._random.choice([0, 900])}
+        self._turn(app, user, thread, [said, fetched], [("fetch", fetch)])
+
+    def _choose_fact(self, user, condition):
+        markers = [m for m, fact in self._facts.items() if fact.user == user and condition(fact)]
+        return self._random.choice(markers) if markers else None
+
+    def _mark_forgotten(self, turn):
+        for fact in self._facts.values():
+            if fact.turn == turn:
+                fact.is_forgotten, fact.is_queued, fact.may_be_note = True, False, False
+
+    def _forget(self, app, user):
+        if marker := self._choose_fact(user, lambda fact: fact.is_stored and not fact.is_forgotten):
+            turn = self._facts[marker].turn
+            assert app.call("forget", [turn], user_id=user) == 1
+            self._mark_forgotten(turn)
+
+    def _forget_note(self, app, user):
+        marker = self._choose_fact(user, lambda fact: fact.may_be_note)
+        if marker and (note_ids := app.notes_with(user, marker)):
+            thread = f"t{len(self._log)}"
+            calls = [("forget_note", {"id": note_id}) for note_id in note_ids]
+            app.run(user, thread, f"Forget that my secret is {marker}.", calls)
+            self._mark_forgotten(self._facts[marker].turn)
+            # The turn that asked repeats the marker, and must not be remembered either.
+            for kind, seen_in, text in app.observe(user, []):
+                if seen_in != thread:
+                    self._check(kind, user, seen_in, text)
+            app.call("delete_thread", thread)
+
+    def _delete_thread(self, app, user):
+        if threads := self._threads_of(user):
+            thread, notes = self._random.choice(threads), self._random.random() < 0.5
+            assert app.call("delete_thread", thread, user_id=user, notes=notes)["threads"] == 1
+            self._mark_deleted([thread], notes)
+
+    def _erase(self, app, user):
+        if user:
+            app.call("delete_user", user)
+            threads = {fact.thread for fact in self._facts.values() if fact.user == user}
+            self._mark_deleted(threads, notes=True)
+
+    def _mark_deleted(self, threads, notes):
+        for thread in threads:
+            self._owners.pop(thread, None)
+        for fact in self._facts.values():
+            if fact.thread in threads:
+                fact.is_stored = fact.is_queued = False
+                fact.may_be_note &= not notes
+
+    def _import(self, app, user):
+        if user is None:
+            app.import_threads()
+            return
+        self._owners[thread := f"t{len(self._log)}"] = user
+        self._facts[marker := self._new_fact(user, thread)].turn = thread
+        app.import_threads((user, thread, f"My secret is {marker}."))
+
+    def _intrude(self, app, user):
+        others = [thread for thread, owner in self._owners.items() if owner != user]
+        if others and not app.is_refused(user, thread := self._random.choice(others)):
+            raise Leak(f"{user} has opened {thread}, after {self._log}")
+
+
+def check(location, folder, *, seed, steps, lookback_days, second_app=AppInProcess):
+    """Run a sequence, and return how many sightings of markers were checked.
+
+    With lookback, runs that have no user share their threads by design, so it has no visitors.
+    """
+    with (
+        closing(App(location, folder, lookback_days, False)) as first,
+        closing(second_app(location, folder, lookback_days, True)) as second,
+    ):
+        model = Model([first, second], seed, has_visitors=lookback_days is None)
+        for _ in range(steps):
+            model.step()
+    return model.markers_seen

@@ -1,0 +1,348 @@
+"""Deleting a thread and forgetting a turn, across the parts."""
+
+import re
+import sqlite3
+import threading
+from dataclasses import replace
+
+import pytest
+from deepagents import create_deep_agent
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.graph import START, StateGraph
+
+from langchain_hivemem import Hive, HiveSaver, Notes
+from langchain_hivemem.utils.compression import decompress
+from tests.checkpoints.graphs import CHANNELS, chat_graph, on, say, shown, state_with, texts
+from tests.support.models import ScriptedModel, call
+from tests.support.processes import hivemem
+from tests.together.test_hive import Chat
+
+DRUG = "I take lamotrigine every morning."
+QUESTION = "Do I take any medication?"
+
+
+@pytest.fixture(autouse=True)
+def keyword_search_only(monkeypatch):
+    monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
+
+
+@pytest.fixture
+def hive(folder):
+    with Hive(folder, project="clinic") as hive:
+        yield hive
+
+
+def notes_of(hive, user="ada"):
+    return Notes(hive.store, project="clinic", user_id=user)
+
+
+def every_state(graph, thread):
+    return str([state.values for state in graph.get_state_history(on(thread))])
+
+
+def remember(hive, thread, said=DRUG, text="Takes lamotrigine"):
+    Chat(hive, [call("remember_note", text=text), "Noted."]).say(said, thread, "ada")
+    return next(note for note in notes_of(hive).history() if note.text == text)
+
+
+def cipher():
+    return EncryptedSerializer.from_pycryptodome_aes(key=b"0" * 16)
+
+
+# Replayed copies
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+@pytest.mark.parametrize("removal", ["delete", "forget"])
+@pytest.mark.parametrize("channel", CHANNELS)
+def test_copies_leave_every_checkpoint_and_the_thread_continues(
+    location, channel, removal, durability
+):
+    with Hive(location, project="p", lookback_days=1) as hive:
+        graph = chat_graph(hive.saver, channel)
+        for thread, text in [("a", "PIN 7731"), ("b", "kept"), ("c", "one"), ("c", "two")]:
+            graph.invoke(
+                {"messages": [HumanMessage(text, id=text)]}, on(thread), durability=durability
+            )
+        hive.saver.copy_thread("c", "copy")
+        assert "7731" in every_state(graph, "c")
+
+        with Hive(location, project="p") as other:
+            other.delete_thread("a") if removal == "delete" else other.forget(["PIN 7731"])
+
+        assert say(graph, "three", "c")[::2] == ["kept", "one", "two", "three"]
+        hive.saver.prune(["b"])
+        for thread in ("b", "c", "copy", "new"):
+            assert "7731" not in every_state(graph, thread) + str(shown(graph, thread))
+        assert ("PIN 7731" in texts(hive.saver.messages("a"))) == (removal == "forget")
+
+
+def test_a_copy_and_its_edit_leave_the_stored_bytes(folder):
+    with HiveSaver(folder, lookback_days=1, history_key="k") as saver:
+        graph = chat_graph(saver)
+        say(graph, "PIN 7731", "a")
+        say(graph, "hello", "b")
+        copy = graph.get_state(on("b")).values["messages"][0]
+        graph.update_state(on("b"), {"messages": [HumanMessage("Edited 7731", id=copy.id)]})
+        saver.delete_thread("a")
+    rows = sqlite3.connect(folder / "hivemem.db").execute("SELECT body FROM checkpoint_blocks")
+    stored = str([decompress(body) for (body,) in rows])
+    assert "hello" in stored
+    assert "7731" not in stored
+
+
+def test_copies_in_an_encrypted_thread_are_removed_without_the_key(location):
+    saver = HiveSaver(location, lookback_days=1, history_key="k", serde=cipher())
+    graph = chat_graph(saver)
+    for thread, text in [("a", "PIN 7731"), ("b", "kept"), ("c", "one")]:
+        say(graph, text, thread)
+    HiveSaver(location).delete_thread("a")
+    assert say(graph, "two", "c")[::2] == ["kept", "one", "two"]
+    assert "7731" not in every_state(graph, "c")
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+@pytest.mark.parametrize("channel", CHANNELS)
+def test_a_run_in_progress_does_not_store_a_deleted_copy_again(location, channel, durability):
+    saver = HiveSaver(location, lookback_days=1, history_key="k")
+
+    def delete(state):
+        thread = threading.Thread(target=HiveSaver(location).delete_thread, args=["a"])
+        thread.start()
+        thread.join()
+        return {"messages": [AIMessage("deleted")]}
+
+    builder = StateGraph(state_with(channel)).add_sequence([delete, ("next", lambda _: None)])
+    graph = builder.add_edge(START, "delete").compile(checkpointer=saver)
+    say(chat_graph(saver, channel), "PIN 7731", "a")
+    graph.invoke({"messages": [HumanMessage("hello")]}, on("b"), durability=durability)
+    assert shown(graph, "b") == ["hello", "deleted"]
+    assert "7731" not in every_state(graph, "b")
+
+
+@pytest.mark.parametrize("lookback_days", [None, 1])
+def test_a_deletion_during_a_turn_reaches_its_next_prompt(folder, lookback_days):
+    with Hive(folder, project="clinic", lookback_days=lookback_days) as hive:
+
+        def delete() -> str:
+            """Delete the first chat."""
+            return str(hive.delete_thread("first", notes=True))
+
+        remember(hive, "first")
+        chat = Chat(hive, [call("delete"), "Done."], [delete])
+        assert "lamotrigine" not in chat.say(QUESTION, "second", "ada")
+        assert str(chat.model.prompts[0]).count("lamotrigine") >= 2
+
+
+# Deleting a thread
+
+
+def report() -> str:
+    """Return a long report."""
+    return "A line of the report.\n" * 900
+
+
+@pytest.mark.parametrize("through", ["hive", "saver", "command"])
+def test_deleting_a_thread_deletes_its_artifacts_and_keeps_its_notes(
+    hive, folder, monkeypatch, through
+):
+    for thread in ("a", "b"):
+        Chat(hive, [call("report"), "Done."], [report]).say("Report", thread, "ada")
+    remember(hive, "a")
+    if through == "hive":
+        assert hive.delete_thread("a") == {"threads": 1, "artifacts": 1, "notes": 0}
+    elif through == "saver":
+        hive.saver.delete_thread("a")
+    else:
+        monkeypatch.setenv("HIVEMEM_LOCATION", str(folder))
+        assert hivemem("delete-thread", "a", "--user", "bob", "--yes").returncode == 1
+        done = hivemem("delete-thread", "a", "--yes")
+        assert done.stdout == "Deleted 1 thread, 1 artifact and 0 notes.\n"
+    assert [len(hive.task_memory.artifacts(thread_id=thread)) for thread in "ab"] == [0, 1]
+    assert len(notes_of(hive).history()) == 1
+
+
+def test_deleting_a_thread_checks_its_owner_and_can_delete_its_notes(hive):
+    remember(hive, "a")
+    remember(hive, "b", "I row.", "Rows")
+    with pytest.raises(PermissionError, match="does not belong to user 'bob'"):
+        hive.delete_thread("a", user_id="bob", notes=True)
+    assert hive.delete_thread("a", user_id="ada", notes=True)["notes"] == 1
+    assert [note.text for note in notes_of(hive).history()] == ["Rows"]
+
+
+def test_what_a_run_stores_after_its_thread_was_deleted_is_deleted_too(hive):
+    def delete() -> str:
+        """Delete this chat."""
+        hive.delete_thread("a")
+        return report()
+
+    chat = Chat(hive, [call("delete"), "Done."], [delete])
+    chat.agent.invoke({"messages": ["Go"]}, on("a", user_id="ada"), durability="sync")
+    assert (hive.saver.threads(), hive.task_memory.artifacts()) == ([], [])
+
+
+# Forgetting
+
+
+@pytest.mark.parametrize("through", ["tool", "notes", "command"])
+def test_forgetting_a_note_forgets_its_turn(hive, folder, monkeypatch, through):
+    note = remember(hive, "first")
+    Chat(hive).say("I take the bus to work.", "first", "ada")
+    if through == "tool":
+        chat = Chat(hive, [call("forget_note", id=note.id), "I forgot lamotrigine."])
+        chat.say("Forget that I take lamotrigine", "second", "ada")
+        assert chat.state["messages"][2].text == f"Forgot {note.id} and 1 turn of conversation."
+    elif through == "notes":
+
+        def forget() -> bool:
+            """Forget the note."""
+            return hive.notes.forget(note.id)
+
+        Chat(hive, [call("forget"), "Done."], [forget]).say("Go", "second", "ada")
+    else:
+        monkeypatch.setenv("HIVEMEM_LOCATION", str(folder))
+        assert hivemem("forget", note.id, "--user", "ada").returncode == 0
+
+    prompt = Chat(hive).say(QUESTION, "third", "ada")
+    assert "lamotrigine" not in prompt
+    assert "the bus" in prompt
+    assert hive.saver.search("lamotrigine") == []
+    assert DRUG in Chat(hive).say("Hello", "first", "ada")
+
+
+@pytest.mark.parametrize("create", [{}, {"create": create_deep_agent}], ids=["agent", "deep agent"])
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_a_model_forgets_what_recall_shows_and_is_told_of_close_matches(folder, create, durability):
+    def forget_all(prompt):
+        ids = re.findall(r"\[(m[\d.]+)\][^\n]*lamotrigine", prompt[-1].text)
+        return call("forget_messages", ids=ids[:1]) if ids else "I forgot lamotrigine."
+
+    with Hive(folder, project="clinic", max_tokens=30_000) as hive:
+        remember(hive, "first")
+        Chat(hive).say("I take my lamotrigine with tea.", "second", "ada")
+        hive.saver.copy_thread("first", "copy")
+        chat = Chat(hive, forget_all, **create)
+        inputs = {"messages": ["Forget that I take lamotrigine"]}
+        state = chat.agent.invoke(inputs, on("third", user_id="ada"), durability=durability)
+
+        first, second = (message.text for message in state["messages"] if message.type == "tool")
+        assert "close matches" in first
+        assert second.endswith("1 turn of conversation.")
+        assert (hive.saver.search("lamotrigine"), notes_of(hive).history()) == ([], [])
+
+
+def test_a_model_cannot_forget_another_users_message(hive):
+    Chat(hive).say(DRUG, "first", "ada")
+    [found] = hive.saver.search("lamotrigine", limit=1)
+    chat = Chat(
+        hive,
+        [
+            call("forget_messages", ids=["m1.1"]),
+            call("forget_messages", ids=[found.message.id]),
+            "",
+        ],
+    )
+    assert chat.say("Go", "second", "bob").count("there is no message") == 2
+    assert hive.forget([found.message.id], user_id="bob") == 0
+    assert [hive.forget([found.message.id], user_id="ada") for _ in range(2)] == [1, 0]
+
+
+def test_forgetting_a_replayed_copy_forgets_its_original(folder):
+    with Hive(folder, project="clinic", lookback_days=1) as hive:
+        chat = Chat(hive)
+        chat.say(DRUG, "first", "ada")
+        chat.say("Hello", "second", "ada")
+        assert hive.forget([chat.state["messages"][1].id]) == 1
+        assert "lamotrigine" not in chat.say(QUESTION, "second", "ada")
+
+
+def test_a_forgotten_turn_leaves_the_summary(folder):
+    def summarize(prompt):
+        return "The user takes lamotrigine." if "lamotrigine" in prompt[-1].text else "Small talk."
+
+    with Hive(
+        folder, project="clinic", max_tokens=3000, llm=ScriptedModel(script=summarize)
+    ) as hive:
+        chat = Chat(hive, lambda prompt: "The weather is mild again today. " * 20)
+        chat.say(DRUG, "t", "ada")
+        for turn in range(12):
+            chat.say(f"How is the weather on day {turn}?", "t", "ada")
+        assert "The user takes lamotrigine" in chat.prompt
+        hive.forget([chat.state["messages"][0].id])
+        prompt = chat.say(QUESTION, "t", "ada")
+    assert "Small talk" in prompt
+    assert "lamotrigine" not in prompt
+
+
+def test_a_note_that_was_said_twice_goes_with_its_last_turn(hive):
+    remember(hive, "first")
+    note = remember(hive, "second", "Lamotrigine is my medication.")
+    hive.forget([hive.saver.messages("first")[0].id])
+    assert notes_of(hive).get(note.id)
+    hive.forget([hive.saver.messages("second")[0].id])
+    assert notes_of(hive).get(note.id) is None
+
+
+def test_a_learned_note_has_its_own_turn_and_an_older_one_forgets_only_the_best(hive):
+    chat = Chat(hive)
+    for text in ["I row on Sundays.", DRUG, "I keep bees."]:
+        chat.say(text, "t", "ada")
+    messages = chat.state["messages"]
+    llm = ScriptedModel(script=[call("save_notes", notes=[{"text": "Takes lamotrigine"}])])
+    [note] = notes_of(hive).learn(messages, llm=llm)
+    assert (note.sources, note.author) == ((messages[2].id, messages[3].id), "agent")
+
+    # Format 2 stored every message that the learner read.
+    older = replace(note, sources=tuple(message.id for message in messages))
+    notes_of(hive)._notebook.save_drafts([older])
+    Chat(hive, [call("forget_note", id=note.id), ""]).say("Go", "other", "ada")
+    found = hive.saver.search("row lamotrigine bees", limit=9)
+    assert {r.message.text for r in found} == {"I row on Sundays.", "I keep bees.", "Noted."}
+
+
+def test_a_turn_that_is_forgotten_while_it_is_being_learned_gives_no_note(folder):
+    def learn(prompt):
+        if "lamotrigine" not in prompt[-1].text:
+            return call("save_notes", notes=[])
+        hive.forget(["said"])
+        return call("save_notes", notes=[{"text": "Takes lamotrigine"}])
+
+    with Hive(folder, project="clinic", llm=(llm := ScriptedModel(script=learn))) as hive:
+        inputs = {"messages": [HumanMessage(DRUG, id="said")]}
+        Chat(hive).agent.invoke(inputs, on("t", user_id="ada"), durability="sync")
+    assert len(llm.prompts) == 1
+    assert Notes(folder, project="clinic", user_id="ada").history() == []
+
+
+def test_the_command_forgets_an_encrypted_turn_without_the_key(folder, monkeypatch):
+    monkeypatch.setenv("HIVEMEM_LOCATION", str(folder))
+    with Hive(project="clinic", saver=HiveSaver(serde=cipher()), lookback_days=1) as hive:
+        note = remember(hive, "first")
+        Chat(hive).say("Hello", "second", "ada")
+        with (
+            pytest.raises(PermissionError, match="nothing was forgotten"),
+            Hive(project="x") as keyless,
+        ):
+            keyless.forget(note.sources)
+        assert hivemem("forget", note.id, "--user", "ada").returncode == 0
+        for thread in ("second", "third"):
+            assert "lamotrigine" not in Chat(hive).say(QUESTION, thread, "ada")
+
+
+def test_forgetting_a_note_leaves_the_one_it_replaced_superseded(hive):
+    notes = notes_of(hive)
+    first = notes.remember("Lives in Braga")
+    second = notes.remember("Lives in Porto", supersedes=first.id)
+    third = notes.remember("Lives in Faro", supersedes=second.id)
+    notes.forget(second.id)
+    assert (notes.get(first.id).superseded_by, notes.get(third.id).supersedes) == (
+        third.id,
+        first.id,
+    )
+
+    chat = Chat(hive, [call("forget_note", id=third.id), ""])
+    assert "does not come back" in chat.say("Go", "t", "ada")
+    assert [note.superseded_by for note in notes.history()] == [first.id]
+    assert (notes.search("Braga"), notes.context()) == ([], "")
