@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date, datetime, timedelta
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from langchain_hivemem.compat.runs import current_config, run_checkpointer
 from langchain_hivemem.core import lifecycle
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from langchain_hivemem.notes.learning.extraction import Llm
     from langchain_hivemem.notes.learning.learner import Learner
     from langchain_hivemem.prompt.pipeline import PromptSource
+
+# How a hive forgets a note. It applies to every `Notes` on its store, such as one for each user.
+_forgetters: WeakKeyDictionary[HiveStore, Callable[[Notebook, str], object]] = WeakKeyDictionary()
 
 
 class Notes(Part):
@@ -73,7 +76,6 @@ class Notes(Part):
         optional(lifetime, retention, "retention")
         self._require_user, self._given_project = require_user, project
         self._is_in_hive = False
-        self._forget: Callable[[Notebook, str], object] = Notebook.forget
         self._learners: WeakSet[Learner] = WeakSet()  # The worker keeps a busy one alive.
         self._owns_store = not isinstance(store, HiveStore)
         self._store = store if isinstance(store, HiveStore) else HiveStore(store, clock=clock)
@@ -213,9 +215,9 @@ class Notes(Part):
     def forget(self, id: str) -> bool:
         """Delete a note permanently, and return whether it existed.
 
-        Under a hive, the turns that it came from are forgotten too.
+        On a hive's store, the turns that it came from are forgotten too.
         """
-        return bool(self._forget(self._current(), id))
+        return bool(_forgetters.get(self._store, Notebook.forget)(self._current(), id))
 
     def delete_user(self, user_id: str) -> int:
         """Erase a user's notes and their vectors, in all projects. Return how many there were."""
@@ -259,7 +261,8 @@ class Notes(Part):
         forget: Callable[[Notebook, str], object],
     ) -> None:
         """Follow a hive's rules. A stricter setting of these notes stays."""
-        self._given_project, self._is_in_hive, self._forget = project, True, forget
+        self._given_project, self._is_in_hive = project, True
+        _forgetters[self._store] = forget
         self._require_user |= require_user
         separates_visitors |= self._notebook.separates_visitors
         self._notebook = replace(

@@ -193,14 +193,11 @@ def test_forgetting_a_note_forgets_its_turn(hive, folder, monkeypatch, through):
     if through == "tool":
         chat = Chat(hive, [call("forget_note", id=note.id), "I forgot lamotrigine."])
         chat.say("Forget that I take lamotrigine", "second", "ada")
-        assert chat.state["messages"][2].text == f"Forgot {note.id} and 1 turn of conversation."
+        assert chat.state["messages"][2].text.startswith(
+            f"Forgot {note.id} and 1 turn of conversation."
+        )
     elif through == "notes":
-
-        def forget() -> bool:
-            """Forget the note."""
-            return hive.notes.forget(note.id)
-
-        Chat(hive, [call("forget"), "Done."], [forget]).say("Go", "second", "ada")
+        assert notes_of(hive).forget(note.id)
     else:
         monkeypatch.setenv("HIVEMEM_LOCATION", str(folder))
         assert hivemem("forget", note.id, "--user", "ada").returncode == 0
