@@ -69,6 +69,15 @@ class SearchState:
     """False while some passages have no vector yet."""
 
 
+@dataclass(frozen=True)
+class _Unembedded:
+    """The ids of the passages that have no vector yet."""
+
+    needed: list[int]
+    in_prompt: list[int]
+    """These cannot be recalled in this turn, so they are embedded while the model is answering."""
+
+
 class ConversationSearch:
     """Searches the threads of one source. `cache` holds their passages between searches."""
 
@@ -152,9 +161,17 @@ class ConversationSearch:
                 return SearchState(coverage, None)
             semantic = self.index.semantic
             embedded = semantic.query(question.text) if semantic else None
-        is_complete = not embedded or self._embed_missing(threads, coverage, embedded, wait_seconds)
+        is_complete, missing = True, _Unembedded([], [])
+        if embedded:
+            with background_paused():
+                missing = self._unembedded(coverage, embedded, in_prompt)
+            is_complete = self._embed_missing(
+                threads, coverage, embedded, missing.needed, wait_seconds
+            )
         with background_paused():
             scored = self._match(threads.scope, coverage, question, embedded, in_prompt, limit)
+        if embedded and missing.in_prompt:
+            embedded.source.embed_later(embedded, missing.in_prompt, _job_key(threads))
         return SearchState(coverage, scored, is_complete)
 
     def read_around(self, threads: ThreadFilter, reference: str, neighbours: int) -> list[Hit]:
@@ -195,7 +212,7 @@ class ConversationSearch:
 
     def _describe_index(self, threads: ThreadFilter, probe: SemanticQuery | None, fix: bool) -> str:
         coverage = self.index.update(threads) if fix else self.index.coverage(threads)
-        missing = self._unembedded(coverage, probe) if probe else []
+        missing = self._unembedded(coverage, probe).needed if probe else []
         if fix and probe:
             probe.source.embedder.catch_up(probe.model, missing, probe.progress)
             missing = []
@@ -215,26 +232,33 @@ class ConversationSearch:
         threads: ThreadFilter,
         coverage: Coverage,
         embedded: SemanticQuery,
+        missing: Sequence[int],
         wait_seconds: float | None,
     ) -> bool:
-        """Make the missing vectors. Return False if a backlog of them remains."""
-        with background_paused():
-            missing = self._unembedded(coverage, embedded)
+        """Make some missing vectors. Return False if a backlog of them remains."""
         if not embedded.source.catch_up(embedded, missing, _job_key(threads), wait_seconds):
             return False
         if len(missing) <= MAX_INLINE_ITEMS:
             return True
         # The job that finished may have failed, or may have begun before these passages existed.
         with background_paused():
-            return not self._unembedded(coverage, embedded)
+            return not self._unembedded(coverage, embedded).needed
 
-    def _unembedded(self, coverage: Coverage, embedded: SemanticQuery) -> list[int]:
-        """Return the ids of the passages that have no vector from the query's model."""
+    def _unembedded(
+        self, coverage: Coverage, embedded: SemanticQuery, in_prompt: Sequence[BaseMessage] = ()
+    ) -> _Unembedded:
+        """Return the passages that have no vector from the query's model."""
         if (items := coverage.items).size > MAX_SCORED:
             with self.index.database.read() as tx:
-                return vectors.unembedded(tx, embedded.model, items)
-        tables = self._load_tables(coverage.states, embedded)
-        return [item_id for table in tables for item_id in table.unembedded]
+                return _Unembedded(vectors.unembedded(tx, embedded.model, items), [])
+        tables = [t for t in self._load_tables(coverage.states, embedded) if t.unembedded]
+        if not tables:
+            return _Unembedded([], [])
+        rows = np.concatenate([t.rows[np.isin(t.rows[:, Field.ID], t.unembedded)] for t in tables])
+        is_in_prompt = _rows_of_messages(rows, in_prompt)
+        return _Unembedded(
+            rows[~is_in_prompt, Field.ID].tolist(), rows[is_in_prompt, Field.ID].tolist()
+        )
 
     def _load_tables(
         self, thread_ids: Collection[int], embedded: SemanticQuery | None

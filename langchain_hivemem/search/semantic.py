@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from langchain_hivemem.core.storage import VectorConfig
-from langchain_hivemem.core.worker import Worker, background_paused
+from langchain_hivemem.core.worker import Job, Worker, background_paused
 from langchain_hivemem.database import Database
 from langchain_hivemem.database.sql import Sql
 from langchain_hivemem.search import vectors
@@ -125,20 +125,26 @@ class SemanticSearch:
         at most one. The call waits up to `seconds` for that job.
         """
 
-        def embed(progress: Progress) -> None:
-            self._backlog_breaker.attempt(
-                lambda: self.embedder.catch_up(query.model, missing, progress)
-            )
-
-        key = ("vectors", query.model.id, group)
-        if len(missing) <= MAX_INLINE_ITEMS:
-            if missing:
-                embed(query.progress)
-            return True
-        is_worth_waiting = not self._worker.find(key) or len(missing) <= _MAX_ITEMS_TO_WAIT_FOR
-        job = self._worker.submit(partial(embed, self._worker.pause_point), key=key)
+        job = self._worker.find(("vectors", query.model.id, group))
         timeout = WAIT_SECONDS if seconds is None else seconds
-        return job.wait(timeout if is_worth_waiting else 0)
+        if len(missing) <= MAX_INLINE_ITEMS:
+            if missing and job:  # It may be making the same vectors, which can cost money.
+                job.wait(timeout)
+            if missing:
+                self._embed_backlog(query.model, missing, query.progress)
+            return True
+        is_worth_waiting = not job or len(missing) <= _MAX_ITEMS_TO_WAIT_FOR
+        return self.embed_later(query, missing, group).wait(timeout if is_worth_waiting else 0)
+
+    def embed_later(self, query: "SemanticQuery", missing: Sequence[int], group: Hashable) -> Job:
+        """Start a job that makes some vectors, unless the group has one. Return the group's job."""
+        embed = partial(self._embed_backlog, query.model, missing, self._worker.pause_point)
+        return self._worker.submit(embed, key=("vectors", query.model.id, group))
+
+    def _embed_backlog(
+        self, model: EmbeddingModel, missing: Sequence[int], progress: Progress
+    ) -> None:
+        self._backlog_breaker.attempt(lambda: self.embedder.catch_up(model, missing, progress))
 
     def sync_chroma(
         self,
