@@ -1,35 +1,34 @@
-"""The records, limits and helpers that the readers of all document formats share."""
+"""The records, limits and errors that the readers of all document formats share."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
+from langchain_hivemem.documents.sheets import Sheet
 from langchain_hivemem.errors import ArgumentError
 
 MAX_CHARACTERS = 250_000_000
 MAX_CELLS = 20_000_000
-
-_LABEL_OR_DATE = re.compile(r"[^\W\d]{2}|^\D+$|^\d{4}-\d\d-\d\d")
+LOCKED_MESSAGE = "it is locked with a password; get a copy without one"
 
 
 class DocumentError(ArgumentError):
     """A file is damaged, encrypted or too large. The message never quotes the file's content."""
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """A worksheet or an HTML table, as rows of text cells."""
+@dataclass(frozen=True, repr=False)
+class File:
+    """A file inside an archive, or an email's attachment."""
 
-    rows: list[list[str]]
-    name: str | None = None
-    remark: str | None = None
-    """A note that does not affect the values, such as that the sheet is hidden."""
-    doubt: str | None = None
-    """The reason why a query on this sheet may give a misleading answer."""
+    name: str
+    data: bytes
+    media_type: str | None = None
+    charset: str | None = None
 
 
 @dataclass(frozen=True)
 class Document:
-    """The readable text of a file, and the tables in it."""
+    """The readable text of a file, and the tables and other files in it."""
 
     text: str
     title: str | None = None
@@ -37,6 +36,7 @@ class Document:
     """The offset in the text at which each page starts."""
     sheets: list[Sheet] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    files: list[File] = field(default_factory=list)
 
 
 def check_size(size: int, limit: int, unit: str) -> None:
@@ -44,14 +44,23 @@ def check_size(size: int, limit: int, unit: str) -> None:
         raise DocumentError(f"it expands to more than {limit:,} {unit}, which is the limit")
 
 
-def fill_down(rows: list[list[str]], top: int, bottom: int, column: int) -> None:
-    """Copy a merged label into each row that it spans. An amount is not copied, so it sums once."""
-    cell = rows[top][column]
-    if column == 0 or _LABEL_OR_DATE.search(cell):
-        for row in rows[top : bottom + 1]:
-            row[column] = cell
+def damaged(kind: str) -> DocumentError:
+    """Return the error for a file that a library cannot read as `kind`, such as "a PDF"."""
+    return DocumentError(f"it is damaged, or is not {kind}; get the file again")
 
 
 def clean_title(title: str | None) -> str | None:
     """Return a title as one short line, or None if it is blank."""
     return " ".join((title or "").split())[:200] or None
+
+
+def join_pages(texts: Sequence[str]) -> tuple[str, list[int]]:
+    """Return text in which a line such as `[Page 3]` starts each page, and the pages' offsets."""
+    pages = [f"[Page {number}]\n{text}\n\n" for number, text in enumerate(texts, 1)]
+    return "".join(pages), list(accumulate(map(len, pages[:-1]), initial=0))
+
+
+def short_list(items: Sequence[object], limit: int = 10) -> str:
+    """Return the first items for a note, and say how many more there are."""
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + rest

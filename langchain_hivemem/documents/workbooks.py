@@ -3,26 +3,34 @@
 import io
 import re
 import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
+from langchain_hivemem.documents import cell_styles
+from langchain_hivemem.documents.archives import open_package, reading_archive
+from langchain_hivemem.documents.cell_styles import CellStyle, StyleReader
 from langchain_hivemem.documents.document import (
+    LOCKED_MESSAGE,
     MAX_CELLS,
     MAX_CHARACTERS,
     DocumentError,
-    Sheet,
     check_size,
-    fill_down,
+    damaged,
+    short_list,
 )
+from langchain_hivemem.documents.sheets import FormattedCell, Merge, Sheet, apply_merges
+from langchain_hivemem.utils.text import count_text
 
+_KIND = "a workbook"
 _MAX_UNZIPPED_BYTES = 1_000_000_000
 _SAMPLE_BYTES = 1_000_000
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,7})"[^<>/]*+><(?:v|is)>')
 # Libraries that write workbooks save a formula without a value, for a spreadsheet to compute.
 _UNCOMPUTED_FORMULA = re.compile(rb'(?<!t="str")><f>[^<]*+</f>(?:<v ?/>|<v></v>)?</c>')
 _AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?")
+_NO_STYLES_REMARK = "Its cell formats cannot be read, so any currency or percent sign is missing."
 
 
 def read_workbook(data: bytes) -> Iterator[Sheet]:
@@ -30,9 +38,12 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
     import python_calamine as calamine
 
     cell_count = character_count = 0
+    package = open_package(data, _KIND, _MAX_UNZIPPED_BYTES) if data.startswith(b"PK") else None
+    with reading_archive(_KIND):
+        doubts = _inspect_package(package) if package else []
     try:
-        doubt = _inspect_zip(zipfile.ZipFile(io.BytesIO(data))) if data.startswith(b"PK") else None
         workbook = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
+        read_styles = _style_reader(data, package)
         is_hidden = {
             metadata.name: metadata.visible != calamine.SheetVisibleEnum.Visible
             for metadata in workbook.sheets_metadata
@@ -50,53 +61,88 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
                 rows.append(row)
                 character_count += sum(map(len, row))
                 check_size(character_count, MAX_CHARACTERS, "characters")
-            _fill_merged_cells(rows, sheet)
-            remark = "The sheet is hidden." if is_hidden[name] else None
-            yield Sheet(rows, name, remark, doubt)
-    except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+            with reading_archive(_KIND):
+                style_doubts = _apply_styles(rows, sheet, read_styles(name) if read_styles else ())
+            remarks = ["The sheet is hidden."] if is_hidden[name] else []
+            remarks += [] if read_styles else [_NO_STYLES_REMARK]
+            yield Sheet(rows, name, remark=" ".join(remarks), doubts=[*doubts, *style_doubts])
+    except calamine.CalamineError as error:
         is_encrypted = "EncryptedPackage".encode("utf-16-le") in data
         if is_encrypted or isinstance(error, calamine.PasswordError):
-            raise DocumentError("it is locked with a password; get a copy without one") from None
-        raise DocumentError("it is damaged, or is not a workbook; get the file again") from None
+            raise DocumentError(LOCKED_MESSAGE) from None
+        raise damaged(_KIND) from None
 
 
-def _inspect_zip(archive: zipfile.ZipFile) -> str | None:
+def _style_reader(data: bytes, package: zipfile.ZipFile | None) -> StyleReader | None:
+    """Return None if the styles cannot be read. The values are still worth having."""
+    names = package.namelist() if package else []
+    try:
+        if not package:
+            return cell_styles.xls_styles(data)
+        if "xl/workbook.xml" in names:
+            return cell_styles.xlsx_styles(package)
+        return cell_styles.ods_styles(package) if "content.xml" in names else None
+    except MemoryError:
+        raise
+    except Exception:  # The XML parser and xlrd raise many kinds of error for a damaged part.
+        return None
+
+
+def _inspect_package(package: zipfile.ZipFile) -> list[str]:
     """Reject a workbook that is too large. Return a doubt if it has formulas without values."""
-    members, doubt = archive.infolist(), None
-    check_size(sum(member.file_size for member in members), _MAX_UNZIPPED_BYTES, "bytes")
-    for member in members:
+    doubts = []
+    for member in package.infolist():
         if member.filename.startswith("xl/worksheets/"):
-            with archive.open(member) as sheet:
+            with package.open(member) as sheet:
                 xml = sheet.read(_SAMPLE_BYTES)
             # Calamine allocates a sheet's whole rectangle before it can report the sheet's size.
             check_size(_bounding_area(_FILLED_CELL.findall(xml)), MAX_CELLS, "cells")
             if _UNCOMPUTED_FORMULA.search(xml):
-                doubt = "The workbook has formulas that were never computed, which are NULL."
-    return doubt
+                doubts = ["The workbook has formulas that were never computed, which are NULL."]
+    return doubts
 
 
 def _bounding_area(cells: list[tuple[bytes, bytes]]) -> int:
     """Return the size of the rectangle around cells, which are given as column letters and row."""
     if not cells:
         return 0
-    columns = {_column_number(letters) for letters, _ in cells}
+    columns = {cell_styles.column_number(letters.decode()) for letters, _ in cells}
     rows = {int(row) for _, row in cells}
     return (max(columns) - min(columns) + 1) * (max(rows) - min(rows) + 1)
 
 
-def _column_number(letters: bytes) -> int:
-    """Return 1 for `A`, 27 for `AA`, and so on."""
-    number = 0
-    for letter in letters:
-        number = number * 26 + letter - ord("A") + 1
-    return number
-
-
-def _fill_merged_cells(rows: list[list[str]], sheet: Any) -> None:
-    _, first_column = sheet.start
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
-        if top < len(rows) and 0 <= left - first_column < sheet.width:
-            fill_down(rows, top, bottom, left - first_column)
+def _apply_styles(rows: list[list[str]], sheet: Any, styles: Iterable[CellStyle]) -> list[str]:
+    """Give the cells their units and merges. Return doubts about those that are struck out."""
+    _, margin = sheet.start
+    merges = [
+        Merge(range(top, bottom + 1), range(left, right + 1))
+        for (top, left), (bottom, right) in sheet.merged_cell_ranges or ()
+    ]
+    struck: list[int] = []
+    edited: list[int] = []
+    for style in styles:
+        column = style.column - margin
+        if style.row >= len(rows) or not 0 <= column < sheet.width:
+            continue
+        cell = style.text or rows[style.row][column]
+        is_amount = style.unit and _NUMBER.fullmatch(cell)
+        rows[style.row][column] = FormattedCell(cell, unit=style.unit) if is_amount else cell
+        if style.is_struck and cell:
+            (edited if style.text else struck).append(style.row + 1)
+        if style.merge:
+            merges.append(style.merge)
+    inside = []
+    for merge in merges:
+        columns = range(merge.columns.start - margin, min(merge.columns.stop - margin, sheet.width))
+        if merge.rows.start < len(rows) and columns and columns.start >= 0:
+            inside.append(Merge(merge.rows, columns))
+    apply_merges(rows, inside)
+    return [
+        f"Struck-out text is {outcome} {count_text(len(lines), 'cell')}, "
+        f"on line {short_list(sorted(set(lines)))}."
+        for outcome, lines in (("left out of", edited), ("still counted in", struck))
+        if lines
+    ]
 
 
 def _cell_text(value: object) -> str:

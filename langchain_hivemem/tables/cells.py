@@ -10,17 +10,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
+from langchain_hivemem.documents.sheets import UNIT
 from langchain_hivemem.tables.schema import sql_let, sql_literal
 
 PADDING = " \t\r\n\xa0\u202f\ufeff\0\x1a"
 """The characters that are stripped from both ends of a cell."""
-UNIT = re.compile(
-    "(?:US|AU|CA|NZ|HK|MX|NT|[ACRS])?\\$|[%¢-¥֏؋৲৳૱௹฿៛₠-⃀﷼﹩＄￠￡￥￦円元원]"
-    r"|zł|Kč|Ft|lei|kr\.?|Rs\.?|Rp\.?|RM|руб\.?|грн|лв\.?|S?Fr\.|TL|KSh"
-    "|USD|EUR|GBP|JPY|CNY|CHF|CAD|AUD|NZD|INR|BRL|MXN|SEK|NOK|DKK|PLN|CZK|HUF|ZAR|KRW|SGD|HKD"
-    "|AED|ILS|TRY|RUB|UAH|THB|IDR|MYR|VND|TWD|PKR|NGN|KES|EGP|ARS|CLP"
-)
-"""A percent sign, or a currency's sign, abbreviation or code."""
 MISSING = re.compile(
     r"(?i)|n/?a|nan|nat|null|none|nil|\\N|[-–—?.:…]|--|\.\.\.?|#(?:n/a|div/0!|value!|ref!|num!|name\?|null!)"
     r"|[$£¥€] *-|- *€"  # A spreadsheet's accounting format shows an empty amount this way.
@@ -190,7 +184,8 @@ def to_number_macro() -> str:
     """Return the SQL that defines `to_number`, which reads the numbers in a text column.
 
     The macro returns NULL for a cell that contains two numbers, and for a cell whose thousands
-    mark is misplaced, such as `2,5` when the decimal mark is a point.
+    mark is misplaced, such as `2,5` when the decimal mark is a point. It returns a number
+    unchanged.
     """
 
     def number_sql(cell_format: CellFormat, group_marks: str) -> str:
@@ -204,4 +199,6 @@ def to_number_macro() -> str:
     with_point = number_sql(DECIMAL_POINT, ", ")
     with_comma = number_sql(DECIMAL_COMMA, ". ")
     text = f"CASE mark WHEN '.' THEN {with_point} WHEN ',' THEN {with_comma} END"
-    return f"CREATE MACRO to_number(cell, mark := '.') AS TRY_CAST({text} AS DECIMAL(38,10))"
+    return f"""CREATE MACRO to_number
+        (cell VARCHAR, mark := '.') AS TRY_CAST({text} AS DECIMAL(38,10)),
+        (cell, mark := '.') AS cell"""

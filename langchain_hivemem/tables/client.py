@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any, Literal, cast
@@ -105,6 +105,8 @@ class Answer:
     columns: list[str]
     rows: list[tuple[Any, ...]]
     doubts: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """Notes that help to read the result, such as the currency of a column."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,8 @@ def answer_query(
         views.append(View(handle, _require_tables(other_source, f"{handle}: ")[0]))
         files.append(other_source.table(0))
     answer: Answer = _run_job("query", (query, views, QUERY_LIMITS), files, limits)
+    if not names:  # SHOW TABLES also lists what is in no table, which a preview may cut short.
+        return replace(answer, doubts=[], remarks=source.outline().notes)
     return answer
 
 
@@ -199,7 +203,7 @@ def _source_views(
 def _require_tables(source: TableSource, error_prefix: str = "") -> list[Table]:
     """Return the tables of `source`, or raise `TableError` if it has none."""
     try:
-        tables = source.outline().tables
+        outline = source.outline()
     except TableError as error:
         # Only errors about text quote their content. A damaged binary file has no lines to query.
         is_text = str(error) != error.safe_message
@@ -207,9 +211,10 @@ def _require_tables(source: TableSource, error_prefix: str = "") -> list[Table]:
         raise TableError(
             f"{error_prefix}{error}{hint}", safe_message=error_prefix + error.safe_message
         ) from None
-    if not tables:
-        raise safe_error(f"{error_prefix}it holds no table. {_LINES_HINT}")
-    return tables
+    if not outline.tables:
+        message = f"{error_prefix}it holds no table. {_LINES_HINT}"
+        raise TableError(" ".join([message, *outline.notes])[:1000], safe_message=message)
+    return outline.tables
 
 
 def _find_table(name: str, tables: list[Table]) -> int | None:

@@ -3,45 +3,107 @@
 pandas, Polars and PyArrow are not dependencies, so their frames are recognized by class name.
 """
 
+import codecs
 import csv
 import io
+import mimetypes
 import re
 import zipfile
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
+from langchain_hivemem.documents.mail import starts_as_email
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.tables.dialect import SAMPLE_CHARACTERS, detect_dialect, split_lines
 from langchain_hivemem.tables.layout import (
-    HORIZONTAL_RULE,
-    SAMPLE_CHARACTERS,
-    detect_dialect,
+    filled,
     find_footer,
     find_header,
+    is_rule,
     numeric_positions,
-    split_lines,
     usual_width,
 )
+from langchain_hivemem.tables.regions import find_regions
 from langchain_hivemem.tables.schema import TableError, distinct_names
+from langchain_hivemem.utils.text import decode
 
 CSV = "text/csv"
 TSV = "text/tab-separated-values"
 JSON = "application/json"
 JSON_LINES = "application/jsonl"
+XML = "application/xml"
 PARQUET = "application/vnd.apache.parquet"
 PDF = "application/pdf"
 HTML = "text/html"
-XHTML = "application/xhtml+xml"
-XLS = "application/vnd.ms-excel"
+HTML_TYPES = {HTML, "application/xhtml+xml"}
+EMAIL = "message/rfc822"
+OUTLOOK = "application/vnd.ms-outlook"
+ZIP = "application/zip"
+TAR = "application/x-tar"
+GZIP = "application/gzip"
+ENCRYPTED = "application/encrypted"
+"""An Office file with a password, which hides what kind of file it is."""
+
+_XLS = "application/vnd.ms-excel"
 _XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 _XLSM = "application/vnd.ms-excel.sheet.macroenabled.12"
 _XLSB = "application/vnd.ms-excel.sheet.binary.macroenabled.12"
 _ODS = "application/vnd.oasis.opendocument.spreadsheet"
-WORKBOOKS = {_XLSX: "xlsx", _XLSM: "xlsm", _XLSB: "xlsb", XLS: "xls", _ODS: "ods"}
+WORKBOOKS = {_XLSX: "xlsx", _XLSM: "xlsm", _XLSB: "xlsb", _XLS: "xls", _ODS: "ods"}
 """The file extension for each media type of workbook."""
 
-OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
-"""The first bytes of .xls files, other old Office files, and encrypted Office files."""
+_DOC = "application/msword"
+_DOCX = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
+_PPT = "application/vnd.ms-powerpoint"
+_PPTX = "application/vnd.openxmlformats-officedocument.presentationml.presentation"
+OFFICE_DOCUMENTS: dict[str, Literal["docx", "doc", "pptx", "ppt"]] = {
+    _DOCX: "docx",
+    _DOC: "doc",
+    _PPTX: "pptx",
+    _PPT: "ppt",
+}
+"""The file extension for each media type of Word and PowerPoint."""
+
+FILE_TYPES = {PDF, PARQUET, OUTLOOK, ZIP, TAR, GZIP, ENCRYPTED, *WORKBOOKS, *OFFICE_DOCUMENTS}
+"""The binary media types that can be parsed."""
+DOCUMENT_TYPES = FILE_TYPES - {PARQUET} | HTML_TYPES | {EMAIL}
+"""The media types whose readable text is a result of parsing."""
+
+_UNKNOWN_TYPE = "application/octet-stream"
+# Old Office files, Outlook's messages and encrypted Office files all start with these bytes.
+_OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
+_TYPE_BY_OLE_STREAM = {
+    name.encode("utf-16-le"): media_type
+    for name, media_type in {
+        "Workbook\0": _XLS,
+        "WordDocument\0": _DOC,
+        "PowerPoint Document\0": _PPT,
+        "__substg1.0_": OUTLOOK,
+        "EncryptedPackage\0": ENCRYPTED,
+    }.items()
+}
+_TYPE_BY_ZIP_MEMBER = {
+    "xl/workbook.xml": _XLSX,
+    "xl/workbook.bin": _XLSB,
+    "word/document.xml": _DOCX,
+    "word/document2.xml": _DOCX,
+    "ppt/presentation.xml": _PPTX,
+}
+
+_MULTIMEDIA_TYPE = re.compile(r"(?:image|audio|video|font)/(?!svg)")
+GENERIC_TYPE = re.compile(r".*/(?:octet-stream|(?:x-|force-)?download)")
+_TABLE_TEXT_TYPE = re.compile(
+    r".*[/+-](?:csv|tsv|tab-separated-values|(?:nd)?json|jsonl|(?<!svg\+)(?<!xhtml\+)xml)"
+)
+_CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")
+_DECLARED_CHARSET = re.compile(
+    rb"""<(?:meta\s[^<>]*charset|\?xml\s[^<>]*encoding)\s*=\s*["']?([\w-]+)""", re.IGNORECASE
+)
+# Some servers send whitespace before a PDF.
+_PDF_START = re.compile(rb"(?:\s|\xef\xbb\xbf){0,1000}%PDF-")
+
 CODE_FENCE = re.compile(r"\s*```[\w-]*[ \t]*(?=[\r\n])")
 
 # This does not match a log's "[12:00] started" or a template's "{name}".
@@ -53,6 +115,10 @@ _HTML_START = re.compile(
     r"(?:\s|<\?xml[^>]*>|<!--.*?-->)*+<(?:!doctype html|(?:html|head|body|table|div|main|article"
     r"|section|header|nav|meta|title|style|script|h[1-3]|ul|ol|p|span)[\s>])",
     re.IGNORECASE | re.DOTALL,
+)
+_XML_START = re.compile(
+    r"\s*+(?P<declaration><\?xml\s)|(?:\s|<!--.*?-->|<!DOCTYPE[^>]*>)*+<(?P<root>[^\W\d][\w:.-]*)[\s>]",
+    re.DOTALL,
 )
 # A log can look like CSV, because of the comma in its timestamps or the bars around its levels.
 _LOG_START = re.compile(
@@ -66,36 +132,162 @@ _FRAME_CLASSES = {
 }
 
 
+@dataclass(frozen=True, repr=False)
+class Detected:
+    """The media type of some bytes, and their text if they are text."""
+
+    media_type: str
+    text: str | None = None
+    encoding: str | None = None
+    needs_charset: bool = False
+    """Whether the bytes appear to be text whose encoding was guessed or is unknown."""
+
+
+def detect(data: bytes, declared_type: str | None, charset: str | None) -> Detected:
+    """Decide what some bytes are, given what their source says that they are."""
+    if declared_type and is_media(declared_type):
+        return Detected(declared_type)
+    # Servers give files many wrong types, so their signatures take precedence.
+    if file_type := detect_file_type(data):
+        return Detected(file_type)
+    # Windows uses Excel's type for CSV, and programs export HTML under both of these types.
+    is_mislabeled = declared_type in (_XLS, _DOC) and not data.startswith(_OLE_SIGNATURE)
+    if is_mislabeled or GENERIC_TYPE.fullmatch(declared_type or ""):
+        declared_type = None
+    if binary_type := _binary_type(data, declared_type):
+        return Detected(binary_type)
+    # Each part of an email declares its own encoding.
+    is_email = declared_type in (None, "text/plain", EMAIL) and starts_as_email(data)
+    charset = charset or _declared_charset(data)
+    decoded = decode(data, charset)
+    if decoded is None or (not declared_type and _has_many_nuls(decoded.text)):
+        may_be_text = decoded is None and not _CONTROL_BYTE.search(data[:8192]) and not is_email
+        media_type = EMAIL if is_email else declared_type or _UNKNOWN_TYPE
+        return Detected(media_type, needs_charset=may_be_text)
+    if is_email:
+        return Detected(EMAIL, decoded.text)
+    is_guess = decoded.encoding == "cp1252" and not charset
+    return Detected(
+        text_type(decoded.text, declared_type), decoded.text, decoded.encoding, is_guess
+    )
+
+
+def type_from_name(name: str) -> str | None:
+    """Return the media type that a file's extension suggests, unless the content says more."""
+    # A new MimeTypes ignores the Windows registry, which maps .csv to Excel's media type.
+    media_type, compression = mimetypes.MimeTypes().guess_type(name)
+    return None if compression or media_type == "text/plain" else media_type
+
+
 def detect_file_type(data: bytes) -> str | None:
-    """Return the media type of a Parquet file or a workbook, or None for any other bytes."""
+    """Return the media type of a file in `FILE_TYPES` from its content, or None for other bytes."""
     # Text can start with "PAR1" too, so also check a byte of the footer's length or the first page.
     if data.startswith(b"PAR1") and (data.endswith(b"\0PAR1") or data[4:5] == b"\x15"):
         return PARQUET
-    if data.startswith(OLE_SIGNATURE):
-        return XLS if "Workbook\0".encode("utf-16-le") in data else None
-    if not data.startswith(b"PK\3\4"):
-        return None
+    if data.startswith(b"\x1f\x8b\x08"):
+        return GZIP
+    if data[257:263] in (b"ustar\0", b"ustar ") and b"\0" in data[:257]:
+        return TAR
+    if data.startswith(_OLE_SIGNATURE):
+        # The directory lists a file's own streams before those of any file that is embedded in it.
+        sector_size = 4096 if data[30:31] == b"\x0c" else 512
+        directory = (int.from_bytes(data[48:52], "little") + 1) * sector_size
+        names = re.compile(b"|".join(map(re.escape, _TYPE_BY_OLE_STREAM)))
+        match = names.search(data, directory) or names.search(data)
+        return _TYPE_BY_OLE_STREAM[match[0]] if match else None
+    if data.startswith((b"PK\3\4", b"PK\5\6")):
+        return _zip_type(data)
+    return PDF if _PDF_START.match(data) else None
+
+
+def _zip_type(data: bytes) -> str | None:
     if _ODS.encode() in data[:200]:
         return _ODS
+    if data[30:38] == b"mimetype":  # It is an e-book, or another OpenDocument file.
+        return None
     with suppress(zipfile.BadZipFile, ValueError, NotImplementedError):
-        names = zipfile.ZipFile(io.BytesIO(data)).namelist()
-        if "xl/workbook.xml" in names:
-            return _XLSX
-        return _XLSB if "xl/workbook.bin" in names else None
-    # The archive cannot be opened. It may be a workbook whose download was interrupted.
-    return _XLSX if b"xl/" in data[:8192] else None
+        names = set(zipfile.ZipFile(io.BytesIO(data)).namelist())
+        return next(
+            (_TYPE_BY_ZIP_MEMBER[name] for name in _TYPE_BY_ZIP_MEMBER if name in names), ZIP
+        )
+    # The archive cannot be opened. It may be a document whose download was interrupted.
+    folders = {b"xl/": _XLSX, b"word/": _DOCX, b"ppt/": _PPTX}
+    return next((folders[folder] for folder in folders if folder in data[:8192]), ZIP)
+
+
+def _binary_type(data: bytes, declared_type: str | None) -> str | None:
+    """Return the media type of bytes that are known not to be text, or None if they may be."""
+    if declared_type:
+        # An HTTP client may have unpacked what the server declared as gzip.
+        is_unpacked = declared_type == GZIP and not _CONTROL_BYTE.search(data[:1024])
+        return declared_type if declared_type in FILE_TYPES and not is_unpacked else None
+    import filetype  # type: ignore[import-untyped]
+
+    detected_type: str | None = filetype.guess_mime(data[:8192])
+    # Some signatures are just two letters, so a table that starts with "BMI,age" would be a bitmap.
+    return detected_type if _CONTROL_BYTE.search(data[:1024]) else None
+
+
+def _declared_charset(data: bytes) -> str | None:
+    """Return the encoding that HTML or XML declares, unless it was saved as Unicode."""
+    match = _DECLARED_CHARSET.search(data[:2048])
+    if not match or ((decoded := decode(data)) and decoded.encoding != "cp1252"):
+        return None
+    try:
+        charset = codecs.lookup(match[1].decode()).name
+    except LookupError:
+        return None
+    if charset in ("iso8859-1", "ascii"):  # Browsers read both as Windows-1252.
+        charset = "cp1252"
+    return charset if decode(data, charset) else None
+
+
+def _has_many_nuls(text: str) -> bool:
+    """Return whether decoded text is really binary data that happens to be valid UTF-8.
+
+    `charset_normalizer` cannot decide this. It scores NUL like the control characters that real
+    text contains, such as backspaces in a log or the \\x01 that separates Hive's columns.
+    """
+    sample = text[:1000]
+    return sample.count("\0") * 100 > len(sample)
+
+
+def text_type(text: str, declared_type: str | None) -> str:
+    """Return the declared media type of text, unless that would select the wrong parser."""
+    if not declared_type or declared_type in FILE_TYPES:
+        return detect_text_type(text)
+    if declared_type == "text/plain" and starts_as_html(text[:1000]) and "<table" in text:
+        return HTML
+    return declared_type
 
 
 def detect_text_type(text: str) -> str:
-    """Return the media type of text: JSON, JSON Lines, HTML, CSV, TSV or `text/plain`."""
+    """Return the media type of text: JSON, HTML, XML, an email, CSV, TSV or `text/plain`."""
     sample = strip_code_fence(text[:SAMPLE_CHARACTERS])
     if starts_as_json(sample):
         return JSON_LINES if is_json_lines(sample) else JSON
     if starts_as_html(sample):
         return HTML
+    # Without a declaration, text that only starts with a tag is not XML.
+    if (xml := _XML_START.match(sample)) and (
+        xml["declaration"] or f"</{xml['root']}>" in text[-200:]
+    ):
+        return XML
+    if starts_as_email(sample.encode(errors="replace")):
+        return EMAIL
     if not _LOG_START.match(sample) and (separator := _table_separator(sample)):
         return TSV if separator == "\t" else CSV
     return "text/plain"
+
+
+def is_table(media_type: str) -> bool:
+    """Return whether a media type is a kind of CSV, JSON or XML, as `application/hal+json` is."""
+    return bool(_TABLE_TEXT_TYPE.fullmatch(media_type))
+
+
+def is_media(media_type: str) -> bool:
+    """Return whether a media type is a binary image, audio, video or font type."""
+    return bool(_MULTIMEDIA_TYPE.match(media_type))
 
 
 def strip_code_fence(text: str) -> str:
@@ -111,7 +303,13 @@ def starts_as_json(text: str) -> bool:
 
 
 def starts_as_html(text: str) -> bool:
-    return bool(_HTML_START.match(text))
+    # The root of XML records can have the name of an HTML element, such as `table`.
+    is_xml = text.lstrip().startswith("<?xml") and not re.search(r"<(?:html|t[dh]|p)\b", text, re.I)
+    return bool(_HTML_START.match(text)) and not is_xml
+
+
+def starts_as_xml(text: str) -> bool:
+    return bool(_XML_START.match(text)) and not starts_as_html(text)
 
 
 def is_json_lines(text: str) -> bool:
@@ -123,16 +321,15 @@ def _table_separator(text: str) -> str | None:
     """Return the separator if the text is clearly a table, or None if it may be prose or code."""
     lines = split_lines(text)
     dialect = detect_dialect(lines)
+    rows = find_regions(dialect.sample_rows(lines)).tables[0]
     try:
-        header = find_header(dialect, lines)
+        header = find_header(rows)
     except TableError:
         return None
-    names, width = list(filter(None, header.names)), len(header.names)
-    rows = [row for row in dialect.sample_rows(lines) if row.line > header.last_line]
+    names, width = filled(header.names), len(header.names)
+    rows = [row for row in rows if row.line > header.last_line]
     footer_line = find_footer(rows, header).line
-    rows = [
-        row for row in rows if row.cells and not re.fullmatch(HORIZONTAL_RULE, "".join(row.cells))
-    ]
+    rows = [row for row in rows if not is_rule(row.cells)]
     if footer_line and rows and numeric_positions(rows[0].cells):
         rows = [row for row in rows if row.line < footer_line]
     body = [row.cells for row in rows]

@@ -16,6 +16,7 @@ from typing import Any
 
 import duckdb
 
+from langchain_hivemem.documents.sheets import UNIT
 from langchain_hivemem.tables.cells import (
     BOOLEAN,
     CASTABLE,
@@ -25,7 +26,6 @@ from langchain_hivemem.tables.cells import (
     MISSING,
     PADDING,
     TIME_OF_DAY,
-    UNIT,
     CellFormat,
 )
 from langchain_hivemem.tables.layout import EMPTY_MESSAGE
@@ -77,6 +77,8 @@ class RawColumn:
     cell_sql: str
     """The SQL expression for the text of one of its cells."""
     profile: "ColumnProfile | JsonProfile"
+    unit_note: str | None = None
+    """What the number format of a sheet's column shows, which the cells' text does not."""
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,8 @@ def _convert(
                 rows_sql = f"(FROM {rows_sql} WHERE {check})"
             continue
         conversion = raw.profile.conversion(sql_name(name), raw.cell_sql, context)
-        typed_columns[name] = conversion.column
+        unit_note = conversion.column.unit_note or raw.unit_note
+        typed_columns[name] = replace(conversion.column, unit_note=unit_note)
         values.append(f"{conversion.sql} AS {quote_name(name)}")
     if not typed_columns:
         raise TableError(EMPTY_MESSAGE)
@@ -316,7 +319,7 @@ class ColumnProfile:
             self._units.update(UNIT.findall(value))
             if len(matching) == 2 and re.search(r"\d[.,]\d", value):
                 self._ambiguous_number = self._ambiguous_number or value
-                self._has_trailing_zero |= bool(re.search(r"\.\d\d0", value))
+                self._has_trailing_zero |= bool(re.search(r"[.,]\d\d0", value))
             elif len(matching) == 2:
                 self._has_number_without_mark = True
 
@@ -374,25 +377,34 @@ class ColumnProfile:
             return DECIMAL_POINT, None
         if "," in number and self._units and self._units <= _DECIMAL_POINT_CURRENCIES:
             return DECIMAL_POINT, None
+        example, has_comma = excerpt(number), "," in number
+        as_decimal, as_thousands = _NUMBER_FORMATS[::-1] if has_comma else _NUMBER_FORMATS
+        reading = f"is read with the {'comma' if has_comma else 'point'} in {example} as a"
+        decimal_doubt = f"{reading} decimal mark, not for thousands"
+        # Spreadsheets separate cells with semicolons in locales that have a decimal comma.
+        expected = {",": DECIMAL_POINT, ";": DECIMAL_COMMA}.get(context.separator or ",")
+        # A program that writes 1.2 as 1.200 would also write 950 as 950.000.
+        looks_grouped = self._has_number_without_mark and self._has_trailing_zero
+        if looks_grouped and not has_comma and context.proven_formats != {as_thousands}:
+            if expected is as_decimal:
+                return as_decimal, decimal_doubt
+            return as_thousands, f"{reading} thousands mark"
         if len(context.proven_formats) == 1:
-            return next(iter(context.proven_formats)), None
-        example = excerpt(number)
-        # Spreadsheets separate cells with semicolons in locales where a point groups thousands.
-        if context.proven_formats or context.separator == ";" or "," in number:
+            [proven] = context.proven_formats
+            if proven is as_decimal and (looks_grouped or expected is as_thousands):
+                return proven, decimal_doubt
+            return proven, None
+        if context.proven_formats or expected is DECIMAL_COMMA or has_comma:
             reason = f"{example} may have a decimal mark or a thousands mark"
             return None, f"{reason}; {_DECIMAL_MARK_ADVICE.format(name)}"
-        # A program that writes 1.2 as 1.200 would also write 950 as 950.000.
-        if self._has_number_without_mark and self._has_trailing_zero and context.separator != ",":
-            return DECIMAL_COMMA, f"is read with the point in {example} as a thousands mark"
-        if self._has_number_without_mark or context.separator != "," or self._units - {"%"}:
-            doubt = f"is read with the point in {example} as a decimal mark, not for thousands"
-            return DECIMAL_POINT, doubt
-        return DECIMAL_POINT, None
+        is_certain = expected and not self._has_number_without_mark and self._units <= {"%"}
+        return DECIMAL_POINT, None if is_certain else decimal_doubt
 
     def _advice(self, name: str) -> str:
         """Return advice on how a query can convert a column that stays text."""
         if len(self._units) > 1:
-            return f"it mixes the units {' and '.join(sorted(self._units))}"
+            units = " and ".join(sorted(self._units))
+            return f"it mixes the units {units}; filter by unit before adding up to_number({name})"
         if not self._has_numbers:
             return "use regexp_extract() or try_strptime()"
         if not self._number_formats:
@@ -418,9 +430,8 @@ class ColumnProfile:
         self, name: str, cell: str, cell_format: CellFormat, doubt: str | None
     ) -> _Conversion:
         sql_type = self._widest_type(cell_format)
-        remarks = [f"is read without its {unit}" for unit in self._units - {"%"}]
-        if self._missing_marker:
-            remarks.append(f"has NULL for {excerpt(self._missing_marker)}")
+        unit_note = next((f"is in {unit}" for unit in self._units - {"%"}), None)
+        remark = f"has NULL for {excerpt(self._missing_marker)}" if self._missing_marker else None
         if "%" in self._units:
             doubt = " and ".join(filter(None, [doubt, "is read without its %, so 5% is 5"]))
         is_named_as_date = sql_type == "BIGINT" and _DATE_COLUMN_NAME.search(name)
@@ -434,7 +445,7 @@ class ColumnProfile:
                 THEN {cell_format.to_sql(trimmed)} END"""
         parquet_type = _PARQUET_TYPES.get(sql_type, sql_type)
         query_type = sql_type if sql_type == "HUGEINT" else parquet_type
-        column = Column(query_type, doubt, " and ".join(remarks) or None)
+        column = Column(query_type, doubt, remark, unit_note)
         return _Conversion(column, f"CAST({cell} AS {parquet_type})")
 
     def _text_conversion(

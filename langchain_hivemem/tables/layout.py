@@ -1,26 +1,27 @@
-"""Find the layout of a table in CSV, TSV or Markdown text.
+"""Find a table's header and footer among its rows.
 
-`detect_dialect` finds the separator and the quoting. `find_header` finds the column names, below
-any titles and comments. `find_footer` finds the totals and remarks after the last row of data.
+`find_header` finds the column names. They are below any titles, and never below a row of data.
+`find_footer` finds the totals and remarks after the last row of data. Both write a note that counts
+the cells which they leave out.
 
-In this module, a cell is *numeric* if it looks like a number, a date or a time. Any other cell that
-is not empty is a *label*.
+A cell is *numeric* if it looks like a number, a date or a time. Any other cell that is not empty is
+a *label*. A *name* is a label that could head a numeric column, which `..` or `unknown` could not.
 """
 
-import csv
-import io
 import re
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise, takewhile, zip_longest
-from typing import NamedTuple
 
-from langchain_hivemem.tables.cells import MISSING, PADDING, UNIT
+from langchain_hivemem.documents.sheets import UNIT, FormattedCell
+from langchain_hivemem.tables.cells import MISSING
+from langchain_hivemem.tables.dialect import SAMPLE_ROWS, Row
 from langchain_hivemem.tables.schema import MAX_COLUMNS, TableError, check_column_count, excerpt
+from langchain_hivemem.utils.text import count_text
 
-SAMPLE_CHARACTERS = 200_000
+Cells = list[str]
+
 EMPTY_MESSAGE = "it is empty, so it holds no table"
 POSSIBLE_TOTAL_MESSAGE = "is counted as a row, but may be a total or a remark."
 
@@ -41,27 +42,18 @@ POSSIBLE_TOTAL_LABEL = (
 )
 """A label that may mark a total. Its row is kept, and the table gets a doubt."""
 
-_SAMPLE_ROWS = 200
-# These are in order of preference. The comma is last, because it is the most common inside values.
-_SEPARATORS = "\t;|,"
-_EXCEL_SEPARATOR_LINE = re.compile(r'\s*"?sep=([^\r\n"])"?[\r\n]', re.IGNORECASE)
-_NUMBER_OR_EMPTY = re.compile(r"-?[\d.]+(?:,\d+)?|")
-# This does not match a column named "#", a rank such as "#1", or a color such as "#ff0000".
-_COMMENT = re.compile(r'"?#(?![,;|\t\d]|[0-9a-fA-F]{6}\b)')
-_MARKDOWN_RULE = re.compile(r"(?=.*\|)\s*+\|?(?:\s*+:?-++:?\s*+(?:\||$))++\s*+")
-_UNESCAPED_BAR = re.compile(r"(?<!\\)\|")
-
-_MAX_ROWS_ABOVE_HEADER = 100
+_MAX_TOP_ROWS = 10_000
 _NUMERIC_CELL = re.compile(
     rf"[-+−( ]{{0,2}}(?:{UNIT.pattern})?[-+−( \xa0]{{0,2}}\d[\d.,:/'’ \xa0\u202f-]*"
     rf"(?:[eET][-+\d:.Z]+)?\)?(?:{UNIT.pattern})?\)?"
 )
 _DATE = re.compile(r"\d[-/]\d|\d\.\d+\.\d{4}")
 _YEAR = re.compile(r"(?:18|19|20|21)\d\d")
-_UNIT_CELL = re.compile(r"[(\[].{1,12}[)\]]|[$€£¥%]|°[CF]")
+_UNIT_CELL = re.compile(r"[(\[].{1,12}[)\]]|[$€£¥%]|°[CF]|-")
 # Text such as "about 3" or "unknown" takes the place of a number, so it is not a column name.
 _NUMBER_SUBSTITUTE = re.compile(
-    r" [\d.,]*\d(?<!\d{4})$|^(?:unknown|missing|pending|tb[acd]|n\.[ad]\.?|not? .*|free|error)$",
+    r"^(?:about|approx|ca|over|under|up to|(?:less|more) than)\b.*\d|^(?:unknown|missing|pending"
+    r"|absent|closed|cancell?ed|sold out|suppressed|tb[acd]|n\.[ad]\.?|not? .*|free|error|x)$",
     re.IGNORECASE,
 )
 _PROSE = re.compile(r"<[!a-z]|# |(?:\S++\s++){4}\S", re.IGNORECASE)
@@ -75,84 +67,18 @@ _FOOTNOTE = re.compile(r"[#*†‡©]|[(\[]?\w[)\]] \S|\(?\d+ rows?\b")
 _SENTENCE = re.compile(r"(?:\S++\s++){4}\S|[a-z]\S*+ .*\.$")
 
 
-class Row(NamedTuple):
-    """One row of text. It is a named tuple, because millions of these may be created."""
-
-    line: int
-    last_line: int
-    """This differs from `line` when a quoted cell contains a line break."""
-    cells: list[str]
-    """The stripped cells, without the empty ones at the end."""
-    width: int
-    """The number of cells, including the empty ones at the end."""
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """The rules for splitting a text's lines into cells."""
-
-    separator: str
-    quoted: bool = True
-    is_markdown: bool = False
-    skipped_lines: int = 0
-    """The number of lines at the top that are comments or Excel's `sep=` line."""
-
-    def rows(self, lines: Iterable[str], first_line: int = 1) -> Iterator[Row]:
-        """Split lines into rows. `first_line` is the line number of the first one."""
-        line = first_line
-        try:
-            for lines_read, raw_cells in self._split(lines):
-                cells = [cell.strip(PADDING) for cell in raw_cells]
-                while cells and not cells[-1]:
-                    cells.pop()
-                last_line = first_line + lines_read - 1
-                yield Row(line, last_line, cells, len(raw_cells))
-                line = last_line + 1
-        except csv.Error as error:
-            raise TableError(
-                f"the row on line {line:,} has a quote that is not closed where its cell ends "
-                f'({error}); write a quote inside a quoted cell as ""'
-            ) from None
-
-    def sample_rows(self, lines: list[str]) -> list[Row]:
-        """Return the first rows of a text, up to any row that cannot be split."""
-        rows: list[Row] = []
-        with suppress(TableError):
-            rows.extend(islice(self._unskipped_rows(lines), _SAMPLE_ROWS))
-        return rows
-
-    def validate(self, lines: list[str]) -> None:
-        """Raise `TableError` if any row cannot be split."""
-        deque(self._unskipped_rows(lines), maxlen=0)
-
-    def _unskipped_rows(self, lines: list[str]) -> Iterator[Row]:
-        return self.rows(lines[self.skipped_lines :], self.skipped_lines + 1)
-
-    def _split(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
-        """For each row, yield the number of lines read so far and the row's cells."""
-        if self.is_markdown:
-            return enumerate(map(_markdown_cells, lines), 1)
-        reader = csv.reader(
-            lines,
-            delimiter=self.separator,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,  # Otherwise an unclosed quote turns all later rows into one cell.
-        )
-        return ((reader.line_num, cells) for cells in reader)
-
-
 @dataclass(frozen=True)
 class Header:
     """A table's column names, and where its data starts."""
 
-    names: list[str]
+    names: Cells
     """The names as they are written. They are all empty if the table has no header."""
     last_line: int
     """The last line before the data."""
-    body: list[list[str]]
+    body: list[Cells]
     """The first rows of data."""
     doubts: list[str]
+    title: str | None = None
     title_note: str | None = None
     """A note on the lines above the header, when they are certainly not part of the table."""
 
@@ -168,258 +94,237 @@ class Footer:
     """A warning about a row that was kept, but may not be data."""
 
 
-def split_lines(text: str) -> list[str]:
-    """Split text at LF, CR and CRLF only, and keep the line endings."""
-    return io.StringIO(text, newline="").readlines()
+def filled(cells: Cells) -> Cells:
+    return list(filter(None, cells))
 
 
-def numeric_positions(cells: list[str]) -> set[int]:
+def numeric_positions(cells: Cells) -> set[int]:
     """Return the positions of the cells that contain a number, a date or a time."""
     return {position for position, cell in enumerate(cells) if _NUMERIC_CELL.fullmatch(cell)}
 
 
-def usual_width(rows: list[list[str]]) -> int:
-    """Return the most common number of cells among the rows that have more than one."""
-    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-    return max(widths, key=lambda width: (widths[width], width), default=1)
-
-
-def _label_positions(cells: list[str]) -> set[int]:
-    return {position for position, cell in enumerate(cells) if cell} - numeric_positions(cells)
-
-
-def _name_positions(cells: list[str]) -> set[int]:
-    """Return the positions of the cells that could be the name of a numeric column."""
+def numeric_columns(rows: Sequence[Cells]) -> dict[int, Cells]:
+    """Return the values of each column that is at least half numeric, by its position."""
+    columns = (
+        [cell for cell in column if not MISSING.fullmatch(cell)]
+        for column in zip_longest(*rows, fillvalue="")
+    )
     return {
-        position
-        for position, cell in enumerate(cells)
-        if cell[:1].isalpha()
-        and not MISSING.fullmatch(cell)
-        and not _NUMBER_SUBSTITUTE.search(cell)
+        position: values
+        for position, values in enumerate(columns)
+        if values and len(numeric_positions(values)) * 2 >= len(values)
     }
 
 
-def detect_dialect(lines: list[str]) -> Dialect:
-    """Return the dialect of a text, given its first lines."""
-    if match := _EXCEL_SEPARATOR_LINE.match("".join(lines[:5])):
-        return Dialect(match[1], skipped_lines=len(split_lines(match[0])))
-    first_uncommented = next(
-        (index for index, line in enumerate(lines) if line.strip() and not _COMMENT.match(line)), 0
+def usual_width(rows: Sequence[Cells]) -> int:
+    """Return the most common length among the rows that have several cells."""
+    widths = Counter(len(cells) for cells in rows if len(filled(cells)) > 1)
+    return max(widths, key=lambda width: (widths[width], width), default=1)
+
+
+def is_period(cell: str) -> bool:
+    """Return whether a cell is a year or a date, which can label a row or a column."""
+    return bool(_YEAR.fullmatch(cell) or (_DATE.search(cell) and _NUMERIC_CELL.fullmatch(cell)))
+
+
+def is_rule(cells: Cells) -> bool:
+    """Return whether a row only draws a line, as `---,---` does."""
+    return all(re.fullmatch(HORIZONTAL_RULE, cell) for cell in filled(cells))
+
+
+def is_remark_label(cell: str) -> bool:
+    return bool(_REMARK_LABEL.match(cell))
+
+
+def has_values(cells: Cells) -> bool:
+    """Return whether a row has a number, other than a year, or a marker for a missing one."""
+    return any(
+        MISSING.fullmatch(cell) or (_NUMERIC_CELL.fullmatch(cell) and not _YEAR.fullmatch(cell))
+        for cell in filled(cells[1:])
     )
-    comments = [index for index in range(first_uncommented) if lines[index].strip()]
-    # The last comment is not skipped, because it may be the header.
-    skipped = comments[-1] if comments else 0
-    sample = [line.strip() for line in lines[skipped : skipped + _SAMPLE_ROWS] if line.strip()]
-    for line, next_line in pairwise(sample[:30]):
-        if "|" in line and _MARKDOWN_RULE.fullmatch(next_line):
-            return Dialect("|", is_markdown=True, skipped_lines=skipped)
-    # A single column of numbers may contain decimal commas, which are not separators.
-    has_title = len(sample) > 3 and not _NUMBER_OR_EMPTY.fullmatch(sample[1])
-    name, *values = (sample[1:] if has_title else sample) or [""]
-    if set(name).isdisjoint(_SEPARATORS) and all(map(_NUMBER_OR_EMPTY.fullmatch, values)):
-        return Dialect(";" if "," in "".join(sample) else ",", skipped_lines=skipped)
-    start = skipped + 1 if comments and len(sample) > 2 else skipped
-    dialect = Dialect(_detect_separator(lines[start:]), skipped_lines=skipped)
-    # Many programs write TSV without quoting, so a quote in it may be an ordinary character.
-    if dialect.separator == "\t" and not _has_valid_quotes(dialect, lines):
-        return Dialect("\t", quoted=False, skipped_lines=skipped)
-    return dialect
 
 
-def _has_valid_quotes(dialect: Dialect, lines: list[str]) -> bool:
-    """Return whether the sample can be split without running into a stray quote."""
-    rows = dialect.sample_rows(lines)
-    lines_read = rows[-1].last_line if rows else dialect.skipped_lines
-    # `lines` may end inside a quoted cell, so a failure after much valid text does not count.
-    has_read_enough = sum(map(len, lines[:lines_read])) > SAMPLE_CHARACTERS // 8
-    return lines_read == len(lines) or len(rows) == _SAMPLE_ROWS or has_read_enough
+def named_columns(cells: Cells, numeric: dict[int, Cells], min_years: int = 2) -> set[int]:
+    """Return the numeric columns that a row names, or none if it has a value in any of them."""
+    headings = {at: cells[at] for at in numeric if at < len(cells) and cells[at]}
+    years = [int(cell) for cell in headings.values() if _YEAR.fullmatch(cell)]
+    # A count can look like a year, so years must form a series.
+    if years and (len(years) < min_years or max(years) - min(years) > 10 * (len(years) - 1)):
+        return set()
+    are_names = all(
+        _is_name(cell) or (is_period(cell) and not any(map(is_period, numeric[at][:3])))
+        for at, cell in headings.items()
+    )
+    return set(headings) if are_names else set()
 
 
-def _markdown_cells(line: str) -> list[str]:
-    line = line.strip()
-    if _MARKDOWN_RULE.fullmatch(line):
-        return []
-    cells = _UNESCAPED_BAR.split(line.removeprefix("|"))
-    return [cell.replace("\\|", "|") for cell in (cells if cells[-1] else cells[:-1])]
+def left_out_size(rows: Iterable[Row]) -> str:
+    """Return text such as "3 cells", for a note on rows that are in no table."""
+    return count_text(sum(len(filled(row.cells)) for row in rows), "cell")
 
 
-def _detect_separator(lines: list[str]) -> str:
-    """Among the separators that split most rows, return the one that gives the cleanest table."""
-    rows = {}
-    for separator in _SEPARATORS:
-        if any(separator in line for line in lines):
-            sample = Dialect(separator, quoted=separator != "\t").sample_rows(lines)
-            rows[separator] = [row.cells for row in sample if row.cells]
-    split_rows = {separator: sum(len(cells) > 1 for cells in rows[separator]) for separator in rows}
-    likely = [
-        separator for separator, count in split_rows.items() if count * 2 > max(split_rows.values())
-    ]
-    return min(likely, key=lambda separator: _split_penalty(rows[separator]), default=",")
+def describe_row(row: Row) -> str:
+    return f"Line {row.line:,} ({excerpt(filled(row.cells)[0])})"
 
 
-def _split_penalty(rows: list[list[str]]) -> tuple[bool, float]:
-    """Return a sort key: whether the rows are ragged, then the share of cells with a separator."""
-    cells = [cell for row in rows for cell in row]
-    unsplit = [cell for cell in cells if not set(cell).isdisjoint(_SEPARATORS)]
-    share = sum(not _NUMBER_OR_EMPTY.fullmatch(cell) for cell in unsplit) / len(cells)
-    return not all(1 < len(row) <= len(rows[0]) for row in rows), share
+def _is_name(cell: str) -> bool:
+    is_label = any(map(str.isalpha, cell)) and not cell[0].isdigit()
+    is_value = cell[:1] in "<>~(" or MISSING.fullmatch(cell) or _NUMBER_SUBSTITUTE.search(cell)
+    return is_label and not is_value and not _NUMERIC_CELL.fullmatch(cell)
 
 
-def find_header(dialect: Dialect, lines: list[str]) -> Header:
-    """Find the header in a text's first lines. Raise `TableError` if they contain no table."""
-    sample = dialect.sample_rows(lines)
-    rows = [row.cells for row in sample]
-    if not any(rows):
-        dialect.validate(lines)
+def _label_positions(cells: Cells) -> set[int]:
+    return {position for position, cell in enumerate(cells) if cell} - numeric_positions(cells)
+
+
+def _has_duplicates(cells: Cells) -> bool:
+    return len(set(filled(cells))) < len(filled(cells))
+
+
+def find_header(rows: Iterable[Row]) -> Header:
+    """Find the header in a table's first rows. Raise `TableError` if they contain no table."""
+    sample = list(islice((row for row in rows if row.cells), _MAX_TOP_ROWS))
+    if not sample:
         raise TableError(EMPTY_MESSAGE)
-    check_column_count(max(map(len, rows)))
-    is_spaced = [f"{dialect.separator} " in lines[row.line - 1] for row in sample]
-    first, last, names = _join_header_rows(rows, _header_index(rows, is_spaced))
-    line, last_line = sample[first].line, sample[last].last_line
-    # A spreadsheet may save thousands of empty columns.
-    width = min(max(row.width for row in sample[first : last + 1]), MAX_COLUMNS)
-    if _is_prose(list(filter(None, rows)), len(names)):
+    start = _first_full_row(sample)
+    sample = sample[: start + SAMPLE_ROWS]
+    cells = [row.cells for row in sample]
+    check_column_count(max(map(len, cells)))
+    first = last = _last_heading_row(sample, start)
+    names, body = _spread(cells[last], cells[last + 1 :]), cells[last + 1 :]
+    if _is_prose(cells[start:], len(names)):
         raise TableError("it is prose or markup and holds no table; search it or read it instead")
-    comments = [[text.strip()] for text in lines[: dialect.skipped_lines] if text.startswith("#")]
-    above = comments + [cells for cells in rows[:first] if cells]
-    below = rows[last + 1 :]
-    body = [cells for cells in below if cells]
-    doubts, title_note = [], None
-    if above:
-        first_cell = excerpt(next(filter(None, above[0])))
-        note = f"What is above line {line} ({first_cell}) is not part of the table."
-        if _is_title(above, names, body):
-            title_note = note
-        else:
-            doubts.append(note)
-    if first == last and _is_data_row(names, body):
+    doubts = []
+    if _is_data_row(names, body):
+        line = sample[last].line
         doubts.append(f"Line {line} holds data and not names, so the columns are numbered.")
-        width = max(width, *map(len, [names, *body]))
-        return Header([""] * width, line - 1, [names, *body], doubts)
-    if len(body) > 1 and _is_units_row(below[0], list(takewhile(bool, below[1:])) or body[1:]):
-        units = excerpt(" ".join(filter(None, below[0])))
-        doubts.append(f"Line {last_line + 1} holds units ({units}) and is left out.")
-        last_line, body = sample[last + 1].last_line, body[1:]
-    return Header(names + [""] * (width - len(names)), last_line, body, doubts, title_note)
+        names, body, last_line = [], cells[last:], line - 1
+        width = max(sample[last].width, *map(len, body))
+    else:
+        while first and _continues_header(sample[first - 1], sample[first], names, body):
+            first -= 1
+            names = _join_names(_spread(cells[first], body), names)
+        # A spreadsheet may save thousands of empty columns.
+        width = min(max(row.width for row in sample[first : last + 1]), MAX_COLUMNS)
+        last_line = sample[last].last_line
+        if len(body) > 1 and _is_units_row(names, body[0], body[1:]):
+            units, text = sample[last + 1], excerpt(" ".join(filled(body.pop(0))))
+            size, last_line = left_out_size([units]), units.last_line
+            doubts.append(f"Line {units.line} holds units ({text}) and is left out ({size}).")
+    names = names + [""] * (width - len(names))
+    if not (above := sample[:first]):
+        return Header(names, last_line, body, doubts)
+    title = " / ".join(" ".join(filled(row.cells)) for row in above[-3:])
+    note = (
+        f"What is above line {sample[first].line} ({excerpt(filled(cells[0])[0])}) "
+        f"is not part of the table ({left_out_size(above)})."
+    )
+    are_titles = all(len(filled(row)) == 1 or row[0].startswith("# ") for row in cells[:first])
+    if are_titles and len(filled(names)) > 1 and named_columns(names, numeric_columns(body)):
+        return Header(names, last_line, body, doubts, title, note)
+    return Header(names, last_line, body, [note, *doubts], title)
 
 
-def _is_prose(rows: list[list[str]], width: int) -> bool:
+def _is_prose(rows: list[Cells], width: int) -> bool:
     """Return whether the first row and most others are sentences or tags, and form no columns."""
     has_prose = [any(map(_PROSE.match, cells)) for cells in rows]
     tabular_rows = sum(1 < len(cells) <= width for cells in rows)
     return has_prose[0] and sum(has_prose) * 2 > len(rows) and tabular_rows <= max(1, len(rows) / 2)
 
 
-def _header_index(rows: list[list[str]], is_spaced: list[bool]) -> int:
-    """Return the index of the first row that is not a title, a comment or export details.
-
-    `is_spaced` tells for each row whether a space follows a separator, as it does in a sentence.
-    """
-    width = usual_width(rows)
-    nonempty = [index for index, cells in enumerate(rows) if cells]
-    if width == 1 or (len(nonempty) > 3 and all(len(rows[index]) == 1 for index in nonempty[2:])):
-        return _single_column_header_index(rows, nonempty)
-    candidates = [
-        index
-        for index, cells in enumerate(rows[:_MAX_ROWS_ABOVE_HEADER])
-        if _is_mostly_filled(cells, width)
-    ]
-    if not candidates:
-        return nonempty[0]
-    # The first candidate is the header, unless a later row of names is a better one.
-    for previous, index in pairwise(candidates):
-        cells = rows[index]
-        if len(cells) < width or numeric_positions(cells):
-            continue
-        above = [row for row in rows[candidates[0] : previous + 1] if row]
-        has_gap = index > previous + 1
-        follows_sentence = (
-            len(above) == 1 and is_spaced[previous] and not any(is_spaced[index : index + 2])
-        )
-        numeric = numeric_positions(rows[index + 1]) if index + 1 < len(rows) else set()
-        if not numeric:
-            follows_comments = all(row[0].startswith("# ") for row in above)
-            if follows_comments or (follows_sentence and width == 2 and has_gap):
-                return index
-            continue
-        if cells not in above and _is_preamble(above, cells, has_gap=has_gap):
-            return index
-        # If this row names the numbers below it, the row above is a title or names their groups.
-        if len(above) == 1 and numeric <= _name_positions(cells) and len(set(cells)) == len(cells):
-            later = [row for row in rows[index + 1 :] if row]
-            is_last_row_of_names = len(later) > 1 and not any(
-                numeric & _name_positions(row) for row in later
-            )
-            if follows_sentence or (is_last_row_of_names and (width == 2 or len(numeric) > 1)):
-                return index
-        break
-    return candidates[0]
-
-
-def _single_column_header_index(rows: list[list[str]], nonempty: list[int]) -> int:
-    """Return the index of the column's name: the row above the numbers, or after a blank row."""
-    for previous, index in pairwise(nonempty[:5]):
-        below = [rows[later] for later in nonempty if later > index]
-        if not below or len(rows[index]) > 1 or not _name_positions(rows[index]):
+def _first_full_row(rows: list[Row]) -> int:
+    """Return the index of the first row that fills most columns, which a title does not."""
+    start = sum(1 for _ in takewhile(lambda row: row.cells[0].startswith("#"), rows[:-1]))
+    start = max(start - 1, 0)  # The last comment may be the header.
+    sample = [row.cells for row in rows[start : start + SAMPLE_ROWS]]
+    if len(sample) > 3 and usual_width(sample[2:]) == 1:
+        return start
+    width = usual_width(sample)
+    # Empty columns only space the others out, and so does an empty cell above the row labels.
+    count = sum(map(any, zip_longest(*(cells[:width] for cells in sample))))
+    sample = [_spread(cells, sample) if len(filled(cells)) > 1 else cells for cells in sample]
+    sizes = [len(filled(cells)) + (not cells[0] and len(cells) >= width) for cells in sample]
+    for first, cells in enumerate(sample):
+        is_detail = len(cells) == 2 and cells[0].endswith(":") and not cells[1].endswith(":")
+        if sizes[first] * 2 > count + (len(cells) < width) and not is_detail:
             break
-        if all(map(numeric_positions, below[:20])):
-            return index
-        has_no_gap_below = nonempty[-1] - index == len(below)
-        if index > previous + 1 and has_no_gap_below and not rows[index][0].endswith("."):
-            return index
-    return nonempty[0]
+    else:
+        return start
+    # Remarks can fill several cells too, so a fuller row that is above all data is better.
+    top = takewhile(lambda index: not has_values(sample[index]), range(first, len(sample) - 1))
+    fullest = max(top, key=sizes.__getitem__, default=first)
+    is_header = named_columns(sample[fullest], numeric_columns(sample[fullest + 1 :]))
+    return start + (fullest if is_header else first)
 
 
-def _join_header_rows(rows: list[list[str]], index: int) -> tuple[int, int, list[str]]:
-    """Extend the header at `index`. Return the indexes of its first and last row, and its names.
-
-    Rows are joined when one row does not distinguish the columns, as with `Sales` above `2023`
-    and `2024`.
-    """
-    first = last = index
-    names = rows[index]
-    while len(body := list(filter(None, rows[last + 2 : last + 12]))) > 1:
-        if not _is_subheader(names, rows[last + 1], body):
-            break
-        last += 1
-        names = _join_names(names, rows[last])
-    while first and _has_duplicates(names) and 1 < len(rows[first - 1]) <= len(names):
-        # The rows of one header do not give the first column two different names.
-        first_column_names = {names[0], rows[first - 1][0]} - {""}
-        if len(first_column_names) > 1 or _is_data_row(names, rows[last + 1 :]):
-            break
-        first -= 1
-        names = _join_names(rows[first], names)
-    return first, last, names
+def _last_heading_row(rows: list[Row], start: int) -> int:
+    """Move down from the first full row for as long as the next row is a better header."""
+    index = start
+    while index < len(rows) - 2 and _is_better_header(
+        rows[index], rows[index + 1], rows[index + 2 :]
+    ):
+        index += 1
+    return index
 
 
-def _is_subheader(upper: list[str], lower: list[str], body: list[list[str]]) -> bool:
-    """Return whether `lower` has no row label, and has names or years above the numeric columns."""
-    if len(lower) < 2 or (lower[0] and upper[0] not in ("", lower[0])) or lower == upper:
+def _column(rows: list[Cells], position: int) -> Cells:
+    return filled([cells[position] for cells in rows if position < len(cells)])
+
+
+def _is_better_header(upper: Row, lower: Row, below: list[Row]) -> bool:
+    """Return whether `upper` is a title or names groups of columns, and `lower` is the header."""
+    body = [row.cells for row in below if row.cells != lower.cells]
+    if not body or lower.cells == upper.cells or _is_data_row(upper.cells, [lower.cells, *body]):
         return False
-    numeric = set().union(*map(numeric_positions, body))
-    filled = {position for position, cell in enumerate(lower) if cell and position}
-    if not filled & numeric or not all(row[0] for row in body) or _is_data_row(upper, body):
+    is_sentence = upper.is_spaced and not (lower.is_spaced or below[0].is_spaced)
+    if not (numeric := numeric_columns(body)):
+        is_set_apart = lower.line > upper.last_line + 1 and below[0].line == lower.last_line + 1
+        is_title = is_set_apart and (is_sentence or len(lower.cells) == len(body[-1]) == 1)
+        is_comment = upper.cells[0].startswith("# ") and len(lower.cells) >= usual_width(body)
+        return is_comment or (is_title and not lower.cells[0].endswith("."))
+    if not (named := named_columns(lower.cells, numeric)):
         return False
-    if len(numeric_positions(lower)) == 1:  # A single "1987" may be the count of unlabeled items.
+    is_incomplete = _has_duplicates(upper.cells) or not all(
+        _column([upper.cells], at) for at in named
+    )
+    is_title = is_sentence or is_incomplete or upper.cells[0].startswith("#")
+    if not is_title and len(lower.cells) > 1 and _is_units_row(upper.cells, lower.cells, body):
         return False
-    for position in filled & numeric:
-        below = [row[position] for row in body if position < len(row)]
-        if _YEAR.fullmatch(lower[position]):
-            if any(map(_YEAR.fullmatch, below)):
-                return False
-        elif position not in _name_positions(lower) or _name_positions(below):
-            return False
-    upper_names_groups = _has_duplicates(upper) or not all(upper[1:]) or len(upper) < len(lower)
-    return upper_names_groups or (bool(numeric_positions(lower)) and lower[0] in ("", upper[0]))
+    if lower.cells[0] in ("", upper.cells[0]):
+        return len(lower.cells) > 1 and (is_incomplete or bool(numeric_positions(lower.cells)))
+    # A row with a label of its own may be data that has words in place of its numbers.
+    if named != set(numeric) or any(any(map(_is_name, numeric[at])) for at in named):
+        return False
+    return (
+        is_title or len(lower.cells) <= 2 or (len(named) > 1 and not _has_duplicates(lower.cells))
+    )
 
 
-def _has_duplicates(names: list[str]) -> bool:
-    filled = list(filter(None, names))
-    return len(set(filled)) < len(filled)
+def _continues_header(upper: Row, lower: Row, names: Cells, body: list[Cells]) -> bool:
+    """Return whether `names` needs the row above, as `2023` and `2024` need `Sales`."""
+    is_adjacent = upper.last_line + 1 == lower.line
+    # The rows of one header do not give the first column two different names.
+    has_one_label = len({names[0], upper.cells[0]} - {""}) <= 1
+    has_unnamed_column = any(_column(body, at) for at, name in enumerate(names) if not name)
+    is_needed = _has_duplicates(names) or has_unnamed_column or names[0] == upper.cells[0] != ""
+    is_heading = len(upper.cells) > 1 and not _is_data_row(upper.cells, body)
+    return is_adjacent and has_one_label and is_needed and is_heading
 
 
-def _join_names(upper: list[str], lower: list[str]) -> list[str]:
+def _spread(cells: Cells, body: list[Cells]) -> Cells:
+    """Repeat each merged heading above those of its columns that have values."""
+    names = dict(enumerate(cells))
+    for start, cell in enumerate(cells):
+        if isinstance(cell, FormattedCell) and cell.span > 1:
+            names |= {
+                at: cell
+                for at in range(start, start + cell.span)
+                if any(any(row[at : at + 1]) for row in body)
+            }
+    return [names.get(position, "") for position in range(max(names) + 1)]
+
+
+def _join_names(upper: Cells, lower: Cells) -> Cells:
     """Join two header rows. A merged heading is written only above its first column."""
     names, group = [], ""
     for position, (above, below) in enumerate(zip_longest(upper, lower, fillvalue="")):
@@ -429,45 +334,13 @@ def _join_names(upper: list[str], lower: list[str]) -> list[str]:
     return names
 
 
-def _is_mostly_filled(cells: list[str], width: int) -> bool:
-    # A header may leave its first cell empty above a column of row labels. That counts as filled.
-    filled = sum(map(bool, cells)) + (cells[:1] == [""] and len(cells) >= width)
-    return filled * 2 > width + (len(cells) < width)
-
-
-def _is_preamble(above: list[list[str]], names: list[str], *, has_gap: bool) -> bool:
-    """Return whether the rows above `names` are comments, export details or group names."""
-    return (
-        all(re.match("#.|.*:$", cells[0]) for cells in above)
-        or all(sum(map(bool, cells)) < len(names) - (not cells[0]) for cells in above)
-        or (len(above) == 1 and len(set(above[0])) < len(above[0]) == len(set(names)))
-        or (len(names) == 2 and (has_gap or all(not cells[0] for cells in above)))
-    )
-
-
-def _is_title(above: list[list[str]], names: list[str], body: list[list[str]]) -> bool:
-    """Return whether the rows above `names` are single cells, and `names` is clearly the header."""
-    are_single = all(sum(map(bool, cells)) == 1 or cells[0].startswith("# ") for cells in above)
-    has_numbers_below = any(map(numeric_positions, body[:1]))
-    return are_single and len(names) > 1 and not numeric_positions(names) and has_numbers_below
-
-
-def _is_data_row(cells: list[str], body: list[list[str]]) -> bool:
+def _is_data_row(cells: Cells, body: list[Cells]) -> bool:
     """Return whether a row resembles the rows below it, and so is not a header."""
-    columns = [
-        [row[position] for row in body if position < len(row) and row[position]]
-        for position in range(len(cells))
-    ]
-    numeric_columns = {
-        position
-        for position, column in enumerate(columns)
-        if len(numeric_positions(column)) * 2 > len(column)
-    }
-    numeric = numeric_positions(cells)
-    if not numeric or not numeric <= numeric_columns:
+    if not (numeric := numeric_positions(cells)):
         return False
-    labels = [cells[position] for position in _label_positions(cells) & numeric_columns]
-    if not all(map(MISSING.fullmatch, labels)):
+    columns = numeric_columns(body)
+    labels = [cells[position] for position in _label_positions(cells) & set(columns)]
+    if not numeric <= set(columns) or not all(map(MISSING.fullmatch, labels)):
         return False
     # Column names are often years, dates or consecutive numbers.
     values = [cells[position] for position in sorted(numeric)]
@@ -479,59 +352,62 @@ def _is_data_row(cells: list[str], body: list[list[str]]) -> bool:
     return not (len(numbers) == len(values) > 2 and are_consecutive)
 
 
-def _is_units_row(cells: list[str], body: list[list[str]]) -> bool:
+def _is_units_row(names: Cells, cells: Cells, body: list[Cells]) -> bool:
     """Return whether a row contains the columns' units, or column numbers such as (1) and (2)."""
-    filled = list(filter(None, cells))
-    if len(filled) > 1 and filled == [f"({number})" for number in range(1, len(filled) + 1)]:
+    units, numeric = filled(cells), set(numeric_columns(body[:20]))
+    if len(units) > 1 and units == [f"({number})" for number in range(1, len(units) + 1)]:
         return True
     if len(cells) > 2 and cells == [str(number) for number in range(1, len(cells) + 1)]:
         return all(0 in _label_positions(row) for row in body)
-    labels, numeric = _label_positions(cells), set().union(*map(numeric_positions, body[:5]))
-    if numeric_positions(cells) or not labels & numeric:
+    labels = _label_positions(cells)
+    if numeric_positions(cells) or not labels & numeric or all(map(MISSING.fullmatch, units)):
         return False
-    units = [cells[position] for position in labels if cells[position] != "-"]  # A count has "-".
-    if units and all(map(_UNIT_CELL.fullmatch, units)):
+    if all(map(_UNIT_CELL.fullmatch, units)):
         return True
-    # A unit may be long only when the row has no label and all the rows below it have one.
-    max_length = 6 if cells[0] or not all(row[0] for row in body) else 30
-    are_short = all(len(cell) <= max_length and not MISSING.fullmatch(cell) for cell in filled)
-    has_labels_below = any(labels & _label_positions(row) for row in body)
+    # A unit is short, unless it is in the only row without a label.
+    is_only_unlabeled = not cells[0] and all(row[0] for row in body[:2])
+    max_length = 30 if is_only_unlabeled else min(6, max(map(len, names)))
+    are_short = all(len(unit) <= max_length and not MISSING.fullmatch(unit) for unit in units)
+    has_labels_below = any(_is_name(cell) for at in labels for cell in _column(body[:2], at))
     return are_short and labels <= numeric and not has_labels_below
 
 
 def find_footer(rows: Iterable[Row], header: Header) -> Footer:
     """Find the footer among a table's last rows."""
-    names = [name for name in header.names if name]
+    names = filled(header.names)
     width = len(names) or max(map(len, header.body), default=1)
     pending: list[Row] = []  # These rows are the footer, unless more data follows them.
     last_data: Row | None = None
-    doubt = None
+    doubt = repeat = None
     unlabeled_rows = 0
     after_gap = False
     for row in rows:
         cells = row.cells
-        if not cells or (len(cells) == 1 and cells[0].startswith("___")):
+        if not cells or (len(cells) == 1 and re.fullmatch("_{3,}", cells[0])):
             after_gap = True
-        elif list(filter(None, cells)) == names or re.fullmatch(HORIZONTAL_RULE, "".join(cells)):
+        elif filled(cells) == names and after_gap:
+            repeat = f"Line {row.line:,} repeats the header, and the rows below it are included."
+        elif filled(cells) == names or is_rule(cells):
             continue
-        elif after_gap and numeric_positions(cells) and cells[1:] == header.names[1:] != []:
-            pending.append(row)  # A header of years is repeated, so another table starts here.
         elif _is_total(cells) or (width > 1 and _is_remark(cells, after_gap, pending, last_data)):
             pending.append(row)
         else:
-            if pending and not doubt:
-                doubt = f"{_describe_row(pending[0])} {POSSIBLE_TOTAL_MESSAGE}"
+            is_set_apart = after_gap and last_data and len(cells) * 2 <= len(last_data.cells)
+            if (pending or is_set_apart) and not doubt:
+                doubt = f"{describe_row([*pending, row][0])} {POSSIBLE_TOTAL_MESSAGE}"
             pending, after_gap, last_data = [], False, row
             unlabeled_rows += not cells[0]
     if last_data and _may_be_footer(last_data.cells, width, unlabeled_rows):
-        doubt = doubt or f"{_describe_row(last_data)} {POSSIBLE_TOTAL_MESSAGE}"
+        doubt = doubt or f"{describe_row(last_data)} {POSSIBLE_TOTAL_MESSAGE}"
+    doubt = doubt or repeat
     if not pending:
         return Footer(doubt=doubt)
-    note = f"{_describe_row(pending[0])} starts totals or remarks, which are left out."
+    size = left_out_size(pending)
+    note = f"{describe_row(pending[0])} starts totals or remarks, which are left out ({size})."
     return Footer(pending[0].line, note, doubt)
 
 
-def _is_total(cells: list[str]) -> bool:
+def _is_total(cells: Cells) -> bool:
     """Return whether a row starts with a label such as "Total", and otherwise has only numbers."""
     labels = [cells[position] for position in sorted(_label_positions(cells))]
     labels = [label for label in labels if not MISSING.fullmatch(label)]
@@ -540,9 +416,7 @@ def _is_total(cells: list[str]) -> bool:
     return bool(re.fullmatch(TOTAL_LABEL, labels[0]) and numeric_positions(cells))
 
 
-def _is_remark(
-    cells: list[str], after_gap: bool, pending: list[Row], last_data: Row | None
-) -> bool:
+def _is_remark(cells: Cells, after_gap: bool, pending: list[Row], last_data: Row | None) -> bool:
     """Return whether a row is a remark, given the footer so far and the last row of data."""
     numeric = numeric_positions(cells)
     follows_numbers = last_data is not None and bool(numeric_positions(last_data.cells))
@@ -566,12 +440,8 @@ def _is_remark(
     )
 
 
-def _may_be_footer(cells: list[str], width: int, unlabeled_rows: int) -> bool:
+def _may_be_footer(cells: Cells, width: int, unlabeled_rows: int) -> bool:
     """Return whether the last row could be a remark, or a total with an unusual label or none."""
     is_only_unlabeled_row = unlabeled_rows == 1 and not cells[0] and not _label_positions(cells)
     has_total_label = any(re.fullmatch(POSSIBLE_TOTAL_LABEL, cell) for cell in cells[:2])
     return is_only_unlabeled_row or len(cells) == 1 < width or has_total_label
-
-
-def _describe_row(row: Row) -> str:
-    return f"Line {row.line:,} ({excerpt(next(filter(None, row.cells)))})"

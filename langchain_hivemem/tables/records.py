@@ -145,7 +145,8 @@ class _Wrapper:
 
     record_lists: list[_JsonList] = field(default_factory=list)
     grids: list[_JsonList] = field(default_factory=list)
-    scalars: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    """The value at each path. It is `...` for a list that is too long to show."""
     columns: Any = None
     """The value of a key such as "columns", which may name the columns of a grid."""
 
@@ -157,6 +158,8 @@ class _Wrapper:
                 self.scan(cursor, (*keys, key))
         elif opener in ("{", "["):
             cursor.skip_value()
+            is_short = cursor.position - start <= _MAX_METADATA_CHARACTERS
+            self.values[path] = _Cursor(cursor.text, start).read_value() if is_short else ...
             if _LIST_OF_OBJECTS.match(cursor.text, start):
                 self.record_lists.append(_JsonList(path, range(start, cursor.position)))
             elif _LIST_OF_LISTS.match(cursor.text, start) and _ROWS_PATH.search(path):
@@ -164,7 +167,12 @@ class _Wrapper:
             if self.columns is None and keys and _COLUMNS_KEY.fullmatch(keys[-1]):
                 self.columns = _Cursor(cursor.text, start).read_value()
         else:
-            self.scalars[path] = cursor.read_value()
+            self.values[path] = cursor.read_value()
+
+    def beside(self, rows: _JsonList) -> str | None:
+        """Describe everything in the wrapper other than the rows."""
+        values = {path: value for path, value in self.values.items() if path != rows.path}
+        return describe_values({path: value for path, value in values.items() if value != []})
 
     def main_list(self) -> _JsonList | None:
         """Return the list of rows: the one with a name such as "items", or by far the longest."""
@@ -176,17 +184,20 @@ class _Wrapper:
         longest, *others = sorted(self.record_lists, key=lambda item: -len(item.span))
         return longest if len(longest.span) >= 5 * sum(len(item.span) for item in others) else None
 
-    def metadata(self) -> str | None:
-        """Return the scalars as one short line, starting with those that are about paging."""
-        parts: list[str] = []
-        for key in sorted(self.scalars, key=lambda key: not _PAGING_KEY.search(key))[:50]:
-            value = json.dumps(self.scalars[key], ensure_ascii=False)
-            # A truncated paging cursor is useless, so a value that does not fit is omitted.
-            for part in (f"{key}: {value}", f"{key}: …"):
-                if len(", ".join([*parts, part])) <= _MAX_METADATA_CHARACTERS:
-                    parts.append(part)
-                    break
-        return printable(", ".join(parts)) or None
+
+def describe_values(values: dict[str, Any]) -> str | None:
+    """Return the values beside a table's rows as one short line, with those about paging first."""
+    parts: list[str] = []
+    for key in sorted(values, key=lambda key: not _PAGING_KEY.search(key))[:50]:
+        value = "…" if values[key] is ... else json.dumps(values[key], ensure_ascii=False)
+        # A truncated paging cursor is useless, so a value that does not fit is omitted.
+        for part in (f"{key}: {value}", f"{key}: …"):
+            if len(", ".join([*parts, part])) <= _MAX_METADATA_CHARACTERS:
+                parts.append(part)
+                break
+    if len(parts) < len(values):
+        parts.append(f"and {len(values) - len(parts):,} more")
+    return printable(", ".join(parts)) or None
 
 
 def read_json(workspace: Workspace) -> Table:
@@ -211,7 +222,7 @@ def read_json(workspace: Workspace) -> Table:
         [grid] = wrapper.grids
         cursor.position = grid.span.start
         if table := _read_grid(workspace, cursor, wrapper.columns):
-            return replace(table, beside=wrapper.metadata(), layout=_location_note(grid))
+            return replace(table, beside=wrapper.beside(grid), layout=_location_note(grid))
     del cursor  # This frees its copy of the content.
     if is_fully_scanned and (rows := wrapper.main_list()):
         return _read_wrapped_list(workspace, wrapper, rows)
@@ -251,7 +262,7 @@ def _read_wrapped_list(workspace: Workspace, wrapper: _Wrapper, rows: _JsonList)
         for start in rows.span[::PIECE_SIZE]:
             target.write(data[start : min(start + PIECE_SIZE, rows.span.stop)])
     table = _read_file(workspace, workspace.rewritten, "array", _items, rows.span.start)
-    table = replace(table, beside=wrapper.metadata())
+    table = replace(table, beside=wrapper.beside(rows))
     if len(wrapper.record_lists) > 1:  # The user may have wanted one of the other lists.
         return replace(table, row_doubts=[_location_note(rows)])
     return replace(table, layout=_location_note(rows))

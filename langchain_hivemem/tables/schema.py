@@ -8,6 +8,7 @@ the table could be read in another way.
 import json
 import re
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
 from langchain_hivemem.errors import ArgumentError
@@ -16,7 +17,7 @@ from langchain_hivemem.utils.text import normalize, printable
 MAX_COLUMNS = 2000
 
 # Increase this when the readers' output changes, so that stored tables are parsed again.
-_READER_VERSION = 1
+_READER_VERSION = 2
 _SELECTS_ALL_COLUMNS = re.compile(r"(?<!\()\*\s*(?:,|from\b|exclude\b|$)", re.IGNORECASE)
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
 # DuckDB does not accept these keywords as unquoted column names. A test checks the list.
@@ -61,7 +62,9 @@ class Column:
     doubt: str | None = None
     """The reason why a query on this column may give a misleading answer."""
     remark: str | None = None
-    """A note on cleanup that did not change the values, such as removing a currency sign."""
+    """A note on cleanup that did not change the values, such as reading `N/A` as NULL."""
+    unit_note: str | None = None
+    """A note on the currency or percentage that the numbers stand for."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,10 @@ class Table:
     name: str = "data"
     """The table's name as it is written in SQL."""
     label: str | None = None
-    """The name of the table's sheet, which a query can also use."""
+    """The name of the table's sheet or file, which a query can also use."""
+    source: str | None = None
+    """The sheet or the file that the table is in, such as "sheet Sales"."""
+    title: str | None = None
 
     def column_definitions(self) -> list[str]:
         """Return each column's SQL name and type, such as `"unit price" DECIMAL`."""
@@ -92,21 +98,23 @@ class Table:
 
     def doubts(self, query: str = "SELECT *") -> list[str]:
         """Return the reasons why the answer to `query` could be wrong."""
-        column_doubts = [
-            f"{sql_name(name)} {column.doubt}."
-            for name, column in self._columns_used_by(query).items()
-            if column.doubt
-        ]
-        return [*self.row_doubts, *column_doubts]
+        return [*self.row_doubts, *self._column_notes(query, lambda column: column.doubt)]
+
+    def unit_notes(self, query: str = "SELECT *") -> list[str]:
+        """Return the units of the columns that `query` uses."""
+        return self._column_notes(query, lambda column: column.unit_note)
 
     def notes(self, query: str = "SELECT *") -> list[str]:
-        """Return the doubts, followed by the other notes that help to write `query`."""
-        remarks = [
-            f"{sql_name(name)} {column.remark}."
-            for name, column in self._columns_used_by(query).items()
-            if column.remark
+        """Return the doubts, and the other notes that help to write `query`."""
+        remarks = self._column_notes(query, lambda column: column.remark)
+        layout = filter(None, [self.layout])
+        return [*layout, *self.doubts(query), *self.unit_notes(query), *remarks]
+
+    def _column_notes(self, query: str, note_of: Callable[[Column], str | None]) -> list[str]:
+        columns = self._columns_used_by(query).items()
+        return [
+            f"{sql_name(name)} {note}." for name, column in columns if (note := note_of(column))
         ]
-        return [*self.doubts(query), *filter(None, [self.layout]), *remarks]
 
     def _columns_used_by(self, query: str) -> dict[str, Column]:
         # DuckDB's `FROM data`, which has no SELECT, also returns every column.

@@ -9,7 +9,7 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from decimal import Decimal
 from pathlib import Path
@@ -173,7 +173,7 @@ def _run_query(
     rows = [tuple(map(_decimals_to_floats, row)) for row in rows]
     if len(pickle.dumps(rows)) > limits.result_megabytes * 1_000_000:
         raise safe_error(f"the result is over {limits.result_megabytes} MB; select less")
-    return Answer(names, rows, _notes(views, query, doubts_only=True))
+    return Answer(names, rows, _notes(views, query, Table.doubts), _notes(views, query, _remarks))
 
 
 def _table_sql(table: Table, file: Path) -> str:
@@ -203,14 +203,20 @@ def _load_lines(connection: Connection, file: Path) -> str:
     )
 
 
-def _notes(views: list[View], query: str, *, doubts_only: bool) -> list[str]:
+def _notes(views: list[View], query: str, notes_of: Callable[[Table, str], list[str]]) -> list[str]:
     """Return the notes of every view. If there are several tables, each note names its table."""
     tables = {view.name: view.table for view in views if view.table}
     return [
         f"In {sql_name(name)}: {note}" if len(tables) > 1 else note
         for name, table in tables.items()
-        for note in (table.doubts(query) if doubts_only else table.notes(query))
+        for note in notes_of(table, query)
     ]
+
+
+def _remarks(table: Table, query: str) -> list[str]:
+    """Return a table's units, and its layout unless it is `data`, whose preview has shown that."""
+    layout = [table.layout] if table.layout and table.name != "data" else []
+    return [*layout, *table.unit_notes(query)]
 
 
 def _query_error(error: duckdb.Error, query: str, views: list[View]) -> TableError:
@@ -223,7 +229,7 @@ def _query_error(error: duckdb.Error, query: str, views: list[View]) -> TableErr
     if "Table with name" in str(error):
         notes = [f"Its tables are {', '.join(sql_name(view.name) for view in views)}."[:400]]
     else:
-        notes = _notes(views, query, doubts_only=False)
+        notes = _notes(views, query, Table.notes)
     category = type(error).__name__.removesuffix("Exception").lower()
     return TableError(
         " ".join([_short_message(error), *notes]),

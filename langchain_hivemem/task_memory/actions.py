@@ -39,6 +39,7 @@ _MAX_IMAGE_SIDE = 1024
 _MAX_FIELDS = 100
 # The tokens of an answer that are reserved for its footer, such as the next offset.
 _FOOTER_TOKENS = 60
+_MAX_NOTE_TOKENS = 300
 # How many passages `memory_search` shows, and how many `memory_query` sends to the LLM.
 _SEARCH_PASSAGES = 3
 _QUERY_PASSAGES = 12
@@ -76,7 +77,7 @@ class Passage(Displayed):
     text: str
     score: float
     page: int | None = None
-    """The page on which the passage starts, if the artifact is a PDF."""
+    """The page on which the passage starts, if the artifact is a PDF or a presentation."""
 
     def _cells(self) -> Mapping[str, object]:
         page = {"page": self.page} if self.page else {}
@@ -165,9 +166,10 @@ class Actions:
         answer = answer_query(
             query, artifact.table_source(), lambda handle: open_handle(handle).table_source()
         )
+        notes = [*answer.doubts, *answer.remarks]
         return TextResult(
             exports.rows_to_csv([answer.columns, *answer.rows], escape_formulas=False),
-            footer=_format_footer(answer.doubts if answer.rows else ["No rows.", *answer.doubts]),
+            footer=_format_footer(notes if answer.rows else ["No rows.", *notes]),
             build_content=partial(_table_content, answer.columns, answer.rows),
         )
 
@@ -219,7 +221,10 @@ def _page_range(artifact: ParsedArtifact, start: int, text: str) -> str:
 
 
 def _format_footer(notes: Sequence[str]) -> str:
-    return f"[{truncate_to_tokens(' '.join(notes), 150)}]" if notes else ""
+    text = " ".join(notes)
+    start = truncate_to_tokens(text, _MAX_NOTE_TOKENS)
+    rest = "" if start == text else "… Select fewer columns to see the other notes."
+    return f"[{start}{rest}]" if notes else ""
 
 
 def _table_content(columns: list[str], rows: Sequence[Sequence[Any]]) -> Content:

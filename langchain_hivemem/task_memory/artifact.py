@@ -12,7 +12,8 @@ from datetime import datetime
 from langchain_hivemem.core.display import Displayed, size_text
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import MEMORY_NAME
-from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES, Content
+from langchain_hivemem.tables.formats import FILE_TYPES
+from langchain_hivemem.task_memory.content import Content
 
 _MAX_HANDLE_LENGTH = 200
 # Models put a handle in quotes or brackets, end it with a period, or leave out its prefix.
@@ -103,7 +104,7 @@ class Artifact(Displayed):
     def text(self) -> str:
         """The content as text. This raises an error for an image or other binary content."""
         if self._row.characters is None:
-            others = ".data or .readable" if self.media_type in PARSEABLE_FILE_TYPES else ".data"
+            others = ".data or .readable" if self.media_type in FILE_TYPES else ".data"
             raise ArgumentError(f"{self.handle} holds {self.media_type}, not text; use {others}")
         return self._load_content().text or ""
 

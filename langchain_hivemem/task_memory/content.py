@@ -5,7 +5,6 @@ The second half of the module recognizes and unpacks the content blocks that a t
 
 import codecs
 import json
-import mimetypes
 import os
 import re
 import warnings
@@ -21,27 +20,15 @@ from pydantic_core import to_jsonable_python
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.tables import formats
-from langchain_hivemem.utils.text import decode, to_stored
+from langchain_hivemem.utils.text import to_stored
 
 TypedTable = Callable[[], tuple[str | bytes, str]]
 """Returns a table in a format that preserves its column types, and that format's media type."""
 
 MAX_BYTES = 250_000_000
-HTML_TYPES = {formats.HTML, formats.XHTML}
-PARSEABLE_FILE_TYPES = {formats.PDF, formats.PARQUET, *formats.WORKBOOKS}
-"""The binary media types that can be parsed."""
 BYTES_TYPES = (bytes, bytearray, memoryview)
 
-_UNKNOWN_TYPE = "application/octet-stream"
-_ARCHIVE_TYPES = {"application/zip", "application/gzip"}
 _MEDIA_TYPE_SYNTAX = re.compile(r"[\w.+-]{1,40}/[\w.+-]{1,80}", re.ASCII)
-_MULTIMEDIA_TYPE = re.compile(r"(?:image|audio|video|font)/(?!svg)")
-_GENERIC_TYPE = re.compile(r".*/(?:octet-stream|(?:x-|force-)?download)")
-_TABLE_TEXT_TYPE = re.compile(r".*[/+-](?:csv|tsv|tab-separated-values|(?:nd)?json|jsonl)")
-_CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")
-_META_CHARSET = re.compile(rb"""<meta\s[^<>]*charset\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
-# Some servers send whitespace before a PDF.
-_PDF_START = re.compile(rb"(?:\s|\xef\xbb\xbf){0,1000}%PDF-")
 _PIECE_SIZE = 1 << 20
 
 _FILE_BLOCK_TYPES = ("file", "document", "audio", "video")
@@ -128,7 +115,7 @@ def from_text(text: str, media_type: str | None = None) -> Content:
         size = sum(len(to_stored(text[start : start + _PIECE_SIZE])) for start in starts)
     _check_size(size)
     declared_type, _ = split_media_type(media_type)
-    return Content(_text_type(text, declared_type), size, text)
+    return Content(formats.text_type(text, declared_type), size, text)
 
 
 def from_frame(frame: Any, media_type: str | None = None) -> Content:
@@ -141,33 +128,22 @@ def from_bytes(data: bytes, media_type: str | None = None) -> Content:
     """Return the content of bytes, which includes their text if they can be decoded."""
     _check_size(len(data))
     declared_type, charset = split_media_type(media_type)
-    # Servers give workbooks and Parquet many wrong types, so their signatures take precedence.
-    may_be_table_file = not (declared_type and is_media(declared_type))
-    if may_be_table_file and (file_type := formats.detect_file_type(data)):
-        return Content(file_type, len(data), original=data)
-    # Windows and many servers also use Excel's media type for CSV files.
-    if declared_type == formats.XLS and not data.startswith(formats.OLE_SIGNATURE):
-        declared_type = None
-    binary_type = _binary_type(data, declared_type)
-    if binary_type:
-        return Content(binary_type, len(data), original=data)
-    charset = charset or _html_charset(data)
-    decoded = decode(data, charset)
-    if decoded is None or (not declared_type and _has_many_nuls(decoded.text)):
-        may_be_text = decoded is None and not _CONTROL_BYTE.search(data[:8192])
-        binary_type = declared_type or _UNKNOWN_TYPE
-        return Content(binary_type, len(data), original=data, needs_charset=may_be_text)
+    detected = formats.detect(data, declared_type, charset)
+    text = detected.text
+    if text is None:
+        return Content(
+            detected.media_type, len(data), original=data, needs_charset=detected.needs_charset
+        )
     # The first check avoids encoding a large ASCII text only to compare it.
-    is_ascii = len(decoded.text) == len(data) and decoded.text.isascii() and not charset
-    original = None if is_ascii or to_stored(decoded.text) == data else data
-    encoding = None if original is None or decoded.encoding == "utf_8" else decoded.encoding
+    is_ascii = len(text) == len(data) and text.isascii() and not charset
+    original = None if is_ascii or to_stored(text) == data else data
     return Content(
-        media_type=_text_type(decoded.text, declared_type),
+        media_type=detected.media_type,
         size=len(data),
-        text=decoded.text,
+        text=text,
         original=original,
-        encoding=encoding,
-        needs_charset=encoding == "cp1252" and not charset,
+        encoding=None if original is None or detected.encoding == "utf_8" else detected.encoding,
+        needs_charset=detected.needs_charset,
     )
 
 
@@ -179,11 +155,7 @@ def _from_file(path: Path, media_type: str | None) -> Content:
         data = path.read_bytes()
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
-    # A new MimeTypes ignores the Windows registry, which maps .csv to Excel's media type.
-    type_from_name, compression = mimetypes.MimeTypes().guess_type(path.name)
-    if compression or type_from_name == "text/plain":
-        type_from_name = None
-    return from_bytes(data, media_type or type_from_name)
+    return from_bytes(data, media_type or formats.type_from_name(path.name))
 
 
 def as_text(value: object, store: Callable[[Content], str]) -> str:
@@ -227,16 +199,6 @@ def warn_about_encoding(content: Content, tool: str | None) -> None:
         )
 
 
-def is_table(media_type: str) -> bool:
-    """Return whether a media type is any variant of CSV or JSON, such as `application/hal+json`."""
-    return bool(_TABLE_TEXT_TYPE.fullmatch(media_type))
-
-
-def is_media(media_type: str) -> bool:
-    """Return whether a media type is a binary image, audio, video or font type."""
-    return bool(_MULTIMEDIA_TYPE.match(media_type))
-
-
 def split_media_type(media_type: str | None) -> tuple[str | None, str | None]:
     """Split `text/csv; charset=latin-1` into its type and its charset.
 
@@ -256,61 +218,12 @@ def split_media_type(media_type: str | None) -> tuple[str | None, str | None]:
         raise ArgumentError(
             f"media_type names the unknown charset {charset!r}; write one such as utf-8 or cp1252"
         ) from None
-    return None if _GENERIC_TYPE.fullmatch(base_type) else base_type, codec
+    return None if formats.GENERIC_TYPE.fullmatch(base_type) else base_type, codec
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise TooLarge
-
-
-def _text_type(text: str, declared_type: str | None) -> str:
-    """Return the declared media type of text, unless that would select the wrong parser."""
-    if not declared_type or declared_type in PARSEABLE_FILE_TYPES:
-        return formats.detect_text_type(text)
-    if declared_type == "text/plain" and formats.starts_as_html(text[:1000]) and "<table" in text:
-        return formats.HTML
-    return declared_type
-
-
-def _binary_type(data: bytes, declared_type: str | None) -> str | None:
-    """Return the media type of bytes that are known not to be text, or None if they may be."""
-    if declared_type:
-        is_binary = (
-            is_media(declared_type) or declared_type in PARSEABLE_FILE_TYPES | _ARCHIVE_TYPES
-        )
-        return declared_type if is_binary else None
-    if _PDF_START.match(data):
-        return formats.PDF
-    import filetype  # type: ignore[import-untyped]
-
-    detected_type: str | None = filetype.guess_mime(data[:8192])
-    # Some signatures are just two letters, so a table that starts with "BMI,age" would be a bitmap.
-    return detected_type if _CONTROL_BYTE.search(data[:1024]) else None
-
-
-def _html_charset(data: bytes) -> str | None:
-    """Return the encoding that a page's `<meta>` tag declares, unless it was saved as Unicode."""
-    match = _META_CHARSET.search(data[:2048])
-    if not match or ((decoded := decode(data)) and decoded.encoding != "cp1252"):
-        return None
-    try:
-        charset = codecs.lookup(match[1].decode()).name
-    except LookupError:
-        return None
-    if charset in ("iso8859-1", "ascii"):  # Browsers read both as Windows-1252.
-        charset = "cp1252"
-    return charset if decode(data, charset) else None
-
-
-def _has_many_nuls(text: str) -> bool:
-    """Return whether decoded text is really binary data that happens to be valid UTF-8.
-
-    `charset_normalizer` cannot decide this. It scores NUL like the control characters that real
-    text contains, such as backspaces in a log or the \\x01 that separates Hive's columns.
-    """
-    sample = text[:1000]
-    return sample.count("\0") * 100 > len(sample)
 
 
 def is_block_list(value: object) -> bool:

@@ -23,23 +23,13 @@ from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.messages import image_blocks
 from langchain_hivemem.messages.tokens import count_tokens, fits_in_tokens, truncate_to_tokens
 from langchain_hivemem.messages.turns import HANDLE
-from langchain_hivemem.tables.formats import (
-    CSV,
-    JSON,
-    JSON_LINES,
-    PARQUET,
-    PDF,
-    TSV,
-    WORKBOOKS,
-    is_frame,
-)
+from langchain_hivemem.tables import formats
+from langchain_hivemem.tables.formats import DOCUMENT_TYPES, HTML_TYPES, is_frame, is_table
 from langchain_hivemem.tables.schema import Outline, Table, TableError
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.content import (
     BYTES_TYPES,
-    HTML_TYPES,
-    PARSEABLE_FILE_TYPES,
     Content,
     as_text,
     block_payload,
@@ -49,7 +39,6 @@ from langchain_hivemem.task_memory.content import (
     is_block_list,
     is_inline_block,
     is_media_block,
-    is_table,
     join_text_blocks,
     repeats_structured_result,
     to_message_content,
@@ -57,7 +46,7 @@ from langchain_hivemem.task_memory.content import (
 )
 from langchain_hivemem.task_memory.options import ToolRun
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
-from langchain_hivemem.utils.text import printable
+from langchain_hivemem.utils.text import count_text, printable
 
 # The docs promise at most 250 tokens. The margin covers the error of an estimated count.
 _PREVIEW_TOKENS = 200
@@ -68,14 +57,25 @@ _MIN_EXCERPT_TOKENS = 15
 _MAX_OBJECT_SIZE = 1_000_000
 _TYPE_LABELS = {
     "text/plain": "text",
-    CSV: "CSV",
-    TSV: "TSV",
-    JSON: "JSON",
-    JSON_LINES: "JSON Lines",
-    PDF: "PDF",
-    PARQUET: "Parquet",
+    formats.CSV: "CSV",
+    formats.TSV: "TSV",
+    formats.JSON: "JSON",
+    formats.JSON_LINES: "JSON Lines",
+    formats.XML: "XML",
+    formats.PDF: "PDF",
+    formats.PARQUET: "Parquet",
+    formats.EMAIL: "email",
+    formats.OUTLOOK: "Outlook email",
+    formats.ZIP: "zip archive",
+    formats.TAR: "tar archive",
+    formats.GZIP: "gzip file",
+    formats.ENCRYPTED: "Office file",
     **dict.fromkeys(HTML_TYPES, "HTML"),
-    **{media_type: f"{name} workbook" for media_type, name in WORKBOOKS.items()},
+    **{media_type: f"{name} workbook" for media_type, name in formats.WORKBOOKS.items()},
+    **{
+        media_type: "Word document" if name.startswith("doc") else "PowerPoint presentation"
+        for media_type, name in formats.OFFICE_DOCUMENTS.items()
+    },
 }
 _ENCODING_LABELS = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}
 _PREVIEW_START = re.compile(rf"(?:Stored|Sealed) as (?P<handle>{HANDLE.pattern})")
@@ -300,20 +300,22 @@ def _children_of(value: Any) -> dict[Any, Any]:
 def _preview(artifact: ParsedArtifact, content: Content) -> str:
     """Describe an artifact for the model: its handle, type, size, tables and first lines."""
     row, media_type = artifact.entry, content.media_type
-    is_document = media_type in HTML_TYPES | PARSEABLE_FILE_TYPES
+    is_document = media_type in DOCUMENT_TYPES
     outline = Outline()
     excerpt = content.text or ""
     problem = ""
     try:
-        if is_table(media_type) or is_document:
+        if is_table(media_type) or is_document or media_type == formats.PARQUET:
             outline = artifact.outline()
-        if is_document and media_type != PARQUET:
+        if is_document:
             excerpt = artifact.text(0, 2000)
     except HiveMemError as error:
         # The artifact is stored, so the model needs its handle even if parsing fails. For a
         # table in text form, the first query reports the problem.
         if isinstance(error, TableError) and not is_table(media_type):
             problem = f"It cannot be read: {error}."
+        elif isinstance(error, TableError) and media_type.endswith("xml"):
+            problem = f"It cannot be queried: {error}."
 
     lines = [f"Stored as {row.handle} ({', '.join(_basic_facts(row, content, outline))})."]
     if outline.title:
@@ -321,15 +323,21 @@ def _preview(artifact: ParsedArtifact, content: Content) -> str:
     if problem:
         lines.append(_truncate(problem, 80))
     elif notes := " ".join(outline.notes):
-        lines.append(_truncate(notes, 35))
+        lines.append(_truncate(notes, 50))
 
     tables = [
         table
         for table in outline.tables
         if not (table.is_one_object and row.size > _MAX_OBJECT_SIZE)
     ]
-    # A web page is usually read and not queried, so its excerpt has priority over its tables.
-    reserved = _MAX_EXCERPT_TOKENS if media_type in HTML_TYPES else 0
+    # Prose is usually read and not queried, so its excerpt has priority over its tables.
+    is_prose = media_type in {
+        *HTML_TYPES,
+        *formats.OFFICE_DOCUMENTS,
+        formats.EMAIL,
+        formats.OUTLOOK,
+    }
+    reserved = min(_MAX_EXCERPT_TOKENS, _tokens_left(lines) // 2) if is_prose else 0
     lines += _describe_tables(tables, _tokens_left(lines) - reserved)
 
     excerpt_tokens = min(_MAX_EXCERPT_TOKENS, _tokens_left(lines))
@@ -364,10 +372,10 @@ def _basic_facts(row: ArtifactRow, content: Content, outline: Outline) -> list[s
     facts = [_type_label(row), size_text(row.size)]
     text = content.text
     if outline.pages:
-        facts.append(_format_count(len(outline.pages), "page"))
-    elif text and not is_table(content.media_type) and content.media_type not in HTML_TYPES:
+        facts.append(count_text(len(outline.pages), "page"))
+    elif text and not is_table(content.media_type) and content.media_type not in DOCUMENT_TYPES:
         line_count = text.count("\n") + (0 if text.endswith("\n") else 1)
-        facts.append(_format_count(line_count, "line"))
+        facts.append(count_text(line_count, "line"))
     if content.encoding:
         label = _ENCODING_LABELS.get(content.encoding, content.encoding)
         caveat = ", which is a guess" if content.needs_charset else ""
@@ -381,9 +389,12 @@ def _describe_tables(tables: list[Table], budget: int) -> list[str]:
     """Name the tables that fit in half of a token budget, and spend the rest on their columns."""
     headings: list[str] = []
     for table in tables:
-        sheet = f" (sheet {table.label})" if table.label and table.name == "data" else ""
-        row_count = _format_count(table.row_count, "row")
-        heading = f"Table {_truncate(table.name + sheet, 25)}, {row_count}"
+        # A table that is named after its sheet or file needs no more than its name.
+        source = table.source if table.name == "data" or not table.label else None
+        title = repr(table.title) if table.title and len(tables) > 1 else None
+        origin = ", ".join(filter(None, [source, title]))
+        name = _truncate(table.name, 20) + (f" ({_truncate(origin, 20)})" if origin else "")
+        heading = f"Table {name}, {count_text(table.row_count, 'row')}"
         if headings and count_tokens("\n".join([*headings, heading])) > budget // 2:
             break
         headings.append(heading)
@@ -403,12 +414,12 @@ def _describe_tables(tables: list[Table], budget: int) -> list[str]:
 
 def _describe_columns(table: Table, budget: int) -> str:
     """Return the text after a table's heading: its columns, notes and values beside the rows."""
-    notes = f" {_truncate(' '.join(table.notes()), budget // 3)}".rstrip()
     columns = ", ".join(table.column_definitions())
+    spare = budget - count_tokens(truncate_to_tokens(columns, budget)) - 10
+    note_tokens = max(budget // 3, spare // 2 if table.beside else spare)
+    notes = f" {_truncate(' '.join(table.notes()), note_tokens)}".rstrip()
     # A pagination cursor is often long and is useless if truncated, so it gets any spare tokens.
-    spare = max(
-        budget // 3, budget - count_tokens(notes + truncate_to_tokens(columns, budget)) - 10
-    )
+    spare = max(budget // 3, spare - count_tokens(notes))
     beside = f" Beside the rows: {_truncate(table.beside, spare)}" if table.beside else ""
     budget -= count_tokens(notes + beside)
     if len(truncate_to_tokens(columns, budget)) < len(columns):
@@ -429,7 +440,3 @@ def _tokens_left(lines: list[str]) -> int:
 def _truncate(text: str, tokens: int) -> str:
     start = truncate_to_tokens(text, max(tokens, 0))
     return start if len(start) == len(text) else f"{start}…"
-
-
-def _format_count(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -16,13 +16,11 @@ from itertools import chain
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError, StorageError
 from langchain_hivemem.tables.client import Payload, TableSource, parse
-from langchain_hivemem.tables.formats import PARQUET
+from langchain_hivemem.tables.formats import DOCUMENT_TYPES, EMAIL, FILE_TYPES, PARQUET
 from langchain_hivemem.tables.schema import Outline, ParseResult, TableError
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
 from langchain_hivemem.task_memory.content import (
-    HTML_TYPES,
-    PARSEABLE_FILE_TYPES,
     TypedTable,
 )
 
@@ -85,7 +83,7 @@ class ParsedArtifact:
         return len(text) if isinstance(text, str) else text.characters
 
     def page_at(self, offset: int) -> int | None:
-        """Return the page of a PDF that contains an offset, or None for other artifacts."""
+        """Return the page or slide that contains an offset, or None if the artifact has none."""
         return self.outline().page_at(offset) if self.entry.characters is None else None
 
     def store_typed_table(self, typed_table: TypedTable) -> None:
@@ -97,7 +95,7 @@ class ParsedArtifact:
     def _readable_text(self) -> str | _StoredText:
         """The readable text itself if it was just parsed, or else where it is stored."""
         entry = self.entry
-        if entry.characters is None or entry.media_type in HTML_TYPES | PARSEABLE_FILE_TYPES:
+        if entry.characters is None or entry.media_type in DOCUMENT_TYPES:
             try:
                 parsed = self._parsed
             except TableError as error:
@@ -156,7 +154,7 @@ class ParsedArtifact:
     def _original_content(self) -> Payload:
         """Return the bytes of a file that can be parsed, or else the artifact's text."""
         entry = self.entry
-        if entry.media_type in PARSEABLE_FILE_TYPES:
+        if entry.media_type in FILE_TYPES or entry.media_type == EMAIL:
             return queries.read_data(self._database, entry)
         if entry.characters is None:
             raise NotText(entry)

@@ -16,10 +16,10 @@ from langchain_hivemem.compat.runs import quiet_config, quiet_context
 from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.tokens import fits_in_tokens
+from langchain_hivemem.tables.formats import FILE_TYPES
 from langchain_hivemem.tables.schema import TableError
 from langchain_hivemem.task_memory.actions import TOOLS, Actions, TextResult
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
-from langchain_hivemem.task_memory.content import PARSEABLE_FILE_TYPES
 from langchain_hivemem.task_memory.options import OffPrompt, Policy, ToolRun, run_of, strictest
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
@@ -140,7 +140,7 @@ class Toolbox:
 
     def _refuse_sealed_read(self, row: ArtifactRow) -> str:
         """Tell the model that it cannot read a sealed artifact, and which tools can use it."""
-        is_readable = row.characters is not None or row.media_type in PARSEABLE_FILE_TYPES
+        is_readable = row.characters is not None or row.media_type in FILE_TYPES
         usable = [
             name
             for name in self.actions.offered

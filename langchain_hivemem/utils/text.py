@@ -69,6 +69,11 @@ def printable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def count_text(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 row" or "1,200 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def normalize(form: Literal["NFC", "NFD", "NFKC", "NFKD"], text: str) -> str:
     """Apply `unicodedata.normalize` in linear time.
 

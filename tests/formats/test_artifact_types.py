@@ -1,5 +1,6 @@
 """The upgrade to format 3 corrects the media types that format 1 gave to artifacts."""
 
+import gzip
 import io
 import random
 import shutil
@@ -16,7 +17,7 @@ import zstandard
 from langchain_hivemem import TaskMemory
 from langchain_hivemem.database.migrations import artifact_types
 from langchain_hivemem.errors import StorageError
-from tests.tables.files import ods, pdf, xls, xlsx
+from tests.tables.files import docx, email, ods, outlook_message, pdf, xls, xlsx, zipped
 
 CHUNK_SIZE = 65_536
 UNKNOWN, ZIP, PDF = "application/octet-stream", "application/zip", "application/pdf"
@@ -25,6 +26,9 @@ XLS = "application/vnd.ms-excel"
 XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 XLSM = "application/vnd.ms-excel.sheet.macroenabled.12"
 ODS = "application/vnd.oasis.opendocument.spreadsheet"
+
+OUTLOOK = "application/vnd.ms-outlook"
+DOCX = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 
 SHEETS = {"Sales": [["k", "n"], ["a", 1], ["b", 2]]}
 CSV = "k,n\na,1\nb,2\n"
@@ -109,6 +113,14 @@ def test_tables_with_a_wrong_type_get_the_right_one_and_can_be_queried(old):
         old.add(XLS, text=HTML_TABLE): "text/html",
         old.add("text/plain", text=f"<div>{HTML_TABLE}</div>"): "text/html",
         old.add("text/plain", text=long_page): "text/html",
+        old.add("application/msword", text=HTML_TABLE): "text/html",
+        old.add(ZIP, original=docx("Offer", SHEETS["Sales"])): DOCX,
+        old.add("application/x-zip-compressed", original=zipped({"t.csv": CSV})): ZIP,
+        old.add("text/csv", original=gzip.compress(CSV.encode())): "application/gzip",
+        old.add(
+            "text/plain", text=email("Hello", {"t.csv": CSV.encode()}).decode()
+        ): "message/rfc822",
+        old.add(UNKNOWN, original=outlook_message("Hi", "Hello", "t.csv", CSV.encode())): OUTLOOK,
     }
 
     with old.upgrade() as memory:

@@ -5,7 +5,7 @@ from decimal import Decimal
 from functools import cache
 from pathlib import Path
 
-from langchain_hivemem.tables import readers
+from langchain_hivemem.tables import formats, readers
 from langchain_hivemem.tables.workspace import Workspace, connect
 
 connection = cache(connect)
@@ -29,6 +29,16 @@ def parse(content, media_type="text/plain"):
                 }
             )
     return parsed, tables
+
+
+def parse_file(data):
+    """Parse bytes as the type that they are detected to be."""
+    return parse(data, formats.detect(data, None, None).media_type)
+
+
+def cells_of(table):
+    """Return a table of `parse` without its types."""
+    return {name: cells for name, (_, cells) in table.items()}
 
 
 def read_table(text):

@@ -23,7 +23,7 @@ from langchain_hivemem.tables.formats import (
 )
 from langchain_hivemem.tables.schema import Outline, TableError
 from tests.tables.files import ods, pdf, xls, xlsx
-from tests.tables.reading import parse, read
+from tests.tables.reading import parse, parse_file, read
 
 SALES = [
     ["Sales, first quarter"],
@@ -33,10 +33,6 @@ SALES = [
     [None, "Ulm", 1200, date(2024, 4, 3), "89073"],
     [None, "Total", 1200.3],
 ]
-
-
-def parse_file(data):
-    return parse(data, detect_file_type(data))
 
 
 @pytest.mark.parametrize("save", [xlsx, xls, ods])

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from langchain_hivemem.tables import readers
+from langchain_hivemem.tables import delimited
 from langchain_hivemem.tables.formats import detect_text_type
 from langchain_hivemem.tables.schema import TableError, sql_name
 from tests.tables.reading import connection, read, read_table
@@ -341,6 +341,22 @@ def test_a_point_that_may_group_thousands_always_raises_a_doubt():
         assert "the point in" in read_table(text).doubts()[0]
 
 
+@pytest.mark.parametrize("separator", ";\t|,")
+@pytest.mark.parametrize("last", ["870", "1.870"])
+def test_decimals_in_another_column_do_not_silence_the_doubt_about_thousands(separator, last):
+    text = f"site;lat;visitors\nX;41.15;2.500\nY;38.72;{last}\n".replace(";", separator)
+
+    doubts = " ".join(read_table(text).doubts("SELECT sum(visitors) FROM data"))
+
+    assert ("thousands" in doubts) == (last == "870" or separator == ";")
+
+
+def test_json_lists_beside_the_rows_are_shown_or_named():
+    page = {"items": RECORDS * 9, "tags": ["a", "b"], "ids": list(range(200))}
+
+    assert read_table(json.dumps(page)).beside == 'tags: ["a", "b"], ids: …'
+
+
 def test_a_cell_under_an_empty_name_and_an_escaped_bar_are_kept():
     assert read("Item,n,\nTea,2,\nRefund,1,CR\n")[0]["column3"][1] == [None, "CR"]
     assert read("| k | n |\n|---|---|\n| a \\| b\\c | 1 |\n")[0]["k"][1] == ["a | b\\c"]
@@ -394,8 +410,8 @@ def test_column_names_are_quoted_when_sql_requires_it():
     ],
 )
 def test_one_cell_far_from_both_ends_decides_the_type(monkeypatch, usual, late, sql_type, value):
-    monkeypatch.setattr(readers, "_SAMPLE_CELLS", 50)
-    monkeypatch.setattr(readers, "_TAIL_BYTES", 50)
+    monkeypatch.setattr(delimited, "_SAMPLE_CELLS", 50)
+    monkeypatch.setattr(delimited, "_TAIL_BYTES", 50)
 
     inferred_type, values, _ = read_column(*[usual] * 300, late, *[usual] * 300)
 

@@ -1,5 +1,6 @@
 """How task memory previews, reads and queries workbooks, documents, frames and logs."""
 
+import gzip
 import io
 import json
 import re
@@ -15,7 +16,7 @@ from fpdf import FPDF
 from langchain_hivemem import HiveMemError, TaskMemory
 from langchain_hivemem.messages.tokens import count_tokens
 from tests.support.models import ScriptedModel
-from tests.tables.files import xlsx
+from tests.tables.files import docx, email, pptx, xlsx, zipped
 from tests.task_memory.samples import (
     LONG,
     MARKER,
@@ -135,6 +136,91 @@ def test_a_page_is_read_as_markdown_and_its_tables_are_queried(memory):
     assert artifact.text == PAGE
     assert artifact.readable[best.offset :].startswith(best.text)
     assert memory.sql(handle, "SELECT sum(Tons) AS n FROM data") == [{"n": Decimal("1500.5")}]
+
+
+ROWS = [["k", "n"], ["a", 1], ["b", 2]]
+TABLE = b"k,n\na,1\nb,2\n"
+
+
+@pytest.mark.parametrize(
+    ("make", "label"),
+    [
+        (lambda: docx("Offer", ROWS), "Word document"),
+        (lambda: pptx("Offer", ROWS), "PowerPoint presentation"),
+        (lambda: email("Offer", {"t.csv": TABLE}), "email"),
+        (lambda: b'<?xml version="1.0"?><a><r k="a" n="1"/><r k="b" n="2"/></a>', "XML"),
+        (lambda: gzip.compress(TABLE), "gzip file"),
+        (lambda: zipped({"t.csv": TABLE}), "zip archive"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_office_format_is_previewed_and_queried_and_is_stored_even_if_damaged(
+    memory, make, label
+):
+    data = make()
+    message, damaged = model_text(memory, data), model_text(memory, data[:-25])
+
+    assert f"({label}, " in message
+    assert "2 rows: k VARCHAR, n BIGINT" in message
+    assert memory.sql(handle_in(message), "SELECT sum(n) AS n FROM data") == [{"n": 3}]
+    assert re.search("It cannot be (read|queried)|cut off", damaged)
+    assert memory.load(handle_in(damaged)).data == data[:-25]
+
+
+def test_an_email_given_as_text_is_read_decoded(memory):
+    artifact = memory.load(memory.put(email("Viele Grüße").decode()))
+
+    assert "base64" in artifact.text
+    assert artifact.readable.endswith("Subject: Größen\n\nViele Grüße\n")
+
+
+def test_xml_is_read_in_the_encoding_that_it_declares(memory, recwarn):
+    xml = '<?xml version="1.0" encoding="Shift_JIS"?><a><r k="緑茶"/><r k="紅茶"/></a>'
+
+    assert memory.sql(memory.put(xml.encode("shift_jis")), "FROM data")[0] == {"k": "緑茶"}
+    assert not recwarn.list
+
+
+def test_the_model_is_told_of_a_sheets_other_tables_and_of_its_units(memory):
+    def show_as_percent(book):
+        for cell in ("B3", "B4"):
+            book["S"][cell].number_format = "0.0%"
+
+    rows = [[2023], ["k", "n"], ["a", 0.075], ["b", 0.5], [], [2024], *ROWS]
+    message = model_text(memory, xlsx({"S": rows}, show_as_percent))
+    query = "SELECT max(n) AS n FROM data"
+
+    assert "Table data (sheet S, '2023'), 2 rows" in message
+    assert "Table data_2 (sheet S, '2024'), 2 rows" in message
+    assert call_memory_tool(memory, "memory_sql", handle=handle_in(message), query=query).text == (
+        "n\n0.5\n[data ('2023') is one of 2 tables. Line 6 starts data_2 ('2024'). "
+        "n is shown as a percentage, so 0.075 is 7.5%.]"
+    )
+
+
+def test_show_tables_has_every_note_on_what_is_left_out(memory):
+    files = {f"a file with a long name, number {n}.csv": TABLE + b"c,3,4\n" for n in range(5)}
+    handle = memory.put(zipped({"t.csv": TABLE} | files))
+
+    answer = call_memory_tool(memory, "memory_sql", handle=handle, query="SHOW TABLES").text
+
+    assert answer.count("It cannot be queried") == 5
+
+
+def test_the_errors_of_a_sealed_archive_do_not_name_its_files(memory):
+    handle = memory.put(zipped({f"{MARKER}.txt": b"Some words."}), off_prompt=True)
+
+    answer = call_memory_tool(memory, "memory_sql", handle=handle, query="FROM data").text
+
+    assert "holds no table" in answer
+    assert MARKER not in answer
+
+
+def test_to_number_returns_a_number_unchanged(memory):
+    handle = memory.put("n,x\n1,1.5\n2,0.000000000001\n")
+    query = "SELECT sum(to_number(n)) AS n, list(to_number(x, ',')) AS x FROM data"
+
+    assert memory.sql(handle, query) == [{"n": 3, "x": [1.5, 1e-12]}]
 
 
 def test_a_log_can_be_queried_by_line(memory):

@@ -1,0 +1,280 @@
+"""Find what a workbook's formatting says about its cells: units, struck-out text and errors.
+
+Calamine, which reads the values, does not report formats. Each function here yields a `CellStyle`
+for the few cells that have such a format, and reads nothing else.
+"""
+
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from posixpath import join, normpath
+from typing import Any
+from xml.etree.ElementTree import Element, fromstring, iterparse
+
+from langchain_hivemem.documents.sheets import PERCENT, UNIT, Merge
+
+StyleReader = Callable[[str], Iterable["CellStyle"]]
+"""Returns the styles of the sheet with a name."""
+
+# Excel does not store its built-in formats.
+_BUILT_IN_UNITS = dict.fromkeys((5, 6, 7, 8, 42, 44), "$") | dict.fromkeys((9, 10), PERCENT)
+_FORMAT_TOKEN = re.compile(r'\[\$([^\]-]*)[^\]]*\]|"([^"]*)"|\\(.)|\[[^\]]*\]|[_*].|(.)')
+_CELL_REFERENCE = re.compile(r"([A-Z]{1,3})(\d+)")
+_PIECE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class CellStyle:
+    row: int
+    column: int
+    unit: str | None = None
+    is_struck: bool = False
+    text: str | None = None
+    """The cell's error, or what is left of its text without the struck-out parts."""
+    merge: Merge | None = None
+
+
+@cache
+def format_unit(number_format: str) -> str | None:
+    """Return the currency of a number format such as `[$¥-411]#,##0`, or `PERCENT`."""
+    literal = ""
+    for currency, quoted, escaped, plain in _FORMAT_TOKEN.findall(number_format):
+        if currency or plain == "%":
+            return str(currency.strip() or PERCENT)
+        if plain == ";":  # The other sections are for negative numbers, zero and text.
+            break
+        literal += quoted + escaped + plain.strip("0#?,.")
+    literal = literal.strip(" \xa0()+-")
+    if literal == "%":  # In quotes, the sign does not multiply the number by 100.
+        return "percent"
+    return literal if UNIT.fullmatch(literal) else None
+
+
+def column_number(letters: str) -> int:
+    """Return 0 for `A`, 26 for `AA`, and so on."""
+    number = 0
+    for letter in letters:
+        number = number * 26 + ord(letter) - ord("A") + 1
+    return number - 1
+
+
+def _unstruck_text(runs: list[tuple[str, bool]]) -> dict[str, Any]:
+    """Return the `CellStyle` fields for rich text, given each run and whether it is struck out."""
+    if not any(is_struck and text.strip() for text, is_struck in runs):
+        return {"is_struck": False}
+    rest = " ".join("".join(" " if is_struck else text for text, is_struck in runs).split())
+    return {"is_struck": True, "text": rest or None}
+
+
+def _local(name: str) -> str:
+    return name.rpartition("}")[2]
+
+
+def _attributes(element: Element) -> dict[str, str]:
+    return {_local(name): value for name, value in element.attrib.items()}
+
+
+def xlsx_styles(package: zipfile.ZipFile) -> StyleReader:
+    def parse(name: str) -> Element:
+        return fromstring(package.read(name) if name in package.namelist() else "<none/>")
+
+    targets = {
+        link.get("Id"): normpath(join("/xl", link.get("Target", "")))[1:]
+        for link in parse("xl/_rels/workbook.xml.rels")
+    }
+    paths = {
+        sheet.get("name"): targets.get(_attributes(sheet).get("id"))
+        for sheet in parse("xl/workbook.xml").iterfind("{*}sheets/{*}sheet")
+    }
+    styles = parse("xl/styles.xml")
+    units: dict[int, str | None] = dict(_BUILT_IN_UNITS)
+    for number_format in styles.iterfind("{*}numFmts/{*}numFmt"):
+        code = number_format.get("formatCode", "")
+        units[int(number_format.get("numFmtId", 0))] = format_unit(code)
+    fonts = styles.findall("{*}fonts/{*}font")
+    struck_fonts = {str(index) for index, font in enumerate(fonts) if _has_strike(font)}
+    formats = {}
+    for index, style in enumerate(styles.iterfind("{*}cellXfs/{*}xf")):
+        unit, is_struck = (
+            units.get(int(style.get("numFmtId", 0))),
+            style.get("fontId") in struck_fonts,
+        )
+        if unit or is_struck:
+            formats[str(index)] = {"unit": unit, "is_struck": is_struck}
+    strings = {}
+    if _contains(package, "xl/sharedStrings.xml", rb"strike\b"):
+        items = enumerate(parse("xl/sharedStrings.xml"))
+        strings = {str(index): item for index, item in items if item.find("{*}r") is not None}
+
+    def read_sheet(name: str) -> Iterator[CellStyle]:
+        path = paths.get(name) or ""
+        if not (formats or strings or _contains(package, path, rb't="e"|strike\b')):
+            return
+        for row, column, cell in _xlsx_cells(package, path):
+            fields = formats.get(cell.get("s", "0"), {})
+            kind = cell.get("t")
+            if kind == "e":
+                fields = {"text": cell.findtext("{*}v")}
+            elif kind == "inlineStr" or (kind == "s" and strings):
+                rich = strings.get(cell.findtext("{*}v", "")) if kind == "s" else cell.find("{*}is")
+                fields = fields | _xlsx_rich_text(rich, bool(fields.get("is_struck")))
+            if fields and any(fields.values()):
+                yield CellStyle(row, column, **fields)  # type: ignore[arg-type]
+
+    return read_sheet
+
+
+def _has_strike(font: Element) -> bool:
+    strike = font.find("{*}strike")
+    return strike is not None and strike.get("val") not in ("0", "false")
+
+
+def _xlsx_rich_text(text: Element | None, is_cell_struck: bool) -> dict[str, Any]:
+    runs = []
+    for run in () if text is None else text.iterfind("{*}r"):
+        font = run.find("{*}rPr")
+        runs.append(
+            (run.findtext("{*}t", ""), is_cell_struck if font is None else _has_strike(font))
+        )
+    return _unstruck_text(runs) if runs else {}
+
+
+def _contains(package: zipfile.ZipFile, name: str, pattern: bytes) -> bool:
+    """Search a member's bytes, which is much faster than parsing it."""
+    if name not in package.namelist():
+        return False
+    with package.open(name) as member:
+        tail = b""
+        for piece in iter(partial(member.read, _PIECE_BYTES), b""):
+            if re.search(pattern, tail + piece):
+                return True
+            tail = piece[-20:]
+    return False
+
+
+def _xlsx_cells(package: zipfile.ZipFile, path: str) -> Iterator[tuple[int, int, Element]]:
+    """Yield the row and column of each cell that has a value, and its element."""
+    row, number_of = -1, cache(column_number)
+    with package.open(path) as sheet:
+        for _, element in iterparse(sheet):
+            if element.tag.endswith("}row"):
+                # A row or a cell without a reference follows the one before it.
+                row, column = int(element.get("r", row + 2)) - 1, -1
+                for cell in element:
+                    reference = _CELL_REFERENCE.match(cell.get("r", ""))
+                    column = number_of(reference[1]) if reference else column + 1
+                    if len(cell):
+                        yield row, column, cell
+                element.clear()
+
+
+def xls_styles(data: bytes) -> StyleReader:
+    import xlrd  # type: ignore[import-untyped]
+
+    book = xlrd.open_workbook(
+        file_contents=data,
+        formatting_info=True,
+        on_demand=True,
+        ragged_rows=True,
+        ignore_workbook_corruption=True,
+    )
+    units = {key: format_unit(item.format_str or "") for key, item in book.format_map.items()}
+
+    def is_struck(font_index: int) -> bool:
+        return font_index < len(book.font_list) and bool(book.font_list[font_index].struck_out)
+
+    def read_sheet(name: str) -> Iterator[CellStyle]:
+        sheet = book.sheet_by_name(name)
+        for row in range(sheet.nrows):
+            for column, cell in enumerate(sheet.row(row)):
+                style = book.xf_list[cell.xf_index]
+                fields = {
+                    "unit": units.get(style.format_key),
+                    "is_struck": is_struck(style.font_index),
+                }
+                if cell.ctype == xlrd.XL_CELL_ERROR:
+                    fields = {"text": xlrd.error_text_from_code.get(cell.value)}
+                elif changes := sheet.rich_text_runlist_map.get((row, column)):
+                    starts, fonts = zip((0, style.font_index), *changes, strict=True)
+                    bounds = zip(starts, [*starts[1:], None], fonts, strict=True)
+                    runs = [
+                        (cell.value[start:stop], is_struck(font)) for start, stop, font in bounds
+                    ]
+                    fields = _unstruck_text(runs)
+                if any(fields.values()):
+                    yield CellStyle(row, column, **fields)  # type: ignore[arg-type]
+        book.unload_sheet(name)
+
+    return read_sheet
+
+
+def ods_styles(package: zipfile.ZipFile) -> StyleReader:
+    """Read the styles of an OpenDocument workbook, and its merged cells, which Calamine omits."""
+    sheets: dict[str, list[tuple[range, range, dict[str, Any]]]] = {}
+    struck_styles: set[str] = set()
+    areas: list[tuple[range, range, dict[str, Any]]] = []
+    column_styles: list[str | None] = []
+    row = 0
+    with package.open("content.xml") as content:
+        for _, element in iterparse(content):
+            tag = _local(element.tag)
+            if tag == "style":
+                lines = (_attributes(child).get("text-line-through-style") for child in element)
+                if set(lines) - {None, "none"}:
+                    struck_styles.add(_attributes(element).get("name", ""))
+            elif tag == "table-column":
+                attributes = _attributes(element)
+                count = min(int(attributes.get("number-columns-repeated", 1)), 1 << 14)
+                column_styles += [attributes.get("default-cell-style-name")] * count
+            elif tag == "table-row":
+                rows = range(row, row + int(_attributes(element).get("number-rows-repeated", 1)))
+                for columns, fields in _ods_cells(element, row, struck_styles, column_styles):
+                    areas.append((rows, columns, fields))
+                row = rows.stop
+                element.clear()
+            elif tag == "table":
+                sheets[_attributes(element).get("name", "")] = areas
+                areas, column_styles, row = [], [], 0
+    return lambda name: (
+        CellStyle(row, column, **fields)
+        for rows, columns, fields in sheets.get(name, ())
+        for row in rows
+        for column in columns
+    )
+
+
+def _ods_cells(
+    row: Element, top: int, struck_styles: set[str], column_styles: list[str | None]
+) -> Iterator[tuple[range, dict[str, Any]]]:
+    """Yield the columns and the `CellStyle` fields of each formatted cell in a row."""
+    left = 0
+    for cell in row:
+        attributes = _attributes(cell)
+        columns = range(left, left + int(attributes.get("number-columns-repeated", 1)))
+        if kind := attributes.get("value-type"):
+            style = attributes.get("style-name") or next(iter(column_styles[left : left + 1]), None)
+            runs = []
+            for paragraph in cell.iterfind("{*}p"):
+                runs.append((f" {paragraph.text or ''}", style in struck_styles))
+                for span in paragraph:
+                    is_struck = _attributes(span).get("style-name", style) in struck_styles
+                    runs.append(("".join(span.itertext()) or " ", is_struck))
+                    runs.append((span.tail or "", style in struck_styles))
+            fields, shown = _unstruck_text(runs), "".join(text for text, _ in runs).strip()
+            if kind == "error":
+                fields["text"] = shown
+            elif kind == "percentage":
+                fields["unit"] = PERCENT
+            elif kind in ("currency", "float"):
+                literal = re.sub(r"[0-9.,]", "", shown)
+                fields["unit"] = format_unit(f'"{literal}"') or attributes.get("currency")
+            height, width = (
+                int(attributes.get(f"number-{side}-spanned", 1)) for side in ("rows", "columns")
+            )
+            if height * width > 1:
+                fields["merge"] = Merge(range(top, top + height), range(left, left + width))
+            if any(fields.values()):
+                yield columns, fields
+        left = columns.stop

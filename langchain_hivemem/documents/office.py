@@ -1,0 +1,75 @@
+"""Convert Word and PowerPoint files to HTML, and read that as a web page is read."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Literal
+
+from langchain_hivemem.documents.archives import open_package
+from langchain_hivemem.documents.document import (
+    LOCKED_MESSAGE,
+    Document,
+    DocumentError,
+    clean_title,
+    damaged,
+    join_pages,
+    short_list,
+)
+from langchain_hivemem.documents.html import read_html
+
+OfficeFormat = Literal["docx", "doc", "pptx", "ppt"]
+
+# The library holds about ten times this much in memory.
+_MAX_XML_BYTES = 100_000_000
+# The spans only set fonts, and Word starts a new one anywhere, even inside a number.
+_SPAN = re.compile(r"</?span\b[^>]*>")
+# A web page's header, footer and side notes are navigation, but a document's are content.
+_REPLACEMENTS = {
+    '<aside class="speaker-notes">': "<div><p>Speaker notes:</p>",
+    **{f"<{tag}>": "<div>" for tag in ("header", "footer", "aside")},
+    **{f"</{tag}>": "</div>" for tag in ("header", "footer", "aside")},
+    "<p></p>": "",
+    "\u2011": "-",  # A search for a code would miss its non-breaking hyphen.
+}
+
+
+def read_office(data: bytes, extension: OfficeFormat) -> Document:
+    """Return a document's text as Markdown, and its tables. Each slide is a page."""
+    import office_oxide
+
+    is_word = extension.startswith("doc")
+    kind = "a Word document" if is_word else "a PowerPoint presentation"
+    if extension.endswith("x"):
+        open_package(data, kind, _MAX_XML_BYTES)
+    try:
+        with office_oxide.Document.from_bytes(data, extension) as source:
+            html = _SPAN.sub("", source.to_html())
+            slides = [] if is_word else json.loads(source.to_ir_json())["sections"]
+    except office_oxide.OfficeOxideError as error:
+        is_locked = re.search("encrypt|password", str(error), re.IGNORECASE)
+        raise (DocumentError(LOCKED_MESSAGE) if is_locked else damaged(kind)) from None
+    for old, new in _REPLACEMENTS.items():
+        html = html.replace(old, new)
+    # The HTML has a rule between slides, and leaves out the slides that are empty.
+    parts = html.split("<hr />")
+    numbers = [
+        number
+        for number, slide in enumerate(slides)
+        if len(parts) == len(slides) or any(map(slide.get, ("title", "elements", "speaker_notes")))
+    ]
+    if len(numbers) != len(parts):
+        document = read_html(html)
+        if not document.text.strip():
+            raise DocumentError("it has no text; if it holds scans, they need OCR")
+        return document
+    pages = {number: read_html(part) for number, part in zip(numbers, parts, strict=True)}
+    texts = [pages[number].text.strip() if number in pages else "" for number in range(len(slides))]
+    text, offsets = join_pages(texts)
+    sheets = [
+        replace(sheet, title=", ".join(filter(None, [f"slide {number + 1}", sheet.title])))
+        for number, page in pages.items()
+        for sheet in page.sheets
+    ]
+    hidden = [number for number, slide in enumerate(slides, 1) if slide.get("hidden")]
+    notes = [f"Hidden slides, which are included: {short_list(hidden)}."] if hidden else []
+    return Document(text, clean_title(slides[0].get("title")), offsets, sheets, notes)

@@ -1,0 +1,159 @@
+"""Read the records in XML as tables.
+
+An element that repeats inside its parent is a *record*, and each kind of record is a table. Its
+attributes, and the values in the elements inside it, are its columns. A record inside another one
+also has the row number of that one, so that a query can join the two tables.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from xml.etree.ElementTree import Element, ParseError, XMLParser
+from xml.parsers.expat import ErrorString
+
+from langchain_hivemem.documents.document import MAX_CELLS, DocumentError, check_size
+
+XmlPath = tuple[str, ...]
+"""The names of the elements that lead to a value. An attribute's name starts with `@`."""
+
+MAX_XML_BYTES = 100_000_000
+_MAX_DEPTH = 100
+_SCHEMA_NAMESPACE = "{http://www.w3.org/2001/XMLSchema"
+# In `<field name="price">5</field>`, the attribute is the column's name.
+_GENERIC_TAG = re.compile(r"field|col(?:umn)?|prop(?:erty)?|attr(?:ibute)?|cell|value|str", re.I)
+
+
+@dataclass(frozen=True)
+class RecordList:
+    """The records of one kind."""
+
+    name: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class XmlContent:
+    lists: list[RecordList]
+    """The main list comes first."""
+    others: dict[str, str]
+    """The values that are outside all records."""
+
+
+def read_xml(data: bytes) -> XmlContent:
+    """Read XML in UTF-8. A document in which nothing repeats is one record."""
+    check_size(len(data), MAX_XML_BYTES, "bytes of XML")
+    # Expat loads no external entities, and limits the expansion of internal ones.
+    parser = XMLParser(encoding="utf-8")
+    try:
+        parser.feed(data.removeprefix(b"\xef\xbb\xbf").lstrip())
+        root = parser.close()
+    except ParseError as error:
+        raise DocumentError(
+            f"it is not valid XML: {ErrorString(error.code)} on line {error.position[0]:,}"
+        ) from None
+    path = (_name(root),)
+    collector = _Collector(set(_repeated_paths(root, path)))
+    outside: dict[XmlPath, str] = {}
+    collector.collect(root, path, outside, None)
+    if not collector.tables:
+        return XmlContent([_record_list(path, [outside])], {})
+    sizes = {path: sum(map(len, rows)) for path, rows in collector.tables.items()}
+    # The main list is the outermost one that holds most of the values.
+    weights = {
+        path: sum(size for other, size in sizes.items() if other[: len(path)] == path)
+        for path in sizes
+    }
+    paths = sorted(sizes, key=lambda path: (-weights[path], len(path)))
+    others = dict(zip(_column_names(list(outside)), outside.values(), strict=True))
+    return XmlContent([_record_list(path, collector.tables[path]) for path in paths], others)
+
+
+def _local(name: str) -> str:
+    return name.rpartition("}")[2]
+
+
+def _is_named_field(element: Element) -> bool:
+    return "name" in element.attrib and bool(_GENERIC_TAG.fullmatch(_local(element.tag)))
+
+
+def _name(element: Element) -> str:
+    return element.attrib["name"] if _is_named_field(element) else _local(element.tag)
+
+
+def _children(element: Element) -> list[Element]:
+    """Return the elements inside one, unless they are a schema or the markup of its prose."""
+    if (element.text or "").strip() or any((child.tail or "").strip() for child in element):
+        return []
+    return [child for child in element if not child.tag.startswith(_SCHEMA_NAMESPACE)]
+
+
+def _repeated_paths(element: Element, path: XmlPath) -> Iterator[XmlPath]:
+    if len(path) > _MAX_DEPTH:
+        raise DocumentError(f"it is nested more than {_MAX_DEPTH} levels deep, which is the limit")
+    children = _children(element)
+    names = list(map(_name, children))
+    if len(set(names)) < len(names):
+        yield from ((*path, name) for name, count in Counter(names).items() if count > 1)
+    for child, name in zip(children, names, strict=True):
+        if len(child):
+            yield from _repeated_paths(child, (*path, name))
+
+
+@dataclass
+class _Collector:
+    """Gathers the values of a document into its records."""
+
+    repeated: set[XmlPath]
+    tables: dict[XmlPath, list[dict[XmlPath, str]]] = field(default_factory=dict)
+
+    def collect(
+        self, element: Element, path: XmlPath, record: dict[XmlPath, str], owner: XmlPath | None
+    ) -> None:
+        """Add an element's values to `record`, which is the last row of the table `owner`."""
+        if path in self.repeated:
+            rows, parent = self.tables.setdefault(path, []), record
+            record = {}
+            if owner:
+                key = (*owner, f"{owner[-1]}_row")
+                record[key] = parent[key] = str(len(self.tables[owner]))
+            rows.append(record)
+            owner = path
+        for name, value in element.attrib.items():
+            is_name = name == "name" and _is_named_field(element)
+            if not is_name and not name.startswith(_SCHEMA_NAMESPACE):
+                record[(*path, f"@{_local(name)}")] = value
+        children = _children(element) if len(element) else []
+        for child in children:
+            self.collect(child, (*path, _name(child)), record, owner)
+        if not children and not any(child.tag.startswith(_SCHEMA_NAMESPACE) for child in element):
+            record[path] = " ".join(filter(None, map(str.strip, element.itertext())))
+
+
+def _record_list(path: XmlPath, records: list[dict[XmlPath, str]]) -> RecordList:
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    check_size(len(keys) * len(records), MAX_CELLS, "cells")
+    # An empty element that has attributes, or has children elsewhere, is not a column itself.
+    parents = {key[:length] for key in keys for length in range(len(key))}
+    keys = [key for key in keys if key not in parents or any(row.get(key) for row in records)]
+    rows = [[record.get(key, "") for key in keys] for record in records]
+    return RecordList(path[-1], _column_names(keys), rows)
+
+
+def _column_names(paths: list[XmlPath]) -> list[str]:
+    """Name each value after its element or attribute, and add its parents if that is not unique."""
+    shortest = min(map(len, paths), default=0)
+    lengths = dict.fromkeys(paths, 1)
+    for _ in range(_MAX_DEPTH):
+        names = {path: "_".join(path[-lengths[path] :]).replace("@", "") for path in paths}
+        counts = Counter(names.values())
+        longer = [
+            path
+            for path in paths
+            if counts[names[path]] > 1 and lengths[path] <= len(path) - shortest
+        ]
+        if not longer:
+            break
+        lengths |= {path: lengths[path] + 1 for path in longer}
+    return list(names.values())

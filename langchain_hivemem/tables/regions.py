@@ -1,0 +1,268 @@
+"""Divide the rows of a sheet or a text into regions, each of which holds one table.
+
+Tables that stand side by side have an empty column between them, and stacked tables each have a
+header. But one table can also have empty columns and rows, so the rows are divided only where the
+second part is a table in its own right. Every cell belongs to exactly one region.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import dropwhile, pairwise, takewhile, zip_longest
+
+from langchain_hivemem.tables.cells import MISSING
+from langchain_hivemem.tables.dialect import SAMPLE_ROWS, Row
+from langchain_hivemem.tables.layout import (
+    Cells,
+    filled,
+    has_values,
+    is_period,
+    is_remark_label,
+    is_rule,
+    named_columns,
+    numeric_columns,
+    numeric_positions,
+    usual_width,
+)
+
+_SAMPLE_ROWS = 20
+_MAX_DETAIL_ROWS = 20
+# Two tables that are longer than this do not start and end on the same rows by chance.
+_MAX_ALIGNED_ROWS = 30
+_PAGE_NUMBER = re.compile(
+    r"\W*(?:page|seite|página|pagina) \d+(?: ?(?:of|von|de|/) ?\d+)?\W*", re.I
+)
+
+
+@dataclass(frozen=True)
+class Regions:
+    """The regions of a sheet or a text."""
+
+    tables: list[list[Row]]
+    """The main table, and then the others from top to bottom."""
+    details: list[list[Row]]
+    """Short lists of labels and values, such as the date and the author of an export."""
+
+
+def find_regions(rows: list[Row], *, is_sheet: bool = False) -> Regions:
+    """Divide the rows of a sheet, or of a text."""
+    regions = sorted(
+        _divide(rows, is_sheet), key=lambda part: [row.line for row in _full_rows(part)[:1]]
+    )
+    tables = [region for region in regions if not _holds_details(region)] or regions[-1:]
+    details = [region for region in regions if not any(region is table for table in tables)]
+    # The main table is the largest. In a series of similar tables, it is the first.
+    sizes = [sum(len(row.cells) for row in _full_rows(table)) for table in tables]
+    main = next(index for index, size in enumerate(sizes) if size * 2 > max(sizes) or not size)
+    return Regions([tables.pop(main), *tables], details)
+
+
+def _divide(rows: list[Row], is_sheet: bool) -> Iterator[list[Row]]:
+    if margin := min(
+        (row.cells.index(filled(row.cells)[0]) for row in _full_rows(rows)), default=0
+    ):
+        rows = [_without_margin(row, margin) for row in rows]
+    parts = _split_side_by_side(rows)
+    if len(parts) == 1:
+        parts = split_stacked(rows, is_sheet)
+    if len(parts) == 1:
+        yield rows
+    else:
+        for part in parts:
+            yield from _divide(part, is_sheet)
+
+
+def _without_margin(row: Row, margin: int) -> Row:
+    if any(row.cells[:margin]):  # A title may be further left than its table.
+        return Row(row.line, row.last_line, filled(row.cells), max(row.width - margin, 1))
+    return _slice(row, margin)
+
+
+def _is_full(row: Row) -> bool:
+    """Return whether a row has several cells, which a title, a remark or a blank row has not."""
+    return len(row.cells) - row.cells.count("") > 1
+
+
+def _full_rows(rows: list[Row]) -> list[Row]:
+    return list(filter(_is_full, rows))
+
+
+def _slice(row: Row, start: int | None, stop: int | None = None) -> Row:
+    cells = row.cells + [""] * (row.width - len(row.cells))
+    return Row.of(row.line, row.last_line, cells[start:stop])
+
+
+def _holds_details(rows: list[Row]) -> bool:
+    pairs = [filled(row.cells) for row in _full_rows(rows)]
+    if not 0 < len(pairs) <= _MAX_DETAIL_ROWS or any(len(pair) > 2 for pair in pairs):
+        return False
+    (label, heading), *rest = pairs
+    values = [value for _, value in rest if not MISSING.fullmatch(value)]
+    # A table has a header, and one kind of value in its column.
+    has_header = not label.endswith(":") and (is_period(heading) or not has_values(pairs[0]))
+    is_mixed = 0 < len(numeric_positions(values)) * 2 <= len(values)
+    return not has_header or is_mixed or (len(values) == 1 and is_period(values[0]))
+
+
+def _split_side_by_side(rows: list[Row]) -> list[list[Row]]:
+    """Split rows at each empty column that has a table on both sides."""
+    full = _full_rows(rows)
+    is_used = [*map(any, zip_longest(*(row.cells for row in full))), False]
+    ends = [at for at in range(1, len(is_used)) if is_used[at - 1] and not is_used[at]]
+    cuts = [0]
+    for end, next_end in pairwise(ends):
+        left = _full_rows([_slice(row, cuts[-1], end) for row in full])
+        right = _full_rows([_slice(row, is_used.index(True, end), next_end) for row in full])
+        if len(left) > 1 and len(right) > 1 and _stands_apart(left, right):
+            cuts.append(end)
+    if len(cuts) == 1:
+        return [rows]
+    return [[_slice(row, *bounds) for row in rows] for bounds in zip_longest(cuts, cuts[1:])]
+
+
+def _stands_apart(left: list[Row], right: list[Row]) -> bool:
+    """Return whether `right` is a table of its own, and not more columns of `left`."""
+    if _has_header_beside_data(left, right) or _has_header_beside_data(right, left):
+        return True
+    if left[0].cells[0] == right[0].cells[0] != "":
+        return True
+    left_numeric, numeric = (_numeric_below(rows) for rows in (left, right))
+    keys = numeric.get(0, [])
+    ids = [int(key) for key in keys if key.isdecimal() and len(key) < 10]
+    are_ids = len(ids) > 2 and all(later - earlier == 1 for earlier, later in pairwise(ids))
+    if not are_ids and sum(map(is_period, keys)) * 2 < len(keys):
+        return False  # It has no column that labels its rows.
+    width = usual_width([row.cells for row in left])
+    left = [row for row in left if row.line >= right[0].line or len(row.cells) >= width]
+    shared = len({row.line for row in left} & {row.line for row in right})
+    if shared < 0.9 * max(len(left), len(right)):
+        # Optional columns, such as comments, are filled only here and there.
+        return len(right) > 0.7 * (right[-1].line - right[0].line + 1)
+    return shared <= _MAX_ALIGNED_ROWS and bool(set(numeric) - {0} and set(left_numeric) - {0})
+
+
+def _numeric_below(rows: list[Row]) -> dict[int, Cells]:
+    """Return the numeric columns below a header, which may have several rows."""
+    body = [row.cells for row in rows[1:_SAMPLE_ROWS]]
+    return numeric_columns(list(dropwhile(lambda cells: not has_values(cells), body)) or body)
+
+
+def _has_header_beside_data(rows: list[Row], neighbor: list[Row]) -> bool:
+    data_lines = {row.line for row in neighbor[:SAMPLE_ROWS] if has_values(row.cells)}
+    top = takewhile(lambda row: not has_values(row.cells), rows[:_SAMPLE_ROWS])
+    numeric = _numeric_below(rows)
+    return any(row.line in data_lines and named_columns(row.cells, numeric) for row in top)
+
+
+def split_stacked(rows: list[Row], is_sheet: bool = False) -> list[list[Row]]:
+    """Split rows above each header that follows a table. A header's titles go with it."""
+    indexes = [index for index, row in enumerate(rows) if _is_full(row) and not _is_drawn(row)]
+    if not indexes:
+        return [rows]
+    previous = indexes[0]
+    starts, table = [0], _Top.of(rows, 0, previous)
+    for index in indexes[1:]:
+        if previous != table.index and _starts_table(rows, previous, index, table, is_sheet):
+            # Remarks follow their table directly, or have a label such as "Source:".
+            between = rows[previous + 1 : index]
+            titles = list(dropwhile(lambda row: row.cells, between)) or between
+            titles = list(
+                dropwhile(lambda row: not row.cells or is_remark_label(_text(row)), titles)
+            )
+            starts.append(index - len(titles))
+            table = _Top.of(rows, starts[-1], index)
+        elif (
+            table.numeric and not rows[index - 1].cells and _may_be_title(rows[index].cells, table)
+        ):
+            continue
+        previous = index
+    return [rows[start:stop] for start, stop in pairwise([*starts, None])]
+
+
+def _may_be_title(cells: Cells, table: "_Top") -> bool:
+    return len(filled(cells)) < len(filled(table.header)) and not has_values(cells)
+
+
+def _text(row: Row) -> str:
+    return "".join(row.cells)
+
+
+def _is_drawn(row: Row) -> bool:
+    return bool(row.cells) and row.cells[-1][-1] in "-=_:+" and is_rule(row.cells)
+
+
+@dataclass(frozen=True)
+class _Top:
+    """The first rows of a table."""
+
+    index: int
+    """The index of its first full row, which is `header`."""
+    titles: set[str]
+    header: Cells
+    body: list[Cells]
+    numeric: dict[int, Cells]
+    has_sections: bool
+
+    @staticmethod
+    def of(rows: list[Row], start: int, index: int) -> "_Top":
+        full = [rows[index]]
+        for row in rows[index + 1 : index + _SAMPLE_ROWS]:
+            # After some data, a blank row may be the end of the table.
+            if not row.cells and (
+                len(full) > 3 or (full[1:] and numeric_positions(full[-1].cells))
+            ):
+                break
+            if _is_full(row):
+                full.append(row)
+        header, *body = (row.cells for row in full)
+        has_sections = any(len(filled(row.cells)) == 1 for row in rows[index + 1 : index + 3])
+        titles = set(map(_text, rows[start:index]))
+        return _Top(index, titles, header, body, _numeric_below(full), has_sections)
+
+
+def _starts_table(rows: list[Row], previous: int, index: int, table: _Top, is_sheet: bool) -> bool:
+    """Return whether the row at `index` is a header. `previous` is the full row above it."""
+    cells = rows[index].cells
+    between = [row for row in rows[previous + 1 : index] if not _is_drawn(row)]
+    if not between and not _interrupts(table, rows[previous].cells, cells):
+        return False
+    texts = set(map(_text, between)) - {""}
+    has_title = not all(map(_PAGE_NUMBER.fullmatch, texts - table.titles))
+    if cells == table.header:
+        # Text is often joined from pages that each have the header. A sheet is laid out by hand.
+        has_more_headings = any(named_columns(row, table.numeric) for row in table.body[:1])
+        return has_title or (bool(between) and (has_more_headings or (is_sheet and not texts)))
+    is_double_spaced = not any(row.cells for row in rows[max(index - 3, 0) : index + 2 : 2])
+    is_remark = is_remark_label(cells[0]) or cells[0].endswith(":")
+    if is_remark or (is_double_spaced and not has_title):
+        return False
+    return _is_other_table(_Top.of(rows, index, index), table, has_title)
+
+
+def _interrupts(table: _Top, previous: Cells, cells: Cells) -> bool:
+    """Return whether a row that directly follows another may be a header. Nearly all are data."""
+    if not table.numeric:
+        return False
+    if any(cells[at][-1:].isdigit() for at in table.numeric if at < len(cells)):
+        return len(cells) > 2 and cells[1:] == table.header[1:] and is_period(cells[-1])
+    named = named_columns(cells, table.numeric)
+    is_wider = len(cells) > max(len(previous), len(table.header))
+    is_clear = is_wider or (len(named) > 1 and len(set(cells)) == len(cells))
+    return bool(named) and is_clear and has_values(previous)
+
+
+def _is_other_table(top: _Top, above: _Top, has_title: bool) -> bool:
+    """Return whether `top` starts with a header, and not with more rows of the table above it."""
+    header = top.header
+    if not top.body or any(header[1:] == row[1:] for row in top.body):
+        return False
+    is_reshaped = len(header) != len(above.header)
+    if top.numeric:
+        is_set_apart = has_title or is_reshaped or header[0] == above.header[0] != ""
+        return bool(named_columns(header, top.numeric, min_years=1 if is_set_apart else 2))
+    if above.numeric:
+        return all(named_columns(row, above.numeric) for row in [header, *top.body])
+    # Both have only text, so the rows' lengths and the titles are the only evidence.
+    is_regular = all(len(row) == len(header) for row in top.body) and not numeric_positions(header)
+    is_reshaped = is_reshaped and all(len(row) != len(header) for row in above.body)
+    return is_regular and (is_reshaped or (has_title and not above.has_sections))
