@@ -7,10 +7,10 @@ for the few cells that have such a format, and reads nothing else.
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cache, partial
 from posixpath import join, normpath
-from typing import Any
+from string import digits
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, fromstring, iterparse
 
 from langchain_hivemem.documents.sheets import PERCENT, UNIT, Merge
@@ -21,12 +21,12 @@ StyleReader = Callable[[str], Iterable["CellStyle"]]
 # Excel does not store its built-in formats.
 _BUILT_IN_UNITS = dict.fromkeys((5, 6, 7, 8, 42, 44), "$") | dict.fromkeys((9, 10), PERCENT)
 _FORMAT_TOKEN = re.compile(r'\[\$([^\]-]*)[^\]]*\]|"([^"]*)"|\\(.)|\[[^\]]*\]|[_*].|(.)')
-_CELL_REFERENCE = re.compile(r"([A-Z]{1,3})(\d+)")
 _PIECE_BYTES = 1 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class CellStyle:
+class CellStyle(NamedTuple):
+    """What is special about one cell. It is a named tuple, because there may be millions."""
+
     row: int
     column: int
     unit: str | None = None
@@ -163,8 +163,8 @@ def _xlsx_cells(package: zipfile.ZipFile, path: str) -> Iterator[tuple[int, int,
                 # A row or a cell without a reference follows the one before it.
                 row, column = int(element.get("r", row + 2)) - 1, -1
                 for cell in element:
-                    reference = _CELL_REFERENCE.match(cell.get("r", ""))
-                    column = number_of(reference[1]) if reference else column + 1
+                    reference = cell.get("r")
+                    column = number_of(reference.rstrip(digits)) if reference else column + 1
                     if len(cell):
                         yield row, column, cell
                 element.clear()

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from langchain_hivemem.documents.document import MAX_CELLS, Document, check_size, clean_title
-from langchain_hivemem.documents.sheets import Merge, Sheet, apply_merges
+from langchain_hivemem.documents.sheets import FormattedCell, Merge, Sheet, apply_merges
 from langchain_hivemem.utils.text import count_text
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ _BACKSLASH = "\ufdd0"
 
 _STRUCK_TAGS = {"del", "s", "strike"}
 _BLOCK_TAGS = {"br", "p", "div", "li", "dt", "dd", "td", "th", "hr", "pre", "blockquote", "section"}
+_PLAIN_TAGS = {"p", "div", "span", "a", "b", "strong"}
 _HEADING_TAGS = {f"h{level}" for level in range(1, 7)}
 _UNSEEN_TAGS = {"script", "style", "template", "svg", "noscript"}
 _STRUCK_STYLE = re.compile(r"text-decoration(?:-line)?\s*:[^;]*line-through", re.IGNORECASE)
@@ -33,6 +35,7 @@ _STRUCK_CLASSES = ".line-through, .text-decoration-line-through, .strikethrough,
 # This matches superscripts such as [1] or [note 2]. Others are kept, so 10² does not become 102.
 _FOOTNOTE_MARK = re.compile(r"\s*\[[\w ]{1,12}\]\s*")
 _SPACES = re.compile(r"[ \t\r\n\f]+")
+_MAX_DEPTH = 200  # The converter has a lower limit, so a deeper page gets a note.
 _MAX_COLUMN_SPAN = 1000  # This is the limit in the HTML standard.
 
 
@@ -106,7 +109,7 @@ def _ancestors(node: "LexborNode | None") -> Iterator["LexborNode"]:
 
 
 def _read_tables(tree: "LexborHTMLParser") -> list[Sheet]:
-    """Return the tables in order. A table follows those inside it, and hidden ones come last."""
+    """Return the tables in order. A table follows those in it. Menus and hidden ones are last."""
     shown: list[Sheet] = []
     hidden: list[Sheet] = []
     enclosing: list[tuple[int, Sheet]] = []
@@ -115,17 +118,18 @@ def _read_tables(tree: "LexborHTMLParser") -> list[Sheet]:
         if node.tag != "table":
             heading = node.text()
             continue
-        ancestors = list(_ancestors(node))
-        if any(ancestor.tag == "nav" for ancestor in ancestors):
+        ancestors = list(islice(_ancestors(node), _MAX_DEPTH))
+        if len(ancestors) == _MAX_DEPTH:
             continue
         is_hidden = any(map(_is_hidden, ancestors))
+        is_menu = any(ancestor.tag == "nav" for ancestor in ancestors)
         sheet = _read_table(node, heading, "The table is hidden." if is_hidden else None)
         cell_count += sum(map(len, sheet.rows))
         check_size(cell_count, MAX_CELLS, "cells")
         depth = sum(ancestor.tag == "table" for ancestor in ancestors)
         while enclosing and enclosing[-1][0] >= depth:
             shown.append(enclosing.pop()[1])
-        if is_hidden:
+        if is_hidden or is_menu:
             hidden.append(sheet)
         else:
             enclosing.append((depth, sheet))
@@ -151,7 +155,7 @@ def _read_table(table: "LexborNode", heading: str | None, remark: str | None) ->
     header_count = _count_header_rows(cells)
     merged = [cell for cell in cells if len(cell.area.rows) > 1 or len(cell.area.columns) > 1]
     apply_merges(rows, [cell.area for cell in merged])
-    if header_count > 1:
+    if header_count > 1 or (header_count and [cell.is_heading for cell in cells[:2]] == [True] * 2):
         rows = _join_header_rows(rows, header_count, merged)
     doubts = []
     if count := sum(cell.has_struck_text for cell in cells):
@@ -212,7 +216,7 @@ def _count_header_rows(cells: list[_Cell]) -> int:
 
 def _join_header_rows(rows: list[list[str]], count: int, merged: list[_Cell]) -> list[list[str]]:
     """Return the rows with the first `count` of them joined into one, except for any titles."""
-    is_used = list(map(any, zip(*rows[count:], strict=True)))
+    is_used = list(map(any, zip(*rows[count:] or rows, strict=True)))
     for cell in merged:
         top, columns = cell.area.rows.start, cell.area.columns
         # A heading above a group of columns is repeated in each of them. A title is not.
@@ -222,7 +226,8 @@ def _join_header_rows(rows: list[list[str]], count: int, merged: list[_Cell]) ->
     titles = [row for row in rows[: count - 1] if not any(row[1:])]
     header_rows = [row for row in rows[:count] if row not in titles]
     parts_by_column = zip(*header_rows, strict=True)
-    header = [" ".join(dict.fromkeys(filter(None, parts))) for parts in parts_by_column]
+    names = (" ".join(dict.fromkeys(filter(None, parts))) for parts in parts_by_column)
+    header: list[str] = [FormattedCell(name, is_heading=True) for name in names]
     return [*titles, header, *rows[count:]]
 
 
@@ -242,6 +247,14 @@ class _Run:
 def _cell_text(cell: "LexborNode") -> tuple[str, bool]:
     """Return what a cell says, and whether some of its text is struck out."""
     child = cell.child
+    # Most cells have one piece of text, perhaps in a paragraph or a link.
+    while (
+        child is not None
+        and child.next is None
+        and child.tag in _PLAIN_TAGS
+        and not _is_hidden(child)
+    ):
+        child = child.child
     if child is not None and child.is_text_node and child.next is None:
         return _SPACES.sub(" ", child.text()).strip(), False
     runs = list(_runs(cell))
@@ -266,6 +279,8 @@ def _runs(cell: "LexborNode") -> Iterator[_Run]:
             yield _Run(node.text(), markup)
         elif not node.is_element_node or node.tag in _UNSEEN_TAGS or (markup and _is_hidden(node)):
             continue
+        elif node.tag == "table" and "table" in markup:
+            continue  # Each table is read on its own, so only one level is repeated in a cell.
         elif node.tag == "sup":
             text = node.text().strip()
             if text and not _FOOTNOTE_MARK.fullmatch(text):

@@ -13,24 +13,29 @@ UNIT = re.compile(
 )
 """A percent sign, or a currency's sign, abbreviation or code."""
 PERCENT = "%"
+NO_STYLES_REMARK = "Its cell formats cannot be read, so any currency or percent sign is missing."
 
 _LABEL_OR_DATE = re.compile(r"[^\W\d]{2}|^\D+$|^\d{4}-\d\d-\d\d")
 _AFFIX = re.compile(rf"(?:{UNIT.pattern}|[()]){{1,3}}")
-_AMOUNT = re.compile(r"[-+−–—(]?[\d.,'’\s]*\)?")
+_AMOUNT = re.compile(r"[-+−–—(]?[\d.,'’\s]*\)?|(?i:n[/.]?[am]\.?|nil)")
 
 
 class FormattedCell(str):
     """A cell's text, with the parts of its format that affect what it means."""
 
-    __slots__ = ("span", "unit")
+    __slots__ = ("is_heading", "span", "unit")
+    is_heading: bool
+    """Whether the file marks the cell's row as the header."""
     span: int
     """The number of columns that the cell covers."""
     unit: str | None
     """The currency that a number is shown with, or `PERCENT` if it is shown as a percentage."""
 
-    def __new__(cls, text: str, *, span: int = 1, unit: str | None = None) -> "FormattedCell":
+    def __new__(
+        cls, text: str, *, is_heading: bool = False, span: int = 1, unit: str | None = None
+    ) -> "FormattedCell":
         cell = super().__new__(cls, text)
-        cell.span, cell.unit = span, unit
+        cell.is_heading, cell.span, cell.unit = is_heading, span, unit
         return cell
 
 
@@ -61,7 +66,7 @@ def unit_of(cell: str) -> str | None:
 
 def with_unit(cell: str) -> str:
     """Return a cell with the unit that it is shown in, so that 0.075 becomes 7.5%."""
-    if not (unit := unit_of(cell)):
+    if not isinstance(cell, FormattedCell) or not (unit := cell.unit):
         return cell
     if unit == PERCENT:
         return f"{(Decimal(cell) * 100).normalize():f}%"
@@ -106,6 +111,7 @@ def _join_split_amounts(rows: list[list[str]], columns: range) -> None:
             if len(values) != 1 or not _AMOUNT.fullmatch(values[0]):
                 return
             has_affix = True
+            parts = parts if any(map(str.isdigit, values[0])) else values
         joined.append(parts[0] if len(parts) == 1 else "".join(parts))
     used = [at for at in range(start, columns.stop) if any(row[at] for row in rows[1:])]
     if has_affix or len(used) == 1:

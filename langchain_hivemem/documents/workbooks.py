@@ -19,7 +19,13 @@ from langchain_hivemem.documents.document import (
     damaged,
     short_list,
 )
-from langchain_hivemem.documents.sheets import FormattedCell, Merge, Sheet, apply_merges
+from langchain_hivemem.documents.sheets import (
+    NO_STYLES_REMARK,
+    FormattedCell,
+    Merge,
+    Sheet,
+    apply_merges,
+)
 from langchain_hivemem.utils.text import count_text
 
 _KIND = "a workbook"
@@ -30,7 +36,6 @@ _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,7})"[^<>/]*+><(?:v|is)>')
 _UNCOMPUTED_FORMULA = re.compile(rb'(?<!t="str")><f>[^<]*+</f>(?:<v ?/>|<v></v>)?</c>')
 _AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?")
-_NO_STYLES_REMARK = "Its cell formats cannot be read, so any currency or percent sign is missing."
 
 
 def read_workbook(data: bytes) -> Iterator[Sheet]:
@@ -64,7 +69,7 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
             with reading_archive(_KIND):
                 style_doubts = _apply_styles(rows, sheet, read_styles(name) if read_styles else ())
             remarks = ["The sheet is hidden."] if is_hidden[name] else []
-            remarks += [] if read_styles else [_NO_STYLES_REMARK]
+            remarks += [] if read_styles else [NO_STYLES_REMARK]
             yield Sheet(rows, name, remark=" ".join(remarks), doubts=[*doubts, *style_doubts])
     except calamine.CalamineError as error:
         is_encrypted = "EncryptedPackage".encode("utf-16-le") in data

@@ -13,13 +13,16 @@ from xml.etree.ElementTree import Element, ParseError, XMLParser
 from xml.parsers.expat import ErrorString
 
 from langchain_hivemem.documents.document import MAX_CELLS, DocumentError, check_size
+from langchain_hivemem.documents.sheets import NO_STYLES_REMARK, Sheet
 
 XmlPath = tuple[str, ...]
 """The names of the elements that lead to a value. An attribute's name starts with `@`."""
 
-MAX_XML_BYTES = 100_000_000
+_MAX_NODES = 10_000_000  # More would exceed the limit on memory, but only after a long time.
 _MAX_DEPTH = 100
+_MAX_EXCEL_INDEX = 1 << 20
 _SCHEMA_NAMESPACE = "{http://www.w3.org/2001/XMLSchema"
+_EXCEL_NAMESPACE = "{urn:schemas-microsoft-com:office:spreadsheet}"
 # In `<field name="price">5</field>`, the attribute is the column's name.
 _GENERIC_TAG = re.compile(r"field|col(?:umn)?|prop(?:erty)?|attr(?:ibute)?|cell|value|str", re.I)
 
@@ -39,11 +42,13 @@ class XmlContent:
     """The main list comes first."""
     others: dict[str, str]
     """The values that are outside all records."""
+    sheets: list[Sheet] = field(default_factory=list)
+    """The sheets of a workbook in Excel's old XML format, which has no records."""
 
 
 def read_xml(data: bytes) -> XmlContent:
     """Read XML in UTF-8. A document in which nothing repeats is one record."""
-    check_size(len(data), MAX_XML_BYTES, "bytes of XML")
+    check_size(data.count(b"<") + data.count(b'="'), _MAX_NODES, "tags and attributes")
     # Expat loads no external entities, and limits the expansion of internal ones.
     parser = XMLParser(encoding="utf-8")
     try:
@@ -53,12 +58,18 @@ def read_xml(data: bytes) -> XmlContent:
         raise DocumentError(
             f"it is not valid XML: {ErrorString(error.code)} on line {error.position[0]:,}"
         ) from None
-    path = (_name(root),)
+    if root.tag == f"{_EXCEL_NAMESPACE}Workbook":
+        return XmlContent([], {}, list(map(_worksheet, root.iterfind("{*}Worksheet"))))
+    path: XmlPath = (_name(root),)
     collector = _Collector(set(_repeated_paths(root, path)))
     outside: dict[XmlPath, str] = {}
     collector.collect(root, path, outside, None)
     if not collector.tables:
         return XmlContent([_record_list(path, [outside])], {})
+    for path, rows in collector.tables.items():
+        if any(other[: len(path)] == path != other for other in collector.tables):
+            for number, row in enumerate(rows, 1):
+                row[_row_key(path)] = str(number)
     sizes = {path: sum(map(len, rows)) for path, rows in collector.tables.items()}
     # The main list is the outermost one that holds most of the values.
     weights = {
@@ -68,6 +79,35 @@ def read_xml(data: bytes) -> XmlContent:
     paths = sorted(sizes, key=lambda path: (-weights[path], len(path)))
     others = dict(zip(_column_names(list(outside)), outside.values(), strict=True))
     return XmlContent([_record_list(path, collector.tables[path]) for path in paths], others)
+
+
+def _worksheet(element: Element) -> Sheet:
+    """Read a sheet. A row or a cell has an index only if it does not follow the one before it."""
+
+    def number(item: Element, attribute: str) -> int:
+        return min(int(item.get(_EXCEL_NAMESPACE + attribute, 0)), _MAX_EXCEL_INDEX)
+
+    rows: list[list[str]] = []
+    cell_count = 0
+    for row in element.iterfind("{*}Table/{*}Row"):
+        cells: list[str] = []
+        for cell in row.iterfind("{*}Cell"):
+            cells += [""] * (number(cell, "Index") - 1 - len(cells))
+            data = cell.find("{*}Data")
+            cells.append("" if data is None else "".join(data.itertext()))
+            cells += [""] * number(cell, "MergeAcross")
+            check_size(cell_count + len(cells), MAX_CELLS, "cells")
+        cell_count += len(cells)
+        rows += [[]] * (number(row, "Index") - 1 - len(rows)) + [cells]
+    width = max(map(len, rows), default=0)
+    check_size(len(rows) * width, MAX_CELLS, "cells")
+    padded = [cells + [""] * (width - len(cells)) for cells in rows]
+    return Sheet(padded, element.get(f"{_EXCEL_NAMESPACE}Name", "Sheet"), remark=NO_STYLES_REMARK)
+
+
+def _row_key(path: XmlPath) -> XmlPath:
+    """Return the column that has the row numbers of the records at `path`."""
+    return (*path, f"{path[-1]}_row")
 
 
 def _local(name: str) -> str:
@@ -82,9 +122,16 @@ def _name(element: Element) -> str:
     return element.attrib["name"] if _is_named_field(element) else _local(element.tag)
 
 
+def _is_prose(element: Element) -> bool:
+    """Return whether the elements inside one are the markup of its text."""
+    return bool((element.text or "").strip()) or any(
+        (child.tail or "").strip() for child in element
+    )
+
+
 def _children(element: Element) -> list[Element]:
-    """Return the elements inside one, unless they are a schema or the markup of its prose."""
-    if (element.text or "").strip() or any((child.tail or "").strip() for child in element):
+    """Return the elements inside one that hold its values."""
+    if not len(element) or _is_prose(element):
         return []
     return [child for child in element if not child.tag.startswith(_SCHEMA_NAMESPACE)]
 
@@ -107,27 +154,31 @@ class _Collector:
 
     repeated: set[XmlPath]
     tables: dict[XmlPath, list[dict[XmlPath, str]]] = field(default_factory=dict)
+    _paths: dict[XmlPath, XmlPath] = field(default_factory=dict)
+
+    def _extend(self, path: XmlPath, name: str) -> XmlPath:
+        """Return a longer path. Every record shares the same tuples, to save memory."""
+        longer = (*path, name)
+        return self._paths.setdefault(longer, longer)
 
     def collect(
         self, element: Element, path: XmlPath, record: dict[XmlPath, str], owner: XmlPath | None
     ) -> None:
         """Add an element's values to `record`, which is the last row of the table `owner`."""
         if path in self.repeated:
-            rows, parent = self.tables.setdefault(path, []), record
-            record = {}
-            if owner:
-                key = (*owner, f"{owner[-1]}_row")
-                record[key] = parent[key] = str(len(self.tables[owner]))
-            rows.append(record)
+            record = {_row_key(owner): str(len(self.tables[owner]))} if owner else {}
+            self.tables.setdefault(path, []).append(record)
             owner = path
         for name, value in element.attrib.items():
             is_name = name == "name" and _is_named_field(element)
             if not is_name and not name.startswith(_SCHEMA_NAMESPACE):
-                record[(*path, f"@{_local(name)}")] = value
-        children = _children(element) if len(element) else []
-        for child in children:
-            self.collect(child, (*path, _name(child)), record, owner)
-        if not children and not any(child.tag.startswith(_SCHEMA_NAMESPACE) for child in element):
+                record[self._extend(path, f"@{_local(name)}")] = value
+        for child in _children(element):
+            self.collect(child, self._extend(path, _name(child)), record, owner)
+            child.clear()  # This frees its memory.
+        if not len(element):
+            record[path] = (element.text or "").strip()
+        elif _is_prose(element):
             record[path] = " ".join(filter(None, map(str.strip, element.itertext())))
 
 

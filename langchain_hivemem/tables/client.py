@@ -166,8 +166,11 @@ def answer_query(
         views.append(View(handle, _require_tables(other_source, f"{handle}: ")[0]))
         files.append(other_source.table(0))
     answer: Answer = _run_job("query", (query, views, QUERY_LIMITS), files, limits)
-    if not names:  # SHOW TABLES also lists what is in no table, which a preview may cut short.
-        return replace(answer, doubts=[], remarks=source.outline().notes)
+    if not names and re.match(r"\s*show\b", query, re.IGNORECASE):
+        # A preview may have no room for these.
+        outline = source.outline()
+        origins = [f"{table.name} is {table.origin}." for table in outline.tables if table.title]
+        return replace(answer, doubts=[], remarks=[*outline.notes, *origins])
     return answer
 
 

@@ -125,12 +125,20 @@ def _may_hold_several_tables(data: mmap | bytes, lines: list[str], dialect: Dial
     if len(data) <= SAMPLE_CHARACTERS or len(data) > _MAX_DIVIDED_BYTES:
         return len(data) <= SAMPLE_CHARACTERS
     header = find_header(dialect.sample_rows(lines))
-    start, end = _byte_length(lines[: header.last_line]), len(data) - 1000
+    start = _byte_length(lines[: header.last_line])
     header_line = lines[max(header.last_line - 1, 0)].encode(errors="surrogateescape")
-    blank_row = re.compile(rb'\n[ \t\r"%s]*\n' % re.escape(dialect.separator.encode()))
+    # A line after a blank row may be a title or a header, unless it has a number other than a year.
+    blank_row = re.compile(
+        rb'\n[ \t\r"%(mark)s]*+\n(?![ \t\r"%(mark)s]*+\n|[^\n]*%(mark)s[-" ]*\d(?!\d{3}\b))'
+        % {b"mark": re.escape(dialect.separator.encode())}
+    )
     is_repeated = header.last_line > 0 and data.find(header_line, start) >= 0
+    match = blank_row.search(data, start)
     is_ragged = any(len(cells) > len(header.names) for cells in header.body)
-    has_gap = "" in header.names[1:-1] or blank_row.search(data, start, end) is not None
+    # Remarks after the last row are not a table, which would have several lines with separators.
+    rest = data[match.end() : match.end() + _TAIL_BYTES].split(b"\n") if match else []
+    has_more = sum(dialect.separator.encode() in line.strip(b",;\t|\r") for line in rest) > 1
+    has_gap = "" in header.names[1:-1] or has_more
     return is_repeated or is_ragged or has_gap
 
 

@@ -21,6 +21,7 @@ from langchain_hivemem.tables.layout import (
     filled,
     find_footer,
     find_header,
+    has_values,
     is_rule,
     numeric_positions,
     usual_width,
@@ -321,7 +322,12 @@ def _table_separator(text: str) -> str | None:
     """Return the separator if the text is clearly a table, or None if it may be prose or code."""
     lines = split_lines(text)
     dialect = detect_dialect(lines)
-    rows = find_regions(dialect.sample_rows(lines)).tables[0]
+    rows = dialect.sample_rows(lines)
+    # A paragraph of prose or code can look like a table, so a region needs numbers to count.
+    main = find_regions(rows).tables[0]
+    full_rows = [row.cells for row in main if len(filled(row.cells)) > 1]
+    if sum(map(has_values, full_rows)) >= max(len(full_rows) / 2, 2):
+        rows = main
     try:
         header = find_header(rows)
     except TableError:
@@ -330,7 +336,7 @@ def _table_separator(text: str) -> str | None:
     rows = [row for row in rows if row.line > header.last_line]
     footer_line = find_footer(rows, header).line
     rows = [row for row in rows if not is_rule(row.cells)]
-    if footer_line and rows and numeric_positions(rows[0].cells):
+    if footer_line and rows and (numeric_positions(rows[0].cells) or has_values(rows[0].cells)):
         rows = [row for row in rows if row.line < footer_line]
     body = [row.cells for row in rows]
     if not body:

@@ -159,12 +159,10 @@ def _convert(
     ]
     context = replace(context, proven_formats=frozenset(filter(None, proven_formats)))
     typed_columns: dict[str, Column] = {}
-    values = []
+    values, empty_checks = [], []
     for name, raw in zip(distinct_names([raw.name for raw in columns]), columns, strict=True):
         if not raw.name and isinstance(raw.profile, ColumnProfile) and raw.profile.is_empty:
-            if context.verify:  # The column may have values outside the sample.
-                check = _verified_sql(f"{raw.cell_sql} IS NULL", "true")
-                rows_sql = f"(FROM {rows_sql} WHERE {check})"
+            empty_checks.append(f"{raw.cell_sql} IS NULL")
             continue
         conversion = raw.profile.conversion(sql_name(name), raw.cell_sql, context)
         unit_note = conversion.column.unit_note or raw.unit_note
@@ -172,6 +170,8 @@ def _convert(
         values.append(f"{conversion.sql} AS {quote_name(name)}")
     if not typed_columns:
         raise TableError(EMPTY_MESSAGE)
+    if context.verify and empty_checks:  # Those columns may have values outside the sample.
+        rows_sql = f"(FROM {rows_sql} WHERE {_verified_sql(' AND '.join(empty_checks), 'true')})"
     [(row_count,)] = workspace.connection.execute(
         f"COPY (SELECT {', '.join(values)} FROM {rows_sql}) TO {path_sql(workspace.output)}"
         " (FORMAT parquet, PARQUET_VERSION v2, COMPRESSION zstd, COMPRESSION_LEVEL 1,"
@@ -311,7 +311,7 @@ class ColumnProfile:
                 cell_format for cell_format in _NUMBER_FORMATS if cell_format.type_of(value)
             }
             if not matching:
-                if any(map(str.isdigit, value)):
+                if any(map(str.isdigit, value)) and not value.startswith("~~"):
                     self._annotated_number = self._annotated_number or value
                 continue
             self._has_numbers = True

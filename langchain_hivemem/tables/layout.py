@@ -23,7 +23,7 @@ from langchain_hivemem.utils.text import count_text
 Cells = list[str]
 
 EMPTY_MESSAGE = "it is empty, so it holds no table"
-POSSIBLE_TOTAL_MESSAGE = "is counted as a row, but may be a total or a remark."
+POSSIBLE_TOTAL_MESSAGE = "is counted as a row, but may be a total, a heading or a remark."
 
 # Both Python and DuckDB use the next three patterns.
 HORIZONTAL_RULE = "[:+]*[-=_]{3}[-=_:+]*"
@@ -173,8 +173,12 @@ def _is_name(cell: str) -> bool:
     return is_label and not is_value and not _NUMERIC_CELL.fullmatch(cell)
 
 
+def _filled_positions(cells: Cells) -> set[int]:
+    return {position for position, cell in enumerate(cells) if cell}
+
+
 def _label_positions(cells: Cells) -> set[int]:
-    return {position for position, cell in enumerate(cells) if cell} - numeric_positions(cells)
+    return _filled_positions(cells) - numeric_positions(cells)
 
 
 def _has_duplicates(cells: Cells) -> bool:
@@ -190,7 +194,10 @@ def find_header(rows: Iterable[Row]) -> Header:
     sample = sample[: start + SAMPLE_ROWS]
     cells = [row.cells for row in sample]
     check_column_count(max(map(len, cells)))
-    first = last = _last_heading_row(sample, start)
+    last = start
+    while last < len(sample) - 2 and _has_better_header_below(sample[last:]):
+        last += 1
+    first = last
     names, body = _spread(cells[last], cells[last + 1 :]), cells[last + 1 :]
     if _is_prose(cells[start:], len(names)):
         raise TableError("it is prose or markup and holds no table; search it or read it instead")
@@ -252,27 +259,18 @@ def _first_full_row(rows: list[Row]) -> int:
         return start
     # Remarks can fill several cells too, so a fuller row that is above all data is better.
     top = takewhile(lambda index: not has_values(sample[index]), range(first, len(sample) - 1))
-    fullest = max(top, key=sizes.__getitem__, default=first)
+    fullest = max(top, key=lambda index: (sizes[index], len(set(sample[index]))), default=first)
     is_header = named_columns(sample[fullest], numeric_columns(sample[fullest + 1 :]))
     return start + (fullest if is_header else first)
-
-
-def _last_heading_row(rows: list[Row], start: int) -> int:
-    """Move down from the first full row for as long as the next row is a better header."""
-    index = start
-    while index < len(rows) - 2 and _is_better_header(
-        rows[index], rows[index + 1], rows[index + 2 :]
-    ):
-        index += 1
-    return index
 
 
 def _column(rows: list[Cells], position: int) -> Cells:
     return filled([cells[position] for cells in rows if position < len(cells)])
 
 
-def _is_better_header(upper: Row, lower: Row, below: list[Row]) -> bool:
-    """Return whether `upper` is a title or names groups of columns, and `lower` is the header."""
+def _has_better_header_below(rows: list[Row]) -> bool:
+    """Return whether the first row is a title or names groups of the second row's columns."""
+    upper, lower, *below = rows
     body = [row.cells for row in below if row.cells != lower.cells]
     if not body or lower.cells == upper.cells or _is_data_row(upper.cells, [lower.cells, *body]):
         return False
@@ -284,9 +282,8 @@ def _is_better_header(upper: Row, lower: Row, below: list[Row]) -> bool:
         return is_comment or (is_title and not lower.cells[0].endswith("."))
     if not (named := named_columns(lower.cells, numeric)):
         return False
-    is_incomplete = _has_duplicates(upper.cells) or not all(
-        _column([upper.cells], at) for at in named
-    )
+    needed = named | ({0} if lower.cells[0] else set())
+    is_incomplete = _has_duplicates(upper.cells) or not needed <= _filled_positions(upper.cells)
     is_title = is_sentence or is_incomplete or upper.cells[0].startswith("#")
     if not is_title and len(lower.cells) > 1 and _is_units_row(upper.cells, lower.cells, body):
         return False
@@ -295,9 +292,8 @@ def _is_better_header(upper: Row, lower: Row, below: list[Row]) -> bool:
     # A row with a label of its own may be data that has words in place of its numbers.
     if named != set(numeric) or any(any(map(_is_name, numeric[at])) for at in named):
         return False
-    return (
-        is_title or len(lower.cells) <= 2 or (len(named) > 1 and not _has_duplicates(lower.cells))
-    )
+    is_clear = len(lower.cells) <= 2 or (len(named) > 1 and not _has_duplicates(lower.cells))
+    return is_title or is_clear
 
 
 def _continues_header(upper: Row, lower: Row, names: Cells, body: list[Cells]) -> bool:
@@ -316,11 +312,8 @@ def _spread(cells: Cells, body: list[Cells]) -> Cells:
     names = dict(enumerate(cells))
     for start, cell in enumerate(cells):
         if isinstance(cell, FormattedCell) and cell.span > 1:
-            names |= {
-                at: cell
-                for at in range(start, start + cell.span)
-                if any(any(row[at : at + 1]) for row in body)
-            }
+            covered = range(start, start + cell.span)
+            names |= {at: cell for at in covered if any(any(row[at : at + 1]) for row in body)}
     return [names.get(position, "") for position in range(max(names) + 1)]
 
 
@@ -336,7 +329,8 @@ def _join_names(upper: Cells, lower: Cells) -> Cells:
 
 def _is_data_row(cells: Cells, body: list[Cells]) -> bool:
     """Return whether a row resembles the rows below it, and so is not a header."""
-    if not (numeric := numeric_positions(cells)):
+    is_marked = any(isinstance(cell, FormattedCell) and cell.is_heading for cell in cells)
+    if is_marked or not (numeric := numeric_positions(cells)):
         return False
     columns = numeric_columns(body)
     labels = [cells[position] for position in _label_positions(cells) & set(columns)]

@@ -165,6 +165,8 @@ class _Reader:
         from langchain_hivemem.documents.xml_records import read_xml
 
         content = read_xml(self._workspace.source.read_bytes())
+        if not content.lists:
+            return replace(self._read_sheets(content.sheets), text=None)
         tables = []
         for records in content.lists[: MAX_TABLES + 1]:
             check_column_count(len(records.columns))
@@ -232,7 +234,7 @@ class _Reader:
             reading.notes += [f"In {name}: {note}" for note in inner.notes]
             tables += [_in_file(found, name, len(inner.tables)) for found in inner.tables]
         if unread:
-            reading.notes.insert(0, f"Cannot be read: {short_list(unread, _MAX_LISTED)}.")
+            reading.notes.insert(0, f"Not read: {short_list(unread, _MAX_LISTED)}.")
         count = count_text(len(files), "file")
         reading.notes.append(f"It holds {count}: {short_list(names, _MAX_LISTED)}.")
         # The tables in an email's own text are often only its signature.
@@ -254,7 +256,9 @@ class _Reader:
         finally:
             self._depth -= 1
         if text is None:
-            raise TableError(f"it holds {media_type}, which is not text or a document")
+            raise DocumentError(
+                f"it holds {media_type}; only text, tables and documents can be read"
+            )
         reading = self._read_inner_text(text, media_type, has_name=bool(file.name))
         if detected.needs_charset:
             reading.notes.append("It is read as Windows-1252, which is a guess.")

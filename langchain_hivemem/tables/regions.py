@@ -8,9 +8,8 @@ second part is a table in its own right. Every cell belongs to exactly one regio
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import dropwhile, pairwise, takewhile, zip_longest
+from itertools import dropwhile, islice, pairwise, takewhile, zip_longest
 
-from langchain_hivemem.tables.cells import MISSING
 from langchain_hivemem.tables.dialect import SAMPLE_ROWS, Row
 from langchain_hivemem.tables.layout import (
     Cells,
@@ -26,6 +25,7 @@ from langchain_hivemem.tables.layout import (
 )
 
 _SAMPLE_ROWS = 20
+_SAMPLE_COLUMNS = 20
 _MAX_DETAIL_ROWS = 20
 # Two tables that are longer than this do not start and end on the same rows by chance.
 _MAX_ALIGNED_ROWS = 30
@@ -52,8 +52,8 @@ def find_regions(rows: list[Row], *, is_sheet: bool = False) -> Regions:
     tables = [region for region in regions if not _holds_details(region)] or regions[-1:]
     details = [region for region in regions if not any(region is table for table in tables)]
     # The main table is the largest. In a series of similar tables, it is the first.
-    sizes = [sum(len(row.cells) for row in _full_rows(table)) for table in tables]
-    main = next(index for index, size in enumerate(sizes) if size * 2 > max(sizes) or not size)
+    sizes = list(map(_weight, tables)) if len(tables) > 1 else [1]
+    main = next(index for index, size in enumerate(sizes) if size * 2 > max(sizes))
     return Regions([tables.pop(main), *tables], details)
 
 
@@ -88,20 +88,33 @@ def _full_rows(rows: list[Row]) -> list[Row]:
 
 
 def _slice(row: Row, start: int | None, stop: int | None = None) -> Row:
-    cells = row.cells + [""] * (row.width - len(row.cells))
-    return Row.of(row.line, row.last_line, cells[start:stop])
+    cells = row.cells[start:stop]
+    while cells and not cells[-1]:
+        cells.pop()
+    return Row(row.line, row.last_line, cells, len(range(row.width)[start:stop]))
+
+
+def _pairs(rows: list[Row]) -> list[Cells]:
+    """Return the rows of a short list of labels and values, or [] for any other region."""
+    pairs = [filled(row.cells) for row in islice(filter(_is_full, rows), _MAX_DETAIL_ROWS + 1)]
+    return pairs if len(pairs) <= _MAX_DETAIL_ROWS and set(map(len, pairs)) == {2} else []
 
 
 def _holds_details(rows: list[Row]) -> bool:
-    pairs = [filled(row.cells) for row in _full_rows(rows)]
-    if not 0 < len(pairs) <= _MAX_DETAIL_ROWS or any(len(pair) > 2 for pair in pairs):
+    """Return whether rows are pairs without a header, or with a date among other values."""
+    if not (pairs := _pairs(rows)):
         return False
     (label, heading), *rest = pairs
-    values = [value for _, value in rest if not MISSING.fullmatch(value)]
-    # A table has a header, and one kind of value in its column.
     has_header = not label.endswith(":") and (is_period(heading) or not has_values(pairs[0]))
-    is_mixed = 0 < len(numeric_positions(values)) * 2 <= len(values)
-    return not has_header or is_mixed or (len(values) == 1 and is_period(values[0]))
+    dates = [bool(is_period(value) and not value.isdigit()) for _, value in rest]
+    return not has_header or dates == [True] or 0 < sum(dates) * 2 <= len(dates)
+
+
+def _weight(rows: list[Row]) -> int:
+    """Count a table's cells. Pairs that are not all numbers may be details, and count as one."""
+    if any(not has_values(pair) and not is_period(pair[1]) for pair in _pairs(rows)[2:]):
+        return 1
+    return 1 + sum(len(row.cells) for row in _full_rows(rows))
 
 
 def _split_side_by_side(rows: list[Row]) -> list[list[Row]]:
@@ -111,7 +124,9 @@ def _split_side_by_side(rows: list[Row]) -> list[list[Row]]:
     ends = [at for at in range(1, len(is_used)) if is_used[at - 1] and not is_used[at]]
     cuts = [0]
     for end, next_end in pairwise(ends):
-        left = _full_rows([_slice(row, cuts[-1], end) for row in full])
+        left = _full_rows(
+            [_slice(row, cuts[-1], min(end, cuts[-1] + _SAMPLE_COLUMNS)) for row in full]
+        )
         right = _full_rows([_slice(row, is_used.index(True, end), next_end) for row in full])
         if len(left) > 1 and len(right) > 1 and _stands_apart(left, right):
             cuts.append(end)
@@ -244,7 +259,12 @@ def _interrupts(table: _Top, previous: Cells, cells: Cells) -> bool:
     if not table.numeric:
         return False
     if any(cells[at][-1:].isdigit() for at in table.numeric if at < len(cells)):
-        return len(cells) > 2 and cells[1:] == table.header[1:] and is_period(cells[-1])
+        return (
+            len(cells) > 2
+            and cells[1:] == table.header[1:]
+            and max(table.numeric) > 0
+            and not has_values(cells)
+        )
     named = named_columns(cells, table.numeric)
     is_wider = len(cells) > max(len(previous), len(table.header))
     is_clear = is_wider or (len(named) > 1 and len(set(cells)) == len(cells))

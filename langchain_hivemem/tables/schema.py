@@ -89,6 +89,11 @@ class Table:
     """The sheet or the file that the table is in, such as "sheet Sales"."""
     title: str | None = None
 
+    @property
+    def origin(self) -> str:
+        """The table's sheet or file and its title, such as `sheet Sales, '2024'`."""
+        return ", ".join(filter(None, [self.source, self.title and excerpt(self.title)]))
+
     def column_definitions(self) -> list[str]:
         """Return each column's SQL name and type, such as `"unit price" DECIMAL`."""
         return [

@@ -25,7 +25,7 @@ from langchain_hivemem.messages.tokens import count_tokens, fits_in_tokens, trun
 from langchain_hivemem.messages.turns import HANDLE
 from langchain_hivemem.tables import formats
 from langchain_hivemem.tables.formats import DOCUMENT_TYPES, HTML_TYPES, is_frame, is_table
-from langchain_hivemem.tables.schema import Outline, Table, TableError
+from langchain_hivemem.tables.schema import Outline, Table, TableError, excerpt
 from langchain_hivemem.task_memory.archive import Archive
 from langchain_hivemem.task_memory.artifact import ArtifactRow
 from langchain_hivemem.task_memory.content import (
@@ -302,13 +302,13 @@ def _preview(artifact: ParsedArtifact, content: Content) -> str:
     row, media_type = artifact.entry, content.media_type
     is_document = media_type in DOCUMENT_TYPES
     outline = Outline()
-    excerpt = content.text or ""
+    start = content.text or ""
     problem = ""
     try:
         if is_table(media_type) or is_document or media_type == formats.PARQUET:
             outline = artifact.outline()
         if is_document:
-            excerpt = artifact.text(0, 2000)
+            start = artifact.text(0, 2000)
     except HiveMemError as error:
         # The artifact is stored, so the model needs its handle even if parsing fails. For a
         # table in text form, the first query reports the problem.
@@ -341,12 +341,12 @@ def _preview(artifact: ParsedArtifact, content: Content) -> str:
     lines += _describe_tables(tables, _tokens_left(lines) - reserved)
 
     excerpt_tokens = min(_MAX_EXCERPT_TOKENS, _tokens_left(lines))
-    if excerpt and excerpt_tokens >= _MIN_EXCERPT_TOKENS:
-        excerpt = truncate_to_tokens(excerpt, excerpt_tokens)
-        if tables and excerpt.count("\n") > 1:
+    if start and excerpt_tokens >= _MIN_EXCERPT_TOKENS:
+        start = truncate_to_tokens(start, excerpt_tokens)
+        if tables and start.count("\n") > 1:
             # End at a whole row, because a truncated cell would look like a different value.
-            excerpt = excerpt[: excerpt.rindex("\n") + 1]
-        lines.append(f"It starts:\n{excerpt}…")
+            start = start[: start.rindex("\n") + 1]
+        lines.append(f"It starts:\n{start}…")
     return printable("\n".join(lines))
 
 
@@ -389,16 +389,19 @@ def _describe_tables(tables: list[Table], budget: int) -> list[str]:
     """Name the tables that fit in half of a token budget, and spend the rest on their columns."""
     headings: list[str] = []
     for table in tables:
-        # A table that is named after its sheet or file needs no more than its name.
-        source = table.source if table.name == "data" or not table.label else None
-        title = repr(table.title) if table.title and len(tables) > 1 else None
-        origin = ", ".join(filter(None, [source, title]))
+        # A table that is named after its sheet or file, or is the only one, needs little more.
+        origin = table.origin if len(tables) > 1 else table.source
+        if table.label and table.name != "data":
+            origin = table.title and excerpt(table.title)
         name = _truncate(table.name, 20) + (f" ({_truncate(origin, 20)})" if origin else "")
         heading = f"Table {name}, {count_text(table.row_count, 'row')}"
         if headings and count_tokens("\n".join([*headings, heading])) > budget // 2:
             break
         headings.append(heading)
-    footer = [f"SHOW TABLES lists all {len(tables)}."] if len(headings) < len(tables) else []
+    footer = []
+    if rest := ", ".join(table.name for table in tables[len(headings) :]):
+        is_short = fits_in_tokens(rest, budget // 5)
+        footer = [f"Other tables: {rest}." if is_short else f"SHOW TABLES lists all {len(tables)}."]
     budget -= count_tokens(".\n".join([*headings, *footer]))
 
     lines = []

@@ -78,7 +78,7 @@ def test_each_file_of_a_zip_is_a_table_or_text_or_is_named_as_unreadable():
     ]
     assert "[File README.txt]\nThe figures are final.\n" in parsed.text
     unread, guess, ragged, listing = parsed.outline.notes
-    assert unread == "Cannot be read: old.xlsx (it is damaged, or is not a workbook)."
+    assert unread == "Not read: old.xlsx (it is damaged, or is not a workbook)."
     assert guess == "In 2024/sales.csv: It is read as Windows-1252, which is a guess."
     assert ragged.startswith("In ragged.csv: It cannot be queried: line 4 has 3 cells")
     assert listing.startswith("It holds 5 files")

@@ -117,6 +117,16 @@ def test_a_heading_over_several_values_names_each_of_them():
     assert list(read(html, HTML)[0]) == ["k", "Q2", "Q2_2", "Q2_3"]
 
 
+def test_a_missing_amount_beside_a_currency_sign_is_null():
+    html = "<table><tr><th>k<th colspan=2>Q2<tr><td>a<td>€<td>750<tr><td>b<td>€<td>n/a"
+
+    assert read(html, HTML)[0]["Q2"] == ("BIGINT", ["750", None])
+
+
+def test_numbers_in_heading_cells_are_names():
+    assert list(read("<table><tr><th>k<th>1<th>5<tr><td>a<td>2<td>3", HTML)[0]) == ["k", "1", "5"]
+
+
 def test_inner_tables_come_first_and_hidden_ones_last_and_each_has_its_title():
     def table(name, attributes="", cell="1"):
         return f"<table {attributes}><tr><th>{name}<th>n<tr><td>a<td>{cell}</table>"
@@ -131,6 +141,7 @@ def test_inner_tables_come_first_and_hidden_ones_last_and_each_has_its_title():
     assert names == [
         ("inner", "Fees", None),
         ("outer", "Rates", None),
+        ("menu", None, None),
         ("tab", None, "The table is hidden."),
     ]
     assert outline.notes == ["Tables of prose or of one row are only in the text (2 cells)."]

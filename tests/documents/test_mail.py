@@ -47,7 +47,7 @@ def test_attachments_are_read_and_their_tables_come_first():
     assert names == ["sales", "plan Q1", "plan Q2", "data_4"]
     assert cells_of(tables[0])["n"] == ["1", "2"]
     assert "[File terms.pdf]\n[Page 1]\nPay in 45 days." in parsed.text
-    assert parsed.outline.notes[0].startswith("Cannot be read: logo.png (it holds image/png")
+    assert parsed.outline.notes[0].startswith("Not read: logo.png (it holds image/png")
 
 
 def test_a_forwarded_message_and_each_message_of_a_mailbox_are_read():

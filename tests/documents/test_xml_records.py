@@ -59,6 +59,21 @@ def test_a_single_record_has_the_same_columns_as_several():
     assert cells_of(table) == {"k": ["b"], "n": ["2"]}
 
 
+def test_a_workbook_in_excels_xml_format_is_read_as_sheets():
+    xml = b"""<?xml version="1.0"?><Workbook xmlns="urn:schemas-microsoft-com:office:spreadsheet"
+        xmlns:ss="urn:schemas-microsoft-com:office:spreadsheet"><Worksheet ss:Name="Sales"><Table>
+        <Row><Cell><Data>k</Data></Cell><Cell><Data>m</Data></Cell><Cell><Data>n</Data></Cell></Row>
+        <Row><Cell><Data>a</Data></Cell><Cell ss:Index="3"><Data>5</Data></Cell></Row>
+        </Table></Worksheet></Workbook>"""
+
+    parsed, [table] = parse_file(xml)
+
+    assert (parsed.outline.tables[0].label, cells_of(table)) == (
+        "Sales",
+        {"k": ["a"], "m": [None], "n": ["5"]},
+    )
+
+
 LAUGHS = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(10))
 
 

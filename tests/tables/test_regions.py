@@ -85,6 +85,18 @@ LAYOUTS = {
         ",Persons,,Share/Area,Number,,Percent/a,1,,3/b,1,,3/c,1,,3/d,1,,3/e,..,,../f,5,,7",
         [("Area,Number,Percent", 6)],
     ),
+    "a spacer under years and units": (
+        ",2023,,2024/Area,EUR,,EUR/a,1,,2/b,1,,2/c,1,,2/d,1,,2/e,..,,../f,3,,4",
+        [("Area,2023 EUR,2024 EUR", 6)],
+    ),
+    "a year in the corner": (
+        "2023,Q1,Q2/a,1,2/b,3,4/2024,Q1,Q2/a,5,6/b,7,8",
+        [("2023,Q1,Q2", 2), ("2024,Q1,Q2", 2)],
+    ),
+    "details without a date": (
+        "Report,Sales/Rows,1/By,Ann/For,Bob/Unit,kg//k,j,n/a,x,1",
+        [("k,j,n", 1), ("Report,Sales", 4)],
+    ),
     "a spacer before comments": (
         "k,n,,note,by/a,1,,late,Ann/b,2/c,3/d,4/e,5,,lost,Bob",
         [("k,n,note,by", 5)],
@@ -203,6 +215,34 @@ def test_every_cell_is_in_a_table_or_a_header_or_is_counted_in_a_note(save):
         kept = str([(name, cells) for table in tables for name, (_, cells) in table.items()])
         missing = [cell for row in grid for cell in row if cell and str(cell) not in kept]
         assert len(missing) == sum(map(int, counts)), grid
+
+
+def test_a_paragraph_with_commas_does_not_make_text_a_table():
+    text = "Red, green\nand blue, too\n\nimport a\nx = f(a, b, c)\ny = g(d, e, f)\nz = h(g, h, i)\n"
+
+    assert detect_text_type(text) == "text/plain"
+
+
+def test_any_text_can_be_divided_and_detected():
+    rng = random.Random(0)
+    pieces = [
+        *',,,,,\n\n\n;|\t"# :',
+        "1",
+        "2024",
+        "a",
+        "b c",
+        "..",
+        "---",
+        "Total",
+        "2024-01-31",
+        "٣",
+        "²",
+    ]
+    types = {
+        detect_text_type("".join(rng.choices(pieces, k=rng.randrange(80)))) for _ in range(3000)
+    }
+
+    assert types == {CSV, "text/tab-separated-values", "text/plain"}
 
 
 def random_table(rng, name):
