@@ -23,6 +23,8 @@ OfficeFormat = Literal["docx", "doc", "pptx", "ppt"]
 _MAX_XML_BYTES = 100_000_000
 # The spans only set fonts, and Word starts a new one anywhere, even inside a number.
 _SPAN = re.compile(r"</?span\b[^>]*>")
+# HTML would turn the tab into a space, and 120 100 is one number.
+_TAB_BETWEEN_DIGITS = re.compile(r"(?<=\d) *\t\s*(?=\d)")
 # A web page's header, footer and side notes are navigation, but a document's are content.
 _REPLACEMENTS = {
     '<aside class="speaker-notes">': "<div><p>Speaker notes:</p>",
@@ -48,6 +50,7 @@ def read_office(data: bytes, extension: OfficeFormat) -> Document:
     except office_oxide.OfficeOxideError as error:
         is_locked = re.search("encrypt|password", str(error), re.IGNORECASE)
         raise (DocumentError(LOCKED_MESSAGE) if is_locked else damaged(kind)) from None
+    html = _TAB_BETWEEN_DIGITS.sub("<br>", html)
     for old, new in _REPLACEMENTS.items():
         html = html.replace(old, new)
     # The HTML has a rule between slides, and leaves out the slides that are empty.

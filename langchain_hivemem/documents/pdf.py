@@ -67,12 +67,25 @@ def _page_text(pdfium: Any, page: Any, form: Any) -> str:
     text_page = page.get_textpage()
     text: str = text_page.get_text_range()
     annotations = list(_annotations(pdfium, page, form))
-    if annotations or pdf_lines.RIGHT_TO_LEFT.search(text):
+    if annotations or pdf_lines.RIGHT_TO_LEFT.search(text) or _has_raised_digit(text_page, text):
         text = pdf_lines.arrange(list(_glyphs(pdfium, text_page)), annotations)
         # PDFium returns a character beyond U+FFFF as two surrogates.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     text = text.translate(_CLEANUP).strip()
     return _SPLIT_CODE.sub(r"\1", text) if "-\n" in text else text
+
+
+def _has_raised_digit(text_page: Any, text: str) -> bool:
+    """Return whether a number may end in an exponent or in a footnote's mark."""
+    last = text_page.count_chars() - 1
+    for number in re.finditer(r"\d{2,}", text):
+        first, final = (
+            text_page.get_charbox(min(index, last), loose=True)[1]
+            for index in (number.start(), number.end() - 1)
+        )
+        if final > first + 1:
+            return True
+    return False
 
 
 def _resolve_hyphens(texts: list[str]) -> list[str]:

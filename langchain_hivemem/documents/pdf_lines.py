@@ -52,12 +52,20 @@ def arrange(glyphs: list[Glyph], annotations: list[Glyph]) -> str:
     lines = list(_lines(glyphs))
     for annotation in sorted(annotations, key=lambda glyph: (glyph.top, -glyph.left)):
         _insert(lines, replace(annotation, text=f" {annotation.text} "))
-    texts = (
-        _reading_order(line) if _is_right_to_left(line) else "".join(glyph.text for glyph in line)
-        for line in lines
-    )
+    texts = (_reading_order(line) if _is_right_to_left(line) else _text(line) for line in lines)
     text = "\n".join(re.sub(" {2,}", " ", text).strip() for text in texts)
     return re.sub(f"[\x02{LINE_END_HYPHEN}]\n", LINE_END_HYPHEN, text)
+
+
+def _text(line: Line) -> str:
+    """Return a line's text, with `^` before a digit that is raised, so that 10² is not 102."""
+    pieces = [line[0].text]
+    for before, glyph in pairwise(line):
+        height = before.top - before.bottom
+        is_raised = glyph.bottom > before.bottom + height / 5 and glyph.top - glyph.bottom < height
+        is_exponent = is_raised and glyph.is_upright and (before.text + glyph.text).isdigit()
+        pieces.append(f"^{glyph.text}" if is_exponent else glyph.text)
+    return "".join(pieces)
 
 
 def _is_mark(glyph: Glyph) -> bool:

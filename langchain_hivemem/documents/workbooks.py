@@ -3,8 +3,9 @@
 import io
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
+from functools import cache, partial
 from typing import Any
 
 from langchain_hivemem.documents import cell_styles
@@ -48,7 +49,7 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
         doubts = _inspect_package(package) if package else []
     try:
         workbook = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
-        read_styles = _style_reader(data, package)
+        read_styles = cache(partial(_style_reader, data, package))
         is_hidden = {
             metadata.name: metadata.visible != calamine.SheetVisibleEnum.Visible
             for metadata in workbook.sheets_metadata
@@ -66,10 +67,8 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
                 rows.append(row)
                 character_count += sum(map(len, row))
                 check_size(character_count, MAX_CHARACTERS, "characters")
-            with reading_archive(_KIND):
-                style_doubts = _apply_styles(rows, sheet, read_styles(name) if read_styles else ())
             remarks = ["The sheet is hidden."] if is_hidden[name] else []
-            remarks += [] if read_styles else [NO_STYLES_REMARK]
+            style_doubts = _apply_styles(rows, sheet, _styles_of(name, read_styles, remarks))
             yield Sheet(rows, name, remark=" ".join(remarks), doubts=[*doubts, *style_doubts])
     except calamine.CalamineError as error:
         is_encrypted = "EncryptedPackage".encode("utf-16-le") in data
@@ -78,19 +77,24 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
         raise damaged(_KIND) from None
 
 
-def _style_reader(data: bytes, package: zipfile.ZipFile | None) -> StyleReader | None:
-    """Return None if the styles cannot be read. The values are still worth having."""
-    names = package.namelist() if package else []
+def _style_reader(data: bytes, package: zipfile.ZipFile | None) -> StyleReader:
+    if not package:
+        return cell_styles.xls_styles(data)
+    if "xl/workbook.xml" in package.namelist():
+        return cell_styles.xlsx_styles(package)
+    return cell_styles.ods_styles(package)  # This fails for xlsb, whose styles are binary.
+
+
+def _styles_of(
+    name: str, reader: Callable[[], StyleReader], remarks: list[str]
+) -> Iterator[CellStyle]:
+    """Yield a sheet's styles, or add a remark if that fails. The values are still worth having."""
     try:
-        if not package:
-            return cell_styles.xls_styles(data)
-        if "xl/workbook.xml" in names:
-            return cell_styles.xlsx_styles(package)
-        return cell_styles.ods_styles(package) if "content.xml" in names else None
+        yield from reader()(name)
     except MemoryError:
         raise
     except Exception:  # The XML parser and xlrd raise many kinds of error for a damaged part.
-        return None
+        remarks.append(NO_STYLES_REMARK)
 
 
 def _inspect_package(package: zipfile.ZipFile) -> list[str]:

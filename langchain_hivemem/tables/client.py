@@ -191,7 +191,7 @@ def _source_views(
     if not names or None in positions.values():
         # Load every table, so that SHOW TABLES works and DuckDB can suggest a fix for a typo.
         positions = {
-            table.label if position and table.label else table.name: position
+            table.name if table.name.startswith("data") else table.label or table.name: position
             for position, table in enumerate(tables)
         } | positions
     # SQL ignores case, so names that differ only in case need a single view.
@@ -221,11 +221,14 @@ def _require_tables(source: TableSource, error_prefix: str = "") -> list[Table]:
 
 
 def _find_table(name: str, tables: list[Table]) -> int | None:
-    """Return the position of the table that has a sheet name or a name such as `data_2`."""
+    """Return the position of the table that has a sheet's or file's name, or `data_2`."""
     name = name.lower()
     if name != "data":  # `data` is always the first table, even if a later sheet has that name.
         for position, table in enumerate(tables):
-            if table.label and table.label.lower() == name:
+            if (
+                name == (table.label or "").lower()
+                or f"file {name}" == (table.source or "").lower()
+            ):
                 return position
     if match := _NUMBERED_TABLE.fullmatch(name):
         position = int(match[1] or 1) - 1

@@ -49,6 +49,12 @@ def test_a_documents_table_follows_the_rules_of_a_web_page():
     }
 
 
+def test_numbers_with_a_tab_between_them_are_not_joined():
+    [table] = parse_file(docx("Offer", [["k", "n"], ["a", "120\t100"]]))[1]
+
+    assert table["n"] == ("VARCHAR", ["120; 100"])
+
+
 def test_each_slide_is_a_page_with_its_notes_and_tables():
     parsed, [table] = parse_file(pptx("Results", None, ROWS, "Plans"))
 

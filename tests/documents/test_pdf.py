@@ -74,6 +74,10 @@ def test_a_hyphen_at_the_end_of_a_line_is_removed_only_from_a_split_word(
     assert lines == expected.splitlines() + ["x (field: f)"] * has_form
 
 
+def test_a_raised_digit_is_not_part_of_the_number_before_it():
+    assert lines_of("(It cost 100) Tj /F 6 Tf 4 Ts (1) Tj") == ["It cost 100^1"]
+
+
 # Each lower-case letter is drawn for an Arabic or Hebrew letter, or for a ligature.
 LETTERS = {"k": "خ", "l": "ل", "x": "لا", "y": "\ufefb", "f": "في", "m": "م", "s": "ש", "h": "ח"}
 

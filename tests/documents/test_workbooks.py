@@ -1,6 +1,7 @@
 """What the formats of a workbook's cells tell the model."""
 
 import io
+import zipfile
 
 import pytest
 import xlwt
@@ -10,7 +11,7 @@ from openpyxl.cell.text import InlineFont
 from openpyxl.styles import Font
 
 from langchain_hivemem.documents.cell_styles import format_unit
-from tests.tables.files import xlsx
+from tests.tables.files import xlsx, zipped
 from tests.tables.reading import cells_of, parse_file
 
 NAMES = ["k", "rate", "fee", "price"]
@@ -165,6 +166,17 @@ def test_struck_out_text_and_errors_are_noted(make):
         "Struck-out text is still counted in 1 cell, on line 3.",
         "n has NULL for '#DIV/0!'.",
     ]
+
+
+def test_values_are_read_with_a_note_if_their_formats_cannot_be():
+    with zipfile.ZipFile(io.BytesIO(formatted_xlsx())) as package:
+        parts = {name: package.read(name) for name in package.namelist()}
+    parts["xl/styles.xml"] = parts["xl/styles.xml"].replace(b'numFmtId="164"', b'numFmtId="x"')
+
+    parsed, [columns] = parse_file(zipped(parts))
+
+    assert columns["rate"][1] == ["0.075", "0.5"]
+    assert "formats cannot be read" in parsed.outline.tables[0].layout
 
 
 def test_a_merged_label_in_an_opendocument_sheet_fills_its_rows():

@@ -198,6 +198,14 @@ def test_the_model_is_told_of_a_sheets_other_tables_and_of_its_units(memory):
     )
 
 
+def test_a_file_in_an_archive_is_queried_by_its_name_and_cannot_hide_data(memory):
+    handle = memory.put(zipped({"a.csv": "n\n1\n", "data.csv": "n\n2\n", "in/b.csv": "n\n3\n"}))
+    query = 'FROM data UNION ALL FROM "data.csv" UNION ALL FROM b UNION ALL FROM "in/b.csv"'
+
+    assert [row["n"] for row in memory.sql(handle, query)] == [1, 2, 3, 3]
+    assert [row["name"] for row in memory.sql(handle, "SHOW TABLES")] == ["b", "data", "data_2"]
+
+
 def test_show_tables_has_every_note_on_what_is_left_out(memory):
     files = {f"a file with a long name, number {n}.csv": TABLE + b"c,3,4\n" for n in range(5)}
     handle = memory.put(zipped({"t.csv": TABLE} | files))
