@@ -46,10 +46,9 @@ class Regions:
 
 def find_regions(rows: list[Row], *, is_sheet: bool = False) -> Regions:
     """Divide the rows of a sheet, or of a text."""
-    regions = sorted(
-        _divide(rows, is_sheet), key=lambda part: [row.line for row in _full_rows(part)[:1]]
-    )
-    tables = [region for region in regions if not _holds_details(region)] or regions[-1:]
+    regions = sorted(_divide(rows, is_sheet), key=_first_line)
+    tables = [region for region in regions if not _holds_details(region)]
+    tables = tables or [max(regions, key=lambda region: len(_full_rows(region)))]
     details = [region for region in regions if not any(region is table for table in tables)]
     # The main table is the largest. In a series of similar tables, it is the first.
     sizes = list(map(_weight, tables)) if len(tables) > 1 else [1]
@@ -58,9 +57,8 @@ def find_regions(rows: list[Row], *, is_sheet: bool = False) -> Regions:
 
 
 def _divide(rows: list[Row], is_sheet: bool) -> Iterator[list[Row]]:
-    if margin := min(
-        (row.cells.index(filled(row.cells)[0]) for row in _full_rows(rows)), default=0
-    ):
+    first_columns = (row.cells.index(filled(row.cells)[0]) for row in _full_rows(rows))
+    if margin := min(first_columns, default=0):
         rows = [_without_margin(row, margin) for row in rows]
     parts = _split_side_by_side(rows)
     if len(parts) == 1:
@@ -87,6 +85,10 @@ def _full_rows(rows: list[Row]) -> list[Row]:
     return list(filter(_is_full, rows))
 
 
+def _first_line(rows: list[Row]) -> int:
+    return next((row.line for row in rows if _is_full(row)), 0)
+
+
 def _slice(row: Row, start: int | None, stop: int | None = None) -> Row:
     cells = row.cells[start:stop]
     while cells and not cells[-1]:
@@ -105,7 +107,8 @@ def _holds_details(rows: list[Row]) -> bool:
     if not (pairs := _pairs(rows)):
         return False
     (label, heading), *rest = pairs
-    has_header = not label.endswith(":") and (is_period(heading) or not has_values(pairs[0]))
+    is_pair = label.endswith(":") and not heading.endswith(":")
+    has_header = not is_pair and (is_period(heading) or not has_values(pairs[0]))
     dates = [bool(is_period(value) and not value.isdigit()) for _, value in rest]
     return not has_header or dates == [True] or 0 < sum(dates) * 2 <= len(dates)
 
@@ -124,9 +127,8 @@ def _split_side_by_side(rows: list[Row]) -> list[list[Row]]:
     ends = [at for at in range(1, len(is_used)) if is_used[at - 1] and not is_used[at]]
     cuts = [0]
     for end, next_end in pairwise(ends):
-        left = _full_rows(
-            [_slice(row, cuts[-1], min(end, cuts[-1] + _SAMPLE_COLUMNS)) for row in full]
-        )
+        left_end = min(end, cuts[-1] + _SAMPLE_COLUMNS)
+        left = _full_rows([_slice(row, cuts[-1], left_end) for row in full])
         right = _full_rows([_slice(row, is_used.index(True, end), next_end) for row in full])
         if len(left) > 1 and len(right) > 1 and _stands_apart(left, right):
             cuts.append(end)
@@ -139,7 +141,7 @@ def _stands_apart(left: list[Row], right: list[Row]) -> bool:
     """Return whether `right` is a table of its own, and not more columns of `left`."""
     if _has_header_beside_data(left, right) or _has_header_beside_data(right, left):
         return True
-    if left[0].cells[0] == right[0].cells[0] != "":
+    if left[0].cells[0] == right[0].cells[0] != "":  # Both have a column such as "Month".
         return True
     left_numeric, numeric = (_numeric_below(rows) for rows in (left, right))
     keys = numeric.get(0, [])
@@ -178,24 +180,25 @@ def split_stacked(rows: list[Row], is_sheet: bool = False) -> list[list[Row]]:
     starts, table = [0], _Top.of(rows, 0, previous)
     for index in indexes[1:]:
         if previous != table.index and _starts_table(rows, previous, index, table, is_sheet):
-            # Remarks follow their table directly, or have a label such as "Source:".
-            between = rows[previous + 1 : index]
-            titles = list(dropwhile(lambda row: row.cells, between)) or between
-            titles = list(
-                dropwhile(lambda row: not row.cells or is_remark_label(_text(row)), titles)
-            )
-            starts.append(index - len(titles))
+            starts.append(index - len(_titles(rows[previous + 1 : index])))
             table = _Top.of(rows, starts[-1], index)
-        elif (
-            table.numeric and not rows[index - 1].cells and _may_be_title(rows[index].cells, table)
-        ):
+        elif not rows[index - 1].cells and _may_be_title(rows[index].cells, table):
             continue
         previous = index
     return [rows[start:stop] for start, stop in pairwise([*starts, None])]
 
 
+def _titles(between: list[Row]) -> list[Row]:
+    """Return the rows between two tables that belong to the second."""
+    # Remarks follow their table directly, or have a label such as "Source:".
+    rows = list(dropwhile(lambda row: row.cells, between)) or between
+    return list(dropwhile(lambda row: not row.cells or is_remark_label(_text(row)), rows))
+
+
 def _may_be_title(cells: Cells, table: "_Top") -> bool:
-    return len(filled(cells)) < len(filled(table.header)) and not has_values(cells)
+    """Return whether a row of several cells is short and has no numbers, unlike the data."""
+    is_short = len(filled(cells)) < len(filled(table.header))
+    return is_short and bool(table.numeric) and not has_values(cells)
 
 
 def _text(row: Row) -> str:
@@ -222,10 +225,8 @@ class _Top:
     def of(rows: list[Row], start: int, index: int) -> "_Top":
         full = [rows[index]]
         for row in rows[index + 1 : index + _SAMPLE_ROWS]:
-            # After some data, a blank row may be the end of the table.
-            if not row.cells and (
-                len(full) > 3 or (full[1:] and numeric_positions(full[-1].cells))
-            ):
+            has_data = len(full) > 3 or (len(full) > 1 and numeric_positions(full[-1].cells))
+            if has_data and not row.cells:  # The table may end here.
                 break
             if _is_full(row):
                 full.append(row)
@@ -259,12 +260,8 @@ def _interrupts(table: _Top, previous: Cells, cells: Cells) -> bool:
     if not table.numeric:
         return False
     if any(cells[at][-1:].isdigit() for at in table.numeric if at < len(cells)):
-        return (
-            len(cells) > 2
-            and cells[1:] == table.header[1:]
-            and max(table.numeric) > 0
-            and not has_values(cells)
-        )
+        has_same_names = len(cells) > 2 and cells[1:] == table.header[1:]
+        return has_same_names and max(table.numeric) > 0 and not has_values(cells)
     named = named_columns(cells, table.numeric)
     is_wider = len(cells) > max(len(previous), len(table.header))
     is_clear = is_wider or (len(named) > 1 and len(set(cells)) == len(cells))

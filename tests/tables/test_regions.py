@@ -218,7 +218,7 @@ def test_every_cell_is_in_a_table_or_a_header_or_is_counted_in_a_note(save):
 
 
 def test_a_paragraph_with_commas_does_not_make_text_a_table():
-    text = "Red, green\nand blue, too\n\nimport a\nx = f(a, b, c)\ny = g(d, e, f)\nz = h(g, h, i)\n"
+    text = "import a, b\nimport c, d\nx = y\ny = z\n\nf(a, b, c)\ng(d, e, f)\nh(g, h, i)\n"
 
     assert detect_text_type(text) == "text/plain"
 
