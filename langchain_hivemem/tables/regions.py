@@ -252,7 +252,7 @@ def _starts_table(rows: list[Row], previous: int, index: int, table: _Top, is_sh
     is_remark = is_remark_label(cells[0]) or cells[0].endswith(":")
     if is_remark or (is_double_spaced and not has_title):
         return False
-    return _is_other_table(_Top.of(rows, index, index), table, has_title)
+    return _is_other_table(_Top.of(rows, index, index), table, rows[previous].cells, has_title)
 
 
 def _interrupts(table: _Top, previous: Cells, cells: Cells) -> bool:
@@ -268,7 +268,7 @@ def _interrupts(table: _Top, previous: Cells, cells: Cells) -> bool:
     return bool(named) and is_clear and has_values(previous)
 
 
-def _is_other_table(top: _Top, above: _Top, has_title: bool) -> bool:
+def _is_other_table(top: _Top, above: _Top, previous: Cells, has_title: bool) -> bool:
     """Return whether `top` starts with a header, and not with more rows of the table above it."""
     header = top.header
     if not top.body or any(header[1:] == row[1:] for row in top.body):
@@ -281,5 +281,7 @@ def _is_other_table(top: _Top, above: _Top, has_title: bool) -> bool:
         return all(named_columns(row, above.numeric) for row in [header, *top.body])
     # Both have only text, so the rows' lengths and the titles are the only evidence.
     is_regular = all(len(row) == len(header) for row in top.body) and not numeric_positions(header)
-    is_reshaped = is_reshaped and all(len(row) != len(header) for row in above.body)
+    is_reshaped = is_reshaped and all(
+        len(row) == len(above.header) for row in [previous, *above.body[:1]]
+    )
     return is_regular and (is_reshaped or (has_title and not above.has_sections))

@@ -73,6 +73,10 @@ LAYOUTS = {
         "Staff/name,city/Ann,Oslo/Bob,Rome//Sites/code,land/no,Norway/it,Italy",
         [("name,city", 2), ("code,land", 2)],
     ),
+    "text tables of two widths": (
+        "name,city,team/Ann,Oslo,red/Bob,Rome,blue//code,land/no,Norway/it,Italy",
+        [("name,city,team", 2), ("code,land", 2)],
+    ),
     "a wide table above two narrow ones": (
         "k,p,q,r,s/a,1,2,3,4/b,5,6,7,8/c,1,1,1,1//x,n,,y,m/d,1,,f,3/e,2,,g,4",
         [("k,p,q,r,s", 3), ("x,n", 2), ("y,m", 2)],
@@ -218,7 +222,9 @@ def test_every_cell_is_in_a_table_or_a_header_or_is_counted_in_a_note(save):
 
 
 def test_a_paragraph_with_commas_does_not_make_text_a_table():
-    text = "import a, b\nimport c, d\nx = y\ny = z\n\nf(a, b, c)\ng(d, e, f)\nh(g, h, i)\n"
+    text = "f(a, b, c)\nx = y\ny = z\ng(d, e, f)\n\n" + "".join(
+        f"add({name}, {name})\n" for name in "ghijklm"
+    )
 
     assert detect_text_type(text) == "text/plain"
 
