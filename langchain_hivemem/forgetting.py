@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Annotated
 
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.tools import BaseTool
 
 from langchain_hivemem.checkpoints.forgetting import StoredTurn, ThreadTurns
@@ -17,7 +18,7 @@ from langchain_hivemem.compat.runs import current_config, in_subgraph, state_val
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.messages.llm import as_tool, report_argument_errors, strip_brackets
-from langchain_hivemem.messages.turns import newest_turn
+from langchain_hivemem.messages.turns import newest_turn, speaker_role
 from langchain_hivemem.notes.context import fit_notes, format_block
 from langchain_hivemem.notes.note import Note
 from langchain_hivemem.notes.notebook import Notebook
@@ -26,6 +27,7 @@ from langchain_hivemem.recall.quoting import quote_messages
 from langchain_hivemem.recall.records import Hit, ThreadFilter
 
 _MAX_IDS = 100
+_MIN_UNIQUE_ID_LENGTH = 16
 _CLOSE_MESSAGES_TOKENS = 700
 _CLOSE_NOTES_TOKENS = 400
 _MAX_CLOSE_NOTES = 5
@@ -43,7 +45,7 @@ class Forgotten:
     @property
     def turn_count(self) -> int:
         """A turn that is in several copies of a thread counts once."""
-        return len({turn.entries[0].identity for turn in self.turns})
+        return len({_original(turn) for turn in self.turns})
 
     def describe(self) -> str:
         """Return sentences for a model or a person. They quote none of the text."""
@@ -71,6 +73,15 @@ class Forgetter:
                 f"the thread {unreadable[0].thread_id!r} cannot be read, so a message may have "
                 "been missed and nothing was forgotten; use a saver that has its serde and key"
             )
+        for id in ids:
+            matches = [turn for turn in turns if id in turn.ids]
+            thread_ids = sorted({turn.thread.thread_id for turn in matches})
+            if len(thread_ids) > 1 and len({_original(turn) for turn in matches}) > 1:
+                raise ArgumentError(
+                    f"the threads {thread_ids[0]!r} and {thread_ids[1]!r} have different messages "
+                    f"with the id {id!r}, so nothing was forgotten; pass user_id, or give the id "
+                    "of the reply"
+                )
         return self._forget_turns(notebook, turns)
 
     def forget_note(self, notebook: Notebook, note_id: str) -> Forgotten | None:
@@ -80,7 +91,7 @@ class Forgetter:
         # The turns go first. If this is interrupted, the note is still there to try again with.
         turns = self._source_turns(notebook, note, forget_unreadable=True)
         result = self._forget_turns(notebook, turns, keep=note)
-        notebook.forget(note.id)
+        self.delete_note(notebook, note)
         result.notes.insert(0, note)
         return result
 
@@ -93,8 +104,8 @@ class Forgetter:
             hits = self.source.search.read_around(visible, reference, neighbours=0)
             if not hits:
                 raise ArgumentError(
-                    f"there is no message {reference[:80]!r}, so nothing was forgotten; "
-                    "search_conversations gives ids"
+                    f"there is no message {reference[:80]!r}, so no earlier turn was "
+                    "forgotten; search_conversations gives ids"
                 )
             in_thread = self._turns.of_thread(hits[0].thread_id)
             number = hits[0].number
@@ -103,14 +114,30 @@ class Forgetter:
 
     def forget_running_turn(self, scope: Scope) -> None:
         """Forget the turn in which a model is asked to forget, as it repeats the fact."""
-        if scope.thread_id is None:
-            return
+        for messages in self._running_turns(scope) if scope.thread_id else ():
+            self._turns.forget_running(str(scope.thread_id), messages)
+
+    def running_ids(self, scope: Scope) -> tuple[str, ...]:
+        """Return the ids that a note gets as its sources, if it is saved in the current run."""
+        messages = (message for turn in self._running_turns(scope) for message in turn)
+        return tuple(dict.fromkeys(m.id for m in messages if m.id and speaker_role(m)))
+
+    def delete_note(self, notebook: Notebook, note: Note) -> bool:
+        """Delete a note, and its text from the tool results that quote it."""
+        self._turns.remove_quotes_of_note(note.id)
+        return notebook.forget(note.id)
+
+    def _running_turns(self, scope: Scope) -> list[list[BaseMessage]]:
+        """Return the turn in the current graph's state and, for a subagent, the thread's too."""
         config = current_config()
-        questions = newest_turn(state_value(config, self.source.messages_key))[:1]
-        if in_subgraph(config) or not questions:  # A subagent has messages of its own.
-            questions += [t.entries[0].message for t in self._turns.of_thread(scope.thread_id)[-1:]]
-        for question in questions:
-            self._turns.forget_running(scope.thread_id, question)
+        turn = newest_turn(state_value(config, self.source.messages_key))
+        turns = [turn] if turn else []
+        if scope.thread_id and (in_subgraph(config) or not turn):
+            for stored in self._turns.of_thread(scope.thread_id)[-1:]:
+                last = stored.entries[-1].message
+                if not isinstance(last, AIMessage) or last.tool_calls:  # It is not answered yet.
+                    turns.append([entry.message for entry in stored.entries])
+        return turns
 
     def message_ids(self, thread_id: str) -> set[str]:
         return {id for turn in self._turns.of_thread(thread_id) for id in turn.ids}
@@ -124,11 +151,11 @@ class Forgetter:
 
     def _with_copies(self, scope: Scope, turns: Sequence[StoredTurn]) -> list[StoredTurn]:
         """Add the same turns in the threads that `copy_thread` has made."""
-        identities = {turn.entries[0].identity for turn in turns}
+        identities = {_original(turn) for turn in turns}
         ids = {id for turn in turns for id in turn.ids}
         found, _ = self._turns.find(self._selection(scope), ids)
-        copies = [turn for turn in found if turn.entries[0].identity in identities]
-        return list({(turn.thread.id, turn.position): turn for turn in [*turns, *copies]}.values())
+        copies = [turn for turn in found if _original(turn) in identities]
+        return _distinct([*turns, *copies])
 
     def _forget_turns(
         self, notebook: Notebook, turns: Sequence[StoredTurn], keep: Note | None = None
@@ -145,7 +172,7 @@ class Forgetter:
                     continue
                 sources = self._source_turns(owners_notes, note)
                 if sources and all(turn.is_forgotten for turn in sources):
-                    owners_notes.forget(note.id)
+                    self.delete_note(owners_notes, note)
                     result.notes.append(note)
         return result
 
@@ -153,29 +180,48 @@ class Forgetter:
         self, notebook: Notebook, note: Note, *, forget_unreadable: bool = False
     ) -> list[StoredTurn]:
         """Return the stored turns that a note came from."""
-        if not note.sources:
-            return []
         owner = Scope(user_id=note.user_id).restricted()
-        turns, unreadable = self._turns.find(Selection(owner), note.sources)
-        if not turns and note.user_id and note.session:
-            # `Notes(user_id=...)` also takes notes in the runs that have no user.
-            unowned = Selection(Scope().restricted(), thread_id=note.session)
-            turns, _ = self._turns.find(unowned, note.sources)
-        if forget_unreadable:
-            for row in unreadable:
+        # `Notes(user_id=...)` also takes notes in the runs that have no user.
+        own = [
+            turn
+            for turn in (self._turns.of_thread(note.session) if note.session else [])
+            if owner.allows(turn.thread, shared=True)
+        ]
+        # Format 2's `remember_note` recorded no sources, but its call is in the turn.
+        turns = [turn for turn in own if turn.saved_note(note.text) or turn.ids & {*note.sources}]
+        found, unreadable = self._turns.find(Selection(owner), note.sources)
+        for turn in found:
+            shared_ids = turn.ids.intersection(note.sources)
+            if turn.thread.thread_id == note.session or any(map(is_unique_id, shared_ids)):
+                turns.append(turn)
+        if forget_unreadable and note.sources:
+            has_all = {id for turn in turns for id in turn.ids} >= set(note.sources)
+            in_session = [row for row in unreadable if row.thread_id == note.session]
+            for row in in_session if in_session or has_all else unreadable:
                 self._turns.forget_unreadable(row, note.sources)
-        # An application may number the messages of each thread from 1. So an id that the note's
-        # own thread has counts elsewhere only in a copy of that thread.
-        own = [turn for turn in turns if turn.thread.thread_id == note.session]
-        own_ids = {id for turn in own for id in turn.ids}
-        identities = {turn.entries[0].identity for turn in own}
-        turns = [t for t in turns if t.entries[0].identity in identities or not t.ids & own_ids]
-        # Format 2 listed every turn that the learner had read. Those follow each other.
-        return [
+        turns = sorted(_distinct(turns), key=lambda turn: (turn.thread.id, turn.position))
+        exact = [turn for turn in turns if turn.saved_note(note.text)]
+        # A note that format 2 learned lists every turn that was read. Those follow each other.
+        best = [
             run[index]
-            for run in _consecutive_runs(turns)
+            for run in _consecutive_runs([turn for turn in turns if turn not in exact])
             for index in best_matching(notebook.catalog, note, [turn.text for turn in run])
         ]
+        return self._with_copies(owner, [*exact, *best])
+
+
+def is_unique_id(message_id: str) -> bool:
+    """Return whether an id looks generated. An application may number each thread from 1."""
+    return len(message_id) >= _MIN_UNIQUE_ID_LENGTH
+
+
+def _original(turn: StoredTurn) -> tuple[object, ...]:
+    """Return what a turn has in common with its copies in the threads that `copy_thread` made."""
+    return turn.thread.digest_key, turn.entries[0].identity
+
+
+def _distinct(turns: Sequence[StoredTurn]) -> list[StoredTurn]:
+    return list({(turn.thread.id, turn.entries[0].number): turn for turn in turns}.values())
 
 
 def _consecutive_runs(turns: Sequence[StoredTurn]) -> Iterator[list[StoredTurn]]:

@@ -23,11 +23,12 @@ from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
 from langchain_hivemem.database.database import resolve_location
 from langchain_hivemem.errors import AccessError, ArgumentError
-from langchain_hivemem.forgetting import Forgetter, forgetting_tools
+from langchain_hivemem.forgetting import Forgetter, forgetting_tools, is_unique_id
 from langchain_hivemem.history.sessions import SessionDataset
 from langchain_hivemem.history.window import MessageWindow
 from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.notes.note import Note, notes_namespace, parse_namespace
+from langchain_hivemem.notes.notebook import NoteRules
 from langchain_hivemem.notes.notes import Notes
 from langchain_hivemem.prompt.pipeline import Memory
 from langchain_hivemem.store import queries
@@ -39,7 +40,12 @@ from langchain_hivemem.task_memory.memory import TaskMemory
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
 
-_MAX_TOKENS = 8000
+
+class _Default(int):
+    """A default that can be told from an argument of the same value."""
+
+
+_MAX_TOKENS = _Default(8000)
 # Notes get a twelfth of a prompt's tokens and recalled messages a sixth, each up to a maximum.
 _NOTES_SHARE, _MAX_NOTES_TOKENS = 12, 1000
 _RECALL_SHARE, _MAX_RECALL_TOKENS = 6, 4000
@@ -113,14 +119,14 @@ class Hive(Closeable):
                 warnings.warn(
                     "the saver encrypts threads, but learned notes are not encrypted", stacklevel=2
                 )
-        given_tokens = None if max_tokens == _MAX_TOKENS else max_tokens
+        given_tokens = None if max_tokens is _MAX_TOKENS else max_tokens
         if window is not None:
             given_tokens = agree("max_tokens", "window", given_tokens, window._options.max_tokens)
         given = {"saver": saver, "notes": notes, "task_memory": task_memory}
         time = saver._storage.clock if saver and clock is None else Clock(clock)
         with ExitStack() as opened:
             storage = opened.enter_context(closing(Storage(_one_location(location, given), time)))
-            self._task_memory = task_memory or TaskMemory(storage, llm=self._llm)
+            self._task_memory = task_memory or TaskMemory(storage)
             self._notes = notes or Notes(opened.enter_context(HiveStore(storage)), project=project)
             self._saver = saver or HiveSaver(storage)
             self._apply_rules(replace(rules, project=project or self._notes._notebook.project))
@@ -131,7 +137,7 @@ class Hive(Closeable):
         # Conversations use the store's embeddings, unless the saver has searched with others.
         for shared in (storage, self._saver._storage):
             shared.vectors = shared.vectors or self._notes._storage.vectors
-        self._hive_window = (window or MessageWindow(max_tokens=max_tokens))._for_hive(
+        self._hive_window = (window or MessageWindow(max_tokens=int(max_tokens)))._for_hive(
             storage, self._llm, given_tokens
         )
         self._window = window or self._hive_window
@@ -202,14 +208,16 @@ class Hive(Closeable):
                 return {"threads": 0, "artifacts": 0, "notes": 0}
             raise AccessError(f"thread {thread_id!r} does not belong to user {user_id!r}")
         notebook = replace(self._notes._notebook, scope=scope)
-        owner = (row and row.user_id) or scope.user_id or self._notes._notebook.user_id
         message_ids = self._forgetter.message_ids(thread_id) if notes else set()
         # The thread goes first, so that no note can be learned from it afterwards.
         counts = self._saver._delete_threads([thread_id], scope) | {"notes": 0}
         if notes and notebook.may_save:
-            owners_notes = notebook.of_owner(owner)
-            for note in owners_notes.owned_where(partial(_came_from, thread_id, message_ids)):
-                counts["notes"] += owners_notes.forget(note.id)
+            if row and row.user_id:
+                notebook = notebook.of_owner(row.user_id)
+            for note in notebook.owned_where(partial(_came_from, thread_id, message_ids)):
+                counts["notes"] += self._forgetter.delete_note(
+                    notebook.of_owner(note.user_id), note
+                )
         return counts
 
     def delete_user(self, user_id: str, *, namespaces: Sequence[Namespace] = ()) -> Counts:
@@ -255,13 +263,13 @@ class Hive(Closeable):
         self._forgetter = Forgetter(self._saver._source)
         self._notes._join_hive(
             str(rules.project),
+            NoteRules(separates_visitors, self._forgetter.forget_note, self._forgetter.running_ids),
             require_user=rules.require_user,
-            separates_visitors=separates_visitors,
-            forget=self._forgetter.forget_note,
         )
         self._task_memory._join_hive(
             require_user=rules.require_user,
             retention=rules.retention,
+            llm=self._llm,
             separates_visitors=separates_visitors,
         )
 
@@ -278,7 +286,7 @@ class Hive(Closeable):
             lambda: self._notes._for_model(Scope.current()),
             lambda: self._saver._source.visible_to(Scope.current()),
         )
-        sources = [DeletionFilter(self._storage.database, tools), notes, recall]
+        sources = [DeletionFilter(self._saver._threads, tools), notes, recall]
         return Memory(sources, self._hive_window._prompt_window(), self._require_user)
 
     def _caller(self, user_id: str | None) -> Scope:
@@ -320,7 +328,8 @@ class Hive(Closeable):
 
 def _came_from(thread_id: str, message_ids: set[str], note: Note) -> bool:
     # `Notes(session=...)` replaces the thread's id in a note, which leaves its sources.
-    return note.session == thread_id or (bool(note.sources) and message_ids >= set(note.sources))
+    is_by_sources = message_ids >= set(note.sources) and any(map(is_unique_id, note.sources))
+    return note.session == thread_id or is_by_sources
 
 
 def _check_type(part: object, kind: type, name: str) -> None:

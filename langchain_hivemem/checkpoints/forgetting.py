@@ -16,19 +16,20 @@ from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.checkpoints.storage import copies, queries
 from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
+from langchain_hivemem.checkpoints.storage.items import redact
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow
-from langchain_hivemem.checkpoints.storage.thread import Threads
+from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, Threads
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import Scope, Selection
-from langchain_hivemem.database import Database
-from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import (
     FORGOTTEN_KEY,
     digest_of,
     forgotten_flags,
     is_replayed,
+    quotes_memory,
     source_thread_id,
     speaker_role,
+    turn_digests,
 )
 from langchain_hivemem.prompt.pipeline import Prompt, PromptSource
 from langchain_hivemem.recall import queries as index_queries
@@ -40,13 +41,22 @@ class StoredTurn:
 
     thread: ThreadRow
     position: int
-    """How many of the thread's turns come before it."""
+    """How many of the thread's turns come before it. It is negative for a turn that is no longer
+    in the conversation."""
     entries: Sequence[DatedMessage]
     is_forgotten: bool
 
     @property
     def ids(self) -> set[str]:
         return {entry.message.id for entry in self.entries if entry.message.id}
+
+    def saved_note(self, text: str) -> bool:
+        """Return whether the model called `remember_note` with this text."""
+        calls = (call for e in self.entries for call in getattr(e.message, "tool_calls", ()))
+        return any(
+            call["name"] == "remember_note" and str(call["args"].get("text")).strip() == text
+            for call in calls
+        )
 
     @property
     def text(self) -> str:
@@ -93,37 +103,61 @@ class ThreadTurns:
         return []
 
     def forget(self, turn: StoredTurn) -> None:
-        digests = {digest_of(entry.message) for entry in turn.entries}
+        numbers = {entry.number for entry in turn.entries}
+        digests = turn_digests([entry.message for entry in turn.entries])
+        digests.update(map(forgotten.number_digest, numbers))
         digests.update(map(forgotten.message_digest, lookback.copy_ids(turn.entries)))
-        self._record(turn.thread.thread_id, digests, {entry.number for entry in turn.entries})
+        self._record(turn.thread.thread_id, digests, numbers)
 
-    def forget_running(self, thread_id: str, question: BaseMessage) -> None:
+    def forget_running(self, thread_id: str, messages: Sequence[BaseMessage]) -> None:
         """Forget the turn that a run is in, which may not be stored yet."""
-        digest = digest_of(question)
-        self._record(thread_id, {digest})
-        for turn in self.of_thread(thread_id):
-            if any(digest_of(entry.message) == digest for entry in turn.entries):
+        self._record(thread_id, turn_digests(messages))
+        for turn in self.of_thread(thread_id)[-1:]:
+            if turn.is_forgotten:
                 self.forget(turn)
+
+    def remove_quotes_of_note(self, note_id: str) -> None:
+        with self.threads.database.write(copies.DELETION_LOCK) as tx:
+            copies.remove_quotes_of_note(tx, self.threads.codec, note_id)
 
     def forget_unreadable(self, row: ThreadRow, ids: Collection[str]) -> None:
         """Forget messages of an encrypted thread. All its copies go, as they cannot be compared."""
         self._record(row.thread_id, set(map(forgotten.message_digest, ids)), all_copies=True)
 
     def _read(self, row: ThreadRow, ids: Collection[str] | None) -> list[StoredTurn]:
-        """Return a thread's turns. If it has none of `ids`, skip loading its messages."""
+        """Return a thread's turns. If it has none of `ids`, skip loading its messages.
+
+        If one of `ids` was removed or forked away from, the turn that it was in is included.
+        """
         with self.threads.existing(row.thread_id) as thread:
             if thread is None or thread.row.id != row.id or not (saved := thread.checkpoint("")):
                 return []
-            if ids is not None and not any(map(thread.items.has_message, ids)):
+            versions = [numbers for id in ids or () if (numbers := thread.items.numbers_of(id))]
+            if ids is not None and not versions:
                 return []
-            conversation = ThreadConversation(thread, saved, self.messages_key, self.threads.clock)
-            try:
-                entries = conversation.history()
-            except ArgumentError:  # This graph's state has something else under the key.
-                return []
-            kept = {entry.number for entry in conversation.without_forgotten(entries)}
+            turns = self._turns_at(thread, saved)
+            present = {entry.number for turn in turns for entry in turn.entries}
+            missing = {n for numbers in versions if present.isdisjoint(numbers) for n in numbers}
+            for earlier in reversed(thread.all_checkpoints()) if missing else ():
+                conversation = self._conversation(thread, earlier)
+                if earlier.namespace or missing.isdisjoint(conversation.numbers()):
+                    continue
+                for turn in self._turns_at(thread, earlier):
+                    in_turn = {entry.number for entry in turn.entries}
+                    if in_turn & missing:
+                        turns.append(replace(turn, position=-2 * len(turns) - 2))
+                        missing -= in_turn
+            return turns
+
+    def _conversation(self, thread: Thread, saved: StoredCheckpoint) -> ThreadConversation:
+        return ThreadConversation(thread, saved, self.messages_key, self.threads.clock)
+
+    def _turns_at(self, thread: Thread, saved: StoredCheckpoint) -> list[StoredTurn]:
+        conversation = self._conversation(thread, saved)
+        entries = conversation.entries(conversation.numbers())
+        kept = {entry.number for entry in conversation.without_forgotten(entries)}
         return [
-            StoredTurn(row, position, turn, is_forgotten=turn[0].number not in kept)
+            StoredTurn(thread.row, position, turn, is_forgotten=turn[0].number not in kept)
             for position, turn in enumerate(lookback.shareable_turns(entries))
         ]
 
@@ -154,34 +188,51 @@ class ThreadTurns:
 class DeletionFilter(PromptSource):
     """Applies deletions to a prompt, including those that were made after its run began.
 
-    It drops the replayed copies of deleted threads and of forgotten turns. It marks the thread's
+    It drops or redacts the copies of what has been deleted or forgotten. It marks the thread's
     own forgotten turns, which the window keeps but does not summarize. Its `tools` are those that
     forget.
     """
 
-    def __init__(self, database: Database, tools: Sequence[BaseTool]) -> None:
-        self._database, self.tools = database, tools
+    def __init__(self, threads: Threads, tools: Sequence[BaseTool]) -> None:
+        self._threads, self.tools = threads, tools
 
     def extend(self, scope: Scope, prompt: Prompt) -> Prompt:
         if scope.thread_id is None:
             return prompt
-        sources = set(filter(None, map(source_thread_id, filter(is_replayed, prompt.messages))))
-        with self._database.read() as tx:
+        messages = prompt.messages
+        copied = [message for message in messages if is_replayed(message) or quotes_memory(message)]
+        sources = set(filter(None, map(source_thread_id, copied)))
+        with self._threads.database.read() as tx:
             digests = forgotten.read(tx, {scope.thread_id, *sources})
-            deleted = sources - queries.existing_thread_ids(tx, sources)
-        if not (digests or deleted):
+            deleted = sources - queries.live_thread_ids(tx, sources, self._threads.clock.now())
+        removed, redacted = self._revoked_ids(scope.thread_id, copied)
+        if not (digests or deleted or removed or redacted):
             return prompt
 
-        def is_revoked(message: BaseMessage) -> bool:
+        def is_removed(message: BaseMessage) -> bool:
+            # A run that saves only when it ends has not stored its copies yet.
             source = source_thread_id(message)
-            return source is not None and (
-                source in deleted or digest_of(message) in digests[source]
-            )
+            is_revoked = source and (source in deleted or digest_of(message) in digests[source])
+            return message.id in removed or bool(is_revoked)
 
-        messages = [message for message in prompt.messages if not is_revoked(message)]
+        messages = [redact(m) if m.id in redacted else m for m in messages if not is_removed(m)]
         flags = forgotten_flags(messages, digests[scope.thread_id])
         marked = [_mark(m) if flag else m for m, flag in zip(messages, flags, strict=True)]
         return replace(prompt, messages=marked)
+
+    def _revoked_ids(
+        self, thread_id: str, copied: Sequence[BaseMessage]
+    ) -> tuple[set[str], set[str]]:
+        """Return the ids of the copies that have been removed, and of those that are redacted."""
+        if not copied:
+            return set(), set()
+        with suppress(UnreadableThread), self._threads.existing(thread_id) as thread:
+            if thread and (thread.items.index.removed or thread.items.index.redacted_ids):
+                index, ids = thread.items.index, [m.id for m in copied if m.id]
+                digests = {id: thread.items.id_digest(id) for id in ids}
+                removed = {id for id in ids if digests[id] in index.removed}
+                return removed, {id for id in ids if digests[id] in index.redacted_ids}
+        return set(), set()
 
 
 def _mark(message: BaseMessage) -> BaseMessage:

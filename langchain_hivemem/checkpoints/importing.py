@@ -279,7 +279,7 @@ class RebuiltThreads(RecordSource[str, _RebuiltThread]):
     def _call_for(self, saved: CheckpointTuple) -> SaverCall:
         keys = ("thread_id", "checkpoint_ns", "checkpoint_id")
         configurable = {key: saved.config["configurable"].get(key) for key in keys}
-        return SaverCall.of({"configurable": configurable}, self._options)
+        return replace(SaverCall.of({"configurable": configurable}, self._options), is_import=True)
 
     def _stored_origin(self, thread_id: str) -> Columns:
         if self._location is None:

@@ -16,9 +16,9 @@ from langchain_hivemem.checkpoints.runs import (
     checkpoint_id_in,
     text_version,
 )
-from langchain_hivemem.checkpoints.storage import queries, transcripts
+from langchain_hivemem.checkpoints.storage import queries, transcripts, values
 from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, Threads, Write
-from langchain_hivemem.compat.checkpoints import is_served
+from langchain_hivemem.compat.checkpoints import SUMMARIZATION_CHANNEL, is_served
 from langchain_hivemem.compat.runs import configurable_of
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.utils.batches import batched
@@ -161,6 +161,7 @@ def _load(thread: Thread, saved: StoredCheckpoint, call: SaverCall) -> Checkpoin
     checkpoint["channel_values"] = {
         name: transcripts.load_value(thread, saved.namespace, reference)
         for name, reference in saved.channels.items()
+        if not (name == SUMMARIZATION_CHANNEL and _predates_removal(thread, reference))
     }
     return CheckpointTuple(
         config=call.config(saved.id),
@@ -168,6 +169,19 @@ def _load(thread: Thread, saved: StoredCheckpoint, call: SaverCall) -> Checkpoin
         metadata=metadata,
         parent_config=call.config(saved.parent_id) if saved.parent_id else None,
         pending_writes=_load_writes(thread, thread.writes(saved.namespace, [saved.id])[saved.id]),
+    )
+
+
+def _predates_removal(thread: Thread, reference: values.Reference) -> bool:
+    """Return whether a value was stored before a replayed copy was removed from its thread.
+
+    A deepagents summary is then left out, and gets written again. It has the copy's text, and an
+    index into a list of messages that has become shorter.
+    """
+    removed_at = thread.items.index.removed_at
+    return (
+        bool(removed_at)
+        and max(values.items_used(reference, thread.items), default=0) <= removed_at
     )
 
 

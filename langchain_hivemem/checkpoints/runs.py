@@ -71,6 +71,8 @@ class SaverCall:
     """A node is calling a subgraph with new input, which discards its unfinished work."""
     is_in_anonymous_run: bool = False
     """The call is not a run's own, but a node or tool of a run with no user makes it."""
+    is_import: bool = False
+    """The checkpoint is from another saver, whose other threads may not be here."""
 
     @classmethod
     def of(cls, config: RunnableConfig, options: SaverOptions) -> "SaverCall":

@@ -483,16 +483,16 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
     def _options(self) -> SaverOptions:
         return self._source.options
 
-    def _join_hive(self, hives: SaverOptions, attached: Sequence[lifecycle.Dataset]) -> None:
+    def _join_hive(self, rules: SaverOptions, attached: Sequence[lifecycle.Dataset]) -> None:
         """Follow a hive's rules. A stricter setting of this saver stays."""
         own = self._options
         options = self._source.options = replace(
             own,
-            project=agree("project", "saver", hives.project, own.project),
-            history_key=agree("history_key", "saver", hives.history_key, own.history_key),
-            lookback_days=agree("lookback_days", "saver", hives.lookback_days, own.lookback_days),
-            require_user=own.require_user or hives.require_user,
-            retention=shortest(own.retention, hives.retention),
+            project=agree("project", "saver", rules.project, own.project),
+            history_key=agree("history_key", "saver", rules.history_key, own.history_key),
+            lookback_days=agree("lookback_days", "saver", rules.lookback_days, own.lookback_days),
+            require_user=own.require_user or rules.require_user,
+            retention=shortest(own.retention, rules.retention),
             check_owner=own.check_owner or "runs",
         )
         self._attached[:] = attached

@@ -171,7 +171,11 @@ def _write(
     while not is_saved:
         budget.reset(threads.codec)
         now = threads.clock.now()
-        with ReportUnreadable(call.thread_id), threads.database.write(lock) as tx:
+        # A deletion cannot see the copies in a seed until they commit, so the two take turns.
+        with ReportUnreadable(call.thread_id), threads.database.write(None if seed else lock) as tx:
+            if seed:
+                tx.lock(copies.DELETION_LOCK, shared=True)
+                tx.lock(lock)
             thread = _open_or_create(tx, threads, call, parent_id, now)
             thread.items.budget = budget
             with suppress(BudgetExceeded):
@@ -181,10 +185,12 @@ def _write(
                 save(thread)
                 is_saved = True
             thread.flush()
-            if thread.items.new_copies and call.options.lookback_days is not None:
+            if new_copies := thread.items.new_copies:
+                copies.link(tx, thread.row.id, new_copies, with_quotes=not call.is_import)
+            if new_copies and not call.is_import:
                 has_new_copies = True
                 _remove_revoked_copies(tx, threads, thread.row)
-    if has_new_copies and tx.dialect == "postgres":
+    if has_new_copies and not seed and tx.dialect == "postgres":
         _check_sources(threads, call.thread_id)
 
 

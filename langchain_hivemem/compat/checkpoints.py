@@ -25,7 +25,7 @@ _PACKAGES = ("langgraph", "langgraph-checkpoint")
 _TRIGGER_PREFIXES = ("__start__", "branch:to:")
 _TASKS_CHANNEL = "__pregel_tasks"
 _JOIN_PREFIX = "join:"
-_SUMMARIZATION_CHANNEL = "_summarization_event"
+SUMMARIZATION_CHANNEL = "_summarization_event"
 
 
 def private_type(name: str, *fields: str) -> Any:
@@ -110,9 +110,9 @@ def holds_message_position(channels: Collection[str], load: Callable[[str], Any]
     """Return whether deepagents' summarizer has saved an index into the list of messages."""
     if summarization := sys.modules.get("deepagents.middleware.summarization"):
         state = getattr(summarization, "SummarizationState", None)
-        if _SUMMARIZATION_CHANNEL not in getattr(state, "__annotations__", ()):
+        if SUMMARIZATION_CHANNEL not in getattr(state, "__annotations__", ()):
             raise UnsupportedVersion("lookback cannot find its summarizer's state", "deepagents")
-    return _SUMMARIZATION_CHANNEL in channels and bool(load(_SUMMARIZATION_CHANNEL))
+    return SUMMARIZATION_CHANNEL in channels and bool(load(SUMMARIZATION_CHANNEL))
 
 
 def _is_join_complete(channel: str, value: Any) -> bool:

@@ -1,7 +1,7 @@
 """The record of forgotten turns, which search, replay, summaries and learning all consult.
 
-A turn is forgotten if the digest of any of its messages is listed for its thread. So the record
-needs no encryption key, survives edits, and covers the replies that the turn gets later.
+A message is forgotten if its digest is listed for its thread, and so is the rest of its turn. So
+the record needs no encryption key, survives edits, and covers the replies that the turn gets later.
 """
 
 from collections import defaultdict
@@ -19,6 +19,11 @@ def message_digest(message_id: str | None, text: str = "") -> bytes:
     """Identify a message by its id or, if it has none, by its text."""
     key = f"id {message_id}" if message_id else f"text {printable(text).strip()}"
     return blake2b(to_stored(key), digest_size=12).digest()
+
+
+def number_digest(number: int) -> bytes:
+    """Identify a message by its number in its thread, as a tool's result refers to it."""
+    return blake2b(b"number %d" % number, digest_size=12).digest()
 
 
 def read(tx: Transaction, thread_ids: Collection[str]) -> defaultdict[str, set[bytes]]:

@@ -12,13 +12,14 @@ from langchain_hivemem.errors import ArgumentError
 Value = TypeVar("Value")
 
 
-def agree(name: str, part: str, hives: Value | None, parts: Value | None) -> Value | None:
+def agree(name: str, part: str, hive_value: Value | None, part_value: Value | None) -> Value | None:
     """Return the option that a hive or its part was given. Raise if they were given two."""
-    if hives is not None and parts is not None and hives != parts:
+    if hive_value is not None and part_value is not None and hive_value != part_value:
         raise ArgumentError(
-            f"the hive has {name}={hives!r}, but its {part} has {name}={parts!r}; set only one"
+            f"the hive has {name}={hive_value!r}, "
+            f"but its {part} has {name}={part_value!r}; set only one"
         )
-    return parts if hives is None else hives
+    return part_value if hive_value is None else hive_value
 
 
 def shortest(*retentions: int | None) -> int | None:

@@ -4,7 +4,7 @@ A turn is a user's message and everything after it, up to the user's next messag
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice, takewhile
@@ -38,6 +38,11 @@ REPLAYED_FROM_KEY = "replayed_from"
 REPLAYED_ID_PREFIX = "replayed-"
 # In a prompt, this key in `response_metadata` marks the messages of a forgotten turn.
 FORGOTTEN_KEY = "hivemem_forgotten"
+
+# The tags around recalled messages and notes, in a prompt or in the result of a memory tool.
+MESSAGES_TAG, NOTES_TAG = "earlier_messages", "recalled_notes"
+# This replaces such a result once something that it quotes has been deleted or forgotten.
+REDACTED_RESULT = "[Removed, because it quoted something that has been deleted or forgotten.]"
 
 # The syntax of a task memory handle. It is here because a window keeps handles when it trims text.
 MEMORY_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -101,18 +106,30 @@ def digest_of(message: BaseMessage) -> bytes:
     return message_digest(message.id, "" if message.id else message.text)
 
 
+def turn_digests(turn: Sequence[BaseMessage]) -> set[bytes]:
+    """Return the digests to list, so that a turn is forgotten."""
+    digests = set(map(digest_of, turn))
+    if not turn[0].id:
+        # Another question may have the same text, so a message that has an id marks the turn.
+        digests.add(_turn_mark(digest_of(next((m for m in turn if m.id), turn[0]))))
+    return digests
+
+
 def forgotten_flags(messages: Iterable[BaseMessage], digests: Collection[bytes]) -> list[bool]:
-    """Return for each message whether its turn has one of the `digests`."""
-
-    def is_listed(message: BaseMessage) -> bool:
-        # A question is listed by its text if it was forgotten before the graph gave it an id.
-        by_text = starts_turn(message) and message_digest(None, message.text) in digests
-        return by_text or (bool(message.id) and digest_of(message) in digests)
-
+    """Return for each message whether it is forgotten, given the digests that its thread lists."""
     flags: list[bool] = []
     for turn in split_turns(messages):
-        flags += [any(map(is_listed, turn))] * len(turn)
+        marks = [message_digest(None, turn[0].text), *(digest_of(m) for m in turn if m.id)]
+        is_forgotten = any(_turn_mark(digest) in digests for digest in marks)
+        # If a forgotten question is removed, its reply joins the turn before it, which is kept.
+        for message in turn:
+            is_forgotten = is_forgotten or (bool(message.id) and digest_of(message) in digests)
+            flags.append(is_forgotten)
     return flags
+
+
+def _turn_mark(digest: bytes) -> bytes:
+    return b"turn" + digest
 
 
 def is_system(message: BaseMessage) -> bool:
@@ -154,6 +171,13 @@ def answered_calls(message: BaseMessage) -> list[str]:
         for block in message.content
         if isinstance(block, dict) and block.get("type") == "tool_result"
     ]
+
+
+def quotes_memory(message: BaseMessage) -> bool:
+    """Return whether this is a tool's result that holds earlier messages or notes."""
+    return message.type == "tool" and any(
+        f"<{tag}>" in message.text for tag in (MESSAGES_TAG, NOTES_TAG)
+    )
 
 
 def is_replayed(message: BaseMessage) -> bool:

@@ -10,7 +10,7 @@ reads its user's namespace and the shared one, and writes to its user's (with no
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import islice
@@ -19,6 +19,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Self, get_args
 
+from langchain_hivemem.compat.runs import current_config, state_value
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.core.display import Displayed, Listing
@@ -26,6 +27,7 @@ from langchain_hivemem.core.lifecycle import Record
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.errors import AccessError, ArgumentError
+from langchain_hivemem.messages.turns import newest_turn, speaker_role
 from langchain_hivemem.notes.attribution import (
     AGENT,
     Attribution,
@@ -63,6 +65,23 @@ _LISTING_BATCH = 200
 _UTC_CLOCK = Clock(lambda: datetime.now(UTC))
 
 
+def _ids_in_state(_: Scope) -> tuple[str, ...]:
+    turn = newest_turn(state_value(current_config(), "messages"))
+    return tuple(message.id for message in turn if message.id and speaker_role(message))
+
+
+@dataclass(frozen=True)
+class NoteRules:
+    """What a hive changes about notes. The defaults are for notes that are used alone."""
+
+    separates_visitors: bool = False
+    """A run with no user cannot save a note, because every run would see it."""
+    forget: "Callable[[Notebook, str], object] | None" = None
+    """Forgets a note together with its turns."""
+    running_ids: Callable[[Scope], tuple[str, ...]] = _ids_in_state
+    """Returns the message ids of the turn that a run is in."""
+
+
 @dataclass(frozen=True)
 class Notebook:
     """One project's notes, as one caller sees them. `Notes` documents the methods."""
@@ -76,8 +95,7 @@ class Notebook:
     """This is a function because it runs git, which a read should not wait for."""
     session: str | None
     retention: int | None
-    separates_visitors: bool = False
-    """Set by a hive. A run with no user then cannot save a note, as every run would see it."""
+    rules: NoteRules = field(default_factory=NoteRules)
 
     @classmethod
     def open(
@@ -117,11 +135,15 @@ class Notebook:
 
     def of_owner(self, user_id: str | None) -> Self:
         """Return the notes as their owner sees them. The caller must have checked its access."""
-        return replace(self, scope=replace(self.scope, user_id=user_id))
+        return replace(
+            self,
+            scope=replace(self.scope.restricted(), user_id=user_id),
+            rules=replace(self.rules, separates_visitors=False),
+        )
 
     @property
     def may_save(self) -> bool:
-        return not self.scope.as_visitor(self.separates_visitors).is_visitor
+        return not self.scope.as_visitor(self.rules.separates_visitors).is_visitor
 
     def get_author(self) -> str:
         """Return the author of a new note. In a user's run, git would give the server's login."""
@@ -149,9 +171,13 @@ class Notebook:
             author=self.get_author(),
             session=self.current_session(),
         )
-        return map_batch(
+        drafts = map_batch(
             lambda record: parse_record(record, allowed_fields, defaults, self.clock), records
         )
+        if self.scope.started_at is None:
+            return drafts
+        sources = self.rules.running_ids(self.scope)
+        return [replace(draft, sources=draft.sources or sources) for draft in drafts]
 
     def save_drafts(self, drafts: Sequence[Note], guard: Guard | None = None) -> list[SaveResult]:
         if drafts and not self.may_save:
@@ -179,8 +205,10 @@ class Notebook:
         return note
 
     def owned_where(self, is_wanted: Callable[[Note], bool]) -> list[Note]:
-        """Return some of the notes that the caller owns, from every project."""
+        """Return some of the caller's notes from every project. The application owns them all."""
         owned = ItemFilter([notes_namespace(self.user_id)])
+        if self.scope.is_unrestricted:
+            owned = ItemFilter([SHARED_ROOT, PRIVATE_ROOT])
         notes = map(self._to_note, list_newest(self.catalog, owned, sys.maxsize))
         return list(filter(is_wanted, notes))
 

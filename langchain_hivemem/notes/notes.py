@@ -16,7 +16,7 @@ from langchain_hivemem.database import Location
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.notes.learning.queue import QueueDataset
 from langchain_hivemem.notes.note import Note, NoteType
-from langchain_hivemem.notes.notebook import Notebook, NoteDataset, Stats
+from langchain_hivemem.notes.notebook import Notebook, NoteDataset, NoteRules, Stats
 from langchain_hivemem.notes.saving import InvalidNote
 from langchain_hivemem.search.index import Mode
 from langchain_hivemem.store.store import HiveStore
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from langchain_hivemem.notes.learning.learner import Learner
     from langchain_hivemem.prompt.pipeline import PromptSource
 
-# How a hive forgets a note. It applies to every `Notes` on its store, such as one for each user.
-_forgetters: WeakKeyDictionary[HiveStore, Callable[[Notebook, str], object]] = WeakKeyDictionary()
+# A hive's rules apply to every `Notes` on its store, such as one that is made for each user.
+_rules_by_store: WeakKeyDictionary[HiveStore, NoteRules] = WeakKeyDictionary()
 
 
 class Notes(Part):
@@ -217,7 +217,8 @@ class Notes(Part):
 
         On a hive's store, the turns that it came from are forgotten too.
         """
-        return bool(_forgetters.get(self._store, Notebook.forget)(self._current(), id))
+        notebook = self._current()
+        return bool((notebook.rules.forget or Notebook.forget)(notebook, id))
 
     def delete_user(self, user_id: str) -> int:
         """Erase a user's notes and their vectors, in all projects. Return how many there were."""
@@ -252,22 +253,19 @@ class Notes(Part):
         if self._owns_store:
             self._store.close()
 
-    def _join_hive(
-        self,
-        project: str,
-        *,
-        require_user: bool,
-        separates_visitors: bool,
-        forget: Callable[[Notebook, str], object],
-    ) -> None:
+    def _join_hive(self, project: str, rules: NoteRules, *, require_user: bool) -> None:
         """Follow a hive's rules. A stricter setting of these notes stays."""
+        if self._notebook.rules.separates_visitors:
+            rules = replace(rules, separates_visitors=True)
         self._given_project, self._is_in_hive = project, True
-        _forgetters[self._store] = forget
         self._require_user |= require_user
-        separates_visitors |= self._notebook.separates_visitors
-        self._notebook = replace(
-            self._notebook, project=project, separates_visitors=separates_visitors
-        )
+        self._notebook = replace(self._notebook, project=project, rules=rules)
+        _rules_by_store[self._store] = rules
+
+    def _notebook_for(self, scope: Scope) -> Notebook:
+        notebook = self._notebook.for_caller(scope)
+        rules = None if self._is_in_hive else _rules_by_store.get(self._store)
+        return replace(notebook, rules=rules) if rules else notebook
 
     def _wait_for_learning(self) -> None:
         for learner in list(self._learners):
@@ -306,14 +304,14 @@ class Notes(Part):
                 "this Notes object's user_id is not the current run's user; "
                 "use a Notes object with no user_id, or make this call outside the run"
             )
-        notebook = self._notebook.for_caller(scope)
+        notebook = self._notebook_for(scope)
         is_in_runnable = scope.started_at is not None  # Also in a chain that names no thread.
         notebook.scope.require_user(self._require_user and is_in_runnable)
         return notebook
 
     def _for_model(self, scope: Scope) -> Notebook:
         """Return the notes for a prompt or for a tool call."""
-        return self._notebook.for_caller(scope.restricted().require_user(self._require_user))
+        return self._notebook_for(scope.restricted().require_user(self._require_user))
 
 
 def _is_temporary(scope: Scope) -> bool:

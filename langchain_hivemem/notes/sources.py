@@ -29,6 +29,8 @@ def best_matching(catalog: Catalog, note: Note, turn_texts: Sequence[str]) -> li
         share + cosine
         for share, cosine in zip(shares, _cosines(catalog, note_text, turn_texts), strict=True)
     ]
+    if not any(scores):  # Nothing tells them apart, and choosing them all would forget too much.
+        return [len(scores) - 1]
     return [index for index, score in enumerate(scores) if score >= _TIE_SHARE * max(scores)]
 
 

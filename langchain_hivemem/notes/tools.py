@@ -12,7 +12,6 @@ from typing import Annotated, Any
 from langchain_core.tools import BaseTool
 from pydantic import BaseModel, Field
 
-from langchain_hivemem.compat.runs import current_config, state_value
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.llm import (
     TOOL_RESULT_TOKENS,
@@ -20,7 +19,6 @@ from langchain_hivemem.messages.llm import (
     report_argument_errors,
     strip_brackets,
 )
-from langchain_hivemem.messages.turns import newest_turn, speaker_role
 from langchain_hivemem.notes.context import RELATED_SCORE, fit_notes, format_block
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook
@@ -61,11 +59,8 @@ def note_tools(
             return "Not saved: this conversation is temporary."
         if not notebook.may_save:
             return "Not saved: this visitor is not signed in, so notes are not kept."
-        turn = newest_turn(state_value(current_config(), "messages"))
-        sources = tuple(message.id for message in turn if message.id and speaker_role(message))
         with report_argument_errors():
             [draft] = notebook.make_drafts([record])
-            draft = replace(draft, sources=sources)
             [result] = notebook.save_drafts([_apply_pin_rules(notebook, draft)])
         hint = _similar_notes_hint(notebook, result.note) if result.is_new else ""
         return result.confirmation() + hint

@@ -15,7 +15,7 @@ from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.database import Transaction
-from langchain_hivemem.messages.turns import is_replayed, speaker_role, starts_turn
+from langchain_hivemem.messages.turns import is_replayed, quotes_memory, speaker_role, starts_turn
 
 # What these tools return is a copy of other memories. Indexing it would keep those after they are
 # deleted. A result may have no name, so their blocks are recognized too.
@@ -25,7 +25,6 @@ _MEMORY_TOOLS = frozenset(
     | {"memory_read", "memory_search", "memory_sql", "memory_query", "memory_summarize"}
     | {"memory_extract", "memory_save"}
 )
-_MEMORY_BLOCKS = ("<earlier_messages>", "<recalled_notes>")
 _SEALED_PREVIEW_START = "Sealed as hive://"
 _MAX_ARGUMENT_CHARACTERS = 100
 
@@ -211,7 +210,7 @@ def is_searchable(message: BaseMessage) -> bool:
     text = message.text
     if not isinstance(message, ToolMessage):
         return bool(speaker_role(message) and text.strip())
-    is_memory = message.name in _MEMORY_TOOLS or any(tag in text for tag in _MEMORY_BLOCKS)
+    is_memory = message.name in _MEMORY_TOOLS or quotes_memory(message)
     is_sealed = text.startswith(_SEALED_PREVIEW_START)
     return bool(text.strip()) and not (is_memory or is_sealed or is_replayed(message))
 

@@ -27,7 +27,7 @@ from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
 from langchain_hivemem.errors import AccessError
-from langchain_hivemem.messages.llm import chat_model
+from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.search.passages import PassageFinder
 from langchain_hivemem.tables.client import TableSource, answer_query
 from langchain_hivemem.task_memory import content, options
@@ -101,7 +101,8 @@ class TaskMemory(Part):
         kept_for = optional(lifetime, retention, "retention")
         model = chat_model(llm)
         folder = options.resolve_save_dir(save_dir)
-        tool_names = options.offered_tools(allowlist, llm=model, save_dir=folder)
+        self._allowlist = None if allowlist is None else options.name_list(allowlist, "allowlist")
+        tool_names = options.offered_tools(self._allowlist, llm=model, save_dir=folder)
         embedder = options.resolve_embeddings(embeddings)
         storage = self._open_storage(location, Clock(clock))
         self._finder = PassageFinder(embedder, storage)
@@ -287,12 +288,23 @@ class TaskMemory(Part):
         )
 
     def _join_hive(
-        self, *, require_user: bool, retention: int | None, separates_visitors: bool
+        self,
+        *,
+        require_user: bool,
+        retention: int | None,
+        separates_visitors: bool,
+        llm: ChatModel | None,
     ) -> None:
         """Follow a hive's rules. A stricter setting of this memory stays."""
         self._policy.require_user |= require_user
         self._archive.retention = shortest(self._archive.retention, retention)
         self._archive.separates_visitors |= separates_visitors
+        actions = self._toolbox.actions
+        if actions.llm is None:
+            offered = options.offered_tools(self._allowlist, llm=llm, save_dir=actions.save_dir)
+            self._toolbox = replace(
+                self._toolbox, actions=replace(actions, llm=llm, offered=offered)
+            )
 
     def _open(self, handle: str) -> ArtifactRow:
         return self._archive.open(handle, Scope.current())

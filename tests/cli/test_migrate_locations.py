@@ -27,7 +27,7 @@ COPIED = {
     "learning_queue": "user_id, digest, project, session, position, message, due_at, failures",
     "erasures": "*",
     "forgotten_messages": "*",
-    "replay_sources": "first_item, source, body",
+    "copy_sources": "link, source, body",
 }
 INDEX_TABLES = ("postings", "terms", "models", "vectors")
 REBUILT = {

@@ -7,11 +7,13 @@ from pathlib import Path
 import psycopg
 import pytest
 from langchain.agents import create_agent
+from langchain_core.messages import ToolMessage
 from langgraph.types import Command
 
 from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, Notes, TaskMemory
 from langchain_hivemem.database.migrations import FORMAT
 from langchain_hivemem.database.migrations.thread_origins import record_origins
+from langchain_hivemem.utils.compression import decompress
 from tests.checkpoints.graphs import CHANNELS, chat_graph, on, say, shown, texts
 from tests.formats.sample import (
     HISTORY,
@@ -134,17 +136,22 @@ def test_the_upgrade_finds_replayed_copies_and_other_users(location):
     with HiveSaver(location, lookback_days=1, history_key="k") as saver:
         for thread in ("a", "é" * 200, "b"):
             say(chat_graph(saver), thread[0], thread)
+        quotes = "<earlier_messages>\n[m1.1] user: a\n<recalled_notes>\n- [n1] (fact) a"
+        chat_graph(saver).update_state(
+            on("b"), {"messages": [ToolMessage(quotes, tool_call_id="1", id="r")]}
+        )
         for user in ("ann", "bob"):
             say(chat_graph(HiveSaver(location)), "Hello", on("group", user_id=user))
         with saver._storage.database.write() as tx:
 
             def origins():
-                links = tx.all("SELECT thread, source, body FROM replay_sources ORDER BY 1, 2")
+                rows = tx.all("SELECT thread, source, body FROM copy_sources")
+                links = {(*key, *copy) for *key, body in rows for copy in decompress(body)}
                 return links, tx.all("SELECT other_users FROM threads ORDER BY id")
 
             recorded = origins()
-            tx.run("DELETE FROM replay_sources")
+            tx.run("DELETE FROM copy_sources")
             tx.run("UPDATE threads SET other_users = NULL")
             record_origins(tx)
             assert origins() == recorded
-    assert (len(recorded[0]), recorded[1][-1]) == (3, ('["bob"]',))
+    assert (len(recorded[0]), recorded[1][-1]) == (8, ('["bob"]',))

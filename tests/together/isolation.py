@@ -210,7 +210,7 @@ class Fact:
         is_remembered = self.is_stored and not self.is_forgotten
         return {
             "prompt": is_remembered or self.may_be_note,
-            "thread": is_remembered,
+            "thread": is_remembered or self.may_be_note,  # A search may have quoted the note.
             "search": is_remembered,
             "artifact": self.is_stored,
             "note": self.may_be_note,
@@ -231,6 +231,7 @@ class Model:
             self._say: 5,
             self._remember: 2,
             self._fetch: 3,
+            self._search: 2,
             self._forget: 2,
             self._forget_note: 2,
             self._delete_thread: 3,
@@ -301,6 +302,11 @@ class Model:
         said, fetched = self._new_fact(user, thread), self._new_fact(user, thread)
         fetch = {"marker": fetched, "rows": self._random.choice([0, 900])}
         self._turn(app, user, thread, [said, fetched], [("fetch", fetch)])
+
+    def _search(self, app, user):
+        thread = self._choose_thread(user)
+        calls = [("search_conversations", {"query": "secret"}), ("search_notes", {})]
+        self._turn(app, user, thread, [self._new_fact(user, thread)], calls)
 
     def _choose_fact(self, user, condition):
         markers = [m for m, fact in self._facts.items() if fact.user == user and condition(fact)]

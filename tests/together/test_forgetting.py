@@ -7,9 +7,12 @@ from dataclasses import replace
 
 import pytest
 from deepagents import create_deep_agent
-from langchain_core.messages import AIMessage, HumanMessage
+from deepagents.backends import StateBackend
+from deepagents.middleware.summarization import SummarizationMiddleware as DeepSummarization
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.graph import START, StateGraph
+from langgraph.prebuilt import ToolNode
 
 from langchain_hivemem import Hive, HiveSaver, Notes
 from langchain_hivemem.utils.compression import decompress
@@ -343,3 +346,118 @@ def test_forgetting_a_note_leaves_the_one_it_replaced_superseded(hive):
     assert "does not come back" in chat.say("Go", "t", "ada")
     assert [note.superseded_by for note in notes.history()] == [first.id]
     assert (notes.search("Braga"), notes.context()) == ([], "")
+
+
+def test_a_forgotten_turn_does_not_take_its_neighbours_or_its_namesakes(hive):
+    """The application numbers each thread's messages from 1."""
+    for thread, text in [("a", DRUG), ("b", "I keep bees.")]:
+        chat = Chat(hive, [call("remember_note", text=text), "Noted."])
+        chat.agent.invoke({"messages": [HumanMessage(text, id="1")]}, on(thread, user_id="ada"))
+    with pytest.raises(ValueError, match="different messages with the id '1'"):
+        hive.forget(["1"], user_id="ada")
+    hive.delete_thread("a")
+    assert notes_of(hive).forget(notes_of(hive).search("lamotrigine")[0].id)
+
+    chat = Chat(hive)
+    chat.say("My PIN is 7731.", "b", "ada")
+    hive.forget([question_id := chat.state["messages"][-2].id])
+    chat.agent.update_state(on("b"), {"messages": [RemoveMessage(question_id)]})
+    assert hive.saver.search("bees")[0].message.text == notes_of(hive).history()[0].text
+
+
+def test_a_question_with_no_id_is_not_confused_with_one_of_the_same_text(folder):
+    with Hive(folder, project="clinic", max_tokens=30_000) as hive:
+        note = remember(hive, "first")
+        script = [
+            "Booked the flight.",
+            call("forget_note", id=note.id),
+            "Forgot.",
+            "Booked the inn.",
+        ]
+        agent = Chat(hive, script, create=create_deep_agent).agent
+        for _ in range(3):
+            agent.invoke({"messages": ["yes"]}, on("t", user_id="ada"))
+        found = {result.message.text for result in hive.saver.search("booked forgot")}
+    assert found - {"yes"} == {"Booked the flight.", "Booked the inn."}
+
+
+def test_a_turn_that_was_forked_away_from_can_be_forgotten(folder):
+    with Hive(folder, project="clinic", lookback_days=1) as hive:
+        chat = Chat(hive)
+        chat.say("Hello", "a", "ada")
+        before = chat.agent.get_state(on("a")).config["configurable"]["checkpoint_id"]
+        said = remember(hive, "a").sources[0]
+        chat.say("Hello", "b", "ada")
+        chat.say("Never mind", "a", "ada", checkpoint_id=before)
+        assert hive.forget([said]) == 1
+        assert "lamotrigine" not in chat.say(QUESTION, "b", "ada")
+
+
+@pytest.mark.parametrize("saved_by", ["a subagent", "the application's tool", "format 2"])
+def test_a_note_leads_to_its_turn_however_it_was_saved(folder, saved_by):
+    with Hive(folder, project="clinic", max_tokens=30_000) as hive:
+
+        def save() -> str:
+            """Save the fact."""
+            return hive.notes.remember("Takes lamotrigine").id
+
+        if saved_by == "a subagent":
+            task = call("task", description="Save it", subagent_type="general-purpose")
+            chat = Chat(
+                hive, [task, call("save"), "Saved.", "Done."], [save], create=create_deep_agent
+            )
+            chat.agent.invoke(
+                {"messages": [HumanMessage(DRUG)]}, on("a", user_id="ada"), durability="sync"
+            )
+        elif saved_by == "format 2":
+            address = ("user_notes", "ada", "clinic"), remember(hive, "a").id
+            hive.store.put(*address, hive.store.get(*address).value | {"sources": []})
+        else:
+            Chat(hive, [call("save"), "Done."], [save]).say(DRUG, "a", "ada")
+        [note] = notes_of(hive).history()
+        notes_of(hive).forget(note.id)
+        assert hive.saver.search("lamotrigine") == []
+
+
+@pytest.mark.parametrize("removal", ["delete", "forget"])
+@pytest.mark.parametrize("channel", CHANNELS)
+def test_a_search_result_is_redacted_when_what_it_quotes_is_gone(location, channel, removal):
+    with Hive(location, project="clinic", lookback_days=1) as hive:
+        said = remember(hive, "a").sources[0]
+        tools = [hive.saver.tools()[0], hive.notes.tools()[1]]
+        builder = StateGraph(state_with(channel)).add_node("tools", ToolNode(tools))
+        graph = builder.add_edge(START, "tools").compile(checkpointer=hive.saver)
+        for tool in tools:
+            messages = [HumanMessage("Look"), call(tool.name, query="takes morning")]
+            graph.invoke({"messages": messages}, on("b", user_id="ada"))
+        Chat(hive).say("Hello", "replayed", "ada")
+        assert str(hive.saver.messages("b")).count("lamotrigine") == 2
+
+        hive.delete_thread("a", notes=True) if removal == "delete" else hive.forget([said])
+
+        assert "lamotrigine" not in every_state(graph, "b")
+        assert [m.type for m in hive.saver.messages("b")] == ["human", "ai", "tool"] * 2
+        for thread in ("replayed", "new"):
+            assert "lamotrigine" not in Chat(hive).say(QUESTION, thread, "ada")
+
+
+def test_a_deep_agents_summary_of_a_deleted_replay_is_written_again(folder):
+    def summarize(prompt):
+        return "The PIN is 7731." if "7731" in str(prompt) else "Small talk."
+
+    with Hive(folder, project="clinic", lookback_days=1, max_tokens=30_000) as hive:
+        for _ in range(5):
+            Chat(hive).say("PIN 7731", "a", "ada")
+        limits = {"trigger": ("messages", 13), "keep": ("messages", 4)}
+        summarizer = DeepSummarization(
+            ScriptedModel(script=summarize), backend=StateBackend(), **limits
+        )
+        chat = Chat(hive, before=[summarizer], create=create_deep_agent)
+        for turn in range(3):
+            chat.say(f"Turn {turn}", "b", "ada")
+        assert "The PIN is 7731" in chat.prompt
+        hive.delete_thread("a")
+        for turn in range(3, 9):
+            assert "7731" not in chat.say(f"Turn {turn}", "b", "ada")
+            assert f"Turn {turn - 1}" in chat.prompt
+        assert "Small talk" in chat.prompt

@@ -48,7 +48,7 @@ def test_hives_with_given_savers_keep_their_projects_apart():
         ("project", "b", "saver", lambda: Hive(project="a").saver),
         ("history_key", "b", "saver", lambda: HiveSaver(history_key="a")),
         ("lookback_days", 2, "saver", lambda: HiveSaver(lookback_days=1)),
-        ("max_tokens", 5000, "window", lambda: MessageWindow(max_tokens=4000)),
+        ("max_tokens", 8000, "window", lambda: MessageWindow(max_tokens=4000)),
     ],
 )
 def test_an_option_that_contradicts_a_parts_is_an_error(option, value, part, make):
@@ -109,7 +109,11 @@ def test_a_visitors_tool_can_neither_save_a_note_nor_reach_another_visitors_thre
 
     def look() -> str:
         """Look around."""
-        for refused in (lambda: hive.notes.remember("Mine"), lambda: hive.saver.messages("first")):
+        for refused in (
+            lambda: hive.notes.remember("Mine"),
+            lambda: Notes(hive.store, project="p").remember("Mine"),
+            lambda: hive.saver.messages("first"),
+        ):
             with pytest.raises(PermissionError):
                 refused()
         hive.saver.delete_thread("first")

@@ -20,6 +20,8 @@ from langchain_hivemem.database import Transaction
 from langchain_hivemem.utils.compression import QUICK, TIGHT, compress, decompress
 
 LARGE_ITEM_BYTES = 1_000_000  # An item of this size is compressed outside any transaction.
+REDACTED_DIGEST_PREFIX = b"redacted"
+_DIGEST_BYTES = 12
 GROUP_SIZE = 32  # The number of plain messages that are packed and compared together.
 _ITEMS_PER_BLOCK = 64
 _MAX_MERGED_BYTES = 32_768  # A larger block is not merged, so reading its neighbors can skip it.
@@ -29,6 +31,11 @@ _THREAD_OVERHEAD = 8000
 _INDEXED_ITEM_OVERHEAD = 420
 _CACHE_ENTRY_OVERHEAD = 200
 _GROUP_OVERHEAD = 800
+
+
+def is_redacted(digest: bytes) -> bool:
+    """Return whether an item is a tool's result whose text must not be loaded."""
+    return len(digest) > _DIGEST_BYTES
 
 
 @dataclass
@@ -52,6 +59,10 @@ class ItemIndex:
     first_time_by_id: dict[bytes, int] = field(default_factory=dict)
     removed: dict[bytes, int] = field(default_factory=dict)
     """The number of each replayed copy that was removed, by the digest of its message id."""
+    removed_at: int = 0
+    """The number of the thread's last item when a copy was last removed."""
+    redacted_ids: set[bytes] = field(default_factory=set)
+    """The digests of the message ids of the redacted tool results."""
     groups: dict[object, tuple[bytes, list[int]]] = field(default_factory=dict)
     """The bytes and the item numbers of recent groups of plain messages."""
     group_bytes: int = 0
@@ -80,12 +91,13 @@ class ItemIndex:
         self.first_times += first_times
         self.number_by_digest.update(zip(digests, range(start, len(self.digests)), strict=True))
         self.first_time_by_id.update(zip(id_digests, first_times, strict=True))
-        if b"" in digests:
-            for number, (digest, id_digest) in enumerate(
-                zip(digests, id_digests, strict=True), start
-            ):
-                if id_digest and not digest:
-                    self.removed[id_digest] = number
+        if sum(map(len, digests)) != _DIGEST_BYTES * len(digests) or b"" in digests:
+            for number in range(start, len(self.digests)):
+                if is_redacted(self.digests[number]):
+                    self.redacted_ids.add(self.id_digests[number])
+                elif self.id_digests[number] and not self.digests[number]:
+                    self.removed[self.id_digests[number]] = number
+                    self.removed_at = max(self.removed_at, self.times[number])
 
     def group_numbers(self, packed: bytes) -> list[int]:
         """Return the numbers of a group's messages, or an empty list if it is not cached."""
@@ -300,8 +312,8 @@ class Blocks:
         ]
         entries = [
             (index.digests[n], index.id_digests[n], index.times[n], index.first_times[n])
-            if payload
-            else (b"", index.id_digests[n] if index.id_digests[n] in index.removed else b"", 0, 0)
+            if payload or (not index.digests[n] and index.id_digests[n] in index.removed)
+            else (b"", b"", 0, 0)
             for n, payload in enumerate(payloads, start)
         ]
         labels = compress(list(zip(*entries, strict=True)))

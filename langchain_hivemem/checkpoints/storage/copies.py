@@ -1,29 +1,39 @@
-"""The copies of messages that lookback has replayed into other threads, and their removal.
+"""A thread's copies of other memories, and their removal when the original is gone.
 
-`replay_sources` links each copy to the thread that it came from. Neither that table nor the labels
-of a block are encrypted, so a copy can be removed without the key. A removed item keeps its number
-and the digest of its message id. Every checkpoint that lists it then skips it, and a run that still
-holds the message cannot store it again.
+There are two kinds. Lookback replays another thread's messages, and the result of a memory tool
+quotes messages and notes. `copy_sources` links each copy to its source. Neither that table nor the
+labels of a block are encrypted, so a copy can be removed without the key.
+
+A replayed message is *removed*. It keeps its number and the digest of its id, so every checkpoint
+that lists it skips it, and a run that still holds it cannot store it again. A tool's result is
+*redacted* instead, because providers reject a tool call that has no result.
 """
 
+import re
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import zstandard
+from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.codec import Codec, Undecodable
+from langchain_hivemem.checkpoints.storage.blocks import REDACTED_DIGEST_PREFIX, is_redacted
+from langchain_hivemem.checkpoints.storage.codec import (
+    Codec,
+    Undecodable,
+    pack_message,
+    unpack_message,
+)
+from langchain_hivemem.checkpoints.storage.items import PLAIN_MESSAGE_ENCODING, redact
 from langchain_hivemem.checkpoints.storage.queries import ThreadRow
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import NO_USER
 from langchain_hivemem.database import Transaction
+from langchain_hivemem.messages.turns import quotes_memory, source_thread_id
 from langchain_hivemem.utils.compression import compress, decompress
-
-Copy = tuple[int, bytes]
-"""An item's number, and the `forgotten.message_digest` of its id."""
 
 DELETION_LOCK = "deleting threads"
 """Held to delete a thread or forget a turn, before the lock of any thread."""
@@ -32,34 +42,64 @@ _DELETED_SOURCE = ""
 _THREADS_PER_PURGE = 20
 
 
+_NOTE_PREFIX = "note "
+_NOTE_DIGEST = b"note"
+# The start of a line in the two blocks that `recall/quoting.py` and `notes/context.py` write.
+_QUOTED_MESSAGE = re.compile(r"^\[m(\d{1,18})\.(\d{1,18})\] ", re.MULTILINE)
+_QUOTED_NOTE = re.compile(r"^- \[(.+?)\] \(", re.MULTILINE)
+
+
 @dataclass(frozen=True)
-class _Link:
-    first_item: int
-    source: str | None
-    copies: Sequence[Copy]
+class _Copy:
+    number: int
+    digest: bytes
+    """What `forgotten` lists for the source once the original is forgotten."""
+    is_result: bool
 
 
-def link(tx: Transaction, thread: int, copies_by_source: Mapping[str, Sequence[Copy]]) -> None:
-    """Record where some new items of a thread came from."""
+def link(
+    tx: Transaction, thread: int, messages: Mapping[int, BaseMessage], *, with_quotes: bool
+) -> None:
+    """Record where some new items of a thread came from, given their messages by number.
+
+    A quote names a thread by its row id, so it is linked only at the location that made it.
+    """
+    by_source: dict[str, list[_Copy]] = defaultdict(list)
+    for number, message in messages.items():
+        if (source := source_thread_id(message)) and message.id:
+            by_source[source].append(_Copy(number, forgotten.message_digest(message.id), False))
+        if with_quotes and quotes_memory(message):
+            for source, digest in _quoted_sources(tx, message.text):
+                by_source[source].append(_Copy(number, digest, True))
+    last = tx.value("SELECT MAX(link) FROM copy_sources WHERE thread = ?", thread) or 0
     tx.run_many(
-        "INSERT INTO replay_sources VALUES (?, ?, ?, ?)",
+        "INSERT INTO copy_sources VALUES (?, ?, ?, ?)",
         [
-            (thread, copies[0][0], source, compress(copies))
-            for source, copies in copies_by_source.items()
+            (thread, link, source, _encode(copies))
+            for link, (source, copies) in enumerate(by_source.items(), last + 1)
         ],
     )
+
+
+def remove_quotes_of_note(tx: Transaction, codec: Codec, note_id: str) -> None:
+    """Redact the results that quote a deleted note. The transaction must hold `DELETION_LOCK`."""
+    source = _NOTE_PREFIX + note_id
+    threads = _lock_threads_with(tx, source)
+    forgotten.add(tx, source, [_NOTE_DIGEST])
+    for thread in threads:
+        remove_revoked(tx, codec, thread)
 
 
 def mark_copies_of(tx: Transaction, sources: Sequence[ThreadRow]) -> None:
     """Mark every copy that came from these threads, or may have, for `purge` to remove."""
     thread_ids = [source.thread_id for source in sources]
-    sql = "UPDATE replay_sources SET source = ? WHERE source IN (...)"
+    sql = "UPDATE copy_sources SET source = ? WHERE source IN (...)"
     tx.run_in(sql, _DELETED_SOURCE, values=thread_ids)
     _mark_unknown_sources(tx, sources)
 
 
 def has_marked(tx: Transaction) -> bool:
-    return bool(tx.one("SELECT 1 FROM replay_sources WHERE source = ? LIMIT 1", _DELETED_SOURCE))
+    return bool(tx.one("SELECT 1 FROM copy_sources WHERE source = ? LIMIT 1", _DELETED_SOURCE))
 
 
 def purge(tx: Transaction, codec: Codec) -> None:
@@ -85,31 +125,47 @@ def remove_revoked(
 
     `is_deleted` is asked about each source that has not been marked as deleted.
     """
-    rows = tx.all("SELECT first_item, source, body FROM replay_sources WHERE thread = ?", thread)
-    links = [_Link(first, source, decompress(body)) for first, source, body in rows]
-    sources = {link.source for link in links if link.source}
-    deleted = {_DELETED_SOURCE, *filter(is_deleted, sources)}
+    rows = tx.all("SELECT link, source, body FROM copy_sources WHERE thread = ?", thread)
+    sources = {source for _, source, _ in rows if source}
+    thread_ids = (source for source in sources if not source.startswith(_NOTE_PREFIX))
+    deleted = {_DELETED_SOURCE, *filter(is_deleted, thread_ids)}
     forgotten_by_source = forgotten.read(tx, sources)
-    numbers = set()
-    for link in links:
-        digests = forgotten_by_source[link.source or ""]
-        revoked = {n for n, digest in link.copies if link.source in deleted or digest in digests}
-        if not revoked:
+    revoked: list[_Copy] = []
+    for link, source, body in rows:
+        copies = [_Copy(*fields) for fields in decompress(body)]
+        digests = forgotten_by_source[source]
+        kept = [] if source in deleted else [copy for copy in copies if copy.digest not in digests]
+        if len(kept) == len(copies):
             continue
-        numbers |= revoked
-        where, key = "WHERE thread = ? AND first_item = ?", (thread, link.first_item)
-        if kept := [copy for copy in link.copies if copy[0] not in revoked]:
-            tx.run(f"UPDATE replay_sources SET body = ? {where}", compress(kept), *key)
+        revoked += set(copies).difference(kept)
+        where = "WHERE thread = ? AND link = ?"
+        if kept:
+            tx.run(f"UPDATE copy_sources SET body = ? {where}", _encode(kept), thread, link)
         else:
-            tx.run(f"DELETE FROM replay_sources {where}", *key)
-    if numbers:
-        _remove_items(tx, codec, thread, numbers)
+            tx.run(f"DELETE FROM copy_sources {where}", thread, link)
+    if revoked:
+        _rewrite_blocks(tx, codec, thread, revoked)
+
+
+def _quoted_sources(tx: Transaction, text: str) -> Iterator[tuple[str, bytes]]:
+    """Yield the source of each message and note that a tool's result quotes, with its digest."""
+    for note_id in _QUOTED_NOTE.findall(text):
+        yield _NOTE_PREFIX + note_id, _NOTE_DIGEST
+    references = [(int(thread), int(number)) for thread, number in _QUOTED_MESSAGE.findall(text)]
+    sql = "SELECT id, thread_id FROM threads WHERE deleted_at IS NULL AND id IN (...)"
+    thread_ids: dict[int, str] = dict(tx.all_in(sql, values={thread for thread, _ in references}))
+    for thread, number in references:
+        yield thread_ids.get(thread, _DELETED_SOURCE), forgotten.number_digest(number)
+
+
+def _encode(copies: Sequence[_Copy]) -> bytes:
+    return compress([(copy.number, copy.digest, copy.is_result) for copy in copies])
 
 
 def _mark_unknown_sources(tx: Transaction, sources: Sequence[ThreadRow]) -> None:
     """An encrypted replay of format 2 may be from any thread with its user and its history key."""
     tx.run_many(
-        """UPDATE replay_sources SET source = ? WHERE source IS NULL AND thread IN (
+        """UPDATE copy_sources SET source = ? WHERE source IS NULL AND thread IN (
                SELECT id FROM threads WHERE user_id = ? AND history_key = ? AND id <> ?
            )""",
         [(_DELETED_SOURCE, row.user_id or NO_USER, row.history_key, row.id) for row in sources],
@@ -120,7 +176,7 @@ def _lock_threads_with(tx: Transaction, source: str, limit: int | None = None) -
     """Lock the threads that have copies from a source, and return their row ids."""
     rows = tx.all(
         "SELECT thread_id, id FROM threads"
-        " WHERE id IN (SELECT thread FROM replay_sources WHERE source = ?)",
+        " WHERE id IN (SELECT thread FROM copy_sources WHERE source = ?)",
         source,
     )
     rows = sorted(rows)[:limit]
@@ -129,35 +185,42 @@ def _lock_threads_with(tx: Transaction, source: str, limit: int | None = None) -
     return [thread for _, thread in rows]
 
 
-def _remove_items(tx: Transaction, codec: Codec, thread: int, numbers: Collection[int]) -> None:
-    """Remove some items, and any edited versions of them, from their blocks."""
+def _rewrite_blocks(tx: Transaction, codec: Codec, thread: int, revoked: Sequence[_Copy]) -> None:
+    """Remove replayed messages, with any edited versions of them, and redact tool results."""
     labels = {start: decompress(data) for start, data in queries.block_labels(tx, thread, range(0))}
     id_digests = {
         number: id_digest
         for start, (_, block_id_digests, *_) in labels.items()
         for number, id_digest in enumerate(block_id_digests, start)
     }
-    removed_ids = {id_digests.get(number) for number in numbers} - {b"", None}
-    offsets_by_block = defaultdict(list)
-    for start, (digests, *_) in labels.items():
+    removed_ids = {id_digests.get(c.number) for c in revoked if not c.is_result} - {b"", None}
+    results = {copy.number for copy in revoked if copy.is_result}
+    changed = set()
+    for start, (digests, _, times, _) in labels.items():
         for offset, digest in enumerate(digests):
             if digest and id_digests[start + offset] in removed_ids:
-                offsets_by_block[start].append(offset)
-    for start, body in queries.block_bodies(tx, thread, offsets_by_block):
-        for offset in offsets_by_block[start]:
-            labels[start][0][offset] = b""
-        body = _without_payloads(codec, body, offsets_by_block[start])
+                digests[offset], times[offset] = b"", len(id_digests)  # See `ItemIndex.removed_at`.
+                changed.add(start)
+            elif digest and start + offset in results:
+                digests[offset] = REDACTED_DIGEST_PREFIX + secrets.token_bytes(12)
+                changed.add(start)
+    for start, body in queries.block_bodies(tx, thread, changed):
         queries.delete_blocks(tx, thread, start, start + 1)
+        body = _without_revoked_text(codec, body, digests=labels[start][0])
         queries.insert_block(tx, thread, start, compress(labels[start]), body)
     queries.update_thread(tx, thread, {"revision": secrets.randbits(62)})
 
 
-def _without_payloads(codec: Codec, body: bytes, offsets: Sequence[int]) -> bytes:
-    """Return a block's body without some items. If it cannot be decrypted, it is unchanged."""
+def _without_revoked_text(codec: Codec, body: bytes, digests: Sequence[bytes]) -> bytes:
+    """Return a block's body as its labels describe it. If it cannot be decrypted, it is kept."""
     with suppress(Undecodable):
         payloads = codec.decode(body)
-        for offset in offsets:
-            payloads[offset] = ()
+        for offset, digest in enumerate(digests):
+            if not digest:
+                payloads[offset] = ()
+            elif is_redacted(digest) and payloads[offset][0] == PLAIN_MESSAGE_ENCODING:
+                message = redact(unpack_message(payloads[offset][1]))
+                payloads[offset] = (PLAIN_MESSAGE_ENCODING, pack_message(message))
         is_encrypted = not body.startswith(zstandard.FRAME_HEADER)
         return codec.encode(payloads) if is_encrypted else compress(payloads)
     return body

@@ -16,6 +16,7 @@ from time import monotonic
 from typing import Any
 
 import ormsgpack
+from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.checkpoints.storage import queries
 from langchain_hivemem.checkpoints.storage.blocks import (
@@ -24,6 +25,7 @@ from langchain_hivemem.checkpoints.storage.blocks import (
     Blocks,
     ItemIndex,
     ThreadCache,
+    is_redacted,
 )
 from langchain_hivemem.checkpoints.storage.codec import (
     Codec,
@@ -36,15 +38,22 @@ from langchain_hivemem.checkpoints.storage.codec import (
     unpack_message,
     validate_message,
 )
-from langchain_hivemem.core.forgotten import message_digest
-from langchain_hivemem.messages.turns import REPLAYED_ID_PREFIX, source_thread_id
+from langchain_hivemem.messages.turns import (
+    MESSAGES_TAG,
+    NOTES_TAG,
+    REDACTED_RESULT,
+    REPLAYED_ID_PREFIX,
+    is_replayed,
+    quotes_memory,
+)
 from langchain_hivemem.utils.concurrency import guarded
 from langchain_hivemem.utils.text import to_stored
 
 # The saver's own encodings. Any other encoding is the serializer's.
 LINK_ENCODING = "hivemem-numbers"
-_PLAIN_MESSAGE_ENCODING = "hivemem-message"
+PLAIN_MESSAGE_ENCODING = "hivemem-message"
 
+_TAGS = [f"<{tag}>".encode() for tag in (MESSAGES_TAG, NOTES_TAG)]
 _MANY_ITEMS = 100
 _RAISED_GC_THRESHOLD = 50_021  # This is unlike any threshold that a program would choose.
 _LINK_LENGTH = 2 * 16  # A start and a length for each range.
@@ -88,6 +97,10 @@ def serialize_in_groups(values: Sequence[object], codec: Codec) -> list[Serializ
     return serialized
 
 
+def redact(message: BaseMessage) -> BaseMessage:
+    return message.model_copy(update={"content": REDACTED_RESULT})
+
+
 class BudgetExceeded(Exception):
     """A write has more new items than fit in this transaction. Commit it, and write again."""
 
@@ -129,8 +142,8 @@ class Items:
 
     def __init__(self, blocks: Blocks, cache: ThreadCache, codec: Codec, now: int) -> None:
         self.blocks, self.cache, self._codec, self._now = blocks, cache, codec, now
-        self.new_copies: dict[str, list[tuple[int, bytes]]] = {}
-        """The replayed messages that this transaction has added, by the thread they came from."""
+        self.new_copies: dict[int, BaseMessage] = {}
+        """The messages added in this transaction that copy other memories, by their numbers."""
 
     @property
     def index(self) -> ItemIndex:
@@ -150,7 +163,7 @@ class Items:
         if digest not in number_by_digest:
             validated = self._validate(value)
             encoding, data = validated.payload
-            if encoding == _PLAIN_MESSAGE_ENCODING and data is not value:
+            if encoding == PLAIN_MESSAGE_ENCODING and data is not value:
                 digest = self._digest(data, occurrence)
             if digest not in number_by_digest:
                 self._add(validated, digest)
@@ -196,12 +209,17 @@ class Items:
                     payloads[position] = payload
                     self.cache.add_payload(digests[position], payload)
         with decoding, fewer_garbage_collections() if len(numbers) > _MANY_ITEMS else nullcontext():
-            return [
+            values = [
                 unpack_message(data)
-                if encoding == _PLAIN_MESSAGE_ENCODING
+                if encoding == PLAIN_MESSAGE_ENCODING
                 else self._deserialize(encoding, data)
                 for encoding, data in payloads
             ]
+        if self.index.redacted_ids:
+            return [
+                redact(v) if is_redacted(d) else v for v, d in zip(values, digests, strict=True)
+            ]
+        return values
 
     def digests(self, numbers: Sequence[int]) -> list[bytes]:
         with decoding:
@@ -234,8 +252,12 @@ class Items:
         index = self.index
         return [number for number in numbers if index.digests[number]] if index.removed else numbers
 
-    def has_message(self, message_id: str) -> bool:
-        return self._id_digest(message_id) in self.index.first_time_by_id
+    def numbers_of(self, message_id: str) -> list[int]:
+        """Return the stored versions of a message, on any branch."""
+        id_digest, index = self.id_digest(message_id), self.index
+        if id_digest not in index.first_time_by_id:
+            return []
+        return [n for n, other in enumerate(index.id_digests) if other == id_digest]
 
     def unpack_all_numbers(
         self, packed: PackedNumbers | None, skipped: range = range(0)
@@ -276,7 +298,7 @@ class Items:
         return numbers
 
     def _deserialize(self, encoding: str, data: bytes) -> Any:
-        if encoding == _PLAIN_MESSAGE_ENCODING:
+        if encoding == PLAIN_MESSAGE_ENCODING:
             return unpack_message(data)
         if encoding == LINK_ENCODING:
             return ormsgpack.unpackb(data)
@@ -286,11 +308,11 @@ class Items:
         """Return a plain message in the form in which it is stored."""
         validated, message_id = validate_message(packed)
         if validated and self._codec.is_stock:
-            return SerializedValue((_PLAIN_MESSAGE_ENCODING, validated), message_id)
+            return SerializedValue((PLAIN_MESSAGE_ENCODING, validated), message_id)
         return SerializedValue(self._codec.dumps(unpack_message(packed)), message_id)
 
     def _add(self, value: SerializedValue, digest: bytes) -> int:
-        id_digest = self._id_digest(value.message_id) if value.message_id else b""
+        id_digest = self.id_digest(value.message_id) if value.message_id else b""
         if number := self.index.removed.get(id_digest):  # A run read it before it was removed.
             self.index.number_by_digest[digest] = number
             return number
@@ -303,13 +325,17 @@ class Items:
             number = self.blocks.add_large(value.payload, digest, id_digest, self._now, body)
         else:
             number = self.blocks.add(value.payload, digest, id_digest, self._now)
-        is_copy = value.message_id and value.message_id.startswith(REPLAYED_ID_PREFIX)
-        if is_copy and (source := source_thread_id(self._deserialize(*value.payload))):
-            copy = (number, message_digest(value.message_id))
-            self.new_copies.setdefault(source, []).append(copy)
+        # Only a value that may be a copy is decoded.
+        has_copy_id = str(value.message_id).startswith(REPLAYED_ID_PREFIX)
+        if has_copy_id or any(tag in value.payload[1] for tag in _TAGS):
+            message = self._deserialize(*value.payload)
+            if isinstance(message, BaseMessage) and (
+                is_replayed(message) or quotes_memory(message)
+            ):
+                self.new_copies[number] = message
         return number
 
-    def _id_digest(self, message_id: str) -> bytes:
+    def id_digest(self, message_id: str) -> bytes:
         return self._digest(to_stored(message_id), 0)[:8]
 
     def _digest(self, data: bytes, occurrence: int) -> bytes:

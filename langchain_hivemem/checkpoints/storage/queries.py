@@ -29,14 +29,14 @@ CONTENT = {
     "checkpoint_writes": "namespace, checkpoint_id, task_id, attempt, body",
     "checkpoint_blocks": "first_item, labels, body",
     "checkpoint_transcripts": "namespace, transcript_id, body",
-    "replay_sources": "first_item, source, body",
+    "copy_sources": "link, source, body",
 }
 _KEY_COLUMNS = {
     "checkpoints": ("namespace", "checkpoint_id"),
     "checkpoint_writes": ("namespace", "checkpoint_id", "task_id", "attempt"),
     "checkpoint_blocks": ("first_item",),
     "checkpoint_transcripts": ("namespace", "transcript_id"),
-    "replay_sources": ("first_item",),
+    "copy_sources": ("link",),
 }
 
 _SELECT_THREAD = """
@@ -166,9 +166,11 @@ def threads(
     ]
 
 
-def existing_thread_ids(tx: Transaction, thread_ids: Collection[str]) -> set[str]:
-    sql = "SELECT thread_id FROM threads WHERE deleted_at IS NULL AND thread_id IN (...)"
-    return {thread_id for (thread_id,) in tx.all_in(sql, values=thread_ids)}
+def live_thread_ids(tx: Transaction, thread_ids: Collection[str], now: int) -> set[str]:
+    """Return those of some ids whose threads have not been deleted and have not expired."""
+    where = f"deleted_at IS NULL AND {_CONDITIONS['live_at']} AND thread_id IN (...)"
+    rows = tx.all_in(f"SELECT thread_id FROM threads WHERE {where}", now, values=thread_ids)
+    return {thread_id for (thread_id,) in rows}
 
 
 def count_without_history_key(tx: Transaction) -> int:

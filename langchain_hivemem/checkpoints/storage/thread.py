@@ -13,7 +13,7 @@ from typing import Any
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, writes_sort_key
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.checkpoints.storage import copies, queries, values
+from langchain_hivemem.checkpoints.storage import queries, values
 from langchain_hivemem.checkpoints.storage.blocks import Blocks, ThreadCache
 from langchain_hivemem.checkpoints.storage.codec import (
     Codec,
@@ -160,8 +160,6 @@ class Thread:
         if self._items is not None and not self._has_skipped_replay:
             if (revision := self._items.blocks.save()) is not None:
                 self._changed_columns["revision"] = revision
-            if self._items.new_copies:
-                copies.link(self.tx, self.row.id, self._items.new_copies)
             self._caches.put(self._cache_key, self._items.cache)
         if self._changed_columns:
             queries.update_thread(self.tx, self.row.id, self._changed_columns)

@@ -145,4 +145,6 @@ def _is_overwrite(mapping: dict[Any, Any]) -> bool:
 def _sends_messages(value: object) -> bool:
     if type(value) is not Send or value.timeout is not None:
         return False
-    return type(value.arg) is dict and _has_messages(value.arg)
+    if type(value.arg) is dict:
+        return _has_messages(value.arg)
+    return _is_message_or_list_of_them(value.arg)

@@ -34,7 +34,7 @@ from langchain_hivemem.notes.learning.queue import (
     QueueDataset,
     QueuedMessage,
 )
-from langchain_hivemem.notes.notebook import Notebook
+from langchain_hivemem.notes.notebook import Notebook, NoteRules
 from langchain_hivemem.utils.text import json_from_stored, json_to_stored
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Learner:
 
     def __init__(self, notebook: Notebook, llm: object, *, shares_facts: bool) -> None:
         # What is in the queue has passed the rules of the run that queued it.
-        self._notebook = replace(notebook, separates_visitors=False)
+        self._notebook = replace(notebook, rules=NoteRules())
         self._shares_facts = shares_facts
         self._model = learning_model(llm)
         self._storage = notebook.catalog.storage

@@ -21,6 +21,7 @@ from typing import Any
 
 from langchain_hivemem.core import forgotten, lifecycle
 from langchain_hivemem.core.clock import machine_now
+from langchain_hivemem.core.forgotten import LEARNING_LOCK
 from langchain_hivemem.core.lifecycle import Dataset, Record
 from langchain_hivemem.core.scope import NO_USER, Scope, Selection
 from langchain_hivemem.database import Database, Transaction
@@ -33,7 +34,6 @@ logger = logging.getLogger(__name__)
 UNENCRYPTED = "bytes"
 """The encoding of a message that is not encrypted."""
 
-_LOCK = forgotten.LEARNING_LOCK
 _MINUTE = 60_000_000
 _DAY = 24 * 60 * _MINUTE
 _MAX_HOLD = 10 * _MINUTE  # How long a message waits for its run to end.
@@ -99,7 +99,7 @@ class LearningQueue:
     ) -> None:
         """Queue the messages that were not queued before. They are held until a run has ended."""
         queued_at, user_id = now(), scope.user_id or NO_USER
-        with self.database.write(_LOCK) as tx:
+        with self.database.write(LEARNING_LOCK) as tx:
             lifecycle.check_not_erased(tx, QueueDataset.name, scope.user_id, scope.started_at)
             forgotten_turns = forgotten.read(tx, [session])[session]
             messages = [m for m in messages if m.turn_digest not in forgotten_turns]
@@ -164,7 +164,7 @@ class LearningQueue:
             SELECT user_id FROM learning_queue other
             WHERE other.project = candidate.project AND position IS NOT NULL AND claim IS NOT NULL
         )"""
-        with self.database.write(_LOCK) as tx:
+        with self.database.write(LEARNING_LOCK) as tx:
             self._release_abandoned(tx)
             if not (first := self._next_message(tx, user_has_no_claim, due_by, encodings)):
                 return None
@@ -187,7 +187,7 @@ class LearningQueue:
 
     def finish(self, tx: Transaction, batch: ClaimedBatch) -> None:
         """Delete a batch's text. Call this in the transaction that saves the batch's notes."""
-        tx.lock(_LOCK)
+        tx.lock(LEARNING_LOCK)
         updated = tx.run(
             f"""UPDATE learning_queue
                 SET session = NULL, position = NULL, encoding = NULL, message = NULL,
@@ -201,7 +201,7 @@ class LearningQueue:
             raise ClaimLost("these messages were deleted, or another job has claimed them")
 
     def release(self, batch: ClaimedBatch) -> None:
-        with self.database.write(_LOCK) as tx:
+        with self.database.write(LEARNING_LOCK) as tx:
             sql = f"UPDATE learning_queue SET claim = NULL, claimed_at = NULL WHERE {_WAITING}"
             tx.run(f"{sql} AND claim = ?", self.project, batch.claim)
 
@@ -212,7 +212,7 @@ class LearningQueue:
             due_at = due_by + 1
         else:
             due_at = now() + _MINUTE * 2 ** min(doublings, _MAX_BACKOFF_DOUBLINGS)
-        with self.database.write(_LOCK) as tx:
+        with self.database.write(LEARNING_LOCK) as tx:
             tx.run(
                 f"""UPDATE learning_queue
                     SET claim = NULL, claimed_at = NULL, due_at = ?, failures = failures + 1
@@ -292,7 +292,7 @@ class QueueDataset(Dataset):
     name = "learning"
     table = "learning_queue"
     key_column = "digest"
-    lock = _LOCK
+    lock = LEARNING_LOCK
     batch_size = 2000
     is_counted = False
 
@@ -344,7 +344,7 @@ class QueueDataset(Dataset):
         if not self.storage.worker.is_due(self.name, current_time):
             return
         lifecycle.delete_rows(self, Selection(Scope(), expired_at=current_time))
-        with self.storage.database.write(_LOCK) as tx:
+        with self.storage.database.write(LEARNING_LOCK) as tx:
             sql = "DELETE FROM learning_queue WHERE position IS NOT NULL AND queued_at < ?"
             deleted = tx.run(sql, current_time - _MESSAGE_LIFETIME)
         if deleted:

@@ -5,15 +5,16 @@ CREATE INDEX threads_with_other_users ON threads (id) WHERE other_users IS NOT N
 -- The history key in the config of the run that stored an artifact.
 ALTER TABLE artifacts ADD COLUMN history_key TEXT;
 
--- Which of a thread's items were replayed from another thread. It is never encrypted.
-CREATE TABLE replay_sources (
+-- Which of a thread's items copy another thread or a note: replayed messages, and the results of
+-- the memory tools. It is never encrypted.
+CREATE TABLE copy_sources (
     thread INTEGER NOT NULL,
-    first_item INTEGER NOT NULL,
-    source TEXT,        -- A thread_id. Empty once that thread is deleted, and NULL if unknown.
-    body BLOB NOT NULL, -- Each item's number, and a digest of its message id.
-    PRIMARY KEY (thread, first_item)
+    link INTEGER NOT NULL, -- From 1 in each thread.
+    source TEXT,           -- A thread_id, or 'note ID'. Empty once deleted, and NULL if unknown.
+    body BLOB NOT NULL,    -- For each item: its number, a digest, and whether it is a tool's result.
+    PRIMARY KEY (thread, link)
 );
-CREATE INDEX replay_sources_by_source ON replay_sources (source);
+CREATE INDEX copy_sources_by_source ON copy_sources (source);
 
 -- A turn is forgotten if one of its messages is listed. The ids of its replayed copies are too.
 CREATE TABLE forgotten_messages (
