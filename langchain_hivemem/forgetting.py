@@ -25,6 +25,7 @@ from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.sources import best_matching
 from langchain_hivemem.recall.quoting import quote_messages
 from langchain_hivemem.recall.records import Hit, ThreadFilter
+from langchain_hivemem.utils.text import count_text
 
 _MAX_IDS = 100
 _MIN_UNIQUE_ID_LENGTH = 16
@@ -51,7 +52,7 @@ class Forgotten:
         """Return sentences for a model or a person. They quote none of the text."""
         parts = [note.id for note in self.notes]
         if count := self.turn_count:
-            parts.append(f"{count} {'turn' if count == 1 else 'turns'} of conversation")
+            parts.append(f"{count_text(count, 'turn')} of conversation")
         text = f"Forgot {' and '.join(parts)}." if parts else "That was forgotten already."
         if any(note.supersedes for note in self.notes):
             text += " The older note that it replaced stays superseded, and does not come back."

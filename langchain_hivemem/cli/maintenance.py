@@ -10,6 +10,7 @@ import typer
 from langchain_hivemem.cli import output
 from langchain_hivemem.core.clock import Clock, parse_span
 from langchain_hivemem.errors import HiveMemError, StorageError
+from langchain_hivemem.utils.text import count_text
 
 commands = typer.Typer()
 
@@ -214,7 +215,7 @@ def _describe_unowned(thread_ids: list[str]) -> str:
     if len(thread_ids) > _MAX_LISTED_THREADS:
         listed += ", and more that hivemem threads shows with no user"
     return (
-        f"warning: {output.count(len(thread_ids), 'thread')} came with no owner: {listed}. A user "
+        f"warning: {count_text(len(thread_ids), 'thread')} came with no owner: {listed}. A user "
         "cannot open such a thread under a Hive, and erasing them does not delete it. To give one "
         "an owner, run: hivemem assign THREAD_ID --user ID"
     )

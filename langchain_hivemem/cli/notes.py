@@ -18,7 +18,7 @@ import typer
 from langchain_hivemem.cli import output
 from langchain_hivemem.core.display import cell_text
 from langchain_hivemem.errors import ArgumentError, HiveMemError
-from langchain_hivemem.utils.text import decode
+from langchain_hivemem.utils.text import count_text, decode
 
 if TYPE_CHECKING:
     from langchain_hivemem.notes.note import Note
@@ -147,7 +147,7 @@ def history(
     empty = f"No notes in {notebook.project}{' that recent' if since else ''}."
     _print_notes(notes, show_project=False, as_json=as_json, empty=empty)
     if notes.private_left_out:
-        private = output.count(notes.private_left_out, "private note")
+        private = count_text(notes.private_left_out, "private note")
         output.remark(f"Left out: {private}; --user shows a user's notes.")
 
 
@@ -234,7 +234,7 @@ def export(
             file.touch(0o600)
         file.write_text(text, "utf-8")
     hint = "" if everything else f" of {notebook.project} (--all exports every project and user)"
-    output.remark(f"Exported {output.count(len(records), 'note')}{hint}.")
+    output.remark(f"Exported {count_text(len(records), 'note')}{hint}.")
 
 
 @commands.command("import")
@@ -263,7 +263,7 @@ def import_(
             number = list(lines)[error.position]
             raise ArgumentError(f"line {number}: {error}. Nothing was imported.") from None
     new_notes = [result.note for result in results if result.is_new]
-    summary = f"Imported {output.count(len(new_notes), 'note')}"
+    summary = f"Imported {count_text(len(new_notes), 'note')}"
     if new_notes:  # The projects are named, so that a mistyped one is noticed.
         summary += " into " + ", ".join(sorted({repr(note.project) for note in new_notes}))
     if duplicates := len(results) - len(new_notes):

@@ -84,11 +84,6 @@ def confirm(question: str, *, yes: bool) -> None:
         typer.confirm(_escape(question), abort=True, err=True)
 
 
-def count(number: int, noun: str) -> str:
-    """Return a number with its noun, such as "1 note" or "2 notes"."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _escape(text: str) -> str:
     """Escape the characters that are unsafe, or that the terminal cannot encode."""
     escaped = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))

@@ -8,6 +8,7 @@ import typer
 
 from langchain_hivemem.cli import output
 from langchain_hivemem.errors import HiveMemError
+from langchain_hivemem.utils.text import count_text
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
@@ -105,7 +106,7 @@ def assign(
             return
         with saver._storage.database.write() as tx:
             count = assign_history_key(tx, identifier(history_key, "--history-key"))
-    output.say(f"Assigned {output.count(count, 'thread')}.")
+    output.say(f"Assigned {count_text(count, 'thread')}.")
 
 
 def _message_cells(message: "BaseMessage") -> dict[str, object]:
