@@ -154,10 +154,9 @@ def _read_table(table: "LexborNode", heading: str | None, remark: str | None) ->
         rows[cell.area.rows.start][cell.area.columns.start] = cell.text
     header_count = _count_header_rows(cells)
     merged = [cell for cell in cells if len(cell.area.rows) > 1 or len(cell.area.columns) > 1]
-    apply_merges(rows, [cell.area for cell in merged])
+    doubts = apply_merges(rows, [cell.area for cell in merged])
     if header_count > 1 or (header_count and [cell.is_heading for cell in cells[:2]] == [True] * 2):
         rows = _join_header_rows(rows, header_count, merged)
-    doubts = []
     if count := sum(cell.has_struck_text for cell in cells):
         doubts.append(
             f"Struck-out text is left out of {count_text(count, 'cell')}, "

@@ -16,6 +16,9 @@ PERCENT = "%"
 NO_STYLES_REMARK = "Its cell formats cannot be read, so any currency or percent sign is missing."
 
 _LABEL_OR_DATE = re.compile(r"[^\W\d]{2}|^\D+$|^\d{4}-\d\d-\d\d")
+_NUMBER = r"[-+−(]?\d[\d.,'’\s]*\)?"
+_NUMBER_WITH_UNIT = re.compile(rf"[-(]?(?:{UNIT.pattern})\s?{_NUMBER}|{_NUMBER}(?:{UNIT.pattern})")
+_NUMBER_BUT_NOT_YEAR = re.compile(rf"(?!(?:19|20)\d\d$){_NUMBER}")
 _AFFIX = re.compile(rf"(?:{UNIT.pattern}|[()]){{1,3}}")
 _AMOUNT = re.compile(r"[-+−–—(]?[\d.,'’\s]*\)?|(?i:n[/.]?[am]\.?|nil)")
 
@@ -73,10 +76,11 @@ def with_unit(cell: str) -> str:
     return f"{cell} {unit}" if unit[0].isalpha() else unit + cell
 
 
-def apply_merges(rows: list[list[str]], merges: Iterable[Merge]) -> None:
-    """Fill in the merged cells of rows that have the same length.
+def apply_merges(rows: list[list[str]], merges: Iterable[Merge]) -> list[str]:
+    """Fill in the merged cells of rows that have the same length, and return any doubts.
 
     A label is copied into each row that it covers. An amount is not, so that it is summed once.
+    A plain number can be either, and is taken for a label only in the first column.
     """
     merges = [merge for merge in merges if rows[merge.rows.start][merge.columns.start]]
     tops: dict[range, int] = {}
@@ -84,15 +88,25 @@ def apply_merges(rows: list[list[str]], merges: Iterable[Merge]) -> None:
         if len(merge.columns) > 1:
             tops.setdefault(merge.columns, merge.rows.start)
     for columns, top in tops.items():
-        _join_split_amounts(rows[top:], columns)
+        # A column that has a heading of its own keeps its values.
+        if not any(any(row[columns.start + 1 : columns.stop]) for row in rows[:top]):
+            _join_split_amounts(rows[top:], columns)
+    doubts: dict[str, str] = {}
     for merge in merges:
         top, left = merge.rows.start, merge.columns.start
         cell = rows[top][left]
         if cell and len(merge.columns) > 1:
             cell = FormattedCell(cell.strip(), span=len(merge.columns), unit=unit_of(cell))
-        is_label = left == 0 or _LABEL_OR_DATE.search(cell)
+        is_amount = unit_of(cell) or _NUMBER_WITH_UNIT.fullmatch(cell)
+        is_label = not is_amount and (left == 0 or _LABEL_OR_DATE.search(cell))
         for row in rows[top : merge.rows.stop if is_label else top + 1]:
             row[left] = cell
+        if len(merge.rows) > 1 and not is_amount and _NUMBER_BUT_NOT_YEAR.fullmatch(cell):
+            outcome = "is repeated in each of them" if is_label else "is only in the first of them"
+            doubts.setdefault(
+                outcome, f"A number that is merged over rows, as on line {top + 1:,}, {outcome}."
+            )
+    return list(doubts.values())
 
 
 def _join_split_amounts(rows: list[list[str]], columns: range) -> None:

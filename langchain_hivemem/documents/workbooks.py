@@ -121,7 +121,7 @@ def _bounding_area(cells: list[tuple[bytes, bytes]]) -> int:
 
 
 def _apply_styles(rows: list[list[str]], sheet: Any, styles: Iterable[CellStyle]) -> list[str]:
-    """Give the cells their units and merges. Return doubts about those that are struck out."""
+    """Give the cells their units and merges. Return doubts about merged or struck-out ones."""
     _, margin = sheet.start
     merges = [
         Merge(range(top, bottom + 1), range(left, right + 1))
@@ -145,8 +145,7 @@ def _apply_styles(rows: list[list[str]], sheet: Any, styles: Iterable[CellStyle]
         columns = range(merge.columns.start - margin, min(merge.columns.stop - margin, sheet.width))
         if merge.rows.start < len(rows) and columns and columns.start >= 0:
             inside.append(Merge(merge.rows, columns))
-    apply_merges(rows, inside)
-    return [
+    return apply_merges(rows, inside) + [
         f"Struck-out text is {outcome} {count_text(len(lines), 'cell')}, "
         f"on line {short_list(sorted(set(lines)))}."
         for outcome, lines in (("left out of", edited), ("still counted in", struck))

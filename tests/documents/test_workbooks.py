@@ -195,3 +195,35 @@ def test_a_merged_heading_names_an_amount_that_is_beside_its_currency():
     _, [columns] = parse_file(xlsx({"S": rows}, lambda book: book["S"].merge_cells("B1:C1")))
 
     assert cells_of(columns) == {"k": ["a", "b"], "Q2": ["750", "20.5"]}
+
+
+def read_merged(rows, area):
+    parsed, [cells] = parse_file(xlsx({"S": rows}, lambda book: book["S"].merge_cells(area)))
+    return cells_of(cells), parsed.outline.tables[0].doubts()
+
+
+def test_a_cell_that_is_merged_across_does_not_move_the_values_below_it():
+    cells, _ = read_merged([["k", "Q1", "Q2"], ["a", 1, 2], ["b", 10], ["c", None, 7]], "B3:C3")
+
+    assert (cells["Q1"], cells["Q2"]) == (["1", "10", None], ["2", None, "7"])
+
+
+@pytest.mark.parametrize("amount", ["100 EUR", "CHF 100", "$100"])
+@pytest.mark.parametrize(("step", "area"), [(1, "B2:B3"), (-1, "A2:A3")])
+def test_an_amount_with_a_currency_that_is_merged_down_is_counted_once(amount, step, area):
+    rows = [["k", "fee"], ["a", amount], ["b", None], ["c", amount]]
+
+    assert read_merged([row[::step] for row in rows], area)[0]["fee"] == ["100", None, "100"]
+
+
+@pytest.mark.parametrize(
+    ("step", "area", "second", "outcome"),
+    [(1, "B2:B3", None, "only in the first"), (-1, "A2:A3", "71", "repeated in each")],
+)
+def test_a_plain_number_that_is_merged_down_gets_a_note(step, area, second, outcome):
+    rows = [["k", "n"], ["a", 71], ["b", None], ["c", 72]]
+
+    cells, doubts = read_merged([row[::step] for row in rows], area)
+
+    assert cells["n"] == ["71", second, "72"]
+    assert doubts == [f"A number that is merged over rows, as on line 2, is {outcome} of them."]
