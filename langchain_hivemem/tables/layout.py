@@ -274,6 +274,8 @@ def _has_better_header_below(rows: list[Row]) -> bool:
     body = [row.cells for row in below if row.cells != lower.cells]
     if not body or lower.cells == upper.cells or _is_data_row(upper.cells, [lower.cells, *body]):
         return False
+    if _has_merged_groups(upper.cells, lower.cells):
+        return True
     is_sentence = upper.is_spaced and not (lower.is_spaced or below[0].is_spaced)
     if not (numeric := numeric_columns(body)):
         is_set_apart = lower.line > upper.last_line + 1 and below[0].line == lower.last_line + 1
@@ -293,7 +295,22 @@ def _has_better_header_below(rows: list[Row]) -> bool:
     if named != set(numeric) or any(any(map(_is_name, numeric[at])) for at in named):
         return False
     is_clear = len(lower.cells) <= 2 or (len(named) > 1 and not _has_duplicates(lower.cells))
-    return is_title or is_clear
+    return is_title or (is_clear and not _is_marked_as_header(upper.cells))
+
+
+def _is_marked_as_header(cells: Cells) -> bool:
+    return any(isinstance(cell, FormattedCell) and cell.is_heading for cell in cells)
+
+
+def _has_merged_groups(upper: Cells, lower: Cells) -> bool:
+    """Return whether each merged heading has a different name for each of its columns below it."""
+    groups = [
+        lower[start : start + cell.span]
+        for start, cell in enumerate(upper)
+        if isinstance(cell, FormattedCell) and cell.span > 1
+    ]
+    are_named = all(len(set(filled(group))) == len(group) > 1 for group in groups)
+    return bool(groups) and are_named and lower[0] in ("", upper[0]) and not has_values(lower)
 
 
 def _continues_header(upper: Row, lower: Row, names: Cells, body: list[Cells]) -> bool:
@@ -329,8 +346,7 @@ def _join_names(upper: Cells, lower: Cells) -> Cells:
 
 def _is_data_row(cells: Cells, body: list[Cells]) -> bool:
     """Return whether a row resembles the rows below it, and so is not a header."""
-    is_marked = any(isinstance(cell, FormattedCell) and cell.is_heading for cell in cells)
-    if is_marked or not (numeric := numeric_positions(cells)):
+    if _is_marked_as_header(cells) or not (numeric := numeric_positions(cells)):
         return False
     columns = numeric_columns(body)
     labels = [cells[position] for position in _label_positions(cells) & set(columns)]

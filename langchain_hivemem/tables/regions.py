@@ -155,7 +155,9 @@ def _stands_apart(left: list[Row], right: list[Row]) -> bool:
     if shared < 0.9 * max(len(left), len(right)):
         # Optional columns, such as comments, are filled only here and there.
         return len(right) > 0.7 * (right[-1].line - right[0].line + 1)
-    return shared <= _MAX_ALIGNED_ROWS and bool(set(numeric) - {0} and set(left_numeric) - {0})
+    has_own_labels = len({row.cells[0] for row in right}) == len(right)
+    have_numbers = bool(set(numeric) - {0} and set(left_numeric) - {0})
+    return shared <= _MAX_ALIGNED_ROWS and has_own_labels and have_numbers
 
 
 def _numeric_below(rows: list[Row]) -> dict[int, Cells]:
@@ -275,11 +277,18 @@ def _is_other_table(top: _Top, above: _Top, previous: Cells, has_title: bool) ->
         return False
     is_reshaped = len(header) != len(above.header)
     if top.numeric:
-        is_set_apart = has_title or is_reshaped or header[0] == above.header[0] != ""
+        # Among numbers with four digits, one that looks like a year is probably another of them.
+        has_similar = any(len(cell) == 4 for cells in top.numeric.values() for cell in cells)
+        is_titled = has_title and (not has_similar or any(map(is_period, above.header)))
+        is_set_apart = is_titled or is_reshaped or header[0] == above.header[0] != ""
         return bool(named_columns(header, top.numeric, min_years=1 if is_set_apart else 2))
     if above.numeric:
         return all(named_columns(row, above.numeric) for row in [header, *top.body])
-    # Both have only text, so the rows' lengths and the titles are the only evidence.
+    # Both have only text. A column that has some of the same values in both is one column.
+    rows_above = takewhile(lambda row: row is not header, above.body)
+    columns = zip(zip_longest(*rows_above), zip_longest(header, *top.body), strict=False)
+    if any(set(upper) & set(lower) - {"", None} for upper, lower in islice(columns, 1, None)):
+        return header[0] == above.header[0] and has_title
     is_regular = all(len(row) == len(header) for row in top.body) and not numeric_positions(header)
     is_reshaped = is_reshaped and all(
         len(row) == len(above.header) for row in [previous, *above.body[:1]]

@@ -105,6 +105,22 @@ LAYOUTS = {
         "k,n,,note,by/a,1,,late,Ann/b,2/c,3/d,4/e,5,,lost,Bob",
         [("k,n,note,by", 5)],
     ),
+    "a spacer before values that repeat": (
+        "name,pay,,team,bonus/Ann,10,,red,1/Bob,20,,blue,2/Cy,30,,red,3",
+        [("name,pay,team,bonus", 3)],
+    ),
+    "a section that starts with an amount like a year": (
+        "k,n/Fixed/a,1500/b,2300//Variable/c,2000/d,1650/e,1770",
+        [("k,n", 7)],
+    ),
+    "a section of text": (
+        "name,role,city/Ann,Dev,Rome/Bob,Ops,Oslo//Contractors/Di,QA,Riga/Ed,Dev,Kyiv",
+        [("name,role,city", 5)],
+    ),
+    "a group of text without its last column": (
+        "name,role,note/Ann,Dev,new/Bob,Ops,left//Di,QA/Ed,Dev",
+        [("name,role,note", 4)],
+    ),
     "blank rows between groups": ("k,n/a,1/b,2//c,unknown/d,4//e,5/f,6", [("k,n", 6)]),
     "a blank row after each row": ("k,n//a,1//b,few//c,3//d,4", [("k,n", 4)]),
     "the pages of a report": ("Sales/k,n/a,1/b,2//Page 2/Sales/k,n/c,3", [("k,n", 5)]),
@@ -289,3 +305,17 @@ def test_two_published_tables_keep_their_own_rows_and_sums(is_stacked):
             facts.append((len(labels), sum(int(cell or 0) for cells in columns for cell in cells)))
 
         assert sorted(facts) == sorted([first_facts, second_facts]), rows
+
+
+def test_a_row_of_th_cells_is_the_header_even_above_a_row_of_words():
+    page = "<table><tr><th>k<th>n<tr><td>a<td>excused<tr><td>b<td>5<tr><td>c<td>6</table>"
+
+    assert shapes(parse(page, HTML)[0]) == [("k,n", 3)]
+
+
+@pytest.mark.parametrize("body", ["a,1,2/b,3,4", "a,x,y/b,z,y"])
+def test_the_row_below_a_merged_heading_names_its_columns(body):
+    rows = rows_of(f"k,Cases/,Open,Closed/{body}")
+    data = xlsx({"S": rows}, lambda book: book["S"].merge_cells("B1:C1"))
+
+    assert shapes(parse_file(data)[0]) == [("k,Cases Open,Cases Closed", 2)]
