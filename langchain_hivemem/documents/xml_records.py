@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from xml.etree.ElementTree import Element, ParseError, XMLParser
 from xml.parsers.expat import ErrorString
 
@@ -172,14 +173,24 @@ class _Collector:
         for name, value in element.attrib.items():
             is_name = name == "name" and _is_named_field(element)
             if not is_name and not name.startswith(_SCHEMA_NAMESPACE):
-                record[self._extend(path, f"@{_local(name)}")] = value
+                key = self._extend(path, f"@{_local(name)}")
+                while key in record:  # Attributes of two namespaces can have the same name.
+                    key = self._extend(path, f"{key[-1]}_2")
+                record[key] = value
         for child in _children(element):
             self.collect(child, self._extend(path, _name(child)), record, owner)
             child.clear()  # This frees its memory.
         if not len(element):
             record[path] = (element.text or "").strip()
         elif _is_prose(element):
-            record[path] = " ".join(filter(None, map(str.strip, element.itertext())))
+            record[path] = " ".join(filter(None, _prose_pieces(element)))
+
+
+def _prose_pieces(element: Element) -> Iterator[str]:
+    """Yield an element's text, and then the attributes of its markup, such as a link's address."""
+    yield from map(str.strip, element.itertext())
+    for child in element.iterfind(".//*"):
+        yield from (f"({_local(name)}: {value})" for name, value in child.attrib.items())
 
 
 def _record_list(path: XmlPath, records: list[dict[XmlPath, str]]) -> RecordList:
@@ -194,15 +205,13 @@ def _record_list(path: XmlPath, records: list[dict[XmlPath, str]]) -> RecordList
 
 def _column_names(paths: list[XmlPath]) -> list[str]:
     """Name each value after its element or attribute, and add its parents if that is not unique."""
-    shortest = min(map(len, paths), default=0)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))))
     lengths = dict.fromkeys(paths, 1)
     for _ in range(_MAX_DEPTH):
         names = {path: "_".join(path[-lengths[path] :]).replace("@", "") for path in paths}
         counts = Counter(names.values())
         longer = [
-            path
-            for path in paths
-            if counts[names[path]] > 1 and lengths[path] <= len(path) - shortest
+            path for path in paths if counts[names[path]] > 1 and lengths[path] < len(path) - shared
         ]
         if not longer:
             break

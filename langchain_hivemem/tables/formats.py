@@ -305,7 +305,8 @@ def starts_as_json(text: str) -> bool:
 
 def starts_as_html(text: str) -> bool:
     # The root of XML records can have the name of an HTML element, such as `table`.
-    is_xml = text.lstrip().startswith("<?xml") and not re.search(r"<(?:html|t[dh]|p)\b", text, re.I)
+    may_be_xml = re.match(r"\s*<(?:\?xml|table\b[^<>]*>\s*<(?!t[rhbf]|caption|col)\w)", text, re.I)
+    is_xml = may_be_xml and not re.search(r"<(?:html|t[dh]|p)\b", text, re.I)
     return bool(_HTML_START.match(text)) and not is_xml
 
 

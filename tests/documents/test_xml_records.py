@@ -16,6 +16,7 @@ FORMS = {
     "namespaces": '<?xml version="1.0"?>\n<p:a xmlns:p="urn:p" xmlns="urn:q"><!-- rows -->\n'
     "<r>\n <k><![CDATA[ö]]></k>\n <n> 1 </n>\n</r><r><k>b</k><n>2</n></r></p:a>\n",
     "a root named table": '<?xml version="1.0"?><table><r k="ö" n="1"/><r k="b" n="2"/></table>',
+    "no declaration": '<table>\n<r k="ö" n="1"/><r k="b" n="2"/></table>',
     "a schema": '<a xmlns:xs="http://www.w3.org/2001/XMLSchema"><xs:schema><xs:element name="k"/>'
     '<xs:element name="n"/></xs:schema><r k="ö" n="1"/><r k="b" n="2"/></a>',
 }
@@ -97,3 +98,17 @@ def test_text_that_only_starts_with_a_tag_is_not_xml():
     assert (
         detect_text_type("<result>ok</result> That went well.\n" + "More.\n" * 99) == "text/plain"
     )
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ('<r p:id="1" id="2"/>', {"id": "1", "id_2": "2"}),
+        ('<r><net value="1"/><tax value="2"/></r>', {"net_value": "1", "tax_value": "2"}),
+        ('<r><d>See <a href="x.pdf">this</a></d></r>', {"d": "See this (href: x.pdf)"}),
+    ],
+)
+def test_every_attribute_is_kept_under_a_name_that_tells_it_apart(record, expected):
+    _, [table] = parse_file(f'<a xmlns:p="urn:p">{record * 2}</a>'.encode())
+
+    assert {name: cells[0] for name, cells in cells_of(table).items()} == expected
