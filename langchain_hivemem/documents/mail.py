@@ -5,8 +5,9 @@ import binascii
 import io
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from langchain_hivemem.documents.document import Document, File, clean_title, damaged
 from langchain_hivemem.utils.text import decode
@@ -28,6 +29,7 @@ _MIME_HEADER = re.compile(
 _MESSAGE_HEADER = re.compile(rb"^(?:from|subject):", re.IGNORECASE | re.MULTILINE)
 _MAILBOX_SEPARATOR = re.compile(rb"^From \S+ [^\n]*\d\d:\d\d[^\n]*\n(?=[\w-]+:)", re.MULTILINE)
 _BASE64 = re.compile(rb"[\w+/=\r\n-]{40,}")
+_IMAGE = re.compile(r"!\[[^\[\]]*\]\([^()]*\)")
 _SAMPLE_BYTES = 50_000
 
 
@@ -60,7 +62,17 @@ def read_email(data: bytes) -> Document:
 def _read_message(data: bytes) -> Document:
     from email import message_from_bytes, policy
 
-    message = message_from_bytes(data, policy=policy.default)
+    def parse_header(name: str, value: str) -> Any:
+        # A stray byte or a malformed address makes Python's parser raise many kinds of error.
+        with suppress(UnicodeEncodeError):
+            decoded = decode(value.encode("ascii", "surrogateescape"))
+            value = decoded.text if decoded else value
+        try:
+            return policy.default.header_factory(name, value)
+        except Exception:
+            return policy.default.header_factory("unstructured", value)
+
+    message = message_from_bytes(data, policy=policy.default.clone(header_factory=parse_header))
     names = [name for name in dict.fromkeys(message) if not _TRANSPORT_HEADER.match(name)]
     rank = {name: position for position, name in enumerate(_FIRST_HEADERS)}
     names.sort(key=lambda name: rank.get(name.lower(), len(rank)))
@@ -80,8 +92,12 @@ def _read_parts(part: "EmailMessage") -> Iterator[Document]:
         versions = [cast("EmailMessage", version) for version in part.iter_parts()]
         invitations = [item for item in versions if item.get_content_type() == "text/calendar"]
         bodies = [version for version in versions if version not in invitations]
-        for version in [*bodies[-1:], *invitations]:
-            yield from _read_parts(version)
+        pieces: list[Document] = []
+        while bodies and not any(re.search(r"\w", _IMAGE.sub("", item.text)) for item in pieces):
+            pieces += _read_parts(bodies.pop())  # A version may be empty, or only an image.
+        yield from pieces
+        for invitation in invitations:
+            yield from _read_parts(invitation)
     elif part.get_content_maintype() == "multipart" and part.is_multipart():
         for child in part.iter_parts():
             yield from _read_parts(cast("EmailMessage", child))
@@ -93,6 +109,10 @@ def _read_parts(part: "EmailMessage") -> Iterator[Document]:
             # Python does not decode the part if a space follows the encoding's name.
             part.replace_header("Content-Transfer-Encoding", encoding.strip())
         data, charset = cast(bytes, part.get_payload(decode=True)), part.get_content_charset()
+        # A message that a tool returns as a string is stored as UTF-8, whatever its parts declare.
+        is_raw = str(encoding).strip().lower() not in ("base64", "quoted-printable")
+        if is_raw and not data.isascii() and decode(data, "utf-8"):
+            charset = "utf-8"
         is_body = media_type in ("text/plain", "text/html") and not (name or part.is_attachment())
         if is_body and (decoded := decode(data, charset) or decode(data)):
             yield _read_body(decoded.text, is_html=media_type == "text/html")

@@ -86,3 +86,21 @@ def test_an_outlook_message_is_read_with_its_attachment():
 )
 def test_other_text_with_headers_is_not_an_email(text):
     assert detect_text_type(text) == "text/plain"
+
+
+def test_a_message_that_was_decoded_to_a_string_keeps_its_letters():
+    assert parse_file(MESSAGES["8-bit"].decode("latin-1").encode())[0].text == TEXT
+
+
+@pytest.mark.parametrize("header", [b"To: <@>, <a@>", b"Cc: a@", b'Cc: "', b"Message-ID: <>"])
+def test_a_malformed_header_does_not_stop_the_reading(header):
+    data = header + b"\nSubject: Gr\xfc\xdfe\nMIME-Version: 1.0\n\nHello\n"
+
+    text = parse_file(data)[0].text
+
+    assert "Subject: Grüße\n" in text
+    assert text.endswith("\nHello\n")
+
+
+def test_the_plain_version_is_read_if_the_html_has_no_text():
+    assert "Pay by Friday" in parse_file(email("Pay by Friday", html='<img src="cid:a">'))[0].text
