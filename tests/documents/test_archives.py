@@ -3,6 +3,7 @@
 import gzip
 import io
 import tarfile
+import zipfile
 
 import pandas
 import pytest
@@ -124,3 +125,14 @@ def test_archives_inside_an_archive_share_its_limit(monkeypatch):
 
     assert len(tables) == 1
     assert "b.csv.gz (it expands to more than 100,000 bytes" in parsed.outline.notes[0]
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_damaged_member_gets_the_same_refusal_with_each_compression_method(method):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
+        archive.writestr("t.csv", CSV * 9)
+    data = bytearray(file.getvalue())
+    data[48] ^= 255
+
+    with pytest.raises(TableError, match="it is damaged"):
+        parse_file(bytes(data))
