@@ -1,11 +1,13 @@
 """Convert Word and PowerPoint files to HTML, and read that as a web page is read."""
 
+import io
 import json
 import re
+import zipfile
 from dataclasses import replace
 from typing import Literal
 
-from langchain_hivemem.documents.archives import open_package
+from langchain_hivemem.documents.archives import open_package, reading_archive
 from langchain_hivemem.documents.document import (
     LOCKED_MESSAGE,
     Document,
@@ -25,6 +27,9 @@ _MAX_XML_BYTES = 100_000_000
 _SPAN = re.compile(r"</?span\b[^>]*>")
 # HTML would turn the tab into a space, and 120 100 is one number.
 _TAB_BETWEEN_DIGITS = re.compile(r"(?<=\d) *\t\s*(?=\d)")
+_SKIPPED_CELLS = re.compile(
+    rb'<w:gridBefore w:val="([1-9]\d?)"(?:[^<]*+<(?!/w:trPr>|w:gridBefore))*+[^<]*+</w:trPr>'
+)
 # A web page's header, footer and side notes are navigation, but a document's are content.
 _REPLACEMENTS = {
     '<aside class="speaker-notes">': "<div><p>Speaker notes:</p>",
@@ -42,7 +47,9 @@ def read_office(data: bytes, extension: OfficeFormat) -> Document:
     is_word = extension.startswith("doc")
     kind = "a Word document" if is_word else "a PowerPoint presentation"
     if extension.endswith("x"):
-        open_package(data, kind, _MAX_XML_BYTES)
+        package = open_package(data, kind, _MAX_XML_BYTES)
+        with reading_archive(kind):
+            data = _with_skipped_cells(package) or data
     try:
         with office_oxide.Document.from_bytes(data, extension) as source:
             html = _SPAN.sub("", source.to_html())
@@ -76,3 +83,22 @@ def read_office(data: bytes, extension: OfficeFormat) -> Document:
     hidden = [number for number, slide in enumerate(slides, 1) if slide.get("hidden")]
     notes = [f"Hidden slides, which are included: {short_list(hidden)}."] if hidden else []
     return Document(text, clean_title(slides[0].get("title")), offsets, sheets, notes)
+
+
+def _with_skipped_cells(package: zipfile.ZipFile) -> bytes | None:
+    """Return a copy with an empty cell for each column that a Word row skips, or None if none does.
+
+    The library ignores that a row starts in a later column, which would move its values left.
+    """
+    main = next((name for name in package.namelist() if name.startswith("word/document")), None)
+    xml, count = _SKIPPED_CELLS.subn(
+        lambda row: row[0] + b"<w:tc><w:p/></w:tc>" * int(row[1]),
+        package.read(main) if main else b"",
+    )
+    if not count:
+        return None
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as copy:
+        for name in dict.fromkeys(package.namelist()):
+            content = b"" if "/media/" in name else xml if name == main else package.read(name)
+            copy.writestr(name, content)
+    return file.getvalue()

@@ -81,3 +81,15 @@ def test_an_unreadable_document_is_refused_with_its_cause(monkeypatch, make, cau
     with pytest.raises(TableError, match=cause) as raised:
         parse_file(make())
     assert cause in raised.value.safe_message
+
+
+def test_a_row_that_starts_in_a_later_column_keeps_its_values_in_their_columns():
+    def adjust(document):
+        row = document.tables[0].rows[2]._tr
+        row.remove(row.tc_lst[0])
+        for setting in ('<w:gridBefore {} w:val="1"/>', "<w:cantSplit {}/>"):
+            row.get_or_add_trPr().append(parse_xml(setting.format(nsdecls("w"))))
+
+    _, [table] = parse_file(docx("Text", [*ROWS, ["c", 3]], adjust))
+
+    assert cells_of(table) == {"k": ["a", None, "c"], "n": ["1", "2", "3"]}
