@@ -11,7 +11,7 @@ from functools import cache, partial
 from posixpath import join, normpath
 from string import digits
 from typing import Any, NamedTuple
-from xml.etree.ElementTree import Element, fromstring, iterparse
+from xml.etree.ElementTree import Element, TreeBuilder, XMLParser, fromstring, iterparse
 
 from langchain_hivemem.documents.sheets import PERCENT, UNIT, Merge
 
@@ -22,6 +22,7 @@ StyleReader = Callable[[str], Iterable["CellStyle"]]
 _BUILT_IN_UNITS = dict.fromkeys((5, 6, 7, 8, 42, 44), "$") | dict.fromkeys((9, 10), PERCENT)
 _FORMAT_TOKEN = re.compile(r'\[\$([^\]-]*)[^\]]*\]|"([^"]*)"|\\(.)|\[[^\]]*\]|[_*].|(.)')
 _PIECE_BYTES = 1 << 20
+_XML_PIECE_BYTES = 1 << 14
 
 
 class CellStyle(NamedTuple):
@@ -102,7 +103,7 @@ def xlsx_styles(package: zipfile.ZipFile) -> StyleReader:
             style.get("fontId") in struck_fonts,
         )
         if unit or is_struck:
-            formats[str(index)] = {"unit": unit, "is_struck": is_struck}
+            formats[str(index)] = unit, is_struck
     strings = {}
     if _contains(package, "xl/sharedStrings.xml", rb"strike\b"):
         items = enumerate(parse("xl/sharedStrings.xml"))
@@ -110,18 +111,28 @@ def xlsx_styles(package: zipfile.ZipFile) -> StyleReader:
 
     def read_sheet(name: str) -> Iterator[CellStyle]:
         path = paths.get(name) or ""
-        if not (formats or strings or _contains(package, path, rb't="e"|strike\b')):
+        has_special_text = bool(strings) or _contains(package, path, rb't="e"|strike\b')
+        if not (formats or has_special_text):
             return
-        for row, column, cell in _xlsx_cells(package, path):
-            fields = formats.get(cell.get("s", "0"), {})
-            kind = cell.get("t")
-            if kind == "e":
-                fields = {"text": cell.findtext("{*}v")}
-            elif kind == "inlineStr" or (kind == "s" and strings):
-                rich = strings.get(cell.findtext("{*}v", "")) if kind == "s" else cell.find("{*}is")
-                fields = fields | _xlsx_rich_text(rich, bool(fields.get("is_struck")))
-            if fields and any(fields.values()):
-                yield CellStyle(row, column, **fields)  # type: ignore[arg-type]
+        row, number_of = -1, cache(column_number)
+        for element in _xlsx_rows(package, path):
+            # A row or a cell without a reference follows the one before it.
+            row, column = int(element.get("r", row + 2)) - 1, -1
+            for cell in element:
+                reference = cell.get("r")
+                column = number_of(reference.rstrip(digits)) if reference else column + 1
+                unit, is_struck = formats.get(cell.get("s", "0"), (None, False))
+                text = None
+                if has_special_text or is_struck:
+                    if (kind := cell.get("t")) == "e":
+                        unit, is_struck, text = None, False, cell.findtext("{*}v")
+                    elif kind == "inlineStr" or (kind == "s" and strings):
+                        shared = strings.get(cell.findtext("{*}v", ""))
+                        rich = shared if kind == "s" else cell.find("{*}is")
+                        fields = _xlsx_rich_text(rich, is_struck)
+                        is_struck, text = fields.get("is_struck", is_struck), fields.get("text")
+                if (unit or is_struck or text) and len(cell):
+                    yield CellStyle(row, column, unit, is_struck, text)
 
     return read_sheet
 
@@ -154,20 +165,19 @@ def _contains(package: zipfile.ZipFile, name: str, pattern: bytes) -> bool:
     return False
 
 
-def _xlsx_cells(package: zipfile.ZipFile, path: str) -> Iterator[tuple[int, int, Element]]:
-    """Yield the row and column of each cell that has a value, and its element."""
-    row, number_of = -1, cache(column_number)
+def _xlsx_rows(package: zipfile.ZipFile, path: str) -> Iterator[Element]:
+    """Yield a sheet's rows. `iterparse` is much slower, because it reports every element."""
+    builder = TreeBuilder()
+    document, parser = builder.start("document", {}), XMLParser(target=builder)
     with package.open(path) as sheet:
-        for _, element in iterparse(sheet):
-            if element.tag.endswith("}row"):
-                # A row or a cell without a reference follows the one before it.
-                row, column = int(element.get("r", row + 2)) - 1, -1
-                for cell in element:
-                    reference = cell.get("r")
-                    column = number_of(reference.rstrip(digits)) if reference else column + 1
-                    if len(cell):
-                        yield row, column, cell
-                element.clear()
+        while True:
+            parser.feed(piece := sheet.read(_XML_PIECE_BYTES))
+            for rows in document.iterfind("*/{*}sheetData"):
+                complete = slice(-1 if piece else None)  # The last row may continue.
+                yield from rows[complete]
+                del rows[complete]
+            if not piece:
+                return
 
 
 def xls_styles(data: bytes) -> StyleReader:

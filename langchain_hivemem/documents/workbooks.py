@@ -129,20 +129,20 @@ def _apply_styles(rows: list[list[str]], sheet: Any, styles: Iterable[CellStyle]
     ]
     struck: list[int] = []
     edited: list[int] = []
-    for style in styles:
-        column = style.column - margin
-        if style.row >= len(rows) or not 0 <= column < sheet.width:
+    height, width = len(rows), sheet.width
+    for row, position, unit, is_struck, text, merge in styles:
+        if row >= height or not 0 <= (column := position - margin) < width:
             continue
-        cell = style.text or rows[style.row][column]
-        is_amount = style.unit and _NUMBER.fullmatch(cell)
-        rows[style.row][column] = FormattedCell(cell, unit=style.unit) if is_amount else cell
-        if style.is_struck and cell:
-            (edited if style.text else struck).append(style.row + 1)
-        if style.merge:
-            merges.append(style.merge)
+        cell = text or rows[row][column]
+        is_amount = unit and _NUMBER.fullmatch(cell)
+        rows[row][column] = FormattedCell(cell, unit=unit) if is_amount else cell
+        if is_struck and cell:
+            (edited if text else struck).append(row + 1)
+        if merge:
+            merges.append(merge)
     inside = []
     for merge in merges:
-        columns = range(merge.columns.start - margin, min(merge.columns.stop - margin, sheet.width))
+        columns = range(merge.columns.start - margin, min(merge.columns.stop - margin, width))
         if merge.rows.start < len(rows) and columns and columns.start >= 0:
             inside.append(Merge(merge.rows, columns))
     return apply_merges(rows, inside) + [

@@ -227,3 +227,13 @@ def test_a_plain_number_that_is_merged_down_gets_a_note(step, area, second, outc
 
     assert cells["n"] == ["71", second, "72"]
     assert doubts == [f"A number that is merged over rows, as on line 2, is {outcome} of them."]
+
+
+def test_every_row_of_a_long_sheet_gets_its_format():
+    def adjust(book):
+        for cell in book["S"]["B"][1:]:
+            cell.number_format = "0%"
+
+    parsed, _ = parse_file(xlsx({"S": [["k", "rate"], *[["a", 0.5]] * 2000]}, adjust))
+
+    assert parsed.text.count("a,50%\n") == 2000
