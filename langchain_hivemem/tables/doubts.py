@@ -55,11 +55,13 @@ def add_value_doubts(workspace: Workspace, table: Table) -> Table:
         doubt = "is empty in rows that may belong to the label above them"
         columns[first] = replace(columns[first], doubt=doubt)
     doubts = list(table.row_doubts)
-    if not any(POSSIBLE_TOTAL_MESSAGE in doubt for doubt in doubts):
-        total = _find_total_by_label(workspace, rows_sql, text_names[:_MAX_CHECKED_TEXT_COLUMNS])
-        total = total or _find_total_by_sum(workspace, rows_sql, table.row_count, statistics)
-        if total:
-            doubts.append(f"{total} {POSSIBLE_TOTAL_MESSAGE}")
+    # The layout's doubt may be about a harmless heading, so it does not replace this one.
+    known = " ".join(doubt for doubt in doubts if POSSIBLE_TOTAL_MESSAGE in doubt)
+    total = _find_total_by_label(workspace, rows_sql, text_names[:_MAX_CHECKED_TEXT_COLUMNS], known)
+    if not total and not known:
+        total = _find_total_by_sum(workspace, rows_sql, table.row_count, statistics)
+    if total:
+        doubts.append(f"{total} {POSSIBLE_TOTAL_MESSAGE}")
     return replace(table, columns=columns, row_doubts=doubts)
 
 
@@ -85,8 +87,10 @@ def _has_group_labels(workspace: Workspace, rows_sql: str, name: str) -> bool:
     return bool(cells[0]) and 1 < len(set(labels)) == len(labels) <= len(cells) * 2 / 3
 
 
-def _find_total_by_label(workspace: Workspace, rows_sql: str, names: list[str]) -> str | None:
-    """Describe a row that has a label such as "Subtotal" in one of the named columns."""
+def _find_total_by_label(
+    workspace: Workspace, rows_sql: str, names: list[str], known: str
+) -> str | None:
+    """Describe a row with a label such as "Subtotal" in a named column, unless `known` does."""
     for position, name in enumerate(names):
         # Later columns contain descriptions, in which "Total cost" or "All day" is not a total.
         pattern = sql_literal(POSSIBLE_TOTAL_LABEL if position < 2 else TOTAL_LABEL)
@@ -95,7 +99,8 @@ def _find_total_by_label(workspace: Workspace, rows_sql: str, names: list[str]) 
         cells = f"SELECT {quote_name(name)} AS cell FROM {rows_sql}{limit}"
         query = f"FROM ({cells}) WHERE regexp_full_match(cell, {pattern}) LIMIT 1"
         for (label,) in workspace.connection.execute(query).fetchall():
-            return f"A line whose {sql_name(name)} is {excerpt(label)}"
+            is_known = excerpt(label) in known
+            return None if is_known else f"A line whose {sql_name(name)} is {excerpt(label)}"
     return None
 
 

@@ -319,3 +319,11 @@ def test_the_row_below_a_merged_heading_names_its_columns(body):
     data = xlsx({"S": rows}, lambda book: book["S"].merge_cells("B1:C1"))
 
     assert shapes(parse_file(data)[0]) == [("k,Cases Open,Cases Closed", 2)]
+
+
+def test_a_note_on_a_heading_does_not_hide_the_note_on_a_subtotal():
+    rows = rows_of("k,n/Sales/a,100/b,50/Total sales,150//Costs/c,70/d,10/Total costs,80")
+
+    [table] = parse(*as_workbook(rows))[0].outline.tables
+
+    assert "'Total sales' is counted as a row" in " ".join(table.doubts())
