@@ -66,7 +66,7 @@ def read_pdf(data: bytes) -> Document:
 def _page_text(pdfium: Any, page: Any, form: Any) -> str:
     text_page = page.get_textpage()
     text: str = text_page.get_text_range()
-    annotations = list(_annotations(pdfium, page, form))
+    annotations = list(_annotations(pdfium, page, text_page, form))
     if annotations or pdf_lines.RIGHT_TO_LEFT.search(text) or _has_raised_digit(text_page, text):
         text = pdf_lines.arrange(list(_glyphs(pdfium, text_page)), annotations)
         # PDFium returns a character beyond U+FFFF as two surrogates.
@@ -115,14 +115,17 @@ def _glyphs(pdfium: Any, text_page: Any) -> Iterator[Glyph]:
         yield Glyph(text, left, bottom, right, top, x.value, center, not 0.5 < angle < 5.8)
 
 
-def _annotations(pdfium: Any, page: Any, form: Any) -> Iterator[Glyph]:
+def _annotations(pdfium: Any, page: Any, text_page: Any, form: Any) -> Iterator[Glyph]:
     """Yield what people have entered on a page, which is not part of its text."""
     for index in range(pdfium.FPDFPage_GetAnnotCount(page)):
         annotation = pdfium.FPDFPage_GetAnnot(page, index)
         try:
             if pdfium.FPDFAnnot_GetFlags(annotation) & pdfium.FPDF_ANNOT_FLAG_HIDDEN:
                 continue
-            if text := _annotation_text(pdfium, annotation, form):
+            text = _annotation_text(pdfium, annotation, form)
+            if pdfium.FPDFAnnot_GetSubtype(annotation) == pdfium.FPDF_ANNOT_STRIKEOUT:
+                text = f"[struck out: {_marked_text(pdfium, annotation, text_page)}] {text}".strip()
+            if text:
                 box = pdfium.FS_RECTF()
                 pdfium.FPDFAnnot_GetRect(annotation, box)
                 (left, right), (bottom, top) = (
@@ -132,6 +135,19 @@ def _annotations(pdfium: Any, page: Any, form: Any) -> Iterator[Glyph]:
                 yield Glyph(text, left, bottom, right, top, origin=left, center=left)
         finally:
             pdfium.FPDFPage_CloseAnnot(annotation)
+
+
+def _marked_text(pdfium: Any, annotation: Any, text_page: Any) -> str:
+    """Return the text that an annotation covers. It has one quadrilateral for each line."""
+    lines, quad = [], pdfium.FS_QUADPOINTSF()
+    for index in range(pdfium.FPDFAnnot_CountAttachmentPoints(annotation)):
+        pdfium.FPDFAnnot_GetAttachmentPoints(annotation, index, quad)
+        xs, ys = (quad.x1, quad.x2, quad.x3, quad.x4), (quad.y1, quad.y2, quad.y3, quad.y4)
+        margin = (max(ys) - min(ys)) / 4  # It may touch the lines above and below.
+        lines.append(
+            text_page.get_text_bounded(min(xs), min(ys) + margin, max(xs), max(ys) - margin)
+        )
+    return " ".join(" ".join(lines).split())
 
 
 def _annotation_text(pdfium: Any, annotation: Any, form: Any) -> str:

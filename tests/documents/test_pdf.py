@@ -96,3 +96,12 @@ LETTERS = {"k": "خ", "l": "ل", "x": "لا", "y": "\ufefb", "f": "في", "m": "
 )
 def test_right_to_left_text_is_in_reading_order(drawn, expected):
     assert lines_of(f"({drawn}) Tj T* (END) Tj", to_unicode=LETTERS) == [expected, "END"]
+
+
+def test_text_that_a_reviewer_struck_out_is_marked():
+    corners = "/Rect [86 697 104 709] /QuadPoints [86 709 104 709 86 697 104 697]"
+    data = raw_pdf(
+        "(Price 120 net) Tj T* (Due in May) Tj", annotations=[f"/Subtype /StrikeOut {corners}"]
+    )
+
+    assert "Price 120 [struck out: 120] net" in parse_file(data)[0].text
