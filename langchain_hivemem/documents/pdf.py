@@ -123,7 +123,8 @@ def _annotations(pdfium: Any, page: Any, text_page: Any, form: Any) -> Iterator[
             if pdfium.FPDFAnnot_GetFlags(annotation) & pdfium.FPDF_ANNOT_FLAG_HIDDEN:
                 continue
             text = _annotation_text(pdfium, annotation, form)
-            if pdfium.FPDFAnnot_GetSubtype(annotation) == pdfium.FPDF_ANNOT_STRIKEOUT:
+            is_strike = pdfium.FPDFAnnot_GetSubtype(annotation) == pdfium.FPDF_ANNOT_STRIKEOUT
+            if is_strike:
                 text = f"[struck out: {_marked_text(pdfium, annotation, text_page)}] {text}".strip()
             if text:
                 box = pdfium.FS_RECTF()
@@ -132,6 +133,7 @@ def _annotations(pdfium: Any, page: Any, text_page: Any, form: Any) -> Iterator[
                     sorted([box.left, box.right]),
                     sorted([box.bottom, box.top]),
                 )
+                left = right if is_strike else left  # The mark follows the text that it covers.
                 yield Glyph(text, left, bottom, right, top, origin=left, center=left)
         finally:
             pdfium.FPDFPage_CloseAnnot(annotation)
