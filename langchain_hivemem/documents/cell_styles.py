@@ -21,6 +21,8 @@ StyleReader = Callable[[str], Iterable["CellStyle"]]
 # Excel does not store its built-in formats.
 _BUILT_IN_UNITS = dict.fromkeys((5, 6, 7, 8, 42, 44), "$") | dict.fromkeys((9, 10), PERCENT)
 _FORMAT_TOKEN = re.compile(r'\[\$([^\]-]*)[^\]]*\]|"([^"]*)"|\\(.)|\[[^\]]*\]|[_*].|(.)')
+_SCALED = re.compile(r"[0#],(?![0#])")
+_PLAIN_NUMBER = re.compile(r"[-+(]*[0#?,.]+\)?")
 _PIECE_BYTES = 1 << 20
 _XML_PIECE_BYTES = 1 << 14
 
@@ -39,18 +41,24 @@ class CellStyle(NamedTuple):
 
 @cache
 def format_unit(number_format: str) -> str | None:
-    """Return the currency of a number format such as `[$¥-411]#,##0`, or `PERCENT`."""
-    literal = ""
+    """Return the unit of a number format such as `[$¥-411]#,##0` or `0 "kg"`, or `PERCENT`."""
+    literal = pattern = ""
     for currency, quoted, escaped, plain in _FORMAT_TOKEN.findall(number_format):
         if currency or plain == "%":
             return str(currency.strip() or PERCENT)
         if plain == ";":  # The other sections are for negative numbers, zero and text.
             break
         literal += quoted + escaped + plain.strip("0#?,.")
+        pattern += plain.strip()
     literal = literal.strip(" \xa0()+-")
     if literal == "%":  # In quotes, the sign does not multiply the number by 100.
         return "percent"
-    return literal if UNIT.fullmatch(literal) else None
+    if UNIT.fullmatch(literal):
+        return literal
+    if _SCALED.search(pattern):  # Only what is shown is in thousands, so `$K` would be wrong.
+        return sign[0] if (sign := UNIT.search(literal)) else None
+    is_unit = re.search(r"[^\W\d]", literal) and _PLAIN_NUMBER.fullmatch(UNIT.sub("", pattern))
+    return literal if is_unit else None
 
 
 def column_number(letters: str) -> int:
@@ -278,8 +286,9 @@ def _ods_cells(
             elif kind == "percentage":
                 fields["unit"] = PERCENT
             elif kind in ("currency", "float"):
-                literal = re.sub(r"[0-9.,]", "", shown)
-                fields["unit"] = format_unit(f'"{literal}"') or attributes.get("currency")
+                sign = UNIT.search(shown)
+                unit = sign and format_unit(f'"{sign[0]}"')
+                fields["unit"] = unit or attributes.get("currency")
             height, width = (
                 int(attributes.get(f"number-{side}-spanned", 1)) for side in ("rows", "columns")
             )

@@ -32,7 +32,7 @@ class FormattedCell(str):
     span: int
     """The number of columns that the cell covers."""
     unit: str | None
-    """The currency that a number is shown with, or `PERCENT` if it is shown as a percentage."""
+    """The currency or unit that a number is shown with, or `PERCENT` if it is shown as a percentage."""
 
     def __new__(
         cls, text: str, *, is_heading: bool = False, span: int = 1, unit: str | None = None
@@ -73,7 +73,8 @@ def with_unit(cell: str) -> str:
         return cell
     if unit == PERCENT:
         return f"{(Decimal(cell) * 100).normalize():f}%"
-    return f"{cell} {unit}" if unit[0].isalpha() else unit + cell
+    is_sign = not unit[0].isalpha() and UNIT.fullmatch(unit)
+    return unit + cell if is_sign else f"{cell} {unit}"
 
 
 def apply_merges(rows: list[list[str]], merges: Iterable[Merge]) -> list[str]:

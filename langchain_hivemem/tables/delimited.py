@@ -18,7 +18,7 @@ from pathlib import Path
 
 import duckdb
 
-from langchain_hivemem.documents.sheets import PERCENT, FormattedCell, unit_of, with_unit
+from langchain_hivemem.documents.sheets import PERCENT, UNIT, FormattedCell, unit_of, with_unit
 from langchain_hivemem.tables.cells import PADDING
 from langchain_hivemem.tables.dialect import (
     SAMPLE_CHARACTERS,
@@ -57,6 +57,8 @@ _TAIL_ROWS = 1000
 _TAIL_BYTES = 50_000
 _SAMPLE_CELLS = 20_000
 _DEFAULT_LINE_BYTES = 500_000
+_MAX_NAMED_UNITS = 5
+_CURRENCY = re.compile(f"{UNIT.pattern}|^[A-Z]{{3}}$")
 _PADDING_PATTERN = f"[{PADDING}]"
 
 
@@ -171,13 +173,13 @@ def _apply_units(rows: list[Row]) -> dict[int, str]:
                     units[position].add(cell.unit)
     notes = {}
     for position, column_units in units.items():
-        currencies = column_units - {PERCENT}
+        named_units = sorted(column_units - {PERCENT})
         cells = [row.cells for row in rows if any(row.cells[position : position + 1])]
-        if len(currencies) > 1:
+        if sum(bool(_CURRENCY.search(unit)) for unit in named_units) > 1:
             for row_cells in cells:
                 row_cells[position] = with_unit(row_cells[position])
             continue
-        parts = [f"is in {currency}" for currency in currencies]
+        parts = [f"is in {unit}" for unit in named_units[:_MAX_NAMED_UNITS]]
         if PERCENT in column_units:
             example = next(row[position] for row in cells if unit_of(row[position]) == PERCENT)
             parts.append(f"is shown as a percentage, so {example} is {with_unit(example)}")

@@ -114,6 +114,15 @@ def test_a_unit_that_only_some_rows_have_is_noted_as_such():
         ("[$-409]0.00", None),
         ('#,##0,"k"', None),
         ("General", None),
+        ('"$"#,##0.0,,"M"', "$"),
+        ('$0.00"/h"', "$/h"),
+        ('#,##0 "T€"', "T€"),
+        ('0.0\\ "kg"', "kg"),
+        ("0.00E+00", None),
+        ("# ?/?", None),
+        ("000\\-0000", None),
+        ('yyyy"年"m"月"', None),
+        ('"Yes";"Yes";"No"', None),
     ],
 )
 def test_the_unit_of_a_number_format(number_format, unit):
@@ -237,3 +246,21 @@ def test_every_row_of_a_long_sheet_gets_its_format():
     parsed, _ = parse_file(xlsx({"S": [["k", "rate"], *[["a", 0.5]] * 2000]}, adjust))
 
     assert parsed.text.count("a,50%\n") == 2000
+
+
+@pytest.mark.parametrize(
+    ("units", "cells", "note"),
+    [
+        (("kg", "lb"), ["5", "6"], "n in some rows is in kg, and in others is in lb."),
+        (("SAR", "QAR"), ["5 SAR", "6 QAR"], "n is text"),
+        (("$/h", "€/h"), ["5 $/h", "6 €/h"], "n is text"),
+    ],
+)
+def test_the_model_is_told_when_any_units_differ(units, cells, note):
+    def apply_formats(book):
+        book["S"]["B2"].number_format, book["S"]["B3"].number_format = (f'0 "{u}"' for u in units)
+
+    parsed, [table] = parse_file(xlsx({"S": [["k", "n"], ["a", 5], ["b", 6]]}, apply_formats))
+
+    assert cells_of(table)["n"] == cells
+    assert note in " ".join(parsed.outline.tables[0].notes())
