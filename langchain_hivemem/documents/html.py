@@ -24,6 +24,7 @@ _BACKSLASH = "\ufdd0"
 _STRUCK_TAGS = {"del", "s", "strike"}
 _BLOCK_TAGS = {"br", "p", "div", "li", "dt", "dd", "td", "th", "hr", "pre", "blockquote", "section"}
 _PLAIN_TAGS = {"p", "div", "span", "a", "b", "strong"}
+_FONT_TAGS = {"span", "font", "b", "strong", "i", "em", "u", "ins", *_STRUCK_TAGS}
 _HEADING_TAGS = {f"h{level}" for level in range(1, 7)}
 _UNSEEN_TAGS = {"script", "style", "template", "svg", "noscript"}
 _STRUCK_STYLE = re.compile(r"text-decoration(?:-line)?\s*:[^;]*line-through", re.IGNORECASE)
@@ -236,7 +237,7 @@ class _Run:
 
     text: str
     markup: tuple[str, ...]
-    """The tags, classes and styles around it. A line break has the markup `("br",)`."""
+    """The tags around it, each with its style or its id. A line break has the markup `("br",)`."""
 
     @property
     def is_struck(self) -> bool:
@@ -290,7 +291,9 @@ def _runs(cell: "LexborNode") -> Iterator[_Run]:
             if node.tag in _BLOCK_TAGS or node.tag in _HEADING_TAGS:
                 yield line_break
                 pending.append((None, markup))
-            inner = (*markup, node.tag or "", f".{node.attributes.get('class')}", _style(node))
+            # A style sheet can set elements with a class apart, so each is a value of its own.
+            is_distinct = "class" in node.attributes or node.tag not in _FONT_TAGS
+            inner = (*markup, node.tag or "", str(node.mem_id) if is_distinct else _style(node))
             children = reversed(list(node.iter(include_text=True)))
             pending += [(child, inner) for child in children]
 
