@@ -17,6 +17,9 @@ from langchain_hivemem.utils.text import count_text
 if TYPE_CHECKING:
     from selectolax.lexbor import LexborHTMLParser, LexborNode
 
+_Section = tuple[str, list[list["LexborNode"]]]
+"""The tag of a table's head, body or foot, and the cells of each of its rows."""
+
 _FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.DOTALL)
 # The converter escapes backslashes even with escaping off, so this noncharacter stands in for them.
 _BACKSLASH = "\ufdd0"
@@ -28,7 +31,8 @@ _FONT_TAGS = {"span", "font", "b", "strong", "i", "em", "u", "ins", *_STRUCK_TAG
 _HEADING_TAGS = {f"h{level}" for level in range(1, 7)}
 _UNSEEN_TAGS = {"script", "style", "template", "svg", "noscript"}
 _STRUCK_STYLE = re.compile(r"text-decoration(?:-line)?\s*:[^;]*line-through", re.IGNORECASE)
-_HIDDEN_STYLE = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden", re.IGNORECASE)
+_NO_DISPLAY = re.compile(r"display\s*:\s*none", re.IGNORECASE)
+_INVISIBLE = re.compile(r"visibility\s*:\s*hidden", re.IGNORECASE)
 _STYLE_RULE = re.compile(r"(?:^|(?<=[{}]))([^{}]*+)\{([^{}]*+)\}")
 _STYLE_COMMENT = re.compile(r"/\*.*?(?:\*/|\Z)|<!--|-->", re.DOTALL)
 # Tailwind and Bootstrap define these classes in style sheets that the page only links to.
@@ -98,8 +102,14 @@ def _style(node: "LexborNode") -> str:
     return node.attributes.get("style") or ""
 
 
+def _is_removed(node: "LexborNode") -> bool:
+    """Return whether an element is hidden in a way that leaves no gap."""
+    attributes = node.attributes
+    return bool(attributes) and ("hidden" in attributes or bool(_NO_DISPLAY.search(_style(node))))
+
+
 def _is_hidden(node: "LexborNode") -> bool:
-    return "hidden" in node.attributes or bool(_HIDDEN_STYLE.search(_style(node)))
+    return _is_removed(node) or bool(_INVISIBLE.search(_style(node)))
 
 
 def _ancestors(node: "LexborNode | None") -> Iterator["LexborNode"]:
@@ -146,7 +156,9 @@ class _Cell:
 
 
 def _read_table(table: "LexborNode", heading: str | None, remark: str | None) -> Sheet:
-    cells = list(_place_cells(table))
+    sections = _sections(table)
+    hidden_count = _drop_hidden_cells([row for _, rows in sections for row in rows])
+    cells = list(_place_cells(sections))
     height = max((cell.area.rows.stop for cell in cells), default=0)
     width = max((cell.area.columns.stop for cell in cells), default=0)
     check_size(height * width, MAX_CELLS, "cells")
@@ -163,24 +175,47 @@ def _read_table(table: "LexborNode", heading: str | None, remark: str | None) ->
             f"Struck-out text is left out of {count_text(count, 'cell')}, "
             "or is between ~~ if the cell has no other text."
         )
+    if hidden_count:
+        doubts.append(f"Hidden cells are left out ({count_text(hidden_count, 'cell')}).")
     caption = next((child.text() for child in table.iter() if child.tag == "caption"), None)
     return Sheet(rows, title=clean_title(caption or heading), remark=remark, doubts=doubts)
 
 
-def _place_cells(table: "LexborNode") -> Iterator[_Cell]:
+def _children(node: "LexborNode", *tags: str) -> list["LexborNode"]:
+    return [child for child in node.iter() if child.tag in tags]
+
+
+def _sections(table: "LexborNode") -> list[_Section]:
+    """Return a table's sections in the order in which they are shown."""
+    return [
+        (tag, [_children(row, "td", "th") for row in _children(section, "tr")])
+        for tag in ("thead", "tbody", "tfoot")
+        for section in _children(table, tag)
+    ]
+
+
+def _drop_hidden_cells(rows: list[list["LexborNode"]]) -> int:
+    """Remove the cells that take up no column, and count those with text. A whole column stays."""
+    hidden = [{at for at, cell in enumerate(row) if _is_removed(cell)} for row in rows]
+    in_all_rows = set.intersection(
+        *[positions for row, positions in zip(rows, hidden, strict=True) if len(row) > 1] or [set()]
+    )
+    return sum(
+        bool(row.pop(at).text().strip())
+        for row, positions in zip(rows, hidden, strict=True)
+        for at in sorted(positions - in_all_rows, reverse=True)
+    )
+
+
+def _place_cells(sections: list[_Section]) -> Iterator[_Cell]:
     """Yield a table's cells with the rows and columns that they cover, as a browser places them."""
-    order = {"thead": 0, "tbody": 1, "tfoot": 2}
-    sections = [child for child in table.iter() if child.tag in order]
     top = 0
-    for section in sorted(sections, key=lambda section: order[section.tag or ""]):
-        rows = [child for child in section.iter() if child.tag == "tr"]
+    for tag, rows in sections:
         end = top + len(rows)
         next_free_row: dict[int, int] = {}
         for row_number, row in enumerate(rows, top):
             column = 0
-            for node in row.iter():
-                if node.tag not in ("td", "th"):
-                    continue
+            for node in row:
                 while next_free_row.get(column, 0) > row_number:
                     column += 1
                 # A cell never extends past its section, and `rowspan="0"` extends to its end.
@@ -191,7 +226,7 @@ def _place_cells(table: "LexborNode") -> Iterator[_Cell]:
                     node.attrs["rowspan"] = str(bottom - row_number)  # The Markdown needs this too.
                     next_free_row.update(dict.fromkeys(range(column, right), bottom))
                 text, has_struck_text = _cell_text(node)
-                is_heading = node.tag == "th" or section.tag == "thead"
+                is_heading = node.tag == "th" or tag == "thead"
                 area = Merge(range(row_number, bottom), range(column, right))
                 yield _Cell(text, area, is_heading, has_struck_text)
                 column = right

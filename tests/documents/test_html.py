@@ -148,3 +148,18 @@ def test_inner_tables_come_first_and_hidden_ones_last_and_each_has_its_title():
         ("tab", None, "The table is hidden."),
     ]
     assert outline.notes == ["Tables of prose or of one row are only in the text (2 cells)."]
+
+
+def test_a_hidden_cell_below_a_merged_one_does_not_move_its_row():
+    rows = '<tr><td rowspan="2">a<td>1<tr><td style="display: none">a<td>2<tr><td>b<td>3'
+
+    columns, notes = read(f"<table><tr><th>k<th>n{rows}</table>", HTML)
+
+    assert cells_of(columns) == {"k": ["a", "a", "b"], "n": ["1", "2", "3"]}
+    assert "Hidden cells are left out (1 cell)." in notes
+
+
+def test_a_hidden_column_is_kept():
+    columns, notes = read("<table><tr><th hidden>id<th>k<tr><td hidden>7<td>a</table>", HTML)
+
+    assert (cells_of(columns), notes) == ({"id": ["7"], "k": ["a"]}, "")
