@@ -125,9 +125,9 @@ def _name(element: Element) -> str:
 
 def _is_prose(element: Element) -> bool:
     """Return whether the elements inside one are the markup of its text."""
-    return bool((element.text or "").strip()) or any(
-        (child.tail or "").strip() for child in element
-    )
+    # Text before several elements is a value or a title of its own.
+    ends_in_markup = len(element) == 1 and not len(element[0]) and (element.text or "").strip()
+    return bool(ends_in_markup) or any((child.tail or "").strip() for child in element)
 
 
 def _children(element: Element) -> list[Element]:
@@ -177,13 +177,13 @@ class _Collector:
                 while key in record:  # Attributes of two namespaces can have the same name.
                     key = self._extend(path, f"{key[-1]}_2")
                 record[key] = value
+        if len(element) and _is_prose(element):
+            record[path] = " ".join(filter(None, _prose_pieces(element)))
+        elif (text := (element.text or "").strip()) or not len(element):
+            record[path] = text
         for child in _children(element):
             self.collect(child, self._extend(path, _name(child)), record, owner)
             child.clear()  # This frees its memory.
-        if not len(element):
-            record[path] = (element.text or "").strip()
-        elif _is_prose(element):
-            record[path] = " ".join(filter(None, _prose_pieces(element)))
 
 
 def _prose_pieces(element: Element) -> Iterator[str]:

@@ -8,6 +8,7 @@ from tests.tables.reading import cells_of, parse_file
 
 FORMS = {
     "elements": "<a><r><k>ö</k><n>1</n></r><r><k>b</k><n>2</n></r></a>",
+    "a title": "<a>Report<r><k>ö</k><n>1</n></r><r><k>b</k><n>2</n></r></a>",
     "attributes": '<a><r k="ö" n="1"/><r k="b" n="2"/></a>',
     "text": '<a><n k="ö">1</n><n k="b">2</n></a>',
     "nested values": "<a><b><r><x><k>ö</k></x><n>1</n></r><r><x><k>b</k></x><n>2</n></r></b></a>",
@@ -112,3 +113,13 @@ def test_every_attribute_is_kept_under_a_name_that_tells_it_apart(record, expect
     _, [table] = parse_file(f'<a xmlns:p="urn:p">{record * 2}</a>'.encode())
 
     assert {name: cells[0] for name, cells in cells_of(table).items()} == expected
+
+
+def test_a_record_with_text_before_its_elements_keeps_its_values_apart():
+    data = b"<a><r>Ann<age>3</age><pay>40</pay></r><r>Bob<age>5</age><pay>60</pay></r></a>"
+
+    assert cells_of(parse_file(data)[1][0]) == {
+        "r": ["Ann", "Bob"],
+        "age": ["3", "5"],
+        "pay": ["40", "60"],
+    }
