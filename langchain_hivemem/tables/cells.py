@@ -13,8 +13,8 @@ from functools import partial
 from langchain_hivemem.documents.sheets import UNIT
 from langchain_hivemem.tables.schema import sql_let, sql_literal
 
-PADDING = " \t\r\n\xa0\u202f\ufeff\0\x1a"
-"""The characters that are stripped from both ends of a cell."""
+PADDING = " \t\r\n\xa0\u202f\ufeff\0\x1a\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e"
+"""The spaces and invisible marks that are stripped from both ends of a cell."""
 MISSING = re.compile(
     r"(?i)|n/?a|nan|nat|null|none|nil|\\N|[-–—?.:…]|--|\.\.\.?|#(?:n/a|div/0!|value!|ref!|num!|name\?|null!)"
     r"|[$£¥€] *-|- *€"  # A spreadsheet's accounting format shows an empty amount this way.

@@ -391,7 +391,7 @@ class ColumnProfile:
             return as_thousands, f"{reading} thousands mark"
         if len(context.proven_formats) == 1:
             [proven] = context.proven_formats
-            if proven is as_decimal and (looks_grouped or expected is as_thousands):
+            if proven is as_decimal and (self._has_number_without_mark or expected is as_thousands):
                 return proven, decimal_doubt
             return proven, None
         if context.proven_formats or expected is DECIMAL_COMMA or has_comma:

@@ -342,9 +342,13 @@ def test_a_point_that_may_group_thousands_always_raises_a_doubt():
 
 
 @pytest.mark.parametrize("separator", ";\t|,")
-@pytest.mark.parametrize("last", ["870", "1.870"])
-def test_decimals_in_another_column_do_not_silence_the_doubt_about_thousands(separator, last):
-    text = f"site;lat;visitors\nX;41.15;2.500\nY;38.72;{last}\n".replace(";", separator)
+@pytest.mark.parametrize(
+    ("first", "last"), [("2.500", "870"), ("2.517", "870"), ("2.500", "1.870")]
+)
+def test_decimals_in_another_column_do_not_silence_the_doubt_about_thousands(
+    separator, first, last
+):
+    text = f"site;lat;visitors\nX;41.15;{first}\nY;38.72;{last}\n".replace(";", separator)
 
     doubts = " ".join(read_table(text).doubts("SELECT sum(visitors) FROM data"))
 
@@ -443,3 +447,9 @@ def test_every_record_counts_towards_the_columns_and_their_types():
         "b": "JSON[]",
     }
     assert columns["in"][1][600] == {"at": ["soon"], "n": None, "~/": True}
+
+
+def test_invisible_direction_marks_around_a_number_are_ignored():
+    columns, _ = read("k,n\na,\u200e-12\nb,\u202b1200\u202c\nc,\u200b7\n")
+
+    assert columns["n"] == ("BIGINT", ["-12", "1200", "7"])
