@@ -18,6 +18,7 @@ from pathlib import Path
 
 import duckdb
 
+from langchain_hivemem.documents.document import short_list
 from langchain_hivemem.documents.sheets import PERCENT, UNIT, FormattedCell, unit_of, with_unit
 from langchain_hivemem.tables.cells import PADDING
 from langchain_hivemem.tables.dialect import (
@@ -178,6 +179,8 @@ def _apply_units(rows: list[Row]) -> dict[int, str]:
         if sum(bool(_CURRENCY.search(unit)) for unit in named_units) > 1:
             for row_cells in cells:
                 row_cells[position] = with_unit(row_cells[position])
+            if not all(map(UNIT.fullmatch, named_units)):  # Type inference reports the others.
+                notes[position] = f"mixes the units {short_list(named_units)}"
             continue
         parts = [f"is in {unit}" for unit in named_units[:_MAX_NAMED_UNITS]]
         if PERCENT in column_units:

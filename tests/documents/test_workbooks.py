@@ -252,8 +252,8 @@ def test_every_row_of_a_long_sheet_gets_its_format():
     ("units", "cells", "note"),
     [
         (("kg", "lb"), ["5", "6"], "n in some rows is in kg, and in others is in lb."),
-        (("SAR", "QAR"), ["5 SAR", "6 QAR"], "n is text"),
-        (("$/h", "€/h"), ["5 $/h", "6 €/h"], "n is text"),
+        (("SAR", "QAR"), ["5 SAR", "6 QAR"], "n mixes the units QAR, SAR."),
+        (("$/h", "€/h"), ["5 $/h", "6 €/h"], "n mixes the units $/h, €/h."),
     ],
 )
 def test_the_model_is_told_when_any_units_differ(units, cells, note):
