@@ -4,8 +4,10 @@ RESOLUTION ?= highest
 UPGRADE :=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+RESOLVE := env MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile pyproject.toml --all-extras \
+  --no-header --no-annotate --quiet
 
-.PHONY: demo test lint test-lowest test-tokenizers bench notebooks
+.PHONY: demo test lint test-lowest test-tokenizers wheels bench notebooks
 
 demo: $(VENV)/.package
 	$(BIN)/hivemem demo
@@ -28,6 +30,14 @@ test-lowest:
 test-tokenizers: $(VENV)/.dev
 	$(INSTALL) --no-deps --target $(VENV)/tokenizers-0 "tokenizers<1"
 	PYTHONPATH=$(abspath $(VENV))/tokenizers-0 $(BIN)/pytest tests/search/embeddings
+
+# pip prefers a newer source release to an older wheel, so both resolutions must be the same.
+wheels: | $(BIN)/uv
+	@for platform in aarch64-apple-darwin x86_64-pc-windows-msvc; do for python in 3.11 3.14; do \
+	  resolve="$(RESOLVE) --python-platform $$platform --python-version $$python"; \
+	  $$resolve --only-binary :all: >$(VENV)/wheels.txt && $$resolve | diff $(VENV)/wheels.txt - \
+	    && echo "$$platform, Python $$python: every dependency has a wheel" || exit 1; \
+	done; done
 
 # DATA names the data sets for the recall tables, and LOCOMO that one of them. docs/benchmarks.md
 # describes them.

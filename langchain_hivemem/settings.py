@@ -11,6 +11,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from langchain_hivemem.errors import ArgumentError, StorageError
+from langchain_hivemem.utils.files import retry_while_open
 from langchain_hivemem.utils.text import decode
 
 
@@ -94,9 +95,11 @@ def save(key: str, value: str, *, secret: bool = False) -> None:
         document["secrets"] = secrets
     try:
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as temporary:
-            temporary.write(tomlkit.dumps(document).encode())
-        Path(temporary.name).replace(path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.touch(0o600)
+            draft.write_bytes(tomlkit.dumps(document).encode())
+            retry_while_open(lambda: draft.replace(path))
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
 

@@ -1,7 +1,7 @@
 """The command `hivemem mcp`, which runs the MCP server."""
 
+import re
 from contextlib import closing
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -11,6 +11,8 @@ from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.errors import HiveMemError
 
 commands = typer.Typer()
+
+_OLDEST_MCP = (2, 4)
 
 
 @commands.command()
@@ -26,8 +28,7 @@ def mcp(
     ] = False,
 ) -> None:
     """Serve notes and conversations to an MCP client, on standard input and output."""
-    if find_spec("mcp") is None:
-        raise HiveMemError('the MCP server needs its extra: pip install "langchain-hivemem[mcp]"')
+    _require_mcp()
     import asyncio
 
     from langchain_hivemem.core.storage import Storage
@@ -40,3 +41,19 @@ def mcp(
         notebook = Notebook.open(Catalog(storage), project=project, user_id=user)
         tools = server.create_tools(notebook, history_key, read_only=read_only)
         asyncio.run(server.serve(server.create_server(tools, notebook.project)))
+
+
+def _require_mcp() -> None:
+    from importlib.metadata import version
+    from importlib.util import find_spec
+
+    if find_spec("mcp") is None:
+        problem = 'needs its extra: pip install "langchain-hivemem[mcp]"'
+    elif tuple(map(int, re.findall(r"\d+", installed := version("mcp"))[:2])) < _OLDEST_MCP:
+        problem = f"needs mcp {_OLDEST_MCP[0]}.{_OLDEST_MCP[1]} or later, and this is {installed}"
+    else:
+        return
+    raise HiveMemError(
+        f"the MCP server {problem}. If this environment has langchain-mcp-adapters, which needs "
+        'mcp 1.x, install the server alone: uv tool install "path/to/clone[mcp]"'
+    )

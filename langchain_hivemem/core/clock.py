@@ -11,6 +11,10 @@ from langchain_hivemem.errors import ArgumentError
 Since = timedelta | datetime | date | str
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# Windows has no local time before 1970 or after 3000. Such a time gets the offset of this one.
+_SUPPORTED_TIME = datetime(1971, 1, 1, tzinfo=UTC)
+# Before Python 3.13, the system time on Windows advances only 64 times a second.
+_TICK_MICROSECONDS = 16_000
 _MICROSECOND = timedelta(microseconds=1)
 _SPAN = re.compile(
     r"(\d{1,6}(?:\.\d+)?) *(s|sec|second|m|min|minute|h|hr|hour|d|day|w|week|y|year)s?(?<!\dms)",
@@ -18,10 +22,18 @@ _SPAN = re.compile(
 )
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_536_000}
 
+_last_now = 0
+
 
 def machine_now() -> int:
-    """Return the system time. Leases and erasures use it, because a `clock` may be frozen."""
-    return time_ns() // 1000
+    """Return the system time. Leases and erasures use it, because a `clock` may be frozen.
+
+    Calls within one tick of the system's clock get increasing times, so records keep their order.
+    """
+    global _last_now
+    now, last = time_ns() // 1000, _last_now
+    _last_now = now = last + 1 if 0 <= last - now < _TICK_MICROSECONDS else now
+    return now
 
 
 class Clock:
@@ -44,12 +56,19 @@ class Clock:
     def stamp(self, moment: datetime) -> int:
         """Convert a datetime to a timestamp. A naive datetime is in the clock's time zone."""
         if moment.tzinfo is None:
-            moment = moment.replace(tzinfo=self._zone()).astimezone(UTC)
+            try:
+                moment = moment.replace(tzinfo=self._zone()).astimezone(UTC)
+            except OSError:
+                moment = moment.replace(tzinfo=_SUPPORTED_TIME.astimezone().tzinfo)
         return (moment - _EPOCH) // _MICROSECOND
 
     def moment(self, stamp: int) -> datetime:
         """Convert a timestamp to an aware datetime in the clock's time zone."""
-        return (_EPOCH + stamp * _MICROSECOND).astimezone(self._zone())
+        moment = _EPOCH + stamp * _MICROSECOND
+        try:
+            return moment.astimezone(self._zone())
+        except OSError:
+            return moment.astimezone(_SUPPORTED_TIME.astimezone().tzinfo)
 
     def period_start(self, days: int) -> int:
         """Return the timestamp of midnight at the start of the day `days` days ago."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar, cast
+from urllib.parse import quote
 
 from langchain_hivemem.database.backend import (
     Backend,
@@ -162,7 +163,7 @@ class SQLite(Backend):
     def inspect(self) -> LocationInfo:
         if self._current_inode() is None:
             return LocationInfo(format=0, size=0)
-        uri = f"{Path(self.name).as_uri()}?mode=rw"
+        uri = file_uri(Path(self.name), "rw")
         with closing(sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS)) as connection:
             version = self.stored_format(connection)
             if version == 0:
@@ -191,6 +192,8 @@ class SQLite(Backend):
         # Existing files need this too, because a copy made by `VACUUM INTO` is not in WAL mode.
         connection.execute("PRAGMA journal_mode = WAL").fetchall()
         connection.execute("PRAGMA synchronous = FULL")
+        # On macOS, a plain `fsync` leaves the data in the drive's cache. Other systems ignore this.
+        connection.execute("PRAGMA fullfsync = ON")
         connection.execute("PRAGMA secure_delete = ON")
         # A short WAL is soon reused, and overwriting a file syncs faster than extending it.
         [(page_bytes,)] = connection.execute("PRAGMA page_size").fetchall()
@@ -202,6 +205,12 @@ class SQLite(Backend):
             with suppress(FileNotFoundError):
                 return Path(self.name).stat().st_ino
         return None
+
+
+def file_uri(file: Path, mode: str) -> str:
+    """Return the URI that opens an existing database in the mode "ro" or "rw"."""
+    # `as_uri` would turn the server of a Windows network path into a host, which SQLite refuses.
+    return f"file:{quote(os.fsencode(file))}?mode={mode}"
 
 
 def _open(name: str) -> sqlite3.Connection:

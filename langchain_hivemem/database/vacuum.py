@@ -25,6 +25,8 @@ _SPARE_BYTES = 4_000_000
 # How long to wait for readers, when the vacuum is optional and when it is required.
 _OPTIONAL_WAIT_SECONDS = 0.3
 _REQUIRED_WAIT_SECONDS = 30.0
+# SQLite puts temporary files in the first of these folders that is set.
+_TEMPORARY_VARIABLES = ("TMP", "TEMP") if os.name == "nt" else ("SQLITE_TMPDIR", "TMPDIR")
 _FREE_BYTES = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
 
 
@@ -76,16 +78,17 @@ def _require_disk_space(backend: SQLite, used_bytes: int) -> None:
     for folder, device in zip(folders, devices, strict=True):
         needed = devices.count(device) * (used_bytes + used_bytes // 20) + _SPARE_BYTES
         if (free := shutil.disk_usage(folder).free) < needed:
-            advice = "" if folder is database_folder else ", or set SQLITE_TMPDIR to another folder"
+            advice = f", or set {_TEMPORARY_VARIABLES[0]} to another folder"
             raise StorageError(
                 f"running VACUUM on {backend.name} needs {needed / 1e6:,.0f} MB of free space in "
-                f"{folder}, which has {free / 1e6:,.0f} MB; free some space{advice}"
+                f"{folder}, which has {free / 1e6:,.0f} MB; free some space"
+                + ("" if folder is database_folder else advice)
             )
 
 
 def _temporary_folder() -> Path | None:
     """Return the folder in which SQLite creates temporary files."""
-    candidates = [*map(os.getenv, ("SQLITE_TMPDIR", "TMPDIR", "TMP")), "/var/tmp", "/tmp", "."]
+    candidates = [*map(os.getenv, _TEMPORARY_VARIABLES), "/var/tmp", "/tmp", "."]
     return next((Path(path) for path in candidates if path and os.access(path, os.W_OK)), None)
 
 

@@ -6,6 +6,7 @@ worker waits a minute for the next request. It keeps no data between requests.
 """
 
 import atexit
+import errno
 import os
 import pickle
 import re
@@ -17,7 +18,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO, Any, Literal, cast
 
 from langchain_hivemem.errors import ArgumentError, HiveMemError
@@ -29,6 +29,7 @@ from langchain_hivemem.tables.schema import (
     normalize_text,
     safe_error,
 )
+from langchain_hivemem.utils.files import temporary_folder
 
 Payload = str | bytes | Iterable[str | bytes]
 """The text or bytes to send to a worker as one file, either whole or in pieces."""
@@ -45,6 +46,8 @@ _PIECE_SIZE = 1 << 20
 _WORKER_SCRIPT = (
     "import sys; sys.path += sys.argv[1:];from langchain_hivemem.tables.worker import main; main()"
 )
+# This is what `start_new_session` does on Windows, and it opens no console window.
+_WINDOWS_FLAGS = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 _MAX_QUERY_CHARACTERS = 100_000
 _MAX_HANDLES = 100
 _NUMBERED_TABLE = re.compile(r"data(?:_(\d{1,4}))?")
@@ -127,7 +130,7 @@ class Request:
     limits: JobLimits
     file_count: int
     """The number of files that follow. Each is sent as pickled pieces, and ends with None."""
-    folder: str | None
+    folder: Path | None
     """The folder for temporary files, on a system that cannot keep them in memory."""
 
 
@@ -247,12 +250,14 @@ class _Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C should reach the application and not the worker.
+            creationflags=_WINDOWS_FLAGS,
         )
         # Importing it here overlaps the import with the worker's start.
         import psutil  # type: ignore[import-untyped]
 
-        self._usage = psutil.Process(self._process.pid)
-        self._psutil_error: type[Exception] = psutil.Error
+        self._psutil = psutil
+        self._interpreter: Any = None
+        """The process that does the work. In a venv on Windows, `_process` only launches it."""
         self._parent_pid = os.getpid()
         self._last_used = self._deadline = time.monotonic()
         self._limit_error: TableError | None = None
@@ -263,24 +268,28 @@ class _Worker:
         return self._parent_pid == os.getpid() and is_recent and self._process.poll() is None
 
     def memory_bytes(self) -> int:
-        with suppress(self._psutil_error):
-            return int(self._usage.memory_info().rss)
+        with suppress(self._psutil.Error):
+            return int(self._interpreter.memory_info().rss) if self._interpreter else 0
         return 0
 
     def send(self, request: Request, files: Sequence[Payload]) -> Any:
         """Send a request with its files, and return the worker's reply."""
-        stdin = cast(IO[bytes], self._process.stdin)
+        stdin, stdout = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
         self._deadline = time.monotonic() + SEND_TIMEOUT_SECONDS
         done = threading.Event()
         watchdog = threading.Thread(target=self._watch, args=(request.limits, done), daemon=True)
         watchdog.start()
         try:
+            self._interpreter = self._interpreter or self._psutil.Process(pickle.load(stdout))
             for message in _messages(request, files):
                 pickle.dump(message, stdin)
             stdin.flush()
             self._deadline = time.monotonic() + request.limits.seconds
-            return pickle.load(cast(IO[bytes], self._process.stdout))
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            return pickle.load(stdout)
+        except (OSError, EOFError, pickle.UnpicklingError, self._psutil.NoSuchProcess) as error:
+            # Windows reports a broken pipe as EINVAL.
+            if isinstance(error, OSError) and error.errno not in (errno.EPIPE, errno.EINVAL):
+                raise
             raise self._limit_error or self._crash_error(request.limits) from None
         finally:
             done.set()
@@ -290,10 +299,16 @@ class _Worker:
     def stop(self) -> None:
         """Kill the worker, unless it belongs to the process that this one was forked from."""
         if self._parent_pid == os.getpid():
-            self._process.kill()
+            self._kill()
             with suppress(OSError), self._process:  # Leaving the block closes the pipes.
                 pass
-            self._process.wait()
+
+    def _kill(self) -> None:
+        if self._interpreter:
+            with suppress(self._psutil.Error):
+                self._interpreter.kill()
+        self._process.kill()
+        self._process.wait()
 
     def _watch(self, limits: JobLimits, done: threading.Event) -> None:
         while not done.wait(0.01):
@@ -302,8 +317,7 @@ class _Worker:
             elif self.memory_bytes() > limits.megabytes * 1_000_000:
                 self._limit_error = limits.memory_error()
             if self._limit_error:
-                self._process.kill()
-                self._process.wait()
+                self._kill()
                 return
 
     def _crash_error(self, limits: JobLimits) -> HiveMemError:
@@ -323,7 +337,7 @@ def _run_job(
 ) -> Any:
     """Run a job in a worker. Return its reply, or raise `TableError`."""
     with ExitStack() as stack:
-        folder = None if HAS_MEMORY_FILES else stack.enter_context(TemporaryDirectory())
+        folder = None if HAS_MEMORY_FILES else stack.enter_context(temporary_folder())
         worker = _acquire_worker()
         try:
             reply = worker.send(Request(job, arguments, limits, len(files), folder), files)

@@ -54,6 +54,8 @@ def main() -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    pickle.dump(os.getpid(), replies)
+    replies.flush()
     while True:
         _exit_after(IDLE_SECONDS)
         if not requests.peek(1):

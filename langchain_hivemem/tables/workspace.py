@@ -61,12 +61,12 @@ def path_sql(path: Path) -> str:
 
 
 @contextmanager
-def temporary_file(folder: str | None) -> Iterator[Path]:
+def temporary_file(folder: Path | None) -> Iterator[Path]:
     """Create an empty file. Without a folder it is in memory, and disappears with the process."""
     # DuckDB identifies an in-memory file by its name, so it would allow two files with one name.
     name = os.urandom(16).hex()
     if folder:
-        path = Path(folder, name)
+        path = folder / name
         path.touch()
         try:
             yield path

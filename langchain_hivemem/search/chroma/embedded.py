@@ -4,24 +4,26 @@ Embedded Chroma supports only one process. With more, a reader misses what anoth
 and writers lose vectors. A kill can also leave its files unreadable. So every use takes a file lock
 and reads a state file, and the client is reopened if another process has written. The state file is
 deleted for the duration of a write, so a crash leads to a rebuild.
+
+Windows cannot delete a file that any process has open. So the state file is deleted first, and each
+process closes its client when it sees that the file is gone.
 """
 
 import ctypes
 import json
 import os
 import secrets
-import shutil
 import sqlite3
 import sys
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary, finalize, ref
 
 from filelock import FileLock, Timeout
 
@@ -40,8 +42,10 @@ from langchain_hivemem.search.chroma.index import (
 )
 from langchain_hivemem.search.vectors import EmbeddingModel, Position
 from langchain_hivemem.utils.concurrency import guarded, on_fork
+from langchain_hivemem.utils.files import remove_folder, retry_while_open
 
 _LOCK_WAIT_SECONDS = 0.5
+_WATCH_SECONDS = 0.5
 _OLDEST_SQLITE = (3, 35)
 
 
@@ -49,16 +53,16 @@ class EmbeddedIndex(ChromaIndex):
     """Collections on this machine's disk, each in a folder of its own."""
 
     def __init__(self, database: Database) -> None:
-        self._temporary_folder = None
+        self._folders: dict[EmbeddingModel, _Folder] = {}
+        self._remove_temporary: Callable[[], object] | None = None
         if database.folder:
             self._root = database.folder / "chroma"
         elif database.dialect == "postgres":
             self._root = settings.config_file().parent / "chroma"
         else:
-            self._temporary_folder = tempfile.TemporaryDirectory(prefix="hivemem-")
-            self._root = Path(self._temporary_folder.name)
+            self._root = Path(tempfile.mkdtemp(prefix="hivemem-"))
+            self._remove_temporary = finalize(self, _remove_temporary, self._root, self._folders)
         self.name = str(self._root)
-        self._folders: dict[EmbeddingModel, _Folder] = {}
 
     @guarded
     def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenCollection]:
@@ -99,10 +103,10 @@ class EmbeddedIndex(ChromaIndex):
         for folder in self._folders.values():
             folder.open_indexes.discard(self)
             if not folder.open_indexes:
-                with folder.thread_lock:
+                with folder.client_lock:
                     folder.disconnect()
-        if self._temporary_folder:
-            self._temporary_folder.cleanup()
+        if self._remove_temporary:
+            self._remove_temporary()
 
     def _folder(self, model: EmbeddingModel) -> "_Folder":
         if model not in self._folders:
@@ -124,6 +128,9 @@ class _Folder(OpenCollection):
         self.path = path
         self.open_indexes: WeakSet[EmbeddedIndex] = WeakSet()
         self.thread_lock = threading.Lock()
+        self.client_lock = threading.Lock()
+        """Held while the client is in use, and not while a thread waits for the file lock."""
+        self._disconnected = threading.Event()
         self._model = model
         self._state_file = path / "state.json"
         self.client: Any = None
@@ -141,9 +148,8 @@ class _Folder(OpenCollection):
             raise ChromaBusy(f"{self.path} is in use")
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(f"{self.path}.lock", thread_local=False).acquire(
-                timeout, poll_interval=0.005
-            ):
+            file_lock = FileLock(f"{self.path}.lock", thread_local=False)
+            with file_lock.acquire(timeout, poll_interval=0.005), self.client_lock:
                 yield
         except Timeout:
             raise ChromaBusy(f"{self.path} is in use") from None
@@ -187,20 +193,27 @@ class _Folder(OpenCollection):
 
     @contextmanager
     def updating_to(self, position: Position) -> Iterator[None]:
-        self._state_file.unlink()
+        retry_while_open(self._state_file.unlink)
         yield
         self._save_state(position)
 
     def remove(self) -> None:
         self.disconnect()
         if self.path.is_dir():
-            shutil.rmtree(self.path)
+            retry_while_open(lambda: self._state_file.unlink(missing_ok=True))
+            remove_folder(self.path)
         self.path.unlink(missing_ok=True)
 
     def disconnect(self) -> None:
         if self.client and self.chroma_pid == os.getpid():
             client, self.client = self.client, None
+            self._disconnected.set()
             client.close()
+
+    def disconnect_if_stale(self) -> None:
+        with self.client_lock:
+            if not os.access(self._state_file, os.F_OK):
+                self.disconnect()
 
     def _connect(self, state: dict[str, Any]) -> None:
         import chromadb
@@ -209,6 +222,10 @@ class _Folder(OpenCollection):
         options = chromadb.config.Settings(anonymized_telemetry=False)
         self.client = chromadb.PersistentClient(self.path / state["data"], options)
         self._state, self._just_opened = state, True
+        self._disconnected = threading.Event()
+        threading.Thread(
+            target=_watch, args=(ref(self), self._disconnected), name="hivemem-chroma", daemon=True
+        ).start()
 
     def _save_state(self, position: Position) -> None:
         for header in self.path.glob("*/*/header.bin"):
@@ -223,6 +240,20 @@ class _Folder(OpenCollection):
         return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
 
 
+def _watch(reference: "ref[_Folder]", disconnected: threading.Event) -> None:
+    """Close an idle client once another process starts to change or delete its files."""
+    while not disconnected.wait(_WATCH_SECONDS) and (folder := reference()):
+        folder.disconnect_if_stale()
+        del folder  # This thread must not keep it alive.
+
+
+def _remove_temporary(root: Path, folders: dict[EmbeddingModel, _Folder]) -> None:
+    for folder in folders.values():
+        folder.disconnect()
+    with suppress(OSError):
+        remove_folder(root)
+
+
 # Chroma allows one client per path in a process, so indexes share a `_Folder`. The newest are kept
 # alive, because a server may create a `Notes` for each request and never close it.
 _folders: WeakValueDictionary[Path, _Folder] = WeakValueDictionary()
@@ -231,7 +262,7 @@ _recent_folders: deque[_Folder] = deque(maxlen=4)
 
 def _after_fork() -> None:
     for folder in _folders.values():
-        folder.thread_lock = threading.Lock()
+        folder.thread_lock, folder.client_lock = threading.Lock(), threading.Lock()
         if folder.client:
             # Never free the client: that would wait for threads that do not exist in a fork.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(folder.client))

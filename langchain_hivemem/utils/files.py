@@ -1,0 +1,38 @@
+"""Deleting and replacing files, which Windows refuses while any process has them open."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_RETRY_SECONDS = 5.0
+_PAUSE_SECONDS = 0.02
+
+
+def retry_while_open(change: Callable[[], object]) -> None:
+    """Delete or replace files, and give another process a few seconds to close them."""
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(_PAUSE_SECONDS)
+    change()
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete a folder with its contents, if it exists."""
+    if folder.is_dir():
+        retry_while_open(lambda: shutil.rmtree(folder))
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """Create a folder that only its owner can read, and delete it afterwards."""
+    folder = Path(tempfile.mkdtemp(prefix="hivemem-")).resolve()
+    try:
+        yield folder
+    finally:
+        remove_folder(folder)
