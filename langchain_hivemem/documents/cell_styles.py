@@ -23,6 +23,10 @@ _BUILT_IN_UNITS = dict.fromkeys((5, 6, 7, 8, 42, 44), "$") | dict.fromkeys((9, 1
 _FORMAT_TOKEN = re.compile(r'\[\$([^\]-]*)[^\]]*\]|"([^"]*)"|\\(.)|\[[^\]]*\]|[_*].|(.)')
 _SCALED = re.compile(r"[0#],(?![0#])")
 _PLAIN_NUMBER = re.compile(r"[-+(]*[0#?,.]+\)?")
+_STRIKE = rb"strike\b"
+# Spreadsheets and most libraries start every cell with its reference, and then any style.
+_STYLED_CELL = re.compile(r'<c r="([A-Z]+)(\d+)" s="(\d+)"')
+_UNUSUAL_CELLS = (rb'<c\b(?! r="[A-Z]+\d+"(?: s="\d+"|(?: t="\w+")?/?>))', rb":c\b")
 _PIECE_BYTES = 1 << 20
 _XML_PIECE_BYTES = 1 << 14
 
@@ -113,15 +117,22 @@ def xlsx_styles(package: zipfile.ZipFile) -> StyleReader:
         if unit or is_struck:
             formats[str(index)] = unit, is_struck
     strings = {}
-    if _contains(package, "xl/sharedStrings.xml", rb"strike\b"):
+    if _contains(package, "xl/sharedStrings.xml", _STRIKE):
         items = enumerate(parse("xl/sharedStrings.xml"))
         strings = {str(index): item for index, item in items if item.find("{*}r") is not None}
 
-    def read_sheet(name: str) -> Iterator[CellStyle]:
+    def read_sheet(name: str) -> Iterable[CellStyle]:
         path = paths.get(name) or ""
-        has_special_text = bool(strings) or _contains(package, path, rb't="e"|strike\b')
-        if not (formats or has_special_text):
-            return
+        has_strike = bool(strings) or any(is_struck for _, is_struck in formats.values())
+        if has_strike or _contains(package, path, _STRIKE, b't="e"'):
+            return parse_sheet(path)
+        if not formats:
+            return ()
+        if "0" in formats or _contains(package, path, *_UNUSUAL_CELLS):
+            return parse_sheet(path)
+        return _search_units(package, path, {index: unit for index, (unit, _) in formats.items()})
+
+    def parse_sheet(path: str) -> Iterator[CellStyle]:
         row, number_of = -1, cache(column_number)
         for element in _xlsx_rows(package, path):
             # A row or a cell without a reference follows the one before it.
@@ -131,14 +142,13 @@ def xlsx_styles(package: zipfile.ZipFile) -> StyleReader:
                 column = number_of(reference.rstrip(digits)) if reference else column + 1
                 unit, is_struck = formats.get(cell.get("s", "0"), (None, False))
                 text = None
-                if has_special_text or is_struck:
-                    if (kind := cell.get("t")) == "e":
-                        unit, is_struck, text = None, False, cell.findtext("{*}v")
-                    elif kind == "inlineStr" or (kind == "s" and strings):
-                        shared = strings.get(cell.findtext("{*}v", ""))
-                        rich = shared if kind == "s" else cell.find("{*}is")
-                        fields = _xlsx_rich_text(rich, is_struck)
-                        is_struck, text = fields.get("is_struck", is_struck), fields.get("text")
+                if (kind := cell.get("t")) == "e":
+                    unit, is_struck, text = None, False, cell.findtext("{*}v")
+                elif kind == "inlineStr" or (kind == "s" and strings):
+                    shared = strings.get(cell.findtext("{*}v", ""))
+                    rich = shared if kind == "s" else cell.find("{*}is")
+                    fields = _xlsx_rich_text(rich, is_struck)
+                    is_struck, text = fields.get("is_struck", is_struck), fields.get("text")
                 if (unit or is_struck or text) and len(cell):
                     yield CellStyle(row, column, unit, is_struck, text)
 
@@ -160,17 +170,31 @@ def _xlsx_rich_text(text: Element | None, is_cell_struck: bool) -> dict[str, Any
     return _unstruck_text(runs) if runs else {}
 
 
-def _contains(package: zipfile.ZipFile, name: str, pattern: bytes) -> bool:
+def _pieces(package: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+    """Yield a member's XML in pieces that do not split a tag."""
+    if name in package.namelist():
+        with package.open(name) as member:
+            tail = b""
+            for piece in iter(partial(member.read, _PIECE_BYTES), b""):
+                end = piece.rfind(b">") + 1
+                yield tail + piece[:end]
+                tail = piece[end:]
+
+
+def _contains(package: zipfile.ZipFile, name: str, *patterns: bytes) -> bool:
     """Search a member's bytes, which is much faster than parsing it."""
-    if name not in package.namelist():
-        return False
-    with package.open(name) as member:
-        tail = b""
-        for piece in iter(partial(member.read, _PIECE_BYTES), b""):
-            if re.search(pattern, tail + piece):
-                return True
-            tail = piece[-20:]
-    return False
+    return any(re.search(item, piece) for piece in _pieces(package, name) for item in patterns)
+
+
+def _search_units(
+    package: zipfile.ZipFile, path: str, units: dict[str, str | None]
+) -> Iterator[CellStyle]:
+    """Yield the cells whose style has a unit, without parsing a sheet that has no unusual cells."""
+    number_of = cache(column_number)
+    for piece in _pieces(package, path):
+        for letters, row, style in _STYLED_CELL.findall(piece.decode("latin-1")):
+            if unit := units.get(style):
+                yield CellStyle(int(row) - 1, number_of(letters), unit)
 
 
 def _xlsx_rows(package: zipfile.ZipFile, path: str) -> Iterator[Element]:

@@ -32,12 +32,12 @@ class FormattedCell(str):
     span: int
     """The number of columns that the cell covers."""
     unit: str | None
-    """The currency or unit that a number is shown with, or `PERCENT` if it is shown as a percentage."""
+    """The currency or unit that a number is shown with, or `PERCENT` for a percentage."""
 
     def __new__(
         cls, text: str, *, is_heading: bool = False, span: int = 1, unit: str | None = None
     ) -> "FormattedCell":
-        cell = super().__new__(cls, text)
+        cell = str.__new__(cls, text)
         cell.is_heading, cell.span, cell.unit = is_heading, span, unit
         return cell
 
@@ -73,7 +73,7 @@ def with_unit(cell: str) -> str:
         return cell
     if unit == PERCENT:
         return f"{(Decimal(cell) * 100).normalize():f}%"
-    is_sign = not unit[0].isalpha() and UNIT.fullmatch(unit)
+    is_sign = len(unit) == 1 and not unit.isalpha()
     return unit + cell if is_sign else f"{cell} {unit}"
 
 

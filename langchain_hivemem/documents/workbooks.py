@@ -154,11 +154,14 @@ def _apply_styles(rows: list[list[str]], sheet: Any, styles: Iterable[CellStyle]
 
 
 def _cell_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
     if isinstance(value, float):
-        # A spreadsheet shows 15 digits, so that 0.1 + 0.2 appears as 0.3.
-        text = str(int(value)) if value.is_integer() and abs(value) < 1e18 else f"{value:.15g}"
+        if value.is_integer() and abs(value) < 1e18:
+            return str(int(value))
+        text = f"{value:.15g}"  # A spreadsheet shows 15 digits, so 0.1 + 0.2 appears as 0.3.
         # A fourth decimal prevents the point in 1.234 from being read as a thousands mark.
-        return text + "0" if _AMBIGUOUS_NUMBER.fullmatch(text) else text
+        return text + "0" if text[-4:-3] == "." and _AMBIGUOUS_NUMBER.fullmatch(text) else text
     if isinstance(value, timedelta):
         minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
         sign = "-" if value.days < 0 else ""

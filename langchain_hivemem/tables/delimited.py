@@ -9,10 +9,11 @@ for the header, a header of years for data, and a ragged row for a new layout.
 
 import csv
 import re
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress, filterfalse, zip_longest
 from mmap import mmap
 from pathlib import Path
 
@@ -166,28 +167,24 @@ def _apply_units(rows: list[Row]) -> dict[int, str]:
 
     In a column with several currencies, each cell gets its unit instead, so the column stays text.
     """
-    units = defaultdict(set)
-    for row in rows:
-        if FormattedCell in map(type, row.cells):
-            for position, cell in enumerate(row.cells):
-                if isinstance(cell, FormattedCell) and cell.unit:
-                    units[position].add(cell.unit)
     notes = {}
-    for position, column_units in units.items():
-        named_units = sorted(column_units - {PERCENT})
-        cells = [row.cells for row in rows if any(row.cells[position : position + 1])]
+    for position, column in enumerate(zip_longest(*(row.cells for row in rows), fillvalue="")):
+        units = set(map(unit_of, column)) if FormattedCell in map(type, column) else set()
+        if not any(units):
+            continue
+        named_units = sorted(filter(None, units - {PERCENT}))
         if sum(bool(_CURRENCY.search(unit)) for unit in named_units) > 1:
-            for row_cells in cells:
-                row_cells[position] = with_unit(row_cells[position])
+            for row, cell in compress(zip(rows, column, strict=True), column):
+                row.cells[position] = with_unit(cell)
             if not all(map(UNIT.fullmatch, named_units)):  # Type inference reports the others.
                 notes[position] = f"mixes the units {short_list(named_units)}"
             continue
         parts = [f"is in {unit}" for unit in named_units[:_MAX_NAMED_UNITS]]
-        if PERCENT in column_units:
-            example = next(row[position] for row in cells if unit_of(row[position]) == PERCENT)
+        if PERCENT in units:
+            example = next(cell for cell in column if unit_of(cell) == PERCENT)
             parts.append(f"is shown as a percentage, so {example} is {with_unit(example)}")
-        plain = (row[position] for row in cells if not unit_of(row[position]))
-        is_partial = len(parts) > 1 or any(cell[-1].isdigit() for cell in plain)
+        plain = filterfalse(unit_of, column) if None in units else ()
+        is_partial = len(parts) > 1 or any(cell[-1:].isdigit() for cell in plain)
         notes[position] = ("in some rows " if is_partial else "") + ", and in others ".join(parts)
     return notes
 

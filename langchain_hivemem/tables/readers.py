@@ -5,6 +5,7 @@ and the files inside it. `delimited` reads sheets and CSV, and `records` reads J
 """
 
 import csv
+import gc
 import io
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -73,6 +74,8 @@ class _Reading:
 def read(workspace: Workspace, media_type: str) -> ParseResult:
     """Parse the workspace's source file with the reader for its media type."""
     csv.field_size_limit(2**31 - 1)
+    # A sheet is millions of objects without cycles, which the collector would scan again and again.
+    gc.set_threshold(100_000)
     try:
         reading = _Reader(workspace).read_source(media_type)
     except DocumentError as error:

@@ -57,8 +57,9 @@ def find_regions(rows: list[Row], *, is_sheet: bool = False) -> Regions:
 
 
 def _divide(rows: list[Row], is_sheet: bool) -> Iterator[list[Row]]:
-    first_columns = (row.cells.index(filled(row.cells)[0]) for row in _full_rows(rows))
-    if margin := min(first_columns, default=0):
+    first_columns = (row.cells.index(filled(row.cells)[0]) for row in filter(_is_full, rows))
+    has_margin = not any(row.cells[0] for row in filter(_is_full, rows))
+    if has_margin and (margin := min(first_columns, default=0)):
         rows = [_without_margin(row, margin) for row in rows]
     parts = _split_side_by_side(rows)
     if len(parts) == 1:

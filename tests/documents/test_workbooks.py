@@ -1,6 +1,7 @@
 """What the formats of a workbook's cells tell the model."""
 
 import io
+import re
 import zipfile
 
 import pytest
@@ -10,6 +11,7 @@ from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 from openpyxl.styles import Font
 
+from langchain_hivemem.documents import cell_styles
 from langchain_hivemem.documents.cell_styles import format_unit
 from tests.tables.files import xlsx, zipped
 from tests.tables.reading import cells_of, parse_file
@@ -264,3 +266,30 @@ def test_the_model_is_told_when_any_units_differ(units, cells, note):
 
     assert cells_of(table)["n"] == cells
     assert note in " ".join(parsed.outline.tables[0].notes())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        (rb'(r="\w+") (s="\d+")', rb"\2 \1"),
+        (rb'(s="\d+") (t="\w+")', rb"\2 \1"),
+        (rb'<c r="', rb'<c\n r="'),
+        (rb' s="(\d+)"', rb" s='\1'"),
+        (rb"<(/?)(?=\w)|xmlns(?==)", lambda m: b"xmlns:x" if m[1] is None else m[0] + b"x:"),
+    ],
+)
+def test_units_are_found_however_the_cells_are_written(pattern, replacement):
+    package = zipfile.ZipFile(io.BytesIO(formatted_xlsx()))
+    members = {name: package.read(name) for name in package.namelist()}
+    sheet = members["xl/worksheets/sheet1.xml"]
+    members["xl/worksheets/sheet1.xml"] = re.sub(pattern, replacement, sheet)
+
+    assert members["xl/worksheets/sheet1.xml"] != sheet
+    assert parse_file(zipped(members))[0].text == parse_file(formatted_xlsx())[0].text
+
+
+def test_a_cell_between_two_pieces_of_a_sheet_keeps_its_unit(monkeypatch):
+    expected = parse_file(formatted_xlsx())[0].text
+    monkeypatch.setattr(cell_styles, "_PIECE_BYTES", 97)
+
+    assert parse_file(formatted_xlsx())[0].text == expected
