@@ -47,20 +47,9 @@ _NO_CENTS = "[.,]--?"  # This matches the ends of "12,-" and "12.-".
 _SIGN_WITH_SPACE = re.compile(r"^([-+]) +")
 
 # The names in the calendar module are not used, because they depend on the locale.
-_MONTH_NAMES = [
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-    "november",
-    "december",
-]
+_MONTH_NAMES = (  # noqa: SIM905
+    "january february march april may june july august september october november december"
+).split()
 _MONTH_NUMBERS = {
     spelling: number
     for number, name in enumerate(_MONTH_NAMES, 1)

@@ -190,7 +190,7 @@ def _apply_units(rows: list[Row]) -> dict[int, str]:
 
 
 def _note_layout(table: Table, header: Header, footer: Footer) -> Table:
-    doubts = [*header.doubts, *filter(None, [footer.doubt, footer.note])]
+    doubts = [*header.doubts, *footer.doubts]
     return replace(table, row_doubts=doubts, layout=header.title_note, title=header.title)
 
 

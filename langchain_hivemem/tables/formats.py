@@ -22,6 +22,7 @@ from langchain_hivemem.tables.layout import (
     find_footer,
     find_header,
     has_values,
+    is_full,
     is_rule,
     numeric_positions,
     usual_width,
@@ -326,7 +327,7 @@ def _table_separator(text: str) -> str | None:
     rows = dialect.sample_rows(lines)
     # A paragraph of prose or code can look like a table, so a region needs numbers to count.
     main = find_regions(rows).tables[0]
-    full_rows = [row.cells for row in main if len(filled(row.cells)) > 1]
+    full_rows = [row.cells for row in main if is_full(row.cells)]
     if sum(map(has_values, full_rows)) >= max(len(full_rows) / 2, 2):
         rows = main
     try:

@@ -9,9 +9,10 @@ A column that can be read in two ways stays text, with a doubt that explains why
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import duckdb
@@ -142,11 +143,8 @@ def _profile_remaining_cells(
         f" recursive := true) FROM {rows_sql}) GROUP BY profile, shape ORDER BY profile, cell"
     )
     while batch := result.fetchmany(_FETCH_ROWS):
-        cells_by_profile = defaultdict(list)
-        for index, cell in batch:
-            cells_by_profile[index].append(cell)
-        for index, cells in cells_by_profile.items():
-            profiles[index].add(cells)
+        for index, rows in groupby(batch, itemgetter(0)):
+            profiles[index].add(cell for _, cell in rows)
 
 
 def _convert(
@@ -291,25 +289,19 @@ class ColumnProfile:
         examples = by_shape.values()
         previous_formats = list(self._formats)
         for cell_format in previous_formats:
-            self._test_format(cell_format, values if cell_format in DATE_FORMATS else examples)
+            for value in values if cell_format in DATE_FORMATS else examples:
+                if (sql_type := cell_format.type_of(value)) is None:
+                    del self._formats[cell_format]
+                    break
+                self._formats[cell_format].add(sql_type)
         if previous_formats and not self._formats:
             self._record_mismatch(previous_formats, values, had_values=had_values)
         if self._formats.keys() & _NUMBER_FORMATS or self._is_mostly_numeric:
             self._add_numbers(sorted(examples))
 
-    def _test_format(self, cell_format: CellFormat, values: Iterable[str]) -> None:
-        """Record the type of each value in a format, or drop the format if one does not match."""
-        for value in values:
-            if (sql_type := cell_format.type_of(value)) is None:
-                del self._formats[cell_format]
-                return
-            self._formats[cell_format].add(sql_type)
-
     def _add_numbers(self, values: list[str]) -> None:
         for value in values:
-            matching = {
-                cell_format for cell_format in _NUMBER_FORMATS if cell_format.type_of(value)
-            }
+            matching = {candidate for candidate in _NUMBER_FORMATS if candidate.type_of(value)}
             if not matching:
                 if any(map(str.isdigit, value)) and not value.startswith("~~"):
                     self._annotated_number = self._annotated_number or value
@@ -383,21 +375,23 @@ class ColumnProfile:
         decimal_doubt = f"{reading} decimal mark, not for thousands"
         # Spreadsheets separate cells with semicolons in locales that have a decimal comma.
         expected = {",": DECIMAL_POINT, ";": DECIMAL_COMMA}.get(context.separator or ",")
+        proven, has_whole_number = context.proven_formats, self._has_number_without_mark
+        if proven == {as_thousands}:
+            return as_thousands, None
         # A program that writes 1.2 as 1.200 would also write 950 as 950.000.
-        looks_grouped = self._has_number_without_mark and self._has_trailing_zero
-        if looks_grouped and not has_comma and context.proven_formats != {as_thousands}:
+        if has_whole_number and self._has_trailing_zero and not has_comma:
             if expected is as_decimal:
                 return as_decimal, decimal_doubt
             return as_thousands, f"{reading} thousands mark"
-        if len(context.proven_formats) == 1:
-            [proven] = context.proven_formats
-            if proven is as_decimal and (self._has_number_without_mark or expected is as_thousands):
-                return proven, decimal_doubt
-            return proven, None
-        if context.proven_formats or expected is DECIMAL_COMMA or has_comma:
+        if proven == {as_decimal}:
+            return (
+                as_decimal,
+                decimal_doubt if has_whole_number or expected is as_thousands else None,
+            )
+        if proven or expected is DECIMAL_COMMA or has_comma:
             reason = f"{example} may have a decimal mark or a thousands mark"
             return None, f"{reason}; {_DECIMAL_MARK_ADVICE.format(name)}"
-        is_certain = expected and not self._has_number_without_mark and self._units <= {"%"}
+        is_certain = expected and not has_whole_number and self._units <= {"%"}
         return DECIMAL_POINT, None if is_certain else decimal_doubt
 
     def _advice(self, name: str) -> str:

@@ -12,7 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise, takewhile, zip_longest
+from itertools import filterfalse, islice, pairwise, takewhile, zip_longest
 
 from langchain_hivemem.documents.sheets import UNIT, FormattedCell
 from langchain_hivemem.tables.cells import MISSING
@@ -58,7 +58,7 @@ _NUMBER_SUBSTITUTE = re.compile(
 )
 _PROSE = re.compile(r"<[!a-z]|# |(?:\S++\s++){4}\S", re.IGNORECASE)
 
-_REMARK_LABEL = re.compile(
+REMARK_LABEL = re.compile(
     r"(?:(?:foot)?notes?|(?:data )?sources?|remarks?|n\.?b\.?|quelle|hinweis|anmerkung(?:en)?"
     r"|fuente|fonte|notas?|remarque|bron|注|出典|资料来源) ?\d?[:：]",
     re.IGNORECASE,
@@ -89,13 +89,16 @@ class Footer:
 
     line: int | None = None
     """The line on which the footer starts, or None if there is no footer."""
-    note: str | None = None
-    doubt: str | None = None
-    """A warning about a row that was kept, but may not be data."""
+    doubts: Sequence[str] = ()
 
 
 def filled(cells: Cells) -> Cells:
     return list(filter(None, cells))
+
+
+def is_full(cells: Cells) -> bool:
+    """Return whether a row has several cells, which a title, a remark or a blank row has not."""
+    return len(cells) - cells.count("") > 1
 
 
 def numeric_positions(cells: Cells) -> set[int]:
@@ -105,20 +108,18 @@ def numeric_positions(cells: Cells) -> set[int]:
 
 def numeric_columns(rows: Sequence[Cells]) -> dict[int, Cells]:
     """Return the values of each column that is at least half numeric, by its position."""
-    columns = (
-        [cell for cell in column if not MISSING.fullmatch(cell)]
-        for column in zip_longest(*rows, fillvalue="")
-    )
+    columns = zip_longest(*rows, fillvalue="")
+    values = (list(filterfalse(MISSING.fullmatch, column)) for column in columns)
     return {
-        position: values
-        for position, values in enumerate(columns)
-        if values and len(numeric_positions(values)) * 2 >= len(values)
+        position: cells
+        for position, cells in enumerate(values)
+        if cells and len(numeric_positions(cells)) * 2 >= len(cells)
     }
 
 
 def usual_width(rows: Sequence[Cells]) -> int:
     """Return the most common length among the rows that have several cells."""
-    widths = Counter(len(cells) for cells in rows if len(filled(cells)) > 1)
+    widths = Counter(len(cells) for cells in rows if is_full(cells))
     return max(widths, key=lambda width: (widths[width], width), default=1)
 
 
@@ -130,10 +131,6 @@ def is_period(cell: str) -> bool:
 def is_rule(cells: Cells) -> bool:
     """Return whether a row only draws a line, as `---,---` does."""
     return all(re.fullmatch(HORIZONTAL_RULE, cell) for cell in filled(cells))
-
-
-def is_remark_label(cell: str) -> bool:
-    return bool(_REMARK_LABEL.match(cell))
 
 
 def has_values(cells: Cells) -> bool:
@@ -173,12 +170,8 @@ def _is_name(cell: str) -> bool:
     return is_label and not is_value and not _NUMERIC_CELL.fullmatch(cell)
 
 
-def _filled_positions(cells: Cells) -> set[int]:
-    return {position for position, cell in enumerate(cells) if cell}
-
-
 def _label_positions(cells: Cells) -> set[int]:
-    return _filled_positions(cells) - numeric_positions(cells)
+    return {position for position, cell in enumerate(cells) if cell} - numeric_positions(cells)
 
 
 def _has_duplicates(cells: Cells) -> bool:
@@ -227,7 +220,7 @@ def find_header(rows: Iterable[Row]) -> Header:
         f"is not part of the table ({left_out_size(above)})."
     )
     are_titles = all(len(filled(row)) == 1 or row[0].startswith("# ") for row in cells[:first])
-    if are_titles and len(filled(names)) > 1 and named_columns(names, numeric_columns(body)):
+    if are_titles and is_full(names) and named_columns(names, numeric_columns(body)):
         return Header(names, last_line, body, doubts, title, note)
     return Header(names, last_line, body, [note, *doubts], title)
 
@@ -249,7 +242,7 @@ def _first_full_row(rows: list[Row]) -> int:
     width = usual_width(sample)
     # Empty columns only space the others out, and so does an empty cell above the row labels.
     count = sum(map(any, zip_longest(*(cells[:width] for cells in sample))))
-    sample = [_spread(cells, sample) if len(filled(cells)) > 1 else cells for cells in sample]
+    sample = [_spread(cells, sample) if is_full(cells) else cells for cells in sample]
     sizes = [len(filled(cells)) + (not cells[0] and len(cells) >= width) for cells in sample]
     for first, cells in enumerate(sample):
         is_detail = len(cells) == 2 and cells[0].endswith(":") and not cells[1].endswith(":")
@@ -285,7 +278,8 @@ def _has_better_header_below(rows: list[Row]) -> bool:
     if not (named := named_columns(lower.cells, numeric)):
         return False
     needed = named | ({0} if lower.cells[0] else set())
-    is_incomplete = _has_duplicates(upper.cells) or not needed <= _filled_positions(upper.cells)
+    has_gaps = not all(_column([upper.cells], position) for position in needed)
+    is_incomplete = has_gaps or _has_duplicates(upper.cells)
     is_title = is_sentence or is_incomplete or upper.cells[0].startswith("#")
     if not is_title and len(lower.cells) > 1 and _is_units_row(upper.cells, lower.cells, body):
         return False
@@ -388,7 +382,7 @@ def find_footer(rows: Iterable[Row], header: Header) -> Footer:
     width = len(names) or max(map(len, header.body), default=1)
     pending: list[Row] = []  # These rows are the footer, unless more data follows them.
     last_data: Row | None = None
-    doubt = repeat = None
+    doubt = repeat = ""
     unlabeled_rows = 0
     after_gap = False
     for row in rows:
@@ -407,23 +401,22 @@ def find_footer(rows: Iterable[Row], header: Header) -> Footer:
                 doubt = f"{describe_row([*pending, row][0])} {POSSIBLE_TOTAL_MESSAGE}"
             pending, after_gap, last_data = [], False, row
             unlabeled_rows += not cells[0]
-    if last_data and _may_be_footer(last_data.cells, width, unlabeled_rows):
-        doubt = doubt or f"{describe_row(last_data)} {POSSIBLE_TOTAL_MESSAGE}"
-    doubt = doubt or repeat
+    if not doubt and last_data and _may_be_footer(last_data.cells, width, unlabeled_rows):
+        doubt = f"{describe_row(last_data)} {POSSIBLE_TOTAL_MESSAGE}"
+    doubts = filled([doubt or repeat])
     if not pending:
-        return Footer(doubt=doubt)
+        return Footer(doubts=doubts)
     size = left_out_size(pending)
     note = f"{describe_row(pending[0])} starts totals or remarks, which are left out ({size})."
-    return Footer(pending[0].line, note, doubt)
+    return Footer(pending[0].line, [*doubts, note])
 
 
 def _is_total(cells: Cells) -> bool:
     """Return whether a row starts with a label such as "Total", and otherwise has only numbers."""
-    labels = [cells[position] for position in sorted(_label_positions(cells))]
-    labels = [label for label in labels if not MISSING.fullmatch(label)]
-    if labels != [next(filter(None, cells))]:
-        return False
-    return bool(re.fullmatch(TOTAL_LABEL, labels[0]) and numeric_positions(cells))
+    label, *values = filled(cells)
+    values = list(filterfalse(MISSING.fullmatch, values))
+    has_only_numbers = values and all(map(_NUMERIC_CELL.fullmatch, values))
+    return bool(has_only_numbers and re.fullmatch(TOTAL_LABEL, label))
 
 
 def _is_remark(cells: Cells, after_gap: bool, pending: list[Row], last_data: Row | None) -> bool:
@@ -433,16 +426,16 @@ def _is_remark(cells: Cells, after_gap: bool, pending: list[Row], last_data: Row
     if len(cells) > 1:
         # A remark that contains commas is split into cells, and one of them may be a year.
         resembles_data = last_data is not None and numeric == numeric_positions(last_data.cells)
-        if _REMARK_LABEL.match(cells[0]):
+        if REMARK_LABEL.match(cells[0]):
             return after_gap or not resembles_data
         if cells[0].endswith(":") and (after_gap or pending):  # An example is "Closing balance:".
             return last_data is not None and not last_data.cells[0].endswith(":")
-        follows_remark = any(_REMARK_LABEL.match(row.cells[0]) for row in pending)
+        follows_remark = any(REMARK_LABEL.match(row.cells[0]) for row in pending)
         # A footnote may start with its number.
         return follows_remark and follows_numbers and numeric <= {0} and not resembles_data
     if numeric:
         return False
-    if after_gap or pending or cells[0].startswith("#") or _REMARK_LABEL.match(cells[0]):
+    if after_gap or pending or cells[0].startswith("#") or REMARK_LABEL.match(cells[0]):
         return True
     return follows_numbers and any(
         pattern.match(cells[0]) and last_data and not pattern.match(last_data.cells[0])

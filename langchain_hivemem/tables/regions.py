@@ -6,17 +6,18 @@ second part is a table in its own right. Every cell belongs to exactly one regio
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import dropwhile, islice, pairwise, takewhile, zip_longest
 
 from langchain_hivemem.tables.dialect import SAMPLE_ROWS, Row
 from langchain_hivemem.tables.layout import (
+    REMARK_LABEL,
     Cells,
     filled,
     has_values,
+    is_full,
     is_period,
-    is_remark_label,
     is_rule,
     named_columns,
     numeric_columns,
@@ -46,9 +47,10 @@ class Regions:
 
 def find_regions(rows: list[Row], *, is_sheet: bool = False) -> Regions:
     """Divide the rows of a sheet, or of a text."""
-    regions = sorted(_divide(rows, is_sheet), key=_first_line)
+    regions = list(_divide(rows, is_sheet))
+    regions.sort(key=lambda region: next((row.line for row in _full_rows(region)), 0))
     tables = [region for region in regions if not _holds_details(region)]
-    tables = tables or [max(regions, key=lambda region: len(_full_rows(region)))]
+    tables = tables or [max(regions, key=lambda region: len(list(_full_rows(region))))]
     details = [region for region in regions if not any(region is table for table in tables)]
     # The main table is the largest. In a series of similar tables, it is the first.
     sizes = list(map(_weight, tables)) if len(tables) > 1 else [1]
@@ -57,11 +59,10 @@ def find_regions(rows: list[Row], *, is_sheet: bool = False) -> Regions:
 
 
 def _divide(rows: list[Row], is_sheet: bool) -> Iterator[list[Row]]:
-    first_columns = (row.cells.index(filled(row.cells)[0]) for row in filter(_is_full, rows))
-    has_margin = not any(row.cells[0] for row in filter(_is_full, rows))
-    if has_margin and (margin := min(first_columns, default=0)):
-        rows = [_without_margin(row, margin) for row in rows]
-    parts = _split_side_by_side(rows)
+    is_used = list(map(any, zip_longest(*(row.cells for row in _full_rows(rows)))))
+    if is_used and (margin := is_used.index(True)):
+        rows, is_used = [_without_margin(row, margin) for row in rows], is_used[margin:]
+    parts = _split_side_by_side(rows, is_used)
     if len(parts) == 1:
         parts = split_stacked(rows, is_sheet)
     if len(parts) == 1:
@@ -77,17 +78,8 @@ def _without_margin(row: Row, margin: int) -> Row:
     return _slice(row, margin)
 
 
-def _is_full(row: Row) -> bool:
-    """Return whether a row has several cells, which a title, a remark or a blank row has not."""
-    return len(row.cells) - row.cells.count("") > 1
-
-
-def _full_rows(rows: list[Row]) -> list[Row]:
-    return list(filter(_is_full, rows))
-
-
-def _first_line(rows: list[Row]) -> int:
-    return next((row.line for row in rows if _is_full(row)), 0)
+def _full_rows(rows: Iterable[Row]) -> Iterator[Row]:
+    return (row for row in rows if is_full(row.cells))
 
 
 def _slice(row: Row, start: int | None, stop: int | None = None) -> Row:
@@ -97,9 +89,14 @@ def _slice(row: Row, start: int | None, stop: int | None = None) -> Row:
     return Row(row.line, row.last_line, cells, len(range(row.width)[start:stop]))
 
 
+def _columns(rows: list[Row], start: int, stop: int) -> list[Row]:
+    """Return the rows that are full within a range of columns, cut down to it."""
+    return list(_full_rows(_slice(row, start, stop) for row in rows))
+
+
 def _pairs(rows: list[Row]) -> list[Cells]:
     """Return the rows of a short list of labels and values, or [] for any other region."""
-    pairs = [filled(row.cells) for row in islice(filter(_is_full, rows), _MAX_DETAIL_ROWS + 1)]
+    pairs = [filled(row.cells) for row in islice(_full_rows(rows), _MAX_DETAIL_ROWS + 1)]
     return pairs if len(pairs) <= _MAX_DETAIL_ROWS and set(map(len, pairs)) == {2} else []
 
 
@@ -121,16 +118,14 @@ def _weight(rows: list[Row]) -> int:
     return 1 + sum(len(row.cells) for row in _full_rows(rows))
 
 
-def _split_side_by_side(rows: list[Row]) -> list[list[Row]]:
+def _split_side_by_side(rows: list[Row], is_used: list[bool]) -> list[list[Row]]:
     """Split rows at each empty column that has a table on both sides."""
-    full = _full_rows(rows)
-    is_used = [*map(any, zip_longest(*(row.cells for row in full))), False]
-    ends = [at for at in range(1, len(is_used)) if is_used[at - 1] and not is_used[at]]
+    ends = [at for at, pair in enumerate(pairwise([*is_used, False]), 1) if pair == (True, False)]
     cuts = [0]
     for end, next_end in pairwise(ends):
         left_end = min(end, cuts[-1] + _SAMPLE_COLUMNS)
-        left = _full_rows([_slice(row, cuts[-1], left_end) for row in full])
-        right = _full_rows([_slice(row, is_used.index(True, end), next_end) for row in full])
+        left = _columns(rows, cuts[-1], left_end)
+        right = _columns(rows, is_used.index(True, end), next_end)
         if len(left) > 1 and len(right) > 1 and _stands_apart(left, right):
             cuts.append(end)
     if len(cuts) == 1:
@@ -176,7 +171,7 @@ def _has_header_beside_data(rows: list[Row], neighbor: list[Row]) -> bool:
 
 def split_stacked(rows: list[Row], is_sheet: bool = False) -> list[list[Row]]:
     """Split rows above each header that follows a table. A header's titles go with it."""
-    indexes = [index for index, row in enumerate(rows) if _is_full(row) and not _is_drawn(row)]
+    indexes = [index for index, row in enumerate(rows) if is_full(row.cells) and not _is_drawn(row)]
     if not indexes:
         return [rows]
     previous = indexes[0]
@@ -195,7 +190,7 @@ def _titles(between: list[Row]) -> list[Row]:
     """Return the rows between two tables that belong to the second."""
     # Remarks follow their table directly, or have a label such as "Source:".
     rows = list(dropwhile(lambda row: row.cells, between)) or between
-    return list(dropwhile(lambda row: not row.cells or is_remark_label(_text(row)), rows))
+    return list(dropwhile(lambda row: not row.cells or REMARK_LABEL.match(_text(row)), rows))
 
 
 def _may_be_title(cells: Cells, table: "_Top") -> bool:
@@ -231,7 +226,7 @@ class _Top:
             has_data = len(full) > 3 or (len(full) > 1 and numeric_positions(full[-1].cells))
             if has_data and not row.cells:  # The table may end here.
                 break
-            if _is_full(row):
+            if is_full(row.cells):
                 full.append(row)
         header, *body = (row.cells for row in full)
         has_sections = any(len(filled(row.cells)) == 1 for row in rows[index + 1 : index + 3])
@@ -252,7 +247,7 @@ def _starts_table(rows: list[Row], previous: int, index: int, table: _Top, is_sh
         has_more_headings = any(named_columns(row, table.numeric) for row in table.body[:1])
         return has_title or (bool(between) and (has_more_headings or (is_sheet and not texts)))
     is_double_spaced = not any(row.cells for row in rows[max(index - 3, 0) : index + 2 : 2])
-    is_remark = is_remark_label(cells[0]) or cells[0].endswith(":")
+    is_remark = REMARK_LABEL.match(cells[0]) or cells[0].endswith(":")
     if is_remark or (is_double_spaced and not has_title):
         return False
     return _is_other_table(_Top.of(rows, index, index), table, rows[previous].cells, has_title)
