@@ -20,7 +20,7 @@ LAYERS = [
     {"store"},
     {"recall"},
     {"prompt"},
-    {"transfer"},
+    {"conversations", "transfer"},
     {"tables"},
     {"documents"},
     {"search"},

@@ -18,10 +18,10 @@ from langchain_core.messages import BaseMessage, RemoveMessage
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_hivemem.checkpoints.lookback import DatedMessage
-from langchain_hivemem.checkpoints.storage import transcripts, values
-from langchain_hivemem.checkpoints.storage.codec import Undecodable
-from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
 from langchain_hivemem.compat.checkpoints import has_failed, has_next_step
+from langchain_hivemem.conversations.threads import transcripts, values
+from langchain_hivemem.conversations.threads.codec import Undecodable
+from langchain_hivemem.conversations.threads.thread import StoredCheckpoint, Thread
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.errors import ArgumentError

@@ -31,9 +31,10 @@ from typing import Any
 from langchain_hivemem.checkpoints.export import export_threads
 from langchain_hivemem.checkpoints.runs import OwnerCheck
 from langchain_hivemem.checkpoints.search import ThreadSource
-from langchain_hivemem.checkpoints.storage import copies, queries
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow, UserSource
-from langchain_hivemem.checkpoints.storage.thread import Thread, Threads
+from langchain_hivemem.conversations import copies
+from langchain_hivemem.conversations.threads import queries
+from langchain_hivemem.conversations.threads.queries import ThreadRow, UserSource
+from langchain_hivemem.conversations.threads.thread import Thread, Threads
 from langchain_hivemem.core import forgotten, lifecycle
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.lifecycle import Dataset, Record

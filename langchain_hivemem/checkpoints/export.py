@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 from pydantic_core import to_json
 
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
-from langchain_hivemem.checkpoints.storage import queries, transcripts, values
-from langchain_hivemem.checkpoints.storage.items import LINK_ENCODING, PackedNumbers
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow
-from langchain_hivemem.checkpoints.storage.thread import Thread, Threads
+from langchain_hivemem.conversations.threads import queries, transcripts, values
+from langchain_hivemem.conversations.threads.items import LINK_ENCODING, PackedNumbers
+from langchain_hivemem.conversations.threads.queries import ThreadRow
+from langchain_hivemem.conversations.threads.thread import Thread, Threads
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.lifecycle import Record
 from langchain_hivemem.core.scope import Selection

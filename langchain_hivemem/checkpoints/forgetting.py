@@ -14,11 +14,12 @@ from langchain_core.tools import BaseTool
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.lookback import DatedMessage
-from langchain_hivemem.checkpoints.storage import copies, queries
-from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
-from langchain_hivemem.checkpoints.storage.items import redact
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow
-from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, Threads
+from langchain_hivemem.conversations import copies
+from langchain_hivemem.conversations.threads import queries
+from langchain_hivemem.conversations.threads.codec import UnreadableThread
+from langchain_hivemem.conversations.threads.items import redact
+from langchain_hivemem.conversations.threads.queries import ThreadRow
+from langchain_hivemem.conversations.threads.thread import StoredCheckpoint, Thread, Threads
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.messages.turns import (

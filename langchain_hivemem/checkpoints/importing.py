@@ -22,9 +22,10 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_hivemem.checkpoints import dataset, reading, writing
 from langchain_hivemem.checkpoints.runs import SaverCall, SaverOptions, checkpoint_id_in
-from langchain_hivemem.checkpoints.storage import copies, queries
-from langchain_hivemem.checkpoints.storage.codec import Codec
-from langchain_hivemem.checkpoints.storage.thread import Threads
+from langchain_hivemem.conversations import copies
+from langchain_hivemem.conversations.threads import queries
+from langchain_hivemem.conversations.threads.codec import Codec
+from langchain_hivemem.conversations.threads.thread import Threads
 from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.clock import Clock

@@ -11,9 +11,9 @@ from time import monotonic
 from typing import TypeVar
 
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
-from langchain_hivemem.checkpoints.storage import queries, transcripts, values
-from langchain_hivemem.checkpoints.storage.queries import ContentRow, ThreadRow
-from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, Threads
+from langchain_hivemem.conversations.threads import queries, transcripts, values
+from langchain_hivemem.conversations.threads.queries import ContentRow, ThreadRow
+from langchain_hivemem.conversations.threads.thread import StoredCheckpoint, Thread, Threads
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.lifecycle import Dataset
 from langchain_hivemem.core.scope import Scope, Selection

@@ -16,10 +16,10 @@ from langchain_hivemem.checkpoints.runs import (
     checkpoint_id_in,
     text_version,
 )
-from langchain_hivemem.checkpoints.storage import queries, transcripts, values
-from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread, Threads, Write
 from langchain_hivemem.compat.checkpoints import SUMMARIZATION_CHANNEL, is_served
 from langchain_hivemem.compat.runs import configurable_of
+from langchain_hivemem.conversations.threads import queries, transcripts, values
+from langchain_hivemem.conversations.threads.thread import StoredCheckpoint, Thread, Threads, Write
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.utils.batches import batched
 

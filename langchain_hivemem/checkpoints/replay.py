@@ -21,11 +21,11 @@ from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.lookback import DatedMessage, ReplaySource
 from langchain_hivemem.checkpoints.runs import SaverCall, text_version
-from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow
-from langchain_hivemem.checkpoints.storage.thread import Threads
 from langchain_hivemem.compat.checkpoints import holds_message_position
+from langchain_hivemem.conversations.threads import queries
+from langchain_hivemem.conversations.threads.codec import UnreadableThread
+from langchain_hivemem.conversations.threads.queries import ThreadRow
+from langchain_hivemem.conversations.threads.thread import Threads
 from langchain_hivemem.core.scope import Selection
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import is_replayed

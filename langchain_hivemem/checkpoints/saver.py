@@ -34,9 +34,9 @@ from langchain_hivemem.checkpoints.runs import (
     text_version,
 )
 from langchain_hivemem.checkpoints.search import ThreadSource
-from langchain_hivemem.checkpoints.storage import queries, transcripts
-from langchain_hivemem.checkpoints.storage.codec import Codec
-from langchain_hivemem.checkpoints.storage.thread import DEFAULT_CACHE_MB, Threads
+from langchain_hivemem.conversations.threads import queries, transcripts
+from langchain_hivemem.conversations.threads.codec import Codec
+from langchain_hivemem.conversations.threads.thread import DEFAULT_CACHE_MB, Threads
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock, Since

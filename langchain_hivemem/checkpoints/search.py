@@ -18,9 +18,9 @@ from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.checkpoints.runs import SaverOptions
-from langchain_hivemem.checkpoints.storage.codec import UnreadableThread
-from langchain_hivemem.checkpoints.storage.queries import UserSource, thread_condition
-from langchain_hivemem.checkpoints.storage.thread import DEFAULT_CACHE_MB, Threads
+from langchain_hivemem.conversations.threads.codec import UnreadableThread
+from langchain_hivemem.conversations.threads.queries import UserSource, thread_condition
+from langchain_hivemem.conversations.threads.thread import DEFAULT_CACHE_MB, Threads
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage

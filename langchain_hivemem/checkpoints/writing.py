@@ -16,15 +16,17 @@ from langgraph.checkpoint.base import (
 from langchain_hivemem.checkpoints import dataset, lookback, replay
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import SaverCall
-from langchain_hivemem.checkpoints.storage import copies, queries, transcripts, values
-from langchain_hivemem.checkpoints.storage.items import (
+from langchain_hivemem.compat.checkpoints import is_transcript
+from langchain_hivemem.conversations import copies
+from langchain_hivemem.conversations.threads import queries, transcripts, values
+from langchain_hivemem.conversations.threads.items import (
     BudgetExceeded,
     PackedNumbers,
     WriteBudget,
     serialize,
 )
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow
-from langchain_hivemem.checkpoints.storage.thread import (
+from langchain_hivemem.conversations.threads.queries import ThreadRow
+from langchain_hivemem.conversations.threads.thread import (
     ReportUnreadable,
     StoredCheckpoint,
     Thread,
@@ -33,7 +35,6 @@ from langchain_hivemem.checkpoints.storage.thread import (
     new_digest_key,
     serialize_header,
 )
-from langchain_hivemem.compat.checkpoints import is_transcript
 from langchain_hivemem.core import forgotten, lifecycle
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.scope import Scope

@@ -98,7 +98,7 @@ def rename_project(
     new: Annotated[str, typer.Argument(help="Its new name. What that project has already stays.")],
 ) -> None:
     """Move a project's notes, and the threads that have it as their history key."""
-    from langchain_hivemem.checkpoints.storage.queries import rename_history_key
+    from langchain_hivemem.conversations.threads.queries import rename_history_key
     from langchain_hivemem.core.arguments import identifier
     from langchain_hivemem.core.storage import Storage
     from langchain_hivemem.notes.projects import rename_notes

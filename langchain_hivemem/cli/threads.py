@@ -96,7 +96,7 @@ def assign(
     if user is None and history_key is None:
         raise typer.BadParameter("pass --user, --history-key or both")
     from langchain_hivemem.checkpoints.saver import HiveSaver
-    from langchain_hivemem.checkpoints.storage.queries import assign_history_key
+    from langchain_hivemem.conversations.threads.queries import assign_history_key
     from langchain_hivemem.core.arguments import identifier
 
     with HiveSaver() as saver:

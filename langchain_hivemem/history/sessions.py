@@ -13,6 +13,7 @@ from uuid import uuid4
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.compat.runs import current_config, is_history_wrapper
+from langchain_hivemem.conversations.session_encoding import decode, encode
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.lifecycle import Dataset, Record, UserErased
 from langchain_hivemem.core.scope import NO_USER, Scope, Selection
@@ -22,7 +23,6 @@ from langchain_hivemem.database.sql import Sql, among
 from langchain_hivemem.errors import AccessError, StorageError
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut
-from langchain_hivemem.history.encoding import decode, encode
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.trimming import trim_conversation
 from langchain_hivemem.messages.images import without_images

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from langchain_hivemem import HiveSaver
-from langchain_hivemem.checkpoints.storage import codec, queries
+from langchain_hivemem.conversations.threads import codec, queries
 from langchain_hivemem.database import Database
 from tests.checkpoints.graphs import chat_graph, on, say, shown
 from tests.checkpoints.helpers import noise, stored_bytes

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 
 from langchain_hivemem import HiveSaver
-from langchain_hivemem.checkpoints.storage.items import fewer_garbage_collections
+from langchain_hivemem.conversations.threads.items import fewer_garbage_collections
 from tests.checkpoints.graphs import on
 
 

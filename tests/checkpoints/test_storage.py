@@ -17,7 +17,7 @@ from langgraph.graph import END, START, StateGraph
 from pydantic import BaseModel
 
 from langchain_hivemem import HiveMemError, HiveSaver
-from langchain_hivemem.checkpoints.storage.thread import Thread
+from langchain_hivemem.conversations.threads.thread import Thread
 from langchain_hivemem.database import Database
 from tests.checkpoints.graphs import chat_graph, on, say, shown, state_with, texts
 from tests.checkpoints.helpers import encrypted, noise, stored_bytes

@@ -5,7 +5,7 @@ from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_hivemem import HiveSaver
-from langchain_hivemem.checkpoints.storage import items
+from langchain_hivemem.conversations.threads import items
 from tests.checkpoints import graphs
 from tests.checkpoints.graphs import chat_graph, on, say, shown, texts
 from tests.checkpoints.helpers import turns

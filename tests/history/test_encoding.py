@@ -21,7 +21,7 @@ from langchain_core.messages import (
 )
 
 from langchain_hivemem import HiveChatMessageHistory, HiveMemError
-from langchain_hivemem.history.encoding import decode, encode
+from langchain_hivemem.conversations.session_encoding import decode, encode
 from tests.history.samples import image, thinking
 
 

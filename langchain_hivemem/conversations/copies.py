@@ -19,16 +19,16 @@ from dataclasses import dataclass
 import zstandard
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.blocks import REDACTED_DIGEST_PREFIX, is_redacted
-from langchain_hivemem.checkpoints.storage.codec import (
+from langchain_hivemem.conversations.threads import queries
+from langchain_hivemem.conversations.threads.blocks import REDACTED_DIGEST_PREFIX, is_redacted
+from langchain_hivemem.conversations.threads.codec import (
     Codec,
     Undecodable,
     pack_message,
     unpack_message,
 )
-from langchain_hivemem.checkpoints.storage.items import PLAIN_MESSAGE_ENCODING, redact
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow
+from langchain_hivemem.conversations.threads.items import PLAIN_MESSAGE_ENCODING, redact
+from langchain_hivemem.conversations.threads.queries import ThreadRow
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import NO_USER
 from langchain_hivemem.database import Transaction

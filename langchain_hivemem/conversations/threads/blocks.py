@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.codec import Codec, Payload, Undecodable, decoding
+from langchain_hivemem.conversations.threads import queries
+from langchain_hivemem.conversations.threads.codec import Codec, Payload, Undecodable, decoding
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.utils.compression import QUICK, TIGHT, compress, decompress
 

@@ -18,8 +18,8 @@ from typing import Any
 import ormsgpack
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.blocks import (
+from langchain_hivemem.conversations.threads import queries
+from langchain_hivemem.conversations.threads.blocks import (
     GROUP_SIZE,
     LARGE_ITEM_BYTES,
     Blocks,
@@ -27,7 +27,7 @@ from langchain_hivemem.checkpoints.storage.blocks import (
     ThreadCache,
     is_redacted,
 )
-from langchain_hivemem.checkpoints.storage.codec import (
+from langchain_hivemem.conversations.threads.codec import (
     Codec,
     Payload,
     decoding,

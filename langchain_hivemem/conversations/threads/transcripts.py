@@ -9,17 +9,17 @@ from typing import Any
 
 from langgraph.checkpoint.base import TranscriptConflictError
 
-from langchain_hivemem.checkpoints.storage import queries
-from langchain_hivemem.checkpoints.storage.codec import message_id_of
-from langchain_hivemem.checkpoints.storage.items import PackedNumbers, serialize
-from langchain_hivemem.checkpoints.storage.thread import StoredCheckpoint, Thread
-from langchain_hivemem.checkpoints.storage.values import TRANSCRIPT, Reference, has_tag
 from langchain_hivemem.compat.checkpoints import (
     TranscriptEntries,
     TranscriptEntry,
     TranscriptRef,
     TranscriptWrite,
 )
+from langchain_hivemem.conversations.threads import queries
+from langchain_hivemem.conversations.threads.codec import message_id_of
+from langchain_hivemem.conversations.threads.items import PackedNumbers, serialize
+from langchain_hivemem.conversations.threads.thread import StoredCheckpoint, Thread
+from langchain_hivemem.conversations.threads.values import TRANSCRIPT, Reference, has_tag
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 
 

@@ -10,14 +10,14 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langgraph.types import Overwrite, Send
 
-from langchain_hivemem.checkpoints.storage.codec import Codec
-from langchain_hivemem.checkpoints.storage.items import (
+from langchain_hivemem.compat.checkpoints import DeltaSnapshot, TranscriptRef
+from langchain_hivemem.conversations.threads.codec import Codec
+from langchain_hivemem.conversations.threads.items import (
     Items,
     SerializedValue,
     serialize,
     serialize_in_groups,
 )
-from langchain_hivemem.compat.checkpoints import DeltaSnapshot, TranscriptRef
 
 Reference = Any
 """An item number, a small value as `[encoding, bytes]`, or a list that starts with a tag:

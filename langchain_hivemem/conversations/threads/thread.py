@@ -13,18 +13,18 @@ from typing import Any
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, writes_sort_key
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.checkpoints.storage import queries, values
-from langchain_hivemem.checkpoints.storage.blocks import Blocks, ThreadCache
-from langchain_hivemem.checkpoints.storage.codec import (
+from langchain_hivemem.conversations.threads import queries, values
+from langchain_hivemem.conversations.threads.blocks import Blocks, ThreadCache
+from langchain_hivemem.conversations.threads.codec import (
     Codec,
     Payload,
     Undecodable,
     UnreadableThread,
     decoding,
 )
-from langchain_hivemem.checkpoints.storage.items import Items, PackedNumbers
-from langchain_hivemem.checkpoints.storage.queries import ThreadRow
-from langchain_hivemem.checkpoints.storage.values import Reference
+from langchain_hivemem.conversations.threads.items import Items, PackedNumbers
+from langchain_hivemem.conversations.threads.queries import ThreadRow
+from langchain_hivemem.conversations.threads.values import Reference
 from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.storage import Storage
