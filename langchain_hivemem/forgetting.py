@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Annotated
 
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.tools import BaseTool
 
 from langchain_hivemem.checkpoints.forgetting import StoredTurn, ThreadTurns
 from langchain_hivemem.checkpoints.search import ThreadSource
-from langchain_hivemem.compat.runs import current_config, in_subgraph, state_value
+from langchain_hivemem.compat.runs import chat_history_of, current_config, in_subgraph, state_value
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.messages.llm import as_tool, report_argument_errors, strip_brackets
@@ -46,7 +46,7 @@ class Forgotten:
     @property
     def turn_count(self) -> int:
         """A turn that is in several copies of a thread counts once."""
-        return len({_original(turn) for turn in self.turns})
+        return len({turn.origin for turn in self.turns})
 
     def describe(self) -> str:
         """Return sentences for a model or a person. They quote none of the text."""
@@ -77,7 +77,7 @@ class Forgetter:
         for id in ids:
             matches = [turn for turn in turns if id in turn.ids]
             thread_ids = sorted({turn.thread.thread_id for turn in matches})
-            if len(thread_ids) > 1 and len({_original(turn) for turn in matches}) > 1:
+            if len(thread_ids) > 1 and len({turn.origin for turn in matches}) > 1:
                 raise ArgumentError(
                     f"the threads {thread_ids[0]!r} and {thread_ids[1]!r} have different messages "
                     f"with the id {id!r}, so nothing was forgotten; pass user_id, or give the id "
@@ -108,9 +108,13 @@ class Forgetter:
                     f"there is no message {reference[:80]!r}, so no earlier turn was "
                     "forgotten; search_conversations gives ids"
                 )
-            in_thread = self._turns.of_thread(hits[0].thread_id)
-            number = hits[0].number
-            turns += [turn for turn in in_thread if any(e.number == number for e in turn.entries)]
+            hit = hits[0]
+            turns += [
+                turn
+                for turn in self._turns.of_conversation(hit.thread_id)
+                if turn.thread.conversation == hit.thread
+                and any(entry.number == hit.number for entry in turn.entries)
+            ]
         return self._forget_turns(notebook, self._with_copies(notebook.scope, turns))
 
     def forget_running_turn(self, scope: Scope) -> None:
@@ -133,6 +137,8 @@ class Forgetter:
         config = current_config()
         turn = newest_turn(state_value(config, self.source.messages_key))
         turns = [turn] if turn else []
+        if chain_run := getattr(chat_history_of(config), "_chain_run", None):
+            turns.append([HumanMessage("", id=chain_run.question_id)])  # It is stored at the end.
         if scope.thread_id and (in_subgraph(config) or not turn):
             for stored in self._turns.of_thread(scope.thread_id)[-1:]:
                 last = stored.entries[-1].message
@@ -141,7 +147,7 @@ class Forgetter:
         return turns
 
     def message_ids(self, thread_id: str) -> set[str]:
-        return {id for turn in self._turns.of_thread(thread_id) for id in turn.ids}
+        return {id for turn in self._turns.of_conversation(thread_id) for id in turn.ids}
 
     @property
     def _turns(self) -> ThreadTurns:
@@ -152,10 +158,10 @@ class Forgetter:
 
     def _with_copies(self, scope: Scope, turns: Sequence[StoredTurn]) -> list[StoredTurn]:
         """Add the same turns in the threads that `copy_thread` has made."""
-        identities = {_original(turn) for turn in turns}
+        identities = {turn.origin for turn in turns}
         ids = {id for turn in turns for id in turn.ids}
         found, _ = self._turns.find(self._selection(scope), ids)
-        copies = [turn for turn in found if _original(turn) in identities]
+        copies = [turn for turn in found if turn.origin in identities]
         return _distinct([*turns, *copies])
 
     def _forget_turns(
@@ -185,7 +191,7 @@ class Forgetter:
         # `Notes(user_id=...)` also takes notes in the runs that have no user.
         own = [
             turn
-            for turn in (self._turns.of_thread(note.session) if note.session else [])
+            for turn in (self._turns.of_conversation(note.session) if note.session else [])
             if owner.allows(turn.thread, shared=True)
         ]
         # Format 2's `remember_note` recorded no sources, but its call is in the turn.
@@ -200,7 +206,7 @@ class Forgetter:
             in_session = [row for row in unreadable if row.thread_id == note.session]
             for row in in_session if in_session or has_all else unreadable:
                 self._turns.forget_unreadable(row, note.sources)
-        turns = sorted(_distinct(turns), key=lambda turn: (turn.thread.id, turn.position))
+        turns = sorted(_distinct(turns), key=lambda turn: (turn.thread.conversation, turn.position))
         exact = [turn for turn in turns if turn.saved_note(note.text)]
         # A note that format 2 learned lists every turn that was read. Those follow each other.
         best = [
@@ -216,17 +222,16 @@ def is_unique_id(message_id: str) -> bool:
     return len(message_id) >= _MIN_UNIQUE_ID_LENGTH
 
 
-def _original(turn: StoredTurn) -> tuple[object, ...]:
-    """Return what a turn has in common with its copies in the threads that `copy_thread` made."""
-    return turn.thread.digest_key, turn.entries[0].identity
-
-
 def _distinct(turns: Sequence[StoredTurn]) -> list[StoredTurn]:
-    return list({(turn.thread.id, turn.entries[0].number): turn for turn in turns}.values())
+    return list(
+        {(turn.thread.conversation, turn.entries[0].number): turn for turn in turns}.values()
+    )
 
 
 def _consecutive_runs(turns: Sequence[StoredTurn]) -> Iterator[list[StoredTurn]]:
-    for _, run in groupby(enumerate(turns), lambda t: (t[1].thread.id, t[1].position - t[0])):
+    for _, run in groupby(
+        enumerate(turns), lambda t: (t[1].thread.conversation, t[1].position - t[0])
+    ):
         yield [turn for _, turn in run]
 
 

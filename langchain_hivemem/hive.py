@@ -7,12 +7,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+
+from langchain_hivemem.checkpoints import reading
+from langchain_hivemem.checkpoints.dataset import check_access
 from langchain_hivemem.checkpoints.forgetting import DeletionFilter
-from langchain_hivemem.checkpoints.runs import SaverOptions
+from langchain_hivemem.checkpoints.runs import SaverCall, SaverOptions
 from langchain_hivemem.checkpoints.saver import HiveSaver
+from langchain_hivemem.compat.runs import use_config
+from langchain_hivemem.conversations import sessions
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock
@@ -23,14 +31,19 @@ from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
 from langchain_hivemem.database.database import resolve_location
 from langchain_hivemem.errors import AccessError, ArgumentError
+from langchain_hivemem.explanation import Explanation, explain
 from langchain_hivemem.forgetting import Forgetter, forgetting_tools, is_unique_id
-from langchain_hivemem.history.sessions import SessionDataset
-from langchain_hivemem.history.window import MessageWindow
+from langchain_hivemem.history.cuts import RecentCuts
+from langchain_hivemem.history.saved_cuts import SavedCuts
+from langchain_hivemem.history.sessions import SessionDataset, SessionRules
+from langchain_hivemem.history.window import MessageWindow, PromptWindow
 from langchain_hivemem.messages.llm import ChatModel, chat_model
+from langchain_hivemem.messages.turns import as_messages
 from langchain_hivemem.notes.note import Note, notes_namespace, parse_namespace
 from langchain_hivemem.notes.notebook import NoteRules
 from langchain_hivemem.notes.notes import Notes
-from langchain_hivemem.prompt.pipeline import Memory
+from langchain_hivemem.prompt.model import MemoryModel, ModelCalls
+from langchain_hivemem.prompt.pipeline import WINDOW_KEY, Memory
 from langchain_hivemem.store import queries
 from langchain_hivemem.store.dataset import ItemDataset
 from langchain_hivemem.store.entries import Namespace, check_namespace
@@ -39,6 +52,10 @@ from langchain_hivemem.task_memory.memory import TaskMemory
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
+    from langchain_core.retrievers import BaseRetriever
+    from langchain_core.tools import BaseTool
+
+    from langchain_hivemem.history.chat_history import HiveChatMessageHistory
 
 
 class _Default(int):
@@ -52,7 +69,7 @@ _RECALL_SHARE, _MAX_RECALL_TOKENS = 6, 4000
 
 
 class Hive(Closeable):
-    """All four kinds of memory for an agent, on one location.
+    """All four kinds of memory for an agent, a graph or a chain, on one location.
 
     ```python
     hive = Hive(project="support", lookback_days=7)
@@ -129,7 +146,9 @@ class Hive(Closeable):
             self._task_memory = task_memory or TaskMemory(storage)
             self._notes = notes or Notes(opened.enter_context(HiveStore(storage)), project=project)
             self._saver = saver or HiveSaver(storage)
-            self._apply_rules(replace(rules, project=project or self._notes._notebook.project))
+            self._apply_rules(
+                storage, replace(rules, project=project or self._notes._notebook.project)
+            )
             self._storage, self._opened = storage, opened.pop_all()
         for part in filter(None, given.values()):
             if clock is not None:
@@ -174,7 +193,91 @@ class Hive(Closeable):
         """
         from langchain_hivemem.prompt.middleware import middleware_for
 
-        return [self._task_memory.middleware(), middleware_for(self._memory(), "HiveMiddleware")]
+        return [self._task_memory.middleware(), middleware_for(self._memory, "HiveMiddleware")]
+
+    def wrap(self, model: ChatModel | str) -> MemoryModel:
+        """Return a Runnable to use in place of a chat model, in a graph of your own or a chain.
+
+        >>> chat = hive.wrap(model.bind_tools(hive.tools()))
+        >>> chat.invoke(["Where do I live?"], {"configurable": {"user_id": "u1"}})
+
+        It gives the model the prompt that `middleware` would, and learns from the turn.
+        """
+        if (inner := chat_model(model, "model")) is None or isinstance(inner, MemoryModel):
+            raise ArgumentError(f"wrap takes a chat model that is not wrapped yet, not {model!r}")
+        return MemoryModel(inner, self._model_calls)
+
+    def tools(self) -> "list[BaseTool]":
+        """Return the tools that `middleware` provides, for a wrapped model and a `ToolNode`."""
+        return [*self._task_memory.tools(), *self._memory.tools]
+
+    def history(self, session_id: str, *, user_id: str | None = None) -> "HiveChatMessageHistory":
+        """Return a stored chat history, which is recalled, forgotten and deleted as a thread is.
+
+        >>> RunnableWithMessageHistory(hive.wrap(model), hive.history)
+
+        It belongs to the run's user, or to `user_id`. It has no capacity, because `wrap` trims it.
+        """
+        from langchain_hivemem.history.chat_history import HiveChatMessageHistory
+
+        options = self._saver._options
+        rules = SessionRules(
+            history_key=str(options.default_history_key),
+            require_user=options.require_user,
+            separates_visitors=options.separates_visitors,
+            attached=self._task_memory._datasets,
+        )
+        history = HiveChatMessageHistory(
+            identifier(session_id, "session_id"), self._storage, capacity=None, user_id=user_id
+        )
+        return history._join_hive(rules, options.retention)
+
+    def as_retriever(self, *, user_id: str | None = None, limit: int = 10) -> "BaseRetriever":
+        """Return a retriever over the conversations and notes that a user may see.
+
+        >>> hive.as_retriever(user_id="u1").invoke("my order number")
+
+        Inside a run, the user is the run's. With no user, it sees what a run with no user would.
+        """
+        from langchain_hivemem.retriever import HiveRetriever
+
+        Scope().acting_for(user_id)  # This raises for an invalid id.
+        return HiveRetriever(
+            conversations=self._saver._source.search,
+            get_scope=lambda: Scope.current().acting_for(user_id),
+            visible_to=self._saver._source.visible_to,
+            notebook_for=self._notes._for_model,
+            limit=whole_number(limit, "limit", minimum=1),
+        )
+
+    def explain(
+        self, question: str, *, user_id: str | None = None, thread_id: str | None = None
+    ) -> Explanation:
+        """Return what memory would add to a question, and why the other matches are left out.
+
+        >>> for candidate in hive.explain("Where do I live?", user_id="u1").candidates:
+        ...     print(candidate.score, candidate.text, candidate.reason)
+
+        The question is the next one in `thread_id`, or else the first of a new thread. This calls
+        no chat model, and stores nothing but the search index.
+        """
+        if not isinstance(question, str) or not question.strip():
+            raise ArgumentError(f"question must be some text, not {question!r:.80}")
+        scope = self._caller(user_id)
+        thread_id = optional(identifier, thread_id, "thread_id") or scope.thread_id or str(uuid4())
+        config: RunnableConfig = {"configurable": scope.configurable() | {"thread_id": thread_id}}
+        with use_config(config):
+            earlier, window_state = self._conversation_of(config)
+            options = replace(self._hive_window._options, summarizer=None)
+            return explain(
+                self._memory,
+                PromptWindow(options, RecentCuts()),
+                question,
+                earlier=earlier,
+                window_state=window_state,
+                tools=self.tools(),
+                max_tokens=self._max_tokens,
+            )
 
     def forget(self, message_ids: Sequence[str], *, user_id: str | None = None) -> int:
         """Take the turns of some messages out of memory, and return how many turns there were.
@@ -194,7 +297,7 @@ class Hive(Closeable):
     def delete_thread(
         self, thread_id: str, *, user_id: str | None = None, notes: bool = False
     ) -> Counts:
-        """Delete a thread with its artifacts and its replayed copies, and return the counts.
+        """Delete a thread or a chat history, with its artifacts and copies. Return the counts.
 
         >>> hive.delete_thread("monday", user_id="u1", notes=True)
 
@@ -202,10 +305,15 @@ class Hive(Closeable):
         `PermissionError` if the thread is not that user's.
         """
         thread_id, scope = identifier(thread_id, "thread_id"), self._caller(user_id)
-        row = self._saver._thread_row(thread_id)
-        if row and not scope.allows(row):
+        with self._storage.database.read() as tx:
+            session = sessions.find(tx, thread_id)
+        rows = list(
+            filter(None, [self._saver._thread_row(thread_id), session if session.id else None])
+        )
+        row = next(filter(scope.allows, rows), None)
+        if rows and row is None:
             if user_id is None:  # As the saver does, a run ignores another user's thread.
-                return {"threads": 0, "artifacts": 0, "notes": 0}
+                return {"threads": 0, "histories": 0, "artifacts": 0, "notes": 0}
             raise AccessError(f"thread {thread_id!r} does not belong to user {user_id!r}")
         notebook = replace(self._notes._notebook, scope=scope)
         message_ids = self._forgetter.message_ids(thread_id) if notes else set()
@@ -248,7 +356,7 @@ class Hive(Closeable):
 
     def expire(self, older_than: timedelta) -> Counts:
         """Delete the threads, histories and artifacts that have been idle for `older_than`."""
-        idle = lifecycle.idle_for(older_than, self._storage.clock, self._caller(None))
+        idle = lifecycle.idle_for(older_than, self._storage.clock, self._caller())
         return lifecycle.delete(self._expiring_datasets(), idle)
 
     def close(self) -> None:
@@ -256,9 +364,11 @@ class Hive(Closeable):
         with self._opened:
             self._notes._wait_for_learning()
 
-    def _apply_rules(self, rules: SaverOptions) -> None:
+    def _apply_rules(self, storage: Storage, rules: SaverOptions) -> None:
         """Make every part follow the hive's rules, whether the hive created it or not."""
-        self._saver._join_hive(rules, attached=self._task_memory._datasets)
+        self._saver._join_hive(
+            rules, attached=[SessionDataset(storage), *self._task_memory._datasets]
+        )
         separates_visitors = self._saver._options.separates_visitors
         self._forgetter = Forgetter(self._saver._source)
         self._notes._join_hive(
@@ -273,6 +383,16 @@ class Hive(Closeable):
             separates_visitors=separates_visitors,
         )
 
+    @cached_property
+    def _saved_cuts(self) -> SavedCuts:
+        return SavedCuts(self._storage, lambda: self._saver._threads.codec)
+
+    @cached_property
+    def _model_calls(self) -> ModelCalls:
+        key = self._saver._options.messages_key
+        return ModelCalls(self._storage, self._memory, self._saved_cuts, key)
+
+    @cached_property
     def _memory(self) -> Memory:
         notes = self._notes._prompt_source(
             min(self._max_tokens // _NOTES_SHARE + 1, _MAX_NOTES_TOKENS),
@@ -289,15 +409,23 @@ class Hive(Closeable):
         sources = [DeletionFilter(self._saver._threads, tools), notes, recall]
         return Memory(sources, self._hive_window._prompt_window(), self._require_user)
 
-    def _caller(self, user_id: str | None) -> Scope:
-        """Return the current caller, or the user that it names. A run cannot name another."""
-        scope = self._saver._options.current_scope()
-        if user_id is None:
-            return scope
-        named = replace(scope, user_id=identifier(user_id, "user_id"))
-        if not Scope.current().allows(named):
-            raise AccessError("a run can act only for its own user; make this call outside the run")
-        return named
+    def _caller(self, user_id: str | None = None) -> Scope:
+        return self._saver._options.current_scope(user_id)
+
+    def _conversation_of(self, config: RunnableConfig) -> tuple[list[BaseMessage], Any]:
+        """Return the messages that a run with this config would start from, and its window."""
+        options = self._saver._options
+        call = SaverCall.of(config, options)
+        scope = call.scope.restricted()
+        if row := self._saver._thread_row(call.thread_id):
+            check_access(scope, row, "runs")
+        saved = reading.get(self._saver._threads, replace(call, scope=scope))
+        values = saved.checkpoint["channel_values"] if saved else {}
+        # A chat history has no checkpoint, and a delta channel's messages are not in one.
+        messages = self._saver.messages(call.thread_id)
+        if isinstance(state := values.get(options.messages_key), list) and (row or not messages):
+            messages = as_messages(state)
+        return messages, values.get(WINDOW_KEY) or self._saved_cuts.load(scope, messages)
 
     def _expiring_datasets(self) -> list[Dataset]:
         histories = SessionDataset(self._storage)

@@ -23,6 +23,7 @@ from langchain_hivemem.checkpoints.importing import (
 )
 from langchain_hivemem.checkpoints.runs import SaverOptions
 from langchain_hivemem.compat.serializer import passthrough_serializer
+from langchain_hivemem.conversations import sessions
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.core.storage import Storage
@@ -31,7 +32,7 @@ from langchain_hivemem.database.database import backend_for, resolve_location
 from langchain_hivemem.database.migrations import FORMAT
 from langchain_hivemem.database.sqlite import FILE_NAME, SIZE
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
-from langchain_hivemem.history import sessions
+from langchain_hivemem.history.sessions import delete_derived
 from langchain_hivemem.notes.learning.queue import QueueDataset
 from langchain_hivemem.store import importing as store_importing
 from langchain_hivemem.store.catalog import Catalog
@@ -45,10 +46,11 @@ _HISTORIES = RecordTables(
     name="histories",
     head="history_sessions",
     key="session_id",
-    content={"history_messages": "session"},
+    content={"history_messages": "session", "history_quotes": "session"},
     lock_name=sessions.lock_name,
     changed_at="used_at",
     created_at="used_at",
+    on_replace=delete_derived,
 )
 _ARTIFACTS = RecordTables(
     name="artifacts",

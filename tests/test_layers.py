@@ -15,7 +15,7 @@ LAYERS = [
     {"mcp"},
     {"__init__"},
     {"hive", "migration"},
-    {"forgetting"},
+    {"explanation", "forgetting", "retriever"},
     {"history", "checkpoints", "notes", "task_memory"},
     {"store"},
     {"recall"},

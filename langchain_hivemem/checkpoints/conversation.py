@@ -94,7 +94,7 @@ class ThreadConversation:
     def remembered_numbers(self) -> list[int]:
         """Return `numbers`, without the forgotten turns."""
         numbers = self.numbers()
-        if self._forgotten:
+        if numbers and self._forgotten:
             return [entry.number for entry in self.without_forgotten(self.entries(numbers))]
         return numbers
 

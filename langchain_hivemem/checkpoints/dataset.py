@@ -14,6 +14,7 @@ name another. Invoking a graph with its own thread id starts a new run, with the
 **Deletion.** `ThreadDataset` gives `core/lifecycle.py` the steps for threads. They remove:
 
 - the thread's checkpoints, task writes, messages and other values, including its subgraphs';
+- its title, and the summaries of wrapped models;
 - its words and vectors in the conversation search index;
 - its messages that are waiting in the learning queue, and its record of forgotten turns;
 - the copies of its messages that were replayed into other threads.
@@ -31,7 +32,8 @@ from typing import Any
 from langchain_hivemem.checkpoints.export import export_threads
 from langchain_hivemem.checkpoints.runs import OwnerCheck
 from langchain_hivemem.checkpoints.search import ThreadSource
-from langchain_hivemem.conversations import copies
+from langchain_hivemem.conversations import copies, sessions
+from langchain_hivemem.conversations.sessions import SessionRow
 from langchain_hivemem.conversations.threads import queries
 from langchain_hivemem.conversations.threads.queries import ThreadRow, UserSource
 from langchain_hivemem.conversations.threads.thread import Thread, Threads
@@ -81,6 +83,13 @@ def check_access(scope: Scope, thread: ThreadRow, check_owner: OwnerCheck | None
     raise AccessError(
         f"thread {thread.thread_id!r} does not belong to {caller}; {advice}, or use a new thread_id"
     )
+
+
+def check_owned(scope: Scope, row: ThreadRow | SessionRow) -> None:
+    """Raise `AccessError` unless the access rule gives a conversation to the caller."""
+    if not scope.allows(row):
+        caller = f"user {scope.user_id!r}" if scope.user_id else "a run with no user_id"
+        raise AccessError(f"thread {row.thread_id!r} does not belong to {caller}")
 
 
 def user_source_of(scope: Scope) -> UserSource:
@@ -136,7 +145,34 @@ def describe_shared_threads(storage: Storage, user_id: str) -> str | None:
 def assign(scope: Scope, thread: Thread, user_id: str | None, history_key: str | None) -> None:
     """Set a thread's owner or history key. One that is set already cannot be changed."""
     row = thread.row
-    for column, value in {"user_id": user_id, "history_key": history_key}.items():
+    thread.update(**_assignment(thread.tx, scope, row, user_id, history_key))
+    if user_id is not None and row.user_id is None:
+        # The application could open the thread without naming a user, and `CONTEXT` keeps that so.
+        thread.update(user_source=int(UserSource.CONTEXT))
+        thread.update(other_users=queries.other_users_column(user_id, row.writers))
+
+
+def assign_session(
+    tx: Transaction, scope: Scope, row: SessionRow, user_id: str | None, history_key: str | None
+) -> None:
+    """Set the owner or the history key of a chat history, by the same rules."""
+    if user_id is None and row.user_id is None:
+        raise ArgumentError(
+            f"any user may have written to the session {row.session_id!r}, so it needs an owner too"
+        )
+    sessions.update(tx, row, _assignment(tx, scope, row, user_id, history_key))
+
+
+def _assignment(
+    tx: Transaction,
+    scope: Scope,
+    row: ThreadRow | SessionRow,
+    user_id: str | None,
+    history_key: str | None,
+) -> dict[str, str]:
+    """Check an assignment, and return the columns that it sets."""
+    given = {"user_id": user_id, "history_key": history_key}
+    for column, value in given.items():
         if value is not None and getattr(row, column) not in (None, value):
             raise ArgumentError(
                 f"thread {row.thread_id!r} already has another {column}, which cannot be changed"
@@ -146,14 +182,10 @@ def assign(scope: Scope, thread: Thread, user_id: str | None, history_key: str |
             raise AccessError(
                 "a run cannot assign a thread to another user; make this call outside the run"
             )
-        lifecycle.check_not_erased(thread.tx, ThreadDataset.name, user_id, started_at=None)
+        lifecycle.check_not_erased(tx, ThreadDataset.name, user_id, started_at=None)
         # These have no owner. They would become shared notes, and erasing the user would miss them.
-        queries.delete_queued_messages(thread.tx, [row])
-        # The application could open the thread without naming a user, and `CONTEXT` keeps that so.
-        thread.update(user_id=user_id, user_source=int(UserSource.CONTEXT))
-        thread.update(other_users=queries.other_users_column(user_id, row.writers))
-    if history_key is not None:
-        thread.update(history_key=history_key)
+        queries.delete_queued_messages(tx, [row])
+    return {column: value for column, value in given.items() if value is not None}
 
 
 # Deletion
@@ -230,11 +262,11 @@ def _mark_deleted(tx: Transaction, rows: Sequence[ThreadRow], now: int) -> None:
         tx, {_id_digest(row.thread_id): last_ids.get(row.id, "") for row in rows}, now
     )
     queries.delete_queued_messages(tx, rows)
-    forgotten.delete(tx, [row.thread_id for row in rows])
     copies.mark_copies_of(tx, rows)
     for row in rows:
         columns = {"thread_id": queries.placeholder_thread_id(), "deleted_at": now}
         queries.update_thread(tx, row.id, columns)
+    forgotten.delete(tx, [row.thread_id for row in rows])
 
 
 def _purge(tx: Transaction, ids: Sequence[int]) -> None:

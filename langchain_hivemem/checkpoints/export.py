@@ -1,6 +1,7 @@
 """Exporting threads as JSON records. Each record has one of these types:
 
-- `thread`: the thread's owner, history key and times.
+- `thread`: the thread's owner, history key, title and times.
+- `summary`: a wrapped model's summary of it.
 - `message`: a message of the conversation, in order.
 - `item`: any other message or larger value, such as the original of an edit or a replayed copy.
 - `transcript`: the items of a `TranscriptChannel`.
@@ -16,7 +17,9 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
+from langchain_hivemem.checkpoints import sidebar
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
+from langchain_hivemem.conversations import summaries
 from langchain_hivemem.conversations.threads import queries, transcripts, values
 from langchain_hivemem.conversations.threads.items import LINK_ENCODING, PackedNumbers
 from langchain_hivemem.conversations.threads.queries import ThreadRow
@@ -70,14 +73,18 @@ def _thread_records(threads: Threads, row: ThreadRow, messages_key: str) -> Iter
         items = {number for number, digest in enumerate(thread.items.index.digests) if digest}
         step_keys = queries.step_keys(thread.tx, row.id)
         transcript_keys = queries.transcript_keys(thread.tx, row.id)
+        title = sidebar.stored_title(row, thread.codec)
+        windows = summaries.read(thread.tx, row.id, thread.codec)
     yield {
         "type": "thread",
         "user_id": row.user_id,
         "history_key": row.history_key,
+        "title": title,
         "temporary": bool(row.is_temporary),
         "created_at": clock.moment(row.created_at),
         "updated_at": clock.moment(row.updated_at),
     }
+    yield from ({"type": "summary", "value": window} for window in windows)
     other_items = sorted(items.difference(messages))
     yield from read_in_pages(messages, partial(_item_records, "message", clock))
     yield from read_in_pages(other_items, partial(_item_records, "item", clock))

@@ -1,4 +1,4 @@
-"""Forgetting turns of threads, and keeping deleted and forgotten messages out of a running prompt.
+"""Forgetting turns, and keeping deleted and forgotten messages out of a running prompt.
 
 A forgotten turn stays in its own thread. `core/forgotten.py` has the record of it.
 """
@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 
-from langchain_hivemem.checkpoints import lookback
+from langchain_hivemem.checkpoints import lookback, sidebar
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.lookback import DatedMessage
-from langchain_hivemem.conversations import copies
+from langchain_hivemem.conversations import copies, sessions, summaries
+from langchain_hivemem.conversations.sessions import SessionRow
 from langchain_hivemem.conversations.threads import queries
 from langchain_hivemem.conversations.threads.codec import UnreadableThread
 from langchain_hivemem.conversations.threads.items import redact
@@ -38,9 +39,9 @@ from langchain_hivemem.recall import queries as index_queries
 
 @dataclass(frozen=True)
 class StoredTurn:
-    """A turn that is stored in a thread."""
+    """A turn that is stored in a thread or a session."""
 
-    thread: ThreadRow
+    thread: ThreadRow | SessionRow
     position: int
     """How many of the thread's turns come before it. It is negative for a turn that is no longer
     in the conversation."""
@@ -50,6 +51,12 @@ class StoredTurn:
     @property
     def ids(self) -> set[str]:
         return {entry.message.id for entry in self.entries if entry.message.id}
+
+    @property
+    def origin(self) -> tuple[object, ...]:
+        """What it has in common with its copies in the threads that `copy_thread` made."""
+        row = self.thread
+        return row.digest_key if isinstance(row, ThreadRow) else row.id, self.entries[0].identity
 
     def saved_note(self, text: str) -> bool:
         """Return whether the model called `remember_note` with this text."""
@@ -68,7 +75,7 @@ class StoredTurn:
 
 @dataclass(frozen=True)
 class ThreadTurns:
-    """Finds and forgets the turns of one location's threads."""
+    """Finds and forgets the turns of one location's threads and sessions."""
 
     threads: Threads
     messages_key: str
@@ -82,6 +89,7 @@ class ThreadTurns:
         """
         with self.threads.database.read() as tx:
             rows = queries.threads(tx, selection, started=True)
+            histories = sessions.select(tx, sessions.condition(selection))
         wanted, found, unreadable = set(ids), [], []
         has_copies = any(map(lookback.is_copy_id, wanted))
         for row in rows:
@@ -93,7 +101,15 @@ class ThreadTurns:
             for turn in turns:
                 if wanted & turn.ids or (has_copies and wanted & lookback.copy_ids(turn.entries)):
                     found.append(turn)
+        for session in histories:
+            found += [turn for turn in self._read_session(session) if wanted & turn.ids]
         return found, unreadable
+
+    def of_conversation(self, thread_id: str) -> list[StoredTurn]:
+        """Return the turns of the thread and of the session that have an id."""
+        with self.threads.database.read() as tx:
+            session = sessions.find(tx, thread_id)
+        return [*self.of_thread(thread_id), *self._read_session(session)]
 
     def of_thread(self, thread_id: str) -> list[StoredTurn]:
         """Return a thread's turns, or none if it does not exist or cannot be read."""
@@ -106,6 +122,9 @@ class ThreadTurns:
     def forget(self, turn: StoredTurn) -> None:
         numbers = {entry.number for entry in turn.entries}
         digests = turn_digests([entry.message for entry in turn.entries])
+        if isinstance(turn.thread, SessionRow):
+            self._record_in_session(turn.thread, digests, numbers)
+            return
         digests.update(map(forgotten.number_digest, numbers))
         digests.update(map(forgotten.message_digest, lookback.copy_ids(turn.entries)))
         self._record(turn.thread.thread_id, digests, numbers)
@@ -150,6 +169,19 @@ class ThreadTurns:
                         missing -= in_turn
             return turns
 
+    def _read_session(self, session: SessionRow) -> list[StoredTurn]:
+        with self.threads.database.read() as tx:
+            rows = list(sessions.all_rows(tx, session))
+            positions = sessions.forgotten_positions(tx, session)
+        entries = [
+            DatedMessage(row.message_with_id(), row.position, row.added_at, b"%d" % row.position)
+            for row in rows
+        ]
+        return [
+            StoredTurn(session, position, turn, is_forgotten=turn[0].number in positions)
+            for position, turn in enumerate(lookback.shareable_turns(entries))
+        ]
+
     def _conversation(self, thread: Thread, saved: StoredCheckpoint) -> ThreadConversation:
         return ThreadConversation(thread, saved, self.messages_key, self.threads.clock)
 
@@ -183,7 +215,21 @@ class ThreadTurns:
                 copies.purge(tx, codec)
             # A new revision makes every process's search read the thread again.
             queries.update_thread(tx, row.id, {"revision": secrets.randbits(62)})
+            sidebar.reset_title(tx, row)
+            summaries.delete(tx, [row.id])
             index_queries.delete_messages(tx, row.id, numbers.__contains__)
+
+    def _record_in_session(
+        self, session: SessionRow, digests: Collection[bytes], numbers: Collection[int]
+    ) -> None:
+        with self.threads.database.write(copies.DELETION_LOCK) as tx:
+            tx.lock(sessions.lock_name(session.session_id))
+            if sessions.with_ids(tx, [session.id]):
+                forgotten.add(tx, session.session_id, digests)
+                copies.remove_forgotten(tx, self.threads.codec, session)
+                sessions.mark_changed(tx, session)
+                summaries.delete(tx, [session.conversation])
+                index_queries.delete_messages(tx, session.conversation, numbers.__contains__)
 
 
 class DeletionFilter(PromptSource):

@@ -10,6 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import TypeVar
 
+from langchain_hivemem.checkpoints import sidebar
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.conversations.threads import queries, transcripts, values
 from langchain_hivemem.conversations.threads.queries import ContentRow, ThreadRow
@@ -168,6 +169,7 @@ class _ItemUsage:
         is_done = thread.items.blocks.delete_unused(used, monotonic() + queries.TRANSACTION_SECONDS)
         digests = thread.items.index.digests
         index_queries.delete_messages(thread.tx, thread.row.id, lambda number: not digests[number])
+        sidebar.reset_title(thread.tx, thread.row)
         return is_done
 
     def _scan(self, thread: Thread) -> None:

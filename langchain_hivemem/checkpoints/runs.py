@@ -47,9 +47,9 @@ class SaverOptions:
     def separates_visitors(self) -> bool:
         return self.project is not None and not self.links_anonymous_threads
 
-    def current_scope(self) -> Scope:
-        """Return the caller of a listing or a deletion."""
-        return Scope.current().as_visitor(self.separates_visitors)
+    def current_scope(self, user_id: object = None) -> Scope:
+        """Return the caller of a listing or a deletion, or the user that it names."""
+        return Scope.current().acting_for(user_id).as_visitor(self.separates_visitors)
 
     def check_user(self, scope: Scope) -> Scope:
         """Return `scope`, or raise `AccessError` if it needs a user and has none."""

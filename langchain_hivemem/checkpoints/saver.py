@@ -7,7 +7,7 @@ import warnings
 from asyncio import to_thread
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langchain_hivemem.checkpoints import dataset, importing, pruning, reading, writing
+from langchain_hivemem.checkpoints import dataset, importing, pruning, reading, sidebar, writing
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import (
     OwnerCheck,
@@ -34,17 +34,21 @@ from langchain_hivemem.checkpoints.runs import (
     text_version,
 )
 from langchain_hivemem.checkpoints.search import ThreadSource
+from langchain_hivemem.checkpoints.sidebar import ThreadSummary
+from langchain_hivemem.compat.checkpoints import has_next_step
+from langchain_hivemem.compat.runs import config_key, use_config
+from langchain_hivemem.conversations import sessions
 from langchain_hivemem.conversations.threads import queries, transcripts
 from langchain_hivemem.conversations.threads.codec import Codec
 from langchain_hivemem.conversations.threads.thread import DEFAULT_CACHE_MB, Threads
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
+from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.clock import Clock, Since
-from langchain_hivemem.core.display import Displayed, Listing
+from langchain_hivemem.core.display import Listing
 from langchain_hivemem.core.part import Part, agree, shortest
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
-from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.database import Location
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.recall.records import FoundMessage, ThreadFilter
@@ -57,6 +61,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+RunEnding = Callable[[object], None]
+"""Is called when a run ends, with the messages of its last checkpoint if that has them."""
+
+_MAX_RUN_ENDINGS = 2000
 _NO_HISTORY_KEY_WARNING = (
     "HiveSaver has lookback_days but no history_key, so a new thread starts empty; pass "
     'history_key to HiveSaver, or in config["configurable"], to say which threads to replay'
@@ -65,21 +73,6 @@ _UNKEYED_THREADS_WARNING = (
     "{count:,} of the stored threads have no history key, so this hive does not recall them; "
     "if they are its own, run: hivemem assign --all --history-key {key}"
 )
-
-
-@stored_record
-@dataclass(frozen=True)
-class ThreadSummary(Displayed):
-    """A thread, as `HiveSaver.threads` lists it."""
-
-    thread_id: str
-    history_key: str | None
-    user_id: str | None
-    created_at: datetime
-    updated_at: datetime
-
-    def _cells(self) -> dict[str, object]:
-        return asdict(self)
 
 
 class HiveSaver(BaseCheckpointSaver[Any], Part):
@@ -142,6 +135,9 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         self._pending_warnings = {_NO_HISTORY_KEY_WARNING} if lookback_days is not None else set()
         self._attached: builtins.list[lifecycle.Dataset] = []
         """The records of a hive's other parts that are deleted with their thread."""
+        self._run_endings: Cache[tuple[str | None, str], RunEnding | None] = storage.cache(
+            _MAX_RUN_ENDINGS, user_of=lambda key: key[0]
+        )
         threads = self._last_threads = Threads.on(storage, self.serde, cache_mb)
         self._source = ThreadSource(storage, threads, options)
         self._dataset = dataset.ThreadDataset(storage, threads, self._source)
@@ -155,10 +151,14 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         user_id: str | None = None,
         since: Since | None = None,
         limit: int | None = None,
+        before: ThreadSummary | datetime | None = None,
     ) -> builtins.list[ThreadSummary]:
-        """List threads, most recently used first.
+        """List threads with their titles, most recently used first.
 
-        >>> [thread.thread_id for thread in saver.threads(since="7d")]
+        >>> page = saver.threads(user_id="ada", limit=20)
+        >>> saver.threads(user_id="ada", limit=20, before=page[-1])
+
+        `before` is the last thread of the previous page, or its `updated_at`.
         """
         selection = Selection(
             self._options.current_scope(),
@@ -167,36 +167,46 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
             used_since=None if since is None else self._storage.clock.since(since),
             live_at=self._storage.clock.now(),
         )
-        limit = optional(whole_number, limit, "limit")
-        with self._storage.database.read() as tx:
-            rows = queries.threads(tx, selection, started=True, limit=limit)
-        return Listing(
-            ThreadSummary(
-                thread_id=row.thread_id,
-                history_key=row.history_key,
-                user_id=row.user_id,
-                created_at=self._storage.clock.moment(row.created_at),
-                updated_at=self._storage.clock.moment(row.updated_at),
-            )
-            for row in rows
-        )
+        limit, key = optional(whole_number, limit, "limit"), self._options.messages_key
+        return Listing(sidebar.list_page(self._threads, selection, key, before, limit))
 
-    def messages(self, thread_id: str) -> builtins.list[BaseMessage]:
+    def rename_thread(self, thread_id: str, title: str, *, user_id: str | None = None) -> None:
+        """Set a thread's title. With `user_id`, raise a `PermissionError` unless it is theirs.
+
+        >>> saver.rename_thread("monday", "Trip to Porto", user_id="ada")
+        """
+        scope = self._options.current_scope(user_id)
+        with self._threads.existing(identifier(thread_id, "thread_id"), write=True) as thread:
+            if thread is None:
+                raise ArgumentError(f"there is no thread {thread_id!r}; threads() lists them")
+            dataset.check_owned(scope, thread.row)
+            sidebar.rename(thread, title)
+
+    def messages(self, thread_id: str, *, user_id: str | None = None) -> builtins.list[BaseMessage]:
         """Return a thread's own messages, including those that aged out or were summarized.
 
-        >>> [message.text for message in saver.messages("monday")]
+        >>> [message.text for message in saver.messages("monday", user_id="ada")]
 
-        Messages that were replayed into it are left out. A run can read only its user's threads.
+        Messages that were replayed into it are left out. With `user_id`, or inside a run, this
+        raises a `PermissionError` for another user's thread.
         """
+        scope = self._options.current_scope(user_id)
         with self._threads.existing(identifier(thread_id, "thread_id")) as thread:
-            if thread is None or (saved := thread.checkpoint("")) is None:
+            if thread and (saved := thread.checkpoint("")):
+                if user_id is not None:
+                    dataset.check_owned(scope, thread.row)
+                elif not scope.is_unrestricted:
+                    dataset.check_access(scope, thread.row, self._options.check_owner or "runs")
+                conversation = ThreadConversation(
+                    thread, saved, self._options.messages_key, self._storage.clock
+                )
+                return [entry.message for entry in conversation.history()]
+        with self._storage.database.read() as tx:  # A search also finds chat histories.
+            session = sessions.find(tx, str(thread_id))
+            if not session.id or session.has_expired(self._storage.clock.now()):
                 return []
-            if not (scope := self._options.current_scope()).is_unrestricted:
-                dataset.check_access(scope, thread.row, self._options.check_owner or "runs")
-            conversation = ThreadConversation(
-                thread, saved, self._options.messages_key, self._storage.clock
-            )
-            return [entry.message for entry in conversation.history()]
+            dataset.check_owned(scope, session)
+            return [row.message_with_id() for row in sessions.all_rows(tx, session)]
 
     def search(
         self,
@@ -209,7 +219,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         until: Since | None = None,
         limit: int = 10,
     ) -> builtins.list[FoundMessage]:
-        """Search messages and tool results by words, meaning and date, and return the best first.
+        """Search threads and chat histories by words, meaning and date, and return the best first.
 
         >>> saver.search("which hotel did I book last month?", user_id="ada")[0].message
 
@@ -271,7 +281,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
     def assign_thread(
         self, thread_id: str, *, user_id: str | None = None, history_key: str | None = None
     ) -> None:
-        """Give a thread an owner or a history key, if it has none.
+        """Give a thread or a stored chat history an owner or a history key, if it has none.
 
         >>> saver.assign_thread("from-before", user_id="ada")
 
@@ -284,9 +294,14 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
             raise ArgumentError("assign_thread needs a user_id, a history_key or both")
         scope = Scope.current()
         with self._threads.existing(thread_id, write=True) as thread:
-            if thread is None or not scope.allows(thread.row):
+            if thread and scope.allows(thread.row):
+                dataset.assign(scope, thread, user_id, history_key)
+                return
+        with self._storage.database.write(sessions.lock_name(thread_id)) as tx:
+            session = sessions.find(tx, thread_id)
+            if not session.id or not scope.allows(session):
                 raise ArgumentError(f"there is no thread {thread_id!r}; threads() lists them")
-            dataset.assign(scope, thread, user_id, history_key)
+            dataset.assign_session(tx, scope, session, user_id, history_key)
 
     def import_from(self, saver: BaseCheckpointSaver[Any]) -> int:
         """Copy every thread of another checkpointer, and return how many were new.
@@ -363,6 +378,8 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         try:
             if not writing.put(self._threads, call, checkpoint, metadata, new_versions):
                 self._delete_leftovers(call)
+            elif not call.namespace:
+                self._end_run(call, checkpoint["channel_values"])
         except lifecycle.UserErased:
             logger.warning("A run is not saved, because its user was erased after it started")
         self._sweep()
@@ -425,6 +442,34 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         return (current or 0) + 1
 
     # Each async method runs the sync one in a worker thread.
+
+    async def athreads(
+        self,
+        *,
+        history_key: str | None = None,
+        user_id: str | None = None,
+        since: Since | None = None,
+        limit: int | None = None,
+        before: ThreadSummary | datetime | None = None,
+    ) -> builtins.list[ThreadSummary]:
+        return await to_thread(
+            self.threads,
+            history_key=history_key,
+            user_id=user_id,
+            since=since,
+            limit=limit,
+            before=before,
+        )
+
+    async def arename_thread(
+        self, thread_id: str, title: str, *, user_id: str | None = None
+    ) -> None:
+        await to_thread(self.rename_thread, thread_id, title, user_id=user_id)
+
+    async def amessages(
+        self, thread_id: str, *, user_id: str | None = None
+    ) -> builtins.list[BaseMessage]:
+        return await to_thread(self.messages, thread_id, user_id=user_id)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await to_thread(self.get_tuple, config)
@@ -517,6 +562,18 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
 
         return RecallSource(self._storage, self._source.search, self._source.visible_to, max_tokens)
 
+    def _at_run_end(self, scope: Scope, ending: RunEnding) -> None:
+        """Set the one function that is called once the caller's run has saved its last step."""
+        self._run_endings.put((scope.user_id, str(scope.thread_id)), ending)
+
+    def _end_run(self, call: SaverCall, values: Mapping[str, Any]) -> None:
+        key = (call.scope.user_id, call.thread_id)
+        if (ending := self._run_endings.get(key)) and not has_next_step(values, values.__getitem__):
+            self._run_endings.put(key, None)
+            # The learning queue encrypts with the serializer of the current run's checkpointer.
+            with use_config({"configurable": {config_key("CHECKPOINTER"): self}}):
+                ending(values.get(self._options.messages_key))
+
     def _is_temporary(self, scope: Scope) -> bool:
         """Return whether a run is temporary, or its thread was created as temporary.
 
@@ -528,6 +585,8 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
             if thread and thread.row.started:
                 return bool(thread.row.is_temporary)
             is_temporary = bool(thread and thread.row.is_temporary)
+        with self._storage.database.read() as tx:
+            is_temporary |= bool(sessions.find(tx, scope.thread_id).is_temporary)
         return is_temporary or dataset.was_deleted_during_run(self._storage, scope)
 
     def _delete(self, *selections: Selection, erase: bool = False) -> int:

@@ -1,6 +1,7 @@
 """Reading a saver's threads for conversation search, which is in `recall/`.
 
-This module decides which threads a search may see, and reads their messages.
+This module decides which threads a search may see, and reads their messages. It adds the
+location's chat histories, which `recall/sessions.py` reads.
 """
 
 import logging
@@ -9,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import dropwhile
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
@@ -16,8 +18,9 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_hivemem.checkpoints import lookback
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
-from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.checkpoints.runs import SaverOptions
+from langchain_hivemem.conversations import sessions
+from langchain_hivemem.conversations.sessions import UnreadableSession
 from langchain_hivemem.conversations.threads.codec import UnreadableThread
 from langchain_hivemem.conversations.threads.queries import UserSource, thread_condition
 from langchain_hivemem.conversations.threads.thread import DEFAULT_CACHE_MB, Threads
@@ -25,17 +28,18 @@ from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Transaction
-from langchain_hivemem.database.sql import Sql, among, every, joined
+from langchain_hivemem.database.sql import Sql, among, either, every
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import digest_of, is_summary, is_system
+from langchain_hivemem.recall import sessions as session_source
 from langchain_hivemem.recall.records import (
+    MAX_PARALLEL_CALLS,
     Hit,
     ListedThread,
     StoredMessage,
     ThreadFilter,
     ThreadSnapshot,
-    describe_call,
-    is_searchable,
+    searchable_messages,
 )
 from langchain_hivemem.utils.concurrency import guarded
 
@@ -44,7 +48,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_MAX_PARALLEL_CALLS = 20
 _LATEST_CHECKPOINT = """(
     SELECT checkpoint_id FROM checkpoints WHERE thread = threads.id AND namespace = ''
     AND hidden = 0 ORDER BY checkpoint_id DESC LIMIT 1
@@ -97,27 +100,31 @@ class ThreadSource:
             self._search.index.drop_deleted()
 
     def list_threads(self, threads: ThreadFilter) -> list[ListedThread]:
-        selection = replace(threads.selection, live_at=self._storage.clock.now(), temporary=False)
+        now = self._storage.clock.now()
+        selection = replace(threads.selection, live_at=now, temporary=False)
         # `shared` lets in threads with no owner, because the run's own thread may be one.
         accessible = thread_condition(selection, shared=True)
         where, parameters = every([accessible, self._related_to_run(threads), _one_user(threads)])
         with self._storage.database.read() as tx:
             rows = tx.all(
-                "SELECT id, thread_id, NULLIF(user_id, ''), history_key, revision,"
+                "SELECT id, thread_id, NULLIF(user_id, ''), history_key, updated_at, revision,"
                 f" {_LATEST_CHECKPOINT} FROM threads WHERE {where} AND started = 1"
                 " ORDER BY updated_at DESC, id DESC",
                 *parameters,
             )
-        return [
-            ListedThread(row_id, thread_id, user_id, key, _version(revision, checkpoint_id))
-            for row_id, thread_id, user_id, key, revision, checkpoint_id in rows
-            if checkpoint_id
+            histories = session_source.list_sessions(tx, threads, now)
+        listed = [
+            ListedThread(row_id, thread_id, user_id, key, _version(revision, checkpoint), used_at)
+            for row_id, thread_id, user_id, key, used_at, revision, checkpoint in rows
+            if checkpoint
         ]
+        return sorted([*listed, *reversed(histories)], key=attrgetter("used_at"), reverse=True)
 
     def existing_ids(self, tx: Transaction, ids: Collection[int]) -> set[int]:
         where, parameters = among(tx, "id", ids)
         rows = tx.all(f"SELECT id FROM threads WHERE {where} AND deleted_at IS NULL", *parameters)
-        return {thread for (thread,) in rows}
+        histories = sessions.with_ids(tx, [-id for id in ids if id < 0])
+        return {thread for (thread,) in rows} | {session.conversation for session in histories}
 
     def still_stored(self, hits: Sequence[Hit]) -> list[Hit]:
         """Leave out the hits whose thread was deleted, or whose turn was forgotten, since."""
@@ -135,33 +142,33 @@ class ThreadSource:
         self, listed: ListedThread, messages_key: str, indexed: Collection[int]
     ) -> ThreadSnapshot | None:
         try:
+            if listed.id < 0:
+                with self._storage.database.read() as tx:
+                    return session_source.read(tx, listed, indexed)
             with self._open(listed, messages_key) as conversation:
                 if conversation is None:
                     return None
                 version = _version_of(conversation)
-                try:
+                with suppress(ArgumentError):  # The state has something else under the key.
                     numbers = list(dict.fromkeys(conversation.remembered_numbers()))
-                    entries = conversation.entries([n for n in numbers if n not in indexed])
-                    calls = _tool_calls(conversation, numbers, entries)
-                except ArgumentError:  # This graph's state has something else under the key.
-                    return ThreadSnapshot(version, [], [])
-        except UnreadableThread as error:
+                    new_messages = _new_messages(conversation, numbers, indexed)
+                    return ThreadSnapshot(version, numbers, new_messages)
+                return ThreadSnapshot(version, [], [])
+        except (UnreadableThread, UnreadableSession) as error:
             if not self.unreadable:
                 logger.warning(
                     "Search skips the threads that it cannot read, such as this one: %s", error
                 )
             self.unreadable.add(listed.id)
             return None
-        new_messages = [
-            StoredMessage(entry.message, entry.number, entry.time, calls.get(entry.number, ""))
-            for entry in entries
-            if is_searchable(entry.message)
-        ]
-        return ThreadSnapshot(version, numbers, new_messages)
 
     def load_messages(
         self, listed: ListedThread, messages_key: str, numbers: Collection[int], *, for_model: bool
     ) -> Mapping[int, BaseMessage]:
+        if listed.id < 0:
+            with suppress(UnreadableSession), self._storage.database.read() as tx:
+                return session_source.load_messages(tx, listed, numbers)
+            return {}
         with (
             suppress(UnreadableThread, ArgumentError),
             self._open(listed, messages_key) as conversation,
@@ -207,8 +214,7 @@ class ThreadSource:
             choices.append(every([scope.where(), ("history_key = ?", [scope.history_key])]))
         elif scope.user_id:
             choices.append(every([scope.where(), ("history_key IS NULL", [])]))
-        any_choice, parameters = joined(" OR ", choices)
-        return f"({any_choice or 'FALSE'})", parameters
+        return either(choices)
 
     def _own_thread(self, scope: Scope) -> Sql:
         """Return the condition for the thread that the run's config names.
@@ -251,22 +257,16 @@ def _version_of(conversation: ThreadConversation) -> str:
     return _version(conversation.thread.row.revision, conversation.saved.id)
 
 
-def _tool_calls(
-    conversation: ThreadConversation, numbers: list[int], entries: Sequence[DatedMessage]
-) -> dict[int, str]:
-    """Return the call of each tool result among `entries`, by the result's number."""
-    if not any(isinstance(entry.message, ToolMessage) for entry in entries):
-        return {}
-    # The first results may answer a message that has been indexed already.
-    start = numbers.index(entries[0].number)
-    earlier = conversation.entries(numbers[max(start - _MAX_PARALLEL_CALLS, 0) : start])
-    by_id, by_number = {}, {}
-    for entry in [*earlier, *entries]:
-        if isinstance(message := entry.message, AIMessage):
-            by_id.update({call["id"]: describe_call(call) for call in message.tool_calls})
-        elif isinstance(message, ToolMessage):
-            by_number[entry.number] = by_id.get(message.tool_call_id, "")
-    return by_number
+def _new_messages(
+    conversation: ThreadConversation, numbers: list[int], indexed: Collection[int]
+) -> list[StoredMessage]:
+    new = [number for number in numbers if number not in indexed]
+    entries = conversation.entries(new)
+    if any(isinstance(entry.message, ToolMessage) for entry in entries):
+        start = numbers.index(new[0])
+        entries[:0] = conversation.entries(numbers[max(start - MAX_PARALLEL_CALLS, 0) : start])
+    stored = [StoredMessage(entry.message, entry.number, entry.time) for entry in entries]
+    return searchable_messages(stored, set(new))
 
 
 def _unanswered_after_failure(conversation: ThreadConversation) -> Iterator[int]:

@@ -13,11 +13,11 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
 )
 
-from langchain_hivemem.checkpoints import dataset, lookback, replay
+from langchain_hivemem.checkpoints import dataset, lookback, replay, sidebar
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import SaverCall
 from langchain_hivemem.compat.checkpoints import is_transcript
-from langchain_hivemem.conversations import copies
+from langchain_hivemem.conversations import copies, sessions
 from langchain_hivemem.conversations.threads import queries, transcripts, values
 from langchain_hivemem.conversations.threads.items import (
     BudgetExceeded,
@@ -70,8 +70,13 @@ def put(
             logger.warning("Thread %r was deleted, so this run is not saved", call.thread_id)
             is_saved = False
         else:
-            prepared.save(thread, call.checkpoint_id, parent)
+            saved = prepared.save(thread, call.checkpoint_id, parent)
             thread.mark_used(call.options.retention)
+            if not call.namespace:
+                sidebar.after_checkpoint(
+                    ThreadConversation(thread, saved, call.options.messages_key, threads.clock),
+                    is_edit=metadata.get("source") in ("update", "fork"),
+                )
 
     _write(threads, call, seed, save)
     return is_saved
@@ -99,6 +104,8 @@ def put_writes(
             index = WRITES_IDX_MAP.get(channel, position)
             stored.append(Write(task_path, task_id, index, channel, store(thread.items)))
         thread.save_writes(call.namespace, checkpoint_id, stored)
+        if not call.namespace:
+            sidebar.after_writes(thread, checkpoint_id, [channel for channel, _ in writes])
         if thread.now - thread.row.updated_at > _MARK_USED_MICROSECONDS:
             thread.mark_used(call.options.retention)
 
@@ -208,9 +215,10 @@ def _check_sources(threads: Threads, thread_id: str) -> None:
 
 
 def _remove_revoked_copies(tx: Transaction, threads: Threads, row: ThreadRow) -> None:
-    copies.remove_revoked(
-        tx, threads.codec, row.id, is_deleted=lambda source: queries.thread(tx, source) is None
-    )
+    def is_deleted(source: str) -> bool:
+        return not (queries.thread(tx, source) or sessions.find(tx, source).id)
+
+    copies.remove_revoked(tx, threads.codec, row.id, is_deleted)
 
 
 def _open_or_create(

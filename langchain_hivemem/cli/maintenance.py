@@ -98,6 +98,7 @@ def rename_project(
     new: Annotated[str, typer.Argument(help="Its new name. What that project has already stays.")],
 ) -> None:
     """Move a project's notes, and the threads that have it as their history key."""
+    from langchain_hivemem.conversations import sessions
     from langchain_hivemem.conversations.threads.queries import rename_history_key
     from langchain_hivemem.core.arguments import identifier
     from langchain_hivemem.core.storage import Storage
@@ -111,6 +112,7 @@ def rename_project(
         counts = {"notes": rename_notes(Catalog(storage), old, new)}
         with storage.database.write() as tx:
             counts["threads"] = rename_history_key(tx, old, new)
+            counts["histories"] = sessions.rename_history_key(tx, old, new)
     if not any(counts.values()):
         raise HiveMemError(f"the project {old!r} has no notes or threads; check its spelling")
     output.say(f"Moved {_describe_counts(counts)} to {new!r}.")

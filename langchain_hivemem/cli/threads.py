@@ -1,7 +1,6 @@
-"""`hivemem threads`, `conversations` and `assign`: listing, searching and assigning threads."""
+"""`hivemem threads`, `conversations`, `explain` and `assign`: the commands for conversations."""
 
 import json
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -34,7 +33,9 @@ def threads(
     with HiveSaver() as saver:
         if thread_id is None:
             listed = saver.threads(history_key=history_key, user_id=user, since=since, limit=limit)
-            output.show_listing(listed, asdict, as_json=as_json, empty="No threads.")
+            output.show_listing(
+                listed, lambda thread: thread._cells(), as_json=as_json, empty="No threads."
+            )
             return
         messages = saver.messages(thread_id)
         if not messages and all(thread.thread_id != thread_id for thread in saver.threads()):
@@ -59,7 +60,7 @@ def conversations(
     limit: Annotated[int, typer.Option(min=1, help="Show at most this many.")] = 10,
     as_json: output.JsonOption = False,
 ) -> None:
-    """Search the messages of threads by keyword, meaning and date."""
+    """Search the messages of threads and chat histories by keyword, meaning and date."""
     from langchain_hivemem.checkpoints.saver import HiveSaver
 
     with HiveSaver() as saver:
@@ -78,9 +79,36 @@ def conversations(
 
 
 @commands.command()
+def explain(
+    question: Annotated[str, typer.Argument(help="What the user would ask.")],
+    user: Annotated[str | None, typer.Option(help="The user id of the run.")] = None,
+    thread: Annotated[str | None, typer.Option(help="Ask in this thread, not a new one.")] = None,
+    project: Annotated[
+        str | None, typer.Option(help="The hive's project. Default: this git repository.")
+    ] = None,
+    history_key: Annotated[str | None, typer.Option(help="The hive's history key.")] = None,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Show what a default Hive would recall for a question, and why the rest is left out."""
+    from langchain_hivemem.hive import Hive
+
+    with Hive(project=project, history_key=history_key) as hive:
+        explanation = hive.explain(question, user_id=user, thread_id=thread)
+        key = hive.saver._options.default_history_key
+    output.show_listing(
+        explanation.candidates,
+        lambda candidate: candidate._cells(),
+        as_json=as_json,
+        empty=f"There is nothing to recall for {f'the user {user!r}' if user else 'no user'} "
+        f"under the history key {key!r}; check --user, --project and --history-key.",
+    )
+    output.remark(f"{explanation.describe_tokens()}.")
+
+
+@commands.command()
 def assign(
     thread_id: Annotated[
-        str | None, typer.Argument(help="A thread that has no owner or no history key.")
+        str | None, typer.Argument(help="A thread or session that has no owner or no history key.")
     ] = None,
     user: Annotated[str | None, typer.Option(help="The user id of its owner.")] = None,
     history_key: Annotated[str | None, typer.Option(help="Its history key.")] = None,
@@ -96,6 +124,7 @@ def assign(
     if user is None and history_key is None:
         raise typer.BadParameter("pass --user, --history-key or both")
     from langchain_hivemem.checkpoints.saver import HiveSaver
+    from langchain_hivemem.conversations import sessions
     from langchain_hivemem.conversations.threads.queries import assign_history_key
     from langchain_hivemem.core.arguments import identifier
 
@@ -105,7 +134,8 @@ def assign(
             output.say(f"Assigned {thread_id!r}.")
             return
         with saver._storage.database.write() as tx:
-            count = assign_history_key(tx, identifier(history_key, "--history-key"))
+            key = identifier(history_key, "--history-key")
+            count = assign_history_key(tx, key) + sessions.assign_history_key(tx, key)
     output.say(f"Assigned {count_text(count, 'thread')}.")
 
 

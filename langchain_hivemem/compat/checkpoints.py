@@ -106,6 +106,11 @@ def has_failed(written_channels: Iterable[str]) -> bool:
     return types.ERROR in written_channels
 
 
+def is_interrupted(written_channels: Iterable[str]) -> bool:
+    """Return whether a task called `interrupt`, given the channels of a checkpoint's writes."""
+    return types.INTERRUPT in written_channels
+
+
 def holds_message_position(channels: Collection[str], load: Callable[[str], Any]) -> bool:
     """Return whether deepagents' summarizer has saved an index into the list of messages."""
     if summarization := sys.modules.get("deepagents.middleware.summarization"):

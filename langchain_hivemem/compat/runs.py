@@ -60,7 +60,18 @@ def in_subgraph(config: Mapping[str, Any] | None) -> bool:
 
 def is_history_wrapper(config: Mapping[str, Any] | None) -> bool:
     """Return whether a config belongs to a chain inside `RunnableWithMessageHistory`."""
-    return "message_history" in configurable_of(config)
+    return chat_history_of(config) is not None
+
+
+def chat_history_of(config: Mapping[str, Any] | None) -> object:
+    """Return the history that `RunnableWithMessageHistory` has put in a config, or None."""
+    return configurable_of(config).get("message_history")
+
+
+def node_path(config: Mapping[str, Any] | None) -> str:
+    """Return the names of the nodes that lead to a config's node. Each run gives the same path."""
+    steps = str(configurable_of(config).get("checkpoint_ns") or "").split("|")
+    return "|".join(step.partition(":")[0] for step in steps if not step.isdigit())
 
 
 def is_run(config: Mapping[str, Any] | None) -> bool:

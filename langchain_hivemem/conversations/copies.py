@@ -1,4 +1,4 @@
-"""A thread's copies of other memories, and their removal when the original is gone.
+"""A conversation's copies of other memories, and their removal when the original is gone.
 
 There are two kinds. Lookback replays another thread's messages, and the result of a memory tool
 quotes messages and notes. `copy_sources` links each copy to its source. Neither that table nor the
@@ -7,6 +7,8 @@ labels of a block are encrypted, so a copy can be removed without the key.
 A replayed message is *removed*. It keeps its number and the digest of its id, so every checkpoint
 that lists it skips it, and a run that still holds it cannot store it again. A tool's result is
 *redacted* instead, because providers reject a tool call that has no result.
+
+A session has only the second kind, which `history_quotes` links.
 """
 
 import re
@@ -19,6 +21,9 @@ from dataclasses import dataclass
 import zstandard
 from langchain_core.messages import BaseMessage
 
+from langchain_hivemem.conversations import sessions
+from langchain_hivemem.conversations.references import REFERENCE, parse_reference
+from langchain_hivemem.conversations.sessions import SessionRow
 from langchain_hivemem.conversations.threads import queries
 from langchain_hivemem.conversations.threads.blocks import REDACTED_DIGEST_PREFIX, is_redacted
 from langchain_hivemem.conversations.threads.codec import (
@@ -32,7 +37,8 @@ from langchain_hivemem.conversations.threads.queries import ThreadRow
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import NO_USER
 from langchain_hivemem.database import Transaction
-from langchain_hivemem.messages.turns import quotes_memory, source_thread_id
+from langchain_hivemem.database.sql import Sql
+from langchain_hivemem.messages.turns import digest_of, quotes_memory, source_thread_id
 from langchain_hivemem.utils.compression import compress, decompress
 
 DELETION_LOCK = "deleting threads"
@@ -40,12 +46,12 @@ DELETION_LOCK = "deleting threads"
 
 _DELETED_SOURCE = ""
 _THREADS_PER_PURGE = 20
-
+_LINK_TABLES = ("copy_sources", "history_quotes")
 
 _NOTE_PREFIX = "note "
 _NOTE_DIGEST = b"note"
 # The start of a line in the two blocks that `recall/quoting.py` and `notes/context.py` write.
-_QUOTED_MESSAGE = re.compile(r"^\[m(\d{1,18})\.(\d{1,18})\] ", re.MULTILINE)
+_QUOTED_MESSAGE = re.compile(rf"^\[{REFERENCE.pattern}\] ", re.MULTILINE)
 _QUOTED_NOTE = re.compile(r"^- \[(.+?)\] \(", re.MULTILINE)
 
 
@@ -81,6 +87,18 @@ def link(
     )
 
 
+def link_session(tx: Transaction, session: SessionRow, added: Sequence[BaseMessage]) -> None:
+    """Record what the messages just added to a session quote, and redact any that are too late."""
+    links = [
+        (session.id, position, source, digest)
+        for position, message in enumerate(added, session.message_count)
+        if quotes_memory(message)
+        for source, digest in _quoted_sources(tx, message.text)
+    ]
+    tx.run_many("INSERT INTO history_quotes VALUES (?, ?, ?, ?)", links)
+    _redact_sessions(tx, ("session = ?", [session.id]))
+
+
 def remove_quotes_of_note(tx: Transaction, codec: Codec, note_id: str) -> None:
     """Redact the results that quote a deleted note. The transaction must hold `DELETION_LOCK`."""
     source = _NOTE_PREFIX + note_id
@@ -88,31 +106,40 @@ def remove_quotes_of_note(tx: Transaction, codec: Codec, note_id: str) -> None:
     forgotten.add(tx, source, [_NOTE_DIGEST])
     for thread in threads:
         remove_revoked(tx, codec, thread)
+    _redact_sessions(tx, ("source = ?", [source]))
 
 
 def mark_copies_of(tx: Transaction, sources: Sequence[ThreadRow]) -> None:
     """Mark every copy that came from these threads, or may have, for `purge` to remove."""
-    thread_ids = [source.thread_id for source in sources]
-    sql = "UPDATE copy_sources SET source = ? WHERE source IN (...)"
-    tx.run_in(sql, _DELETED_SOURCE, values=thread_ids)
+    mark_copies_from(tx, [source.thread_id for source in sources])
     _mark_unknown_sources(tx, sources)
 
 
+def mark_copies_from(tx: Transaction, thread_ids: Sequence[str]) -> None:
+    for table in _LINK_TABLES:
+        sql = f"UPDATE {table} SET source = ? WHERE source IN (...)"
+        tx.run_in(sql, _DELETED_SOURCE, values=thread_ids)
+
+
 def has_marked(tx: Transaction) -> bool:
-    return bool(tx.one("SELECT 1 FROM copy_sources WHERE source = ? LIMIT 1", _DELETED_SOURCE))
+    sql = "SELECT 1 FROM {} WHERE source = ? LIMIT 1"
+    return any(tx.one(sql.format(table), _DELETED_SOURCE) for table in _LINK_TABLES)
 
 
 def purge(tx: Transaction, codec: Codec) -> None:
     """Remove the marked copies from a few threads. The transaction must hold `DELETION_LOCK`."""
     for thread in _lock_threads_with(tx, _DELETED_SOURCE, _THREADS_PER_PURGE):
         remove_revoked(tx, codec, thread)
+    _redact_sessions(tx, ("source = ?", [_DELETED_SOURCE]))
 
 
-def remove_forgotten(tx: Transaction, codec: Codec, source: ThreadRow) -> None:
-    """Remove the copies of a thread's forgotten turns. The same lock must be held."""
-    _mark_unknown_sources(tx, [source])
+def remove_forgotten(tx: Transaction, codec: Codec, source: ThreadRow | SessionRow) -> None:
+    """Remove the copies of a conversation's forgotten turns. The same lock must be held."""
+    if isinstance(source, ThreadRow):
+        _mark_unknown_sources(tx, [source])
     for thread in _lock_threads_with(tx, source.thread_id):
         remove_revoked(tx, codec, thread)
+    _redact_sessions(tx, ("source = ?", [source.thread_id]))
 
 
 def remove_revoked(
@@ -151,11 +178,42 @@ def _quoted_sources(tx: Transaction, text: str) -> Iterator[tuple[str, bytes]]:
     """Yield the source of each message and note that a tool's result quotes, with its digest."""
     for note_id in _QUOTED_NOTE.findall(text):
         yield _NOTE_PREFIX + note_id, _NOTE_DIGEST
-    references = [(int(thread), int(number)) for thread, number in _QUOTED_MESSAGE.findall(text)]
+    references = list(map(parse_reference, _QUOTED_MESSAGE.finditer(text)))
     sql = "SELECT id, thread_id FROM threads WHERE deleted_at IS NULL AND id IN (...)"
     thread_ids: dict[int, str] = dict(tx.all_in(sql, values={thread for thread, _ in references}))
-    for thread, number in references:
-        yield thread_ids.get(thread, _DELETED_SOURCE), forgotten.number_digest(number)
+    for conversation, number in references:
+        if conversation > 0:
+            yield thread_ids.get(conversation, _DELETED_SOURCE), forgotten.number_digest(number)
+            continue
+        rows = [
+            row
+            for session in sessions.with_ids(tx, [-conversation])
+            for row in sessions.rows_at(tx, session, [number])
+        ]
+        if rows:
+            yield rows[0].session_id, digest_of(rows[0].message_with_id())
+        else:
+            yield _DELETED_SOURCE, b""
+
+
+def _redact_sessions(tx: Transaction, condition: Sql) -> None:
+    """Redact those of some linked results in sessions whose source is deleted or forgotten."""
+    where, parameters = condition
+    revoked = tx.all(
+        f"""SELECT DISTINCT session, position FROM history_quotes quote
+            WHERE {where} AND (source = ? OR EXISTS (
+                SELECT 1 FROM forgotten_messages
+                WHERE thread_id = quote.source AND digest = quote.digest
+            )) ORDER BY session""",
+        *parameters,
+        _DELETED_SOURCE,
+    )
+    for row_id, position in revoked:
+        tx.run("DELETE FROM history_quotes WHERE session = ? AND position = ?", row_id, position)
+        for session in sessions.with_ids(tx, [row_id]):
+            for row in sessions.rows_at(tx, session, [position]):
+                sessions.replace_message(tx, session, position, redact(row.message()))
+            sessions.mark_changed(tx, session)
 
 
 def _encode(copies: Sequence[_Copy]) -> bytes:

@@ -63,4 +63,13 @@ def copy(tx: Transaction, source_id: str, target_id: str) -> None:
 
 
 def delete(tx: Transaction, thread_ids: Collection[str]) -> None:
-    tx.run_in("DELETE FROM forgotten_messages WHERE thread_id IN (...)", values=thread_ids)
+    """Delete the records of deleted conversations. A thread and a session can share one."""
+    tx.run_in(
+        """DELETE FROM forgotten_messages
+           WHERE NOT EXISTS (SELECT 1 FROM threads WHERE thread_id = forgotten_messages.thread_id)
+               AND NOT EXISTS (
+                   SELECT 1 FROM history_sessions WHERE session_id = forgotten_messages.thread_id
+               )
+               AND thread_id IN (...)""",
+        values=thread_ids,
+    )

@@ -19,6 +19,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol, Self
 
 from langchain_hivemem.compat.runs import (
+    chat_history_of,
     configurable_of,
     current_config,
     is_history_wrapper,
@@ -27,7 +28,7 @@ from langchain_hivemem.compat.runs import (
 )
 from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.core.clock import machine_now
-from langchain_hivemem.database.sql import Sql, every, joined
+from langchain_hivemem.database.sql import Sql, either, every
 from langchain_hivemem.errors import AccessError
 
 NO_USER = ""
@@ -47,6 +48,7 @@ class Scope:
 
     user_id: str | None = None
     thread_id: str | None = None
+    """In a chain that names no thread, this is the id of its stored chat history."""
     history_key: str | None = None
     temporary: bool = False
     """The run asks for a thread that is never replayed, searched or learned from."""
@@ -69,6 +71,8 @@ class Scope:
                 f"{in_context!r}; pass one of them, or the same in both"
             )
         thread_id, started_at = configurable.get("thread_id"), run_start(config)
+        if thread_id in (None, ""):
+            thread_id = getattr(chat_history_of(config), "_session_id", None)
         return cls(
             user_id=configured or in_context,
             thread_id=None if thread_id in (None, "") else str(thread_id),
@@ -97,9 +101,22 @@ class Scope:
     def is_unrestricted(self) -> bool:
         return self.user_id is None and not self.in_run
 
+    def configurable(self) -> dict[str, Any]:
+        """Return the keys of a config that name the same caller."""
+        return {"user_id": self.user_id, "history_key": self.history_key}
+
     def restricted(self) -> Self:
         """Return this scope as a run's. Use it for anything that a model reads or asks for."""
         return self if self.in_run else replace(self, in_run=True)
+
+    def acting_for(self, user_id: object) -> Self:
+        """Return this scope for a call that may name a user. A run cannot name another."""
+        if user_id is None:
+            return self
+        named = replace(self, user_id=identifier(user_id, "user_id"))
+        if not self.allows(named):
+            raise AccessError("a run can act only for its own user; make this call outside the run")
+        return named
 
     def as_visitor(self, separates_visitors: bool) -> Self:
         """Return this scope under a hive, which may keep the runs that have no user apart."""
@@ -174,8 +191,7 @@ class Selection:
             choices: list[Sql] = [
                 (conditions[name], [value]) for name, value in own.items() if value
             ]
-            any_choice, parameters = joined(" OR ", choices)
-            parts.append((f"({any_choice or 'FALSE'})", parameters))
+            parts.append(either(choices))
         for name in _FILTERS:
             if (value := getattr(self, name)) is not None:
                 condition = conditions.get(name, "FALSE")

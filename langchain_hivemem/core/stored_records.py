@@ -20,7 +20,7 @@ _RECORDS = {
     "NoteHistory": ("notes.notebook", "notes.stats"),
     "Passage": ("task_memory.actions", "task_memory.passages"),
     "Stats": ("notes.notebook", "notes.stats"),
-    "ThreadSummary": ("checkpoints.saver", "checkpoints.listing"),
+    "ThreadSummary": ("checkpoints.sidebar", "checkpoints.listing"),
 }
 
 

@@ -18,6 +18,11 @@ def every(conditions: Collection[Sql]) -> Sql:
     return joined(" AND ", conditions or [("TRUE", [])])
 
 
+def either(conditions: Collection[Sql]) -> Sql:
+    sql, parameters = joined(" OR ", conditions or [("FALSE", [])])
+    return f"({sql})", parameters
+
+
 def among(tx: Transaction, column: str, ids: Collection[int]) -> Sql:
     """Return the condition that a column holds one of any number of ids, with one parameter."""
     if len(ids) == 1:  # Only an equality lets PostgreSQL read the rest of an index in order.

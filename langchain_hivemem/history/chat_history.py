@@ -1,6 +1,6 @@
 """`HiveChatMessageHistory`, and the in-memory session that it uses without a session id.
 
-langchain-core 2.0 will remove `BaseChatMessageHistory`, so no other module imports this one.
+langchain-core 2.0 will remove `BaseChatMessageHistory`, so this module is imported only on use.
 """
 
 import threading
@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from types import EllipsisType
-from typing import Any
+from typing import Any, Self
 from uuid import UUID
 
 from langchain_core.chat_history import BaseChatMessageHistory
@@ -19,13 +19,14 @@ from langchain_core.messages import BaseMessage, MessageLikeRepresentation
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.part import Part
+from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
 from langchain_hivemem.database.database import MEMORY
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.options import BudgetError, WindowOptions
-from langchain_hivemem.history.sessions import StoredSession
+from langchain_hivemem.history.sessions import ChainRun, SessionRules, StoredSession
 from langchain_hivemem.history.trimming import trim_conversation
 from langchain_hivemem.history.window import MessageWindow
 from langchain_hivemem.messages.images import without_images
@@ -61,7 +62,7 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
     def __init__(
         self,
         session_id: str | int | UUID | None = None,
-        location: Location | None = None,
+        location: Location | Storage | None = None,
         *,
         capacity: int | EllipsisType | None = ...,
         preserve: Sequence[MessageLikeRepresentation] = (),
@@ -85,7 +86,7 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
         )._options
         if window is not None:
             options = _merge_options(window, options)
-        self._clock = Clock(clock)
+        self._clock = location.clock if isinstance(location, Storage) else Clock(clock)
         options = replace(options, clock=self._clock)
         self._keep_images = options.keep_images
         self._lookback_days = optional(whole_number, lookback_days, "lookback_days")
@@ -146,6 +147,19 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
         """Close the location. The stored messages are kept."""
         if isinstance(self._session, StoredSession):
             super().close()
+
+    @property
+    def _session_id(self) -> str | None:
+        return self._session.session_id if isinstance(self._session, StoredSession) else None
+
+    @property
+    def _chain_run(self) -> ChainRun | None:
+        return self._session.chain_run if isinstance(self._session, StoredSession) else None
+
+    def _join_hive(self, rules: SessionRules, retention: int | None) -> Self:
+        if isinstance(self._session, StoredSession):
+            self._session.rules, self._session.retention = rules, retention
+        return self
 
     def _lookback_start(self) -> int | None:
         days = self._lookback_days

@@ -1,79 +1,72 @@
-"""Stored chat histories, and their SQL.
+"""Stored chat histories: who may open one, reading and adding its messages, and deleting it.
 
-A *session* is one stored history. `StoredSession` reads and adds its messages. `SessionDataset`
-lets `core.lifecycle` delete, expire and export sessions.
+A *session* is one stored history. Its SQL is in `conversations/sessions.py`.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
-from uuid import uuid4
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import LC_AUTO_PREFIX, BaseMessage, ensure_id
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_hivemem.compat.runs import current_config, is_history_wrapper
-from langchain_hivemem.conversations.session_encoding import decode, encode
-from langchain_hivemem.core import lifecycle
+from langchain_hivemem.conversations import copies, sessions, summaries
+from langchain_hivemem.conversations.session_encoding import encode
+from langchain_hivemem.conversations.sessions import PAGE_SIZE, MessageRow, SessionRow
+from langchain_hivemem.conversations.threads import queries as thread_queries
+from langchain_hivemem.conversations.threads.codec import Codec
+from langchain_hivemem.core import forgotten, lifecycle
 from langchain_hivemem.core.lifecycle import Dataset, Record, UserErased
-from langchain_hivemem.core.scope import NO_USER, Scope, Selection
+from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.sql import Sql, among
-from langchain_hivemem.errors import AccessError, StorageError
+from langchain_hivemem.errors import AccessError
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut
 from langchain_hivemem.history.options import WindowOptions
 from langchain_hivemem.history.trimming import trim_conversation
 from langchain_hivemem.messages.images import without_images
-from langchain_hivemem.messages.turns import LazyMessages
+from langchain_hivemem.messages.turns import (
+    FORGOTTEN_KEY,
+    LazyMessages,
+    quotes_memory,
+    starts_turn,
+    turn_digests,
+)
+from langchain_hivemem.recall import queries as index_queries
 from langchain_hivemem.utils.text import json_from_stored, json_to_stored
 
 logger = logging.getLogger(__name__)
 
-_PAGE_SIZE = 32
 _ROWS_PER_PURGE = 2000
 _BYTES_PER_PURGE = 8_000_000
 
-_SELECT_SESSIONS = (
-    "SELECT session_id, id, message_count, NULLIF(user_id, ''), is_user_given, retention, used_at,"
-    " summary FROM history_sessions"
-)
-_CONDITIONS = {
-    "user_id": "user_id = ?",
-    "key": "session_id = ?",
-    "idle_since": "used_at <= ?",
-    "expired_at": "expires_at <= ?",
-}
-
 
 @dataclass(frozen=True)
-class SessionRow:
-    """A row of `history_sessions`. The defaults describe a session that was never written to."""
+class SessionRules:
+    """What a hive adds to its histories."""
 
-    session_id: str
-    id: int = 0
-    """Never reused, so a reader cannot confuse a cleared session with the next one of its name."""
-    message_count: int = 0
-    user_id: str | None = None
-    is_user_given: int = 0
-    """Whether the owner was passed to the history as `user_id`, and not taken from a run."""
-    retention: int | None = None
-    used_at: int = 0
-    summary: bytes | None = None
-    """The window's `Cut`, as JSON."""
-
-    def has_expired(self, now: int) -> bool:
-        return self.retention is not None and self.used_at + self.retention <= now
+    history_key: str
+    require_user: bool
+    separates_visitors: bool
+    attached: Sequence[Dataset]
+    """The records of other parts that are deleted with their session."""
 
 
-@dataclass(frozen=True)
-class _MessageRow:
-    """A row of `history_messages`."""
+@dataclass
+class ChainRun:
+    """One call of `RunnableWithMessageHistory`, which reads first and adds messages last."""
 
-    position: int
-    added_at: int
-    data: bytes
+    started_at: int | None
+    row_id: int
+    """The session's row when the call began, or 0 if it had none."""
+    question_id: str = field(default_factory=lambda: ensure_id(None))
+    """The id that the question will have, so that a tool can refer to it before it is stored."""
+    on_end: Callable[[Sequence[BaseMessage]], None] | None = None
+    """Is given the messages once they are stored."""
 
 
 class StoredSession:
@@ -88,101 +81,110 @@ class StoredSession:
         user_id: str | None,
         retention: int | None,
     ) -> None:
-        self._session_id, self._lock = session_id, lock_name(session_id)
+        self.session_id, self._lock = session_id, sessions.lock_name(session_id)
+        self.rules: SessionRules | None = None
+        self.chain_run: ChainRun | None = None
         self._database, self._clock = storage.database, storage.clock
         self._dataset = SessionDataset(storage)
-        self._options, self._user_id, self._retention = options, user_id, retention
-        self._chain_started_at: int | None = None
+        self._options, self._user_id, self.retention = options, user_id, retention
 
     def add(self, messages: Sequence[BaseMessage], now: int, since: int | None) -> None:
         """Append messages. `since` is unused, because old messages stay in the database."""
-        encoded = [encode(message) for message in messages]
         scope = self._scope()
-        # In `RunnableWithMessageHistory`, the run started when `window` was called.
-        started_at, self._chain_started_at = self._chain_started_at, None
-        if started_at is None or not is_history_wrapper(current_config()):
-            started_at = scope.started_at
+        run, self.chain_run = self.chain_run if is_history_wrapper(current_config()) else None, None
+        if run:
+            scope = replace(scope, started_at=run.started_at)
+        if self.rules or (run and run.on_end):
+            messages = _with_ids(messages, run.question_id if run else None)
+        encoded = [encode(message) for message in messages]
+        has_quotes = any(map(quotes_memory, messages))
         try:
-            with self._database.write(self._lock) as tx:
-                session = _find(tx, self._session_id)
+            # A deletion cannot see a quote until it commits, so the two take turns.
+            with self._database.write(None if has_quotes else self._lock) as tx:
+                if has_quotes:
+                    tx.lock(copies.DELETION_LOCK, shared=True)
+                    tx.lock(self._lock)
+                session = sessions.find(tx, self.session_id)
+                if self.rules and run and run.row_id not in (0, session.id):
+                    logger.warning("The session was deleted, so this run is not saved")
+                    return
                 if has_expired := session.has_expired(now):
                     _mark_deleted(tx, session, now)
-                    session = SessionRow(self._session_id)
-                _check_access(scope, session)
-                # A run becomes the owner only of a session that it creates.
-                if self._user_id is not None or not session.id:
-                    is_given = int(self._user_id is not None)
-                    session = replace(session, user_id=scope.user_id, is_user_given=is_given)
+                    session = SessionRow(self.session_id)
+                self._check_access(scope, session)
+                session = self._as_written_by(scope, session)
                 lifecycle.check_not_erased(
-                    tx, SessionDataset.name, session.user_id or scope.user_id, started_at
+                    tx, SessionDataset.name, session.user_id or scope.user_id, scope.started_at
                 )
-                retention = self._retention or session.retention
-                _append(tx, replace(session, retention=retention), encoded, now)
+                session = replace(session, id=sessions.append(tx, session, encoded, now))
+                if run:
+                    _keep_forgotten(tx, session, run, messages)
+                if has_quotes:
+                    copies.link_session(tx, session, messages)
         except UserErased:
             logger.warning(
                 "The run's user was erased after the run started, so its messages are not saved"
             )
             return
+        if run and run.on_end:
+            run.on_end(messages)
         if has_expired:  # The replaced session's rows must not wait for the next sweep.
             self._dataset.storage.worker.make_due(self._dataset.name)
-        if has_expired or self._retention:
+        if has_expired or self.retention:
             lifecycle.sweep(self._dataset)
 
     def window(self, since: int | None) -> list[BaseMessage]:
         """Return the trimmed turns that ended at `since` or later, and save any new summary."""
         scope = self._scope()
-        if is_history_wrapper(current_config()):
-            # `RunnableWithMessageHistory` reads the history before its chain, and adds after it.
-            self._chain_started_at = self._chain_started_at or scope.started_at
         with self._database.read() as tx:
             session = self._open(tx, scope)
-            first = None if since is None else _first_position_since(tx, session, since)
-        cut = Cut.from_dict(json_from_stored(session.summary) if session.summary else None)
+            first = None if since is None else sessions.first_position_since(tx, session, since)
+            summary = sessions.summary(tx, session) if self._options.uses_cuts else None
+            paged = _PagedMessages(
+                self._database, session, sessions.forgotten_positions(tx, session)
+            )
+        if is_history_wrapper(current_config()):
+            self.chain_run = self.chain_run or ChainRun(scope.started_at, session.id)
+        cut = Cut.from_dict(json_from_stored(summary) if summary else None)
         try:
-            conversation = Conversation.from_messages(_PagedMessages(self._database, session))
-            window = trim_conversation(conversation.from_turn_of(first), self._options, cut=cut)
+            conversation = Conversation.from_messages(paged).from_turn_of(first)
+            window = trim_conversation(conversation, self._options, cut=cut)
         except _SessionCleared:
             empty = Conversation.from_messages(LazyMessages([]))
             return trim_conversation(empty, self._options).messages
         # An empty cut is not saved, so a reader with a larger window leaves the summary in place.
         if window.cut not in (cut, Cut()):
             with self._database.write(self._lock) as tx:
-                tx.run(
-                    "UPDATE history_sessions SET summary = ? WHERE id = ? AND deleted_at IS NULL",
-                    json_to_stored(window.cut.to_dict()),
-                    session.id,
-                )
+                sessions.save_summary(tx, session, json_to_stored(window.cut.to_dict()))
         return window.messages
 
     def transcript(self) -> list[BaseMessage]:
         scope = self._scope()
         with self._database.read() as tx:
-            session = self._open(tx, scope)
-            return [
-                _decode(row, session, self._database)
-                for start in range(0, session.message_count, _PAGE_SIZE)
-                for row in _read_page(tx, session, start)
-            ]
+            return [row.message() for row in sessions.all_rows(tx, self._open(tx, scope))]
 
     def prune_images(self) -> None:
         scope, changed = self._scope(), 0
         with self._database.read() as tx:
             session = self._open(tx, scope)
-        sql = "UPDATE history_messages SET message = ? WHERE session = ? AND position = ?"
-        for row in _stream_rows(self._database, session):
-            message = _decode(row, session, self._database)
+        for row in sessions.stream_rows(self._database, session):
+            message = row.message()
             if (pruned := without_images(message)) is not message:
-                encoded = encode(pruned)
                 with self._database.write(self._lock) as tx:
-                    changed += tx.run(sql, encoded, session.id, row.position)
+                    if sessions.replace_message(tx, session, row.position, pruned):
+                        changed += 1
+                        sessions.mark_changed(tx, session, keep_summary=True)
+                        index_queries.delete_messages(tx, session.conversation, row.position.__eq__)
         if changed:
             self._database.scrub()
 
     def clear(self) -> None:
-        scope = self._scope()
+        scope, self.chain_run = self._scope(), None
         with self._database.read() as tx:
             self._open(tx, scope)  # This raises for another user's session.
-        lifecycle.delete([self._dataset], Selection(scope, key=self._session_id))
+        lifecycle.delete([self._dataset], Selection(scope, key=self.session_id))
+        if self.rules:
+            lifecycle.delete(self.rules.attached, Selection(scope, thread_id=self.session_id))
 
     def _scope(self) -> Scope:
         """Return the caller. A history that was given a `user_id` acts as that user."""
@@ -192,44 +194,122 @@ class StoredSession:
                 f"this history has the user_id {self._user_id!r}, and the run {scope.user_id!r}; "
                 "create a history for the run's user"
             )
-        return replace(scope, user_id=self._user_id) if self._user_id else scope
+        if self._user_id:
+            scope = replace(scope, user_id=self._user_id)
+        is_in_runnable = scope.started_at is not None
+        return scope.require_user(bool(self.rules and self.rules.require_user and is_in_runnable))
 
     def _open(self, tx: Transaction, scope: Scope) -> SessionRow:
         """Return the session if the caller may access it. An expired session is empty."""
-        session = _find(tx, self._session_id)
+        session = sessions.find(tx, self.session_id)
         if session.has_expired(self._clock.now()):
-            return SessionRow(self._session_id)
-        _check_access(scope, session)
+            return SessionRow(self.session_id)
+        self._check_access(scope, session)
         return session
+
+    def _check_access(self, scope: Scope, session: SessionRow) -> None:
+        if not session.id:
+            return
+        # The application has to name the owner in two cases: if the owner was passed as `user_id`,
+        # and inside any chain, because there the messages may reach a model.
+        strict = bool(session.is_user_given) or scope.started_at is not None
+        if not scope.allows(session, shared=True, strict=strict):
+            owner = "another user" if scope.user_id else "a user"
+            advice = "use another session_id" if scope.user_id else "pass user_id"
+            raise AccessError(f"the session {self.session_id!r} belongs to {owner}; {advice}")
+        if session.user_id is None and not self._may_open_unowned(scope, session):
+            raise AccessError(
+                f"the session {self.session_id!r} has no owner, and was not created by this run's "
+                "user or thread; give it an owner with hivemem assign, or use another session_id"
+            )
+
+    def _may_open_unowned(self, scope: Scope, session: SessionRow) -> bool:
+        """Without a hive, anyone can open a session with no owner. Under one, it is as a thread."""
+        if not (self.rules or session.history_key) or _is_unclaimed(session):
+            return True
+        if scope.user_id:
+            return False
+        visitor = scope.as_visitor(bool(self.rules and self.rules.separates_visitors))
+        is_same_run_thread = session.run_thread_id in (None, scope.thread_id)
+        return not visitor.is_visitor or is_same_run_thread or scope.shares_thread_with(session)
+
+    def _as_written_by(self, scope: Scope, session: SessionRow) -> SessionRow:
+        """Return a session's row as it is after the caller has added to it."""
+        # A run becomes the owner only of a session that it creates, or is the first run on.
+        if self._user_id is not None or not session.id or _is_unclaimed(session):
+            session = replace(
+                session,
+                user_id=scope.user_id,
+                is_user_given=int(self._user_id is not None),
+                is_temporary=session.is_temporary or int(scope.temporary),
+            )
+            if self.rules and scope.user_id is None:
+                session = replace(session, run_thread_id=scope.thread_id)
+        # Users may have written to an older session with no owner, so that one gets no key.
+        if self.rules and not session.history_key and (session.user_id or not session.id):
+            session = replace(session, history_key=scope.history_key or self.rules.history_key)
+        return replace(session, retention=self.retention or session.retention)
+
+
+def _is_unclaimed(session: SessionRow) -> bool:
+    """Return whether a hive's session was created outside a run. Its first run sets the owner."""
+    return bool(session.history_key) and not (session.user_id or session.run_thread_id)
+
+
+def _keep_forgotten(
+    tx: Transaction, session: SessionRow, run: ChainRun, messages: Sequence[BaseMessage]
+) -> None:
+    """If a tool has forgotten the running turn, list its messages, whichever ids they have."""
+    listed = forgotten.read(tx, [session.session_id])[session.session_id]
+    if forgotten.message_digest(run.question_id) in listed:
+        forgotten.add(tx, session.session_id, turn_digests(messages))
+
+
+def _with_ids(messages: Sequence[BaseMessage], question_id: str | None) -> list[BaseMessage]:
+    """Give the question the id that it had in the prompt, and an id to a message with none."""
+    question = next(filter(starts_turn, reversed(messages)), None)
+
+    def id_of(message: BaseMessage) -> str:
+        is_generated = (message.id or LC_AUTO_PREFIX).startswith(LC_AUTO_PREFIX)
+        return ensure_id(
+            question_id if message is question and is_generated and question_id else message.id
+        )
+
+    return [message.model_copy(update={"id": id_of(message)}) for message in messages]
 
 
 class SessionDataset(Dataset):
-    """All of the sessions at a location."""
+    """All of the sessions at a location.
+
+    Deleting one also removes its search index, its summaries, its messages in the learning queue,
+    its record of forgotten turns, and the tool results in other conversations that quote it.
+    """
 
     name = "histories"
     table = "history_sessions"
-    lock = "deleting histories"
+    lock = copies.DELETION_LOCK
     batch_size = 50
 
     def where(self, tx: Transaction, selection: Selection) -> Sql:
         # Anyone who can open a session that has no owner can also clear it by its id.
-        where, parameters = selection.where(_CONDITIONS, shared=selection.key is not None)
-        return f"{where} AND deleted_at IS NULL", parameters
+        return sessions.condition(selection, shared=selection.key is not None)
 
     def mark_deleted(self, tx: Transaction, selection: Selection, keys: Sequence[Any]) -> int:
-        listed, ids = among(tx, "id", keys)
         # Locking in a fixed order prevents deadlocks.
-        for session_id, *_ in sorted(tx.all(f"{_SELECT_SESSIONS} WHERE {listed}", *ids)):
-            tx.lock(lock_name(session_id))
+        for session_id in sorted(row.session_id for row in sessions.with_ids(tx, keys)):
+            tx.lock(sessions.lock_name(session_id))
         # A session may have been used since it was listed, so the selection is checked again.
-        where, parameters = self.where(tx, selection)
-        rows = tx.all(f"{_SELECT_SESSIONS} WHERE {listed} AND {where}", *ids, *parameters)
+        rows = sessions.select(tx, among(tx, "id", keys), self.where(tx, selection))
         for row in rows:
-            _mark_deleted(tx, SessionRow(*row), self.storage.clock.now())
+            _mark_deleted(tx, row, self.storage.clock.now())
         return len(rows)
+
+    def has_marked(self, tx: Transaction) -> bool:
+        return super().has_marked(tx) or copies.has_marked(tx)
 
     def purge(self, tx: Transaction) -> None:
         """Delete messages from newest to oldest, and then the row of each emptied session."""
+        copies.purge(tx, Codec(JsonPlusSerializer()))
         rows_left, bytes_left = _ROWS_PER_PURGE, _BYTES_PER_PURGE
         sql = "SELECT id FROM history_sessions WHERE deleted_at IS NOT NULL LIMIT ?"
         for (row_id,) in tx.all(sql, rows_left):
@@ -249,6 +329,8 @@ class SessionDataset(Dataset):
                 "DELETE FROM history_messages WHERE session = ? AND position >= ?", row_id, start
             )
             if start == 0:
+                delete_derived(tx, row_id)
+                tx.run("DELETE FROM history_quotes WHERE session = ?", row_id)
                 tx.run("DELETE FROM history_sessions WHERE id = ?", row_id)
             if rows_left <= 0 or bytes_left <= 0:
                 break
@@ -257,23 +339,39 @@ class SessionDataset(Dataset):
         """Yield a `session` record for each session, followed by its `message` records."""
         database, clock = self.storage.database, self.storage.clock
         with database.read() as tx:
-            where, parameters = self.where(tx, selection)
-            rows = tx.all(f"{_SELECT_SESSIONS} WHERE {where} ORDER BY id", *parameters)
-        for session in (SessionRow(*row) for row in rows):
-            summary = session.summary and json_from_stored(session.summary)
+            rows = sessions.select(tx, self.where(tx, selection))
+        for session in rows:
+            with database.read() as tx:
+                summary = sessions.summary(tx, session)
+                windows = summaries.read(tx, session.conversation, Codec(JsonPlusSerializer()))
             yield {
                 "type": "session",
                 "session_id": session.session_id,
                 "user_id": session.user_id,
-                "summary": summary,
+                "summary": summary and json_from_stored(summary),
             }
-            for row in _stream_rows(database, session):
+            for window in windows:
+                yield {"type": "summary", "session_id": session.session_id, "value": window}
+            for row in sessions.stream_rows(database, session):
                 yield {
                     "type": "message",
                     "session_id": session.session_id,
                     "at": clock.moment(row.added_at).isoformat(),
                     "value": json_from_stored(row.data),
                 }
+
+
+def delete_derived(tx: Transaction, row_id: int) -> None:
+    """Delete a session's search index and its wrapped models' summaries."""
+    index_queries.delete_threads(tx, [-row_id])
+    summaries.delete(tx, [-row_id])
+
+
+def _mark_deleted(tx: Transaction, session: SessionRow, now: int) -> None:
+    sessions.mark_deleted(tx, session, now)
+    thread_queries.delete_queued_messages(tx, [session])
+    forgotten.delete(tx, [session.session_id])
+    copies.mark_copies_from(tx, [session.session_id])
 
 
 class _SessionCleared(Exception):
@@ -284,12 +382,12 @@ class _PagedMessages:
     """A session's messages, loaded a page at a time as the window asks for them.
 
     Each page is read in its own transaction, because a user's token counter runs in between.
+    Forgotten messages are marked, so that no window summarizes them.
     """
 
-    def __init__(self, database: Database, session: SessionRow) -> None:
-        self._database = database
-        self._session = session
-        self._rows: dict[int, _MessageRow] = {}
+    def __init__(self, database: Database, session: SessionRow, forgotten: set[int]) -> None:
+        self._database, self._session, self._forgotten = database, session, forgotten
+        self._rows: dict[int, MessageRow] = {}
         self._messages: dict[int, BaseMessage] = {}
 
     def __len__(self) -> int:
@@ -299,125 +397,19 @@ class _PagedMessages:
         if position not in self._messages:
             if position not in self._rows:
                 self._load_page_of(position)
-            row = self._rows.pop(position)
-            self._messages[position] = _decode(row, self._session, self._database)
+            message = self._messages[position] = self._rows.pop(position).message()
+            if position in self._forgotten:
+                message.response_metadata[FORGOTTEN_KEY] = True
         return self._messages[position]
 
     def before_replies(self, position: int) -> int:
-        """Return the last position up to `position` that holds no AI or tool message, or -1."""
-        # `encode` writes the type first, so the start of a stored message identifies it.
         with self._database.read() as tx:
-            row = tx.one(
-                "SELECT position FROM history_messages WHERE session = ? AND position <= ?"
-                " AND substr(message, 1, 13) NOT IN (?, ?) ORDER BY position DESC LIMIT 1",
-                self._session.id,
-                position,
-                b'{"type":"ai",',
-                b'{"type":"tool',
-            )
-        return row[0] if row else -1
+            return sessions.before_replies(tx, self._session, position)
 
     def _load_page_of(self, position: int) -> None:
-        stop = position + 1 + (len(self) - 1 - position) % _PAGE_SIZE  # Pages count from the end.
+        stop = position + 1 + (len(self) - 1 - position) % PAGE_SIZE  # Pages count from the end.
         with self._database.read() as tx:
-            rows = _read_page(tx, self._session, stop - _PAGE_SIZE)
+            rows = sessions.rows_between(tx, self._session, stop - PAGE_SIZE, stop)
         self._rows.update((row.position, row) for row in rows)
         if position not in self._rows:
             raise _SessionCleared
-
-
-def _check_access(scope: Scope, session: SessionRow) -> None:
-    # The application has to name the owner in two cases: if the owner was passed as `user_id`, and
-    # inside any chain, because there the messages may reach a model.
-    strict = bool(session.is_user_given) or scope.started_at is not None
-    if not scope.allows(session, shared=True, strict=strict):
-        owner = "another user" if scope.user_id else "a user"
-        advice = "use another session_id" if scope.user_id else "pass user_id"
-        raise AccessError(f"the session {session.session_id!r} belongs to {owner}; {advice}")
-
-
-def lock_name(session_id: str) -> str:
-    return f"history:{session_id}"
-
-
-def _find(tx: Transaction, session_id: str) -> SessionRow:
-    row = tx.one(f"{_SELECT_SESSIONS} WHERE session_id = ? AND deleted_at IS NULL", session_id)
-    return SessionRow(*row) if row else SessionRow(session_id)
-
-
-def _append(tx: Transaction, session: SessionRow, messages: Sequence[bytes], now: int) -> None:
-    """Add messages to a session, and save its owner and retention."""
-    used_at = max(now, session.used_at)
-    tx.run(
-        "INSERT INTO history_sessions"
-        " (session_id, message_count, user_id, is_user_given, retention, used_at, expires_at)"
-        " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (session_id) DO UPDATE"
-        " SET message_count = excluded.message_count, user_id = excluded.user_id,"
-        " is_user_given = excluded.is_user_given, retention = excluded.retention,"
-        " used_at = excluded.used_at, expires_at = excluded.expires_at",
-        session.session_id,
-        session.message_count + len(messages),
-        session.user_id or NO_USER,
-        session.is_user_given,
-        session.retention,
-        used_at,
-        session.retention and used_at + session.retention,
-    )
-    row_id = session.id or _find(tx, session.session_id).id
-    tx.run_many(
-        "INSERT INTO history_messages (session, position, added_at, message) VALUES (?, ?, ?, ?)",
-        [
-            (row_id, position, now, message)
-            for position, message in enumerate(messages, session.message_count)
-        ],
-    )
-
-
-def _mark_deleted(tx: Transaction, session: SessionRow, now: int) -> None:
-    """Hide a session, and rename it so that its id can be used again at once."""
-    tx.run(
-        "UPDATE history_sessions SET session_id = ?, deleted_at = ?, summary = NULL WHERE id = ?",
-        f"deleted {uuid4()}",
-        now,
-        session.id,
-    )
-
-
-def _read_page(tx: Transaction, session: SessionRow, start: int) -> list[_MessageRow]:
-    rows = tx.all(
-        "SELECT position, added_at, message FROM history_messages"
-        " WHERE session = ? AND position >= ? AND position < ? ORDER BY position",
-        session.id,
-        start,
-        start + _PAGE_SIZE,
-    )
-    return [_MessageRow(*row) for row in rows]
-
-
-def _stream_rows(database: Database, session: SessionRow) -> Iterator[_MessageRow]:
-    """Yield the rows of all pages, with no transaction open between them."""
-    for start in range(0, session.message_count, _PAGE_SIZE):
-        with database.read() as tx:
-            rows = _read_page(tx, session, start)
-        yield from rows
-
-
-def _first_position_since(tx: Transaction, session: SessionRow, since: int) -> int:
-    """Return the position of the first message added since `since`, or the number of messages."""
-    row = tx.one(
-        "SELECT position FROM history_messages WHERE session = ? AND added_at >= ?"
-        " ORDER BY added_at, position LIMIT 1",
-        session.id,
-        since,
-    )
-    return row[0] if row else session.message_count
-
-
-def _decode(row: _MessageRow, session: SessionRow, database: Database) -> BaseMessage:
-    try:
-        return decode(row.data)
-    except (ValueError, TypeError, KeyError, ArithmeticError) as error:
-        raise StorageError(
-            f"message {row.position} of the session {session.session_id!r} in {database.name} is "
-            "damaged; restore it from a backup, or clear() the session"
-        ) from error

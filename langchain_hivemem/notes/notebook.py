@@ -96,6 +96,7 @@ class Notebook:
     session: str | None
     retention: int | None
     rules: NoteRules = field(default_factory=NoteRules)
+    refreshes_ttl: bool = True
 
     @classmethod
     def open(
@@ -402,7 +403,7 @@ class Notebook:
         return from_item(item, self.clock)
 
     def _refresh_ttl(self, read_items: Sequence[StoredItem]) -> None:
-        if (self.catalog.ttl_config or {}).get("refresh_on_read", True):
+        if self.refreshes_ttl and (self.catalog.ttl_config or {}).get("refresh_on_read", True):
             self.catalog.refresh(read_items)
 
 

@@ -1,7 +1,7 @@
 """The `PromptSource` for notes, which adds them to prompts and queues turns for learning."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from langchain_core.messages import BaseMessage
@@ -9,13 +9,20 @@ from langchain_core.messages import BaseMessage
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.messages.turns import starts_turn
-from langchain_hivemem.notes.context import NoteLine, block_tokens, fit_notes, format_block
+from langchain_hivemem.notes.context import (
+    RELATED_SCORE,
+    NoteLine,
+    block_tokens,
+    fit_notes,
+    format_block,
+)
 from langchain_hivemem.notes.learning.learner import Learner
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.tools import note_tools
 from langchain_hivemem.prompt.pipeline import (
     Addition,
     AdditionText,
+    Considered,
     Prompt,
     PromptSource,
     TurnCache,
@@ -24,6 +31,7 @@ from langchain_hivemem.search.phrases import ASKS_FOR_PROFILE
 
 _MAX_COUNTED_NOTES = 2000
 _REST_LINE_TOKENS = 25
+_EXPLAINED_NOTES = 10
 
 
 @dataclass(frozen=True)
@@ -76,18 +84,26 @@ class NotesSource(PromptSource):
 
     def extend(self, scope: Scope, prompt: Prompt) -> Prompt:
         # The turn so far is queued here, because the run may fail, or a summary may replace it.
-        self._queue_turn(scope, prompt.conversation, run_ended=False)
-        turn_notes = self._notes_for_turn(self._notebook_for(scope), prompt.messages)
+        if not prompt.is_explained:
+            self.observe_turn(scope, prompt.conversation, has_ended=False)
+        notebook = replace(self._notebook_for(scope), refreshes_ttl=not prompt.is_explained)
+        turn_notes = self._notes_for_turn(notebook, prompt.messages)
         if self._in_hive:
-            return self._add_in_two_places(prompt, turn_notes)
+            return self._add_in_two_places(notebook, prompt, turn_notes)
         prompt = prompt.without_reasoning_before(turn_notes.message_count)
         rest = turn_notes.describe_rest(len(turn_notes.lines))
         return prompt.with_system_text(format_block(turn_notes.lines, rest))
 
-    def finish_turn(self, scope: Scope, conversation: Sequence[BaseMessage]) -> None:
-        self._queue_turn(scope, conversation, run_ended=True)
+    def observe_turn(
+        self, scope: Scope, conversation: Sequence[BaseMessage], *, has_ended: bool
+    ) -> None:
+        notebook = self._notebook_for(scope)
+        if self._learner and notebook.may_save and not self._is_temporary(scope):
+            self._learner.queue_turn(notebook.scope, conversation, run_ended=has_ended)
 
-    def _add_in_two_places(self, prompt: Prompt, turn_notes: _TurnNotes) -> Prompt:
+    def _add_in_two_places(
+        self, notebook: Notebook, prompt: Prompt, turn_notes: _TurnNotes
+    ) -> Prompt:
         """Put the pinned notes in the system message, and have the window place the others."""
         pinned = [line for line in turn_notes.lines if line.is_always_shown]
         others = [line.note for line in turn_notes.lines if not line.is_always_shown]
@@ -98,7 +114,10 @@ class NotesSource(PromptSource):
             reserved = _REST_LINE_TOKENS if turn_notes.total else 0
             shown = fit_notes(others, min(max_tokens, budget) - reserved)
             ids = [line.note.id for line in (*pinned, *shown)]
-            return AdditionText(format_block(shown, turn_notes.describe_rest(len(ids))), ids)
+            text = format_block(shown, turn_notes.describe_rest(len(ids)))
+            if not prompt.is_explained:
+                return AdditionText(text, ids)
+            return AdditionText(text, ids, _explain(notebook, prompt, [*pinned, *shown]))
 
         prompt = prompt.with_system_text(format_block(pinned))
         return prompt.with_addition(Addition("notes", budget, render))
@@ -119,9 +138,20 @@ class NotesSource(PromptSource):
             return self._turns.get(notebook.scope, messages, choose_notes, refresh=True)
         return turn_notes
 
-    def _queue_turn(
-        self, scope: Scope, conversation: Sequence[BaseMessage], *, run_ended: bool
-    ) -> None:
-        notebook = self._notebook_for(scope)
-        if self._learner and notebook.may_save and not self._is_temporary(scope):
-            self._learner.queue_turn(notebook.scope, conversation, run_ended=run_ended)
+
+def _explain(notebook: Notebook, prompt: Prompt, shown: Sequence[NoteLine]) -> list[Considered]:
+    """Return the notes in a prompt, and the best matches among the others."""
+    matches = notebook.similar(prompt.messages[-1].text, len(shown) + _EXPLAINED_NOTES)
+    scores = {note.id: note.score or 0.0 for note in matches}
+    min_score = notebook.catalog.threshold(RELATED_SCORE)
+    considered = {
+        note.id: Considered(note.id, "note", note.text, scores.get(note.id, 0.0))
+        for note in (line.note for line in shown)
+    }
+    for note in matches:
+        is_related = scores[note.id] >= min_score
+        reason = "the notes' token budget is full" if is_related else "not related to the question"
+        considered.setdefault(
+            note.id, Considered(note.id, "note", note.text, scores[note.id], reason)
+        )
+    return list(considered.values())

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, NotRequired
-from uuid import UUID
 
 from langchain.agents.middleware import (
     AgentMiddleware,
@@ -17,28 +16,25 @@ from langchain.agents.middleware import (
 )
 from langchain.agents.middleware.types import PrivateStateAttr
 from langchain.agents.structured_output import ToolStrategy
-from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
-from langchain_core.outputs import ChatGeneration, LLMResult
 from langgraph.runtime import Runtime
 from langgraph.types import Command
 
 from langchain_hivemem.compat.runs import current_config, use_config
 from langchain_hivemem.prompt.pipeline import (
-    REPORT_KEY,
+    WINDOW_KEY,
     Memory,
     PreparedPrompt,
     Prompt,
     Window,
-    finish_turn,
     observe_reply,
+    observe_turn,
     prepare_prompt,
 )
+from langchain_hivemem.prompt.streaming import with_reporter
 
 Request = ModelRequest[Any]
 Response = ModelResponse[Any]
 Result = ModelResponse[Any] | ExtendedModelResponse[Any]
-
-_WINDOW_KEY = "hivemem_window"
 
 
 class WindowState(AgentState[Any]):
@@ -59,7 +55,7 @@ class _ModelCall:
         response = replace(response, result=replies)
         if self.prepared.window_state is None:
             return response
-        update: Command[Any] = Command(update={_WINDOW_KEY: self.prepared.window_state})
+        update: Command[Any] = Command(update={WINDOW_KEY: self.prepared.window_state})
         return ExtendedModelResponse(response, update)
 
 
@@ -100,14 +96,13 @@ async def acall_model(
 
 def middleware_for(memory: Memory, name: str) -> AgentMiddleware[Any, Any, Any]:
     """Return the middleware for some memory. An agent needs each of its middleware's names once."""
-    observes_turns = any(source.observes_turns for source in memory.sources)
-    return (TurnObservingMiddleware if observes_turns else MemoryMiddleware)(memory, name)
+    return (TurnObservingMiddleware if memory.observes_turns else MemoryMiddleware)(memory, name)
 
 
 class MemoryMiddleware(AgentMiddleware[Any, Any, Any]):
     def __init__(self, memory: Memory, name: str) -> None:
         self._memory, self._name = memory, name
-        self.tools = [tool for source in memory.sources for tool in source.tools]
+        self.tools = memory.tools
         if memory.window and memory.window.saves_state:
             self.state_schema = WindowState
 
@@ -128,7 +123,7 @@ class TurnObservingMiddleware(MemoryMiddleware):
     """This is a separate class because defining `after_agent` adds a step to every run."""
 
     def after_agent(self, state: Any, runtime: Runtime[Any]) -> None:
-        finish_turn(self._memory, state["messages"])
+        observe_turn(self._memory, self._memory.scope(), state["messages"])
 
     async def aafter_agent(self, state: Any, runtime: Runtime[Any]) -> None:
         await asyncio.to_thread(self.after_agent, state, runtime)
@@ -164,7 +159,7 @@ def _prompt_of(request: Request) -> Prompt:
         tools=request.tools,
         output_schemas=[spec.json_schema for spec in specs],
         cache_control=request.model_settings.get("cache_control"),
-        window_state=state.get(_WINDOW_KEY),
+        window_state=state.get(WINDOW_KEY),
     )
 
 
@@ -184,38 +179,7 @@ def _running(step: _Step) -> Iterator[None]:
 
 
 def _reporting_to_stream(call: _ModelCall) -> AbstractContextManager[None]:
-    """Put the report on streamed messages too, which are sent before the middleware sees them."""
     config = current_config() or {}
-    callbacks = config.get("callbacks")
-    if not (
-        call.prepared.report and isinstance(callbacks, BaseCallbackManager) and callbacks.handlers
-    ):
+    if not getattr(config.get("callbacks"), "handlers", None):  # Nothing is streamed.
         return nullcontext()
-    callbacks, reporter = callbacks.copy(), _Reporter(call)
-    callbacks.handlers.insert(0, reporter)
-    callbacks.inheritable_handlers.insert(0, reporter)
-    return use_config({**config, "callbacks": callbacks})
-
-
-class _Reporter(BaseCallbackHandler):
-    """Puts the report on a reply's first chunk, or on a whole reply, before it is streamed."""
-
-    run_inline = True
-
-    def __init__(self, call: _ModelCall) -> None:
-        self._call = call
-        self._marked: set[UUID] = set()
-
-    def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **_: Any) -> None:
-        self._mark(chunk, run_id)
-
-    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
-        for generations in response.generations:
-            self._mark(generations[0] if generations else None, run_id)
-
-    def _mark(self, generation: object, run_id: UUID) -> None:
-        # Only once, because adding up the chunks would concatenate the lists of two reports.
-        if isinstance(generation, ChatGeneration) and run_id not in self._marked:
-            self._marked.add(run_id)
-            message, report = generation.message, self._call.prepared.report
-            message.response_metadata = {**message.response_metadata, REPORT_KEY: report}
+    return use_config(with_reporter(config, lambda: call.prepared.report))

@@ -4,28 +4,56 @@ They know nothing about agents, so the middleware and any other wrapper of a mod
 *Sources*, such as notes and recall, offer text. The *window* then fits everything to its budget.
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage
 
 from langchain_hivemem.core.cache import Cache
+from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.core.tracing import log_time
 from langchain_hivemem.messages.repair import without_bound_reasoning
 from langchain_hivemem.messages.turns import starts_turn
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
 
+logger = logging.getLogger(__name__)
+
 Value = TypeVar("Value")
 
 REPORT_KEY = "hivemem"
 """The key in a reply's `response_metadata` that says what its prompt held."""
+WINDOW_KEY = "hivemem_window"
+"""The key in an agent's state that holds its window's cut and summary."""
 
 _CACHED_TURNS = 1000
+
+
+@dataclass(frozen=True)
+class Considered(Displayed):
+    """A message or a note that was considered for a prompt."""
+
+    id: str
+    kind: Literal["message", "note"]
+    text: str
+    score: float
+    """From 0 to 1. A note that was chosen for its importance, and not by search, has 0."""
+    reason: str | None = None
+    """Why it was left out."""
+    included: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "included", self.reason is None)
+
+    def _cells(self) -> dict[str, object]:
+        verdict = "included" if self.included else f"left out: {self.reason}"
+        return {"kind": self.kind, "score": self.score, "text": self.text, "result": verdict}
 
 
 @dataclass(frozen=True)
@@ -33,6 +61,8 @@ class AdditionText:
     text: str = ""
     ids: Sequence[str] = ()
     """The ids of the notes or messages that the prompt holds because of this addition."""
+    considered: Sequence[Considered] = ()
+    """The best matches, if the prompt is being explained."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +95,8 @@ class Prompt:
     window_state: Mapping[str, Any] | None = None
     """What the window asked to have saved at its last cut."""
     additions: Sequence[Addition] = ()
+    is_explained: bool = False
+    """No model will see it. Sources store nothing, and say what they considered."""
 
     def with_system_text(self, text: str) -> "Prompt":
         """Add text at the end of the system message, so that what precedes it stays cached."""
@@ -106,14 +138,16 @@ class PromptSource(ABC):
 
     tools: "Sequence[BaseTool]"
     observes_turns = False
-    """Whether `finish_turn` does anything. Calling it adds a step to an agent's graph."""
+    """Whether `observe_turn` does anything. Calling it adds a step to an agent's graph."""
 
     @abstractmethod
     def extend(self, scope: Scope, prompt: Prompt) -> Prompt:
         """Return the prompt with this source's text. It may read the database."""
 
-    def finish_turn(self, scope: Scope, conversation: Sequence[BaseMessage]) -> None:  # noqa: B027
-        """Observe a turn that has ended."""
+    def observe_turn(  # noqa: B027
+        self, scope: Scope, conversation: Sequence[BaseMessage], *, has_ended: bool
+    ) -> None:
+        """Observe the newest turn. It must be seen, here or in a prompt, before it has ended."""
 
 
 class Window(Protocol):
@@ -131,6 +165,14 @@ class Memory:
     window: Window | None = None
     require_user: bool = False
 
+    @property
+    def tools(self) -> "list[BaseTool]":
+        return [tool for source in self.sources for tool in source.tools]
+
+    @property
+    def observes_turns(self) -> bool:
+        return any(source.observes_turns for source in self.sources)
+
     def scope(self) -> Scope:
         return Scope.current().restricted().require_user(self.require_user)
 
@@ -140,8 +182,12 @@ def prepare_prompt(memory: Memory, prompt: Prompt) -> PreparedPrompt:
     if memory.sources:
         scope = memory.scope()
         for source in memory.sources:
-            prompt = source.extend(scope, prompt)
-    return memory.window.fit(prompt) if memory.window else PreparedPrompt(prompt, prompt.messages)
+            with log_time(logger, type(source).__name__):
+                prompt = source.extend(scope, prompt)
+    if memory.window is None:
+        return PreparedPrompt(prompt, prompt.messages)
+    with log_time(logger, "Fitting the window, including recall and any summary"):
+        return memory.window.fit(prompt)
 
 
 def observe_reply(prepared: PreparedPrompt, reply: BaseMessage) -> BaseMessage:
@@ -152,11 +198,12 @@ def observe_reply(prepared: PreparedPrompt, reply: BaseMessage) -> BaseMessage:
     return prepared.mark_reply(reply) if prepared.mark_reply else reply
 
 
-def finish_turn(memory: Memory, conversation: Sequence[BaseMessage]) -> None:
-    """Tell the sources that the turn's last reply has arrived, so that they can learn from it."""
-    scope = memory.scope()
+def observe_turn(
+    memory: Memory, scope: Scope, conversation: Sequence[BaseMessage], *, has_ended: bool = True
+) -> None:
+    """Show the sources the newest turn, so that they can learn from it once it has ended."""
     for source in memory.sources:
-        source.finish_turn(scope, conversation)
+        source.observe_turn(scope, conversation, has_ended=has_ended)
 
 
 class TurnCache(Generic[Value]):

@@ -5,12 +5,14 @@ The saver imports this module at startup, so it must not load NumPy.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Protocol
 
-from langchain_core.messages import BaseMessage, ToolCall, ToolMessage
+from langchain_core.documents import Document
+from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
 
+from langchain_hivemem.conversations.references import format_reference
 from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.stored_records import stored_record
@@ -27,6 +29,7 @@ _MEMORY_TOOLS = frozenset(
 )
 _SEALED_PREVIEW_START = "Sealed as hive://"
 _MAX_ARGUMENT_CHARACTERS = 100
+MAX_PARALLEL_CALLS = 20
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class ThreadFilter:
     """The caller, and any filters that it asked for."""
     any_history_key: bool = False
     """Include the user's threads under every history key."""
+    is_for_recall: bool = False
+    """Nobody asked for this search, so it leaves out the sessions that have no history key."""
 
     @property
     def scope(self) -> Scope:
@@ -49,15 +54,16 @@ class ThreadFilter:
 
 @dataclass(frozen=True)
 class ListedThread:
-    """A thread as it was when a search listed it."""
+    """A thread or a session, as it was when a search listed it."""
 
     id: int
-    """The id of its row. Unlike `thread_id`, it is never reused."""
+    """The id of its row, which is negated for a session. Unlike `thread_id`, it is never reused."""
     thread_id: str
     user_id: str | None
     history_key: str | None
     version: str
     """Changes whenever the thread's messages may have changed."""
+    used_at: int
 
 
 @dataclass(frozen=True)
@@ -175,13 +181,28 @@ class Hit:
 
     @property
     def reference(self) -> str:
-        """The id that a model sees. A message's own id takes four times the tokens, or is None."""
-        return f"m{self.thread}.{self.number}"
+        """The id that a model sees."""
+        return format_reference(self.thread, self.number)
+
+    @property
+    def passage(self) -> str:
+        return str(self.message.text[slice(*self.span)].strip())
+
+    def document(self) -> Document:
+        """Return the hit as a retriever does."""
+        metadata = {
+            "kind": "message",
+            "id": self.message.id or self.reference,
+            "score": self.score,
+            "at": self.at.isoformat(),
+            "thread_id": self.thread_id,
+            "speaker": speaker_of(self.message, self.tool_call),
+        }
+        return Document(self.passage, id=str(metadata["id"]), metadata=metadata)
 
     def public(self) -> FoundMessage:
         """Return the hit as the record that `HiveSaver.search` returns."""
-        passage = self.message.text[slice(*self.span)].strip()
-        return FoundMessage(self.message, self.thread_id, self.at, self.score, passage)
+        return FoundMessage(self.message, self.thread_id, self.at, self.score, self.passage)
 
 
 @dataclass(frozen=True)
@@ -203,6 +224,25 @@ class Recalled:
     newest_first: bool = False
     last_thread: int | None = None
     """The conversation before this one, if the question refers to it."""
+    left_out: Sequence[tuple[Hit, str]] = ()
+    """If an explanation was asked for, the best other passages, each with its reason."""
+
+
+def searchable_messages(
+    entries: Sequence[StoredMessage], new: Collection[int]
+) -> list[StoredMessage]:
+    """Return the searchable entries whose numbers are in `new`, each result with its call.
+
+    The first results may answer an earlier message, so `entries` starts `MAX_PARALLEL_CALLS` early.
+    """
+    calls, found = {}, []
+    for entry in entries:
+        if isinstance(message := entry.message, AIMessage):
+            calls.update({call["id"]: describe_call(call) for call in message.tool_calls})
+        if entry.number in new and is_searchable(message):
+            call = calls.get(message.tool_call_id, "") if isinstance(message, ToolMessage) else ""
+            found.append(replace(entry, tool_call=call))
+    return found
 
 
 def is_searchable(message: BaseMessage) -> bool:

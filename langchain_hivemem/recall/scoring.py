@@ -245,7 +245,7 @@ def _relative_to_best(cosines: Floats, eligible: Mask) -> Floats:
 
 def _best_in_thread(values: Floats, rows: Integers) -> Floats:
     """Return for each passage the highest value in its thread."""
-    starts = np.flatnonzero(np.diff(rows[:, Field.THREAD], prepend=-1))
+    starts = np.flatnonzero(np.diff(rows[:, Field.THREAD], prepend=0))
     return np.repeat(np.maximum.reduceat(values, starts), np.diff(starts, append=len(rows)))
 
 

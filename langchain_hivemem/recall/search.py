@@ -5,7 +5,7 @@ their threads. Results always come from the threads themselves, so an index that
 cannot return a deleted message.
 """
 
-import re
+import logging
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,9 +16,11 @@ from itertools import islice, zip_longest
 import numpy as np
 from langchain_core.messages import BaseMessage
 
+from langchain_hivemem.conversations.references import REFERENCE, parse_reference
 from langchain_hivemem.core.clock import Since
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.core.tracing import log_time
 from langchain_hivemem.core.worker import background_paused
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import is_replayed
@@ -50,12 +52,12 @@ from langchain_hivemem.search.corpus import ItemSet
 from langchain_hivemem.search.health import FIX, PROBE, Finding, run_check
 from langchain_hivemem.search.semantic import MAX_INLINE_ITEMS, SemanticQuery
 
+logger = logging.getLogger(__name__)
+
 MAX_SCORED = 20_000
 """A search scores up to this many passages and excerpts. With more, it first shortlists threads."""
 
 _RECALL_WAIT_SECONDS = 1.0
-
-_REFERENCE = re.compile(r"m(?P<thread>\d{1,18})\.(?P<number>\d{1,18})")
 
 
 @dataclass(frozen=True)
@@ -123,16 +125,31 @@ class ConversationSearch:
         context: str,
         in_prompt: Sequence[BaseMessage],
         max_tokens: int,
+        *,
+        explain: bool = False,
     ) -> Recalled:
         """Return the passages to add to a prompt, for a question that follows `context`."""
         question = Question.parse(query, self._storage.clock, context=context)
         result = self.score(threads, question, in_prompt, _RECALL_WAIT_SECONDS)
-        if result.scored is None:
-            return Recalled([], max_tokens)
-        with background_paused():
-            plan = selection.plan_recall(result.scored, max_tokens)
-            hits = self._load_hits(threads.scope, result.coverage, plan.candidates)
-        return Recalled(hits, plan.max_tokens, plan.newest_first, result.scored.last_thread)
+        recalled, plan = Recalled([], max_tokens), None
+        if scored := result.scored:
+            with background_paused(), log_time(logger, "Choosing and loading messages"):
+                plan = selection.plan_recall(scored, max_tokens)
+                hits = self._load_hits(threads.scope, result.coverage, plan.candidates)
+            recalled = Recalled(hits, plan.max_tokens, plan.newest_first, scored.last_thread)
+        if not explain:
+            return recalled
+        reasons = selection.reasons_left_out(scored, plan) if scored and plan else {}
+        # Scores are relative to what can be recalled, so the prompt's messages are scored apart.
+        if len(in_prompt) > 1 and (everything := self.score(threads, question).scored):
+            is_in_prompt = _rows_of_messages(everything.passages.rows, in_prompt)
+            reasons |= selection.reasons_in_prompt(everything, is_in_prompt)
+        left_out = [
+            (hit, reason)
+            for candidate, reason in reasons.items()
+            for hit in self._load_hits(threads.scope, result.coverage, [candidate])
+        ]
+        return replace(recalled, left_out=left_out)
 
     def close_matches(self, threads: ThreadFilter, text: str) -> list[Hit]:
         """Return the passages that may say what a text says, including exact repeats."""
@@ -156,19 +173,22 @@ class ConversationSearch:
             limit: How many results the caller needs.
         """
         with background_paused():
-            coverage = self.index.update(threads)
+            with log_time(logger, "Indexing new messages"):
+                coverage = self.index.update(threads)
             if not coverage.items.size:
                 return SearchState(coverage, None)
             semantic = self.index.semantic
-            embedded = semantic.query(question.text) if semantic else None
+            with log_time(logger, "Embedding the question"):
+                embedded = semantic.query(question.text) if semantic else None
         is_complete, missing = True, _Unembedded([], [])
         if embedded:
             with background_paused():
                 missing = self._unembedded(coverage, embedded, in_prompt)
-            is_complete = self._embed_missing(
-                threads, coverage, embedded, missing.needed, wait_seconds
-            )
-        with background_paused():
+            with log_time(logger, "Embedding new messages"):
+                is_complete = self._embed_missing(
+                    threads, coverage, embedded, missing.needed, wait_seconds
+                )
+        with background_paused(), log_time(logger, "Scoring messages"):
             scored = self._match(threads.scope, coverage, question, embedded, in_prompt, limit)
         if embedded and missing.in_prompt:
             embedded.source.embed_later(embedded, missing.in_prompt, _job_key(threads))
@@ -180,9 +200,10 @@ class ConversationSearch:
         `reference` is a `Hit.reference` or a message's id. If it is not found, return no hits.
         """
         coverage = self.index.update(threads)
-        match = _REFERENCE.fullmatch(reference)
-        if match and int(match["thread"]) in coverage.states:
-            thread_ids, column, wanted = [int(match["thread"])], Field.NUMBER, int(match["number"])
+        match = REFERENCE.fullmatch(reference)
+        thread, number = parse_reference(match) if match else (0, 0)
+        if thread in coverage.states:
+            thread_ids, column, wanted = [thread], Field.NUMBER, number
         else:  # An empty reference must not match the messages that have no id.
             thread_ids, column, wanted = (
                 [*coverage.states],

@@ -32,6 +32,7 @@ _CERTAIN_KEYWORD_SHARE = 0.7
 _MAX_LOG_ODDS_GAP = 6.5
 _MAX_BRIEF_TERMS = 3
 _MAX_CLOSE_MATCHES = 10
+_MAX_EXPLAINED = 15
 
 # The log odds that a passage loses for its length, and for each chosen passage that it repeats.
 _LENGTH_PENALTY = 0.5
@@ -137,6 +138,47 @@ def plan_recall(scored: ScoredPassages, max_tokens: int) -> RecallPlan:
     shown = {candidate.position for candidate in overview}
     ranked = (c for c in _rank(scored, admitted, max_tokens) if c.position not in shown)
     return RecallPlan(_enough_for(max_tokens, chain(overview, ranked)), max_tokens)
+
+
+def reasons_left_out(scored: ScoredPassages, plan: RecallPlan) -> dict[Candidate, str]:
+    """Return the best passages that a plan does not have, each with the reason."""
+    rows, question = scored.passages.rows, scored.question
+    chosen = [candidate.position for candidate in plan.candidates]
+    has_topic = not question.asks_for_profile and bool(question.keyword_text or question.has_topic)
+    admitted = _admit(scored)[0] if has_topic else np.zeros(len(rows), np.bool_)
+    keys, is_filler = _text_keys(rows), scored.passages.has(Trait.FILLER)
+    is_repeat = np.isin(keys, keys[chosen])
+
+    def reason(position: int) -> str:
+        if not scored.eligible[position]:
+            return "the prompt has the same text"
+        if is_repeat[position]:
+            return "a newer message has the same text"
+        if admitted[position]:
+            return over_budget(plan.max_tokens)
+        return "it is only a courtesy" if is_filler[position] else "not related to the question"
+
+    others = scored.searched.copy()
+    others[chosen] = False
+    best = _sorted_by(_newest_first(rows, others), scored.scores)[:_MAX_EXPLAINED].tolist()
+    return {Candidate.at(rows, at, scored.scores[at]): reason(at) for at in best}
+
+
+def reasons_in_prompt(scored: ScoredPassages, is_in_prompt: Mask) -> dict[Candidate, str]:
+    """Return those of the best passages that the conversation in the prompt already has."""
+    rows = scored.passages.rows
+    best = _sorted_by(_newest_first(rows, scored.is_match), scored.scores)[:_MAX_EXPLAINED]
+    return {
+        Candidate.at(rows, position, scored.scores[position]): "it is in the prompt already"
+        for position in best[is_in_prompt[best]].tolist()
+    }
+
+
+def over_budget(max_tokens: int) -> str:
+    """Return why a related passage was left out of a block of that size."""
+    if max_tokens == _WEAK_MATCH_TOKENS:
+        return f"it does not fit in the {max_tokens} tokens that weak matches get"
+    return f"it does not fit in the budget of {max_tokens:,} tokens"
 
 
 def _profile(scored: ScoredPassages) -> Iterator[Candidate]:

@@ -6,23 +6,27 @@ from datetime import date
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.compat.runs import current_config, in_subgraph
+from langchain_hivemem.compat.runs import current_config, in_subgraph, is_run
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.core.tracing import retriever_run
 from langchain_hivemem.messages.turns import speaker_role, starts_turn
 from langchain_hivemem.prompt.pipeline import (
     Addition,
     AdditionText,
+    Considered,
     Prompt,
     PromptSource,
     TurnCache,
 )
-from langchain_hivemem.recall.quoting import quote_conversations
+from langchain_hivemem.recall.quoting import Quotation, quote_conversations
 from langchain_hivemem.recall.records import Hit, Recalled, ThreadFilter
 from langchain_hivemem.recall.search import ConversationSearch
+from langchain_hivemem.recall.selection import over_budget
 from langchain_hivemem.recall.tools import conversation_tools
 
 _CONTEXT_CHARACTERS = 300
+_RUN_NAME = "hivemem_recall"
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,9 @@ class _TurnRecall:
     recalled: Recalled
     today: date
     run_started_at: int | None
+    tokens: int
+    """The room that the window gave to `quotation`."""
+    quotation: Quotation
 
 
 class RecallSource(PromptSource):
@@ -54,42 +61,51 @@ class RecallSource(PromptSource):
         self._turns = TurnCache[_TurnRecall](storage)
 
     def extend(self, scope: Scope, prompt: Prompt) -> Prompt:
-        threads, is_subgraph = self._visible_to(scope), in_subgraph(current_config())
+        if not self._max_tokens:
+            return prompt
+        threads = replace(self._visible_to(scope), is_for_recall=True)
+        is_subgraph = in_subgraph(current_config())
 
-        def find(kept: Sequence[BaseMessage], query: str) -> _TurnRecall:
+        def find(kept: Sequence[BaseMessage], query: str, max_tokens: int) -> _TurnRecall:
             # The window changes the text of some messages. For example, it dates replayed ones.
             originals = {message.id: message for message in prompt.messages if message.id}
             in_prompt = [originals.get(message.id or "", message) for message in kept]
-            recalled = Recalled([], self._max_tokens)
-            if query.strip():
-                context = previous_exchange(prompt.messages)
-                recalled = self._conversations.recall(
-                    threads, query, context, in_prompt, self._max_tokens
-                )
-            if not is_subgraph:  # A subgraph's state may not contain the thread's messages at all.
-                hits = self._drop_removed(recalled.hits, scope, prompt.conversation)
-                recalled = replace(recalled, hits=hits)
-            return _TurnRecall(recalled, self._conversations.today(), scope.started_at)
+            recalled, search = Recalled([], self._max_tokens), self._conversations
+            with retriever_run(_RUN_NAME, query) as documents:
+                if query.strip():
+                    context = previous_exchange(prompt.messages)
+                    recalled = search.recall(
+                        threads,
+                        query,
+                        context,
+                        in_prompt,
+                        self._max_tokens,
+                        explain=prompt.is_explained,
+                    )
+                if not is_subgraph:  # A subgraph's state may not have the thread's messages at all.
+                    hits = self._drop_removed(recalled.hits, scope, prompt.conversation)
+                    recalled = replace(recalled, hits=hits)
+                today = search.today()
+                quotation = _quote(recalled, recalled.hits, max_tokens, today, scope)
+                documents += [hit.document() for hit in quotation.hits]
+            return _TurnRecall(recalled, today, scope.started_at, max_tokens, quotation)
 
         def render(kept: Sequence[BaseMessage], max_tokens: int) -> AdditionText:
-            turn = self._turns.get(scope, prompt.messages, lambda query: find(kept, query))
-            hits, today = turn.recalled.hits, turn.today
+            turn = self._turns.get(scope, prompt.messages, lambda q: find(kept, q, max_tokens))
+            hits, today, quotation = turn.recalled.hits, turn.today, turn.quotation
             if hits and not starts_turn(prompt.messages[-1]):  # The search was made earlier.
                 hits = self._conversations.source.still_stored(hits)
             # A run that resumes after an interrupt may have been paused for days.
-            if turn.run_started_at != scope.started_at:
+            if turn.run_started_at != scope.started_at and is_run(current_config()):
                 hits = [hit for hit in hits if self._still_exists(threads, hit)]
                 today = self._conversations.today()
-            quotation = quote_conversations(
-                hits,
-                min(max_tokens, turn.recalled.max_tokens),
-                today=today,
-                last_thread=turn.recalled.last_thread,
-                own_thread_id=scope.thread_id,
-                newest_first=turn.recalled.newest_first,
+            if (len(hits), today, max_tokens) != (len(turn.recalled.hits), turn.today, turn.tokens):
+                quotation = _quote(turn.recalled, hits, max_tokens, today, scope)
+            ids = dict.fromkeys(map(_id_of, quotation.hits))
+            considered = (
+                _explain(turn.recalled, quotation, max_tokens) if prompt.is_explained else []
             )
-            ids = dict.fromkeys(hit.message.id or hit.reference for hit in quotation.hits)
-            return AdditionText(quotation.text, list(ids))
+            return AdditionText(quotation.text, list(ids), considered)
 
         return prompt.with_addition(Addition("recalled", self._max_tokens, render))
 
@@ -107,6 +123,35 @@ class RecallSource(PromptSource):
             return hits
         removed = self._conversations.source.removed_by_run(thread_id, state)
         return [hit for hit in hits if hit.thread_id != thread_id or hit.message.id not in removed]
+
+
+def _quote(
+    recalled: Recalled, hits: list[Hit], max_tokens: int, today: date, scope: Scope
+) -> Quotation:
+    return quote_conversations(
+        hits,
+        min(max_tokens, recalled.max_tokens),
+        today=today,
+        last_thread=recalled.last_thread,
+        own_thread_id=scope.thread_id,
+        newest_first=recalled.newest_first,
+    )
+
+
+def _id_of(hit: Hit) -> str:
+    return hit.message.id or hit.reference
+
+
+def _explain(recalled: Recalled, quotation: Quotation, max_tokens: int) -> list[Considered]:
+    """Return one entry for each message: a passage of it that is quoted, or else its best one."""
+    too_many = over_budget(min(max_tokens, recalled.max_tokens))
+    reasons: list[tuple[Hit, str | None]] = [(hit, None) for hit in quotation.hits]
+    reasons += [*((hit, too_many) for hit in recalled.hits), *recalled.left_out]
+    considered: dict[str, Considered] = {}
+    for hit, reason in reasons:
+        entry = Considered(_id_of(hit), "message", hit.passage, hit.score, reason)
+        considered.setdefault(hit.reference, entry)
+    return list(considered.values())
 
 
 def previous_exchange(messages: Sequence[BaseMessage]) -> str:

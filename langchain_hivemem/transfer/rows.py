@@ -53,6 +53,8 @@ class RecordTables:
     visible: str = "deleted_at IS NULL"
     """The condition on `head` that leaves out drafts and records that are marked as deleted."""
     is_immutable: bool = False
+    on_replace: Callable[[Transaction, Any], None] = lambda *_: None
+    """Takes the `id` of a record that is replaced, and deletes what was derived from it."""
 
     def read(self, tx: Transaction, key: str) -> RecordRows | None:
         if (head := self.read_head(tx, key)) is None:
@@ -103,6 +105,7 @@ class RecordTables:
 
     def delete(self, tx: Transaction, key: str) -> None:
         if (reference := self._reference(tx, key)) is not None:
+            self.on_replace(tx, reference)
             for table, column in self.content.items():
                 tx.run(f"DELETE FROM {table} WHERE {column} = ?", reference)
             tx.run(f"DELETE FROM {self.head} WHERE {self.key} = ?", key)

@@ -11,6 +11,8 @@ from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
 from typing import TypeVar
 
+from langchain_hivemem.conversations import summaries
+from langchain_hivemem.conversations.sessions import SessionRow
 from langchain_hivemem.core.scope import NO_USER, Selection
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.database.sql import Sql, among, every
@@ -41,7 +43,8 @@ _KEY_COLUMNS = {
 
 _SELECT_THREAD = """
     SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
-           digest_key, revision, is_temporary, user_source, replay_start, replay_stop, other_users
+           digest_key, revision, is_temporary, user_source, replay_start, replay_stop, other_users,
+           title, title_source, paused_at
     FROM threads
 """
 _SELECT_CHECKPOINT = """
@@ -77,6 +80,15 @@ class UserSource(IntEnum):
     """It was created by `update_state` without a user. The first run sets the owner."""
 
 
+class TitleSource(IntEnum):
+    """Where a thread's title came from."""
+
+    PROVISIONAL = 0
+    """From the first message, which may still change: no run has ended since it was added."""
+    FIRST_MESSAGE = 1
+    RENAMED = 2
+
+
 @dataclass(frozen=True)
 class ThreadRow:
     """A row of `threads`. Times and spans are in microseconds."""
@@ -99,11 +111,19 @@ class ThreadRow:
     replay_stop: int = 0
     other_users: str | None = None
     """The users other than its owner who have written to it, as a JSON array."""
+    title: bytes | None = None
+    title_source: int = TitleSource.PROVISIONAL.value
+    paused_at: str | None = ""
+    """The checkpoint at which it waits at an interrupt, or "". It is None if that is unknown."""
 
     @classmethod
     def of(cls, row: Row) -> "ThreadRow":
         row_id, thread_id, history_key, user_id, *rest = row
         return cls(row_id, thread_id, history_key, user_id or None, *rest)
+
+    @property
+    def conversation(self) -> int:
+        return self.id
 
     @property
     def replay(self) -> range:
@@ -156,10 +176,16 @@ def thread(tx: Transaction, thread_id: str) -> ThreadRow | None:
 
 
 def threads(
-    tx: Transaction, selection: Selection, *, started: bool = False, limit: int | None = None
+    tx: Transaction,
+    selection: Selection,
+    *,
+    started: bool = False,
+    before: tuple[int, int] | None = None,
+    limit: int | None = None,
 ) -> list[ThreadRow]:
-    """Return the selected threads, most recently used first."""
-    where, parameters = thread_condition(selection)
+    """Return the selected threads, most recently used first. `before` is a time and a row's id."""
+    is_earlier: Sql = ("(updated_at, id) < (?, ?)", [*before]) if before else ("TRUE", [])
+    where, parameters = every([thread_condition(selection), is_earlier])
     sql = f"{_SELECT_THREAD} WHERE {where} AND started >= ? ORDER BY updated_at DESC, id DESC"
     return [
         ThreadRow.of(row) for row in tx.all(f"{sql} {_limit(limit)}", *parameters, int(started))
@@ -207,8 +233,9 @@ def insert_thread(tx: Transaction, row: ThreadRow) -> int:
     tx.send(
         """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at, retention,
                                 started, digest_key, revision, is_temporary, user_source,
-                                replay_start, replay_stop, other_users)
-           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                                replay_start, replay_stop, other_users, title, title_source,
+                                paused_at)
+           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
         *astuple(replace(row, user_id=row.user_id or NO_USER))[1:],
     )
     return int(tx.value("SELECT id FROM threads WHERE thread_id = ?", row.thread_id))
@@ -280,8 +307,8 @@ def marked_threads(tx: Transaction, limit: int) -> list[int]:
     return [thread for (thread,) in tx.all(sql, limit)]
 
 
-def delete_queued_messages(tx: Transaction, rows: Sequence[ThreadRow]) -> None:
-    """Delete the threads' messages that are waiting in the learning queue.
+def delete_queued_messages(tx: Transaction, rows: Sequence[ThreadRow | SessionRow]) -> None:
+    """Delete the conversations' messages that are waiting in the learning queue.
 
     Another user may have a chat session with the same id, so the owner has to match too. A thread
     with no owner matches every user, because `Notes(user_id=...)` queues it under that user.
@@ -297,6 +324,7 @@ def delete_threads(tx: Transaction, ids: Sequence[int]) -> None:
     """Delete threads and their content. This does not touch the search index."""
     for table in CONTENT:
         tx.run_in(f"DELETE FROM {table} WHERE thread IN (...)", values=ids)
+    summaries.delete(tx, ids)
     tx.run_in("DELETE FROM threads WHERE id IN (...)", values=ids)
 
 

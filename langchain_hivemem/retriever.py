@@ -1,0 +1,57 @@
+"""The retriever that `Hive.as_retriever` returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+from langchain_core.documents import Document
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import RunnableConfig, ensure_config
+
+from langchain_hivemem.compat.runs import use_config
+from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.notes.note import Note, detail_lines
+from langchain_hivemem.notes.notebook import Notebook
+from langchain_hivemem.recall.records import ThreadFilter
+from langchain_hivemem.recall.search import ConversationSearch
+
+
+class HiveRetriever(BaseRetriever):
+    """Searches the conversations and notes that a caller may see, and returns the best first."""
+
+    conversations: ConversationSearch
+    get_scope: Callable[[], Scope]
+    visible_to: Callable[[Scope], ThreadFilter]
+    notebook_for: Callable[[Scope], Notebook]
+    limit: int
+
+    # `BaseRetriever` does not make its config the current one, from which the user is read.
+
+    def invoke(
+        self, input: str, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> list[Document]:
+        with use_config(ensure_config(config)):
+            return super().invoke(input, config, **kwargs)
+
+    async def ainvoke(
+        self, input: str, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> list[Document]:
+        with use_config(ensure_config(config)):
+            return await super().ainvoke(input, config, **kwargs)
+
+    def _get_relevant_documents(self, query: str, *, run_manager: object) -> list[Document]:
+        scope = self.get_scope()
+        found = self.conversations.search(self.visible_to(scope), query, None, None, self.limit)
+        notes = self.notebook_for(scope).search(query, limit=self.limit)
+        documents = [*map(_note_document, notes), *(hit.document() for hit in found.hits)]
+        return sorted(documents, key=lambda document: -document.metadata["score"])[: self.limit]
+
+
+def _note_document(note: Note) -> Document:
+    metadata = {
+        "kind": "note",
+        "id": note.id,
+        "score": note.score or 0.0,
+        "at": note.created_at.isoformat(),
+        "type": note.type,
+    }
+    return Document("\n".join([note.text, *detail_lines(note)]), id=note.id, metadata=metadata)
