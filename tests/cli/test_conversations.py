@@ -1,6 +1,6 @@
 import json
 
-from langchain_hivemem import HiveSaver
+from langchain_hivemem import Hive, HiveSaver
 from tests.recall.chats import write
 from tests.support.processes import hivemem
 
@@ -20,3 +20,16 @@ def test_the_command_searches_conversations(folder, monkeypatch, clock):
     )
     assert hivemem("conversations", "dog", "--until", "2020-01-01").stdout == ""
     assert hivemem("conversations", "dog", "--until", "soon").returncode == 2
+
+
+def test_a_chat_history_is_searched_shown_and_explained():
+    with Hive(project="p") as hive:
+        hive.history("chat", user_id="ada").add_messages(["I moved to Porto.", ("ai", "Thanks!")])
+    assert "\tchat\tuser\tI moved to Porto." in hivemem("conversations", "Porto").stdout
+    assert hivemem("threads", "chat").stdout.startswith("human\tI moved to Porto.")
+    done = hivemem("explain", "Where do I live?", "--user", "ada", "--project", "p")
+    assert "I moved to Porto.\tincluded" in done.stdout
+    assert "Thanks!\tleft out: it is only a courtesy" in done.stdout
+    assert "Of 8,000 tokens" in done.stderr
+    other = hivemem("explain", "Where do I live?", "--user", "ada", "--project", "q")
+    assert (other.stdout, "check --user, --project" in other.stderr) == ("", True)

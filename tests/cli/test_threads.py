@@ -25,7 +25,8 @@ def listed(*args):
 def test_threads_are_listed_with_their_fields():
     assert [thread["thread_id"] for thread in listed()] == ["new", "old"]
     [recent] = listed("--since", "30d")
-    assert list(recent) == ["thread_id", "history_key", "user_id", "created_at", "updated_at"]
+    assert list(recent)[:5] == ["thread_id", "history_key", "user_id", "created_at", "updated_at"]
+    assert (recent["title"], recent["waiting"]) == ("look \x1b[2J", False)
     assert hivemem("threads", "--user", "old user").stdout.startswith("old\t\told user\t20")
 
 

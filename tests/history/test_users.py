@@ -219,7 +219,9 @@ def test_expire_in_a_run_deletes_only_the_sessions_of_the_runs_user(folder, cloc
     with Hive(folder, clock=clock) as hive:
         run_as(user_id, lambda: hive.expire(timedelta(days=1)))
 
-    assert [owner for owner, history in histories.items() if not history.messages] == [user_id]
+    # A run with no user is a visitor, and the session with no owner may be another visitor's.
+    deleted = [owner for owner, history in histories.items() if not history.messages]
+    assert deleted == ([user_id] if user_id else [])
 
 
 def clear_and_interrupt(history, monkeypatch):
