@@ -7,6 +7,7 @@ and the files inside it. `delimited` reads sheets and CSV, and `records` reads J
 import csv
 import gc
 import io
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -223,7 +224,7 @@ class _Reader:
         """Add the text and the tables of the files in an archive or an email."""
         texts, tables, unread = [reading.text or ""], [], []
         names = [" ".join(printable(file.name).split()) for file in files]
-        for name, file in zip(names, files, strict=True):
+        for name, label, file in zip(names, _file_labels(names), files, strict=True):
             try:
                 inner = self._read_file(file)
             except (MemoryError, duckdb.OutOfMemoryException):
@@ -235,7 +236,7 @@ class _Reader:
                 continue
             texts.append(f"[File {name}]\n{(inner.text or '').rstrip()}\n")
             reading.notes += [f"In {name}: {note}" for note in inner.notes]
-            tables += [_in_file(found, name, len(inner.tables)) for found in inner.tables]
+            tables += [_in_file(found, name, label, len(inner.tables)) for found in inner.tables]
         if unread:
             reading.notes.insert(0, f"Not read: {short_list(unread, _MAX_LISTED)}.")
         count = count_text(len(files), "file")
@@ -295,9 +296,18 @@ def _as_csv(sheet: Sheet) -> str:
     return buffer.getvalue()
 
 
-def _in_file(main: FoundTable, name: str, table_count: int) -> FoundTable:
+def _file_labels(names: list[str]) -> list[str]:
+    """Return each file's name without its extension, and with its folders if that is not unique."""
+    paths = [PurePosixPath(name.removesuffix(".gz")) for name in names]
+    counts = Counter(path.stem.lower() for path in paths)
+    return [
+        "_".join([*path.parent.parts, path.stem]) if counts[path.stem.lower()] > 1 else path.stem
+        for path in paths
+    ]
+
+
+def _in_file(main: FoundTable, name: str, stem: str, table_count: int) -> FoundTable:
     """Name a table after the file that it is in, and after its sheet if the file has several."""
-    stem = PurePosixPath(name.removesuffix(".gz")).stem
     label = stem if table_count == 1 or not main.table.label else f"{stem} {main.table.label}"
     main, *others = (
         _describe(found, source=", ".join(filter(None, [f"file {name}", found.table.source])))

@@ -136,3 +136,15 @@ def test_a_damaged_member_gets_the_same_refusal_with_each_compression_method(met
 
     with pytest.raises(TableError, match="it is damaged"):
         parse_file(bytes(data))
+
+
+def test_files_of_the_same_name_are_told_apart_by_their_folders():
+    names = ["north/sales.csv", "south/sales.csv", "south/costs.csv"]
+
+    parsed, _ = parse_file(zipped(dict.fromkeys(names, "k,n\na,1\n")))
+
+    assert [table.label for table in parsed.outline.tables] == [
+        "north_sales",
+        "south_sales",
+        "costs",
+    ]
