@@ -45,7 +45,10 @@ class CellStyle(NamedTuple):
 
 @cache
 def format_unit(number_format: str) -> str | None:
-    """Return the unit of a number format such as `[$¥-411]#,##0` or `0 "kg"`, or `PERCENT`."""
+    """Return the unit of a number format such as `[$¥-411]#,##0` or `0 "kg"`, or `PERCENT`.
+
+    A format that pads a code with zeros is returned as those zeros.
+    """
     literal = pattern = ""
     for currency, quoted, escaped, plain in _FORMAT_TOKEN.findall(number_format):
         if currency or plain == "%":
@@ -59,6 +62,8 @@ def format_unit(number_format: str) -> str | None:
         return "percent"
     if UNIT.fullmatch(literal):
         return literal
+    if re.fullmatch("0{4,20}", number_format):
+        return number_format
     if _SCALED.search(pattern):  # Only what is shown is in thousands, so `$K` would be wrong.
         return sign[0] if (sign := UNIT.search(literal)) else None
     is_unit = re.search(r"[^\W\d]", literal) and _PLAIN_NUMBER.fullmatch(UNIT.sub("", pattern))
@@ -313,6 +318,8 @@ def _ods_cells(
                 sign = UNIT.search(shown)
                 unit = sign and format_unit(f'"{sign[0]}"')
                 fields["unit"] = unit or attributes.get("currency")
+                if re.fullmatch(r"0\d{3,}", shown):
+                    fields["unit"] = "0" * len(shown)
             height, width = (
                 int(attributes.get(f"number-{side}-spanned", 1)) for side in ("rows", "columns")
             )

@@ -47,6 +47,7 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
     package = open_package(data, _KIND, _MAX_UNZIPPED_BYTES) if data.startswith(b"PK") else None
     with reading_archive(_KIND):
         doubts = _inspect_package(package) if package else []
+    has_comments = package and any(name.startswith("xl/comments") for name in package.namelist())
     try:
         workbook = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
         read_styles = cache(partial(_style_reader, data, package))
@@ -68,6 +69,8 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
                 character_count += sum(map(len, row))
                 check_size(character_count, MAX_CHARACTERS, "characters")
             remarks = ["The sheet is hidden."] if is_hidden[name] else []
+            if has_comments:
+                remarks.append("The workbook has comments on cells, which are not read.")
             style_doubts = _apply_styles(rows, sheet, _styles_of(name, read_styles, remarks))
             yield Sheet(rows, name, remark=" ".join(remarks), doubts=[*doubts, *style_doubts])
     except calamine.CalamineError as error:
@@ -134,6 +137,8 @@ def _apply_styles(rows: list[list[str]], sheet: Any, styles: Iterable[CellStyle]
         if row >= height or not 0 <= (column := position - margin) < width:
             continue
         cell = text or rows[row][column]
+        if unit and not unit.strip("0"):  # A postal code is saved as 501 and shown as 00501.
+            cell, unit = cell.zfill(len(unit)) if cell.isdecimal() else cell, None
         is_amount = unit and _NUMBER.fullmatch(cell)
         rows[row][column] = FormattedCell(cell, unit=unit) if is_amount else cell
         if is_struck and cell:

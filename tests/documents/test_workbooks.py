@@ -9,6 +9,7 @@ import xlwt
 from odf import opendocument, style, table, text
 from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
+from openpyxl.comments import Comment
 from openpyxl.styles import Font
 
 from langchain_hivemem.documents import cell_styles
@@ -293,3 +294,25 @@ def test_a_cell_between_two_pieces_of_a_sheet_keeps_its_unit(monkeypatch):
     monkeypatch.setattr(cell_styles, "_PIECE_BYTES", 97)
 
     assert parse_file(formatted_xlsx())[0].text == expected
+
+
+def test_a_code_keeps_the_zeros_that_its_format_shows():
+    def apply_formats(book):
+        book["S"]["B2"].number_format = book["S"]["B3"].number_format = "00000"
+
+    excel = xlsx({"S": [["k", "zip"], ["a", 501], ["b", 90210]]}, apply_formats)
+    rows = [
+        [ods_cell(k), ods_cell(f"{n:05}", "float", value=n)] for k, n in (("a", 501), ("b", 90210))
+    ]
+
+    for data in (excel, ods_of([[ods_cell("k"), ods_cell("zip")], *rows])):
+        assert parse_file(data)[1][0]["zip"] == ("VARCHAR", ["00501", "90210"])
+
+
+def test_the_model_is_told_that_comments_are_not_read():
+    def comment(book):
+        book["S"]["B2"].comment = Comment("It should be 7.", "Ann")
+
+    parsed, _ = parse_file(xlsx({"S": [["k", "n"], ["a", 1]]}, comment))
+
+    assert "comments on cells, which are not read" in parsed.outline.tables[0].notes()[0]
