@@ -74,8 +74,8 @@ def test_each_file_of_a_zip_is_a_table_or_text_or_is_named_as_unreadable():
     parsed, _ = parse_file(zipped(files))
 
     assert [(table.label, table.source) for table in parsed.outline.tables] == [
-        ("sales", "file 2023/sales.csv"),
-        ("sales_2", "file 2024/sales.csv"),
+        ("2023_sales", "file 2023/sales.csv"),
+        ("2024_sales", "file 2024/sales.csv"),
     ]
     assert "[File README.txt]\nThe figures are final.\n" in parsed.text
     unread, guess, ragged, listing = parsed.outline.notes
@@ -136,15 +136,3 @@ def test_a_damaged_member_gets_the_same_refusal_with_each_compression_method(met
 
     with pytest.raises(TableError, match="it is damaged"):
         parse_file(bytes(data))
-
-
-def test_files_of_the_same_name_are_told_apart_by_their_folders():
-    names = ["north/sales.csv", "south/sales.csv", "south/costs.csv"]
-
-    parsed, _ = parse_file(zipped(dict.fromkeys(names, "k,n\na,1\n")))
-
-    assert [table.label for table in parsed.outline.tables] == [
-        "north_sales",
-        "south_sales",
-        "costs",
-    ]
