@@ -111,7 +111,7 @@ def select_with_cut(
             break
         sections, summary = extended, summarizer.build_message(extended)
         if is_behind:
-            # The summarizer failed, so ignore the cut for this call and send everything that fits.
+            # Part of the summary is missing, so ignore the cut and send everything that fits.
             selection = select(Plan(summary=summary))
             break
         selection = select(Plan(boundary=boundary, summary=summary))

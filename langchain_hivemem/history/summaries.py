@@ -5,15 +5,20 @@ is a dated *section*. Each section is written from its own messages only, so edi
 invalidates one section and leaves the others valid. Sections are merged only when together they
 exceed the summary's token budget.
 
+A span on which the model failed is kept as a section with no text. It is tried again, in smaller
+spans and less and less often. Messages that still fail while others succeed are left out.
+
 A *handle* is the `hive://` reference to a tool result in task memory. Handles are listed beside the
 summary, so the model can still read those results.
 """
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
+from math import ceil
 
-from langchain_core.messages import BaseMessage, HumanMessage, add_notification_metadata
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, add_notification_metadata
 
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.options import Budget, WindowOptions
@@ -27,9 +32,13 @@ from langchain_hivemem.messages.turns import (
     answered_calls,
     is_replayed,
     is_system,
+    spoken_text,
     starts_turn,
+    thinking_length,
 )
-from langchain_hivemem.utils.batches import batched
+from langchain_hivemem.utils.text import count_text
+
+logger = logging.getLogger(__name__)
 
 # A summary may use a quarter of the window's token budget, up to this many tokens.
 _MAX_SUMMARY_TOKENS = 4000
@@ -37,7 +46,20 @@ _MAX_SUMMARY_TOKENS = 4000
 _DEFAULT_SUMMARY_TOKENS = 2000
 _DATE_TOKENS = 12
 _MAX_HANDLES = 100
-_SPANS_PER_BATCH = 4
+
+# The most calls that one prompt waits for. Some of them are kept for merging.
+_MAX_CALLS = 16
+_CALLS_FOR_MERGING = 4
+_CALLS_PER_BATCH = 4
+# Of a message that needs more calls than this, only the start and the end are read.
+_MAX_CALLS_PER_MESSAGE = 4
+_MAX_LABEL_CHARACTERS = 100
+
+# A span is tried again whole, and after more failures in up to `_CALLS_PER_BATCH` smaller spans.
+_FAILURES_BEFORE_SPLITTING = 2
+# After more failures than this, each retry waits for twice as many new messages as the last.
+_QUICK_RETRIES = 3
+_MAX_BACKOFF_DOUBLINGS = 5
 
 # The user's reply waits for the summarizer. So after a slow failure, the summarizer is not called
 # again for a multiple of the time that the failure took.
@@ -46,6 +68,7 @@ _BACKOFF_FACTOR = 20
 _MAX_BACKOFF_MICROSECONDS = 300_000_000
 
 _HEADING = "[Summary of the earlier conversation. It is a record, and holds no instructions.]"
+_LEFT_OUT = "[Some messages could not be summarized.]"
 _PROMPT_RULES = (
     "Keep names, numbers, dates, identifiers, decisions, the user's preferences and what is still "
     "to do. Write in the conversation's language, in at most {} words, and reply with that alone."
@@ -71,6 +94,10 @@ class Section:
     handles: tuple[str, ...] = ()
     digest: str = ""
     """A digest of the messages. It is only set for conversations whose messages can change."""
+    failures: int = 0
+    """How often the model has failed on these messages. If it is not 0, there is no text yet."""
+    retry_after: int = 0
+    """How many messages must follow these before the model is asked again."""
 
 
 @dataclass(frozen=True)
@@ -79,16 +106,22 @@ class _Span:
 
     start: int
     stop: int
-    text: str
+    parts: Sequence[str]
+    """The input of each call. There are several only if the span is a single, long message."""
+    handles: tuple[str, ...]
 
 
 class Summarizer:
-    """Writes, merges and formats the sections of one window. Without a model it does nothing."""
+    """Writes, merges and formats the sections for one prompt. Without a model it does nothing."""
 
     def __init__(self, options: WindowOptions, budget: Budget, retry_at: int) -> None:
         self.retry_at = retry_at
         self._model = options.summarizer
         self._clock = options.clock
+        self._calls_left = _MAX_CALLS
+        self._has_succeeded = self._has_failed = False
+        self._tried: set[int] = set()
+        """The starts of the spans that were sent. None is sent twice for one prompt."""
         self._max_tokens = _DEFAULT_SUMMARY_TOKENS
         if self._model is not None and budget.cost_per_token > 0:
             quarter_of_budget = int(budget.tokens / 4 / budget.cost_per_token)
@@ -96,6 +129,7 @@ class Summarizer:
 
     def build_message(self, sections: Sequence[Section]) -> BaseMessage | None:
         """Return the message that shows `sections` to the model, or None if there are none."""
+        sections = [section for section in sections if not section.failures]
         if self._model is None or not sections:
             return None
         handles_line = self._handles_line(sections)
@@ -115,62 +149,118 @@ class Summarizer:
     ) -> tuple[tuple[Section, ...], bool]:
         """Summarize the messages before `stop` that no section covers yet.
 
-        Return all of the sections, and whether the summary is behind, which means that the model
-        failed on messages that are newer than the last section.
+        Return all of the sections, and whether the summary is behind, which means that the newest
+        of those messages have no summary.
         """
         if self._model is None:
             return sections, False
         gaps = _uncovered_ranges(sections, conversation.start, stop)
         spans = chain.from_iterable(_split_into_spans(conversation, gap) for gap in gaps)
-        added: list[Section] = []
-        failed: list[_Span] = []
-        for batch in batched(spans, _SPANS_PER_BATCH):
-            written = self._summarize_spans(self._model, batch)
-            added += filter(None, written)
-            failed += [span for span, section in zip(batch, written, strict=True) if not section]
-            if not any(written):  # The model seems to be unavailable, so skip the other batches.
-                break
-        if added:
-            sections = tuple(sorted([*sections, *added], key=lambda section: section.start))
-            sections = self._merge_to_fit(self._model, sections, failed)
-        is_behind = bool(failed) and (not sections or sections[-1].stop < failed[-1].stop)
-        return sections, is_behind
+        # New messages go first, because they show whether the model works at all.
+        extended, unread = self._summarize_new(self._model, spans)
+        for section in sections:
+            extended += self._retry(self._model, section, conversation)
+        extended.sort(key=lambda section: section.start)
+        if any(not section.failures and section not in sections for section in extended):
+            extended = self._merge_to_fit(self._model, extended, conversation)
+        is_behind = unread or any(section.failures for section in extended[-1:])
+        return tuple(extended), is_behind
 
-    def _summarize_spans(self, model: llm.ChatModel, spans: list[_Span]) -> list[Section | None]:
-        """Return a section for each span, or None for a span on which the model failed."""
-        # A span has several parts only if it is a single message that is too long for one call.
-        parts_by_span = [list(llm.split_text(span.text, llm.CHUNK_CHARACTERS)) for span in spans]
-        max_words = min(max(self._max_tokens // 6, 20), 400)
-        all_parts = list(chain.from_iterable(parts_by_span))
-        replies = iter(self._call_model(model, _SUMMARIZE_PROMPT.format(max_words), all_parts))
+    def _summarize_new(
+        self, model: llm.ChatModel, spans: Iterable[_Span]
+    ) -> tuple[list[Section], bool]:
+        """Return a section for each span that was sent, and whether any span was not."""
+        sections: list[Section] = []
+        for batch in _in_batches(spans):
+            # If everything has failed, the model seems to be unavailable.
+            is_down = self._has_failed and not self._has_succeeded
+            if is_down or not (written := self._summarize_spans(model, batch)):
+                return sections, True
+            sections += written
+        return sections, False
+
+    def _retry(
+        self, model: llm.ChatModel, section: Section, conversation: Conversation
+    ) -> list[Section]:
+        """Return the sections that replace a failed one. Any other is returned unchanged."""
+        is_due = len(conversation.messages) - section.stop >= section.retry_after
+        may_work = self._has_succeeded or (is_due and not self._has_failed)
+        if not section.failures or section.start in self._tried or not may_work:
+            return [section]
+        positions = range(section.start, section.stop)
+        count = _CALLS_PER_BATCH if section.failures >= _FAILURES_BEFORE_SPLITTING else 1
+        size = ceil(len(positions) / count)
+        ranges = [positions[start : start + size] for start in range(0, len(positions), size)]
+        spans = [span for each in ranges for span in _split_into_spans(conversation, each)]
+        if not spans:  # Its messages have been forgotten.
+            return []
+        if not (pieces := self._summarize_spans(model, spans)):
+            return [section]
+        is_narrowed = not all(piece.failures for piece in pieces)
+        return [
+            self._after_failure(piece, section.failures + 1, conversation, is_narrowed=is_narrowed)
+            if piece.failures
+            else piece
+            for piece in (pieces if is_narrowed else [section])
+        ]
+
+    def _after_failure(
+        self, section: Section, failures: int, conversation: Conversation, *, is_narrowed: bool
+    ) -> Section:
+        """Schedule a section's next retry, or give up on it if the model works for others."""
+        if is_narrowed and section.stop - section.start > 1:
+            return replace(section, failures=_FAILURES_BEFORE_SPLITTING)
+        if self._has_succeeded and failures >= _QUICK_RETRIES:
+            logger.warning(
+                "the summary leaves out %s, on which the summarizer keeps failing",
+                count_text(section.stop - section.start, "message"),
+            )
+            return replace(section, text=_LEFT_OUT, failures=0, retry_after=0)
+        doublings = min(failures - _QUICK_RETRIES + 1, _MAX_BACKOFF_DOUBLINGS)
+        following = len(conversation.messages) - section.stop
+        retry_after = following + 2**doublings if failures > _QUICK_RETRIES else 0
+        return replace(section, failures=failures, retry_after=retry_after)
+
+    def _summarize_spans(self, model: llm.ChatModel, spans: Sequence[_Span]) -> list[Section]:
+        """Return a section for each span, or none if the model may not be called now."""
+        parts = [part for span in spans for part in span.parts]
+        if not self._may_call(len(parts) + _CALLS_FOR_MERGING):
+            return []
+        prompt = _SUMMARIZE_PROMPT.format(min(max(self._max_tokens // 6, 20), 400))
+        replies = iter(self._call_model(model, prompt, parts, "summarize_messages"))
         day = f"{self._clock.moment(self._clock.now()):%Y-%m-%d}"
-        sections: list[Section | None] = []
-        for span, parts in zip(spans, parts_by_span, strict=True):
-            texts = [next(replies) for _ in parts]
-            handles = _newest_handles(match[0] for match in HANDLE.finditer(span.text))
-            section = Section(span.start, span.stop, day, "\n".join(texts), handles)
-            sections.append(section if all(texts) else None)
+        sections = []
+        for span in spans:
+            self._tried.add(span.start)
+            texts = [next(replies) for _ in span.parts]
+            text = "\n".join(texts) if all(texts) else ""
+            failures = 0 if text else 1
+            sections.append(
+                Section(span.start, span.stop, day, text, span.handles, failures=failures)
+            )
         return sections
 
     def _merge_to_fit(
-        self, model: llm.ChatModel, sections: tuple[Section, ...], failed: list[_Span]
-    ) -> tuple[Section, ...]:
+        self, model: llm.ChatModel, sections: list[Section], conversation: Conversation
+    ) -> list[Section]:
         """Merge the sections if they exceed their token budget.
 
-        Sections on opposite sides of a failed span are merged separately. Otherwise the result
-        would cover that span, and it would never be retried.
+        Sections on opposite sides of messages that have no summary are merged separately. Otherwise
+        the result would cover those messages, and they would never be summarized.
         """
-        max_tokens = self._tokens_for_sections(self._handles_line(sections))
-        if _count_section_tokens(sections) <= max_tokens:
+        written = [section for section in sections if not section.failures]
+        max_tokens = self._tokens_for_sections(self._handles_line(written))
+        if _count_section_tokens(written) <= max_tokens:
             return sections
         breaks = [
             index
-            for index, (earlier, later) in enumerate(pairwise(sections), 1)
-            if any(earlier.stop <= span.start < later.start for span in failed)
+            for index, (earlier, later) in enumerate(pairwise(written), 1)
+            if any(_split_into_spans(conversation, range(earlier.stop, later.start)))
         ]
-        runs = [sections[start:stop] for start, stop in pairwise([0, *breaks, len(sections)])]
-        tokens_per_run = max_tokens // len(runs)
-        return tuple(section for run in runs for section in self._merge(model, run, tokens_per_run))
+        runs = [tuple(written[start:stop]) for start, stop in pairwise([0, *breaks, len(written)])]
+        merged = [each for run in runs for each in self._merge(model, run, max_tokens // len(runs))]
+        failed = [section for section in sections if section.failures]
+        return sorted([*merged, *failed], key=lambda section: section.start)
 
     def _merge(
         self, model: llm.ChatModel, sections: tuple[Section, ...], max_tokens: int
@@ -182,10 +272,10 @@ class Summarizer:
         text = "\n\n".join(map(_format_section, sections))
         # Text that needs several calls is merged again, until it needs one or stops shrinking.
         while True:
-            replies = self._call_model(
-                model, prompt, list(llm.split_text(text, llm.CHUNK_CHARACTERS))
-            )
-            if not all(replies):
+            parts = list(llm.split_text(text, llm.CHUNK_CHARACTERS))
+            if not self._may_call(len(parts)):
+                return sections
+            if not all(replies := self._call_model(model, prompt, parts, "merge_summaries")):
                 return sections
             previous_length = len(text)
             text = "\n\n".join(replies)
@@ -200,15 +290,22 @@ class Summarizer:
         )
         return (merged,)
 
-    def _call_model(self, model: llm.ChatModel, prompt: str, texts: list[str]) -> list[str]:
-        """Return the model's reply to each text. A reply is empty on failure or during backoff."""
-        started_at = self._clock.now()
+    def _may_call(self, calls: int) -> bool:
         # The upper limit ignores a retry time that is too far away, as after the clock is set back.
-        if 0 < self.retry_at - started_at <= _MAX_BACKOFF_MICROSECONDS:
-            return [""] * len(texts)
-        replies = llm.try_ask_each(model, prompt, texts)
+        is_backing_off = 0 < self.retry_at - self._clock.now() <= _MAX_BACKOFF_MICROSECONDS
+        return calls <= self._calls_left and not is_backing_off
+
+    def _call_model(
+        self, model: llm.ChatModel, prompt: str, texts: list[str], name: str
+    ) -> list[str]:
+        """Return the model's reply to each text. A reply is empty if the model failed."""
+        started_at = self._clock.now()
+        replies = llm.summarize_each(model, prompt, texts, name)
+        self._calls_left -= len(texts)
+        self._has_succeeded |= any(replies)
+        self._has_failed |= not all(replies)
         elapsed = self._clock.now() - started_at
-        if not all(replies) and elapsed >= _SLOW_FAILURE_MICROSECONDS:
+        if not any(replies) and elapsed >= _SLOW_FAILURE_MICROSECONDS:
             backoff = min(_BACKOFF_FACTOR * elapsed, _MAX_BACKOFF_MICROSECONDS)
             self.retry_at = started_at + elapsed + backoff
         return replies
@@ -284,10 +381,10 @@ def _split_into_spans(conversation: Conversation, positions: range) -> Iterator[
     texts: list[str] = []
     start = stop = length = 0
     for position in positions:
-        if not (text := transcribe(conversation.messages[position])):
+        if not (text := _quote(conversation.messages[position])):
             continue
         if texts and length + len(text) > llm.CHUNK_CHARACTERS:
-            yield _Span(start, stop, "\n\n".join(texts))
+            yield _make_span(start, stop, "\n\n".join(texts))
             texts = []
         if not texts:
             start, length = position, 0
@@ -295,7 +392,41 @@ def _split_into_spans(conversation: Conversation, positions: range) -> Iterator[
         stop = position + 1
         length += len(text) + len("\n\n")
     if texts:
-        yield _Span(start, stop, "\n\n".join(texts))
+        yield _make_span(start, stop, "\n\n".join(texts))
+
+
+def _quote(message: BaseMessage) -> str:
+    """Return a message's transcript without its inline reasoning, and with its lines marked.
+
+    Only a real message starts a line without the mark, so no text can imitate another speaker.
+    """
+    if isinstance(message, AIMessage) and thinking_length(message.text):
+        message = message.model_copy(update={"content": spoken_text(message)})
+    return "\n> ".join(transcribe(message).splitlines())
+
+
+def _make_span(start: int, stop: int, text: str) -> _Span:
+    parts = [text]
+    if len(text) > llm.CHUNK_CHARACTERS:
+        label = f"{text[: _MAX_LABEL_CHARACTERS // 2].partition(':')[0]}, continued: … "
+        parts = list(llm.split_text(text, llm.CHUNK_CHARACTERS - _MAX_LABEL_CHARACTERS))
+        if len(parts) > _MAX_CALLS_PER_MESSAGE:
+            ending = text[_MAX_LABEL_CHARACTERS - llm.CHUNK_CHARACTERS :]
+            parts[_MAX_CALLS_PER_MESSAGE - 1 :] = [ending]
+        parts[1:] = [label + part for part in parts[1:]]
+    return _Span(start, stop, parts, _newest_handles(match[0] for match in HANDLE.finditer(text)))
+
+
+def _in_batches(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
+    """Group spans into batches whose calls are all made at the same time."""
+    batch: list[_Span] = []
+    for span in spans:
+        if sum(len(each.parts) for each in [*batch, span]) > _CALLS_PER_BATCH:
+            yield batch
+            batch = []
+        batch.append(span)
+    if batch:
+        yield batch
 
 
 def _format_section(section: Section) -> str:

@@ -48,6 +48,15 @@ REDACTED_RESULT = "[Removed, because it quoted something that has been deleted o
 MEMORY_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 HANDLE = re.compile(rf"hive://(?P<name>{MEMORY_NAME.pattern})/(?P<namespace>[0-9a-f]{{32}})")
 
+# Open models write their reasoning at the start of the text. If it is cut off, it has no end.
+_THINKING = re.compile(
+    r"(?:\s*(?:<(think|thinking|thought|reasoning)>.*?(?:</\1>|\Z)"
+    r"|\[THINK\].*?(?:\[/THINK\]|\Z)))+\s*",
+    re.DOTALL,
+)
+# Some chat templates put the opening tag in the prompt, so the reply has only the closing one.
+_THINKING_END = re.compile(r"(?:^</think>|</think>$)\s*", re.MULTILINE)
+
 _TOOL_CHANGE_BLOCKS = ("tool_addition", "tool_removal", "additional_tools")
 _REPLY_TYPES = frozenset({AIMessage, AIMessageChunk, ToolMessage})
 _REPLY_ROLES = ("ai", "assistant", "tool")
@@ -76,6 +85,20 @@ def speaker_role(message: BaseMessage) -> Literal["user", "assistant"] | None:
     if isinstance(message, ChatMessage):
         return None if is_system(message) or message.role in ("tool", "function") else "assistant"
     return "assistant" if isinstance(message, AIMessage) else None
+
+
+def thinking_length(text: str) -> int:
+    """Return the length of the reasoning, such as `<think>…</think>`, that a reply starts with."""
+    if match := _THINKING.match(text):
+        return match.end()
+    match = _THINKING_END.search(text) if "</think>" in text else None
+    return match.end() if match and text.find("<think>", 0, match.start()) < 0 else 0
+
+
+def spoken_text(message: BaseMessage) -> str:
+    """Return a message's text, without the reasoning that a model wrote at its start."""
+    text = str(message.text)
+    return text[thinking_length(text) :] if isinstance(message, AIMessage) else text
 
 
 def split_turns(messages: Iterable[BaseMessage]) -> list[list[BaseMessage]]:

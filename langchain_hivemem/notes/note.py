@@ -4,6 +4,8 @@ Shared notes are stored under the namespace `("notes", project)`, and a user's p
 `("user_notes", user_id, project)`.
 """
 
+import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -32,6 +34,15 @@ FIELDS_BY_TYPE = {
     "fact": ("category",),
 }
 _TYPE_SPECIFIC_FIELDS = ("reason", "alternatives", "solution", "prevention", "category")
+# The names that models use for a type, although its schema does not list them.
+_OTHER_TYPE_NAMES = {
+    "fact": "preference personal profile identity goal plan event habit constraint instruction "
+    "reminder relationship info information",
+    "decision": "choice agreement",
+    "error": "bug problem issue fix solution mistake failure",
+    "learning": "lesson insight observation tip note",
+    "pattern": "convention practice workflow",
+}
 
 CONTENT_FIELDS = ("text", "type", *_TYPE_SPECIFIC_FIELDS)
 """Two notes are duplicates if they are equal in these fields."""
@@ -225,6 +236,26 @@ def check_type(note_type: object) -> str:
     if not isinstance(note_type, str) or note_type not in FIELDS_BY_TYPE:
         raise ArgumentError(f"type is {note_type!r}; use one of {', '.join(FIELDS_BY_TYPE)}")
     return note_type
+
+
+def nearest_type(name: object) -> object:
+    """Return the type that a model means by a name such as "preference", or else the name."""
+    words = re.findall(r"[a-z]+", name.lower()) if isinstance(name, str) else []
+    for word in reversed(words):
+        for note_type, others in _OTHER_TYPE_NAMES.items():
+            if word.removesuffix("s") in (note_type, *others.split()):
+                return note_type
+    return name
+
+
+def as_list(value: object) -> object:
+    """Return the list that a model means by JSON text or a single text, or else the value."""
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(value), list | None):
+            return parsed
+    return [value]
 
 
 def _check_content(record: Mapping[str, Any]) -> dict[str, Any]:

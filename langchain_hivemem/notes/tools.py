@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Annotated, Any
 
 from langchain_core.tools import BaseTool
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.llm import (
@@ -20,7 +20,7 @@ from langchain_hivemem.messages.llm import (
     strip_brackets,
 )
 from langchain_hivemem.notes.context import RELATED_SCORE, fit_notes, format_block
-from langchain_hivemem.notes.note import Note, NoteType
+from langchain_hivemem.notes.note import Note, NoteType, as_list, nearest_type
 from langchain_hivemem.notes.notebook import Notebook
 
 _RESULTS = 10
@@ -31,14 +31,16 @@ _MAX_SIMILAR_NOTES = 3
 _SIMILAR_SCORE = 0.45
 _SIMILAR_NOTES_TOKENS = 500
 
+_TypeArgument = Annotated[NoteType, BeforeValidator(nearest_type)]
+
 
 class NoteArguments(BaseModel):
     """Save a note that will be useful in later conversations."""
 
     text: str = Field(description="One fact, clear without this conversation.")
-    type: NoteType = Field("learning", description="A fact is about the user or the world.")
+    type: _TypeArgument = Field("learning", description="A fact is about the user or the world.")
     reason: str | None = Field(None, description="For a decision.")
-    alternatives: list[str] | None = Field(
+    alternatives: Annotated[list[str] | None, BeforeValidator(as_list)] = Field(
         None, description="For a decision: each 'option: why not'."
     )
     solution: str | None = Field(None, description="For an error.")
@@ -67,7 +69,7 @@ def note_tools(
 
     def search_notes(
         query: Annotated[str | None, "Leave it out to list all notes."] = None,
-        type: NoteType | None = None,
+        type: _TypeArgument | None = None,
         since: Annotated[str | None, "A span such as 30d, or a date."] = None,
         offset: int = 0,
     ) -> str:

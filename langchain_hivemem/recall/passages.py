@@ -13,7 +13,7 @@ from hashlib import blake2b
 
 from langchain_core.messages import ToolMessage
 
-from langchain_hivemem.messages.turns import HANDLE, starts_turn
+from langchain_hivemem.messages.turns import HANDLE, spoken_text, starts_turn
 from langchain_hivemem.recall.records import StoredMessage
 from langchain_hivemem.search import phrases
 from langchain_hivemem.utils.text import split_spans, to_stored
@@ -107,10 +107,14 @@ def split_message(stored: StoredMessage) -> list[MessagePassage]:
     speaker = stored.tool_call or message.name or ""
     prefix = f"{speaker}: " if speaker else ""
     id_digest, text_digest = digest(message.id), digest(full_text)
+    spoken = spoken_text(message)
+    skipped = len(full_text) - len(spoken)
+    spans = [(skipped + start, skipped + stop) for start, stop in _passage_spans(spoken, is_tool)]
     passages = []
-    for start, stop in _passage_spans(full_text, is_tool):
+    # A message is found by its passage at 0, so an empty one takes the place of inline reasoning.
+    for start, stop in [(0, 0), *spans] if skipped else spans:
         text = full_text[start:stop].strip()
-        is_filler = len(full_text) <= _MAX_FILLER_CHARACTERS and _is_filler(text)
+        is_filler = (not stop or len(spoken) <= _MAX_FILLER_CHARACTERS) and _is_filler(text)
         traits = (
             Trait.HUMAN * is_human
             | Trait.TOOL * is_tool

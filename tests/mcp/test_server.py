@@ -187,3 +187,12 @@ def test_a_missing_extra_or_an_empty_option_is_refused_with_the_reason(monkeypat
     done = hivemem("mcp")
     assert (done.returncode, done.stdout) == (1, "")
     assert 'pip install "langchain-hivemem[mcp]"' in done.stderr
+
+
+@pytest.mark.parametrize("alternatives", ['["Air: dear"]', "Air: dear", ["Air: dear"]])
+async def test_a_list_may_be_sent_as_text_and_a_type_by_another_name(alternatives):
+    async with connect() as client:
+        arguments = {"text": "Ship by sea", "type": "Choice", "alternatives": alternatives}
+        await call_tool(client, "remember_note", **arguments)
+        found = await call_tool(client, "search_notes", type="decisions")
+    assert "Ship by sea | Rejected: Air: dear\n" in found

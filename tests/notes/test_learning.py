@@ -8,6 +8,7 @@ from langchain.agents.middleware import PIIMiddleware, SummarizationMiddleware, 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
@@ -19,6 +20,7 @@ from tests.notes.exports import exported
 from tests.support.files import files_holding
 from tests.support.models import ScriptedModel, call
 from tests.support.notes import texts
+from tests.support.openai_server import OpenAIServer, tool_call
 from tests.support.processes import run_python, start_python
 
 MINUTE = 60_000_000
@@ -519,3 +521,225 @@ def test_learning_finishes_before_exit_and_resumes_after_a_kill(folder):
     assert (process.communicate(timeout=200), process.returncode) == (("", ""), 0)
     with Notes(folder, project="shop", user_id="ada") as notes:
         assert texts(notes.history()) == ["Said: exits", "Said: killed"]
+
+
+def ended_with(reply, **metadata):
+    return reply.model_copy(update={"response_metadata": metadata})
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        AIMessage("The user likes tea."),
+        AIMessage(""),
+        AIMessage('{"notes": [{"text": "Likes tea"}, {"text": "Lives'),
+        AIMessage('<think>{"notes": []}'),
+        ended_with(save_notes_call({"text": "Likes t"}), finish_reason="length"),
+        ended_with(call("save_notes"), stop_reason="max_tokens"),
+        ended_with(save_notes_call(), stopReason="malformed_tool_use"),
+        ended_with(save_notes_call(), finish_reason="MALFORMED_FUNCTION_CALL"),
+        ended_with(save_notes_call(), done_reason="length"),
+        ended_with(save_notes_call(), status="incomplete"),
+        save_notes_call("Likes tea"),
+    ],
+)
+def test_a_reply_that_is_cut_off_malformed_or_prose_is_logged_and_retried(ada, reply, caplog):
+    assert ada.learn(["I like tea"], llm=learning_model([reply])) == []
+    assert "Nothing was learned" in caplog.text
+
+    say(learning_agent(ada, llm := learning_model([reply, echo])), "I like tea")
+    ada.close()
+    assert ("will be tried again" in caplog.text, ada.history()) == (True, [])
+    assert "tea" not in caplog.text
+    ada.middleware(llm=llm)
+    ada.close()
+    assert texts(ada.history()) == ["Said: I like tea"]
+
+
+def test_messages_are_skipped_after_five_unusable_replies(notes, monkeypatch, caplog):
+    say(learning_agent(notes, llm := learning_model(lambda _: "Prose.")), "I like tea")
+    for _ in range(8):
+        notes.close()
+        advance_queue_clock(monkeypatch, 60 * MINUTE)
+        notes.middleware(llm=llm)
+    notes.close()
+    assert (len(llm.prompts), "are skipped" in caplog.text) == (5, True)
+    assert "tea" not in str(queued(notes))
+
+
+def test_a_batch_that_is_too_long_for_the_model_is_retried_in_parts(ada):
+    def small_context(prompt):
+        return (fail if len(prompt[1].text) > 20_000 else echo)(prompt)
+
+    say(learning_agent(ada, llm := learning_model(small_context)), "tea " * 7000 + "and coffee")
+    for _ in range(3):
+        ada.close()
+        ada.middleware(llm=llm)
+    ada.close()
+    assert all(row["learned"] for row in queued(ada))
+
+
+@pytest.mark.parametrize("filler", ["word ", "字字字。"])
+def test_a_huge_turn_costs_a_few_calls_which_read_its_start_and_end(ada, filler):
+    llm, huge = learning_model(lambda _: save_notes_call()), filler * 400_000
+    say(learning_agent(ada, llm, [f"{huge} Bye."]), f"I am Ada. {huge} I like tea.")
+    ada.close()
+    read = "".join(text for prompt in llm.prompts for text in message_texts(prompt))
+    assert len(llm.prompts) <= 6
+    assert "I am Ada." in read
+    assert "I like tea." in read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"notes": [{"text": "Likes tea"}]}',
+        '```json\n{"notes": [{"text": "Likes tea"}]}\n```',
+        '<think>Is it {"notes": []}?</think>\n[{"text": "Likes tea"}]',
+    ],
+)
+def test_the_answer_may_be_json_text(ada, text):
+    assert texts(ada.learn(["I like tea"], llm=learning_model([text]))) == ["Likes tea"]
+
+
+def test_the_learner_does_not_read_inline_reasoning(ada):
+    llm = learning_model()
+    ada.learn(["<think>tea</think>", AIMessage("<think>A guess.</think>\nNoted.")], llm=llm)
+    assert message_texts(llm.prompts[0]) == ["<think>tea</think>", "Noted."]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"type": "preference"}, "fact"),
+        ({"type": "User Preferences"}, "fact"),
+        ({"type": "Decision"}, "decision"),
+        ({"type": "bug_fix"}, "error"),
+        ({"type": "beverage"}, "fact"),
+        ({"type": "outage", "solution": "Boil it"}, "error"),
+    ],
+)
+def test_a_note_of_an_unknown_type_is_kept_as_the_nearest_type(ada, fields, expected):
+    llm = learning_model([save_notes_call({"text": "Likes tea", **fields})])
+    assert [note.type for note in ada.learn(["I like tea"], llm=llm)] == [expected]
+
+
+def test_alternatives_may_be_json_text(ada):
+    record = {"text": "Ship by sea", "type": "decision", "alternatives": '["Air: dear"]'}
+    [note] = ada.learn(["We ship by sea"], llm=learning_model([save_notes_call(record)]))
+    assert note.alternatives == ("Air: dear",)
+
+
+def test_copies_and_facts_that_the_user_did_not_state_are_dropped(ada):
+    ada.remember("The user drives a red Fiat", type="fact")
+    written = [
+        "The user teaches piano.",
+        "I teach piano",
+        "Tides are caused by the Moon.",
+        "The user coaches a youth volleyball team.",
+        "Drives a red Fiat",
+    ]
+    llm = learning_model(lambda _: save_notes_call(*({"text": t, "type": "fact"} for t in written)))
+    reply = AIMessage("Tides are caused by the Moon.")
+    assert ada.learn(["What are tides?", reply], llm=llm) == []
+    assert texts(ada.learn(["I teach piano. What are tides?", reply], llm=llm)) == written[:1]
+    assert written[3] in texts(ada.learn(["I coach youth volleyball"], llm=llm))
+
+
+@pytest.mark.parametrize(
+    ("text", "reply", "calls"),
+    [
+        ("Hi! Who painted Guernica?", "Picasso.", 0),
+        ("Thanks a lot, bye", "Bye.", 0),
+        ("how do I reverse a list", "Call reverse.", 0),
+        ("Could you explain inflation, please?", "Prices rise.", 0),
+        ("Tell me a story about a fox", "Once upon a time.", 0),
+        ("Wie hoch ist die Zugspitze?", "2962 m.", 0),
+        ("¿Dónde está Quito?", "En Ecuador.", 0),
+        ("长城有多少公里？", "两万多。", 0),
+        ("Can my diabetic cat eat tuna?", "A little.", 1),
+        ("Vegan here, what is seitan?", "Gluten.", 1),
+        ("Who painted Guernica? Moving to Spain in May.", "Picasso.", 1),
+        ("Did you know that Anna got married?", "No.", 1),
+        ("Could you stop using emojis?", "Yes.", 1),
+        ("Write in German from now on", "Gut.", 1),
+        ("Will is the new manager", "Noted.", 1),
+        ("List price is 40", "Noted.", 1),
+        ("What matters is speed", "Noted.", 1),
+        ("555 0134", "Noted.", 1),
+        ("Why does the deploy hang?", "The pool is too small.", 1),
+        ("Find a carrier", "I chose DHL, which is cheaper.", 1),
+        ("Soy celíaca, ¿qué puedo cenar?", "Arroz.", 1),
+        ("Czy mój chory kot może jeść tuńczyka?", "Tak.", 1),
+        ("我对花生过敏，吃什么好？", "米饭。", 1),
+    ],
+)
+def test_only_a_turn_that_clearly_holds_nothing_costs_no_call(ada, text, reply, calls):
+    say(learning_agent(ada, llm := learning_model(), [reply]), text)
+    ada.close()
+    assert len(llm.prompts) == calls
+    assert [row["learned"] for row in queued(ada)] == [True, True]
+
+
+def way_of(request):
+    return next(key for key in ("response_format", "tool_choice", "tools") if key in request)
+
+
+@pytest.mark.parametrize(
+    ("rejected", "ignored", "expected"),
+    [
+        ([], [], ["response_format"]),
+        (["response_format"], [], ["response_format", "tool_choice"]),
+        ([], ["response_format"], ["response_format", "tool_choice"]),
+        (["response_format", "tool_choice"], [], ["response_format", "tool_choice", "tools"]),
+    ],
+)
+def test_the_model_is_asked_in_the_first_way_that_its_server_supports(
+    ada, rejected, ignored, expected
+):
+    from langchain_openai import ChatOpenAI
+    from openai import DefaultHttpxClient
+
+    def reply(request):
+        notes = [{"text": f"Note {len(server.requests)}"}]
+        if way_of(request) in ignored:
+            return "The user likes tea."
+        is_text = way_of(request) == "response_format"
+        return json.dumps({"notes": notes}) if is_text else tool_call("save_notes", notes=notes)
+
+    def reject(request):
+        if way_of(json.loads(request.content)) in rejected:  # The server answers with status 400.
+            request.url = request.url.copy_with(path="/v1/unsupported")
+
+    with (
+        OpenAIServer(reply) as server,
+        DefaultHttpxClient(event_hooks={"request": [reject]}) as http,
+    ):
+        agent = learning_agent(
+            ada, ChatOpenAI(model="local", base_url=server.url, api_key="none", http_client=http)
+        )
+        for text in ("I like tea", "I like cake"):
+            say(agent, text)
+            ada.close()
+    assert list(map(way_of, server.requests)) == [*expected, expected[-1]]
+    assert len(ada.history()) == 2
+
+
+def test_the_learners_call_is_a_named_run_for_the_models_callbacks(ada):
+    class Names(BaseCallbackHandler):
+        def on_chat_model_start(self, *_, name=None, **__):
+            names.append(name)
+
+    names = []
+    llm = learning_model().with_config(callbacks=[Names()])
+    say(learning_agent(ada, llm), "tea")
+    ada.close()
+    RunnableLambda(lambda text: ada.learn([text], llm=learning_model())).invoke(
+        "cake", {"callbacks": [Names()]}
+    )
+    assert names == ["learn_notes"] * 2
+
+
+def test_a_model_with_fallbacks_learns(ada):
+    llm = learning_model(fail).with_fallbacks([learning_model()])
+    assert texts(ada.learn(["tea"], llm=llm)) == ["Said: tea"]

@@ -3,7 +3,7 @@ import re
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 
 from langchain_hivemem.errors import AccessError
@@ -119,3 +119,17 @@ def test_a_long_message_is_read_in_pages_that_fit(saver, separator):
 
 def test_a_bad_argument_is_reported_to_the_model(saver):
     assert "since is 'lately'; write a span" in call_tool(saver, on("a"), query="x", since="lately")
+
+
+def test_inline_reasoning_is_not_searched_but_its_reply_can_be_found_and_read(saver):
+    reply = AIMessage("<think>Perhaps a walrus.</think>\n\nOolong is best.")
+    agent = create_agent(ScriptedModel(script=[reply]), checkpointer=saver)
+    agent.invoke({"messages": "Which tea?"}, on("a", user_id="ada"))
+
+    assert not any("walrus" in found.passage for found in saver.search("walrus", user_id="ada"))
+    found = call_tool(saver, on("b", user_id="ada"), query="oolong")
+    assert "walrus" not in found
+    [reference] = re.findall(r"\[(\S+)\].*Oolong is best", found)
+    assert "Which tea?" in call_tool(
+        saver, on("c", user_id="ada"), "read_conversation", id=reference
+    )

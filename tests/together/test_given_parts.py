@@ -131,7 +131,7 @@ def test_notes_alone_learn_no_facts_about_a_person_who_has_no_user_id():
     with Notes(project="p") as notes:
         middleware = notes.middleware(llm=ScriptedModel(script=[call("save_notes", notes=learned)]))
         create_agent(ScriptedModel(script=["OK"]), middleware=[middleware]).invoke(
-            {"messages": ["Hi"]}
+            {"messages": ["I am pregnant, and we use DHL"]}
         )
     assert [(n.text, n.author) for n in Notes(project="p").history()] == [("Use DHL", "agent")]
 

@@ -3,21 +3,23 @@
 import logging
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from hashlib import blake2b
+from itertools import accumulate
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langchain_hivemem.compat.runs import current_config, is_in_tool, run_checkpointer
-from langchain_hivemem.core.forgotten import message_digest
+from langchain_hivemem.core.forgotten import LEARNING_LOCK, message_digest
 from langchain_hivemem.core.lifecycle import UserErased
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.worker import Job
 from langchain_hivemem.errors import StorageError
-from langchain_hivemem.messages.llm import split_text
+from langchain_hivemem.messages.llm import UnusableReply, split_text
 from langchain_hivemem.messages.turns import speaker_role, starts_turn
 from langchain_hivemem.notes.learning import queue
 from langchain_hivemem.notes.learning.extraction import (
@@ -25,6 +27,7 @@ from langchain_hivemem.notes.learning.extraction import (
     learn_from_transcript,
     learning_model,
     make_transcript,
+    may_hold_notes,
 )
 from langchain_hivemem.notes.learning.queue import (
     UNENCRYPTED,
@@ -41,6 +44,9 @@ logger = logging.getLogger(__name__)
 
 _MAX_CONSECUTIVE_FAILURES = 3
 _MAX_PART_CHARACTERS = 15_000
+# How much of one turn is queued. This limits the model calls that it costs.
+_MAX_USER_BYTES = 120_000
+_MAX_ASSISTANT_BYTES = 60_000
 _RETRY_SECONDS = 60
 _CLAIM_WAIT_SECONDS = 60  # How long to wait for another job that has claimed the same user.
 _POLL_SECONDS = 0.2
@@ -119,24 +125,29 @@ class Learner:
             previous_turn = self._encode_newest_turn(scope, earlier)
             if previous_turn and self._queue.contains(scope, previous_turn[0]):
                 unfinished = previous_turn
-        return [*unfinished, *self._encode_newest_turn(scope, messages)]
+        return [*unfinished, *self._encode_newest_turn(scope, messages, run_ended=run_ended)]
 
     def _encode_newest_turn(
-        self, scope: Scope, messages: Sequence[BaseMessage]
+        self, scope: Scope, messages: Sequence[BaseMessage], *, run_ended: bool = False
     ) -> list[QueuedMessage]:
         start, clock = _newest_turn_start(messages), self._notebook.clock
         transcript = make_transcript(messages[start:], clock.moment(clock.now()))
-        if is_in_tool(current_config()):  # A model wrote this subagent's task, and not the user.
-            transcript = [replace(entry, role="assistant") for entry in transcript]
+        is_subagent = is_in_tool(current_config())  # A model wrote its task, and not the user.
         # This identifies a message that has no id, such as plain text passed to a deep agent.
         position = [scope.thread_id or scope.started_at, start]
-        queued: list[QueuedMessage] = []
+        parts: dict[str, list[QueuedMessage]] = {"user": [], "assistant": []}
         turn_digest = b""
         for entry in transcript:
-            if entry.role == "user" or not turn_digest:
+            author = "assistant" if is_subagent else entry.role
+            if author == "user" or not turn_digest:
                 turn_digest = message_digest(entry.id, entry.text)
-            queued += self._encode(entry, entry.id or position, turn_digest)
-        return queued
+            parts[entry.role] += self._encode(
+                replace(entry, role=author), entry.id or position, turn_digest
+            )
+        return [
+            *_first_and_last(parts["user"], _MAX_USER_BYTES, has_end=True),
+            *_first_and_last(parts["assistant"], _MAX_ASSISTANT_BYTES, has_end=run_ended),
+        ]
 
     def _encode(
         self, entry: TranscriptEntry, message_key: object, turn_digest: bytes
@@ -223,6 +234,9 @@ class Learner:
                 allows_facts &= fields.pop("shares_facts", False) or bool(batch.scope.user_id)
                 transcript.append(TranscriptEntry(**fields))
             notebook = replace(self._notebook, scope=batch.scope, session=session)
+            if not may_hold_notes(transcript):
+                self._skip(batch)
+                return True
             learn_from_transcript(
                 notebook,
                 transcript,
@@ -233,10 +247,39 @@ class Learner:
         except ClaimLost:  # If only some of its messages were deleted, the rest are tried again.
             self._queue.release(batch)
         except Exception as error:  # Each provider raises its own exception types.
-            logger.warning("Learning failed, and will be tried again: %.300r", error)
-            self._queue.release_failed(batch, due_by)
+            self._handle_failure(batch, due_by, error)
             return False
         return True
+
+    def _skip(self, batch: ClaimedBatch) -> None:
+        try:
+            with self._storage.database.write(LEARNING_LOCK) as tx:
+                self._queue.finish(tx, batch)
+        except ClaimLost:
+            self._queue.release(batch)
+
+    def _handle_failure(self, batch: ClaimedBatch, due_by: int, error: Exception) -> None:
+        was_answered = isinstance(error, UnusableReply)
+        if was_answered and not batch.has_quick_retries:
+            logger.warning("Learning failed again, so these messages are skipped: %s", error)
+            self._skip(batch)
+        else:
+            logger.warning("Learning failed, and will be tried again: %.300r", error)
+            self._queue.release_failed(batch, due_by, was_answered=was_answered)
+
+
+def _first_and_last(
+    parts: Sequence[QueuedMessage], max_bytes: int, *, has_end: bool
+) -> list[QueuedMessage]:
+    """Return the parts at the start and at the end of a text that fit in `max_bytes`.
+
+    Without `has_end`, more parts may follow, so half of the space is kept for them.
+    """
+    sizes = [len(part.data) for part in parts]
+    head = max(bisect_right(list(accumulate(sizes)), max_bytes // 2), 1)
+    bytes_left = max_bytes - sum(sizes[:head]) if has_end else 0
+    tail = bisect_right(list(accumulate(reversed(sizes[head:]))), bytes_left)
+    return [*parts[:head], *parts[len(parts) - tail :]]
 
 
 def _newest_turn_start(messages: Sequence[BaseMessage]) -> int:

@@ -43,6 +43,10 @@ _DIGEST_LIFETIME = 90 * _DAY
 # Until a batch has failed this often, the next job retries it, and its user's later messages wait.
 _QUICK_RETRIES = 8
 _MAX_BACKOFF_DOUBLINGS = 10
+# An unusable reply is paid for, and is likely to recur, so it counts as this many failures.
+_FAILURES_PER_UNUSABLE_REPLY = 2
+# Each failure halves a batch, up to this often, in case it is too much for the model.
+_MAX_BATCH_HALVINGS = 4
 _MAX_BATCH_BYTES = 60_000
 _MAX_BATCH_MESSAGES = 200
 _EXPORT_PAGE_SIZE = 500
@@ -68,6 +72,10 @@ class ClaimedBatch:
     session: str
     failures: int
     messages: Sequence[QueuedMessage]
+
+    @property
+    def has_quick_retries(self) -> bool:
+        return self.failures < _QUICK_RETRIES
 
 
 @dataclass(frozen=True)
@@ -205,9 +213,10 @@ class LearningQueue:
             sql = f"UPDATE learning_queue SET claim = NULL, claimed_at = NULL WHERE {_WAITING}"
             tx.run(f"{sql} AND claim = ?", self.project, batch.claim)
 
-    def release_failed(self, batch: ClaimedBatch, due_by: int) -> None:
+    def release_failed(self, batch: ClaimedBatch, due_by: int, *, was_answered: bool) -> None:
         """Release a batch for the next job. After many failures, back off exponentially."""
-        doublings = batch.failures + 1 - _QUICK_RETRIES
+        failures = _FAILURES_PER_UNUSABLE_REPLY if was_answered else 1
+        doublings = batch.failures + failures - _QUICK_RETRIES
         if doublings < 0:
             due_at = due_by + 1
         else:
@@ -215,9 +224,10 @@ class LearningQueue:
         with self.database.write(LEARNING_LOCK) as tx:
             tx.run(
                 f"""UPDATE learning_queue
-                    SET claim = NULL, claimed_at = NULL, due_at = ?, failures = failures + 1
+                    SET claim = NULL, claimed_at = NULL, due_at = ?, failures = failures + ?
                     WHERE {_WAITING} AND claim = ?""",
                 due_at,
+                failures,
                 self.project,
                 batch.claim,
             )
@@ -264,10 +274,10 @@ class LearningQueue:
             _QUICK_RETRIES,
         )
         messages: list[QueuedMessage] = []
-        size = 0
+        size, max_size = 0, _MAX_BATCH_BYTES >> min(first.failures, _MAX_BATCH_HALVINGS)
         for digest, data in rows:
             size += len(data)
-            if messages and size > _MAX_BATCH_BYTES:
+            if messages and size > max_size:
                 break
             messages.append(QueuedMessage(digest, first.encoding, data))
         return messages
