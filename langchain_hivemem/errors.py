@@ -19,3 +19,10 @@ class StorageError(HiveMemError):
 
 class AccessError(HiveMemError, PermissionError):
     """A run requested data that its user does not own, or has no user where one is required."""
+
+
+class EncryptionKeyError(HiveMemError):
+    """A location needs a key or another key, or is not encrypted.
+
+    This is not a `StorageError`, so that nothing takes it for damage and skips or rebuilds data.
+    """

@@ -6,7 +6,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Annotated
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
@@ -16,9 +16,11 @@ from langchain_hivemem.checkpoints.forgetting import StoredTurn, ThreadTurns
 from langchain_hivemem.checkpoints.search import ThreadSource
 from langchain_hivemem.compat.runs import chat_history_of, current_config, in_subgraph, state_value
 from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.database.users import Owner
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.messages.llm import as_tool, report_argument_errors, strip_brackets
 from langchain_hivemem.messages.turns import newest_turn, speaker_role
+from langchain_hivemem.notes.attribution import AGENT
 from langchain_hivemem.notes.context import fit_notes, format_block
 from langchain_hivemem.notes.note import Note
 from langchain_hivemem.notes.notebook import Notebook
@@ -69,7 +71,11 @@ class Forgetter:
         """Forget the turns that have these messages, in the threads that the caller may access."""
         selection = self._selection(notebook.scope)
         turns, unreadable = self._turns.find(selection, ids)
-        if unreadable and not all(any(id in turn.ids for turn in turns) for id in ids):
+        missing = set(ids).difference(*(turn.ids for turn in turns))
+        # Recall reports a message that has no id by its reference.
+        referenced = {id: self._turns.at_reference(selection, id) for id in missing}
+        turns += self._with_copies(notebook.scope, list(chain(*referenced.values())))
+        if unreadable and not all(referenced.values()):
             raise AccessError(
                 f"the thread {unreadable[0].thread_id!r} cannot be read, so a message may have "
                 "been missed and nothing was forgotten; use a saver that has its serde and key"
@@ -108,13 +114,7 @@ class Forgetter:
                     f"there is no message {reference[:80]!r}, so no earlier turn was "
                     "forgotten; search_conversations gives ids"
                 )
-            hit = hits[0]
-            turns += [
-                turn
-                for turn in self._turns.of_conversation(hit.thread_id)
-                if turn.thread.conversation == hit.thread
-                and any(entry.number == hit.number for entry in turn.entries)
-            ]
+            turns += self._turns.at_reference(Selection(Scope()), hits[0].reference)
         return self._forget_turns(notebook, self._with_copies(notebook.scope, turns))
 
     def forget_running_turn(self, scope: Scope) -> None:
@@ -172,9 +172,20 @@ class Forgetter:
             self._turns.forget(turn)
         result = Forgotten([turn for turn in turns if not turn.is_forgotten])
         ids = {id for turn in turns for id in turn.ids}
-        for owner in {turn.thread.user_id or notebook.user_id for turn in turns}:
+        without_ids = {turn.thread.thread_id for turn in turns if not turn.ids}
+
+        def may_be_from_turns(note: Note) -> bool:
+            return bool(ids.intersection(note.sources)) or note.session in without_ids
+
+        for owner in {
+            Owner(
+                turn.thread.user_id or notebook.user_id,
+                turn.thread.tenant_id or notebook.scope.tenant_id,
+            )
+            for turn in turns
+        }:
             owners_notes = notebook.of_owner(owner)
-            for note in owners_notes.owned_where(lambda note: not ids.isdisjoint(note.sources)):
+            for note in owners_notes.owned_where(may_be_from_turns):
                 if note == keep:
                     continue
                 sources = self._source_turns(owners_notes, note)
@@ -187,7 +198,7 @@ class Forgetter:
         self, notebook: Notebook, note: Note, *, forget_unreadable: bool = False
     ) -> list[StoredTurn]:
         """Return the stored turns that a note came from."""
-        owner = Scope(user_id=note.user_id).restricted()
+        owner = Scope().as_owner(note).restricted()
         # `Notes(user_id=...)` also takes notes in the runs that have no user.
         own = [
             turn
@@ -196,6 +207,8 @@ class Forgetter:
         ]
         # Format 2's `remember_note` recorded no sources, but its call is in the turn.
         turns = [turn for turn in own if turn.saved_note(note.text) or turn.ids & {*note.sources}]
+        if not turns and note.author == AGENT:  # A state of dicts or tuples has no ids to record.
+            turns = [turn for turn in own if not turn.ids]
         found, unreadable = self._turns.find(Selection(owner), note.sources)
         for turn in found:
             shared_ids = turn.ids.intersection(note.sources)

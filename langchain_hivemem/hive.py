@@ -14,8 +14,9 @@ from uuid import uuid4
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
+from langchain_hivemem import settings
 from langchain_hivemem.checkpoints import reading
-from langchain_hivemem.checkpoints.dataset import check_access
+from langchain_hivemem.checkpoints.dataset import may_open
 from langchain_hivemem.checkpoints.forgetting import DeletionFilter
 from langchain_hivemem.checkpoints.runs import SaverCall, SaverOptions
 from langchain_hivemem.checkpoints.saver import HiveSaver
@@ -26,9 +27,10 @@ from langchain_hivemem.core.arguments import identifier, lifetime, optional, who
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.lifecycle import Counts, Dataset
 from langchain_hivemem.core.part import Closeable, Part, agree
-from langchain_hivemem.core.scope import Scope
-from langchain_hivemem.core.storage import Storage
+from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.core.storage import Storage, parse_key
 from langchain_hivemem.database import Location
+from langchain_hivemem.database.cipher import EncryptionKey
 from langchain_hivemem.database.database import resolve_location
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.explanation import Explanation, explain
@@ -90,6 +92,8 @@ class Hive(Closeable):
         llm: A chat model or its name, to summarize what leaves the window and to learn notes.
         require_user: Refuse a run that has no `user_id`.
         retention: Delete threads and artifacts once they have been idle for this long.
+        encryption_key: 32 bytes or their base64 text, for an encrypted location. Default: the
+            setting.
         clock: Returns the time, as an aware `datetime`.
         saver, notes, task_memory, window: A part that you created. It follows the hive's rules,
             and you must close it yourself.
@@ -107,6 +111,7 @@ class Hive(Closeable):
         llm: ChatModel | str | None = None,
         require_user: bool = False,
         retention: timedelta | None = None,
+        encryption_key: bytes | str | None = None,
         clock: Callable[[], datetime] | None = None,
         saver: HiveSaver | None = None,
         notes: Notes | None = None,
@@ -132,17 +137,21 @@ class Hive(Closeable):
             project = agree("project", "notes", project, notes._given_project)
         if saver is not None:
             project = agree("project", "saver", project, saver._options.project)
-            if self._llm is not None and saver._threads.codec.encrypts:
-                warnings.warn(
-                    "the saver encrypts threads, but learned notes are not encrypted", stacklevel=2
-                )
         given_tokens = None if max_tokens is _MAX_TOKENS else max_tokens
         if window is not None:
             given_tokens = agree("max_tokens", "window", given_tokens, window._options.max_tokens)
         given = {"saver": saver, "notes": notes, "task_memory": task_memory}
         time = saver._storage.clock if saver and clock is None else Clock(clock)
+        location, key = _one_location(location, given), _one_key(encryption_key, given)
+        if saver and saver._threads.codec.encrypts and key is None:
+            raise ArgumentError(
+                "the saver encrypts threads, but their tool outputs and notes would not be "
+                "encrypted; pass encryption_key to the Hive, on a new location"
+            )
         with ExitStack() as opened:
-            storage = opened.enter_context(closing(Storage(_one_location(location, given), time)))
+            storage = opened.enter_context(closing(Storage(location, time, key)))
+            for shared in (storage, *(part._storage for part in given.values() if part)):
+                shared.database.use_key(key)
             self._task_memory = task_memory or TaskMemory(storage)
             self._notes = notes or Notes(opened.enter_context(HiveStore(storage)), project=project)
             self._saver = saver or HiveSaver(storage)
@@ -211,7 +220,9 @@ class Hive(Closeable):
         """Return the tools that `middleware` provides, for a wrapped model and a `ToolNode`."""
         return [*self._task_memory.tools(), *self._memory.tools]
 
-    def history(self, session_id: str, *, user_id: str | None = None) -> "HiveChatMessageHistory":
+    def history(
+        self, session_id: str, *, user_id: str | None = None, tenant_id: str | None = None
+    ) -> "HiveChatMessageHistory":
         """Return a stored chat history, which is recalled, forgotten and deleted as a thread is.
 
         >>> RunnableWithMessageHistory(hive.wrap(model), hive.history)
@@ -228,11 +239,17 @@ class Hive(Closeable):
             attached=self._task_memory._datasets,
         )
         history = HiveChatMessageHistory(
-            identifier(session_id, "session_id"), self._storage, capacity=None, user_id=user_id
+            identifier(session_id, "session_id"),
+            self._storage,
+            capacity=None,
+            user_id=user_id,
+            tenant_id=tenant_id,
         )
         return history._join_hive(rules, options.retention)
 
-    def as_retriever(self, *, user_id: str | None = None, limit: int = 10) -> "BaseRetriever":
+    def as_retriever(
+        self, *, user_id: str | None = None, tenant_id: str | None = None, limit: int = 10
+    ) -> "BaseRetriever":
         """Return a retriever over the conversations and notes that a user may see.
 
         >>> hive.as_retriever(user_id="u1").invoke("my order number")
@@ -241,17 +258,22 @@ class Hive(Closeable):
         """
         from langchain_hivemem.retriever import HiveRetriever
 
-        Scope().acting_for(user_id)  # This raises for an invalid id.
+        Scope().acting_for(user_id, tenant_id)  # This raises for an invalid id.
         return HiveRetriever(
             conversations=self._saver._source.search,
-            get_scope=lambda: Scope.current().acting_for(user_id),
+            get_scope=lambda: Scope.current().acting_for(user_id, tenant_id),
             visible_to=self._saver._source.visible_to,
             notebook_for=self._notes._for_model,
             limit=whole_number(limit, "limit", minimum=1),
         )
 
     def explain(
-        self, question: str, *, user_id: str | None = None, thread_id: str | None = None
+        self,
+        question: str,
+        *,
+        user_id: str | None = None,
+        tenant_id: str | None = None,
+        thread_id: str | None = None,
     ) -> Explanation:
         """Return what memory would add to a question, and why the other matches are left out.
 
@@ -263,7 +285,9 @@ class Hive(Closeable):
         """
         if not isinstance(question, str) or not question.strip():
             raise ArgumentError(f"question must be some text, not {question!r:.80}")
-        scope = self._caller(user_id)
+        scope = self._caller(user_id, tenant_id)
+        if scope.user_id is None and self._saver._options.require_user:
+            raise AccessError("require_user is set, so explain needs a user_id")
         thread_id = optional(identifier, thread_id, "thread_id") or scope.thread_id or str(uuid4())
         config: RunnableConfig = {"configurable": scope.configurable() | {"thread_id": thread_id}}
         with use_config(config):
@@ -279,7 +303,13 @@ class Hive(Closeable):
                 max_tokens=self._max_tokens,
             )
 
-    def forget(self, message_ids: Sequence[str], *, user_id: str | None = None) -> int:
+    def forget(
+        self,
+        message_ids: Sequence[str],
+        *,
+        user_id: str | None = None,
+        tenant_id: str | None = None,
+    ) -> int:
         """Take the turns of some messages out of memory, and return how many turns there were.
 
         >>> hive.forget([hive.saver.search("my PIN", user_id="u1")[0].message.id], user_id="u1")
@@ -291,11 +321,16 @@ class Hive(Closeable):
         if isinstance(message_ids, str) or not isinstance(message_ids, Iterable):
             raise ArgumentError(f"message_ids must be a list of ids, not {message_ids!r:.80}")
         ids = {identifier(message_id, "a message id") for message_id in message_ids}
-        notebook = replace(self._notes._notebook, scope=self._caller(user_id))
+        notebook = replace(self._notes._notebook, scope=self._caller(user_id, tenant_id))
         return self._forgetter.forget_messages(notebook, ids).turn_count
 
     def delete_thread(
-        self, thread_id: str, *, user_id: str | None = None, notes: bool = False
+        self,
+        thread_id: str,
+        *,
+        user_id: str | None = None,
+        tenant_id: str | None = None,
+        notes: bool = False,
     ) -> Counts:
         """Delete a thread or a chat history, with its artifacts and copies. Return the counts.
 
@@ -304,7 +339,7 @@ class Hive(Closeable):
         With `notes`, the notes that came from it are deleted too. With `user_id`, this raises a
         `PermissionError` if the thread is not that user's.
         """
-        thread_id, scope = identifier(thread_id, "thread_id"), self._caller(user_id)
+        thread_id, scope = identifier(thread_id, "thread_id"), self._caller(user_id, tenant_id)
         with self._storage.database.read() as tx:
             session = sessions.find(tx, thread_id)
         rows = list(
@@ -312,36 +347,57 @@ class Hive(Closeable):
         )
         row = next(filter(scope.allows, rows), None)
         if rows and row is None:
-            if user_id is None:  # As the saver does, a run ignores another user's thread.
+            if (
+                user_id is None and tenant_id is None
+            ):  # As the saver does, a run ignores another user's thread.
                 return {"threads": 0, "histories": 0, "artifacts": 0, "notes": 0}
-            raise AccessError(f"thread {thread_id!r} does not belong to user {user_id!r}")
+            raise AccessError(f"thread {thread_id!r} does not belong to {scope.describe()}")
         notebook = replace(self._notes._notebook, scope=scope)
         message_ids = self._forgetter.message_ids(thread_id) if notes else set()
         # The thread goes first, so that no note can be learned from it afterwards.
         counts = self._saver._delete_threads([thread_id], scope) | {"notes": 0}
         if notes and notebook.may_save:
-            if row and row.user_id:
-                notebook = notebook.of_owner(row.user_id)
+            if row and (row.user_id or row.tenant_id):
+                notebook = notebook.of_owner(row)
             for note in notebook.owned_where(partial(_came_from, thread_id, message_ids)):
-                counts["notes"] += self._forgetter.delete_note(
-                    notebook.of_owner(note.user_id), note
-                )
+                counts["notes"] += self._forgetter.delete_note(notebook.of_owner(note), note)
         return counts
 
-    def delete_user(self, user_id: str, *, namespaces: Sequence[Namespace] = ()) -> Counts:
+    def delete_user(
+        self, user_id: str, *, tenant_id: str | None = None, namespaces: Sequence[Namespace] = ()
+    ) -> Counts:
         """Erase a user from every part, and return how many records each part had.
 
         >>> hive.delete_user("u1", namespaces=[("memories", "u1")])
 
         `namespaces` are prefixes in the store under which your own code keeps the user's items.
         """
-        self._saver._warn_about_shared_threads(user_id)
-        counts = lifecycle.erase_user(self._user_datasets(namespaces), user_id)
-        self._warn_about_other_items(str(user_id), _prefixes(namespaces))
+        user = lifecycle.of_user(user_id, tenant_id)
+        self._saver._warn_about_shared_threads(user)
+        counts = lifecycle.erase(self._user_datasets(namespaces), user)
+        self._warn_about_other_items(user, _prefixes(namespaces))
+        return counts
+
+    def delete_tenant(self, tenant_id: str, *, namespaces: Sequence[Namespace] = ()) -> Counts:
+        """Erase an organization, with its users and its shared notes, and return the counts.
+
+        >>> hive.delete_tenant("acme", namespaces=[("settings", "acme")])
+
+        `namespaces` are prefixes in the store under which your own code keeps the tenant's items.
+        """
+        tenant = lifecycle.of_tenant(tenant_id)
+        self._saver._warn_about_shared_threads(tenant)
+        counts = lifecycle.erase(self._user_datasets(namespaces), tenant)
+        self._warn_about_other_items(tenant, _prefixes(namespaces))
         return counts
 
     def export_user(
-        self, user_id: str, path: str | os.PathLike[str], *, namespaces: Sequence[Namespace] = ()
+        self,
+        user_id: str,
+        path: str | os.PathLike[str],
+        *,
+        tenant_id: str | None = None,
+        namespaces: Sequence[Namespace] = (),
     ) -> Counts:
         """Write a zip of everything that `delete_user` would erase, and return the same counts.
 
@@ -349,9 +405,10 @@ class Hive(Closeable):
 
         It holds a JSON Lines file for each part, and a file for each artifact.
         """
-        self._saver._warn_about_shared_threads(user_id)
-        counts = lifecycle.export(self._user_datasets(namespaces), lifecycle.of_user(user_id), path)
-        self._warn_about_other_items(str(user_id), _prefixes(namespaces))
+        user = lifecycle.of_user(user_id, tenant_id)
+        self._saver._warn_about_shared_threads(user)
+        counts = lifecycle.export(self._user_datasets(namespaces), user, path)
+        self._warn_about_other_items(user, _prefixes(namespaces))
         return counts
 
     def expire(self, older_than: timedelta) -> Counts:
@@ -409,21 +466,25 @@ class Hive(Closeable):
         sources = [DeletionFilter(self._saver._threads, tools), notes, recall]
         return Memory(sources, self._hive_window._prompt_window(), self._require_user)
 
-    def _caller(self, user_id: str | None = None) -> Scope:
-        return self._saver._options.current_scope(user_id)
+    def _caller(self, user_id: str | None = None, tenant_id: str | None = None) -> Scope:
+        return self._saver._options.current_scope(user_id, tenant_id)
 
     def _conversation_of(self, config: RunnableConfig) -> tuple[list[BaseMessage], Any]:
         """Return the messages that a run with this config would start from, and its window."""
         options = self._saver._options
         call = SaverCall.of(config, options)
         scope = call.scope.restricted()
-        if row := self._saver._thread_row(call.thread_id):
-            check_access(scope, row, "runs")
-        saved = reading.get(self._saver._threads, replace(call, scope=scope))
-        values = saved.checkpoint["channel_values"] if saved else {}
         # A chat history has no checkpoint, and a delta channel's messages are not in one.
-        messages = self._saver.messages(call.thread_id)
-        if isinstance(state := values.get(options.messages_key), list) and (row or not messages):
+        messages, row = (
+            self._saver.messages(call.thread_id),
+            self._saver._thread_row(call.thread_id),
+        )
+        is_session = bool(messages) and not (row and may_open(scope, row, "runs"))
+        saved = (
+            None if is_session else reading.get(self._saver._threads, replace(call, scope=scope))
+        )
+        values = saved.checkpoint["channel_values"] if saved else {}
+        if isinstance(state := values.get(options.messages_key), list):
             messages = as_messages(state)
         return messages, values.get(WINDOW_KEY) or self._saved_cuts.load(scope, messages)
 
@@ -435,20 +496,21 @@ class Hive(Closeable):
         own_items = ItemDataset(self._notes._storage, _prefixes(namespaces))
         return [*self._expiring_datasets(), *self._notes._datasets, own_items]
 
-    def _warn_about_other_items(self, user_id: str, prefixes: Sequence[Namespace]) -> None:
-        """Warn about namespaces that contain the user's id but were not in `namespaces`."""
+    def _warn_about_other_items(self, owner: Selection, prefixes: Sequence[Namespace]) -> None:
+        """Warn about namespaces that contain the owner's id but were not in `namespaces`."""
+        label, kind = (owner.user_id, "user") if owner.user_id else (owner.tenant_id, "tenant")
         with self._storage.database.read() as tx:
             labelled = sorted(
-                n for n in queries.list_namespaces(tx, (), queries.INCLUDE_EXPIRED) if user_id in n
+                n for n in queries.list_namespaces(tx, (), queries.INCLUDE_EXPIRED) if label in n
             )
-        covered = [*prefixes, notes_namespace(user_id)]
+        covered = [*prefixes, notes_namespace(owner)]
         for namespace in labelled:
             if parse_namespace(namespace) is None and not any(
                 namespace[: len(p)] == p for p in covered
             ):
                 warnings.warn(
                     f"the store's items under {namespace!r} are left out; if they are this "
-                    f"user's, pass namespaces=[{namespace!r}], "
+                    f"{kind}'s, pass namespaces=[{namespace!r}], "
                     f"or --namespace {shlex.quote('.'.join(namespace))}",
                     stacklevel=3,
                 )
@@ -478,6 +540,19 @@ def _one_location(location: Location | None, parts: Mapping[str, Part | None]) -
                 'put every part on one location (each ":memory:" is a location of its own)'
             )
     return locations[first] if first else None
+
+
+def _one_key(encryption_key: object, parts: Mapping[str, Part | None]) -> EncryptionKey | None:
+    """Return the key that the argument and the given parts agree on, or else the setting."""
+    key = parse_key(encryption_key)
+    for name, part in parts.items():
+        if part and (own := part._storage.database.cipher.key):
+            if key not in (None, own):
+                raise ArgumentError(
+                    f"the hive and its {name} have different values of encryption_key; set only one"
+                )
+            key = own
+    return key or parse_key(settings.get("encryption_key"))
 
 
 def _prefixes(namespaces: Sequence[Namespace]) -> list[Namespace]:

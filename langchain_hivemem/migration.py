@@ -6,7 +6,7 @@ database can be both. Search indexes are not copied: the target builds its own f
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +15,7 @@ from urllib.parse import parse_qsl
 
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from langchain_hivemem import settings
 from langchain_hivemem.checkpoints.importing import (
     FORGOTTEN_TURNS,
     RebuiltThreads,
@@ -27,11 +28,12 @@ from langchain_hivemem.conversations import sessions
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.core.storage import Storage
-from langchain_hivemem.database import Row, Transaction, inspect_location, users
+from langchain_hivemem.database import Location, Row, Transaction, inspect_location, users
+from langchain_hivemem.database.backend import LocationInfo
 from langchain_hivemem.database.database import backend_for, resolve_location
 from langchain_hivemem.database.migrations import FORMAT
 from langchain_hivemem.database.sqlite import FILE_NAME, SIZE
-from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
+from langchain_hivemem.errors import ArgumentError, EncryptionKeyError, HiveMemError, StorageError
 from langchain_hivemem.history.sessions import delete_derived
 from langchain_hivemem.notes.learning.queue import QueueDataset
 from langchain_hivemem.store import importing as store_importing
@@ -70,7 +72,8 @@ _FLAT_TABLES = [
         key=("user_id", "digest"),
         # The claims are dropped, because their workers will never finish at the target.
         columns="user_id, digest, project, session, position, encoding, message, queued_at,"
-        " due_at, held, failures, NULL, NULL, turn_digest",
+        " due_at, held, failures, NULL, NULL, turn_digest, tenant_id",
+        content_position=6,
         was_deleted=lambda tx, row: _is_queued_message_deleted(tx, row),
     ),
     FORGOTTEN_TURNS,
@@ -129,13 +132,19 @@ class _LangGraphDatabase:
 
 
 def migrate(
-    source: str, history_key: str | None, *, upgrade: bool, progress: Progress
+    source: str,
+    history_key: str | None,
+    *,
+    upgrade: bool,
+    source_key: str | None,
+    progress: Progress,
 ) -> MigrationReport:
     """Copy the records that the configured location lacks.
 
     Args:
         history_key: The history key for LangGraph's threads that have none.
         upgrade: Allow a source location in an older format to be upgraded, which opening it does.
+        source_key: The key of an encrypted source. Default: the target's, from the settings.
     """
     address = resolve_location(source)
     if isinstance(address, Path) and address.name == FILE_NAME:
@@ -157,18 +166,36 @@ def migrate(
                 "and stores, or another location"
             )
         options = SaverOptions(history_key=optional(identifier, history_key, "history_key"))
-        with closing(Storage(None)) as target:
+        with ExitStack() as opened:
+            # The source is opened first, so that a wrong key leaves no new location behind.
+            stored = None
+            if location and location.format:
+                stored = opened.enter_context(closing(_open_source(address, location, source_key)))
+            target = opened.enter_context(closing(Storage(None)))
             target.progress = progress
             report = MigrationReport(source=name, target=target.database.name)
             if langgraph:
                 report.source_size += langgraph.size
                 _copy_from_langgraph(langgraph, target, options, report)
-            if location and location.format:
+            if stored and location:
                 report.source_size += location.size
-                with closing(Storage(address)) as storage:
-                    _copy_from_location(storage, target, report)
+                _copy_from_location(stored, target, report)
     report.target_size = inspect_location(None).size
     return report
+
+
+def _open_source(address: Location, info: LocationInfo, source_key: str | None) -> Storage:
+    if not info.is_encrypted:
+        return Storage(address, use_key_setting=False)
+    if settings.get("encryption_key") is None:
+        raise EncryptionKeyError(
+            "the source is encrypted, and its copy would not be; set the encryption_key to write "
+            "with, in HIVEMEM_ENCRYPTION_KEY or with: hivemem config set encryption_key"
+        )
+    try:
+        return Storage(address, encryption_key=source_key)
+    except EncryptionKeyError as error:
+        raise EncryptionKeyError(f"{error}, which --source-key asks for") from None
 
 
 def _copy_from_langgraph(
@@ -202,8 +229,8 @@ def _copy_from_location(source: Storage, target: Storage, report: MigrationRepor
 
 
 def _is_queued_message_deleted(tx: Transaction, row: Row) -> bool:
-    user_id, _, _, thread_id, _, _, _, queued_at, *_, turn_digest = row
-    if users.was_erased_since(tx, user_id, QueueDataset.name, queued_at):
+    user_id, _, _, thread_id, _, _, _, queued_at, *_, turn_digest, tenant_id = row
+    if users.was_erased_since(tx, users.Owner(user_id, tenant_id), QueueDataset.name, queued_at):
         return True
     return thread_id is not None and (
         was_deleted_after_import(tx, thread_id)

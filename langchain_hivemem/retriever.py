@@ -5,12 +5,15 @@ from typing import Any
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables import RunnableConfig
 
-from langchain_hivemem.compat.runs import use_config
+from langchain_hivemem.compat.runs import current_config, is_tool_node, use_config, within_run
 from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.messages.llm import TOOL_RESULT_TOKENS
+from langchain_hivemem.notes.context import fit_notes, format_block
 from langchain_hivemem.notes.note import Note, detail_lines
 from langchain_hivemem.notes.notebook import Notebook
+from langchain_hivemem.recall.quoting import quote_messages
 from langchain_hivemem.recall.records import ThreadFilter
 from langchain_hivemem.recall.search import ConversationSearch
 
@@ -29,20 +32,29 @@ class HiveRetriever(BaseRetriever):
     def invoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
-        with use_config(ensure_config(config)):
+        with use_config(within_run(config)):
             return super().invoke(input, config, **kwargs)
 
     async def ainvoke(
         self, input: str, config: RunnableConfig | None = None, **kwargs: Any
     ) -> list[Document]:
-        with use_config(ensure_config(config)):
+        with use_config(within_run(config)):
             return await super().ainvoke(input, config, **kwargs)
 
     def _get_relevant_documents(self, query: str, *, run_manager: object) -> list[Document]:
         scope = self.get_scope()
-        found = self.conversations.search(self.visible_to(scope), query, None, None, self.limit)
+        if not query.strip():  # The question may be an image.
+            return []
+        hits = self.conversations.search(self.visible_to(scope), query, None, None, self.limit).hits
         notes = self.notebook_for(scope).search(query, limit=self.limit)
-        documents = [*map(_note_document, notes), *(hit.document() for hit in found.hits)]
+        documents = [*map(_note_document, notes), *(hit.document() for hit in hits)]
+        if is_tool_node(current_config()):
+            # A tool's result is stored. In this format, it is redacted when its source is deleted.
+            today = self.conversations.today()
+            texts = [format_block(fit_notes([note], TOOL_RESULT_TOKENS)) for note in notes]
+            texts += [quote_messages([hit], TOOL_RESULT_TOKENS, today).text for hit in hits]
+            for document, text in zip(documents, texts, strict=True):
+                document.page_content = text
         return sorted(documents, key=lambda document: -document.metadata["score"])[: self.limit]
 
 

@@ -36,6 +36,8 @@ class Setting:
 KEYS = {
     "location": SettingSpec("~/.hivemem"),
     "project": SettingSpec(),
+    "encryption_key": SettingSpec(secret=True),
+    "ram_folder": SettingSpec(),
     "chroma": SettingSpec(),
     "tokenizer": SettingSpec("tiktoken", choices=("tiktoken", "estimate")),
     "embedding.provider": SettingSpec("local", choices=("local", "openai", "gemini", "none")),

@@ -42,8 +42,9 @@ from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.lifecycle import Dataset, Record
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
-from langchain_hivemem.database import Transaction
+from langchain_hivemem.database import Transaction, users
 from langchain_hivemem.database.sql import Sql
+from langchain_hivemem.database.users import Owned, Owner
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.recall import queries as index_queries
 from langchain_hivemem.search.index import erase_conversation_vectors
@@ -56,10 +57,12 @@ _TOMBSTONE_LIFETIME = 7 * 86_400_000_000  # A week, which is longer than any run
 
 def may_open(scope: Scope, thread: ThreadRow, check_owner: OwnerCheck | None) -> bool:
     """Return whether a caller may read and write a thread that it names by its id."""
-    if check_owner is None:  # As with LangGraph's own savers, knowing the id is enough.
-        return True
+    # As with LangGraph's own savers, knowing the id is enough, except for another tenant's thread.
+    if check_owner is None:
+        return thread.tenant_id is None or scope.allows(replace(scope, tenant_id=thread.tenant_id))
     # A thread that `update_state` created without a user is open to the user of its first run.
-    is_unclaimed = thread.user_source == UserSource.PENDING
+    if is_unclaimed := thread.user_source == UserSource.PENDING:
+        thread = replace(thread, tenant_id=thread.tenant_id or scope.tenant_id)
     if check_owner == "runs":
         return scope.allows(thread, shared=is_unclaimed)
     # With "always", a call outside a run has to name the owner too. But `update_state` and
@@ -75,21 +78,24 @@ def check_access(scope: Scope, thread: ThreadRow, check_owner: OwnerCheck | None
     """Raise `AccessError` unless the caller may open the thread. It does not name the owner."""
     if may_open(scope, thread, check_owner):
         return
-    caller = f"user {scope.user_id!r}" if scope.user_id else "a run with no user_id"
-    if thread.user_id is None:
+    if scope.tenant_id and thread.tenant_id is None and thread.user_id in (None, scope.user_id):
+        advice = "give it a tenant with assign_thread or hivemem assign"
+    elif thread.tenant_id != scope.tenant_id:
+        advice = "pass the user_id and tenant_id that it was created with"
+    elif thread.user_id is None:
         advice = "give it an owner with assign_thread or hivemem assign"
     else:
         advice = "pass the user_id that it was created with"
     raise AccessError(
-        f"thread {thread.thread_id!r} does not belong to {caller}; {advice}, or use a new thread_id"
+        f"thread {thread.thread_id!r} does not belong to {scope.describe()}; {advice}, "
+        "or use a new thread_id"
     )
 
 
 def check_owned(scope: Scope, row: ThreadRow | SessionRow) -> None:
     """Raise `AccessError` unless the access rule gives a conversation to the caller."""
     if not scope.allows(row):
-        caller = f"user {scope.user_id!r}" if scope.user_id else "a run with no user_id"
-        raise AccessError(f"thread {row.thread_id!r} does not belong to {caller}")
+        raise AccessError(f"thread {row.thread_id!r} does not belong to {scope.describe()}")
 
 
 def user_source_of(scope: Scope) -> UserSource:
@@ -113,21 +119,25 @@ def claim(scope: Scope, thread: Thread) -> None:
     )
     if scope.user_id:
         thread.update(user_id=scope.user_id)
+    if scope.tenant_id:
+        thread.update(tenant_id=scope.tenant_id)
 
 
-def add_writer(user_id: str, thread: Thread) -> None:
-    """Record that a user other than its owner writes to a thread, as in a group chat."""
-    if user_id not in (writers := thread.row.writers):
-        owner = thread.row.user_id
-        thread.update(other_users=queries.other_users_column(owner, {*writers, user_id}))
+def record_writer(scope: Scope, thread: Thread) -> None:
+    """Record the caller if it is not the thread's owner, as in a group chat."""
+    row, key = thread.row, users.key_of(scope)
+    is_owner = scope.user_id in (None, row.user_id) and scope.tenant_id in (None, row.tenant_id)
+    if not is_owner and key not in row.writers:
+        thread.update(other_users=queries.other_users_column(row, {*row.writers, key}))
 
 
-def describe_shared_threads(storage: Storage, user_id: str) -> str | None:
+def describe_shared_threads(storage: Storage, user: Owned) -> str | None:
     """Return a warning about the threads that a user shares with others, if there are any."""
+    key = users.key_of(user)
     with storage.database.read() as tx:
-        rows = [row for row in queries.threads_with_several_users(tx) if user_id in row.writers]
-    owned = [repr(row.thread_id) for row in rows if row.user_id == user_id]
-    joined = [repr(row.thread_id) for row in rows if row.user_id != user_id]
+        rows = [row for row in queries.threads_with_several_users(tx) if key in row.writers]
+    owned = [repr(row.thread_id) for row in rows if users.key_of(row) == key]
+    joined = [repr(row.thread_id) for row in rows if users.key_of(row) != key]
     sentences = []
     if owned:
         sentences.append(
@@ -142,48 +152,50 @@ def describe_shared_threads(storage: Storage, user_id: str) -> str | None:
     return "; ".join(sentences) or None
 
 
-def assign(scope: Scope, thread: Thread, user_id: str | None, history_key: str | None) -> None:
-    """Set a thread's owner or history key. One that is set already cannot be changed."""
+def assign(scope: Scope, thread: Thread, owner: Owner, history_key: str | None) -> None:
+    """Set a thread's user, tenant or history key. One that is set already cannot be changed."""
     row = thread.row
-    thread.update(**_assignment(thread.tx, scope, row, user_id, history_key))
-    if user_id is not None and row.user_id is None:
+    others = row.writers - {users.key_of(row)}
+    thread.update(**_assignment(thread.tx, scope, row, owner, history_key))
+    if users.key_of(thread.row) != users.key_of(row):
         # The application could open the thread without naming a user, and `CONTEXT` keeps that so.
         thread.update(user_source=int(UserSource.CONTEXT))
-        thread.update(other_users=queries.other_users_column(user_id, row.writers))
+        thread.update(other_users=queries.other_users_column(thread.row, others))
 
 
 def assign_session(
-    tx: Transaction, scope: Scope, row: SessionRow, user_id: str | None, history_key: str | None
+    tx: Transaction, scope: Scope, row: SessionRow, owner: Owner, history_key: str | None
 ) -> None:
-    """Set the owner or the history key of a chat history, by the same rules."""
-    if user_id is None and row.user_id is None:
+    """Set the user, the tenant or the history key of a chat history, by the same rules."""
+    if owner.user_id is None and row.user_id is None:
         raise ArgumentError(
             f"any user may have written to the session {row.session_id!r}, so it needs an owner too"
         )
-    sessions.update(tx, row, _assignment(tx, scope, row, user_id, history_key))
+    sessions.update(tx, row, _assignment(tx, scope, row, owner, history_key))
 
 
 def _assignment(
     tx: Transaction,
     scope: Scope,
     row: ThreadRow | SessionRow,
-    user_id: str | None,
+    owner: Owner,
     history_key: str | None,
 ) -> dict[str, str]:
     """Check an assignment, and return the columns that it sets."""
-    given = {"user_id": user_id, "history_key": history_key}
+    given = {**vars(owner), "history_key": history_key}
     for column, value in given.items():
         if value is not None and getattr(row, column) not in (None, value):
             raise ArgumentError(
                 f"thread {row.thread_id!r} already has another {column}, which cannot be changed"
             )
-    if user_id is not None and row.user_id is None:
-        if not scope.allows(replace(row, user_id=user_id)):
+    new_owner = Owner(owner.user_id or row.user_id, owner.tenant_id or row.tenant_id)
+    if users.key_of(new_owner) != users.key_of(row):
+        if not scope.allows(new_owner):
             raise AccessError(
                 "a run cannot assign a thread to another user; make this call outside the run"
             )
-        lifecycle.check_not_erased(tx, ThreadDataset.name, user_id, started_at=None)
-        # These have no owner. They would become shared notes, and erasing the user would miss them.
+        lifecycle.check_not_erased(tx, ThreadDataset.name, new_owner, started_at=None)
+        # These would become the old owner's notes, and erasing the new one would miss them.
         queries.delete_queued_messages(tx, [row])
     return {column: value for column, value in given.items() if value is not None}
 
@@ -223,7 +235,6 @@ class ThreadDataset(Dataset):
         _purge(tx, queries.marked_threads(tx, self.batch_size))
 
     def clean_up(self, *, erase: bool) -> None:
-        self._source.drop_deleted()
         if erase:
             erase_conversation_vectors(self.storage)
 

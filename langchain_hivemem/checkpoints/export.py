@@ -78,6 +78,7 @@ def _thread_records(threads: Threads, row: ThreadRow, messages_key: str) -> Iter
     yield {
         "type": "thread",
         "user_id": row.user_id,
+        "tenant_id": row.tenant_id,
         "history_key": row.history_key,
         "title": title,
         "temporary": bool(row.is_temporary),

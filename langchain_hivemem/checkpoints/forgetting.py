@@ -15,6 +15,7 @@ from langchain_hivemem.checkpoints import lookback, sidebar
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.lookback import DatedMessage
 from langchain_hivemem.conversations import copies, sessions, summaries
+from langchain_hivemem.conversations.references import REFERENCE, parse_reference
 from langchain_hivemem.conversations.sessions import SessionRow
 from langchain_hivemem.conversations.threads import queries
 from langchain_hivemem.conversations.threads.codec import UnreadableThread
@@ -23,6 +24,7 @@ from langchain_hivemem.conversations.threads.queries import ThreadRow
 from langchain_hivemem.conversations.threads.thread import StoredCheckpoint, Thread, Threads
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.database.sql import among
 from langchain_hivemem.messages.turns import (
     FORGOTTEN_KEY,
     digest_of,
@@ -104,6 +106,19 @@ class ThreadTurns:
         for session in histories:
             found += [turn for turn in self._read_session(session) if wanted & turn.ids]
         return found, unreadable
+
+    def at_reference(self, selection: Selection, reference: str) -> list[StoredTurn]:
+        """Return the turn of a message such as `m3.7`, if it is in a selected conversation."""
+        if not (match := REFERENCE.fullmatch(reference)):
+            return []
+        conversation, number = parse_reference(match)
+        with self.threads.database.read() as tx:
+            rows = queries.threads_among(tx, selection, [conversation])
+            is_row = among(tx, "id", [-conversation])
+            histories = sessions.select(tx, is_row, sessions.condition(selection))
+        turns = [turn for row in rows for turn in self._read(row, None)]
+        turns += [turn for session in histories for turn in self._read_session(session)]
+        return [turn for turn in turns if any(entry.number == number for entry in turn.entries)]
 
     def of_conversation(self, thread_id: str) -> list[StoredTurn]:
         """Return the turns of the thread and of the session that have an id."""

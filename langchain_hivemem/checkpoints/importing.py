@@ -18,7 +18,6 @@ from typing import Any
 
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_hivemem.checkpoints import dataset, reading, writing
 from langchain_hivemem.checkpoints.runs import SaverCall, SaverOptions, checkpoint_id_in
@@ -29,8 +28,8 @@ from langchain_hivemem.conversations.threads.thread import Threads
 from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.core.scope import NO_USER, Scope
-from langchain_hivemem.database import Database, Transaction
+from langchain_hivemem.core.scope import NO_TENANT, NO_USER, Scope
+from langchain_hivemem.database import Database, Transaction, users
 from langchain_hivemem.database.database import MEMORY
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
 from langchain_hivemem.transfer.loop import CopyResult, RecordRejected, RecordSource, copy_records
@@ -42,6 +41,7 @@ from langchain_hivemem.transfer.rows import (
     RecordTables,
     StoredRecords,
     StoredRows,
+    owner_of,
 )
 
 THREADS = RecordTables(
@@ -64,7 +64,14 @@ _CACHE_BYTES = 64_000_000
 _FAILURES_SHOWN = 5
 _ID_IS_TAKEN = "another thread has this id in the target; delete it, and import again"
 # What a `HiveSaver` stores about a thread's first run, outside of its checkpoints.
-_ORIGIN_COLUMNS = ("user_id", "history_key", "is_temporary", "user_source", "other_users")
+_ORIGIN_COLUMNS = (
+    "user_id",
+    "tenant_id",
+    "history_key",
+    "is_temporary",
+    "user_source",
+    "other_users",
+)
 
 
 def import_from(
@@ -174,13 +181,13 @@ class RebuiltThreads(RecordSource[str, _RebuiltThread]):
         self._options = replace(
             options, lookback_days=None, require_user=False, check_owner=None, retention=None
         )
-        self._verifying_codec = Codec(verifying_serde or serde)
+        self._verifying_serde = verifying_serde or serde
         self._checkpoint_time = datetime.now(UTC)
         self._scratch = Threads(
             Database(MEMORY),
             Clock(lambda: self._checkpoint_time),
             Cache(_CACHE_BYTES, size_of=attrgetter("size")),
-            Codec(serde),
+            serde,
         )
 
     def close(self) -> None:
@@ -209,16 +216,16 @@ class RebuiltThreads(RecordSource[str, _RebuiltThread]):
                 self._save(saved)
                 step_origin = _origin_from_metadata(saved.metadata)
                 origin = step_origin | origin
-                writers.update(filter(None, [step_origin.get("user_id")]))
+                writers.update(filter(None, [users.key_of(owner_of(step_origin))]))
                 is_subgraph = bool(saved.config["configurable"].get("checkpoint_ns"))
                 latest[is_subgraph] = saved
         with self._scratch.database.read() as tx:
             rows = THREADS.read(tx, thread_id)
         if rows is None:
             raise RecordRejected(thread_id, "it was deleted from the source during the import")
-        origin["other_users"] = queries.other_users_column(origin.get("user_id"), writers)
+        origin["other_users"] = queries.other_users_column(owner_of(origin), writers)
         head = rows.head | self._default_columns | origin | self._stored_origin(thread_id)
-        if not Scope.current().allows(Scope(user_id=head["user_id"] or None)):
+        if not Scope.current().allows(owner_of(head)):
             return None
         return _RebuiltThread(thread_id, replace(rows, head=head), list(latest.values()))
 
@@ -252,7 +259,7 @@ class RebuiltThreads(RecordSource[str, _RebuiltThread]):
 
     def _reads_back(self, saved: CheckpointTuple) -> bool:
         """Compare a checkpoint, its writes and its delta channels' histories with the source's."""
-        scratch, call = replace(self._scratch, codec=self._verifying_codec), self._call_for(saved)
+        scratch, call = replace(self._scratch, serde=self._verifying_serde), self._call_for(saved)
         if (copy := reading.get(scratch, call)) is None:
             return False
         counters = saved.metadata.get("counters_since_delta_snapshot", {})
@@ -338,7 +345,7 @@ def _write_thread(target: Database, rows: RecordRows) -> CopyResult:
         if row := queries.thread(tx, thread_id):
             # The source may still have copies of what was deleted or forgotten in the target.
             is_deleted = partial(was_deleted_after_import, tx)
-            copies.remove_revoked(tx, Codec(JsonPlusSerializer()), row.id, is_deleted)
+            copies.remove_revoked(tx, Codec.stock(tx.cipher), row.id, is_deleted)
     result = CopyResult(existing=1) if earlier else CopyResult(new=1)
     if rows.head["user_id"] == NO_USER:
         result.unowned.append(thread_id)
@@ -351,14 +358,17 @@ def _keep_assignment(head: Columns, earlier: queries.ThreadRow) -> Columns:
     """Keep the owner and the history key that an earlier copy was given, if the source has none."""
     if head["user_id"] == NO_USER and earlier.user_id is not None:
         head = head | {"user_id": earlier.user_id, "user_source": earlier.user_source}
-    return head | {"history_key": head["history_key"] or earlier.history_key}
+    return head | {
+        "history_key": head["history_key"] or earlier.history_key,
+        "tenant_id": head["tenant_id"] or earlier.tenant_id or NO_TENANT,
+    }
 
 
 def _origin_from_metadata(metadata: Mapping[str, Any]) -> Columns:
     """Return the thread's columns that LangGraph copied from a run's config into its metadata."""
     origin: Columns = {
         name: identifier(metadata[name], name)
-        for name in ("user_id", "history_key")
+        for name in ("user_id", "tenant_id", "history_key")
         if metadata.get(name) not in (None, "")
     }
     if metadata.get("temporary"):

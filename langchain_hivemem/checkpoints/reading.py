@@ -1,6 +1,7 @@
 """Reading and listing checkpoints."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
@@ -21,6 +22,7 @@ from langchain_hivemem.compat.runs import configurable_of
 from langchain_hivemem.conversations.threads import queries, transcripts, values
 from langchain_hivemem.conversations.threads.thread import StoredCheckpoint, Thread, Threads, Write
 from langchain_hivemem.core.scope import Scope, Selection
+from langchain_hivemem.database import users
 from langchain_hivemem.utils.batches import batched
 
 _CHECKPOINTS_PER_TRANSACTION = 20
@@ -96,7 +98,7 @@ def _load_for_call(
     if (days := call.options.lookback_days) is None:
         return loaded
     conversation = ThreadConversation(thread, saved, call.options.messages_key, threads.clock)
-    if call.scope.user_id and dataset.is_first_run(call.scope, thread.row):
+    if users.key_of(call.scope) and dataset.is_first_run(call.scope, thread.row):
         # The thread was created without a user, so its replay is not from this user's threads.
         replay.drop_replay(loaded, conversation)
     elif call.checkpoint_id is None:
@@ -118,9 +120,12 @@ def _select_threads(
         return Selection(Scope(), thread_id=call.thread_id, live_at=now), call.scope
     scope = options.current_scope()
     if config is not None and options.check_owner and scope.is_unrestricted:
-        scope = options.check_user(Scope.of(config))
+        named = options.check_user(Scope.of(config))
+        scope = replace(named, tenant_id=scope.acting_for(None, named.tenant_id).tenant_id)
         if options.check_owner == "always":
             scope = scope.restricted()
+    elif config is not None:
+        scope = scope.acting_for(None, Scope.of(config).tenant_id)
     return Selection(scope, live_at=now), None if scope.is_unrestricted else scope
 
 
@@ -140,7 +145,7 @@ def _load_matching(
                 # Since it was listed, it may have been deleted and its id taken by another user.
                 if scope and not dataset.may_open(scope, thread.row, options.check_owner):
                     continue
-                reader = scope or Scope(thread.row.user_id)
+                reader = scope or Scope().as_owner(thread.row)
                 checkpoints = [
                     _load(thread, saved, SaverCall(options, reader, thread_id, namespace))
                     for _, namespace, checkpoint_id in thread_keys

@@ -47,9 +47,9 @@ class SaverOptions:
     def separates_visitors(self) -> bool:
         return self.project is not None and not self.links_anonymous_threads
 
-    def current_scope(self, user_id: object = None) -> Scope:
-        """Return the caller of a listing or a deletion, or the user that it names."""
-        return Scope.current().acting_for(user_id).as_visitor(self.separates_visitors)
+    def current_scope(self, user_id: object = None, tenant_id: object = None) -> Scope:
+        """Return the caller of a listing or a deletion, or the user or tenant that it names."""
+        return Scope.current().acting_for(user_id, tenant_id).as_visitor(self.separates_visitors)
 
     def check_user(self, scope: Scope) -> Scope:
         """Return `scope`, or raise `AccessError` if it needs a user and has none."""
@@ -83,7 +83,7 @@ class SaverCall:
             )
         namespace = configurable.get("checkpoint_ns") or ""
         if namespace and type(thread_id) is _ThreadIdWithUser and scope.user_id is None:
-            scope = replace(scope, user_id=thread_id.user_id)
+            scope = scope.as_owner(thread_id)
         if scope.history_key is None and options.default_history_key is not None:
             scope = replace(scope, history_key=options.default_history_key)
         return cls(
@@ -100,6 +100,13 @@ class SaverCall:
         if self.scope.in_run:
             return self
         run = Scope.current()
+        if run.tenant_id and self.scope.tenant_id is None:
+            scope = replace(self.scope, tenant_id=run.tenant_id, started_at=run.started_at)
+            return replace(self, scope=scope).in_current_run()
+        if not run.allows(replace(run, tenant_id=self.scope.tenant_id)):
+            raise AccessError(
+                "this call's tenant_id is not the current run's; make the call outside the run"
+            )
         if run.user_id is None:
             return replace(self, is_in_anonymous_run=is_run(current_config()))
         if self.scope.user_id is None:
@@ -123,11 +130,12 @@ class SaverCall:
             "checkpoint_ns": self.namespace,
             "checkpoint_id": checkpoint_id,
         }
-        user_id = self.scope.user_id
-        if self.options.check_owner and user_id and not self.scope.user_in_context:
+        user_id, tenant_id = self.scope.user_id, self.scope.tenant_id
+        if self.options.check_owner and (user_id or tenant_id) and not self.scope.user_in_context:
             thread_id = _ThreadIdWithUser(self.thread_id)
-            thread_id.user_id = user_id
-            configurable.update(thread_id=thread_id, user_id=user_id)
+            thread_id.user_id, thread_id.tenant_id = user_id, tenant_id
+            named = {"thread_id": thread_id, "user_id": user_id, "tenant_id": tenant_id}
+            configurable.update({key: value for key, value in named.items() if value})
         return {"configurable": configurable}
 
 
@@ -138,7 +146,8 @@ class _ThreadIdWithUser(str):
     thread id but not `user_id`.
     """
 
-    user_id: str
+    user_id: str | None
+    tenant_id: str | None
 
 
 def checkpoint_id_in(config: RunnableConfig | None) -> str | None:

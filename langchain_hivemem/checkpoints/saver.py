@@ -39,7 +39,6 @@ from langchain_hivemem.compat.checkpoints import has_next_step
 from langchain_hivemem.compat.runs import config_key, use_config
 from langchain_hivemem.conversations import sessions
 from langchain_hivemem.conversations.threads import queries, transcripts
-from langchain_hivemem.conversations.threads.codec import Codec
 from langchain_hivemem.conversations.threads.thread import DEFAULT_CACHE_MB, Threads
 from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
@@ -50,6 +49,7 @@ from langchain_hivemem.core.part import Part, agree, shortest
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
+from langchain_hivemem.database.users import Owner
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.recall.records import FoundMessage, ThreadFilter
 from langchain_hivemem.search.corpus import CONVERSATIONS, warn_of_backlog
@@ -95,6 +95,8 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         retention: Delete a thread that this saver wrote once it has been idle for this long.
         serde: A LangGraph serializer, such as `EncryptedSerializer`.
         cache_mb: The most memory that the saver keeps between calls.
+        encryption_key: 32 bytes or their base64 text, for an encrypted location. Default: the
+            setting.
         clock: Returns the time as an aware `datetime`. Its time zone decides when a day begins.
     """
 
@@ -110,6 +112,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         retention: timedelta | None = None,
         serde: SerializerProtocol | None = None,
         cache_mb: int = DEFAULT_CACHE_MB,
+        encryption_key: bytes | str | None = None,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
         if serde is not None and not hasattr(serde, "dumps_typed") and not hasattr(serde, "dumps"):
@@ -130,7 +133,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
             check_owner=check_owner,
         )
         whole_number(cache_mb, "cache_mb")
-        storage = self._open_storage(location, Clock(clock))
+        storage = self._open_storage(location, Clock(clock), encryption_key)
         # `with_allowlist` makes shallow copies of the saver, which share these objects.
         self._pending_warnings = {_NO_HISTORY_KEY_WARNING} if lookback_days is not None else set()
         self._attached: builtins.list[lifecycle.Dataset] = []
@@ -149,6 +152,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         *,
         history_key: str | None = None,
         user_id: str | None = None,
+        tenant_id: str | None = None,
         since: Since | None = None,
         limit: int | None = None,
         before: ThreadSummary | datetime | None = None,
@@ -164,25 +168,35 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
             self._options.current_scope(),
             history_key=optional(identifier, history_key, "history_key"),
             user_id=optional(identifier, user_id, "user_id"),
+            tenant_id=optional(identifier, tenant_id, "tenant_id"),
             used_since=None if since is None else self._storage.clock.since(since),
             live_at=self._storage.clock.now(),
         )
         limit, key = optional(whole_number, limit, "limit"), self._options.messages_key
         return Listing(sidebar.list_page(self._threads, selection, key, before, limit))
 
-    def rename_thread(self, thread_id: str, title: str, *, user_id: str | None = None) -> None:
+    def rename_thread(
+        self,
+        thread_id: str,
+        title: str,
+        *,
+        user_id: str | None = None,
+        tenant_id: str | None = None,
+    ) -> None:
         """Set a thread's title. With `user_id`, raise a `PermissionError` unless it is theirs.
 
         >>> saver.rename_thread("monday", "Trip to Porto", user_id="ada")
         """
-        scope = self._options.current_scope(user_id)
+        scope = self._options.current_scope(user_id, tenant_id)
         with self._threads.existing(identifier(thread_id, "thread_id"), write=True) as thread:
             if thread is None:
                 raise ArgumentError(f"there is no thread {thread_id!r}; threads() lists them")
             dataset.check_owned(scope, thread.row)
             sidebar.rename(thread, title)
 
-    def messages(self, thread_id: str, *, user_id: str | None = None) -> builtins.list[BaseMessage]:
+    def messages(
+        self, thread_id: str, *, user_id: str | None = None, tenant_id: str | None = None
+    ) -> builtins.list[BaseMessage]:
         """Return a thread's own messages, including those that aged out or were summarized.
 
         >>> [message.text for message in saver.messages("monday", user_id="ada")]
@@ -190,29 +204,32 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         Messages that were replayed into it are left out. With `user_id`, or inside a run, this
         raises a `PermissionError` for another user's thread.
         """
-        scope = self._options.current_scope(user_id)
-        with self._threads.existing(identifier(thread_id, "thread_id")) as thread:
-            if thread and (saved := thread.checkpoint("")):
-                if user_id is not None:
-                    dataset.check_owned(scope, thread.row)
-                elif not scope.is_unrestricted:
-                    dataset.check_access(scope, thread.row, self._options.check_owner or "runs")
-                conversation = ThreadConversation(
-                    thread, saved, self._options.messages_key, self._storage.clock
-                )
-                return [entry.message for entry in conversation.history()]
+        scope = self._options.current_scope(user_id, tenant_id)
+        thread_id, now = identifier(thread_id, "thread_id"), self._storage.clock.now()
         with self._storage.database.read() as tx:  # A search also finds chat histories.
-            session = sessions.find(tx, str(thread_id))
-            if not session.id or session.has_expired(self._storage.clock.now()):
+            row, session = queries.thread(tx, thread_id), sessions.find(tx, thread_id)
+            is_session = session.id and not session.has_expired(now)
+            if is_session and (row is None or (scope.allows(session) and not scope.allows(row))):
+                dataset.check_owned(scope, session)
+                return [stored.message_with_id() for stored in sessions.all_rows(tx, session)]
+        with self._threads.existing(thread_id) as thread:
+            if thread is None or (saved := thread.checkpoint("")) is None:
                 return []
-            dataset.check_owned(scope, session)
-            return [row.message_with_id() for row in sessions.all_rows(tx, session)]
+            if user_id is not None or scope.tenant_id:
+                dataset.check_owned(scope, thread.row)
+            elif not scope.is_unrestricted:
+                dataset.check_access(scope, thread.row, self._options.check_owner or "runs")
+            conversation = ThreadConversation(
+                thread, saved, self._options.messages_key, self._storage.clock
+            )
+            return [entry.message for entry in conversation.history()]
 
     def search(
         self,
         query: str,
         *,
         user_id: str | None = None,
+        tenant_id: str | None = None,
         history_key: str | None = None,
         thread_id: str | None = None,
         since: Since | None = None,
@@ -223,7 +240,8 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
 
         >>> saver.search("which hotel did I book last month?", user_id="ada")[0].message
 
-        A filter that is None matches everything, but inside a run the search covers only the
+        `user_id` is a user of `tenant_id`, or of no tenant. Any other filter that is None matches
+        everything, but inside a run the search covers only the
         threads that `tools()` can see. `since` and `until` each take a span before now, a date or
         a time. A date includes its whole day.
         """
@@ -235,6 +253,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
             thread_id=optional(identifier, thread_id, "thread_id"),
             history_key=optional(identifier, history_key, "history_key"),
             user_id=optional(identifier, user_id, "user_id"),
+            tenant_id=optional(identifier, tenant_id, "tenant_id"),
         )
         limit = whole_number(limit, "limit")
         results = self._source.search.search(ThreadFilter(selection), query, since, until, limit)
@@ -247,6 +266,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         query: str,
         *,
         user_id: str | None = None,
+        tenant_id: str | None = None,
         history_key: str | None = None,
         thread_id: str | None = None,
         since: Since | None = None,
@@ -258,6 +278,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
             self.search,
             query,
             user_id=user_id,
+            tenant_id=tenant_id,
             history_key=history_key,
             thread_id=thread_id,
             since=since,
@@ -279,29 +300,36 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         return conversation_tools(source.search, lambda: source.visible_to(Scope.current()))
 
     def assign_thread(
-        self, thread_id: str, *, user_id: str | None = None, history_key: str | None = None
+        self,
+        thread_id: str,
+        *,
+        user_id: str | None = None,
+        tenant_id: str | None = None,
+        history_key: str | None = None,
     ) -> None:
-        """Give a thread or a stored chat history an owner or a history key, if it has none.
+        """Give a thread or a stored chat history a user, a tenant or a history key, if it has none.
 
         >>> saver.assign_thread("from-before", user_id="ada")
 
         This raises an error if the thread already has a different one.
         """
         thread_id = identifier(thread_id, "thread_id")
-        user_id = optional(identifier, user_id, "user_id")
+        owner = Owner(
+            optional(identifier, user_id, "user_id"), optional(identifier, tenant_id, "tenant_id")
+        )
         history_key = optional(identifier, history_key, "history_key")
-        if user_id is None and history_key is None:
-            raise ArgumentError("assign_thread needs a user_id, a history_key or both")
+        if owner == Owner() and history_key is None:
+            raise ArgumentError("assign_thread needs a user_id, a tenant_id or a history_key")
         scope = Scope.current()
         with self._threads.existing(thread_id, write=True) as thread:
             if thread and scope.allows(thread.row):
-                dataset.assign(scope, thread, user_id, history_key)
+                dataset.assign(scope, thread, owner, history_key)
                 return
         with self._storage.database.write(sessions.lock_name(thread_id)) as tx:
             session = sessions.find(tx, thread_id)
             if not session.id or not scope.allows(session):
                 raise ArgumentError(f"there is no thread {thread_id!r}; threads() lists them")
-            dataset.assign_session(tx, scope, session, user_id, history_key)
+            dataset.assign_session(tx, scope, session, owner, history_key)
 
     def import_from(self, saver: BaseCheckpointSaver[Any]) -> int:
         """Copy every thread of another checkpointer, and return how many were new.
@@ -328,13 +356,14 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         key = identifier(history_key, "history_key")
         return self._delete(Selection(self._options.current_scope(), history_key=key), erase=True)
 
-    def delete_user(self, user_id: str) -> int:
+    def delete_user(self, user_id: str, *, tenant_id: str | None = None) -> int:
         """Delete every thread of a user, leaving no trace in the files, and return how many.
 
         >>> saver.delete_user("ada")
         """
-        self._warn_about_shared_threads(user_id)
-        return lifecycle.erase_user(self._datasets, user_id)["threads"]
+        user = lifecycle.of_user(user_id, tenant_id)
+        self._warn_about_shared_threads(user)
+        return lifecycle.erase(self._datasets, user)["threads"]
 
     # The methods of `BaseCheckpointSaver`.
 
@@ -448,6 +477,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         *,
         history_key: str | None = None,
         user_id: str | None = None,
+        tenant_id: str | None = None,
         since: Since | None = None,
         limit: int | None = None,
         before: ThreadSummary | datetime | None = None,
@@ -456,20 +486,26 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
             self.threads,
             history_key=history_key,
             user_id=user_id,
+            tenant_id=tenant_id,
             since=since,
             limit=limit,
             before=before,
         )
 
     async def arename_thread(
-        self, thread_id: str, title: str, *, user_id: str | None = None
+        self,
+        thread_id: str,
+        title: str,
+        *,
+        user_id: str | None = None,
+        tenant_id: str | None = None,
     ) -> None:
-        await to_thread(self.rename_thread, thread_id, title, user_id=user_id)
+        await to_thread(self.rename_thread, thread_id, title, user_id=user_id, tenant_id=tenant_id)
 
     async def amessages(
-        self, thread_id: str, *, user_id: str | None = None
+        self, thread_id: str, *, user_id: str | None = None, tenant_id: str | None = None
     ) -> builtins.list[BaseMessage]:
-        return await to_thread(self.messages, thread_id, user_id=user_id)
+        return await to_thread(self.messages, thread_id, user_id=user_id, tenant_id=tenant_id)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await to_thread(self.get_tuple, config)
@@ -552,8 +588,8 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
     @property
     def _threads(self) -> Threads:
         # `with_allowlist` replaces `serde` on its copy of the saver, so the codec has to follow.
-        if self._last_threads.codec.serde is not self.serde:
-            self._last_threads = replace(self._last_threads, codec=Codec(self.serde))
+        if self._last_threads.serde is not self.serde:
+            self._last_threads = replace(self._last_threads, serde=self.serde)
         return self._last_threads
 
     def _prompt_source(self, max_tokens: int) -> "PromptSource":
@@ -605,8 +641,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         if self._attached and self._thread_row(call.thread_id) is None:
             lifecycle.delete(self._attached, Selection(call.scope, thread_id=call.thread_id))
 
-    def _warn_about_shared_threads(self, user_id: str) -> None:
-        user = str(lifecycle.of_user(user_id).user_id)
+    def _warn_about_shared_threads(self, user: Selection) -> None:
         if warning := dataset.describe_shared_threads(self._storage, user):
             warnings.warn(warning, stacklevel=3)
 
@@ -618,7 +653,6 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         for thread_id in thread_ids:
             pruner.prune(thread_id, choose)
         self._storage.database.scrub()
-        self._dataset.clean_up(erase=False)
 
     def _sweep(self) -> None:
         if lifecycle.sweep(self._dataset):

@@ -29,6 +29,7 @@ from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.sql import Sql, among, either, every
+from langchain_hivemem.database.users import Owner
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import digest_of, is_summary, is_system
 from langchain_hivemem.recall import sessions as session_source
@@ -62,8 +63,6 @@ class ThreadSource:
         self.options = options
         """The saver's options. They are kept here because the saver's shallow copies share this."""
         self.messages_key = options.messages_key
-        # Any serializer other than LangGraph's own may encrypt.
-        self.may_be_encrypted = threads.codec.encrypts or not threads.codec.is_stock
         self.unreadable: set[int] = set()
         self._search: ConversationSearch | None = None
         self._search_lock = threading.Lock()
@@ -73,6 +72,11 @@ class ThreadSource:
         """Return a source for use without a saver. It has a saver's default options."""
         threads = Threads.on(storage, JsonPlusSerializer(), DEFAULT_CACHE_MB)
         return cls(storage, threads, SaverOptions())
+
+    @property
+    def may_be_encrypted(self) -> bool:
+        codec = self.threads.codec  # Any serializer other than LangGraph's own may encrypt.
+        return bool(codec.location_cipher) or codec.encrypts or not codec.is_stock
 
     @property
     def search(self) -> "ConversationSearch":
@@ -94,11 +98,6 @@ class ThreadSource:
             scope = replace(scope, history_key=options.default_history_key)
         return ThreadFilter(Selection(scope))
 
-    def drop_deleted(self) -> None:
-        """Remove deleted threads from the search index, if that is kept in memory."""
-        if self._search:
-            self._search.index.drop_deleted()
-
     def list_threads(self, threads: ThreadFilter) -> list[ListedThread]:
         now = self._storage.clock.now()
         selection = replace(threads.selection, live_at=now, temporary=False)
@@ -107,15 +106,17 @@ class ThreadSource:
         where, parameters = every([accessible, self._related_to_run(threads), _one_user(threads)])
         with self._storage.database.read() as tx:
             rows = tx.all(
-                "SELECT id, thread_id, NULLIF(user_id, ''), history_key, updated_at, revision,"
+                "SELECT id, thread_id, user_id, tenant_id, history_key, updated_at, revision,"
                 f" {_LATEST_CHECKPOINT} FROM threads WHERE {where} AND started = 1"
                 " ORDER BY updated_at DESC, id DESC",
                 *parameters,
             )
             histories = session_source.list_sessions(tx, threads, now)
         listed = [
-            ListedThread(row_id, thread_id, user_id, key, _version(revision, checkpoint), used_at)
-            for row_id, thread_id, user_id, key, used_at, revision, checkpoint in rows
+            ListedThread(
+                row_id, thread_id, Owner(user, tenant), key, _version(revision, checkpoint), used_at
+            )
+            for row_id, thread_id, user, tenant, key, used_at, revision, checkpoint in rows
             if checkpoint
         ]
         return sorted([*listed, *reversed(histories)], key=attrgetter("used_at"), reverse=True)

@@ -44,6 +44,7 @@ class ThreadSummary(Displayed):
     """The title that was set, or else the start of the user's first message."""
     waiting: bool = False
     """It is paused at an interrupt."""
+    tenant_id: str | None = None
 
     def _cells(self) -> dict[str, object]:
         return asdict(self) | {"waiting": "yes" if self.waiting else None}
@@ -173,4 +174,5 @@ def _summary(threads: Threads, row: ThreadRow) -> ThreadSummary:
         updated_at=threads.clock.moment(row.updated_at),
         title=stored_title(row, threads.codec),
         waiting=bool(row.paused_at),
+        tenant_id=row.tenant_id,
     )

@@ -38,7 +38,7 @@ from langchain_hivemem.conversations.threads.thread import (
 from langchain_hivemem.core import forgotten, lifecycle
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.scope import Scope
-from langchain_hivemem.database import Transaction
+from langchain_hivemem.database import Transaction, users
 from langchain_hivemem.errors import ArgumentError
 
 logger = logging.getLogger(__name__)
@@ -137,9 +137,7 @@ def copy_thread(threads: Threads, scope: Scope, source_id: str, target_id: str) 
             tx.lock(queries.thread_lock(copy.thread_id))
             _check_id_is_free(tx, target_id, now)
             try:
-                lifecycle.check_not_erased(
-                    tx, dataset.ThreadDataset.name, source.user_id, started_at
-                )
+                lifecycle.check_not_erased(tx, dataset.ThreadDataset.name, source, started_at)
             except lifecycle.UserErased:
                 return
             if batch is batches[0]:
@@ -237,8 +235,7 @@ def _open_or_create(
     dataset.check_access(call.caller if row else scope, thread.row, call.options.check_owner)
     if dataset.is_first_run(scope, thread.row):
         dataset.claim(scope, thread)
-    if scope.user_id not in (None, thread.row.user_id):
-        dataset.add_writer(str(scope.user_id), thread)
+    dataset.record_writer(scope, thread)
     return thread
 
 
@@ -248,6 +245,7 @@ def _create(tx: Transaction, threads: Threads, call: SaverCall, now: int) -> Thr
         thread_id=call.thread_id,
         history_key=call.scope.history_key,
         user_id=call.scope.user_id,
+        tenant_id=call.scope.tenant_id,
         created_at=now,
         updated_at=now,
         retention=call.options.retention,
@@ -266,14 +264,12 @@ def _check_not_erased(thread: Thread, scope: Scope) -> None:
     A run on its user's own thread is checked only once, because erasing the user deletes the
     thread. The next write would then create a new thread, and be checked again.
     """
-    if scope.user_id is None:
+    if not users.key_of(scope):
         return
     cache = thread.items.cache
     was_checked = scope.started_at is not None and cache.checked_run == scope.started_at
-    if not was_checked or scope.user_id != thread.row.user_id:
-        lifecycle.check_not_erased(
-            thread.tx, dataset.ThreadDataset.name, scope.user_id, scope.started_at
-        )
+    if not was_checked or users.key_of(scope) != users.key_of(thread.row):
+        lifecycle.check_not_erased(thread.tx, dataset.ThreadDataset.name, scope, scope.started_at)
         cache.checked_run = scope.started_at
 
 

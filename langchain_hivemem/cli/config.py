@@ -8,6 +8,7 @@ import typer
 
 from langchain_hivemem import settings
 from langchain_hivemem.cli import output
+from langchain_hivemem.database.cipher import EncryptionKey
 from langchain_hivemem.database.database import resolve_location
 from langchain_hivemem.search.chroma import resolve_address
 from langchain_hivemem.utils.text import redact
@@ -25,13 +26,15 @@ def set_setting(
 ) -> None:
     """Save a setting in ~/.hivemem/config.toml, which only you can read."""
     if value is None:
-        if not secret:
+        if not (secret or key == "encryption_key"):
             raise typer.BadParameter("pass a VALUE, or --secret to be prompted for it")
         value = typer.prompt(key, hide_input=True, err=True)
     if key == "location" and value and isinstance(folder := resolve_location(value), Path):
         value = str(folder)  # A relative path would depend on the working directory.
     if key == "chroma" and value:
         resolve_address(value)  # This raises if the address is invalid.
+    if key == "encryption_key" and value:
+        EncryptionKey.parse(value)
     settings.save(key, value, secret=secret)
     current = _redacted(settings.look_up(key))
     if current.source.startswith("$"):

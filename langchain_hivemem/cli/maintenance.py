@@ -18,7 +18,7 @@ UserArgument = Annotated[str, typer.Argument(help="The user_id that the user's r
 NamespaceOption = Annotated[
     list[str] | None,
     typer.Option(
-        "--namespace", help="A store namespace of the user's, such as memories.u1. Repeatable."
+        "--namespace", help="A store namespace of theirs, such as memories.u1. Repeatable."
     ),
 ]
 _ANY_PROJECT = "default"  # These commands cover every project, so they need not ask git for one.
@@ -55,7 +55,10 @@ def expire(
 
 @commands.command()
 def erase(
-    user_id: UserArgument, namespace: NamespaceOption = None, yes: output.YesOption = False
+    user_id: UserArgument,
+    tenant: output.TenantOption = None,
+    namespace: NamespaceOption = None,
+    yes: output.YesOption = False,
 ) -> None:
     """Delete a user's threads, histories, artifacts and notes, with their vectors."""
     from langchain_hivemem.core import lifecycle
@@ -63,19 +66,40 @@ def erase(
 
     with Hive(project=_ANY_PROJECT) as hive:
         prefixes = _parse_prefixes(namespace)
-        counts = lifecycle.count(hive._user_datasets(prefixes), lifecycle.of_user(user_id))
+        counts = lifecycle.count(hive._user_datasets(prefixes), lifecycle.of_user(user_id, tenant))
         location = hive._storage.database.name
         # Continue even if nothing was found, because an earlier deletion may have left text in the
         # database file.
-        output.confirm(f"Erase {_describe_counts(counts)} of {user_id!r} from {location}?", yes=yes)
-        erased = hive.delete_user(user_id, namespaces=prefixes)
+        who = f"{user_id!r} of tenant {tenant!r}" if tenant else repr(user_id)
+        output.confirm(f"Erase {_describe_counts(counts)} of {who} from {location}?", yes=yes)
+        erased = hive.delete_user(user_id, tenant_id=tenant, namespaces=prefixes)
         output.say(f"Erased {_describe_counts(erased)}.")
+
+
+@commands.command("erase-tenant")
+def erase_tenant(
+    tenant_id: Annotated[str, typer.Argument(help="The tenant_id that its users' runs pass.")],
+    namespace: NamespaceOption = None,
+    yes: output.YesOption = False,
+) -> None:
+    """Delete all of an organization's data, including its users' and its shared notes."""
+    from langchain_hivemem.core import lifecycle
+    from langchain_hivemem.hive import Hive
+
+    with Hive(project=_ANY_PROJECT) as hive:
+        prefixes = _parse_prefixes(namespace)
+        counts = lifecycle.count(hive._user_datasets(prefixes), lifecycle.of_tenant(tenant_id))
+        where = f"of tenant {tenant_id!r} from {hive._storage.database.name}"
+        output.confirm(f"Erase {_describe_counts(counts)} {where}?", yes=yes)
+        erased = hive.delete_tenant(tenant_id, namespaces=prefixes)
+    output.say(f"Erased {_describe_counts(erased)}.")
 
 
 @commands.command("delete-thread")
 def delete_thread(
     thread_id: Annotated[str, typer.Argument(help="The id that hivemem threads shows.")],
     user: Annotated[str | None, typer.Option(help="Refuse unless this user id owns it.")] = None,
+    tenant: output.TenantOption = None,
     notes: Annotated[
         bool, typer.Option("--notes", help="Also delete the notes that came from it.")
     ] = False,
@@ -86,7 +110,7 @@ def delete_thread(
 
     with Hive(project=_ANY_PROJECT) as hive:
         output.confirm(f"Delete {thread_id!r} from {hive._storage.database.name}?", yes=yes)
-        counts = hive.delete_thread(thread_id, user_id=user, notes=notes)
+        counts = hive.delete_thread(thread_id, user_id=user, tenant_id=tenant, notes=notes)
     if not any(counts.values()):
         raise HiveMemError(f"there is no thread {thread_id!r}; run hivemem threads to list them")
     output.say(f"Deleted {_describe_counts(counts)}.")
@@ -122,13 +146,16 @@ def rename_project(
 def export_user(
     user_id: UserArgument,
     file: Annotated[Path, typer.Argument(dir_okay=False, help="The zip file to write.")],
+    tenant: output.TenantOption = None,
     namespace: NamespaceOption = None,
 ) -> None:
     """Write everything that erase would delete to a zip file."""
     from langchain_hivemem.hive import Hive
 
     with Hive(project=_ANY_PROJECT) as hive:
-        counts = hive.export_user(user_id, file, namespaces=_parse_prefixes(namespace))
+        counts = hive.export_user(
+            user_id, file, tenant_id=tenant, namespaces=_parse_prefixes(namespace)
+        )
     output.say(f"Exported {_describe_counts(counts)} to {file}.")
 
 
@@ -148,14 +175,28 @@ def migrate(
         bool,
         typer.Option("--upgrade-source", help="Upgrade a source that has an older format."),
     ] = False,
+    asks_for_key: Annotated[
+        bool,
+        typer.Option("--source-key", help="Ask for the source's key, if it is not the setting's."),
+    ] = False,
+    source_key: Annotated[str | None, typer.Argument(hidden=True)] = None,
 ) -> None:
-    """Copy everything from SOURCE into the location. It can be stopped and run again."""
+    """Copy everything from SOURCE into the location. It can be stopped and run again.
+
+    The copy is encrypted if the setting encryption_key is set.
+    """
     from langchain_hivemem import migration
     from langchain_hivemem.checkpoints.importing import describe_shared
     from langchain_hivemem.core.display import size_text
 
+    if source_key is not None and not asks_for_key:
+        raise typer.BadParameter("pass one SOURCE; the target is the location in the settings")
+    if asks_for_key and source_key is None:
+        source_key = typer.prompt("The source's encryption_key", hide_input=True, err=True)
     with output.bar() as progress:
-        report = migration.migrate(source, history_key, upgrade=upgrade_source, progress=progress)
+        report = migration.migrate(
+            source, history_key, upgrade=upgrade_source, source_key=source_key, progress=progress
+        )
     for name, result in report.results.items():
         existing = f", {result.existing:,} already there" if result.existing else ""
         deleted = (
@@ -191,7 +232,7 @@ def doctor(
     try:
         with closing(Storage(None)) as storage, output.bar() as progress:
             storage.progress = progress
-            findings = list(check_store(Catalog(storage).index, fix=fix))
+            findings = list(check_store(Catalog(storage).index_of([()]), fix=fix))
             passed = {finding.check for finding in findings if finding.ok}
             if "database" in passed:
                 conversations = ThreadSource.on(storage).search

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from langchain_hivemem.cli.notes import ProjectOption, UserOption
+from langchain_hivemem.cli.output import TenantOption
 from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.errors import HiveMemError
 
@@ -19,6 +20,7 @@ _OLDEST_MCP = (2, 4)
 def mcp(
     project: ProjectOption = None,
     user: UserOption = None,
+    tenant: TenantOption = None,
     history_key: Annotated[
         str | None,
         typer.Option(help="Search only the conversations that have this history key."),
@@ -38,7 +40,7 @@ def mcp(
 
     history_key = optional(identifier, history_key, "--history-key")
     with closing(Storage(None)) as storage:
-        notebook = Notebook.open(Catalog(storage), project=project, user_id=user)
+        notebook = Notebook.open(Catalog(storage), project=project, user_id=user, tenant_id=tenant)
         tools = server.create_tools(notebook, history_key, read_only=read_only)
         asyncio.run(server.serve(server.create_server(tools, notebook.project)))
 

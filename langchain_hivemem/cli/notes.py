@@ -59,6 +59,7 @@ def remember(
     pin: Annotated[bool, typer.Option("--pin", help="Put it first in every context.")] = False,
     project: ProjectOption = None,
     user: UserOption = None,
+    tenant: output.TenantOption = None,
 ) -> None:
     """Save a note."""
     record = {
@@ -72,7 +73,7 @@ def remember(
         "supersedes": supersedes,
         "pinned": pin,
     }
-    with _open_notebook(project, user) as notebook:
+    with _open_notebook(project, user, tenant) as notebook:
         [result] = notebook.save([record])
     output.say(result.confirmation())
 
@@ -94,12 +95,13 @@ def search(
     ] = None,
     project: ProjectOption = None,
     user: UserOption = None,
+    tenant: output.TenantOption = None,
     as_json: output.JsonOption = False,
 ) -> None:
     """Find the most relevant and the most recent notes."""
     if semantic and keyword:
         raise typer.BadParameter("give --semantic or --keyword, or neither to use both")
-    with _open_notebook(project, user) as notebook:
+    with _open_notebook(project, user, tenant) as notebook:
         notes = notebook.search(
             query,
             mode="semantic" if semantic else "keyword" if keyword else "hybrid",
@@ -121,9 +123,10 @@ def context(
     max_tokens: Annotated[int, typer.Option(min=1, help="The maximum number of tokens.")] = 1000,
     project: ProjectOption = None,
     user: UserOption = None,
+    tenant: output.TenantOption = None,
 ) -> None:
     """Print the most useful notes, as they would appear in a prompt."""
-    with _open_notebook(project, user) as notebook:
+    with _open_notebook(project, user, tenant) as notebook:
         text = notebook.context(query, max_tokens)
     if text:
         output.say(text)
@@ -139,10 +142,11 @@ def history(
     limit: LimitOption = 50,
     project: ProjectOption = None,
     user: UserOption = None,
+    tenant: output.TenantOption = None,
     as_json: output.JsonOption = False,
 ) -> None:
     """List notes, newest first, including superseded ones."""
-    with _open_notebook(project, user) as notebook:
+    with _open_notebook(project, user, tenant) as notebook:
         notes = notebook.history(since, limit)
     empty = f"No notes in {notebook.project}{' that recent' if since else ''}."
     _print_notes(notes, show_project=False, as_json=as_json, empty=empty)
@@ -153,10 +157,13 @@ def history(
 
 @commands.command()
 def stats(
-    project: ProjectOption = None, user: UserOption = None, as_json: output.JsonOption = False
+    project: ProjectOption = None,
+    user: UserOption = None,
+    tenant: output.TenantOption = None,
+    as_json: output.JsonOption = False,
 ) -> None:
     """Count a project's notes by type and author."""
-    with _open_notebook(project, user) as notebook:
+    with _open_notebook(project, user, tenant) as notebook:
         counts = notebook.stats()
     if as_json:
         output.show_listing([counts], vars, as_json=True, empty="")
@@ -169,12 +176,13 @@ def show(
     note_id: NoteIdArgument,
     project: ProjectOption = None,
     user: UserOption = None,
+    tenant: output.TenantOption = None,
     as_json: output.JsonOption = False,
 ) -> None:
     """Print a note with all its fields."""
     from langchain_hivemem.notes.note import to_record
 
-    with _open_notebook(project, user) as notebook:
+    with _open_notebook(project, user, tenant) as notebook:
         note = notebook.get(note_id)
     if note is None:
         raise _missing_note_error(note_id, user)
@@ -196,12 +204,13 @@ def forget(
     note_id: NoteIdArgument,
     project: ProjectOption = None,
     user: UserOption = None,
+    tenant: output.TenantOption = None,
 ) -> None:
     """Delete a note permanently, and forget the turns that it came from."""
     from langchain_hivemem.checkpoints.search import ThreadSource
     from langchain_hivemem.forgetting import Forgetter
 
-    with _open_notebook(project, user) as notebook:
+    with _open_notebook(project, user, tenant) as notebook:
         forgetter = Forgetter(ThreadSource.on(notebook.catalog.storage))
         if (result := forgetter.forget_note(notebook, note_id)) is None:
             raise _missing_note_error(note_id, user)
@@ -218,19 +227,22 @@ def export(
     ] = False,
     project: ProjectOption = None,
     user: UserOption = None,
+    tenant: output.TenantOption = None,
 ) -> None:
     """Write a project's notes as JSON Lines, with every field."""
     from langchain_hivemem.database.database import check_export_path
 
     if file:
         check_export_path(file)
-    with _open_notebook(project, user) as notebook:
+    with _open_notebook(project, user, tenant) as notebook:
         records = notebook.export(everything=everything)
     text = "".join(f"{json.dumps(record)}\n" for record in records)
     if file is None or str(file) == "-":
         typer.echo(text, nl=False)
     else:
-        if everything or user:  # Only its owner should read a new file that has private notes.
+        if (
+            everything or user or tenant
+        ):  # Only its owner should read a new file that has private notes.
             file.touch(0o600)
         file.write_text(text, "utf-8")
     hint = "" if everything else f" of {notebook.project} (--all exports every project and user)"
@@ -248,15 +260,17 @@ def import_(
     user: Annotated[
         str | None, typer.Option("--user", help="Make the notes private to this user id.")
     ] = None,
+    tenant: output.TenantOption = None,
 ) -> None:
     """Read notes from JSON Lines, saving all of them or none. It is safe to run again."""
     from langchain_hivemem.notes.note import Note
     from langchain_hivemem.notes.saving import InvalidNote
 
     lines = _read_numbered_lines(file)
-    overrides = {name: value for name, value in [("project", project), ("user_id", user)] if value}
+    options = {"project": project, "user_id": user, "tenant_id": tenant}
+    overrides = {name: value for name, value in options.items() if value}
     records = (_parse_line(line, overrides) for line in lines.values())
-    with _open_notebook(project, user) as notebook:
+    with _open_notebook(project, user, tenant) as notebook:
         try:
             results = notebook.save(records, [field.name for field in fields(Note)])
         except InvalidNote as error:
@@ -272,14 +286,16 @@ def import_(
 
 
 @contextmanager
-def _open_notebook(project: str | None, user: str | None) -> "Iterator[Notebook]":
+def _open_notebook(
+    project: str | None, user: str | None, tenant: str | None
+) -> "Iterator[Notebook]":
     from langchain_hivemem.core.storage import Storage
     from langchain_hivemem.notes.notebook import Notebook
     from langchain_hivemem.store.catalog import Catalog
 
     with closing(Storage(None)) as storage, output.bar() as progress:
         storage.progress = progress
-        yield Notebook.open(Catalog(storage), project=project, user_id=user)
+        yield Notebook.open(Catalog(storage), project=project, user_id=user, tenant_id=tenant)
 
 
 def _read_piped_text() -> str:

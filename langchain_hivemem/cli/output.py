@@ -26,6 +26,9 @@ Record = TypeVar("Record")
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON array.")]
 SinceOption = Annotated[str | None, typer.Option(help="A duration such as 30d, or a date.")]
+TenantOption = Annotated[
+    str | None, typer.Option(help="The tenant id, for an organization's data.")
+]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 
 # Stored text is untrusted. Control characters could send commands to the terminal, and direction

@@ -23,6 +23,7 @@ def threads(
     thread_id: Annotated[str | None, typer.Argument(help="Show this thread's messages.")] = None,
     history_key: HistoryKeyOption = None,
     user: UserOption = None,
+    tenant: output.TenantOption = None,
     since: output.SinceOption = None,
     limit: Annotated[int | None, typer.Option(min=1, help="List at most this many.")] = None,
     as_json: output.JsonOption = False,
@@ -32,12 +33,14 @@ def threads(
 
     with HiveSaver() as saver:
         if thread_id is None:
-            listed = saver.threads(history_key=history_key, user_id=user, since=since, limit=limit)
+            listed = saver.threads(
+                history_key=history_key, user_id=user, tenant_id=tenant, since=since, limit=limit
+            )
             output.show_listing(
                 listed, lambda thread: thread._cells(), as_json=as_json, empty="No threads."
             )
             return
-        messages = saver.messages(thread_id)
+        messages = saver.messages(thread_id, user_id=user, tenant_id=tenant)
         if not messages and all(thread.thread_id != thread_id for thread in saver.threads()):
             raise HiveMemError(
                 f"there is no thread {thread_id!r}; run hivemem threads to list them"
@@ -51,6 +54,7 @@ def threads(
 def conversations(
     query: Annotated[str, typer.Argument(help='The query. It can name a date: "hotel last May".')],
     user: UserOption = None,
+    tenant: output.TenantOption = None,
     history_key: HistoryKeyOption = None,
     thread: Annotated[str | None, typer.Option(help="Only this thread.")] = None,
     since: output.SinceOption = None,
@@ -67,6 +71,7 @@ def conversations(
         matches = saver.search(
             query,
             user_id=user,
+            tenant_id=tenant,
             history_key=history_key,
             thread_id=thread,
             since=since,
@@ -82,6 +87,7 @@ def conversations(
 def explain(
     question: Annotated[str, typer.Argument(help="What the user would ask.")],
     user: Annotated[str | None, typer.Option(help="The user id of the run.")] = None,
+    tenant: output.TenantOption = None,
     thread: Annotated[str | None, typer.Option(help="Ask in this thread, not a new one.")] = None,
     project: Annotated[
         str | None, typer.Option(help="The hive's project. Default: this git repository.")
@@ -93,14 +99,14 @@ def explain(
     from langchain_hivemem.hive import Hive
 
     with Hive(project=project, history_key=history_key) as hive:
-        explanation = hive.explain(question, user_id=user, thread_id=thread)
+        explanation = hive.explain(question, user_id=user, tenant_id=tenant, thread_id=thread)
         key = hive.saver._options.default_history_key
     output.show_listing(
         explanation.candidates,
         lambda candidate: candidate._cells(),
         as_json=as_json,
         empty=f"There is nothing to recall for {f'the user {user!r}' if user else 'no user'} "
-        f"under the history key {key!r}; check --user, --project and --history-key.",
+        f"under the history key {key!r}; check --user, --tenant, --project and --history-key.",
     )
     output.remark(f"{explanation.describe_tokens()}.")
 
@@ -111,18 +117,19 @@ def assign(
         str | None, typer.Argument(help="A thread or session that has no owner or no history key.")
     ] = None,
     user: Annotated[str | None, typer.Option(help="The user id of its owner.")] = None,
+    tenant: output.TenantOption = None,
     history_key: Annotated[str | None, typer.Option(help="Its history key.")] = None,
     every_thread: Annotated[
         bool, typer.Option("--all", help="Give the history key to every thread that has none.")
     ] = False,
 ) -> None:
-    """Set the owner or the history key of a thread that has none."""
+    """Set the user, the tenant or the history key of a thread that has none."""
     if (thread_id is None) != every_thread:
         raise typer.BadParameter("pass either a thread id or --all")
-    if every_thread and (user is not None or history_key is None):
+    if every_thread and (user is not None or tenant is not None or history_key is None):
         raise typer.BadParameter("--all takes --history-key only; give each thread its own --user")
-    if user is None and history_key is None:
-        raise typer.BadParameter("pass --user, --history-key or both")
+    if user is None and tenant is None and history_key is None:
+        raise typer.BadParameter("pass --user, --tenant or --history-key")
     from langchain_hivemem.checkpoints.saver import HiveSaver
     from langchain_hivemem.conversations import sessions
     from langchain_hivemem.conversations.threads.queries import assign_history_key
@@ -130,7 +137,7 @@ def assign(
 
     with HiveSaver() as saver:
         if thread_id is not None:
-            saver.assign_thread(thread_id, user_id=user, history_key=history_key)
+            saver.assign_thread(thread_id, user_id=user, tenant_id=tenant, history_key=history_key)
             output.say(f"Assigned {thread_id!r}.")
             return
         with saver._storage.database.write() as tx:

@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from langchain_core.runnables.config import RunnableConfig, var_child_runnable_config
+from langchain_core.runnables.config import RunnableConfig, ensure_config, var_child_runnable_config
 
 from langchain_hivemem.compat.versions import UnsupportedVersion
 
@@ -51,6 +51,13 @@ def use_config(config: RunnableConfig) -> Iterator[None]:
         yield
     finally:
         var_child_runnable_config.reset(token)
+
+
+def within_run(config: RunnableConfig | None) -> RunnableConfig:
+    """Complete a call's config. Its `configurable` adds to the run's, instead of replacing it."""
+    complete = ensure_config(config)
+    complete["configurable"] = {**configurable_of(current_config()), **configurable_of(complete)}
+    return complete
 
 
 def in_subgraph(config: Mapping[str, Any] | None) -> bool:
@@ -124,6 +131,11 @@ def is_in_tool(config: Mapping[str, Any] | None) -> bool:
     """Return whether a config belongs to a graph that an agent's tool started."""
     path = str(configurable_of(config).get("checkpoint_ns", ""))
     return any(step.startswith("tools:") for step in path.split("|")[:-1])
+
+
+def is_tool_node(config: Mapping[str, Any] | None) -> bool:
+    """Return whether a config belongs to the node that runs a graph's tools."""
+    return node_path(config).rpartition("|")[2] == "tools"
 
 
 def is_new_subgraph_call(configurable: Mapping[str, Any]) -> bool:

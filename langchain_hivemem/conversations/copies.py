@@ -18,7 +18,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import zstandard
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.conversations import sessions
@@ -226,7 +225,11 @@ def _mark_unknown_sources(tx: Transaction, sources: Sequence[ThreadRow]) -> None
         """UPDATE copy_sources SET source = ? WHERE source IS NULL AND thread IN (
                SELECT id FROM threads WHERE user_id = ? AND history_key = ? AND id <> ?
            )""",
-        [(_DELETED_SOURCE, row.user_id or NO_USER, row.history_key, row.id) for row in sources],
+        [
+            (_DELETED_SOURCE, row.user_id or NO_USER, row.history_key, row.id)
+            for row in sources
+            if row.tenant_id is None
+        ],
     )
 
 
@@ -279,6 +282,5 @@ def _without_revoked_text(codec: Codec, body: bytes, digests: Sequence[bytes]) -
             elif is_redacted(digest) and payloads[offset][0] == PLAIN_MESSAGE_ENCODING:
                 message = redact(unpack_message(payloads[offset][1]))
                 payloads[offset] = (PLAIN_MESSAGE_ENCODING, pack_message(message))
-        is_encrypted = not body.startswith(zstandard.FRAME_HEADER)
-        return codec.encode(payloads) if is_encrypted else compress(payloads)
+        return codec.encode_like(payloads, body)
     return body

@@ -10,8 +10,9 @@ from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.conversations.session_encoding import decode, encode
 from langchain_hivemem.core import forgotten
-from langchain_hivemem.core.scope import NO_USER, Selection
+from langchain_hivemem.core.scope import NO_TENANT, NO_USER, Selection
 from langchain_hivemem.database import Database, Transaction
+from langchain_hivemem.database.cipher import AlteredData, Cipher
 from langchain_hivemem.database.sql import Sql, among, every
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.messages.turns import forgotten_flags
@@ -20,7 +21,7 @@ PAGE_SIZE = 32
 
 _SELECT = """
     SELECT session_id, id, message_count, NULLIF(user_id, ''), is_user_given, retention, used_at,
-           history_key, is_temporary, run_thread_id, revision
+           history_key, is_temporary, run_thread_id, revision, NULLIF(tenant_id, '')
     FROM history_sessions
 """
 _SELECT_MESSAGES = "SELECT position, added_at, message FROM history_messages WHERE session = ?"
@@ -60,6 +61,7 @@ class SessionRow:
     """For a hive's session with no owner, the thread or session of its first run."""
     revision: int = 0
     """A random number that changes when a stored message is changed or forgotten."""
+    tenant_id: str | None = None
 
     @property
     def thread_id(self) -> str:
@@ -80,12 +82,17 @@ class MessageRow:
     session_id: str
     position: int
     added_at: int
-    data: bytes
+    stored: bytes
+    cipher: Cipher
+
+    @property
+    def data(self) -> bytes:
+        return self.cipher.decrypt(self.stored)
 
     def message(self) -> BaseMessage:
         try:
             return decode(self.data)
-        except (ValueError, TypeError, KeyError, ArithmeticError) as error:
+        except (AlteredData, ValueError, TypeError, KeyError, ArithmeticError) as error:
             raise UnreadableSession(
                 f"message {self.position} of the session {self.session_id!r} is damaged; "
                 "restore it from a backup, or clear() the session"
@@ -130,6 +137,7 @@ def append(tx: Transaction, session: SessionRow, messages: Sequence[bytes], now:
     columns = {
         "message_count": session.message_count + len(messages),
         "user_id": session.user_id or NO_USER,
+        "tenant_id": session.tenant_id or NO_TENANT,
         "is_user_given": session.is_user_given,
         "retention": session.retention,
         "used_at": used_at,
@@ -151,7 +159,7 @@ def append(tx: Transaction, session: SessionRow, messages: Sequence[bytes], now:
     tx.run_many(
         "INSERT INTO history_messages (session, position, added_at, message) VALUES (?, ?, ?, ?)",
         [
-            (row_id, position, now, message)
+            (row_id, position, now, tx.cipher.encrypt(message))
             for position, message in enumerate(messages, session.message_count)
         ],
     )
@@ -167,7 +175,7 @@ def replace_message(
     tx: Transaction, session: SessionRow, position: int, message: BaseMessage
 ) -> int:
     sql = "UPDATE history_messages SET message = ? WHERE session = ? AND position = ?"
-    return tx.run(sql, encode(message), session.id, position)
+    return tx.run(sql, tx.cipher.encrypt(encode(message)), session.id, position)
 
 
 def mark_changed(tx: Transaction, session: SessionRow, *, keep_summary: bool = False) -> None:
@@ -198,7 +206,7 @@ def rename_history_key(tx: Transaction, old: str, new: str) -> int:
 def summary(tx: Transaction, session: SessionRow) -> bytes | None:
     """Return the `Cut` of the history's own window, as JSON."""
     stored: bytes | None = tx.value("SELECT summary FROM history_sessions WHERE id = ?", session.id)
-    return stored
+    return stored and tx.cipher.decrypt(stored)
 
 
 def save_summary(tx: Transaction, session: SessionRow, summary: bytes) -> None:
@@ -206,21 +214,19 @@ def save_summary(tx: Transaction, session: SessionRow, summary: bytes) -> None:
     tx.run(
         "UPDATE history_sessions SET summary = ?"
         " WHERE id = ? AND revision = ? AND deleted_at IS NULL",
-        summary,
+        tx.cipher.encrypt(summary),
         session.id,
         session.revision,
     )
 
 
 def rows_between(tx: Transaction, session: SessionRow, start: int, stop: int) -> list[MessageRow]:
-    sql = f"{_SELECT_MESSAGES} AND position >= ? AND position < ? ORDER BY position"
-    return [MessageRow(session.session_id, *row) for row in tx.all(sql, session.id, start, stop)]
+    return _message_rows(tx, session, "position >= ? AND position < ?", start, stop)
 
 
 def rows_at(tx: Transaction, session: SessionRow, positions: Collection[int]) -> list[MessageRow]:
     where, parameters = among(tx, "position", positions)
-    rows = tx.all(f"{_SELECT_MESSAGES} AND {where} ORDER BY position", session.id, *parameters)
-    return [MessageRow(session.session_id, *row) for row in rows]
+    return _message_rows(tx, session, where, *parameters)
 
 
 def all_rows(tx: Transaction, session: SessionRow) -> Iterator[MessageRow]:
@@ -259,6 +265,8 @@ def first_position_since(tx: Transaction, session: SessionRow, since: int) -> in
 def before_replies(tx: Transaction, session: SessionRow, position: int) -> int:
     """Return the last position up to `position` that may hold no AI or tool message, or -1."""
     # `encode` writes the type first, so the start of a stored message identifies it.
+    if tx.cipher:
+        return position
     row = tx.one(
         "SELECT position FROM history_messages WHERE session = ? AND position <= ?"
         " AND substr(message, 1, 13) NOT IN (?, ?) ORDER BY position DESC LIMIT 1",
@@ -268,3 +276,10 @@ def before_replies(tx: Transaction, session: SessionRow, position: int) -> int:
         b'{"type":"tool',
     )
     return row[0] if row else -1
+
+
+def _message_rows(
+    tx: Transaction, session: SessionRow, where: str, *parameters: object
+) -> list[MessageRow]:
+    rows = tx.all(f"{_SELECT_MESSAGES} AND {where} ORDER BY position", session.id, *parameters)
+    return [MessageRow(session.session_id, at, time, data, tx.cipher) for at, time, data in rows]

@@ -80,7 +80,7 @@ class Cache(Generic[Key, Value]):
 _caches: WeakValueDictionary[int, Cache[Any, Any]] = WeakValueDictionary()
 
 
-def clear_copied_caches(user_id: str) -> None:
+def clear_copied_caches(user_id: str | None) -> None:
     """Drop a user's entries from every copied or unpickled cache, which no `Storage` knows of."""
     for reference in _caches.valuerefs():
         if (cache := reference()) is not None and cache.is_copy:

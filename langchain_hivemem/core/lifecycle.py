@@ -9,8 +9,8 @@ four steps:
 3. Scrub. The deleted text is removed from SQLite's files.
 4. Clean up. Copies outside the database, in memory or in Chroma, are dropped.
 
-Erasing a user is also recorded for each dataset. That keeps the user's unfinished runs from storing
-anything more in it, and keeps an import from bringing the records back.
+Erasing a user or a tenant is also recorded for each dataset. That keeps unfinished runs from
+storing anything more in it, and keeps an import from bringing the records back.
 """
 
 import json
@@ -25,7 +25,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
-from langchain_hivemem.core.arguments import duration, identifier
+from langchain_hivemem.core.arguments import duration, identifier, optional
 from langchain_hivemem.core.clock import Clock, machine_now
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
@@ -33,6 +33,7 @@ from langchain_hivemem.database import Transaction, users
 from langchain_hivemem.database.backend import LockTimeout
 from langchain_hivemem.database.database import check_export_path
 from langchain_hivemem.database.sql import Sql
+from langchain_hivemem.database.users import Owned
 from langchain_hivemem.errors import AccessError, HiveMemError, StorageError
 
 Counts = dict[str, int]
@@ -91,8 +92,8 @@ class Dataset(ABC):
         return int(tx.value(f"SELECT COUNT(*) FROM {self.table} WHERE {where}", *parameters))
 
     def erasure_keys(self, selection: Selection) -> list[bytes]:
-        """Return the keys under which erasing the selected user is recorded."""
-        return [users.digest(self.name, str(selection.user_id))]
+        """Return the keys under which erasing the selected user or tenant is recorded."""
+        return [users.digest(self.name, users.key_of(selection))]
 
     def has_marked(self, tx: Transaction) -> bool:
         return bool(tx.one(f"SELECT 1 FROM {self.table} WHERE deleted_at IS NOT NULL LIMIT 1"))
@@ -101,13 +102,26 @@ class Dataset(ABC):
         """Drop copies of deleted records that are outside the database. `erase` leaves no trace."""
 
 
-def of_user(user_id: object) -> Selection:
+def of_user(user_id: object, tenant_id: object = None) -> Selection:
     """Select a user's records, or raise `AccessError` if the current run is not that user's."""
-    selection = Selection(Scope.current(), user_id=identifier(user_id, "user_id"))
-    if not selection.scope.allows(selection):
+    scope = Scope.current()
+    selection = Selection(
+        scope,
+        user_id=identifier(user_id, "user_id"),
+        tenant_id=optional(identifier, tenant_id, "tenant_id") or scope.tenant_id,
+    )
+    if not scope.allows(selection):
         raise AccessError(
             "a run can erase or export only its own user; make this call outside the run"
         )
+    return selection
+
+
+def of_tenant(tenant_id: object) -> Selection:
+    """Select all of a tenant's records, or raise `AccessError` inside a run."""
+    selection = Selection(Scope.current(), tenant_id=identifier(tenant_id, "tenant_id"))
+    if not (selection.scope.is_unrestricted and selection.scope.allows(selection)):
+        raise AccessError("a run cannot erase a tenant; make this call outside the run")
     return selection
 
 
@@ -150,7 +164,7 @@ def sweep(dataset: Dataset) -> bool:
     expired records are hidden already, so a later call can finish the work.
     """
     worker, now = dataset.storage.worker, dataset.storage.clock.now()
-    if not worker.is_due(dataset.name, now):
+    if dataset.storage.database.lacks_key or not worker.is_due(dataset.name, now):
         return False
     deadline = time.monotonic() + _SWEEP_SECONDS
     with suppress(StorageError):
@@ -191,17 +205,17 @@ def _delete_in_batches(dataset: Dataset, selection: Selection, deadline: float =
             return batches
 
 
-def erase_user(datasets: Sequence[Dataset], user_id: object) -> Counts:
-    """Delete a user's records, leave no trace of them in the files, and return the counts."""
-    selection, storage, now = of_user(user_id), datasets[0].storage, machine_now()
-    database, user = storage.database, str(selection.user_id)
+def erase(datasets: Sequence[Dataset], selection: Selection) -> Counts:
+    """Delete what `of_user` or `of_tenant` selects, leave no trace of it, and return the counts."""
+    storage, now = datasets[0].storage, machine_now()
+    database, user = storage.database, users.key_of(selection)
     with database.write(users.lock_name(user)) as tx:
         had_traces = users.is_in_file(tx, user)
         # If this call is interrupted, the next one finds no rows, and must still vacuum.
         users.set_in_file(tx, user, True)
         users.record_erasures(tx, {key for d in datasets for key in d.erasure_keys(selection)}, now)
     with _cleaning_up(datasets, erase=True) as cleanups:
-        cleanups.callback(storage.clear_caches, user)
+        cleanups.callback(storage.clear_caches, selection.user_id)
         counts = _delete_from_each(datasets, selection)
         may_have_traces = had_traces or any(dataset.has_untracked_data for dataset in datasets)
         must_vacuum = may_have_traces or any(counts.values())
@@ -220,21 +234,20 @@ def erase_user(datasets: Sequence[Dataset], user_id: object) -> Counts:
     return {dataset.name: counts[dataset.name] for dataset in datasets if dataset.is_counted}
 
 
-def check_not_erased(
-    tx: Transaction, dataset: str, user_id: str | None, started_at: int | None
-) -> None:
-    """Raise `UserErased` if the user was erased from a dataset after the run started.
+def check_not_erased(tx: Transaction, dataset: str, owner: Owned, started_at: int | None) -> None:
+    """Raise `UserErased` if an owner or its tenant was erased from a dataset after the run started.
 
     Every transaction that stores a user's data calls this. It also records that the file now holds
-    data of this user, so that erasing them vacuums it.
+    data of this owner, so that erasing them vacuums it.
     """
-    if user_id is None:
-        return
-    tx.lock(users.lock_name(user_id), shared=True)
-    if started_at is not None and users.was_erased_since(tx, user_id, dataset, started_at):
+    keys = users.keys_covering(owner)
+    for key in keys:
+        tx.lock(users.lock_name(key), shared=True)
+    if keys and started_at is not None and users.was_erased_since(tx, owner, dataset, started_at):
         raise UserErased("this run's user was erased after the run started, so it stores nothing")
-    if tx.dialect == "sqlite" and not users.is_in_file(tx, user_id):
-        users.set_in_file(tx, user_id, True)
+    for key in keys:
+        if tx.dialect == "sqlite" and not users.is_in_file(tx, key):
+            users.set_in_file(tx, key, True)
 
 
 def export(
@@ -254,6 +267,9 @@ def _cleaning_up(datasets: Sequence[Dataset], *, erase: bool) -> ExitStack:
     cleanups = ExitStack()
     for dataset in datasets:
         cleanups.callback(dataset.clean_up, erase=erase)
+    for storage in {dataset.storage for dataset in datasets}:
+        for drop_deleted in storage.after_deletion:
+            cleanups.callback(drop_deleted)
     return cleanups
 
 

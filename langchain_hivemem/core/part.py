@@ -47,9 +47,13 @@ class Part(Closeable):
     _datasets: Sequence[Dataset] = ()
     """The records that erasing, exporting and expiring reach in this part."""
 
-    def _open_storage(self, location: Location | Storage | None, clock: Clock) -> Storage:
+    def _open_storage(
+        self, location: Location | Storage | None, clock: Clock, encryption_key: object
+    ) -> Storage:
         self._owns_storage = not isinstance(location, Storage)
-        self._storage = location if isinstance(location, Storage) else Storage(location, clock)
+        self._storage = (
+            location if isinstance(location, Storage) else Storage(location, clock, encryption_key)
+        )
         return self._storage
 
     def close(self) -> None:

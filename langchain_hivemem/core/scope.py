@@ -6,6 +6,9 @@ The access rule is the same for threads, chat histories, notes and artifacts:
     that have no owner. A call outside a run that names no user comes from the application itself,
     and is unrestricted.
 
+All of that holds within one *tenant*: a caller reaches only the records of its own tenant, and
+having none counts as a tenant too. Only the application, if it names no tenant, reaches them all.
+
 A chat history, note or artifact with no owner is also *shared*: any user may read it. But many apps
 tell visitors apart by thread only, so under a hive a run with no user is a *visitor*, who shares
 nothing with other threads, unless the hive has a `history_key` or `lookback_days`.
@@ -16,7 +19,7 @@ count, deletion and export builds its SQL from a `Selection`, which includes tha
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from langchain_hivemem.compat.runs import (
     chat_history_of,
@@ -29,17 +32,11 @@ from langchain_hivemem.compat.runs import (
 from langchain_hivemem.core.arguments import identifier, optional
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.database.sql import Sql, either, every
+from langchain_hivemem.database.users import Owned
 from langchain_hivemem.errors import AccessError
 
-NO_USER = ""
-"""The `user_id` column of a record with no owner. Unlike NULL, it can be matched by equality."""
-
-
-class Owned(Protocol):
-    """A record that belongs to a user, or has no owner."""
-
-    @property
-    def user_id(self) -> str | None: ...
+NO_USER = NO_TENANT = ""
+"""The columns of a record with no owner or tenant. Unlike NULL, this can be matched by equality."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,7 @@ class Scope:
     """The caller. The default is the application itself, outside any run."""
 
     user_id: str | None = None
+    tenant_id: str | None = None
     thread_id: str | None = None
     """In a chain that names no thread, this is the id of its stored chat history."""
     history_key: str | None = None
@@ -56,7 +54,7 @@ class Scope:
     started_at: int | None = None
     """When the run started, by the machine's clock. It is compared with when users were erased."""
     user_in_context: bool = False
-    """The user came from the run's `context` only, which calls such as `get_state` cannot pass."""
+    """The user or tenant came from a `context` only, which a call like `get_state` cannot pass."""
     is_visitor: bool = False
     """The run has no user, and reaches only the records of its own thread or its history key."""
 
@@ -64,23 +62,21 @@ class Scope:
     def of(cls, config: Mapping[str, Any] | None) -> Self:
         """Read the caller from a config and its context. A model cannot change either of them."""
         configurable = configurable_of(config)
-        configured, in_context = _configured_user(configurable), _context_user(config)
-        if configured and in_context and configured != in_context:
-            raise AccessError(
-                f"this run's config has the user_id {configured!r}, and its context has "
-                f"{in_context!r}; pass one of them, or the same in both"
-            )
+        configured, in_context = _read_id(config, "user_id")
+        configured_tenant, context_tenant = _read_id(config, "tenant_id")
         thread_id, started_at = configurable.get("thread_id"), run_start(config)
         if thread_id in (None, ""):
             thread_id = getattr(chat_history_of(config), "_session_id", None)
         return cls(
             user_id=configured or in_context,
+            tenant_id=configured_tenant or context_tenant,
             thread_id=None if thread_id in (None, "") else str(thread_id),
             history_key=optional(identifier, configurable.get("history_key"), "history_key"),
             temporary=bool(configurable.get("temporary")),
             in_run=started_at is not None,
             started_at=started_at,
-            user_in_context=bool(in_context and not configured),
+            user_in_context=bool(in_context and not configured)
+            or bool(context_tenant and not configured_tenant),
         )
 
     @classmethod
@@ -99,24 +95,58 @@ class Scope:
 
     @property
     def is_unrestricted(self) -> bool:
+        """Whether the application is calling. It is still limited to a tenant that it names."""
         return self.user_id is None and not self.in_run
 
     def configurable(self) -> dict[str, Any]:
         """Return the keys of a config that name the same caller."""
-        return {"user_id": self.user_id, "history_key": self.history_key}
+        return {
+            "user_id": self.user_id,
+            "tenant_id": self.tenant_id,
+            "history_key": self.history_key,
+        }
 
     def restricted(self) -> Self:
         """Return this scope as a run's. Use it for anything that a model reads or asks for."""
         return self if self.in_run else replace(self, in_run=True)
 
-    def acting_for(self, user_id: object) -> Self:
-        """Return this scope for a call that may name a user. A run cannot name another."""
-        if user_id is None:
-            return self
-        named = replace(self, user_id=identifier(user_id, "user_id"))
+    def acting_for(self, user_id: object, tenant_id: object = None) -> Self:
+        """Return this scope for a call that may name a user or a tenant. A run has only its own."""
+        named = replace(
+            self,
+            user_id=optional(identifier, user_id, "user_id") or self.user_id,
+            tenant_id=optional(identifier, tenant_id, "tenant_id") or self.tenant_id,
+        )
         if not self.allows(named):
-            raise AccessError("a run can act only for its own user; make this call outside the run")
+            raise AccessError(
+                "a run can act only for its own user and tenant; make this call outside the run"
+            )
         return named
+
+    def with_default(self, owner: Owned, holder: str | None = None) -> Self:
+        """Return this scope with the user and tenant that an object was given, if it has none.
+
+        If `holder` names that object, it is an error for the two to differ.
+        """
+        for name in ("user_id", "tenant_id") if holder else ():
+            given, own = getattr(owner, name), getattr(self, name)
+            if given and own and given != own:
+                raise AccessError(
+                    f"{holder} has the {name} {given!r}, which is not the current run's; "
+                    f"create one with no {name}, or make this call outside the run"
+                )
+        return replace(
+            self, user_id=self.user_id or owner.user_id, tenant_id=self.tenant_id or owner.tenant_id
+        )
+
+    def as_owner(self, record: Owned) -> Self:
+        """Return this scope with a record's user and tenant. The caller must check its access."""
+        return replace(self, user_id=record.user_id, tenant_id=record.tenant_id)
+
+    def describe(self) -> str:
+        """Return the caller as an error message names it."""
+        caller = f"user {self.user_id!r}" if self.user_id else "a run with no user_id"
+        return f"{caller} of tenant {self.tenant_id!r}" if self.tenant_id else caller
 
     def as_visitor(self, separates_visitors: bool) -> Self:
         """Return this scope under a hive, which may keep the runs that have no user apart."""
@@ -140,7 +170,9 @@ class Scope:
             strict: The application is not exempt, and has to name the record's owner too.
         """
         if self.is_unrestricted and not strict:
-            return True
+            return self.tenant_id in (None, record.tenant_id)
+        if record.tenant_id != self.tenant_id:
+            return False
         if self.is_visitor and not self.shares_thread_with(record):
             return False
         return record.user_id == self.user_id or (shared and record.user_id is None)
@@ -151,12 +183,13 @@ class Scope:
         return bool(is_same_key) or getattr(record, "thread_id", None) == self.thread_id
 
     def where(self, *, shared: bool = False) -> Sql:
-        """Return the access rule as a SQL condition on a table that has a `user_id` column."""
+        """Return the access rule as a SQL condition on the columns `tenant_id` and `user_id`."""
         if self.is_unrestricted:
-            return "TRUE", []
+            return ("tenant_id = ?", [self.tenant_id]) if self.tenant_id else ("TRUE", [])
+        tenant = self.tenant_id or NO_TENANT
         if shared and self.user_id is not None:
-            return "user_id IN (?, ?)", [self.user_id, NO_USER]
-        return "user_id = ?", [self.user_id or NO_USER]
+            return "tenant_id = ? AND user_id IN (?, ?)", [tenant, self.user_id, NO_USER]
+        return "tenant_id = ? AND user_id = ?", [tenant, self.user_id or NO_USER]
 
 
 @dataclass(frozen=True)
@@ -165,6 +198,8 @@ class Selection:
 
     scope: Scope
     user_id: str | None = None
+    """A user of `tenant_id`, or else of the caller's own tenant, or else of none."""
+    tenant_id: str | None = None
     key: str | None = None
     """The record's own id, such as a session id."""
     thread_id: str | None = None
@@ -186,6 +221,8 @@ class Selection:
         for example, cannot delete every row of a table that does not store the key.
         """
         parts = [self.scope.where(shared=shared)]
+        if self.user_id is not None or self.tenant_id is not None:
+            parts.append(("tenant_id = ?", [self.tenant_id or self.scope.tenant_id or NO_TENANT]))
         if self.scope.is_visitor:
             own = {"thread_id": self.scope.thread_id, "history_key": self.scope.history_key}
             choices: list[Sql] = [
@@ -200,22 +237,22 @@ class Selection:
         return every(parts)
 
 
-_FILTERS = [field.name for field in fields(Selection) if field.name != "scope"]
+_FILTERS = [field.name for field in fields(Selection) if field.name not in ("scope", "tenant_id")]
 
 
-def _configured_user(configurable: Mapping[str, Any]) -> str | None:
-    user_id = configurable.get("user_id")
+def _read_id(config: Mapping[str, Any] | None, name: str) -> tuple[str | None, str | None]:
+    """Return a run's `user_id` or `tenant_id` as its config has it, and as its context does."""
+    configurable, context = configurable_of(config), run_context(config)
+    value = configurable.get(name)
     # LangGraph Server sets both of these to "" when it has no authentication.
-    if user_id == "" == configurable.get("langgraph_auth_user_id"):
-        return None
-    return optional(identifier, user_id, "user_id")
-
-
-def _context_user(config: Mapping[str, Any] | None) -> str | None:
-    context = run_context(config)
-    if isinstance(context, Mapping):
-        user_id = context.get("user_id")
-    else:
-        user_id = getattr(context, "user_id", None)
-    # A context schema often uses "" as its default for no user.
-    return None if user_id in (None, "") else identifier(user_id, "the context's user_id")
+    is_unset = name == "user_id" and value == "" == configurable.get("langgraph_auth_user_id")
+    configured = None if is_unset else optional(identifier, value, name)
+    value = context.get(name) if isinstance(context, Mapping) else getattr(context, name, None)
+    # A context schema often uses "" as its default for none.
+    in_context = None if value in (None, "") else identifier(value, f"the context's {name}")
+    if configured and in_context and configured != in_context:
+        raise AccessError(
+            f"this run's config has the {name} {configured!r}, and its context has "
+            f"{in_context!r}; pass one of them, or the same in both"
+        )
+    return configured, in_context

@@ -1,4 +1,4 @@
-"""What the parts of a hive share: the database, clock, embeddings, caches and background work."""
+"""What a hive's parts share: the database and its cipher, clock, embeddings, caches and worker."""
 
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
+from langchain_hivemem import settings
 from langchain_hivemem.core.cache import Cache, clear_copied_caches
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.worker import Worker
 from langchain_hivemem.database import Database, Location
+from langchain_hivemem.database.cipher import EncryptionKey
 from langchain_hivemem.utils.batches import Progress, ignore_progress
 
 if TYPE_CHECKING:
@@ -40,14 +42,25 @@ class Storage:
     alone creates its own. Two on one location share only their database connections.
     """
 
-    def __init__(self, location: Location | None, clock: Clock | None = None) -> None:
+    def __init__(
+        self,
+        location: Location | None,
+        clock: Clock | None = None,
+        encryption_key: object = None,
+        *,
+        use_key_setting: bool = True,
+    ) -> None:
+        if encryption_key is None and use_key_setting:
+            encryption_key = settings.get("encryption_key")
         self.clock = clock or Clock()
-        self.database = Database(location)
+        self.database = Database(location, parse_key(encryption_key))
         self.worker = Worker()
         self.progress: Progress = ignore_progress
         """Long indexing that a call waits for reports to this."""
         self.vectors: VectorConfig | None = None
         """Set by the store. Without a store, the first search sets it from the settings."""
+        self.after_deletion: list[Callable[[], None]] = []
+        """Each drops deleted records from a search index that is in memory."""
         self._caches: WeakValueDictionary[int, Cache[Any, Any]] = WeakValueDictionary()
         self._cleanups = ExitStack()
         _open_storages[id(self)] = self
@@ -68,8 +81,8 @@ class Storage:
         self._caches[id(cache)] = cache
         return cache
 
-    def clear_caches(self, user_id: str) -> None:
-        """Drop what this process has cached of a user, in every `Storage` on this location."""
+    def clear_caches(self, user_id: str | None) -> None:
+        """Drop what this process has cached of a user id, or of everyone, on this location."""
         for storage in _snapshot(_open_storages):
             if storage.database.location == self.database.location:
                 for cache in _snapshot(storage._caches):
@@ -87,6 +100,10 @@ class Storage:
             for cache in _snapshot(self._caches):
                 cache.clear()
             self.database.close()
+
+
+def parse_key(value: object) -> EncryptionKey | None:
+    return None if value is None else EncryptionKey.parse(value)
 
 
 _open_storages: WeakValueDictionary[int, Storage] = WeakValueDictionary()

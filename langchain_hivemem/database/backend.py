@@ -10,10 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from langchain_hivemem.database.cipher import NO_CIPHER, Cipher
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.utils.batches import batched
 
 Row = tuple[Any, ...]
+
+FORMAT_LIMIT = 1000
+"""An encrypted location stores its format plus this many times its cipher's fingerprint."""
 
 _MAX_IN_LIST = 5000  # SQLite allows 32,766 parameters in a statement.
 
@@ -29,6 +33,7 @@ class LocationInfo:
     format: int
     size: int
     """The size in bytes, including the SQL indexes but not the vector index."""
+    is_encrypted: bool = False
 
 
 class Cursor(Protocol):
@@ -126,8 +131,12 @@ class Transaction:
     Parameters are written as `?`, so the SQL must not contain any other question mark.
     """
 
-    def __init__(self, backend: Backend, connection: Connection) -> None:
+    def __init__(
+        self, backend: Backend, connection: Connection, cipher: Cipher = NO_CIPHER
+    ) -> None:
         self.dialect = backend.dialect
+        self.cipher = cipher
+        """Encrypts and decrypts the values of `ENCRYPTED_COLUMNS`."""
         self.connection = connection
         self._backend = backend
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from langchain_hivemem import settings
-from langchain_hivemem.database.backend import Backend, LocationInfo, Transaction
+from langchain_hivemem.database import encryption
+from langchain_hivemem.database.backend import FORMAT_LIMIT, Backend, LocationInfo, Transaction
+from langchain_hivemem.database.cipher import NO_CIPHER, Cipher, EncryptionKey
 from langchain_hivemem.database.migrations import FORMAT, migrate
 from langchain_hivemem.database.pool import GroupCommitWrite, Pool, PooledTransaction
 from langchain_hivemem.database.sqlite import FILE_NAME, SQLite
@@ -54,7 +56,7 @@ class Database:
     `guarded` instead of `contextmanager`, so that an interrupt cannot leave the transaction open.
     """
 
-    def __init__(self, location: Location | None) -> None:
+    def __init__(self, location: Location | None, key: EncryptionKey | None = None) -> None:
         self.location = resolve_location(location)
         """A location that opens this same database, even if it is in memory."""
         self._pool = _pool_for(self.location)
@@ -63,11 +65,23 @@ class Database:
         self.name = backend.name
         self.folder = backend.folder
         self._pool.handles.add(self)
+        self.cipher: Cipher = NO_CIPHER
         try:
-            migrate(self._pool)
+            self._open(key)
         except BaseException:
             self.close()
             raise
+
+    @property
+    def lacks_key(self) -> bool:
+        """Whether calls fail until `use_key`. A part exists before a hive can give it the key."""
+        return self._is_encrypted and not self.cipher
+
+    def use_key(self, key: EncryptionKey | None) -> None:
+        """Check a key against the location and use it. With None, raise if one is needed."""
+        if key is not None and key != self.cipher.key:
+            self._open(key)
+        self._require_open()
 
     def read(self) -> AbstractContextManager[Transaction]:
         """Open a read transaction, which sees one snapshot."""
@@ -101,9 +115,19 @@ class Database:
         if not self._pool.handles:
             self._pool.disconnect()
 
+    def _open(self, key: EncryptionKey | None) -> None:
+        stored_format = migrate(self._pool, has_key=key is not None)
+        if key is not None:
+            self.cipher = encryption.unlock(self._pool, key, stored_format)
+        self._is_encrypted = bool(self.cipher) or stored_format > FORMAT_LIMIT
+        if not self.lacks_key:
+            self._pool.cipher = self.cipher
+
     def _require_open(self) -> Pool:
         if self not in self._pool.handles:
             raise StorageError(f"this object on {self.name} is closed; create a new one")
+        if self.lacks_key or self.cipher.fingerprint != self._pool.cipher.fingerprint:
+            raise self._pool.missing_key_error()
         return self._pool
 
 
@@ -111,9 +135,10 @@ def inspect_location(location: Location | None) -> LocationInfo:
     """Return a location's stored format and size, without creating or upgrading it."""
     backend = backend_for(resolve_location(location))
     try:
-        return backend.inspect()
+        info = backend.inspect()
     except backend.driver_error as error:
         raise backend.translate_error(error) from None
+    return LocationInfo(info.format % FORMAT_LIMIT, info.size, info.format > FORMAT_LIMIT)
 
 
 def resolve_location(location: Location | None) -> ResolvedLocation:

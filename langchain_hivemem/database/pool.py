@@ -19,8 +19,15 @@ from time import monotonic
 from typing import cast
 from weakref import WeakSet
 
-from langchain_hivemem.database.backend import Backend, Connection, LockTimeout, Transaction
-from langchain_hivemem.errors import StorageError
+from langchain_hivemem.database.backend import (
+    FORMAT_LIMIT,
+    Backend,
+    Connection,
+    LockTimeout,
+    Transaction,
+)
+from langchain_hivemem.database.cipher import NO_CIPHER, Cipher
+from langchain_hivemem.errors import EncryptionKeyError, StorageError
 from langchain_hivemem.utils.concurrency import Guard, on_fork
 
 _LOCK_BUCKETS = 256
@@ -75,6 +82,8 @@ class Pool:
         self.idle: list[Connection] = []
         self.backend = backend
         self.supported_format = supported_format
+        self.cipher: Cipher = NO_CIPHER
+        """Set by the last `Database` that was opened, unless that lacks the key."""
         self.handles: WeakSet[object] = WeakSet()
         """The open `Database` objects. Idle connections are kept only while there is one."""
         self._reset()
@@ -100,7 +109,8 @@ class Pool:
         return [lock_slots, self.writer_slots, self.connection_slots]
 
     def require_supported(self, stored_format: int) -> int:
-        """Return `stored_format`, or raise `StorageError` if a newer release wrote it."""
+        """Return a stored format's version, or raise `StorageError` if a newer release wrote it."""
+        stored_format %= FORMAT_LIMIT
         if stored_format > self.supported_format:
             raise StorageError(
                 f"{self.backend.name} has format {stored_format}, and this version of "
@@ -108,6 +118,12 @@ class Pool:
                 "upgrade langchain-hivemem"
             )
         return stored_format
+
+    def missing_key_error(self) -> EncryptionKeyError:
+        return EncryptionKeyError(
+            f"{self.backend.name} is encrypted, and this object does not have its key; pass "
+            "encryption_key, or set HIVEMEM_ENCRYPTION_KEY"
+        )
 
     def disconnect(self) -> None:
         """Close the idle connections. The next transaction opens a new one."""
@@ -215,7 +231,10 @@ class PooledTransaction(Guard[Transaction], Waiter):
             connection, write=self._write, lock=self._lock, read_format=self._check_format
         )
         self._pool.require_supported(stored_format)
-        return Transaction(self._backend, connection)
+        cipher = self._pool.cipher
+        if self._check_format and stored_format // FORMAT_LIMIT != cipher.fingerprint:
+            raise self._pool.missing_key_error()
+        return Transaction(self._backend, connection, cipher)
 
     def _commit(self) -> None:
         assert self._connection is not None

@@ -22,6 +22,7 @@ from langchain_hivemem.core.part import Part
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
 from langchain_hivemem.database.database import MEMORY
+from langchain_hivemem.database.users import Owner
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut
@@ -50,7 +51,10 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
         lookback_days: Show only the turns of today and of this many days before it.
         window: A `MessageWindow` that provides further options, such as a summarizer.
         user_id: The session's owner. Default: the run's user. No other user can open it.
+        tenant_id: The tenant of the session and its user. Default: the run's tenant.
         retention: Delete the session once nothing has been added to it for this long.
+        encryption_key: 32 bytes or their base64 text, for an encrypted location. Default: the
+            setting.
         clock: A function that returns the time as an aware datetime.
 
     Example:
@@ -71,7 +75,9 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
         lookback_days: int | None = None,
         window: MessageWindow | None = None,
         user_id: str | int | UUID | None = None,
+        tenant_id: str | int | UUID | None = None,
         retention: timedelta | None = None,
+        encryption_key: bytes | str | None = None,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
         if capacity is ...:
@@ -90,20 +96,24 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
         options = replace(options, clock=self._clock)
         self._keep_images = options.keep_images
         self._lookback_days = optional(whole_number, lookback_days, "lookback_days")
-        owner = optional(identifier, user_id, "user_id")
+        owner = Owner(
+            optional(identifier, user_id, "user_id"), optional(identifier, tenant_id, "tenant_id")
+        )
         kept_for = optional(lifetime, retention, "retention")
         self._session: StoredSession | _InMemorySession
         if session_id is not None:
+            storage = self._open_storage(location, self._clock, encryption_key)
+            storage.database.use_key(None)
             self._session = StoredSession(
                 identifier(session_id, "session_id"),
-                self._open_storage(location, self._clock),
+                storage,
                 options,
-                user_id=owner,
+                owner=owner,
                 retention=kept_for,
             )
         else:
             self._session = _InMemorySession(options)
-            if location not in (None, MEMORY) or owner or kept_for:
+            if location not in (None, MEMORY) or owner != Owner() or kept_for:
                 warnings.warn(
                     "a history with no session_id stores nothing, so its location, user_id and "
                     "retention are unused; give it a session_id",

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from langchain_core.messages import BaseMessage
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_hivemem.conversations import sessions, summaries
 from langchain_hivemem.conversations.threads import queries as thread_queries
@@ -70,5 +69,5 @@ class SavedCuts:
             return thread.conversation, self._thread_codec()
         session = sessions.find(tx, str(scope.thread_id))
         if session.id and scope.allows(session):
-            return session.conversation, Codec(JsonPlusSerializer())
+            return session.conversation, Codec.stock(tx.cipher)
         return None

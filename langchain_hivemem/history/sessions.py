@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.messages import LC_AUTO_PREFIX, BaseMessage, ensure_id
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langchain_hivemem.compat.runs import current_config, is_history_wrapper
 from langchain_hivemem.conversations import copies, sessions, summaries
@@ -23,6 +22,7 @@ from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.sql import Sql, among
+from langchain_hivemem.database.users import Owner
 from langchain_hivemem.errors import AccessError
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut
@@ -78,7 +78,7 @@ class StoredSession:
         storage: Storage,
         options: WindowOptions,
         *,
-        user_id: str | None,
+        owner: Owner,
         retention: int | None,
     ) -> None:
         self.session_id, self._lock = session_id, sessions.lock_name(session_id)
@@ -86,7 +86,7 @@ class StoredSession:
         self.chain_run: ChainRun | None = None
         self._database, self._clock = storage.database, storage.clock
         self._dataset = SessionDataset(storage)
-        self._options, self._user_id, self.retention = options, user_id, retention
+        self._options, self._owner, self.retention = options, owner, retention
 
     def add(self, messages: Sequence[BaseMessage], now: int, since: int | None) -> None:
         """Append messages. `since` is unused, because old messages stay in the database."""
@@ -114,7 +114,7 @@ class StoredSession:
                 self._check_access(scope, session)
                 session = self._as_written_by(scope, session)
                 lifecycle.check_not_erased(
-                    tx, SessionDataset.name, session.user_id or scope.user_id, scope.started_at
+                    tx, SessionDataset.name, session if session.user_id else scope, scope.started_at
                 )
                 session = replace(session, id=sessions.append(tx, session, encoded, now))
                 if run:
@@ -188,14 +188,7 @@ class StoredSession:
 
     def _scope(self) -> Scope:
         """Return the caller. A history that was given a `user_id` acts as that user."""
-        scope = Scope.current()
-        if self._user_id and scope.user_id and self._user_id != scope.user_id:
-            raise AccessError(
-                f"this history has the user_id {self._user_id!r}, and the run {scope.user_id!r}; "
-                "create a history for the run's user"
-            )
-        if self._user_id:
-            scope = replace(scope, user_id=self._user_id)
+        scope = Scope.current().with_default(self._owner, "this history")
         is_in_runnable = scope.started_at is not None
         return scope.require_user(bool(self.rules and self.rules.require_user and is_in_runnable))
 
@@ -213,7 +206,14 @@ class StoredSession:
         # The application has to name the owner in two cases: if the owner was passed as `user_id`,
         # and inside any chain, because there the messages may reach a model.
         strict = bool(session.is_user_given) or scope.started_at is not None
+        if _is_unclaimed(session):
+            session = replace(session, tenant_id=session.tenant_id or scope.tenant_id)
         if not scope.allows(session, shared=True, strict=strict):
+            if scope.tenant_id != session.tenant_id:
+                raise AccessError(
+                    f"the session {self.session_id!r} does not belong to {scope.describe()}; pass "
+                    "the tenant_id that it was created with, or give it one with hivemem assign"
+                )
             owner = "another user" if scope.user_id else "a user"
             advice = "use another session_id" if scope.user_id else "pass user_id"
             raise AccessError(f"the session {self.session_id!r} belongs to {owner}; {advice}")
@@ -236,11 +236,12 @@ class StoredSession:
     def _as_written_by(self, scope: Scope, session: SessionRow) -> SessionRow:
         """Return a session's row as it is after the caller has added to it."""
         # A run becomes the owner only of a session that it creates, or is the first run on.
-        if self._user_id is not None or not session.id or _is_unclaimed(session):
+        if self._owner.user_id is not None or not session.id or _is_unclaimed(session):
             session = replace(
                 session,
                 user_id=scope.user_id,
-                is_user_given=int(self._user_id is not None),
+                tenant_id=scope.tenant_id or session.tenant_id,
+                is_user_given=int(self._owner.user_id is not None),
                 is_temporary=session.is_temporary or int(scope.temporary),
             )
             if self.rules and scope.user_id is None:
@@ -309,7 +310,7 @@ class SessionDataset(Dataset):
 
     def purge(self, tx: Transaction) -> None:
         """Delete messages from newest to oldest, and then the row of each emptied session."""
-        copies.purge(tx, Codec(JsonPlusSerializer()))
+        copies.purge(tx, Codec.stock(tx.cipher))
         rows_left, bytes_left = _ROWS_PER_PURGE, _BYTES_PER_PURGE
         sql = "SELECT id FROM history_sessions WHERE deleted_at IS NOT NULL LIMIT ?"
         for (row_id,) in tx.all(sql, rows_left):
@@ -343,11 +344,12 @@ class SessionDataset(Dataset):
         for session in rows:
             with database.read() as tx:
                 summary = sessions.summary(tx, session)
-                windows = summaries.read(tx, session.conversation, Codec(JsonPlusSerializer()))
+                windows = summaries.read(tx, session.conversation, Codec.stock(tx.cipher))
             yield {
                 "type": "session",
                 "session_id": session.session_id,
                 "user_id": session.user_id,
+                "tenant_id": session.tenant_id,
                 "summary": summary and json_from_stored(summary),
             }
             for window in windows:

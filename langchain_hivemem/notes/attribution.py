@@ -33,6 +33,7 @@ class Attribution:
 
     project: str
     user_id: str | None
+    tenant_id: str | None
     author: str
     session: str
 

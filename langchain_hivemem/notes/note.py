@@ -1,7 +1,8 @@
 """The `Note` record: its fields, their validation, and how a note is stored as a store item.
 
 Shared notes are stored under the namespace `("notes", project)`, and a user's private notes under
-`("user_notes", user_id, project)`.
+`("user_notes", user_id, project)`. A tenant's are under `("hivemem_tenants", tenant_id)` and the
+same labels.
 """
 
 import json
@@ -16,15 +17,23 @@ from urllib.parse import unquote
 from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.core.clock import Clock
 from langchain_hivemem.core.display import Displayed
+from langchain_hivemem.database.users import Owned
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes.attribution import Attribution
 from langchain_hivemem.store import entries
-from langchain_hivemem.store.entries import PRIVATE_ROOT, Namespace, NewItem, StoredItem
+from langchain_hivemem.store.entries import (
+    PRIVATE_ROOT,
+    SHARED_ROOT,
+    TENANTS_ROOT,
+    Namespace,
+    NewItem,
+    StoredItem,
+)
 
 NoteType = Literal["decision", "error", "learning", "pattern", "fact"]
 FoundBy = Literal["relevance", "recency", "both"]
 
-SHARED_ROOT: Namespace = ("notes",)
+NOTE_ROOTS = (SHARED_ROOT, PRIVATE_ROOT, TENANTS_ROOT)
 
 FIELDS_BY_TYPE = {
     "decision": ("reason", "alternatives"),
@@ -50,7 +59,16 @@ CONTENT_FIELDS = ("text", "type", *_TYPE_SPECIFIC_FIELDS)
 REMEMBER_FIELDS = (*CONTENT_FIELDS, "supersedes", "pinned", "created_at")
 """The arguments of `Notes.remember`."""
 
-_ID_FIELDS = ("id", "project", "session", "author", "user_id", "supersedes", "superseded_by")
+_ID_FIELDS = (
+    "id",
+    "project",
+    "session",
+    "author",
+    "user_id",
+    "tenant_id",
+    "supersedes",
+    "superseded_by",
+)
 _SEARCH_RESULT_FIELDS = ("score", "found_by")
 _LIST_FIELDS = ("alternatives", "sources")
 _TEXT_FIELDS = ("text", "type", "reason", "solution", "prevention", "category")
@@ -81,6 +99,7 @@ class Note(Displayed):
     session: str | None = None
     author: str | None = None
     user_id: str | None = None
+    tenant_id: str | None = None
     created_at: datetime
     supersedes: str | None = None
     superseded_by: str | None = None
@@ -107,6 +126,7 @@ class Note(Displayed):
             "found by": self.found_by,
             "pinned": "pinned" if self.pinned else None,
             "source messages": len(self.sources) or None,
+            "tenant": self.tenant_id,
         }
 
 
@@ -145,24 +165,28 @@ class NoteNamespace:
     """The owner and the project of the notes in a namespace."""
 
     user_id: str | None
+    tenant_id: str | None
     project: str
 
 
-def notes_namespace(user_id: str | None, project: str | None = None) -> Namespace:
-    """Return the namespace of a user's notes or, with no user, of the shared notes.
+def notes_namespace(owner: Owned, project: str | None = None) -> Namespace:
+    """Return the namespace of a user's notes or, with no user, of a tenant's shared notes.
 
     With no project, return the prefix that covers every project.
     """
-    root = SHARED_ROOT if user_id is None else entries.private_prefix(user_id)
+    root = entries.notes_prefix(owner)
     return root if project is None else (*root, entries.escape_label(project))
 
 
 def parse_namespace(namespace: Namespace) -> NoteNamespace | None:
     """Return whose notes a namespace holds, or None if it is not a namespace for notes."""
+    tenant_id = None
+    if namespace[:1] == TENANTS_ROOT and len(namespace) > 2:
+        tenant_id, namespace = unquote(namespace[1]), namespace[2:]
     if namespace[:-1] == SHARED_ROOT:
-        return NoteNamespace(user_id=None, project=unquote(namespace[1]))
+        return NoteNamespace(None, tenant_id, project=unquote(namespace[1]))
     if namespace[:-2] == PRIVATE_ROOT:
-        return NoteNamespace(user_id=unquote(namespace[1]), project=unquote(namespace[2]))
+        return NoteNamespace(unquote(namespace[1]), tenant_id, project=unquote(namespace[2]))
     return None
 
 
@@ -186,13 +210,14 @@ def from_item(item: StoredItem, clock: Clock) -> Note:
         id=item.key,
         project=namespace.project,
         user_id=namespace.user_id,
+        tenant_id=namespace.tenant_id,
         created_at=clock.moment(item.created_at),
         **fields,
     )
 
 
 def to_item(note: Note, clock: Clock, ttl: int | None) -> NewItem:
-    namespace = notes_namespace(note.user_id, note.project)
+    namespace = notes_namespace(note, note.project)
     entries.check_namespace(namespace, writing=True)
     names = (*_STORED_TEXT_FIELDS, *_LIST_FIELDS, "pinned")
     value = {name: field for name in names if (field := getattr(note, name))}

@@ -5,6 +5,7 @@ Erasing and exporting a user go through `NoteDataset`.
 
 The store has no `user_id` column, so the access rule is applied by choosing namespaces: a caller
 reads its user's namespace and the shared one, and writes to its user's (with no user, the shared).
+Each tenant has its own set of those namespaces.
 """
 
 import sys
@@ -26,6 +27,7 @@ from langchain_hivemem.core.display import Displayed, Listing
 from langchain_hivemem.core.lifecycle import Record
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.stored_records import stored_record
+from langchain_hivemem.database.users import Owned
 from langchain_hivemem.errors import AccessError, ArgumentError
 from langchain_hivemem.messages.turns import newest_turn, speaker_role
 from langchain_hivemem.notes.attribution import (
@@ -38,8 +40,8 @@ from langchain_hivemem.notes.attribution import (
 )
 from langchain_hivemem.notes.context import ContextBuilder, NoteLine, format_block
 from langchain_hivemem.notes.note import (
+    NOTE_ROOTS,
     REMEMBER_FIELDS,
-    SHARED_ROOT,
     Note,
     NoteType,
     check_type,
@@ -57,7 +59,7 @@ from langchain_hivemem.search.index import Mode
 from langchain_hivemem.store import queries
 from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter
 from langchain_hivemem.store.dataset import ItemDataset
-from langchain_hivemem.store.entries import PRIVATE_ROOT, Namespace, StoredItem
+from langchain_hivemem.store.entries import PRIVATE_ROOT, Namespace, StoredItem, tenant_prefix
 from langchain_hivemem.utils.batches import batched
 
 _NAMESPACES_PER_QUERY = 200
@@ -105,6 +107,7 @@ class Notebook:
         *,
         project: str | None = None,
         user_id: str | None = None,
+        tenant_id: str | None = None,
         author: str | None = None,
         session: str | None = None,
         retention: timedelta | None = None,
@@ -119,7 +122,7 @@ class Notebook:
             catalog=catalog,
             clock=clock or catalog.clock,
             project=name,
-            scope=Scope(user_id=optional(identifier, user_id, "user_id")),
+            scope=Scope().acting_for(user_id, tenant_id),
             author=author,
             default_author=cache(lambda: default_author(folder)),
             session=optional(identifier, session, "session"),
@@ -131,14 +134,14 @@ class Notebook:
         return self.scope.user_id
 
     def for_caller(self, scope: Scope) -> Self:
-        """Return the same project's notes for a caller. This notebook's user is the default."""
-        return replace(self, scope=replace(scope, user_id=scope.user_id or self.user_id))
+        """Return the same project's notes for a caller. This notebook's owner is the default."""
+        return replace(self, scope=scope.with_default(self.scope))
 
-    def of_owner(self, user_id: str | None) -> Self:
+    def of_owner(self, owner: Owned) -> Self:
         """Return the notes as their owner sees them. The caller must have checked its access."""
         return replace(
             self,
-            scope=replace(self.scope.restricted(), user_id=user_id),
+            scope=self.scope.restricted().as_owner(owner),
             rules=replace(self.rules, separates_visitors=False),
         )
 
@@ -169,6 +172,7 @@ class Notebook:
         defaults = Attribution(
             project=self.project,
             user_id=self.user_id,
+            tenant_id=self.scope.tenant_id,
             author=self.get_author(),
             session=self.current_session(),
         )
@@ -207,9 +211,9 @@ class Notebook:
 
     def owned_where(self, is_wanted: Callable[[Note], bool]) -> list[Note]:
         """Return some of the caller's notes from every project. The application owns them all."""
-        owned = ItemFilter([notes_namespace(self.user_id)])
+        owned = ItemFilter([notes_namespace(self.scope)])
         if self.scope.is_unrestricted:
-            owned = ItemFilter([SHARED_ROOT, PRIVATE_ROOT])
+            owned = self._everything()
         notes = map(self._to_note, list_newest(self.catalog, owned, sys.maxsize))
         return list(filter(is_wanted, notes))
 
@@ -223,7 +227,7 @@ class Notebook:
 
     def has_all(self, notes: Sequence[Note]) -> bool:
         """Return whether none of some notes has been deleted."""
-        addresses = {(notes_namespace(note.user_id, note.project), note.id) for note in notes}
+        addresses = {(notes_namespace(note, note.project), note.id) for note in notes}
         return len(self.catalog.get_many(addresses)) == len(addresses)
 
     def search(
@@ -284,9 +288,8 @@ class Notebook:
         """Yield the notes that are not superseded, newest first: the user's, then the shared."""
         visible = self._visible(since=since)
         conditions = {"type": check_type(type)} if type else {}
-        for user_id in dict.fromkeys([self.user_id, None]):
-            prefixes = [notes_namespace(user_id, self.project)]
-            item_filter = replace(visible, prefixes=prefixes, filter=conditions)
+        for prefix in visible.prefixes:
+            item_filter = replace(visible, prefixes=[prefix], filter=conditions)
             notes = map(self._to_note, list_newest(self.catalog, item_filter, _LISTING_BATCH))
             yield from (note for note in notes if not note.superseded_by)
 
@@ -354,7 +357,7 @@ class Notebook:
         """
         item_filter = self._visible(all_projects=everything)
         if everything and self.scope.is_unrestricted:
-            item_filter = ItemFilter([SHARED_ROOT, PRIVATE_ROOT])
+            item_filter = self._everything()
         newest_first = list_newest(self.catalog, item_filter, sys.maxsize)
         return [to_record(self._to_note(item)) for item in newest_first][::-1]
 
@@ -363,22 +366,28 @@ class Notebook:
     def _visible(self, *, all_projects: bool = False, since: Since | None = None) -> ItemFilter:
         """Select the notes that the caller can read: its user's and the shared ones."""
         project = None if all_projects else self.project
-        prefixes = [notes_namespace(user_id, project) for user_id in {self.user_id, None}]
+        owners = dict.fromkeys([self.scope, replace(self.scope, user_id=None)])
+        prefixes = [notes_namespace(owner, project) for owner in owners]
         return ItemFilter(prefixes, since=None if since is None else self.clock.since(since))
 
     def _owned(self) -> ItemFilter:
         """Select the notes that the caller can change: its user's or, with no user, the shared."""
-        return ItemFilter([notes_namespace(self.user_id, self.project)])
+        return ItemFilter([notes_namespace(self.scope, self.project)])
+
+    def _everything(self) -> ItemFilter:
+        """Select what the application can reach: all notes, or all of the tenant that it names."""
+        tenant_id = self.scope.tenant_id
+        return ItemFilter([tenant_prefix(tenant_id)] if tenant_id else NOTE_ROOTS)
 
     def _count_private_notes(self) -> int:
         """Count all users' notes in the project. Only an unrestricted caller is told the number."""
         if not self.scope.is_unrestricted:
             return 0
-        now = self.clock.now()
+        now, root = self.clock.now(), (*tenant_prefix(self.scope.tenant_id), *PRIVATE_ROOT)
         with self.catalog.database.read() as tx:
             namespaces = [
                 namespace
-                for namespace in queries.list_namespaces(tx, PRIVATE_ROOT, now)
+                for namespace in queries.list_namespaces(tx, root, now)
                 if (parsed := parse_namespace(namespace)) and parsed.project == self.project
             ]
             return sum(
@@ -408,13 +417,16 @@ class Notebook:
 
 
 class NoteDataset(ItemDataset):
-    """The selected user's notes, in every project. Shared notes are never selected."""
+    """The selected user's private notes, or all of the selected tenant's, in every project."""
 
     name = "notes"
 
     def prefixes(self, selection: Selection) -> Sequence[Namespace]:
-        is_allowed = selection.user_id is not None and selection.scope.allows(selection)
-        return [notes_namespace(selection.user_id)] if is_allowed else []
+        if not selection.scope.allows(selection):
+            return []
+        if selection.user_id:
+            return [notes_namespace(selection)]
+        return [tenant_prefix(selection.tenant_id)] if selection.tenant_id else []
 
     def record_of(self, item: StoredItem) -> Record:
         """Return a note in the form that `hivemem import` reads."""

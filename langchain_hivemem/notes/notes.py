@@ -12,8 +12,9 @@ from langchain_hivemem.core.arguments import identifier, lifetime, optional, who
 from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.core.part import Part
 from langchain_hivemem.core.scope import Scope
+from langchain_hivemem.core.storage import parse_key
 from langchain_hivemem.database import Location
-from langchain_hivemem.errors import AccessError, ArgumentError
+from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.notes.learning.queue import QueueDataset
 from langchain_hivemem.notes.note import Note, NoteType
 from langchain_hivemem.notes.notebook import Notebook, NoteDataset, NoteRules, Stats
@@ -51,8 +52,12 @@ class Notes(Part):
         session: Default: the run's thread id, or else one id for the process.
         user_id: The user to act as. Default: the current run's user. A user's new notes are
             private, and a user reads their own notes and the shared ones.
+        tenant_id: The organization to act in. Default: the current run's. It has its own users and
+            its own shared notes.
         require_user: Refuse a run that has no user.
         retention: Delete a note that this object saves once it has been unused for this long.
+        encryption_key: 32 bytes or their base64 text, for an encrypted location. Default: the
+            store's, or else the setting.
         clock: Returns the time, as an aware `datetime`.
     """
 
@@ -64,13 +69,16 @@ class Notes(Part):
         author: str | None = None,
         session: str | None = None,
         user_id: str | None = None,
+        tenant_id: str | None = None,
         require_user: bool = False,
         retention: timedelta | None = None,
+        encryption_key: bytes | str | None = None,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
         # The arguments are validated first, because opening the store may create its location.
         own_clock = clock and Clock(clock)
-        names = {"project": project, "author": author, "session": session, "user_id": user_id}
+        names = {"project": project, "author": author, "session": session}
+        Scope().acting_for(user_id, tenant_id)
         for name, value in names.items():
             optional(identifier, value, name)
         optional(lifetime, retention, "retention")
@@ -78,14 +86,18 @@ class Notes(Part):
         self._is_in_hive = False
         self._learners: WeakSet[Learner] = WeakSet()  # The worker keeps a busy one alive.
         self._owns_store = not isinstance(store, HiveStore)
-        self._store = store if isinstance(store, HiveStore) else HiveStore(store, clock=clock)
-        self._storage = self._store._storage
+        if not isinstance(store, HiveStore):
+            store = HiveStore(store, encryption_key=encryption_key, clock=clock)
+        self._store, self._storage = store, store._storage
+        if encryption_key is not None:
+            self._storage.database.use_key(parse_key(encryption_key))
         # The queue is erased first, so that a note that is learned meanwhile is erased too.
         self._datasets = [QueueDataset(self._storage), NoteDataset(self._storage)]
         self._notebook = Notebook.open(
             self._store._catalog,
             project=project,
             user_id=user_id,
+            tenant_id=tenant_id,
             author=author,
             session=session,
             retention=retention,
@@ -220,9 +232,10 @@ class Notes(Part):
         notebook = self._current()
         return bool((notebook.rules.forget or Notebook.forget)(notebook, id))
 
-    def delete_user(self, user_id: str) -> int:
+    def delete_user(self, user_id: str, *, tenant_id: str | None = None) -> int:
         """Erase a user's notes and their vectors, in all projects. Return how many there were."""
-        return lifecycle.erase_user(self._datasets, user_id)["notes"]
+        user = lifecycle.of_user(user_id, tenant_id or self._notebook.scope.tenant_id)
+        return lifecycle.erase(self._datasets, user)["notes"]
 
     def tools(self) -> "list[BaseTool]":
         """Return the tools `remember_note` and `search_notes`, for a model to call."""
@@ -298,12 +311,7 @@ class Notes(Part):
 
     def _current(self) -> Notebook:
         """Return the notes for a call that the application's code makes, in a run or outside."""
-        scope, own_user = Scope.current(), self._notebook.user_id
-        if own_user and scope.user_id not in (None, own_user):
-            raise AccessError(
-                "this Notes object's user_id is not the current run's user; "
-                "use a Notes object with no user_id, or make this call outside the run"
-            )
+        scope = Scope.current().with_default(self._notebook.scope, "this Notes object")
         notebook = self._notebook_for(scope)
         is_in_runnable = scope.started_at is not None  # Also in a chain that names no thread.
         notebook.scope.require_user(self._require_user and is_in_runnable)

@@ -6,15 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from langchain_hivemem.database import Transaction
+from langchain_hivemem.database.users import Owner
 from langchain_hivemem.notes.attribution import repository_folder
 from langchain_hivemem.notes.note import (
-    SHARED_ROOT,
+    NOTE_ROOTS,
     notes_namespace,
     parse_namespace,
 )
 from langchain_hivemem.store import importing, queries
 from langchain_hivemem.store.catalog import Catalog
-from langchain_hivemem.store.entries import PRIVATE_ROOT, Address, Namespace, NewItem
+from langchain_hivemem.store.entries import Address, Namespace, NewItem
 from langchain_hivemem.utils.batches import batched
 
 _NOTES_PER_WRITE = 200
@@ -34,7 +35,7 @@ def rename_notes(catalog: Catalog, old: str, new: str) -> int:
         owner = parse_namespace(namespace)
         if owner is None or owner.project != old:
             continue
-        target = notes_namespace(owner.user_id, new)
+        target = notes_namespace(owner, new)
         for batch in batched(
             importing.read_items(catalog, namespace, catalog.clock.now()), _NOTES_PER_WRITE
         ):
@@ -55,8 +56,12 @@ def warn_if_renamed(catalog: Catalog, project: str) -> None:
 
     The name comes from the remote, so it changes when one is added, moved or removed.
     """
+    if catalog.database.lacks_key:
+        return
     with catalog.database.read() as tx:
-        has_notes = queries.item_set(tx, [notes_namespace(None, project)], catalog.clock.now()).size
+        has_notes = queries.item_set(
+            tx, [notes_namespace(Owner(), project)], catalog.clock.now()
+        ).size
         if has_notes or tx.one("SELECT 1 FROM threads WHERE history_key = ? LIMIT 1", project):
             return
         owners = filter(None, map(parse_namespace, _note_namespaces(tx, catalog)))
@@ -81,7 +86,5 @@ def _short_name(project: str) -> str:
 def _note_namespaces(tx: Transaction, catalog: Catalog) -> list[Namespace]:
     now = catalog.clock.now()
     return [
-        namespace
-        for root in (SHARED_ROOT, PRIVATE_ROOT)
-        for namespace in queries.list_namespaces(tx, root, now)
+        namespace for root in NOTE_ROOTS for namespace in queries.list_namespaces(tx, root, now)
     ]

@@ -82,11 +82,13 @@ def save_notes(
     transaction that commits them.
     """
     if not all(map(scope.allows, drafts)):
-        raise AccessError("a note can be saved only for the current user; leave out its user_id")
+        raise AccessError(
+            "a note can be saved only for the current user; leave out its user_id and tenant_id"
+        )
     by_namespace: defaultdict[Namespace, list[Note]] = defaultdict(list)
     for draft in drafts:
         by_namespace[_namespace_of(draft)].append(draft)
-    user_ids = sorted({draft.user_id for draft in drafts if draft.user_id})
+    owners = {users.key_of(draft): draft for draft in drafts}
     results: list[SaveResult] = []
 
     def plan(stored: Mapping[Namespace, list[StoredItem]]) -> Entries:
@@ -102,8 +104,8 @@ def save_notes(
         }
 
     def check_before_commit(tx: Transaction) -> None:
-        for user_id in user_ids:
-            lifecycle.check_not_erased(tx, "notes", user_id, scope.started_at)
+        for key in sorted(owners):
+            lifecycle.check_not_erased(tx, "notes", owners[key], scope.started_at)
         if guard:
             guard(tx)
 
@@ -233,7 +235,7 @@ def _merge_duplicate(existing: Note, draft: Note) -> Note:
 
 
 def _namespace_of(note: Note) -> Namespace:
-    return notes_namespace(note.user_id, note.project)
+    return notes_namespace(note, note.project)
 
 
 def _ensure_id(draft: Note) -> Note:

@@ -229,7 +229,7 @@ class TurnCache(Generic[Value]):
         """Return what `find` gave for the newest question's text, at its turn's first call."""
         question = next(filter(starts_turn, reversed(messages)), None)
         query = str(question.text) if question else ""
-        caller = (scope.user_id, scope.thread_id, scope.history_key)
+        caller = (scope.user_id, scope.tenant_id, scope.thread_id, scope.history_key)
         key = (*caller, question.id if question else None, hash(query))
         found = self._turns.get(key)
         if refresh or found is None or question is None or question is messages[-1]:

@@ -5,6 +5,7 @@ long. Each of those checks that the thread's stamp in the index has not changed 
 So two processes never copy a message twice, and a deleted message is never copied back.
 """
 
+import threading
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -80,11 +81,32 @@ class ConversationIndex:
 
     def __init__(self, storage: Storage, source: ConversationSource) -> None:
         self._storage, self._source = storage, source
-        self._in_memory = source.may_be_encrypted
-        self.database = Database(MEMORY) if self._in_memory else storage.database
-        if self._in_memory:
-            storage.on_close(self.database.close)
-        self._index = Index(storage, CONVERSATIONS, _passage_terms, self.database)
+        self._created: Index | None = None
+        self._creation_lock = threading.Lock()
+
+    @property
+    def _index(self) -> Index:
+        """This is created on first use, by when a hive has given the saver its key."""
+        with self._creation_lock:
+            self._created = self._created or self._create_index()
+        return self._created
+
+    def _create_index(self) -> Index:
+        database = self._storage.database
+        database.use_key(None)
+        if self._source.may_be_encrypted:
+            database = Database(MEMORY)
+            self._storage.on_close(database.close)
+            self._storage.after_deletion.append(self.drop_deleted)
+        return Index(self._storage, CONVERSATIONS, _passage_terms, database)
+
+    @property
+    def database(self) -> Database:
+        return self._index.database
+
+    @property
+    def _in_memory(self) -> bool:
+        return self.database is not self._storage.database
 
     @property
     def semantic(self) -> SemanticSearch | None:

@@ -13,8 +13,8 @@ from itertools import accumulate, pairwise
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.database.sql import among, every
 from langchain_hivemem.recall.passages import MessagePassage, Trait
-from langchain_hivemem.search import index
-from langchain_hivemem.search.corpus import CONVERSATIONS, ItemSet, next_ids
+from langchain_hivemem.search import encrypted_vectors, index
+from langchain_hivemem.search.corpus import CONVERSATIONS, ItemSet, next_ids, require_unencrypted
 from langchain_hivemem.utils.compression import compress, decompress
 from langchain_hivemem.utils.text import from_stored, json_to_stored, to_stored
 
@@ -92,6 +92,7 @@ def save_state(
 
 def add_passages(tx: Transaction, passages: Sequence[tuple[int, MessagePassage]]) -> None:
     """Add passages, each paired with its thread. The index adds their words and vectors later."""
+    require_unencrypted(tx)
     item_ids = next_ids(tx, "conversation_items", len(passages))
     rows = [
         (
@@ -165,6 +166,7 @@ def delete_messages(tx: Transaction, thread: int, is_deleted: Callable[[int], bo
     """
     tx.lock(CONVERSATIONS.name)
     state = thread_states(tx, [thread]).get(thread)
+    encrypted_vectors.delete_where(tx, CONVERSATIONS, thread, is_deleted)
     numbers = indexed_numbers(tx, [thread]).get(thread, [])
     if deleted := set(filter(is_deleted, numbers_with_passages(tx, thread))):
         delete_passages(tx, thread, deleted)
@@ -176,6 +178,7 @@ def delete_threads(tx: Transaction, threads: Collection[int]) -> None:
     """Delete some threads from the index, with their words and vectors."""
     tx.lock(CONVERSATIONS.name)
     index.remove_namespaces(tx, CONVERSATIONS, threads)
+    encrypted_vectors.delete(tx, CONVERSATIONS, threads)
     tx.run_in("DELETE FROM conversation_versions WHERE id IN (...)", values=threads)
 
 

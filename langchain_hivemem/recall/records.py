@@ -17,6 +17,7 @@ from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.stored_records import stored_record
 from langchain_hivemem.database import Transaction
+from langchain_hivemem.database.users import Owner
 from langchain_hivemem.messages.turns import is_replayed, quotes_memory, speaker_role, starts_turn
 
 # What these tools return is a copy of other memories. Indexing it would keep those after they are
@@ -59,7 +60,7 @@ class ListedThread:
     id: int
     """The id of its row, which is negated for a session. Unlike `thread_id`, it is never reused."""
     thread_id: str
-    user_id: str | None
+    owner: Owner
     history_key: str | None
     version: str
     """Changes whenever the thread's messages may have changed."""

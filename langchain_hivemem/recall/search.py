@@ -430,7 +430,13 @@ class ConversationSearch:
 def _job_key(threads: ThreadFilter) -> Hashable:
     """Return a key by which searches of about the same threads share a background job."""
     scope, wanted = threads.scope, threads.selection
-    filters = (wanted.user_id, wanted.history_key, wanted.thread_id)
+    filters = (
+        scope.tenant_id,
+        wanted.tenant_id,
+        wanted.user_id,
+        wanted.history_key,
+        wanted.thread_id,
+    )
     if scope.user_id or scope.history_key:
         return scope.user_id, scope.history_key, filters
     return scope.thread_id, filters

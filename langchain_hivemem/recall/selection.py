@@ -98,7 +98,7 @@ def best_messages(scored: ScoredPassages, threads: Sequence[ListedThread]) -> It
     or history keys always stay separate.
     """
     rows, scores = scored.passages.rows, scored.scores
-    owners = {thread.id: (thread.user_id, thread.history_key) for thread in threads}
+    owners = {thread.id: (thread.owner, thread.history_key) for thread in threads}
     matches = _newest_first(rows, scored.is_match & scored.eligible)
     seen = set()
     for position in _sorted_by(matches, scores.round(5)).tolist():

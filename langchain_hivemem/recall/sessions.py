@@ -7,8 +7,10 @@ from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.conversations import sessions
 from langchain_hivemem.conversations.sessions import SessionRow
+from langchain_hivemem.core.scope import NO_TENANT, NO_USER
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.sql import Sql, either, every
+from langchain_hivemem.database.users import Owner
 from langchain_hivemem.recall.records import (
     MAX_PARALLEL_CALLS,
     ListedThread,
@@ -25,7 +27,7 @@ def list_sessions(tx: Transaction, threads: ThreadFilter, now: int) -> list[List
         ListedThread(
             row.conversation,
             row.session_id,
-            row.user_id,
+            Owner(row.user_id or NO_USER, row.tenant_id or NO_TENANT),
             row.history_key,
             _version_of(row),
             row.used_at,

@@ -7,6 +7,7 @@ from typing import Literal
 
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.sql import Sql, among, every
+from langchain_hivemem.errors import EncryptionKeyError
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +34,34 @@ class Corpus:
     can_expire: bool
     uses_chroma: bool
     """Without Chroma, a search scans the vectors of its own namespaces."""
+    source_column: str
+    """The column that identifies, within its namespace, the record that an item is made from."""
+    source_exists: str
+    """A query with a row if that record is still stored, given the namespace and that column."""
 
 
-STORE = Corpus("store", "the store", ("texts", "value"), can_expire=True, uses_chroma=True)
+STORE = Corpus(
+    name="store",
+    label="the store",
+    content_columns=("texts", "value"),
+    can_expire=True,
+    uses_chroma=True,
+    source_column="id",
+    source_exists="SELECT 1 FROM store_items"
+    " WHERE namespace_id = ? AND id = ? AND deleted_at IS NULL",
+)
 CONVERSATIONS = Corpus(
-    "conversation", "the conversations", ("texts",), can_expire=False, uses_chroma=False
+    name="conversation",
+    label="the conversations",
+    content_columns=("texts",),
+    can_expire=False,
+    uses_chroma=False,
+    source_column="number",
+    source_exists="""
+        SELECT 1 FROM (SELECT CAST(? AS BIGINT) AS row_id, CAST(? AS BIGINT) AS number) message
+        WHERE EXISTS (SELECT 1 FROM threads WHERE id = row_id AND deleted_at IS NULL)
+            OR EXISTS (SELECT 1 FROM history_sessions WHERE id = -row_id AND deleted_at IS NULL)
+    """,
 )
 
 
@@ -96,6 +120,14 @@ def warn_of_backlog(means: Literal["words", "meaning"], corpus: Corpus) -> None:
         means,
         corpus.label,
     )
+
+
+def require_unencrypted(tx: Transaction) -> None:
+    """Refuse to write words or vectors to an encrypted location."""
+    if tx.cipher:
+        raise EncryptionKeyError(
+            "this object searched before its location was encrypted; create it with encryption_key"
+        )
 
 
 def next_ids(tx: Transaction, table: str, count: int) -> range:

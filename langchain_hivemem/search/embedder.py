@@ -19,8 +19,9 @@ from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.errors import HiveMemError
 from langchain_hivemem.search import vectors
 from langchain_hivemem.search.corpus import Corpus
+from langchain_hivemem.search.encrypted_vectors import EncryptedVectors
 from langchain_hivemem.search.vectors import EmbeddingModel
-from langchain_hivemem.utils.batches import Progress
+from langchain_hivemem.utils.batches import Progress, batched
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ Vectors = NDArray[np.float32]
 
 _BATCH_SIZE = 256
 _BACKLOG_BATCH_SIZE = 64  # Closing waits for the batch that is being embedded.
+_RESTORED_BATCH_SIZE = 2000
 _MAX_CONSECUTIVE_FAILURES = 3
 # A model that has no name is identified by its stored vector for this text. Never change it.
 _PROBE = "Which cache did the team choose on 3 May, and why? Der Bär schläft. 我们用缓存。"
@@ -79,7 +81,14 @@ class CircuitBreaker:
 class Embedder:
     """Makes and stores the vectors of one corpus."""
 
-    def __init__(self, database: Database, corpus: Corpus, config: VectorConfig) -> None:
+    def __init__(
+        self,
+        database: Database,
+        corpus: Corpus,
+        config: VectorConfig,
+        cache: EncryptedVectors | None = None,
+    ) -> None:
+        self._cache = cache
         self._database = database
         self._corpus = corpus
         self._embeddings, self._query_vectors = config.embeddings, config.query_vectors
@@ -113,9 +122,21 @@ class Embedder:
             batch = ids[start : start + _BATCH_SIZE]
             self._store({item_id: texts[item_id] for item_id in batch})
 
+    def restore(self, model: EmbeddingModel, item_ids: Sequence[int]) -> Sequence[int]:
+        """Load the items' vectors that an encrypted location has. Return the other items."""
+        if self._cache is None:
+            return item_ids
+        restored: set[int] = set()
+        for batch in batched(sorted(item_ids), _RESTORED_BATCH_SIZE):
+            if by_item := self._cache.load(model, batch):
+                with self._database.write(self._corpus.name) as tx:
+                    vectors.add(tx, model, by_item)
+                restored.update(by_item)
+        return [item_id for item_id in item_ids if item_id not in restored]
+
     def catch_up(self, model: EmbeddingModel, item_ids: Sequence[int], progress: Progress) -> None:
         """Make the vectors that items lack. If some cannot be made, make the rest and raise."""
-        errors = []
+        errors, item_ids = [], self.restore(model, item_ids)
         for done in range(0, len(item_ids), _BACKLOG_BATCH_SIZE):
             progress("Embedding", done, len(item_ids))
             with self._database.read() as tx:
@@ -150,6 +171,8 @@ class Embedder:
         matrix = unit_vectors(self._call("embed_documents", all_texts), len(all_texts))
         model, rows = self._stored_model(matrix.shape[1]), iter(matrix)
         by_item = {item_id: [next(rows).tobytes() for _ in texts[item_id]] for item_id in texts}
+        if self._cache:
+            self._cache.save(model, by_item)
         with self._database.write(self._corpus.name) as tx:
             vectors.add(tx, model, by_item)
 

@@ -37,7 +37,7 @@ def run_check(check: str, action: Callable[[], str]) -> Finding:
 
 def check_store(index: Index, *, fix: bool) -> Iterator[Finding]:
     """Check the database, the embedding model and the store's index. Stop at a fatal fault."""
-    yield (database := run_check("database", partial(_check_database, index.database)))
+    yield (database := run_check("database", partial(_check_database, index.storage.database)))
     if not database.ok:
         return
     with index.database.read() as tx:
@@ -58,7 +58,8 @@ def check_store(index: Index, *, fix: bool) -> Iterator[Finding]:
     name = getattr(embeddings, "model", embeddings)
     yield Finding("model", True, f"{name}, {probe.model.dimensions:,} dimensions")
     yield run_check("vectors", partial(_check_vectors, probe, fix))
-    yield run_check("index", partial(_check_chroma, probe, fix))
+    if index.corpus.uses_chroma:
+        yield run_check("index", partial(_check_chroma, probe, fix))
 
 
 def _check_database(database: Database) -> str:
@@ -67,7 +68,7 @@ def _check_database(database: Database) -> str:
         if verdict != "ok":
             raise StorageError(f"{database.name} is damaged ({verdict}); restore it from a backup")
         size = int(tx.value("SELECT COALESCE(SUM(item_count), 0) FROM store_namespaces"))
-    return f"{database.name}, with {size:,} in the store"
+    return f"{database.name}, {'encrypted, ' if database.cipher else ''}with {size:,} in the store"
 
 
 def _index_words(index: Index, items: ItemSet) -> str:

@@ -13,6 +13,9 @@ calls `remove` for the ones that it deletes. Everything else happens here, after
 
 All of this work is recorded in the rows and done in short transactions. So other writers do not
 wait long for it, and if a process is killed, any other process can finish it.
+
+An encrypted location has no postings or vectors. Its sources copy their rows into a database in
+memory, and index them there.
 """
 
 import logging
@@ -30,7 +33,7 @@ from langchain_hivemem.core.storage import Storage, VectorConfig
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.sql import Sql, among, joined
 from langchain_hivemem.errors import StorageError
-from langchain_hivemem.search import chroma, postings, vectors
+from langchain_hivemem.search import chroma, encrypted_vectors, postings, vectors
 from langchain_hivemem.search.chroma import resolve_address
 from langchain_hivemem.search.corpus import (
     CONVERSATIONS,
@@ -40,6 +43,7 @@ from langchain_hivemem.search.corpus import (
     ItemSet,
     warn_of_backlog,
 )
+from langchain_hivemem.search.encrypted_vectors import EncryptedVectors
 from langchain_hivemem.search.postings import Matches
 from langchain_hivemem.search.ranking import CANDIDATES, rank_items, score_item
 from langchain_hivemem.search.vectors import EmbeddingModel
@@ -147,8 +151,12 @@ class Index:
 
             with self._semantic_lock:
                 if self._semantic is None:
-                    worker = self.storage.worker
-                    self._semantic = SemanticSearch(self.database, self.corpus, config, worker)
+                    location, worker = self.storage.database, self.storage.worker
+                    has_cache = location.cipher and self.database is not location
+                    cache = EncryptedVectors(location, self.database) if has_cache else None
+                    self._semantic = SemanticSearch(
+                        self.database, self.corpus, config, worker, cache
+                    )
                     self.storage.on_close(self._semantic.close)
         return self._semantic
 
@@ -201,7 +209,7 @@ class Index:
         """Index and embed the newest items, if this write of `size` bytes is due to do that."""
         start, stop = item_ids.start, item_ids.stop
         ends_batch = start // _WRITES_PER_BATCH != stop // _WRITES_PER_BATCH
-        if not ends_batch and size < _LARGE_WRITE_BYTES:
+        if self.database.cipher or (not ends_batch and size < _LARGE_WRITE_BYTES):
             return
         newest: Sql = ("id >= ? AND id < ?", [start - _WRITES_PER_BATCH, stop])
         with self.database.read() as tx:
@@ -455,6 +463,7 @@ def _delete_first(tx: Transaction, corpus: Corpus, item_ids: Sequence[int]) -> i
         lengths[namespace_id] -= length
     postings.remove(tx, corpus, old_postings)
     vectors.delete_of(tx, corpus, item_ids)
+    encrypted_vectors.delete(tx, corpus, counts, item_ids)
     _update_namespaces(tx, corpus, counts=counts, lengths=lengths)
     tx.run_in(f"DELETE FROM {name}_namespaces WHERE item_count = 0 AND id IN (...)", values=counts)
     return len(item_ids)

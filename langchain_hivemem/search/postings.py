@@ -11,7 +11,13 @@ from dataclasses import dataclass, field
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.database.sql import Sql, among, delete_rows, every, insert_rows, joined
 from langchain_hivemem.search import keywords, ranking
-from langchain_hivemem.search.corpus import Corpus, ItemSet, has_term, posting_of
+from langchain_hivemem.search.corpus import (
+    Corpus,
+    ItemSet,
+    has_term,
+    posting_of,
+    require_unencrypted,
+)
 from langchain_hivemem.search.ranking import K1, B
 
 _MAX_QUERY_TERMS = 32
@@ -56,6 +62,7 @@ class Matches:
 
 def add(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
     """Add postings, each as namespace, term, item time, item, repeats and item length."""
+    require_unencrypted(tx)
     postings = sorted(postings)  # Writing in the order of the primary key touches fewer pages.
     insert_rows(tx, f"{corpus.name}_postings", postings)
     _update_term_counts(tx, corpus, postings, +1)

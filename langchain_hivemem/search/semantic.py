@@ -28,6 +28,7 @@ from langchain_hivemem.search.chroma.index import (
 )
 from langchain_hivemem.search.corpus import WAIT_SECONDS, Corpus, ItemSet, warn_of_backlog
 from langchain_hivemem.search.embedder import CircuitBreaker, Embedder, Vectors, from_bytes
+from langchain_hivemem.search.encrypted_vectors import EncryptedVectors
 from langchain_hivemem.search.vectors import EmbeddingModel, Position
 from langchain_hivemem.utils.batches import Progress, batched, ignore_progress
 from langchain_hivemem.utils.concurrency import uninterrupted
@@ -66,10 +67,15 @@ class SemanticSearch:
     """Keeps the vectors of one corpus up to date, in SQL and in Chroma."""
 
     def __init__(
-        self, database: Database, corpus: Corpus, config: VectorConfig, worker: Worker
+        self,
+        database: Database,
+        corpus: Corpus,
+        config: VectorConfig,
+        worker: Worker,
+        cache: EncryptedVectors | None = None,
     ) -> None:
         self.database, self.corpus = database, corpus
-        self.embedder = Embedder(database, corpus, config)
+        self.embedder = Embedder(database, corpus, config, cache)
         self._chroma_address, self._worker = config.chroma, worker
         self._model_breaker = CircuitBreaker(
             "Items are still saved and found by keyword. Their vectors are made later."
@@ -124,8 +130,9 @@ class SemanticSearch:
         A few are made in this call. More are made by a background job, of which each `group` has
         at most one. The call waits up to `seconds` for that job.
         """
-
         job = self._worker.find(("vectors", query.model.id, group))
+        if not job:
+            missing = self.embedder.restore(query.model, missing)
         timeout = WAIT_SECONDS if seconds is None else seconds
         if len(missing) <= MAX_INLINE_ITEMS:
             if missing and job:  # It may be making the same vectors, which can cost money.

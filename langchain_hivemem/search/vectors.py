@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.database.sql import Sql, among
-from langchain_hivemem.search.corpus import Corpus, ItemSet, next_ids
+from langchain_hivemem.search.corpus import Corpus, ItemSet, next_ids, require_unencrypted
 from langchain_hivemem.utils.text import json_from_stored
 
 
@@ -88,6 +88,7 @@ def never_embedded(tx: Transaction, corpus: Corpus, where: Sql) -> dict[int, lis
 
 def add(tx: Transaction, model: EmbeddingModel, by_item: Mapping[int, Sequence[bytes]]) -> None:
     """Store the vectors of those items that still exist and still lack them."""
+    require_unencrypted(tx)
     name, lacking = model.corpus.name, _select_unembedded(tx, model, by_item, "NULL")
     rows = [(item_id, vector) for item_id, _ in lacking for vector in by_item[item_id]]
     ids = next_ids(tx, f"{name}_vectors", len(rows))

@@ -1,6 +1,7 @@
 """`Catalog` saves, lists and searches the items of one location, for `HiveStore` and `Notes`."""
 
 import logging
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -10,13 +11,15 @@ from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.worker import background_paused
-from langchain_hivemem.database import Transaction
+from langchain_hivemem.database import Database, Transaction
+from langchain_hivemem.database.users import Owner
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.search import postings
 from langchain_hivemem.search.corpus import STORE, ItemSet, last_id
 from langchain_hivemem.search.index import Index, Mode, Ranking, vector_config
 from langchain_hivemem.store import filters, queries
 from langchain_hivemem.store.dataset import ItemDataset
+from langchain_hivemem.store.decrypted import DecryptedItems
 from langchain_hivemem.store.entries import Address, Namespace, NewItem, StoredItem, terms_of
 from langchain_hivemem.utils.batches import batched
 
@@ -71,11 +74,11 @@ class _WriteConflict(Exception):
 class _NotErasedGuard:
     """This is a dataclass so that a batch can run the equal guards of its calls only once."""
 
-    user_id: str | None = None
-    started_at: int | None = None
+    owner: Owner
+    started_at: int | None
 
     def __call__(self, tx: Transaction) -> None:
-        lifecycle.check_not_erased(tx, ItemDataset.name, self.user_id, self.started_at)
+        lifecycle.check_not_erased(tx, ItemDataset.name, self.owner, self.started_at)
 
 
 class Catalog:
@@ -93,6 +96,16 @@ class Catalog:
         self.default_ttl, self.ttl_config = default_ttl, ttl_config
         self.index = Index(storage, STORE, terms_of)
         self.all_items = ItemDataset(storage)
+        self._decrypted: DecryptedItems | None = None
+        self._decrypted_lock = threading.Lock()
+
+    def index_of(self, prefixes: Sequence[Namespace]) -> Index:
+        """Return the index for searching some namespaces. Its database has their items too."""
+        if not self.database.cipher:
+            return self.index
+        with self._decrypted_lock:
+            self._decrypted = self._decrypted or DecryptedItems(self.storage)
+        return self._decrypted.index_of(prefixes)
 
     @property
     def has_embeddings(self) -> bool:
@@ -100,7 +113,8 @@ class Catalog:
 
     def write(self, entries: Entries, guard: Guard, also: Iterable[Namespace] = ()) -> None:
         """Write the entries in one transaction, which also locks the namespaces in `also`."""
-        encoded = [queries.EncodedItem.of(entry) for entry in entries.values() if entry]
+        cipher = self.database.cipher
+        encoded = [queries.EncodedItem.of(entry, cipher) for entry in entries.values() if entry]
         deleted = [address for address, entry in entries.items() if entry is None]
         namespaces = {*also, *(namespace for namespace, _ in entries)}
         with self.database.write() as tx:
@@ -125,9 +139,13 @@ class Catalog:
         `plan` runs with no lock held. If another write changes its input, it is called again.
         """
         self.sweep()
+        needs_index = any(lookup.texts for lookup in lookups.values())
         while True:
             with self.database.read() as tx:
-                results, check_unchanged = _look_up(tx, lookups, self.clock.now())
+                newest_id = last_id(tx, "store_items")
+            database = self.index_of(list(lookups)).database if needs_index else self.database
+            with database.read() as tx:
+                results, check_unchanged = _look_up(tx, lookups, self.clock.now(), newest_id)
             with suppress(_WriteConflict):
                 return self.write(plan(results), combine_guards([check_unchanged, guard]), lookups)
 
@@ -152,18 +170,20 @@ class Catalog:
         self, selection: ItemFilter, expected: int, *, by_creation: bool
     ) -> Iterator[StoredItem]:
         """Yield the selected items, newest first. The first page has `expected` items."""
-        items, _ = self._item_set(selection, has_query=False)
-        return self._scan(items, selection, expected, by_creation=by_creation)
+        index = self.index_of(selection.prefixes) if selection.filter else self.index
+        items, _ = self._item_set(index, selection, has_query=False)
+        return self._scan(index.database, items, selection, expected, by_creation=by_creation)
 
     def rank(
         self, selection: ItemFilter, query: str, mode: Mode, wanted: int, *, paged: bool = False
     ) -> Ranking:
         """Score at least the best `wanted` of the selected items."""
-        items, is_exact = self._item_set(selection, has_query=True)
+        index = self.index_of(selection.prefixes)
+        items, is_exact = self._item_set(index, selection, has_query=True)
         if not is_exact:
-            passing = self._scan(items, selection, _MAX_PAGE, by_creation=False)
+            passing = self._scan(index.database, items, selection, _MAX_PAGE, by_creation=False)
             items = replace(items, item_ids=[item.id for item in passing])
-        return self.index.rank(items, query, mode, wanted, paged=paged)
+        return index.rank(items, query, mode, wanted, paged=paged)
 
     def threshold(self, score: float) -> float:
         """Scale a score threshold to the model, because some rate even unrelated texts highly."""
@@ -181,7 +201,9 @@ class Catalog:
         """Delete expired items, at most once a minute."""
         lifecycle.sweep(self.all_items)
 
-    def _item_set(self, selection: ItemFilter, *, has_query: bool) -> tuple[ItemSet, bool]:
+    def _item_set(
+        self, index: Index, selection: ItemFilter, *, has_query: bool
+    ) -> tuple[ItemSet, bool]:
         """Index the selected namespaces if necessary, and narrow them by the filter's tags.
 
         Also return whether every item of the set is known to pass the filter.
@@ -190,23 +212,29 @@ class Catalog:
         catch_ups_left = _MAX_CATCH_UPS if tag_sets or has_query else 0
         is_indexed = True
         while True:
-            with self.database.read() as tx:
+            with index.database.read() as tx:
                 items = queries.item_set(
                     tx, selection.prefixes, self.clock.now(), private=selection.private_prefixes
                 )
                 items = replace(items, since=selection.since)
-                if not (catch_ups_left and items.size and self.index.is_behind(tx, items)):
+                if not (catch_ups_left and items.size and index.is_behind(tx, items)):
                     if tag_sets and not is_indexed and not selection.may_lag:
                         return items, False  # The tags are incomplete, so every item is tested.
                     items, are_all_applied = queries.narrow_by_tags(tx, items, tag_sets)
                     return items, is_exact and are_all_applied
-            is_indexed = self.index.catch_up(items, wait=not selection.may_lag)
+            is_indexed = index.catch_up(items, wait=not selection.may_lag)
             # An item that was overwritten during that call is in the index in neither version, so
             # check again. The repeats are limited, because other writers may never stop.
             catch_ups_left = catch_ups_left - 1 if is_indexed else 0
 
     def _scan(
-        self, items: ItemSet, selection: ItemFilter, page_size: int, *, by_creation: bool
+        self,
+        database: Database,
+        items: ItemSet,
+        selection: ItemFilter,
+        page_size: int,
+        *,
+        by_creation: bool,
     ) -> Iterator[StoredItem]:
         """Yield the items that pass the filter, newest first, reading ever larger pages."""
         last_item = None
@@ -214,7 +242,7 @@ class Catalog:
             page_size = min(max(page_size, 1), _MAX_PAGE)
             with (
                 background_paused() if page_size == _MAX_PAGE else nullcontext(),
-                self.database.read() as tx,
+                database.read() as tx,
             ):
                 page = queries.page(tx, items, page_size, by_creation=by_creation, after=last_item)
             yield from (item for item in page if filters.matches(item.value, selection.filter))
@@ -238,19 +266,21 @@ def run_guard() -> Guard:
     try:
         scope = Scope.current()
     except ArgumentError:  # The store accepts any config, and an invalid id cannot be erased.
-        return _NotErasedGuard()
-    return _NotErasedGuard(scope.user_id, scope.started_at)
+        return _NotErasedGuard(Owner(), None)
+    return _NotErasedGuard(Owner(scope.user_id, scope.tenant_id), scope.started_at)
 
 
 def _look_up(
-    tx: Transaction, lookups: Mapping[Namespace, Lookup], now: int
+    tx: Transaction, lookups: Mapping[Namespace, Lookup], now: int, newest_id: int
 ) -> tuple[LookupResults, Guard]:
-    """Return the results, and a guard that raises `_WriteConflict` if they have changed."""
+    """Return the results, and a guard that raises `_WriteConflict` if they have changed.
+
+    `newest_id` is the newest item's id, as it was at some time before this transaction.
+    """
     results = {
         namespace: _find_items(tx, namespace, lookup, now) for namespace, lookup in lookups.items()
     }
     result_ids = {item.id for items in results.values() for item in items}
-    newest_id = last_id(tx, "store_items")
     lookup_size = sum(len(lookup.keys) + len(lookup.texts) for lookup in lookups.values())
     max_checked = max(_MAX_CHECKED_ITEMS, lookup_size)
 

@@ -16,6 +16,7 @@ from langgraph.store.base import (
 )
 from pydantic_core import to_jsonable_python
 
+from langchain_hivemem.database import users
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.search import keywords
 from langchain_hivemem.search.index import ItemTerms
@@ -27,8 +28,13 @@ Namespace = tuple[str, ...]
 Address = tuple[Namespace, str]
 """An item's namespace and key."""
 
-PRIVATE_ROOT: Namespace = ("user_notes",)
+PRIVATE_ROOT: Namespace = (users.PRIVATE_LABEL,)
 """Holds each user's private notes. It is not under "notes", so a search there finds none."""
+TENANTS_ROOT: Namespace = (users.TENANTS_LABEL,)
+"""Holds a prefix for each tenant, under which its shared and private notes are."""
+PROTECTED_ROOTS = (PRIVATE_ROOT, TENANTS_ROOT)
+"""A run reaches only its own notes under these."""
+SHARED_ROOT: Namespace = ("notes",)
 
 # An entry of a PostgreSQL index holds about 2,700 bytes.
 _MAX_PATH_BYTES = 2500
@@ -237,6 +243,11 @@ def escape_label(text: str) -> str:
     return re.sub("[%.]", lambda match: f"%{ord(match[0]):X}", text)
 
 
-def private_prefix(user_id: str) -> Namespace:
-    """Return the prefix of a user's private notes."""
-    return (*PRIVATE_ROOT, escape_label(user_id))
+def tenant_prefix(tenant_id: str | None) -> Namespace:
+    return (*TENANTS_ROOT, escape_label(tenant_id)) if tenant_id else ()
+
+
+def notes_prefix(owner: users.Owned) -> Namespace:
+    """Return the prefix of a user's private notes or, with no user, of a tenant's shared ones."""
+    root = (*PRIVATE_ROOT, escape_label(owner.user_id)) if owner.user_id else SHARED_ROOT
+    return (*tenant_prefix(owner.tenant_id), *root)

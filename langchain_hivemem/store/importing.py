@@ -52,7 +52,8 @@ def copy(
 class _SortedItems(RecordSource[bytes, NewItem]):
     """Items in the order of their last update, because a listing follows the order of writing.
 
-    They are sorted in `spool`, a temporary database, so that they need not fit in memory.
+    They are sorted in `spool`, a temporary database, so that they need not fit in memory. For an
+    encrypted target, they are encrypted there too.
     """
 
     name = "items"
@@ -70,7 +71,7 @@ class _SortedItems(RecordSource[bytes, NewItem]):
                 (
                     json_to_stored([item.namespace, item.key]),
                     item.updated_at,
-                    json_to_stored(vars(item)),
+                    target.database.cipher.encrypt(json_to_stored(vars(item))),
                 ),
             )
 
@@ -85,7 +86,7 @@ class _SortedItems(RecordSource[bytes, NewItem]):
         return len(encoded)
 
     def read(self, encoded: bytes) -> NewItem:
-        fields = json_from_stored(encoded)
+        fields = json_from_stored(self._target.database.cipher.decrypt(encoded))
         return NewItem(**fields | {"namespace": tuple(fields["namespace"])})
 
     def write(self, batch: Sequence[NewItem]) -> CopyResult:

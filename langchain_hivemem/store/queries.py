@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from langchain_hivemem.database import Database, Row, Transaction
-from langchain_hivemem.database.sql import Sql, among, every, joined
+from langchain_hivemem.database.cipher import AlteredData, Cipher
+from langchain_hivemem.database.sql import Sql, among, either, every, joined
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import index, postings
 from langchain_hivemem.search.corpus import STORE, ItemSet, next_ids
 from langchain_hivemem.store.entries import (
-    PRIVATE_ROOT,
+    PROTECTED_ROOTS,
     TOO_MANY_TAGS,
     Address,
     Namespace,
@@ -37,7 +38,7 @@ _SELECT = (
     f"SELECT item.id, {_PATH}, item.key, item.value, item.created_at, item.updated_at, item.ttl,"
     " item.expires_at FROM store_items item"
 )
-_LIVE = "item.deleted_at IS NULL AND (item.expires_at IS NULL OR item.expires_at > ?)"
+LIVE = "item.deleted_at IS NULL AND (item.expires_at IS NULL OR item.expires_at > ?)"
 # If at most this many items have a tag, their ids are listed. Otherwise, SQL tests each row for it.
 _MAX_LISTED_ITEMS = 5000
 _MAX_TEXT_CONDITIONS = 20
@@ -57,9 +58,9 @@ class EncodedItem:
     texts: bytes | None
 
     @classmethod
-    def of(cls, item: NewItem) -> "EncodedItem":
-        texts = json_to_stored(item.texts) if item.texts else None
-        return cls(item, to_stored(item.key), json_to_stored(item.value), texts)
+    def of(cls, item: NewItem, cipher: Cipher) -> "EncodedItem":
+        texts = cipher.encrypt(json_to_stored(item.texts)) if item.texts else None
+        return cls(item, to_stored(item.key), cipher.encrypt(json_to_stored(item.value)), texts)
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,12 @@ def item_set(
 
     If `private` is given, the only private notes in the set are those under its prefixes.
     """
-    where, parameters = joined(" OR ", [_path_condition(prefix, nested) for prefix in prefixes])
+    where, parameters = joined(" OR ", [path_condition(prefix, nested) for prefix in prefixes])
     if private is not None:
-        is_private, root = _path_condition(PRIVATE_ROOT, nested=True)
-        choices = [(f"NOT {is_private}", root), *(_path_condition(p, nested=True) for p in private)]
-        is_visible, visible = joined(" OR ", choices)
-        where, parameters = f"({where}) AND ({is_visible})", [*parameters, *visible]
+        is_private, roots = either([path_condition(root, nested=True) for root in PROTECTED_ROOTS])
+        allowed = (path_condition(prefix, nested=True) for prefix in private)
+        is_visible, visible = either([(f"NOT {is_private}", roots), *allowed])
+        where, parameters = f"({where}) AND {is_visible}", [*parameters, *visible]
     sql = f"SELECT id, item_count, length FROM store_namespaces WHERE {where}"
     return ItemSet.of(STORE, tx.all(sql, *parameters) if prefixes else [], now)
 
@@ -130,14 +131,14 @@ def by_id(tx: Transaction, ids: Collection[int]) -> list[StoredItem]:
     """Return the items with these ids, including expired ones."""
     where, parameters = among(tx, "item.id", ids)
     sql = f"{_SELECT} WHERE {where} AND item.deleted_at IS NULL"
-    return _parse_items(tx.all(sql, *parameters)) if ids else []
+    return _parse_items(tx, tx.all(sql, *parameters)) if ids else []
 
 
 def by_key(tx: Transaction, items: ItemSet, keys: Iterable[str]) -> list[StoredItem]:
     """Return the unexpired items with these keys in the set's namespaces."""
     where, parameters = among(tx, "item.namespace_id", items.namespace_ids)
-    sql = f"{_SELECT} WHERE {where} AND {_LIVE} AND item.key IN (...)"
-    return _parse_items(tx.all_in(sql, *parameters, items.now, values=map(to_stored, keys)))
+    sql = f"{_SELECT} WHERE {where} AND {LIVE} AND item.key IN (...)"
+    return _parse_items(tx, tx.all_in(sql, *parameters, items.now, values=map(to_stored, keys)))
 
 
 def by_address(tx: Transaction, addresses: Iterable[Address], now: int) -> list[StoredItem]:
@@ -146,11 +147,11 @@ def by_address(tx: Transaction, addresses: Iterable[Address], now: int) -> list[
     for namespace, key in addresses:
         keys[namespace].add(to_stored(key))
     namespace_id = "SELECT id FROM store_namespaces WHERE path = ?"
-    sql = f"{_SELECT} WHERE item.namespace_id = ({namespace_id}) AND {_LIVE} AND item.key IN (...)"
+    sql = f"{_SELECT} WHERE item.namespace_id = ({namespace_id}) AND {LIVE} AND item.key IN (...)"
     rows = []
     for namespace, stored_keys in keys.items():
         rows += tx.all_in(sql, to_path(namespace), now, values=stored_keys)
-    return _parse_items(rows)
+    return _parse_items(tx, rows)
 
 
 def page(
@@ -164,7 +165,7 @@ def page(
         parameters += [after.created_at, after.id] if by_creation else [after.id]
     order = "item.created_at DESC, item.id DESC" if by_creation else "item.id DESC"
     return _parse_items(
-        tx.all(f"{_SELECT} WHERE {where} ORDER BY {order} LIMIT ?", *parameters, limit)
+        tx, tx.all(f"{_SELECT} WHERE {where} ORDER BY {order} LIMIT ?", *parameters, limit)
     )
 
 
@@ -211,13 +212,30 @@ def texts_of(tx: Transaction, ids: Collection[int]) -> dict[int, list[str]]:
     """Return the indexed texts of each item."""
     where, parameters = among(tx, "id", ids)
     rows = tx.all(f"SELECT id, texts FROM store_items WHERE {where}", *parameters)
-    return {item_id: json_from_stored(texts) if texts else [] for item_id, texts in rows}
+    return {
+        item_id: json_from_stored(tx.cipher.decrypt(texts)) if texts else []
+        for item_id, texts in rows
+    }
+
+
+def decrypted_rows(tx: Transaction, ids: Collection[int]) -> list[Row]:
+    """Return items as rows of `store_items` that are not indexed yet, and that never expire."""
+    where, parameters = among(tx, "id", ids)
+    rows = tx.all(
+        "SELECT id, namespace_id, key, created_at, updated_at, ttl, value, texts FROM store_items"
+        f" WHERE {where} AND deleted_at IS NULL",
+        *parameters,
+    )
+    return [
+        (*head, None, 0, _decrypt(tx, value), (texts and _decrypt(tx, texts)) or None, b"", 1, None)
+        for *head, value, texts in rows
+    ]
 
 
 def list_namespaces(tx: Transaction, prefix: Namespace, now: int) -> list[Namespace]:
     """Return the namespaces, at or under a prefix, that contain an unexpired item."""
-    where, parameters = _path_condition(prefix, nested=True)
-    live = f"SELECT 1 FROM store_items item WHERE item.namespace_id = space.id AND {_LIVE}"
+    where, parameters = path_condition(prefix, nested=True)
+    live = f"SELECT 1 FROM store_items item WHERE item.namespace_id = space.id AND {LIVE}"
     sql = f"SELECT path FROM store_namespaces space WHERE {where} AND EXISTS ({live})"
     return [from_path(row[0]) for row in tx.all(sql, *parameters, now)]
 
@@ -263,7 +281,7 @@ def write(
     for item_id, new in zip(ids, encoded, strict=True):
         namespace = new.item.namespace
         first_written = created_at.get((namespace, new.key), now)
-        rows.append(_item_row(new, item_id, namespace_ids[namespace], first_written, now))
+        rows.append(_item_row(tx, new, item_id, namespace_ids[namespace], first_written, now))
     tx.bulk_insert("store_items", rows)
     index.count_added(tx, STORE, (namespace_ids[new.item.namespace] for new in encoded))
     return ids, must_purge
@@ -286,24 +304,35 @@ def refresh(tx: Transaction, item_ids: Collection[int], now: int) -> None:
     tx.send(f"UPDATE store_items SET expires_at = ? + ttl WHERE {where}", now, *parameters)
 
 
-def _path_condition(prefix: Namespace, nested: bool) -> Sql:
+def path_condition(prefix: Namespace, nested: bool) -> Sql:
     path = to_path(prefix)
     if not nested:
         return "path = ?", [path]
     return "(path >= ? AND path < ?)", [path, path + b"\xff"]  # UTF-8 never uses 0xFF.
 
 
-def _parse_items(rows: list[Row]) -> list[StoredItem]:
+def _decrypt(tx: Transaction, data: bytes) -> bytes:
+    """An altered value becomes empty, so that reading it reports its item as damaged."""
+    try:
+        return tx.cipher.decrypt(data)
+    except AlteredData:
+        return b""
+
+
+def _parse_items(tx: Transaction, rows: list[Row]) -> list[StoredItem]:
     stored = []
     for item_id, path, key, content, *times in rows:
-        namespace, key, value = _cached_from_path(path), from_stored(key), decode_json(content)
+        namespace, key = _cached_from_path(path), from_stored(key)
+        value = decode_json(_decrypt(tx, content))
         if not isinstance(value, dict):
             raise StorageError(f"the item {key!r} in {namespace} is damaged; delete it")
         stored.append(StoredItem(item_id, namespace, key, value, *times))
     return stored
 
 
-def _item_row(new: EncodedItem, item_id: int, namespace_id: int, created_at: int, now: int) -> Row:
+def _item_row(
+    tx: Transaction, new: EncodedItem, item_id: int, namespace_id: int, created_at: int, now: int
+) -> Row:
     """Return a row of `store_items`. The index later sets its length and terms."""
     item = new.item
     return (
@@ -318,7 +347,7 @@ def _item_row(new: EncodedItem, item_id: int, namespace_id: int, created_at: int
         new.value,
         new.texts,
         b"",  # terms
-        1,  # pending
+        0 if tx.cipher else 1,  # pending
         None,  # deleted_at
     )
 

@@ -67,7 +67,7 @@ _MAX_BATCHED_CHARACTERS = 20_000  # A larger value is written in a transaction o
 _CHARACTERS_PER_FIELD = 100
 
 _PRIVATE_NOTES_ERROR = (
-    "a run cannot change another user's private notes; make this call outside the run"
+    "a run cannot change another user's or tenant's notes; make this call outside the run"
 )
 
 
@@ -85,6 +85,8 @@ class HiveStore(BaseStore, Part):
         ttl: LangGraph's `TTLConfig`, in minutes.
         chroma: A Chroma server's URL or a client. The default is the `chroma` setting, or else
             an embedded index.
+        encryption_key: 32 bytes or their base64 text, for an encrypted location. Default: the
+            setting.
         clock: Returns the current time, for timestamps and expiry.
     """
 
@@ -97,6 +99,7 @@ class HiveStore(BaseStore, Part):
         index: IndexConfig | Literal[False] | None = None,
         ttl: TTLConfig | None = None,
         chroma: "str | ClientAPI | None" = None,
+        encryption_key: bytes | str | None = None,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
         _check_config(index, ttl)
@@ -106,7 +109,7 @@ class HiveStore(BaseStore, Part):
         self._batcher = _AsyncBatcher()
         self._sweeper: _Sweeper | None = None
         model, address = _resolve_embeddings(index), resolve_address(chroma)
-        storage = self._open_storage(location, Clock(clock))
+        storage = self._open_storage(location, Clock(clock), encryption_key)
         storage.set_vectors(model, address)
         self._catalog = Catalog(storage, default_ttl, ttl)
 
@@ -278,14 +281,16 @@ class HiveStore(BaseStore, Part):
 
 
 def _may_reach_private_notes(prefix: object) -> bool:
-    return isinstance(prefix, tuple | list) and tuple(prefix[:1]) in ((), entries.PRIVATE_ROOT)
+    return isinstance(prefix, tuple | list) and tuple(prefix[:1]) in ((), *entries.PROTECTED_ROOTS)
 
 
 def _visible_private_notes(prefix: entries.Namespace) -> list[entries.Namespace] | None:
     """Return the prefixes of the private notes that the caller may access, or None for no limit."""
-    if not _may_reach_private_notes(prefix) or (scope := Scope.current()).is_unrestricted:
+    if not _may_reach_private_notes(prefix):
         return None
-    return [entries.private_prefix(scope.user_id)] if scope.user_id else []
+    if (scope := Scope.current()).is_unrestricted:
+        return [entries.tenant_prefix(scope.tenant_id)] if scope.tenant_id else None
+    return [entries.notes_prefix(owner) for owner in (scope, replace(scope, user_id=None))]
 
 
 def _is_under(namespace: entries.Namespace, prefixes: Sequence[entries.Namespace]) -> bool:

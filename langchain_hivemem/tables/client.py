@@ -20,6 +20,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, Literal, cast
 
+from langchain_hivemem import settings
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.tables.schema import (
     Outline,
@@ -99,6 +100,8 @@ class TableSource:
     table: Callable[[int], Payload]
     """Returns the Parquet data of the table at a position in the outline."""
     text: Callable[[], Payload]
+    is_encrypted: bool = False
+    """It is from an encrypted location, so it must not be written to a disk."""
 
 
 @dataclass(frozen=True)
@@ -134,9 +137,9 @@ class Request:
     """The folder for temporary files, on a system that cannot keep them in memory."""
 
 
-def parse(content: Payload, media_type: str) -> ParseResult:
+def parse(content: Payload, media_type: str, *, is_encrypted: bool = False) -> ParseResult:
     """Parse content into typed tables and readable text. Raise `TableError` if that fails."""
-    result: ParseResult = _run_job("parse", (media_type,), [content], PARSE_LIMITS)
+    result: ParseResult = _run_job("parse", (media_type,), [content], PARSE_LIMITS, is_encrypted)
     return result
 
 
@@ -158,7 +161,7 @@ def answer_query(
         megabytes=QUERY_LIMITS.megabytes,
         message="the query was stopped {}; filter or aggregate sooner, and avoid cross joins",
     )
-    names: list[str] = _run_job("table_names", (query,), [], limits)
+    names: list[str] = _run_job("table_names", (query,), [], limits, source.is_encrypted)
     handles = [name for name in names if name.lower().startswith("hive://")]
     if len(handles) > _MAX_HANDLES:
         raise safe_error(f"a query can name at most {_MAX_HANDLES} handles")
@@ -168,7 +171,9 @@ def answer_query(
     for handle, other_source in other_sources.items():
         views.append(View(handle, _require_tables(other_source, f"{handle}: ")[0]))
         files.append(other_source.table(0))
-    answer: Answer = _run_job("query", (query, views, QUERY_LIMITS), files, limits)
+    answer: Answer = _run_job(
+        "query", (query, views, QUERY_LIMITS), files, limits, source.is_encrypted
+    )
     if not names and re.match(r"\s*show\b", query, re.IGNORECASE):
         # A preview may have no room for these.
         outline = source.outline()
@@ -333,11 +338,17 @@ _idle_workers: list[_Worker] = []
 
 
 def _run_job(
-    job: Job, arguments: tuple[Any, ...], files: Sequence[Payload], limits: JobLimits
+    job: Job,
+    arguments: tuple[Any, ...],
+    files: Sequence[Payload],
+    limits: JobLimits,
+    is_encrypted: bool,
 ) -> Any:
     """Run a job in a worker. Return its reply, or raise `TableError`."""
     with ExitStack() as stack:
-        folder = None if HAS_MEMORY_FILES else stack.enter_context(temporary_folder())
+        folder = None
+        if not HAS_MEMORY_FILES:
+            folder = stack.enter_context(temporary_folder(_parent_folder(is_encrypted)))
         worker = _acquire_worker()
         try:
             reply = worker.send(Request(job, arguments, limits, len(files), folder), files)
@@ -348,6 +359,18 @@ def _run_job(
     if isinstance(reply, TableError):
         raise reply
     return reply
+
+
+def _parent_folder(is_encrypted: bool) -> Path | None:
+    """Return where temporary files go on a system that cannot keep them in memory."""
+    if folder := settings.get("ram_folder"):
+        return Path(folder).expanduser()
+    if is_encrypted:
+        raise safe_error(
+            "on this system, reading a table or a document would write its decrypted content to a "
+            "temporary file; set ram_folder to a folder on a RAM disk or an encrypted disk"
+        )
+    return None
 
 
 def _acquire_worker() -> _Worker:

@@ -51,6 +51,7 @@ class Archive:
             namespace=secrets.token_hex(16),
             memory=self.name,
             user_id=scope.user_id,
+            tenant_id=scope.tenant_id,
             thread_id=scope.thread_id,
             tool=tool,
             sealed=int(sealed),
@@ -137,7 +138,7 @@ class Archive:
     def _may_open(self, scope: Scope, row: ArtifactRow) -> bool:
         is_visitors = row.user_id is None and (row.thread_id is not None or row.tool is not None)
         if self.separates_visitors and is_visitors and not scope.is_unrestricted:
-            return scope.shares_thread_with(row)
+            return scope.allows(row, shared=True) and scope.shares_thread_with(row)
         return scope.allows(row, shared=True)
 
     def _write(self, row: ArtifactRow, content: Content, scope: Scope) -> None:
@@ -150,9 +151,7 @@ class Archive:
             draft_expires_at = self.clock.now() + _DRAFT_LIFETIME
             current = row if is_last else queries.as_draft(row, draft_expires_at)
             with self.database.write(queries.lock_name(row.namespace)) as tx:
-                lifecycle.check_not_erased(
-                    tx, ArtifactDataset.name, scope.user_id, scope.started_at
-                )
+                lifecycle.check_not_erased(tx, ArtifactDataset.name, scope, scope.started_at)
                 if number == 0:
                     queries.insert(tx, current)
                 elif not queries.update_draft(tx, current):

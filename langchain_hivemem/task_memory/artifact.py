@@ -64,6 +64,7 @@ class ArtifactRow:
     retention: int | None
     expires_at: int | None
     history_key: str | None = None
+    tenant_id: str | None = None
 
     @property
     def handle(self) -> str:
@@ -126,6 +127,7 @@ class Artifact(Displayed):
             "tool": self._row.tool,
             "thread": self._row.thread_id,
             "user": self._row.user_id,
+            "tenant": self._row.tenant_id,
             "created": self._created_at,
             "content": "(sealed)" if self._row.sealed else self._text_start,
         }

@@ -26,7 +26,6 @@ from langchain_hivemem.core.part import Part, shortest
 from langchain_hivemem.core.scope import Scope, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Location
-from langchain_hivemem.errors import AccessError
 from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.search.passages import PassageFinder
 from langchain_hivemem.tables.client import TableSource, answer_query
@@ -76,6 +75,8 @@ class TaskMemory(Part):
             options it needs.
         require_user: Reject a run that has no `user_id` in its config or its context.
         retention: Delete each artifact that this object stores once it has been idle for this long.
+        encryption_key: 32 bytes or their base64 text, for an encrypted location. Default: the
+            setting.
         clock: A callable that returns an aware `datetime`.
     """
 
@@ -92,6 +93,7 @@ class TaskMemory(Part):
         allowlist: Iterable[str] | None = None,
         require_user: bool = False,
         retention: timedelta | None = None,
+        encryption_key: bytes | str | None = None,
         clock: Callable[[], datetime] | None = None,
     ) -> None:
         # Every argument is checked before the location is opened, which may create it.
@@ -104,7 +106,7 @@ class TaskMemory(Part):
         self._allowlist = None if allowlist is None else options.name_list(allowlist, "allowlist")
         tool_names = options.offered_tools(self._allowlist, llm=model, save_dir=folder)
         embedder = options.resolve_embeddings(embeddings)
-        storage = self._open_storage(location, Clock(clock))
+        storage = self._open_storage(location, Clock(clock), encryption_key)
         self._finder = PassageFinder(embedder, storage)
         self._archive = Archive(storage, name, kept_for, self._finder.clear_cache)
         self._datasets = [self._archive.all_artifacts]
@@ -168,11 +170,12 @@ class TaskMemory(Part):
         media_type: str | None = None,
         off_prompt: OffPrompt | None = None,
         user_id: str | None = None,
+        tenant_id: str | None = None,
     ) -> str:
         """Store text, bytes, a `Path`'s file, a data frame or a JSON value, and return its handle.
 
-        The artifact belongs to `user_id`. Inside a run it belongs to the run's user, and naming
-        another user raises an error.
+        The artifact belongs to `user_id` and `tenant_id`. Inside a run it belongs to the run's, and
+        naming others raises an error.
 
         ```python
         handle = memory.put(Path("sales.csv"))
@@ -181,14 +184,7 @@ class TaskMemory(Part):
         config = ensure_config()
         needs_user = self._policy.require_user and user_id is None and is_run(config)
         run = run_of(config, None, require_user=needs_user)
-        scope = run.scope
-        if user_id is not None:
-            scope = replace(scope, user_id=identifier(user_id, "user_id"))
-            if not Scope.current().allows(scope):
-                raise AccessError(
-                    f"a run can store artifacts only for its own user, and not for {user_id!r}; "
-                    "leave user_id out, or make this call outside the run"
-                )
+        scope = run.scope.as_owner(Scope.current().acting_for(user_id, tenant_id))
         level = parse_off_prompt(off_prompt, default=self._policy.off_prompt)
         sealed = strictest(level, run.off_prompt) is True
 
@@ -250,12 +246,17 @@ class TaskMemory(Part):
         return [dict(zip(answer.columns, row, strict=True)) for row in answer.rows]
 
     def artifacts(
-        self, *, thread_id: str | None = None, user_id: str | None = None
+        self,
+        *,
+        thread_id: str | None = None,
+        user_id: str | None = None,
+        tenant_id: str | None = None,
     ) -> list[Artifact]:
         """List this memory's artifacts, newest first. Their content is loaded on first use."""
         selection = Selection(
             self._archive.current_scope(),
             user_id=optional(identifier, user_id, "user_id"),
+            tenant_id=optional(identifier, tenant_id, "tenant_id"),
             thread_id=optional(identifier, thread_id, "thread_id"),
         )
         return Listing(
@@ -277,9 +278,9 @@ class TaskMemory(Part):
         thread = identifier(thread_id, "thread_id")
         return self._delete(Selection(self._archive.current_scope(), thread_id=thread))
 
-    def delete_user(self, user_id: str) -> int:
+    def delete_user(self, user_id: str, *, tenant_id: str | None = None) -> int:
         """Erase a user's artifacts, in every memory at the location, and return how many."""
-        return lifecycle.erase_user(self._datasets, user_id)["artifacts"]
+        return lifecycle.erase(self._datasets, lifecycle.of_user(user_id, tenant_id))["artifacts"]
 
     def expire(self, older_than: timedelta) -> int:
         """Delete the artifacts that have not been opened for this long, and return how many."""

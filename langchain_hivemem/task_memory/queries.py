@@ -10,12 +10,13 @@ sweep removes it if its process dies.
 import mimetypes
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields, replace
+from itertools import starmap
 from typing import Any, TypeVar
 
 import zstandard
 
 from langchain_hivemem.core.lifecycle import Dataset, Record
-from langchain_hivemem.core.scope import NO_USER, Selection
+from langchain_hivemem.core.scope import NO_TENANT, NO_USER, Selection
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.sql import Sql, every
@@ -122,6 +123,7 @@ class ArtifactDataset(Dataset):
                 "size": row.size,
                 "sealed": bool(row.sealed),
                 "user_id": row.user_id,
+                "tenant_id": row.tenant_id,
                 "thread_id": row.thread_id,
                 "tool": row.tool,
                 "created_at": clock.moment(row.created_at).isoformat(),
@@ -153,8 +155,8 @@ def _select(tx: Transaction, where: Sql) -> list[ArtifactRow]:
         *parameters,
     )
     return [
-        ArtifactRow(namespace, memory, user_id or None, *rest)
-        for namespace, memory, user_id, *rest in rows
+        replace(row, user_id=row.user_id or None, tenant_id=row.tenant_id or None)
+        for row in starmap(ArtifactRow, rows)
     ]
 
 
@@ -167,7 +169,9 @@ def lock_name(namespace: str) -> str:
 
 
 def insert(tx: Transaction, row: ArtifactRow) -> None:
-    values = astuple(replace(row, user_id=row.user_id or NO_USER))
+    values = astuple(
+        replace(row, user_id=row.user_id or NO_USER, tenant_id=row.tenant_id or NO_TENANT)
+    )
     tx.run(f"INSERT INTO artifacts ({_COLUMNS}) VALUES ({_PLACEHOLDERS})", *values)
 
 
@@ -205,7 +209,7 @@ def touch(tx: Transaction, namespace: str, now: int) -> None:
 def insert_chunks(tx: Transaction, namespace: str, chunks: Sequence[Chunk]) -> None:
     tx.run_many(
         "INSERT INTO artifact_content (namespace, form, number, data) VALUES (?, ?, ?, ?)",
-        [(namespace, chunk.form, chunk.number, chunk.data) for chunk in chunks],
+        [(namespace, chunk.form, chunk.number, tx.cipher.encrypt(chunk.data)) for chunk in chunks],
     )
 
 
@@ -218,7 +222,7 @@ def _read_chunks(tx: Transaction, namespace: str, form: str, numbers: range) -> 
         numbers.start,
         numbers.stop,
     )
-    return [data for (data,) in rows]
+    return [tx.cipher.decrypt(data) for (data,) in rows]
 
 
 def read_single_chunk(tx: Transaction, namespace: str, form: str) -> bytes | None:

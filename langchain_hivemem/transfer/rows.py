@@ -1,6 +1,7 @@
 """Copying rows from one location to another, on either database.
 
-Payloads are copied as bytes and never decoded, so encrypted records need no key.
+Payloads are decrypted and encrypted with each location's cipher, but never decoded. So a thread
+that its saver's `serde` encrypted needs no key.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from langchain_hivemem.core import lifecycle
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.database import Database, Row, Transaction, users
 from langchain_hivemem.database.backend import placeholders
+from langchain_hivemem.database.cipher import ENCRYPTED_COLUMNS
 from langchain_hivemem.transfer.loop import CopyResult, RecordRejected, RecordSource
 
 Columns = dict[str, Any]
@@ -84,14 +86,11 @@ class RecordTables:
         imported = self.imported_version(tx, head[self.key])
         if imported is not None and head[self.changed_at] <= imported:
             return True
-        user_id = head["user_id"]
-        return bool(user_id) and users.was_erased_since(
-            tx, user_id, self.name, head[self.created_at]
-        )
+        return users.was_erased_since(tx, owner_of(head), self.name, head[self.created_at])
 
     def insert(self, tx: Transaction, record: RecordRows) -> None:
         """Store a record whose key is free. The target gives it a new `id`."""
-        lifecycle.check_not_erased(tx, self.name, record.head["user_id"] or None, None)
+        lifecycle.check_not_erased(tx, self.name, owner_of(record.head), None)
         _insert(tx, self.head, [record.head])
         tx.run(
             "INSERT INTO imported_records VALUES (?, ?)"
@@ -180,6 +179,8 @@ class FlatTable:
     """The columns of its primary key, which must come first in `columns`."""
     columns: str = "*"
     """What to select. It must match the table's columns in number and order."""
+    content_position: int | None = None
+    """The position in `columns` of the one that an encrypted location encrypts."""
     where: str = "TRUE"
     on_conflict: str = "DO NOTHING"
     was_deleted: Callable[[Transaction, Row], bool] = lambda *_: False
@@ -217,9 +218,15 @@ class StoredRows(RecordSource[Row, Row]):
             tx.run_many(
                 f"INSERT INTO {self._table.table} VALUES ({placeholders(len(rows[0]))})"
                 f" ON CONFLICT ({self._key}) {self._table.on_conflict}",
-                [row for row in rows if not self._table.was_deleted(tx, row)],
+                [self._for_target(row) for row in rows if not self._table.was_deleted(tx, row)],
             )
         return CopyResult(new=len(rows))
+
+    def _for_target(self, row: Row) -> Row:
+        if (position := self._table.content_position) is None or row[position] is None:
+            return row
+        content = self._target.cipher.encrypt(self._source.cipher.decrypt(row[position]))
+        return (*row[:position], content, *row[position + 1 :])
 
     def _page_after(self, key: Row) -> list[Row]:
         is_later = f"({self._key}) > ({placeholders(len(key))})" if key else "TRUE"
@@ -231,13 +238,26 @@ class StoredRows(RecordSource[Row, Row]):
             )
 
 
+def owner_of(row: Columns) -> users.Owner:
+    return users.Owner(row.get("user_id") or None, row.get("tenant_id") or None)
+
+
 def _select(tx: Transaction, table: str, where: str, value: object) -> list[Columns]:
     cursor = tx.connection.execute(f"SELECT * FROM {table} WHERE {where} ORDER BY 1, 2", [value])
     names = [column[0] for column in cursor.description or ()]
-    return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+    rows = (dict(zip(names, row, strict=True)) for row in cursor.fetchall())
+    return [_converted(table, row, tx.cipher.decrypt) for row in rows]
 
 
 def _insert(tx: Transaction, table: str, rows: Sequence[Columns]) -> None:
     if rows:
         sql = f"INSERT INTO {table} ({', '.join(rows[0])}) VALUES ({placeholders(len(rows[0]))})"
-        tx.run_many(sql, [tuple(row.values()) for row in rows])
+        tx.run_many(
+            sql, [tuple(_converted(table, row, tx.cipher.encrypt).values()) for row in rows]
+        )
+
+
+def _converted(table: str, row: Columns, convert: Callable[[bytes], bytes]) -> Columns:
+    """Return a row with its content encrypted or decrypted."""
+    names = ENCRYPTED_COLUMNS.get(table, ())
+    return row | {name: convert(row[name]) for name in names if row[name] is not None}

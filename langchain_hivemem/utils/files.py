@@ -29,9 +29,9 @@ def remove_folder(folder: Path) -> None:
 
 
 @contextmanager
-def temporary_folder() -> Iterator[Path]:
+def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
     """Create a folder that only its owner can read, and delete it afterwards."""
-    folder = Path(tempfile.mkdtemp(prefix="hivemem-")).resolve()
+    folder = Path(tempfile.mkdtemp(prefix="hivemem-", dir=parent)).resolve()
     try:
         yield folder
     finally:

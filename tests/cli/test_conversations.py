@@ -32,4 +32,4 @@ def test_a_chat_history_is_searched_shown_and_explained():
     assert "Thanks!\tleft out: it is only a courtesy" in done.stdout
     assert "Of 8,000 tokens" in done.stderr
     other = hivemem("explain", "Where do I live?", "--user", "ada", "--project", "q")
-    assert (other.stdout, "check --user, --project" in other.stderr) == ("", True)
+    assert (other.stdout, "check --user" in other.stderr) == ("", True)

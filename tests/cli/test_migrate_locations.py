@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
+from langchain_core.messages import ToolMessage
 
 from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, HiveStore, Notes, TaskMemory
 from langchain_hivemem.database import Database
@@ -36,6 +37,8 @@ REBUILT = {
     "imported_records",
     "users_in_file",
     "window_summaries",
+    "encryption",
+    "encrypted_vectors",
     "store_changes",
     *(f"store_{name}" for name in INDEX_TABLES),
     *(f"conversation_{name}" for name in (*INDEX_TABLES, "namespaces", "items", "versions")),
@@ -102,11 +105,13 @@ def test_the_copied_tables_are_equal_after_one_run_and_after_two(locations, monk
         hive.task_memory.put(b"\0\xff", user_id="u1")
     with HiveChatMessageHistory("s", source, user_id="u1") as history:
         history.add_user_message("first")
+        history.add_message(ToolMessage("<recalled_notes>\n- [n1] (fact) Tea", tool_call_id="c"))
     for number in range(5):
         execute(
             source,
             "INSERT INTO learning_queue"
-            " VALUES (?, ?, 'p', 'delta', ?, 'bytes', ?, 1, 2, 0, 0, 'host 1 2 claim', 3, NULL)",
+            " VALUES (?, ?, 'p', 'delta', ?, 'bytes', ?, 1, 2, 0, 0, 'host 1 2 claim', 3, NULL,"
+            " '')",
             f"u{number % 2}",
             bytes([number]),
             number,

@@ -20,10 +20,11 @@ import zstandard
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
-from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2
+from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V2, JsonPlusSerializer
 
 from langchain_hivemem.compat import serializer
 from langchain_hivemem.compat.checkpoints import is_stock_serializer
+from langchain_hivemem.database.cipher import AlteredData, Cipher
 from langchain_hivemem.errors import HiveMemError, StorageError
 from langchain_hivemem.utils.compression import QUICK, compress, decompress
 
@@ -86,10 +87,13 @@ decoding = _Decoding()
 
 
 class Codec:
-    """Serializes values and encodes rows with one of LangGraph's serializers."""
+    """Serializes values and encodes rows with one of LangGraph's serializers.
 
-    def __init__(self, serde: SerializerProtocol) -> None:
-        self.serde = serde
+    In an encrypted location, the location's cipher then encrypts each row, whatever the serializer.
+    """
+
+    def __init__(self, serde: SerializerProtocol, location_cipher: Cipher) -> None:
+        self.serde, self.location_cipher = serde, location_cipher
         self.encrypts = isinstance(serde, EncryptedSerializer)
         self._cipher = None
         if type(serde) is EncryptedSerializer:
@@ -98,6 +102,11 @@ class Codec:
         # LangGraph's own serializer is only msgpack for plain values, so those can bypass it.
         # Any other serializer has to see every value.
         self.is_stock = is_stock_serializer(serde)
+
+    @classmethod
+    def stock(cls, location_cipher: Cipher) -> "Codec":
+        """Return the codec of a saver that was given no serializer."""
+        return cls(JsonPlusSerializer(), location_cipher)
 
     def dumps(self, value: object) -> Payload:
         try:
@@ -128,10 +137,19 @@ class Codec:
     def encode(self, record: object, level: int = QUICK) -> bytes:
         """Return a row's body: a record of plain values, compressed and then maybe encrypted."""
         body = compress(record, level)
-        return ormsgpack.packb(self._cipher.encrypt(body)) if self._cipher else body
+        if self._cipher:
+            body = ormsgpack.packb(self._cipher.encrypt(body))
+        return self.location_cipher.encrypt(body)
+
+    def encode_like(self, record: object, old_body: bytes) -> bytes:
+        """Return a body to replace another. The serializer encrypts it only if it did that one."""
+        if self._decrypt(old_body).startswith(zstandard.FRAME_HEADER):
+            return self.location_cipher.encrypt(compress(record))
+        return self.encode(record)
 
     def decode(self, body: bytes) -> Any:
         """Return the record in a row's body."""
+        body = self._decrypt(body)
         with decoding:
             if not body.startswith(zstandard.FRAME_HEADER):
                 cipher_name, encrypted = ormsgpack.unpackb(body)
@@ -139,6 +157,12 @@ class Codec:
                     raise Undecodable(f"it is encrypted with {cipher_name}")
                 body = self._cipher.decrypt(cipher_name, encrypted)
             return decompress(body)
+
+    def _decrypt(self, body: bytes) -> bytes:
+        try:
+            return self.location_cipher.decrypt(body)
+        except AlteredData:
+            raise Undecodable("an encrypted row is damaged or has been altered") from None
 
 
 def pack_message(message: Any) -> bytes | None:

@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from langchain_hivemem.conversations import summaries
 from langchain_hivemem.conversations.sessions import SessionRow
-from langchain_hivemem.core.scope import NO_USER, Selection
-from langchain_hivemem.database import Row, Transaction
+from langchain_hivemem.core.scope import NO_TENANT, NO_USER, Selection
+from langchain_hivemem.database import Row, Transaction, users
 from langchain_hivemem.database.sql import Sql, among, every
 from langchain_hivemem.utils.batches import batched_by_size
 
@@ -44,7 +44,7 @@ _KEY_COLUMNS = {
 _SELECT_THREAD = """
     SELECT id, thread_id, history_key, user_id, created_at, updated_at, retention, started,
            digest_key, revision, is_temporary, user_source, replay_start, replay_stop, other_users,
-           title, title_source, paused_at
+           title, title_source, paused_at, NULLIF(tenant_id, '')
     FROM threads
 """
 _SELECT_CHECKPOINT = """
@@ -115,6 +115,7 @@ class ThreadRow:
     title_source: int = TitleSource.PROVISIONAL.value
     paused_at: str | None = ""
     """The checkpoint at which it waits at an interrupt, or "". It is None if that is unknown."""
+    tenant_id: str | None = None
 
     @classmethod
     def of(cls, row: Row) -> "ThreadRow":
@@ -132,8 +133,12 @@ class ThreadRow:
 
     @property
     def writers(self) -> set[str]:
-        """Every user who has written to the thread."""
-        return set(filter(None, [self.user_id, *json.loads(self.other_users or "[]")]))
+        """Every user who has written to the thread, as `users.key_of` gives them."""
+        return set(
+            filter(
+                None, [self.user_id and users.key_of(self), *json.loads(self.other_users or "[]")]
+            )
+        )
 
     def has_expired(self, now: int) -> bool:
         return self.retention is not None and self.updated_at + self.retention <= now
@@ -218,8 +223,8 @@ def threads_with_several_users(tx: Transaction) -> list[ThreadRow]:
     return list(map(ThreadRow.of, rows))
 
 
-def other_users_column(owner: str | None, writers: Collection[str]) -> str | None:
-    others = sorted(set(writers) - {owner})
+def other_users_column(owner: users.Owned, writers: Collection[str]) -> str | None:
+    others = sorted(set(writers) - {users.key_of(owner)})
     return json.dumps(others) if others else None
 
 
@@ -234,9 +239,11 @@ def insert_thread(tx: Transaction, row: ThreadRow) -> int:
         """INSERT INTO threads (thread_id, history_key, user_id, created_at, updated_at, retention,
                                 started, digest_key, revision, is_temporary, user_source,
                                 replay_start, replay_stop, other_users, title, title_source,
-                                paused_at)
-           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
-        *astuple(replace(row, user_id=row.user_id or NO_USER))[1:],
+                                paused_at, tenant_id)
+           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+        *astuple(
+            replace(row, user_id=row.user_id or NO_USER, tenant_id=row.tenant_id or NO_TENANT)
+        )[1:],
     )
     return int(tx.value("SELECT id FROM threads WHERE thread_id = ?", row.thread_id))
 
@@ -315,8 +322,9 @@ def delete_queued_messages(tx: Transaction, rows: Sequence[ThreadRow | SessionRo
     """
     tx.run_many(
         """DELETE FROM learning_queue
-           WHERE position IS NOT NULL AND session = ? AND ? IN (user_id, '')""",
-        [(row.thread_id, row.user_id or NO_USER) for row in rows],
+           WHERE position IS NOT NULL AND session = ? AND ? IN (user_id, '')
+               AND ? IN (tenant_id, '')""",
+        [(row.thread_id, row.user_id or NO_USER, row.tenant_id or NO_TENANT) for row in rows],
     )
 
 

@@ -6,7 +6,7 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
@@ -82,19 +82,27 @@ class DeltaHistory:
     """The oldest write is first."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Threads:
     """Opens the threads of one location, with one serializer."""
 
     database: Database
     clock: Clock
     cache: ThreadCaches
-    codec: Codec
+    serde: SerializerProtocol
+    _codec: Codec | None = field(default=None, init=False)
+
+    @property
+    def codec(self) -> Codec:
+        """This follows the database's cipher, which a hive may set after the saver was created."""
+        if self._codec is None or self._codec.location_cipher is not self.database.cipher:
+            self._codec = Codec(self.serde, self.database.cipher)
+        return self._codec
 
     @classmethod
     def on(cls, storage: Storage, serde: SerializerProtocol, cache_mb: int) -> "Threads":
         cache: ThreadCaches = storage.cache(cache_mb * 1_000_000, size_of=attrgetter("size"))
-        return cls(storage.database, storage.clock, cache, Codec(serde))
+        return cls(storage.database, storage.clock, cache, serde)
 
     @guarded
     def existing(

@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 
-from langchain_hivemem.database.backend import LockTimeout, Transaction
+from langchain_hivemem.database.backend import FORMAT_LIMIT, LockTimeout, Transaction
+from langchain_hivemem.database.encryption import not_encrypted_error
 from langchain_hivemem.database.migrations import artifact_types, file_users, thread_origins
 from langchain_hivemem.database.pool import Pool, PooledTransaction
 
@@ -25,30 +26,38 @@ _PYTHON_STEPS: dict[int, Sequence[Callable[[Transaction], None]]] = {
 _TIMEOUT_SECONDS = 120
 
 
-def migrate(pool: Pool) -> None:
-    """Upgrade the location if it is older, waiting for other processes that are using it."""
+def migrate(pool: Pool, *, has_key: bool = False) -> int:
+    """Upgrade the location if it is older, and return its stored format number.
+
+    This waits for other processes that are using it. With a key, a location from before
+    encryption is refused, and left as it is.
+    """
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         try:
-            return _upgrade(pool)
+            return _upgrade(pool, has_key)
         except LockTimeout as error:
             if time.monotonic() > deadline:
                 raise LockTimeout(f"the upgrade to format {FORMAT} timed out: {error}") from None
             time.sleep(0.1)
 
 
-def _upgrade(pool: Pool) -> None:
+def _upgrade(pool: Pool, has_key: bool) -> int:
     backend = pool.backend
     with PooledTransaction(pool, write=False, check_format=False) as tx:
-        if pool.require_supported(backend.stored_format(tx.connection)) == FORMAT:
-            return
+        if pool.require_supported(stored := backend.stored_format(tx.connection)) == FORMAT:
+            return stored
+    if has_key and 0 < stored < FORMAT_LIMIT:
+        raise not_encrypted_error(backend.name)
     with PooledTransaction(pool, write=True, lock="migrations", check_format=False) as tx:
         # Read the format again under the lock, because another process may have upgraded it.
-        stored = pool.require_supported(backend.stored_format(tx.connection))
-        for version in range(stored + 1, FORMAT + 1):
-            backend.apply(tx.connection, _scripts(version, tx.dialect), version)
+        current = pool.require_supported(stored := backend.stored_format(tx.connection))
+        encryption = stored - current
+        for version in range(current + 1, FORMAT + 1):
+            backend.apply(tx.connection, _scripts(version, tx.dialect), encryption + version)
             for step in _PYTHON_STEPS.get(version, ()):
                 step(tx)
+    return encryption + FORMAT
 
 
 def _scripts(version: int, dialect: str) -> list[str]:

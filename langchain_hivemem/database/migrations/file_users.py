@@ -6,5 +6,5 @@ from langchain_hivemem.database.backend import Transaction
 
 def record_users(tx: Transaction) -> None:
     if tx.dialect == "sqlite":
-        rows = [(users.digest(user_id),) for user_id in users.users_with_rows(tx)]
+        rows = [(users.digest(user_id),) for user_id in users.users_with_rows(tx, "''")]
         tx.run_many("INSERT INTO users VALUES (?, 1, NULL)", rows)

@@ -142,7 +142,7 @@ class Learner:
             if author == "user" or not turn_digest:
                 turn_digest = message_digest(entry.id, entry.text)
             parts[entry.role] += self._encode(
-                replace(entry, role=author), entry.id or position, turn_digest
+                replace(entry, role=author), entry.id or position, turn_digest, scope.tenant_id
             )
         return [
             *_first_and_last(parts["user"], _MAX_USER_BYTES, has_end=True),
@@ -150,7 +150,7 @@ class Learner:
         ]
 
     def _encode(
-        self, entry: TranscriptEntry, message_key: object, turn_digest: bytes
+        self, entry: TranscriptEntry, message_key: object, turn_digest: bytes, tenant_id: str | None
     ) -> Iterator[QueuedMessage]:
         """Yield an entry in parts. They are encrypted if the run's checkpoints are."""
         serializer = getattr(run_checkpointer(current_config()), "serde", None)
@@ -166,6 +166,7 @@ class Learner:
                 # The dict is replaced, because a job may be iterating over it.
                 self._serializers = {**self._serializers, encoding: serializer}
             identity = json_to_stored([self._notebook.project, message_key, number, text])
+            identity += (tenant_id or "").encode()
             yield QueuedMessage(
                 blake2b(identity, digest_size=16).digest(), encoding, data, turn_digest
             )

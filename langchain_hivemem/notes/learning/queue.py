@@ -23,7 +23,7 @@ from langchain_hivemem.core import forgotten, lifecycle
 from langchain_hivemem.core.clock import machine_now
 from langchain_hivemem.core.forgotten import LEARNING_LOCK
 from langchain_hivemem.core.lifecycle import Dataset, Record
-from langchain_hivemem.core.scope import NO_USER, Scope, Selection
+from langchain_hivemem.core.scope import NO_TENANT, NO_USER, Scope, Selection
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.sql import Sql
 from langchain_hivemem.errors import HiveMemError
@@ -80,6 +80,7 @@ class ClaimedBatch:
 
 @dataclass(frozen=True)
 class _NextMessage:
+    tenant_id: str
     user_id: str
     session: str
     encoding: str
@@ -106,9 +107,10 @@ class LearningQueue:
         self, scope: Scope, session: str, messages: Sequence[QueuedMessage], *, run_ended: bool
     ) -> None:
         """Queue the messages that were not queued before. They are held until a run has ended."""
-        queued_at, user_id = now(), scope.user_id or NO_USER
+        queued_at = now()
+        user_id, tenant_id = scope.user_id or NO_USER, scope.tenant_id or NO_TENANT
         with self.database.write(LEARNING_LOCK) as tx:
-            lifecycle.check_not_erased(tx, QueueDataset.name, scope.user_id, scope.started_at)
+            lifecycle.check_not_erased(tx, QueueDataset.name, scope, scope.started_at)
             forgotten_turns = forgotten.read(tx, [session])[session]
             messages = [m for m in messages if m.turn_digest not in forgotten_turns]
             last_position = tx.value(
@@ -116,8 +118,8 @@ class LearningQueue:
             )
             tx.run_many(
                 """INSERT INTO learning_queue (user_id, digest, project, session, position,
-                       encoding, message, queued_at, due_at, held, failures, turn_digest)
-                   VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 1, 0, ?)
+                       encoding, message, queued_at, due_at, held, failures, turn_digest, tenant_id)
+                   VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 1, 0, ?, ?)
                    ON CONFLICT (user_id, digest) DO NOTHING""",
                 [
                     (
@@ -127,10 +129,11 @@ class LearningQueue:
                         session,
                         position,
                         message.encoding,
-                        message.data,
+                        tx.cipher.encrypt(message.data),
                         queued_at,
                         queued_at + _MAX_HOLD,
                         message.turn_digest,
+                        tenant_id,
                     )
                     for position, message in enumerate(messages, start=(last_position or 0) + 1)
                 ],
@@ -138,9 +141,11 @@ class LearningQueue:
             if run_ended:
                 tx.run(
                     f"""UPDATE learning_queue SET held = 0, due_at = ?
-                        WHERE {_WAITING} AND user_id = ? AND session = ? AND held = 1""",
+                        WHERE {_WAITING} AND tenant_id = ? AND user_id = ? AND session = ?
+                            AND held = 1""",
                     queued_at,
                     self.project,
+                    tenant_id,
                     user_id,
                     session,
                 )
@@ -168,8 +173,8 @@ class LearningQueue:
         """
         pid = os.getpid()
         claim = f"{socket.gethostname()} {pid} {_process_start(pid)} {secrets.token_hex(8)}"
-        user_has_no_claim = """user_id NOT IN (
-            SELECT user_id FROM learning_queue other
+        user_has_no_claim = """(tenant_id, user_id) NOT IN (
+            SELECT tenant_id, user_id FROM learning_queue other
             WHERE other.project = candidate.project AND position IS NOT NULL AND claim IS NOT NULL
         )"""
         with self.database.write(LEARNING_LOCK) as tx:
@@ -187,7 +192,7 @@ class LearningQueue:
             )
         return ClaimedBatch(
             claim=claim,
-            scope=Scope(user_id=first.user_id or None).restricted(),
+            scope=Scope(first.user_id or None, first.tenant_id or None).restricted(),
             session=first.session,
             failures=first.failures,
             messages=messages,
@@ -240,10 +245,10 @@ class LearningQueue:
         A user who is waiting for a quick retry is skipped, so that their messages stay in order.
         """
         rows = tx.all_in(
-            f"""SELECT user_id, session, encoding, failures FROM learning_queue candidate
+            f"""SELECT tenant_id, user_id, session, encoding, failures FROM learning_queue candidate
                 WHERE {_WAITING} AND due_at <= ? AND {condition}
-                    AND user_id NOT IN (
-                        SELECT user_id FROM learning_queue
+                    AND (tenant_id, user_id) NOT IN (
+                        SELECT tenant_id, user_id FROM learning_queue
                         WHERE {_WAITING} AND failures BETWEEN 1 AND ? AND due_at > ?
                     )
                     AND encoding IN (...)
@@ -263,10 +268,11 @@ class LearningQueue:
         same_stage = "failures >= ?" if first.failures >= _QUICK_RETRIES else "failures < ?"
         rows = tx.all(
             f"""SELECT digest, message FROM learning_queue
-                WHERE {_WAITING} AND user_id = ? AND session = ? AND encoding = ?
-                    AND due_at <= ? AND {same_stage}
+                WHERE {_WAITING} AND tenant_id = ? AND user_id = ? AND session = ?
+                    AND encoding = ? AND due_at <= ? AND {same_stage}
                 ORDER BY position LIMIT {_MAX_BATCH_MESSAGES}""",
             self.project,
+            first.tenant_id,
             first.user_id,
             first.session,
             first.encoding,
@@ -279,7 +285,7 @@ class LearningQueue:
             size += len(data)
             if messages and size > max_size:
                 break
-            messages.append(QueuedMessage(digest, first.encoding, data))
+            messages.append(QueuedMessage(digest, first.encoding, tx.cipher.decrypt(data)))
         return messages
 
     def _release_abandoned(self, tx: Transaction) -> None:
@@ -344,7 +350,8 @@ class QueueDataset(Dataset):
                     "learned": data is None,
                 }
                 if data is not None:
-                    record.update(session=session, message=_export_message(encoding, data))
+                    message = _export_message(encoding, tx.cipher.decrypt(data))
+                    record.update(session=session, message=message)
                 yield record
                 last_digest = digest
 

@@ -4,8 +4,6 @@
 ALTER TABLE threads ADD COLUMN title BLOB;
 ALTER TABLE threads ADD COLUMN title_source INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE threads ADD COLUMN paused_at TEXT;
-DROP INDEX threads_by_user;
-CREATE INDEX threads_by_user ON threads (user_id, updated_at, id);
 
 -- Sessions are searched and recalled as threads are. `revision` changes when stored messages do.
 -- `run_thread_id` is the thread of the run that created a session with no owner under a hive.
