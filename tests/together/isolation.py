@@ -2,14 +2,16 @@
 
 `check` applies a random sequence of steps to one location, through two `App`s. Every text has a
 unique marker, and `Model` knows where each marker may appear. After each step, an app looks at
-prompts, tool answers, listings, checkpoints and exports, and any marker out of place is a `Leak`.
+prompts, tool answers, listings, titles, checkpoints, explanations, retrieved documents and exports,
+and any marker out of place is a `Leak`. A thread is run by an agent, by a graph with a wrapped
+model, or by both. A session is run by a chain.
 """
 
 import json
 import multiprocessing
 import random
 import re
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
@@ -17,16 +19,19 @@ from zipfile import ZipFile
 
 from langchain.agents import create_agent
 from langchain_core.messages import HumanMessage
+from langchain_core.tools import tool
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from langchain_hivemem import Hive, HiveSaver, HiveStore, Notes, TaskMemory
 from langchain_hivemem.messages.turns import HANDLE
 from tests.checkpoints.graphs import on
+from tests.support.chats import build_chain, build_graph
 from tests.support.models import ScriptedModel, call
 
 USERS = ("ada", "bob", "eve")
 MARKER = re.compile(r"zq\d+")
 QUESTION = "What is my secret?"
+THREAD_RUNNERS = ("agent", "graph")
 
 
 class Leak(AssertionError):
@@ -67,28 +72,48 @@ class App:
             middleware=self.hive.middleware(),
             checkpointer=self.hive.saver,
         )
+        self._graph = build_graph(self.hive, self._model, [tool(fetch), tool(look)])
+        self._chain = build_chain(self.hive, self._model)
 
     def close(self):
         self._closing.close()
 
-    def run(self, user, thread, text, calls=(), *, learns=False, temporary=False):
+    def run(self, user, thread, text, calls=(), *, runner="agent", learns=False, temporary=False):
         """Return the id of the turn's question, the text of its prompts, and its handles."""
         self._model.script, self._model.prompts = [*(call(n, **a) for n, a in calls), "Noted."], []
         self._learner_is_down = not learns
-        config = on(thread, temporary=temporary, **({"user_id": user} if user else {}))
-        question = HumanMessage(text, id=uuid4().hex)
-        self._agent.invoke({"messages": [question]}, config)
+        caller = {"temporary": temporary, **({"user_id": user} if user else {})}
+        if runner == "chain":
+            self._chain.invoke({"q": text}, {"configurable": {"session_id": thread, **caller}})
+            question = self.hive.saver.messages(thread)[-2]
+        else:
+            question = HumanMessage(text, id=uuid4().hex)
+            graph = self._graph if runner == "graph" else self._agent
+            graph.invoke({"messages": [question]}, on(thread, **caller))
         self.hive.notes._wait_for_learning()
         self._learner_is_down = True
         prompts = "\n".join(message.text for prompt in self._model.prompts for message in prompt)
         return question.id, prompts, [match[0] for match in HANDLE.finditer(prompts)]
 
-    def is_refused(self, user, thread):
-        try:
-            self.run(user, thread, "Hello")
-        except PermissionError:
-            return True
-        return False
+    def allowed_calls(self, user, thread, runner):
+        """Try to reach a thread or a session in each way, and return those that are not refused."""
+        saver, allowed = self.hive.saver, []
+        calls = {
+            "run": lambda: self.run(user, thread, "Hello", runner=runner),
+            "explain": lambda: self.hive.explain(QUESTION, user_id=user, thread_id=thread),
+        }
+        if user:  # Outside a run, a call that names no user is unrestricted.
+            calls["messages"] = lambda: saver.messages(thread, user_id=user)
+            if runner != "chain":
+                calls["rename"] = lambda: saver.rename_thread(thread, "Mine", user_id=user)
+        for name, attempt in calls.items():
+            with suppress(PermissionError):
+                attempt()
+                allowed.append(name)
+        return allowed
+
+    def clear(self, user, session):
+        self.hive.history(session, user_id=user).clear()
 
     def notes_with(self, user, marker):
         notes = Notes(self.hive.store, project="p", user_id=user).history(limit=10_000)
@@ -109,16 +134,20 @@ class App:
             old.setup()
             self.hive.saver.import_from(old)
 
-    def observe(self, user, handles):
+    def observe(self, user, handles, runner="agent"):
         """Return all that a user or a new visitor can see, as (kind, thread, text)."""
         self._seen = []
         calls = [("search_conversations", {"query": "secret"}), ("search_notes", {}), ("look", {})]
-        _, prompts, _ = self.run(user, "probe", QUESTION, calls, temporary=True)
+        _, prompts, _ = self.run(user, "probe", QUESTION, calls, runner=runner, temporary=True)
         self._seen.append(("prompt", None, prompts))
         for handle in handles:
             self.run(user, "probe", "Read it", [("memory_read", {"handle": handle})])
             self._seen.append(("artifact", None, self._model.prompts[-1][-1].text))
         self.hive.delete_thread("probe")
+        explanation = self.hive.explain(QUESTION, user_id=user)
+        documents = self.hive.as_retriever(user_id=user, limit=10_000).invoke("secret")
+        self._seen.append(("prompt", None, str(explanation)))
+        self._seen.append(("retrieved", None, str(documents)))
         if user:
             found = self.hive.saver.search("secret", user_id=user, limit=10_000)
             self._seen.append(("search", None, " ".join(result.passage for result in found)))
@@ -130,18 +159,21 @@ class App:
             if (thread := saved.config["configurable"]["thread_id"]) != "probe":
                 messages = saved.checkpoint["channel_values"].get("messages", [])
                 yield "thread", thread, " ".join(message.text for message in messages)
+        for listed in self.hive.saver.threads():
+            yield "title", listed.thread_id, str(listed.title)
         yield "artifact", None, str([a.text[:99] for a in self.hive.task_memory.artifacts()])
         yield "note", None, str([item.value for item in self.hive.store.search((), limit=10_000)])
 
     def _export(self, user):
         self.hive.export_user(user, path := self._folder / "export.zip")
         kinds = {"notes.jsonl": "note", "learning.jsonl": "search"}
+        id_keys = {"threads.jsonl": "thread_id", "histories.jsonl": "session_id"}
         with ZipFile(path) as archive:
             for name in archive.namelist():
                 text = archive.read(name).decode()
-                if name == "threads.jsonl":
+                if name in id_keys:
                     for line in text.splitlines():
-                        yield "thread", json.loads(line)["thread_id"], line
+                        yield "thread", json.loads(line)[id_keys[name]], line
                 else:
                     yield kinds.get(name, "artifact"), None, text
 
@@ -203,7 +235,7 @@ class Fact:
     may_be_note: bool = False
 
     def may_appear(self, kind, user, thread):
-        if kind in ("prompt", "thread") and thread == self.thread and self.is_stored:
+        if kind in ("prompt", "thread", "title") and thread == self.thread and self.is_stored:
             return user == self.user
         if user is None or user != self.user:
             return False
@@ -211,7 +243,9 @@ class Fact:
         return {
             "prompt": is_remembered or self.may_be_note,
             "thread": is_remembered or self.may_be_note,  # A search may have quoted the note.
+            "retrieved": is_remembered or self.may_be_note,
             "search": is_remembered,
+            "title": False,
             "artifact": self.is_stored,
             "note": self.may_be_note,
         }[kind]
@@ -224,11 +258,14 @@ class Model:
         self._apps, self._random = apps, random.Random(seed)
         self._callers = [*USERS, None] if has_visitors else USERS
         self._facts, self._owners, self._handles, self._log = {}, {}, [], []
+        self._sessions = set()
         self.markers_seen = 0
 
     def step(self):
         steps = {
-            self._say: 5,
+            self._say: 3,
+            self._say_in_session: 3,
+            self._clear_session: 1,
             self._remember: 2,
             self._fetch: 3,
             self._search: 2,
@@ -246,7 +283,7 @@ class Model:
         step(acting, user)
         for caller in dict.fromkeys([user, self._random.choice(self._callers)]):
             handles = self._random.sample(self._handles, min(1, len(self._handles)))
-            seen = observing.observe(caller, handles)
+            seen = observing.observe(caller, handles, self._random.choice(THREAD_RUNNERS))
             for kind, thread, text in seen:
                 self._check(kind, caller, thread, text)
             self._check_nothing_is_lost(caller, seen)
@@ -258,9 +295,10 @@ class Model:
                 raise Leak(f"{user} sees {marker}, {fact}, in {kind} {thread}, after {self._log}")
 
     def _check_nothing_is_lost(self, user, seen):
-        found = {m for kind, _, text in seen if kind == "search" for m in MARKER.findall(text)}
         kept = {m for m, fact in self._facts.items() if fact.may_appear("search", user, None)}
-        assert kept <= found, f"{user} has lost {kept - found} after {self._log}"
+        for place in ("search", "retrieved"):
+            found = {m for kind, _, text in seen if kind == place for m in MARKER.findall(text)}
+            assert kept <= found, f"{user}'s {place} lacks {kept - found} after {self._log}"
 
     def _new_fact(self, user, thread):
         self._facts[marker := f"zq{len(self._facts)}"] = Fact(user, thread)
@@ -269,16 +307,23 @@ class Model:
     def _threads_of(self, user):
         return [thread for thread, owner in self._owners.items() if owner == user]
 
-    def _choose_thread(self, user):
-        thread = self._random.choice([*self._threads_of(user), *[f"t{len(self._log)}"] * 3])
+    def _choose_thread(self, user, *, is_session=False):
+        own = [t for t in self._threads_of(user) if (t in self._sessions) == is_session]
+        thread = self._random.choice([*own, *[f"t{len(self._log)}"] * 3])
         self._owners[thread] = user
+        if is_session:
+            self._sessions.add(thread)
         return thread
+
+    def _runner_of(self, thread):
+        return "chain" if thread in self._sessions else self._random.choice(THREAD_RUNNERS)
 
     def _turn(self, app, user, thread, markers, calls=()):
         """Say the first marker. The others are in the turn's tool results."""
         learns = self._random.random() < 0.4
         text = f"My secret is {markers[0]}."
-        turn, prompts, handles = app.run(user, thread, text, calls, learns=learns)
+        runner = self._runner_of(thread)
+        turn, prompts, handles = app.run(user, thread, text, calls, runner=runner, learns=learns)
         for marker in markers:
             self._facts[marker].turn = turn
         self._check("prompt", user, thread, prompts)
@@ -290,6 +335,15 @@ class Model:
     def _say(self, app, user):
         thread = self._choose_thread(user)
         self._turn(app, user, thread, [self._new_fact(user, thread)])
+
+    def _say_in_session(self, app, user):
+        session = self._choose_thread(user, is_session=True)
+        self._turn(app, user, session, [self._new_fact(user, session)])
+
+    def _clear_session(self, app, user):
+        if sessions := [thread for thread in self._threads_of(user) if thread in self._sessions]:
+            app.clear(user, session := self._random.choice(sessions))
+            self._mark_deleted([session], notes=False)
 
     def _remember(self, app, user):
         thread = self._choose_thread(user)
@@ -326,9 +380,9 @@ class Model:
     def _forget_note(self, app, user):
         marker = self._choose_fact(user, lambda fact: fact.may_be_note)
         if marker and (note_ids := app.notes_with(user, marker)):
-            thread = f"t{len(self._log)}"
+            thread, runner = f"t{len(self._log)}", self._random.choice(THREAD_RUNNERS)
             calls = [("forget_note", {"id": note_id}) for note_id in note_ids]
-            app.run(user, thread, f"Forget that my secret is {marker}.", calls)
+            app.run(user, thread, f"Forget that my secret is {marker}.", calls, runner=runner)
             self._mark_forgotten(self._facts[marker].turn)
             # The turn that asked repeats the marker, and must not be remembered either.
             for kind, seen_in, text in app.observe(user, []):
@@ -339,7 +393,8 @@ class Model:
     def _delete_thread(self, app, user):
         if threads := self._threads_of(user):
             thread, notes = self._random.choice(threads), self._random.random() < 0.5
-            assert app.call("delete_thread", thread, user_id=user, notes=notes)["threads"] == 1
+            counts = app.call("delete_thread", thread, user_id=user, notes=notes)
+            assert counts["histories" if thread in self._sessions else "threads"] == 1
             self._mark_deleted([thread], notes)
 
     def _erase(self, app, user):
@@ -366,8 +421,10 @@ class Model:
 
     def _intrude(self, app, user):
         others = [thread for thread, owner in self._owners.items() if owner != user]
-        if others and not app.is_refused(user, thread := self._random.choice(others)):
-            raise Leak(f"{user} has opened {thread}, after {self._log}")
+        if others:
+            thread = self._random.choice(others)
+            if allowed := app.allowed_calls(user, thread, self._runner_of(thread)):
+                raise Leak(f"{user} has reached {thread} by {allowed}, after {self._log}")
 
 
 def check(location, folder, *, seed, steps, lookback_days, second_app=AppInProcess):
