@@ -54,6 +54,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.task_memory
 	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python -m benchmarks.teams
+	$(BIN)/python -m benchmarks.organizations
 	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m benchmarks.stress
 	$(BIN)/python -m benchmarks.isolation
