@@ -41,7 +41,7 @@ DICTIONARY = zstandard.ZstdCompressionDict(
 
 
 # zstd's objects are slow to make, and serve one thread at a time. LangGraph starts new threads
-# for each run, so idle ones wait here and not in thread-local threads.
+# for each run, so idle ones wait here and not in thread-local storage.
 _compressors: dict[int, list[zstandard.ZstdCompressor]] = defaultdict(list)
 _decompressors: list[zstandard.ZstdDecompressor] = []
 
