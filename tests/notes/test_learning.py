@@ -743,3 +743,25 @@ def test_the_learners_call_is_a_named_run_for_the_models_callbacks(ada):
 def test_a_model_with_fallbacks_learns(ada):
     llm = learning_model(fail).with_fallbacks([learning_model()])
     assert texts(ada.learn(["tea"], llm=llm)) == ["Said: tea"]
+
+
+def test_a_model_that_only_repeats_the_notes_is_asked_again_without_them(ada):
+    ada.remember("The user drives a red Fiat", type="fact")
+    copy = save_notes_call({"text": "The user drives a red Fiat.", "type": "fact"})
+    llm = learning_model([copy, echo])
+
+    assert texts(ada.learn(["I teach piano"], llm=llm)) == ["Said: I teach piano"]
+    assert ["Fiat" in prompt[1].text for prompt in llm.prompts] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_superseded"),
+    [("The user eats steak again.", True), ("The user's sister is an architect.", False)],
+)
+def test_a_note_cannot_supersede_one_on_another_subject(folder, text, is_superseded):
+    with Notes(folder, project="shop", user_id="ada") as ada:
+        old = ada.remember("The user is vegan.", type="fact")
+        llm = learning_model([save_notes_call({"text": text, "supersedes": old.id})])
+
+        assert texts(ada.learn([text], llm=llm)) == [text]
+        assert bool(ada.get(old.id).superseded_by) == is_superseded

@@ -16,6 +16,7 @@ _CLAUSE_BREAK = re.compile(r"[,;:]\s|\s[-–]\s|[—(，；：、（]")
 
 _COURTESY = whole_words(
     r"hi|hello|hey|there|thanks?(?: you)?(?: a lot| so much| very much)?|thx|please|bye|goodbye"
+    r"|ok(?:ay)?|cool|great|nice|got it"
     r"|good (?:morning|afternoon|evening|night)|how are you|hallo|danke|vielen dank|bitte|tschüss"
     r"|bonjour|salut|merci|hola|gracias|por favor|olá|obrigad[oa]|ciao|grazie|bedankt|привет"
     r"|спасибо",
