@@ -13,7 +13,7 @@ from operator import attrgetter
 from langchain_core.messages import BaseMessage
 
 from langchain_hivemem.core.clock import Clock
-from langchain_hivemem.messages.repair import repair, without_bound_reasoning
+from langchain_hivemem.messages.repair import repair, without_bound_reasoning, without_response_id
 from langchain_hivemem.messages.turns import (
     REPLAYED_FROM_KEY,
     REPLAYED_ID_PREFIX,
@@ -132,7 +132,8 @@ def _copy_turn(
             for message in repaired[last_call + 1 :]
         ]
     # Claude rejects a thinking block if the messages before it have changed, as they have here.
-    copies = without_bound_reasoning(repaired)
+    # OpenAI would continue the source's chat from a response id.
+    copies = map(without_response_id, without_bound_reasoning(repaired))
     for position, (original, message) in enumerate(zip(repaired, copies, strict=True)):
         time = clock.moment(times.get(id(original), _end_time(turn))).isoformat()
         origin = {REPLAYED_FROM_KEY: {"thread_id": source.thread_id, "at": time}}

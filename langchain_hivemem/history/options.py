@@ -1,7 +1,7 @@
 """The validated options of a window, and the token budget that one call works within."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Literal
@@ -20,6 +20,7 @@ from langchain_hivemem.messages.counting import (
     TokenCounter,
 )
 from langchain_hivemem.messages.llm import ChatModel
+from langchain_hivemem.messages.models import ModelInfo
 from langchain_hivemem.messages.repair import (
     groups_backward,
     strip_bound_reasoning,
@@ -96,6 +97,14 @@ class WindowOptions:
         """The maximum length of an inline image's longer side, in pixels."""
         return self.max_image_side or images.LARGEST_SIDE
 
+    def for_model(self, model: ModelInfo) -> "WindowOptions":
+        """Return options that count tokens as `model` does, and stay within its context."""
+        max_tokens = self.max_tokens
+        if max_tokens and model.max_prompt_tokens:
+            max_tokens = min(max_tokens, model.max_prompt_tokens)
+        counter = model.name if self.token_counter is None else self.token_counter
+        return replace(self, max_tokens=max_tokens, token_counter=counter)
+
     def create_meter(self) -> Meter:
         """Return a new token counter for one request."""
         if callable(self.token_counter):
@@ -142,6 +151,14 @@ class Budget:
     def excess(self, request: Sequence[BaseMessage]) -> int:
         """Return by how much a whole request exceeds `max_tokens`. It is 0 or less if it fits."""
         return self.meter.total(request) - self.max_tokens if self.meter else 0
+
+    @property
+    def for_images(self) -> images.ImageBudget | None:
+        return (
+            images.ImageBudget(self.tokens, self.meter.model)
+            if isinstance(self.meter, ModelMeter)
+            else None
+        )
 
     @cached_property
     def cost_per_token(self) -> float:

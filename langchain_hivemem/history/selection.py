@@ -228,7 +228,7 @@ class _Selector:
         thinking block. If that does not fit, the blocks are left out. Claude then answers with
         thinking turned off, which is better than an error.
         """
-        turns = _candidate_turns(self._conversation, self._options)
+        turns = _candidate_turns(self._conversation, self._options, self._budget)
         newest = next(turns, _CandidateTurn(Turn([], [], is_partial=False), []))
         required = _required_candidates(newest.candidates)
         thinking_call_ids = _thinking_call_ids(newest.candidates)
@@ -259,7 +259,7 @@ class _Selector:
             return self._fill(newest, self._older_turns(), required, self._budget)
 
     def _older_turns(self) -> Iterator[_CandidateTurn]:
-        return islice(_candidate_turns(self._conversation, self._options), 1, None)
+        return islice(_candidate_turns(self._conversation, self._options, self._budget), 1, None)
 
     def _fill(
         self,
@@ -468,7 +468,7 @@ class _Selector:
 
 
 def _candidate_turns(
-    conversation: Conversation, options: WindowOptions
+    conversation: Conversation, options: WindowOptions, budget: Budget
 ) -> Iterator[_CandidateTurn]:
     """Yield each turn with its candidates, from newest to oldest."""
     max_images = NO_LIMIT if options.max_images is None else options.max_images
@@ -489,7 +489,11 @@ def _candidate_turns(
             if image_count or any(map(images.has_tool_files, group.messages)):
                 to_prune = max(0, image_count - images_left)
                 prepare = partial(
-                    images.prepare_images, group.messages, to_prune, options.image_side
+                    images.prepare_images,
+                    group.messages,
+                    to_prune,
+                    options.image_side,
+                    budget.for_images,
                 )
                 images_left = max(0, images_left - image_count)
             position = group.positions[0] if group.positions else conversation.start

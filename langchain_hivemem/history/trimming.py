@@ -9,6 +9,7 @@ They take these steps:
    as notes or recalled messages.
 3. Apply the providers' limits on the number and size of images.
 4. Remove the thinking blocks that Claude would reject.
+5. If anything has changed, remove the ids that would let OpenAI use its own copy of the messages.
 
 The *preamble* is what the model receives in front of the window: the tool schemas and the system
 prompt. Only the middleware knows it.
@@ -43,7 +44,11 @@ from langchain_hivemem.messages.images import (
     prune_to_claude_limit,
     was_pruned,
 )
-from langchain_hivemem.messages.repair import strip_bound_reasoning, without_bound_reasoning
+from langchain_hivemem.messages.repair import (
+    strip_bound_reasoning,
+    without_bound_reasoning,
+    without_response_id,
+)
 from langchain_hivemem.messages.turns import LazyMessages, is_replayed, is_system, starts_turn
 from langchain_hivemem.prompt.pipeline import Addition
 
@@ -142,18 +147,25 @@ def trim_conversation(
     messages = fit_request_limits(selection.head + body, options.image_side)
     head, body = messages[: len(selection.head)], messages[len(selection.head) :]
 
-    if any(map(has_thinking, body)):
+    def count_unchanged() -> int:
         original_head = build_head(conversation, options, (), preamble)
         is_head_unchanged = head == original_head + conversation.leading_summary()
+        return _count_unchanged(body, conversation) if is_head_unchanged else 0
+
+    if any(map(has_thinking, body)):
         body = _remove_invalid_thinking(
             body,
-            unchanged_count=_count_unchanged(body, conversation) if is_head_unchanged else 0,
+            unchanged_count=count_unchanged(),
             prefix=[*preamble, *head] if is_preamble_known else None,
             thinking_call_ids=selection.thinking_call_ids,
         )
         # The selection did not count optional thinking blocks, so they stay only if they fit.
         if budget.excess([*preamble, *head, *body]) > 0:
             body = without_bound_reasoning(body, selection.thinking_call_ids)
+
+    if (unchained := list(map(without_response_id, body))) != body:
+        unchanged_count = count_unchanged()
+        body = body[:unchanged_count] + unchained[unchanged_count:]
 
     if not options.in_hive:  # In a hive, recall can retrieve the turns that were dropped.
         _warn_if_replay_dropped(conversation, options, selection.positions)

@@ -17,7 +17,7 @@ from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.history import trimming
 from langchain_hivemem.history.cuts import MAX_RECENT_CUTS, Cut, RecentCuts
-from langchain_hivemem.history.options import WindowOptions
+from langchain_hivemem.history.options import BudgetError, WindowOptions
 from langchain_hivemem.history.trimming import trim
 from langchain_hivemem.messages.counting import TokenCounter, as_json
 from langchain_hivemem.messages.llm import ChatModel, chat_model
@@ -53,7 +53,8 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         start_on: With "human", a window begins with a human message. With None, it may begin
             with a plain AI message too.
         step: Drop old messages this many at a time, so that providers' prompt caches hit.
-        token_counter: A model's name, or a function from a list of messages to a count.
+        token_counter: A model's name, or a function from a list of messages to a count. The
+            middleware's default is the model in the request.
         summarizer: A chat model or its name. It summarizes the dropped messages, and the summary
             follows the system messages. The window then drops many turns at a time, and ignores
             `step`.
@@ -107,8 +108,8 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
     def middleware(self) -> "AgentMiddleware[Any, Any, Any]":
         """Return middleware that trims what the model sees. The graph's state is not changed.
 
-        `max_tokens` covers the system prompt and the tool schemas too. List the middleware after
-        any from other packages that adds to them.
+        `max_tokens` covers the system prompt and the tool schemas too, and is lowered to fit the
+        model's context. List the middleware after any from other packages that adds to them.
 
         Example:
             create_agent(model, tools, middleware=[MessageWindow(max_tokens=8000).middleware()])
@@ -160,18 +161,27 @@ class PromptWindow:
         # process would miss that copy. A subgraph's state starts empty, so it does need the cache.
         config = current_config()
         recent = None if run_checkpointer(config) and not in_subgraph(config) else self._recent
-        window = trim(prompt.messages, self._options, preamble, cut, recent, prompt.additions)
+        options = self._options.for_model(prompt.model)
+        try:
+            window = trim(prompt.messages, options, preamble, cut, recent, prompt.additions)
+        except BudgetError as error:
+            if options.max_tokens == self._options.max_tokens:
+                raise
+            raise BudgetError(
+                f"{error}. The model's context limits max_tokens to {options.max_tokens:,}, so "
+                "raise its num_ctx, correct its profile or use a larger model"
+            ) from None
         request, report = preamble + window.messages, None
         if self._options.in_hive:
             report = {
-                "tokens": (window.meter or self._options.create_meter()).total(request),
+                "tokens": (window.meter or options.create_meter()).total(request),
                 "kept": len(window.positions),
                 "dropped": len(prompt.messages) - len(window.positions),
                 "notes": [],
                 "recalled": [],
                 **window.addition_ids,
             }
-        messages, control = window.messages, prompt.cache_control
+        messages, control = window.messages, prompt.model.cache_control
         if prompt.additions and control and _has_free_breakpoint(prompt, request):
             messages = trimming.add_cache_breakpoint(messages, control)
         state = window.cut.to_dict() if self.saves_state and window.cut != (cut or Cut()) else None

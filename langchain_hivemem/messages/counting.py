@@ -45,7 +45,7 @@ class ModelMeter:
     """Counts one request's tokens, using the model's vocabulary and its formula for images."""
 
     def __init__(self, model: str | None) -> None:
-        self._model = model
+        self.model = model
         self._count = cache(text_counter(model))  # Placeholders and tool names repeat often.
         # The key is `id(message)`. Each entry keeps its message alive, so the id cannot be reused.
         self._costs: dict[int, tuple[BaseMessage, int]] = {}
@@ -68,7 +68,7 @@ class ModelMeter:
             elif isinstance(part, int):
                 tokens += part
             else:
-                tokens += image_tokens(*(size_of(part) or DEFAULT_IMAGE_SIZE), self._model)
+                tokens += image_tokens(*(size_of(part) or DEFAULT_IMAGE_SIZE), self.model)
         if tokens <= limit:
             self._costs[id(message)] = message, tokens
         return tokens

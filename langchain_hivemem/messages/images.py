@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from math import ceil
 from typing import Any
 
 from langchain_core.messages import (
@@ -26,6 +27,7 @@ from langchain_hivemem.messages.turns import TOOL_IMAGES, as_messages, changes_t
 # The side of the largest square that OpenAI accepts (30,000 patches of 32 pixels). Claude's limit
 # is 8,000.
 LARGEST_SIDE = 5472
+_SMALLEST_SIDE = 512  # An image is not scaled below this to save tokens.
 # Claude has a lower limit on the side of an image when a request has more than `_MANY_IMAGES`.
 _MANY_IMAGES = 20
 _MAX_SIDE_WITH_MANY_IMAGES = 2000
@@ -36,6 +38,7 @@ _MAX_REQUEST_BYTES = 14_000_000
 
 _PRUNED_TEXT = "[Image removed.]"
 _UNREADABLE_TEXT = "[Image removed: it is damaged, too large or of an unknown format.]"
+_SCALED_TEXT = "[Scaled down from {} pixels.]"
 _MOVED_TEXT = "[{}: see the message after the tool results.]"
 _BLANK_IMAGE_URL = (
     "data:image/png;base64,"
@@ -48,6 +51,44 @@ class _ImageInfo:
     size: tuple[int, int]
     replacement: Block | None
     """The block to send instead, if the image had to be scaled or had the wrong media type."""
+
+
+@dataclass(frozen=True)
+class ImageBudget:
+    """The tokens that are available for a conversation, and the model that prices its images."""
+
+    tokens: int
+    model: str | None
+
+    def fit(self, message: BaseMessage, max_side: int) -> BaseMessage:
+        """Scale a message's images to `max_side`, or further if they would fill the budget.
+
+        A photo can cost more than the whole budget. It then gets half, which leaves room for
+        questions about it.
+        """
+        fitted = _fit_images(message, max_side, MAX_SENT_BYTES)
+        sizes = list(filter(None, map(size_of, _images_in(fitted.content))))
+        side = max(map(max, sizes), default=0)
+        # OpenAI's computer tool clicks on a screenshot's pixel coordinates.
+        if (cost := self._cost(sizes, side)) <= self.tokens * 7 // 8 or _is_screenshot(message):
+            return fitted
+        while side > _SMALLEST_SIDE and self._cost(sizes, side) > self.tokens // 2:
+            side = max(_SMALLEST_SIDE, side * 7 // 8)
+        if self._cost(sizes, side) == cost:  # Some models charge the same for any size.
+            return fitted
+        fitted = _fit_images(message, side, MAX_SENT_BYTES)
+        if message.type != "tool":
+            return fitted
+        originals = filter(None, map(size_of, _images_in(message.content)))
+        note = _SCALED_TEXT.format(", ".join(f"{width}x{height}" for width, height in originals))
+        return fitted.model_copy(update={"content": [*fitted.content, _text_block(note)]})
+
+    def _cost(self, sizes: Sequence[tuple[int, int]], side: int) -> int:
+        scales = (min(1, side / max(size)) for size in sizes)
+        return sum(
+            image_blocks.image_tokens(ceil(width * scale), ceil(height * scale), self.model)
+            for (width, height), scale in zip(sizes, scales, strict=True)
+        )
 
 
 def prune_images_from_messages(messages: Iterable[MessageLikeRepresentation]) -> list[BaseMessage]:
@@ -96,10 +137,12 @@ def was_pruned(message: BaseMessage) -> bool:
     return isinstance(message.content, list) and _PRUNED_TEXT in repr(message.content)
 
 
-def prepare_images(messages: Sequence[BaseMessage], prune: int, max_side: int) -> list[BaseMessage]:
+def prepare_images(
+    messages: Sequence[BaseMessage], prune: int, max_side: int, budget: ImageBudget | None = None
+) -> list[BaseMessage]:
     """Prune the first `prune` images, scale the others, and move media out of tool results."""
-    pruned = _prune_oldest(messages, prune)
-    return _move_tool_media([_fit_images(message, max_side, MAX_SENT_BYTES) for message in pruned])
+    fit = budget.fit if budget else partial(_fit_images, max_bytes=MAX_SENT_BYTES)
+    return _move_tool_media([fit(message, max_side) for message in _prune_oldest(messages, prune)])
 
 
 def fit_request_limits(messages: list[BaseMessage], max_side: int) -> list[BaseMessage]:

@@ -14,6 +14,9 @@ changed, but accepts it without the block. Earlier versions do not check the pro
 thinking blocks of a tool loop that is in progress. Gemini's thought signatures and OpenAI's
 reasoning items depend only on their own message, and must stay with it.
 See `strip_bound_reasoning`.
+
+Stored responses. With `use_previous_response_id`, OpenAI's client sends only what follows the last
+reply, and the server supplies its own copy of the rest. See `without_response_id`.
 """
 
 import re
@@ -346,3 +349,12 @@ def _is_bound_reasoning(block: object, provider: str) -> bool:
         case {"type": "non_standard", "value": inner}:
             return _is_bound_reasoning(inner, provider)
     return False
+
+
+def without_response_id(message: BaseMessage) -> BaseMessage:
+    """Return `message` without the id from which OpenAI's server could continue the chat."""
+    metadata = message.response_metadata
+    if not str(metadata.get("id")).startswith("resp_"):
+        return message
+    rest = {key: value for key, value in metadata.items() if key != "id"}
+    return message.model_copy(update={"response_metadata": rest})

@@ -20,6 +20,7 @@ from langgraph.runtime import Runtime
 from langgraph.types import Command
 
 from langchain_hivemem.compat.runs import current_config, use_config
+from langchain_hivemem.messages.models import BoundModel, ModelInfo
 from langchain_hivemem.prompt.pipeline import (
     WINDOW_KEY,
     Memory,
@@ -143,7 +144,7 @@ def _prepare(memory: Memory, request: Request) -> _Step:
             system_message=prompt.system_message,
             tools=prompt.tools,
             output_schemas=prompt.output_schemas,
-            cache_control=prompt.cache_control,
+            model=prompt.model,
         )
         call.prepared = prepare_prompt(replace(memory, window=call.window), prompt)
     return _Step(call, call.prepared.prompt, _with_prompt(request, call.prepared), starts_call)
@@ -158,7 +159,7 @@ def _prompt_of(request: Request) -> Prompt:
         system_message=request.system_message,
         tools=request.tools,
         output_schemas=[spec.json_schema for spec in specs],
-        cache_control=request.model_settings.get("cache_control"),
+        model=ModelInfo.of(BoundModel.of(request.model, request.model_settings)),
         window_state=state.get(WINDOW_KEY),
     )
 

@@ -7,7 +7,7 @@ the model's bindings, and the rest from the graph or chain that the call is made
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from langchain_core.language_models import LanguageModelInput
@@ -15,11 +15,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Syst
 from langchain_core.runnables import (
     Runnable,
     RunnableConfig,
-    RunnableParallel,
-    RunnableSequence,
-    RunnableWithFallbacks,
 )
-from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from langchain_hivemem.compat.runs import (
@@ -34,6 +30,7 @@ from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.models import BoundModel, ModelInfo
 from langchain_hivemem.messages.turns import as_messages, starts_turn
 from langchain_hivemem.prompt.pipeline import (
     Memory,
@@ -58,36 +55,25 @@ class WindowStore(Protocol):
 
 @dataclass(frozen=True)
 class _Binding:
-    """What a model has been bound to, which takes up tokens beside the messages."""
+    """A model and what it has been bound to, which takes up tokens beside the messages."""
 
-    tools: Sequence[Any] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    model: BoundModel
+    tools: Sequence[Any]
 
     @classmethod
-    def of(cls, model: Runnable[Any, Any]) -> "_Binding":
-        """Look through what `bind_tools`, `with_structured_output` and fallbacks have built."""
-        settings: dict[str, Any] = {}
-        while True:
-            if isinstance(model, RunnableBindingBase):
-                settings, model = {**model.kwargs, **settings}, model.bound
-            elif isinstance(model, RunnableSequence):
-                model = model.first
-            elif isinstance(model, RunnableWithFallbacks):
-                model = model.runnable
-            elif isinstance(model, RunnableParallel) and "raw" in model.steps__:
-                model = model.steps__["raw"]
-            else:
-                return cls().with_settings(settings)
-
-    def with_settings(self, settings: Mapping[str, Any]) -> "_Binding":
-        tools = [_in_common_format(tool) for tool in settings.get("tools") or ()]
-        return _Binding(tools or self.tools, {**self.settings, **settings})
+    def of(cls, model: object, tools: Sequence[Any], settings: Mapping[str, Any]) -> "_Binding":
+        """`tools` are those that were passed to `bind_tools`, in case the model hides them."""
+        bound = BoundModel.of(model, settings)
+        return cls(
+            bound, [_in_common_format(tool) for tool in bound.settings.get("tools") or tools]
+        )
 
     @property
     def output_schemas(self) -> list[dict[str, Any]]:
         """The schema of structured output, unless it is sent as one of the tools."""
-        described = self.settings.get("ls_structured_output_format") or {}
-        schema = described.get("schema") or self.settings.get("response_format")
+        settings = self.model.settings
+        described = settings.get("ls_structured_output_format") or {}
+        schema = described.get("schema") or settings.get("response_format")
         is_tool = (
             described.get("kwargs", {}).get("method", "function_calling") == "function_calling"
         )
@@ -167,7 +153,7 @@ class ModelCalls:
                 system_message=system,
                 tools=binding.tools,
                 output_schemas=binding.output_schemas,
-                cache_control=binding.settings.get("cache_control"),
+                model=ModelInfo.of(binding.model),
                 window_state=self._windows.load(scope, messages),
             )
             prepared = prepare_prompt(self._memory, prompt)
@@ -237,8 +223,7 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
     ) -> None:
         self.name = "HiveModel"
         self._model, self._calls = model, calls
-        binding = _Binding.of(model)
-        self._binding = binding if binding.tools else binding.with_settings({"tools": tools})
+        self._binding = _Binding.of(model, tools, {})
 
     def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> "MemoryModel":
         """Bind tools to the model inside, and return it with the same memory."""
@@ -315,4 +300,7 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
     def _start(
         self, input: LanguageModelInput, config: RunnableConfig, settings: Mapping[str, Any]
     ) -> _Call:
-        return self._calls.start(input, self._binding.with_settings(settings), config)
+        binding = self._binding
+        if settings:
+            binding = _Binding.of(self._model, binding.tools, settings)
+        return self._calls.start(input, binding, config)

@@ -17,7 +17,8 @@ from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.tracing import log_time
-from langchain_hivemem.messages.repair import without_bound_reasoning
+from langchain_hivemem.messages.models import ModelInfo
+from langchain_hivemem.messages.repair import without_bound_reasoning, without_response_id
 from langchain_hivemem.messages.turns import starts_turn
 
 if TYPE_CHECKING:
@@ -90,8 +91,7 @@ class Prompt:
     system_message: SystemMessage | None = None
     tools: "Sequence[BaseTool | dict[str, Any]]" = ()
     output_schemas: Sequence[dict[str, Any]] = ()
-    cache_control: object = None
-    """The mark that Claude's prompt caching uses in this request, if it is on."""
+    model: ModelInfo = field(default_factory=ModelInfo)
     window_state: Mapping[str, Any] | None = None
     """What the window asked to have saved at its last cut."""
     additions: Sequence[Addition] = ()
@@ -184,10 +184,14 @@ def prepare_prompt(memory: Memory, prompt: Prompt) -> PreparedPrompt:
         for source in memory.sources:
             with log_time(logger, type(source).__name__):
                 prompt = source.extend(scope, prompt)
-    if memory.window is None:
-        return PreparedPrompt(prompt, prompt.messages)
-    with log_time(logger, "Fitting the window, including recall and any summary"):
-        return memory.window.fit(prompt)
+    prepared = PreparedPrompt(prompt, prompt.messages)
+    if memory.window:
+        with log_time(logger, "Fitting the window, including recall and any summary"):
+            prepared = memory.window.fit(prompt)
+    elif not memory.sources:
+        return prepared
+    # OpenAI's copy of the chat has the notes and the dropped messages of earlier prompts.
+    return replace(prepared, messages=list(map(without_response_id, prepared.messages)))
 
 
 def observe_reply(prepared: PreparedPrompt, reply: BaseMessage) -> BaseMessage:

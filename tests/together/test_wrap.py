@@ -306,13 +306,13 @@ def test_tools_that_were_bound_before_wrapping_count_towards_the_budget(hive):
     from langchain_hivemem.prompt.model import _Binding
 
     tools = hive.tools()
-    expected = _Binding().with_settings({"tools": tools}).tools
+    expected = _Binding.of(None, tools, {}).tools
     for model in (
         ChatOpenAI(model="gpt-5", api_key="x"),
         ChatAnthropic(model="claude-sonnet-4-5", api_key="x"),
     ):
-        assert _Binding.of(model.bind_tools(tools).with_retry()).tools == expected
-        binding = _Binding.of(model.with_structured_output(City, include_raw=True))
+        assert _Binding.of(model.bind_tools(tools).with_retry(), (), {}).tools == expected
+        binding = _Binding.of(model.with_structured_output(City, include_raw=True), (), {})
         assert str([binding.tools, binding.output_schemas]).count("A city.") == 1
 
 
