@@ -38,7 +38,7 @@ from benchmarks.measure import in_turns, medians, new_folder, percentile, report
 from langchain_hivemem import HiveStore, LocalEmbeddings, Notes
 from langchain_hivemem.database import Database
 from langchain_hivemem.search.embedder import from_bytes
-from langchain_hivemem.utils.batches import batched, ignore_progress
+from langchain_hivemem.utils.batches import batched
 from langchain_hivemem.utils.text import json_from_stored
 
 QUERIES, PEER_QUERIES = 200, 10
@@ -72,7 +72,7 @@ def fill(folder, texts):
         )
         saved = time.perf_counter()
         semantic = notes.store._catalog.index.semantic
-        semantic.sync_chroma(semantic.prepare("build the index", ignore_progress).model)
+        semantic.sync_chroma(semantic.query("build the index").model)
         return saved - start, time.perf_counter() - saved, peak_megabytes()
 
 

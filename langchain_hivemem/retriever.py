@@ -16,6 +16,7 @@ from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.recall.quoting import quote_messages
 from langchain_hivemem.recall.records import ThreadFilter
 from langchain_hivemem.recall.search import ConversationSearch
+from langchain_hivemem.utils.concurrency import run_in_thread
 
 
 class HiveRetriever(BaseRetriever):
@@ -40,6 +41,9 @@ class HiveRetriever(BaseRetriever):
     ) -> list[Document]:
         with use_config(within_run(config)):
             return await super().ainvoke(input, config, **kwargs)
+
+    async def _aget_relevant_documents(self, query: str, *, run_manager: object) -> list[Document]:
+        return await run_in_thread(self._get_relevant_documents, query, run_manager=run_manager)
 
     def _get_relevant_documents(self, query: str, *, run_manager: object) -> list[Document]:
         scope = self.get_scope()

@@ -4,7 +4,6 @@ import builtins
 import logging
 import shlex
 import warnings
-from asyncio import to_thread
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -53,6 +52,7 @@ from langchain_hivemem.database.users import Owner
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.recall.records import FoundMessage, ThreadFilter
 from langchain_hivemem.search.corpus import CONVERSATIONS, warn_of_backlog
+from langchain_hivemem.utils.concurrency import run_in_thread
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
@@ -274,7 +274,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         limit: int = 10,
     ) -> builtins.list[FoundMessage]:
         """Run `search` in a worker thread."""
-        return await to_thread(
+        return await run_in_thread(
             self.search,
             query,
             user_id=user_id,
@@ -482,7 +482,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         limit: int | None = None,
         before: ThreadSummary | datetime | None = None,
     ) -> builtins.list[ThreadSummary]:
-        return await to_thread(
+        return await run_in_thread(
             self.threads,
             history_key=history_key,
             user_id=user_id,
@@ -500,15 +500,17 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         user_id: str | None = None,
         tenant_id: str | None = None,
     ) -> None:
-        await to_thread(self.rename_thread, thread_id, title, user_id=user_id, tenant_id=tenant_id)
+        await run_in_thread(
+            self.rename_thread, thread_id, title, user_id=user_id, tenant_id=tenant_id
+        )
 
     async def amessages(
         self, thread_id: str, *, user_id: str | None = None, tenant_id: str | None = None
     ) -> builtins.list[BaseMessage]:
-        return await to_thread(self.messages, thread_id, user_id=user_id, tenant_id=tenant_id)
+        return await run_in_thread(self.messages, thread_id, user_id=user_id, tenant_id=tenant_id)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await to_thread(self.get_tuple, config)
+        return await run_in_thread(self.get_tuple, config)
 
     async def alist(
         self,
@@ -518,8 +520,10 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        checkpoints = await to_thread(self.list, config, filter=filter, before=before, limit=limit)
-        while checkpoint := await to_thread(next, checkpoints, None):
+        checkpoints = await run_in_thread(
+            self.list, config, filter=filter, before=before, limit=limit
+        )
+        while checkpoint := await run_in_thread(next, checkpoints, None):
             yield checkpoint
 
     async def aput(
@@ -529,7 +533,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await to_thread(self.put, config, checkpoint, metadata, new_versions)
+        return await run_in_thread(self.put, config, checkpoint, metadata, new_versions)
 
     async def aput_writes(
         self,
@@ -538,27 +542,27 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await to_thread(self.put_writes, config, writes, task_id, task_path)
+        await run_in_thread(self.put_writes, config, writes, task_id, task_path)
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await to_thread(self.delete_thread, thread_id)
+        await run_in_thread(self.delete_thread, thread_id)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await to_thread(self.delete_for_runs, run_ids)
+        await run_in_thread(self.delete_for_runs, run_ids)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await to_thread(self.copy_thread, source_thread_id, target_thread_id)
+        await run_in_thread(self.copy_thread, source_thread_id, target_thread_id)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await to_thread(self.prune, thread_ids, strategy=strategy)
+        await run_in_thread(self.prune, thread_ids, strategy=strategy)
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
-        return await to_thread(self.get_transcript, config=config, ref=ref)
+        return await run_in_thread(self.get_transcript, config=config, ref=ref)
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await to_thread(self.get_delta_channel_history, config=config, channels=channels)
+        return await run_in_thread(self.get_delta_channel_history, config=config, channels=channels)
 
     @property
     def _options(self) -> SaverOptions:

@@ -32,6 +32,7 @@ from langchain_hivemem.history.trimming import trim_conversation
 from langchain_hivemem.history.window import MessageWindow
 from langchain_hivemem.messages.images import without_images
 from langchain_hivemem.messages.turns import LazyMessages, as_messages
+from langchain_hivemem.utils.concurrency import run_in_thread
 
 DEFAULT_CAPACITY = 5
 
@@ -152,6 +153,18 @@ class HiveChatMessageHistory(BaseChatMessageHistory, Part):
     def clear(self) -> None:
         """Delete the stored messages. The window still begins with the preserved ones."""
         self._session.clear()
+
+    async def aget_messages(self) -> list[BaseMessage]:
+        """Read `messages` in a thread."""
+        return await run_in_thread(lambda: self.messages)
+
+    async def aadd_messages(self, messages: Sequence[MessageLikeRepresentation]) -> None:
+        """Run `add_messages` in a thread."""
+        await run_in_thread(self.add_messages, messages)
+
+    async def aclear(self) -> None:
+        """Run `clear` in a thread."""
+        await run_in_thread(self.clear)
 
     def close(self) -> None:
         """Close the location. The stored messages are kept."""

@@ -23,6 +23,7 @@ from langchain_hivemem.messages.counting import TokenCounter, as_json
 from langchain_hivemem.messages.llm import ChatModel, chat_model
 from langchain_hivemem.messages.turns import as_messages
 from langchain_hivemem.prompt.pipeline import Memory, PreparedPrompt, Prompt
+from langchain_hivemem.utils.concurrency import run_in_thread
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -104,6 +105,12 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
             name=self.get_name(),
         )
         return traced.invoke(input, config)
+
+    async def ainvoke(
+        self, input: WindowInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> list[BaseMessage]:
+        """Run `invoke` in a thread."""
+        return await run_in_thread(self.invoke, input, config, **kwargs)
 
     def middleware(self) -> "AgentMiddleware[Any, Any, Any]":
         """Return middleware that trims what the model sees. The graph's state is not changed.

@@ -10,6 +10,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import wraps
 from typing import Any
 
 from langchain_core.exceptions import ContextOverflowError
@@ -27,6 +28,7 @@ from langgraph.constants import TAG_NOSTREAM
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.messages.turns import spoken_text, thinking_length
 from langchain_hivemem.utils.batches import batched
+from langchain_hivemem.utils.concurrency import run_in_thread
 from langchain_hivemem.utils.text import printable, split_spans
 
 logger = logging.getLogger(__name__)
@@ -255,7 +257,12 @@ def _unfinished(reply: object) -> str:
 
 def as_tool(function: Callable[..., str], **options: Any) -> BaseTool:
     """Make a tool from a function. A `ToolException` becomes the result that the model reads."""
-    return StructuredTool.from_function(function, handle_tool_error=True, **options)
+
+    @wraps(function)
+    async def coroutine(*args: Any, **kwargs: Any) -> str:
+        return await run_in_thread(function, *args, **kwargs)
+
+    return StructuredTool.from_function(function, coroutine, handle_tool_error=True, **options)
 
 
 @contextmanager

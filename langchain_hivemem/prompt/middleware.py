@@ -1,6 +1,5 @@
 """The agent middleware that calls `prepare_prompt` and `observe_reply` around each model call."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -32,6 +31,7 @@ from langchain_hivemem.prompt.pipeline import (
     prepare_prompt,
 )
 from langchain_hivemem.prompt.streaming import with_reporter
+from langchain_hivemem.utils.concurrency import run_in_thread
 
 Request = ModelRequest[Any]
 Response = ModelResponse[Any]
@@ -90,7 +90,7 @@ async def acall_model(
     memory: Memory, request: Request, handler: Callable[[Request], Awaitable[Response]]
 ) -> Result:
     # Searching, scaling an image or summarizing would block the event loop.
-    with _running(step := await asyncio.to_thread(_prepare, memory, request)):
+    with _running(step := await run_in_thread(_prepare, memory, request)):
         response = await handler(step.request)
     return step.call.finish(response) if step.starts_call else response
 
@@ -127,7 +127,7 @@ class TurnObservingMiddleware(MemoryMiddleware):
         observe_turn(self._memory, self._memory.scope(), state["messages"])
 
     async def aafter_agent(self, state: Any, runtime: Runtime[Any]) -> None:
-        await asyncio.to_thread(self.after_agent, state, runtime)
+        await run_in_thread(self.after_agent, state, runtime)
 
 
 def _prepare(memory: Memory, request: Request) -> _Step:

@@ -4,7 +4,6 @@ An agent's middleware is told the tools, the state and when a run ends. Here the
 the model's bindings, and the rest from the graph or chain that the call is made in.
 """
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,6 +40,7 @@ from langchain_hivemem.prompt.pipeline import (
     prepare_prompt,
 )
 from langchain_hivemem.prompt.streaming import with_reporter
+from langchain_hivemem.utils.concurrency import run_in_thread
 
 _CACHED_TURNS = 1000
 
@@ -256,9 +256,9 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Any:
         async def run(input: Any, run_manager: object, config: RunnableConfig) -> Any:
-            call = await asyncio.to_thread(self._start, input, config, kwargs)
+            call = await run_in_thread(self._start, input, config, kwargs)
             output = call.observe(await self._model.ainvoke(call.messages, call.config, **kwargs))
-            await asyncio.to_thread(call.finish, output)
+            await run_in_thread(call.finish, output)
             return output
 
         return await self._acall_with_config(run, input, config)
@@ -286,12 +286,12 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
         async def run(
             inputs: AsyncIterator[Any], run_manager: object, config: RunnableConfig
         ) -> AsyncIterator[Any]:
-            call = await asyncio.to_thread(self._start, await anext(inputs), config, kwargs)
+            call = await run_in_thread(self._start, await anext(inputs), config, kwargs)
             chunks = []
             async for chunk in self._model.astream(call.messages, call.config, **kwargs):
                 chunks.append(chunk)
                 yield chunk if isinstance(chunk, AIMessageChunk) else call.observe(chunk)
-            for chunk in await asyncio.to_thread(call.last_chunks, chunks):
+            for chunk in await run_in_thread(call.last_chunks, chunks):
                 yield chunk
 
         async for chunk in self._atransform_stream_with_config(only_input(), run, config):

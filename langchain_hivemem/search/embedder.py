@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from time import monotonic
@@ -22,6 +21,7 @@ from langchain_hivemem.search.corpus import Corpus
 from langchain_hivemem.search.encrypted_vectors import EncryptedVectors
 from langchain_hivemem.search.vectors import EmbeddingModel
 from langchain_hivemem.utils.batches import Progress, batched
+from langchain_hivemem.utils.concurrency import call_with_timeout
 
 logger = logging.getLogger(__name__)
 
@@ -203,9 +203,8 @@ class Embedder:
     def _call(self, method: str, argument: object) -> Any:
         if isinstance(self._embeddings, EmbeddingsLambda) and hasattr(self._embeddings, "afunc"):
             # This needs another thread, because the current one may be running an event loop.
-            with ThreadPoolExecutor(1) as thread:
-                call = getattr(self._embeddings, f"a{method}")(argument)
-                return thread.submit(asyncio.run, call).result()
+            call = getattr(self._embeddings, f"a{method}")
+            return call_with_timeout(None, lambda: asyncio.run(call(argument)))
         return getattr(self._embeddings, method)(argument)
 
 

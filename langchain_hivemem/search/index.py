@@ -222,7 +222,8 @@ class Index:
         }
         self._index_items(unindexed, self.storage.progress)
         if self.semantic:
-            self.semantic.embed_new(newest, self.storage.progress)
+            is_large = len(item_ids) >= _WRITES_PER_BATCH or size >= _LARGE_WRITE_BYTES
+            self.semantic.embed_new(newest, self.storage.progress, is_large=is_large)
 
     def purge(self, progress: Progress, deadline: float = inf, where: Sql = _EVERY_ROW) -> bool:
         """Remove the items that are marked as deleted. Return False if `deadline` came first."""
@@ -249,7 +250,7 @@ class Index:
             return Ranking({}, Matches())
         query, wanted = query[:MAX_QUERY_CHARACTERS], min(wanted, items.size)
         semantic = None if mode == "keyword" else self.semantic
-        embedded = semantic.prepare(query, self.storage.progress) if semantic else None
+        embedded = semantic.prepare(query, items, self.storage.progress) if semantic else None
         if embedded is None:
             matches = self._match_words(items, query, max(wanted, CANDIDATES))
             return Ranking(rank_items(matches.scores, {}), matches)

@@ -94,25 +94,40 @@ class SemanticSearch:
         if "chroma" in vars(self):
             self.chroma.close()
 
-    def embed_new(self, where: Sql, progress: Progress) -> None:
-        """Embed items that were just saved. If that fails, a later search embeds them."""
+    def embed_new(self, where: Sql, progress: Progress, *, is_large: bool) -> None:
+        """Embed items that were just saved. If that fails, a later search embeds them.
+
+        Most of a small write's items are other callers', so it waits only briefly for the model.
+        """
         with self.database.read() as tx:
             texts = vectors.never_embedded(tx, self.corpus, where)
-        if texts:
-            self._model_breaker.attempt(lambda: self.embedder.embed(texts, progress))
+        embed = partial(self._model_breaker.attempt, partial(self.embedder.embed, texts, progress))
+        job_key = ("new vectors", self.database.location)
+        if texts and is_large:
+            embed()
+        elif texts and not self._worker.find(job_key):
+            self._worker.submit(embed, key=job_key).wait(WAIT_SECONDS)
 
     def query(self, text: str, progress: Progress = ignore_progress) -> "SemanticQuery | None":
         """Embed a query. Return None if the model is not working."""
         embedded = self._model_breaker.attempt(lambda: self.embedder.query(text))
         return SemanticQuery(self, *embedded, progress) if embedded else None
 
-    def prepare(self, text: str, progress: Progress) -> "SemanticQuery | None":
-        """Embed a query, and all items of the corpus that have no vector yet."""
+    def prepare(self, text: str, items: ItemSet, progress: Progress) -> "SemanticQuery | None":
+        """Embed a query, and the set's items that have no vector. Other items follow later."""
         if (query := self.query(text, progress)) is None:
             return None
         with background_paused(), self.database.read() as tx:
             missing = vectors.unembedded(tx, query.model)
-        is_behind = not self.catch_up(query, missing)
+            needed = vectors.unembedded(tx, query.model, items) if missing else []
+        others = sorted(set(missing).difference(needed), reverse=True)
+        is_behind = False
+        if len(needed) > MAX_INLINE_ITEMS or not others:
+            is_behind = not self.catch_up(query, needed + others)
+        else:
+            self._embed_backlog(query.model, needed, progress)
+            # A few get a job of their own, because a search that needs them must not wait for it.
+            self.embed_later(query, others, None if len(others) > MAX_INLINE_ITEMS else "few")
         if is_behind and not self._has_warned:
             warn_of_backlog("meaning", self.corpus)
         self._has_warned = is_behind

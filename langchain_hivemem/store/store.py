@@ -50,6 +50,7 @@ from langchain_hivemem.store.catalog import Catalog, Guard, ItemFilter, combine_
 from langchain_hivemem.store.dataset import ItemDataset
 from langchain_hivemem.store.entries import NewItem, StoredItem
 from langchain_hivemem.utils.batches import batched
+from langchain_hivemem.utils.concurrency import run_in_thread
 
 if TYPE_CHECKING:
     from chromadb.api import ClientAPI
@@ -126,7 +127,7 @@ class HiveStore(BaseStore, Part):
         ops, results = list(ops), None
         if len(ops) == 1 and self._can_batch(ops[0]):
             results = await self._batcher.run(self._execute, ops[0], run_guard())
-        return await asyncio.to_thread(self.batch, ops) if results is None else results
+        return await run_in_thread(self.batch, ops) if results is None else results
 
     def delete_namespace(self, prefix: tuple[str, ...]) -> int:
         """Delete every item in and under a namespace, and return how many there were.
@@ -406,7 +407,7 @@ async def _run_batches(execute: _Execute, calls: Sequence[_AsyncCall]) -> None:
             ops = [call.op for call in batch]
             guard = combine_guards({call.guard for call in batch})
             [outcome] = await asyncio.gather(
-                asyncio.to_thread(execute, ops, guard), return_exceptions=True
+                run_in_thread(execute, ops, guard), return_exceptions=True
             )
             results = None if isinstance(outcome, BaseException) else outcome
         _set_results(batch, results)

@@ -28,7 +28,7 @@ from langchain_hivemem.task_memory.options import (
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.sealing import guard_tools
 from langchain_hivemem.task_memory.wrapping import wrap_tool, wrapping_of
-from langchain_hivemem.utils.concurrency import run_in_new_thread
+from langchain_hivemem.utils.concurrency import run_in_thread
 
 # Two names count as similar from this `difflib` ratio up, where 1.0 means equal.
 _MIN_SIMILARITY = 0.8
@@ -92,7 +92,7 @@ class TaskMemoryMiddleware(AgentMiddleware[Any, Any, Any]):
         with guard_tools(sealed):
             result = await handler(self._prepare_tool_request(request, sealed))
         if _bypassed_sealing(request, result, sealed):
-            return await run_in_new_thread(self._seal_result, request, result)
+            return await run_in_thread(self._seal_result, request, result)
         return result
 
     def _prepare_model_request(self, request: ModelRequest[Any]) -> ModelRequest[Any]:

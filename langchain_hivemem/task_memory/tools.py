@@ -24,7 +24,7 @@ from langchain_hivemem.task_memory.options import OffPrompt, Policy, ToolRun, ru
 from langchain_hivemem.task_memory.outputs import Diverter
 from langchain_hivemem.task_memory.parsed import ParsedArtifact
 from langchain_hivemem.task_memory.sealing import is_control_flow, seal_error
-from langchain_hivemem.utils.concurrency import run_in_new_thread
+from langchain_hivemem.utils.concurrency import run_in_thread
 from langchain_hivemem.utils.text import printable
 
 
@@ -45,7 +45,7 @@ class MemoryTool(BaseTool):
         return self._toolbox.run_tool(self.name, config, handle, arguments)
 
     async def _arun(self, handle: str, config: RunnableConfig, **arguments: Any) -> Any:
-        return await run_in_new_thread(self._toolbox.run_tool, self.name, config, handle, arguments)
+        return await run_in_thread(self._toolbox.run_tool, self.name, config, handle, arguments)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ from langchain_hivemem.task_memory.sealing import (
     sealed_context,
 )
 from langchain_hivemem.task_memory.tools import MemoryTool
-from langchain_hivemem.utils.concurrency import run_in_new_thread
+from langchain_hivemem.utils.concurrency import run_in_thread
 
 # An error message longer than this many characters is diverted. Most errors go to the developer,
 # but a `ToolNode` or middleware may show any of them to the model.
@@ -167,7 +167,7 @@ class Wrapping:
     ) -> Any:
         call = WrappedCall(self, call_id, config)
         if self.accepts:  # Expanding a handle reads the database, which would block the loop.
-            error_result = await run_in_new_thread(call.prepare_arguments, tool_input)
+            error_result = await run_in_thread(call.prepare_arguments, tool_input)
         else:
             error_result = call.prepare_arguments(tool_input)
         if error_result is not None:
@@ -289,9 +289,9 @@ class WrappedCall:
                 result = await asyncio.create_task(call_tool(), context=context)
             if self._can_skip_diverting(result):
                 return result
-            return await run_in_new_thread(self._divert_result, result)
+            return await run_in_thread(self._divert_result, result)
         except Exception as error:
-            replacement = await run_in_new_thread(self._divert_error, error)
+            replacement = await run_in_thread(self._divert_error, error)
         raise replacement
 
     def _expand_handles(self, tool_input: ToolInput) -> ToolInput:

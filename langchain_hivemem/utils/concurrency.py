@@ -12,13 +12,13 @@ block's resources. Signals cannot interrupt that thread.
 """
 
 import _thread
-import asyncio
+import atexit
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from functools import partial, wraps
@@ -29,6 +29,10 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
 Value = TypeVar("Value", covariant=True)
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
+
+_MAX_THREADS = 500
+_MAX_IDLE_THREADS = 16
+_EXIT_WAIT_SECONDS = 3
 
 
 class _WatchedExit:
@@ -133,33 +137,88 @@ def uninterrupted(call: Callable[[], Result]) -> Result:
     return cast(Result, result)
 
 
-def call_with_timeout(seconds: float, call: Callable[[], Result]) -> Result:
+def call_with_timeout(seconds: float | None, call: Callable[[], Result]) -> Result:
     """Return `call()`, or raise `TimeoutError` and leave the call running in a daemon thread."""
     outcome: Future[Result] = Future()
+    try:
+        # An executor would not do, because Python waits for an executor's threads at exit.
+        threading.Thread(target=_complete, args=(outcome, call), daemon=True).start()
+    except RuntimeError:  # Python is exiting, or has no more threads.
+        return call()
+    if not wait([outcome], seconds).done:
+        raise TimeoutError(f"timed out after {seconds:.3g} seconds")
+    return outcome.result()
 
-    def run() -> None:
+
+def _complete(outcome: Future[Result], call: Callable[[], Result]) -> None:
+    if outcome.set_running_or_notify_cancel():
         try:
             outcome.set_result(call())
-        except Exception as error:
+        except StopIteration as error:  # An asyncio future cannot hold it, and would never end.
+            outcome.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
             outcome.set_exception(error)
 
-    # An executor would not do, because Python waits for an executor's threads at exit.
-    threading.Thread(target=run, daemon=True).start()
-    return outcome.result(seconds)
+
+class _ThreadPool:
+    """Starts a thread whenever none is idle, so that a call does not wait for slower ones."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._changed = threading.Condition()
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._threads = self._unfinished = 0
+
+    def submit(self, call: Callable[[], Result]) -> Future[Result]:
+        outcome: Future[Result] = Future()
+        with self._changed:
+            if self._threads <= self._unfinished and self._threads < _MAX_THREADS:
+                threading.Thread(target=self._serve, name="hivemem-async", daemon=True).start()
+                self._threads += 1
+            self._unfinished += 1
+            self._calls.put(partial(_complete, outcome, call))
+        return outcome
+
+    def wait_at_exit(self) -> None:
+        """Give cancelled calls a moment to end. Exiting during native code can crash Python."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unfinished, _EXIT_WAIT_SECONDS)
+
+    def _serve(self) -> None:
+        while True:
+            self._calls.get()()
+            with self._changed:
+                self._unfinished -= 1
+                self._changed.notify_all()
+                if self._threads - self._unfinished > _MAX_IDLE_THREADS:
+                    self._threads -= 1
+                    return
 
 
-async def run_in_new_thread(work: Callable[..., Result], *arguments: Any) -> Result:
-    """Run slow work in a new thread.
+_pool = _ThreadPool()
 
-    `asyncio.to_thread` would occupy one of the event loop's few threads, which all runs share.
+
+async def run_in_thread(
+    work: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Result:
+    """Run blocking work for an async method, in a thread that no other call is waiting for.
+
+    `asyncio.to_thread` uses the event loop's few threads, which all runs share. A handful of calls
+    that wait for a model or a server would take them all, and keep them if they are cancelled.
     """
-    executor = ThreadPoolExecutor(1, "hivemem-tool")
-    future = executor.submit(copy_context().run, work, *arguments)
-    executor.shutdown(wait=False)
-    return await asyncio.wrap_future(future)
+    import asyncio  # The process that runs SQL imports this module, and must start quickly.
+
+    call = partial(work, *args, **kwargs)
+    return await asyncio.wrap_future(_pool.submit(partial(copy_context().run, call)))
 
 
 def on_fork(**hooks: Callable[[], object]) -> None:
     """Call `os.register_at_fork` on the platforms that can fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
+
+
+atexit.register(_pool.wait_at_exit)
+on_fork(after_in_child=_pool.reset)
