@@ -14,12 +14,12 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
 
 from langchain_hivemem import HiveSaver, HiveStore, Notes
-from langchain_hivemem.notes.learning import queue
+from langchain_hivemem.notes.learning import learner, queue
 from tests.formats.sample import cipher
 from tests.notes.exports import exported
 from tests.support.files import files_holding
 from tests.support.models import ScriptedModel, call
-from tests.support.notes import texts
+from tests.support.notes import texts, wait_for_background_jobs
 from tests.support.openai_server import OpenAIServer, tool_call
 from tests.support.processes import run_python, start_python
 
@@ -451,6 +451,30 @@ def test_two_jobs_can_learn_from_different_users_at_once_but_not_from_one(notes)
     other.close()
     notes.close()
     assert texts(as_user(notes).history()) == ["Said: Berlin", "Said: Paris"]
+
+
+@pytest.mark.parametrize("resumed_by", ["itself", "close"])
+def test_learning_resumes_after_postgres_restarts(
+    postgres, postgres_url, monkeypatch, caplog, resumed_by
+):
+    if resumed_by == "close":
+        monkeypatch.setattr(learner, "_FIRST_RECONNECT_SECONDS", 60)
+    first, second = Gate(), Gate()
+    with HiveStore(postgres_url, index=False) as store:
+        notes = Notes(store, project="shop")
+        say(learning_agent(notes, learning_model([first, second])), "tea")
+        assert first.reached.wait(60)
+        postgres.stop()
+        try:
+            first.opened.set()
+            wait_for_background_jobs()
+        finally:
+            postgres.start()
+        assert resumed_by == "close" or second.reached.wait(60)
+        second.opened.set()
+        notes.close()
+        assert texts(as_user(notes).history()) == ["Said: tea"]
+    assert caplog.text.count("Learning stopped") == 1
 
 
 def test_a_job_whose_claim_expired_saves_nothing(notes, monkeypatch):

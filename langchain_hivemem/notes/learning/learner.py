@@ -48,6 +48,7 @@ _MAX_PART_CHARACTERS = 15_000
 _MAX_USER_BYTES = 120_000
 _MAX_ASSISTANT_BYTES = 60_000
 _RETRY_SECONDS = 60
+_FIRST_RECONNECT_SECONDS = 1  # This doubles while the database fails, up to `_RETRY_SECONDS`.
 _CLAIM_WAIT_SECONDS = 60  # How long to wait for another job that has claimed the same user.
 _POLL_SECONDS = 0.2
 
@@ -70,7 +71,9 @@ class Learner:
         """The serializers of the runs' checkpointers, by encoding. They may encrypt."""
         self._lock = threading.Lock()
         self._jobs: list[Job] = []
-        self._retry_job: Job | None = None
+        self._timers: list[Job] = []
+        self._reconnect_seconds = 0
+        """The delay after the last job, if the database stopped it."""
         self._due_by = 0
         """Jobs take no messages that are due later, so that `wait` returns on a busy server."""
         if not self._queue.is_empty():
@@ -97,14 +100,10 @@ class Learner:
 
     def wait(self) -> None:
         """Wait until every message that is due has been tried. Failed ones stay in the queue."""
-        while True:
-            if retry_job := self._retry_job:
-                retry_job.cancel()
-                retry_job.wait()  # If it has started, it is about to add a job.
-            if jobs := self._unfinished_jobs():
-                jobs[0].wait()
-            elif retry_job is self._retry_job:
-                return
+        if self._reconnect_seconds and _unfinished(self._timers):
+            self._start_job()  # The database may be back.
+        while job := self._next_to_wait_for():
+            job.wait()
 
     # Queueing, which happens in the run
 
@@ -183,25 +182,31 @@ class Learner:
         """Have the worker learn from every message that is due."""
         with self._lock:
             self._due_by = queue.now()
-            jobs = self._unfinished_jobs()
+            jobs = _unfinished(self._jobs)
             # A job that has not started yet will read the new time, so it is enough.
             if all(job.has_started for job in jobs):
                 jobs.append(self._storage.worker.submit(self._run_job, calls_model=True))
             self._jobs = jobs
 
-    def _schedule_retry(self) -> None:
+    def _schedule_retry(self, seconds: float | None = None) -> None:
         """Start a job later, for messages that failed and for those of runs that never end."""
         # One timer serves the process, because a server may build its middleware for each request.
         encodings = frozenset(self._serializers)
-        key = ("learn", self._storage.database.location, self._queue.project, encodings)
+        key = ("learn", self._storage.database.location, self._queue.project, encodings, seconds)
         worker = self._storage.worker
         if (timer := worker.find(key)) and timer.has_started:
             timer.wait()  # It has already fired, so it does not cover these messages.
         if worker.find(key) is None:
-            self._retry_job = worker.submit(self._start_job, key=key, delay=_RETRY_SECONDS)
+            timer = worker.submit(self._start_job, key=key, delay=seconds or _RETRY_SECONDS)
+            with self._lock:
+                self._timers = [*_unfinished(self._timers), timer]
 
-    def _unfinished_jobs(self) -> list[Job]:
-        return [job for job in self._jobs if not job.wait(0)]
+    def _next_to_wait_for(self) -> Job | None:
+        """Cancel the timers. A job can add a timer, and a timer that has fired adds a job."""
+        with self._lock:
+            for timer in self._timers:
+                timer.cancel()
+            return next(iter(_unfinished([*self._timers, *self._jobs])), None)
 
     # Learning, which happens in the background
 
@@ -212,19 +217,26 @@ class Learner:
             if not self._queue.is_empty():
                 self._schedule_retry()
         except StorageError as error:
-            logger.warning("Learning stopped, and continues after the next run: %s", error)
+            if not self._reconnect_seconds:
+                logger.warning("Learning stopped, and continues when the database works: %s", error)
+            seconds = 2 * self._reconnect_seconds or _FIRST_RECONNECT_SECONDS
+            self._reconnect_seconds = min(seconds, _RETRY_SECONDS)
+            self._schedule_retry(self._reconnect_seconds)
+        else:
+            self._reconnect_seconds = 0
 
     def _process_queue(self, due_by: int) -> None:
         """Learn from every message that is due. Stop early if the model seems to be down."""
         failures, deadline = 0, time.monotonic() + _CLAIM_WAIT_SECONDS
         encodings = {UNENCRYPTED, *self._serializers}
         while failures < _MAX_CONSECUTIVE_FAILURES:
-            if batch := self._queue.claim(due_by, encodings):
-                failures = 0 if self._learn_from_batch(batch, due_by) else failures + 1
-            elif time.monotonic() < deadline and self._queue.has_unclaimed(due_by, encodings):
-                time.sleep(_POLL_SECONDS)
-            else:
+            with self._queue.claim(due_by, encodings) as batch:
+                if batch:
+                    failures = 0 if self._learn_from_batch(batch, due_by) else failures + 1
+                    continue
+            if time.monotonic() > deadline or not self._queue.has_unclaimed(due_by, encodings):
                 return
+            time.sleep(_POLL_SECONDS)
 
     def _learn_from_batch(self, batch: ClaimedBatch, due_by: int) -> bool:
         """Learn as the user whose run queued the messages. Return False if it failed."""
@@ -247,6 +259,9 @@ class Learner:
             )
         except ClaimLost:  # If only some of its messages were deleted, the rest are tried again.
             self._queue.release(batch)
+        except StorageError:
+            self._queue.release_failed(batch, due_by, was_answered=False)
+            raise
         except Exception as error:  # Each provider raises its own exception types.
             self._handle_failure(batch, due_by, error)
             return False
@@ -267,6 +282,10 @@ class Learner:
         else:
             logger.warning("Learning failed, and will be tried again: %.300r", error)
             self._queue.release_failed(batch, due_by, was_answered=was_answered)
+
+
+def _unfinished(jobs: Sequence[Job]) -> list[Job]:
+    return [job for job in jobs if not job.wait(0)]
 
 
 def _first_and_last(

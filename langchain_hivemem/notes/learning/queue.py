@@ -14,7 +14,7 @@ import secrets
 import socket
 from base64 import b64encode
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -52,6 +52,10 @@ _MAX_BATCH_MESSAGES = 200
 _EXPORT_PAGE_SIZE = 500
 
 _WAITING = "project = ? AND position IS NOT NULL"
+
+# The claims that this process is working on. If the database is down, a claim cannot be released,
+# so any other claim of this process is abandoned.
+_active_claims: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -166,13 +170,21 @@ class LearningQueue:
         with self.database.read() as tx:
             return self._next_message(tx, "claim IS NULL", due_by, encodings) is not None
 
-    def claim(self, due_by: int, encodings: Collection[str]) -> ClaimedBatch | None:
+    @contextmanager
+    def claim(self, due_by: int, encodings: Collection[str]) -> Iterator[ClaimedBatch | None]:
         """Claim the oldest messages that are due, from a user who has no claimed messages.
 
         Only messages in one of `encodings` are claimed, because the caller cannot decrypt others.
         """
         pid = os.getpid()
         claim = f"{socket.gethostname()} {pid} {_process_start(pid)} {secrets.token_hex(8)}"
+        _active_claims.add(claim)
+        try:
+            yield self._claim(claim, due_by, encodings)
+        finally:
+            _active_claims.discard(claim)
+
+    def _claim(self, claim: str, due_by: int, encodings: Collection[str]) -> ClaimedBatch | None:
         user_has_no_claim = """(tenant_id, user_id) NOT IN (
             SELECT tenant_id, user_id FROM learning_queue other
             WHERE other.project = candidate.project AND position IS NOT NULL AND claim IS NOT NULL
@@ -377,9 +389,12 @@ def _export_message(encoding: str, data: bytes) -> object:
 
 
 def _is_abandoned(claim: str, claimed_at: int) -> bool:
-    """Return whether a claim has expired, or belongs to a process on this host that has ended."""
+    """Return whether a claim has expired, or belongs to a job on this host that has ended."""
     host, pid, process_start, _ = claim.rsplit(" ", 3)
-    has_ended = host == socket.gethostname() and _process_start(int(pid)) != process_start
+    has_ended = host == socket.gethostname() and (
+        _process_start(int(pid)) != process_start
+        or (int(pid) == os.getpid() and claim not in _active_claims)
+    )
     return has_ended or claimed_at + _CLAIM_LIFETIME < now()
 
 
