@@ -417,7 +417,7 @@ class Hive(Closeable):
         return lifecycle.delete(self._expiring_datasets(), idle)
 
     def close(self) -> None:
-        """Wait for learning to finish, and close the parts that this hive created."""
+        """Wait up to 30 seconds for learning, and close the parts that this hive created."""
         with self._opened:
             self._notes._wait_for_learning()
 

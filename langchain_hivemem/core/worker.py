@@ -3,10 +3,11 @@
 Threads start when there is work and end when it is done, so an idle `Worker` costs nothing.
 
 There are two pools, so that a slow chat model cannot hold up anything else. Jobs that call a model
-are finished before the program exits. Other jobs can be resumed later by any process, so they stop
-when their worker is closed or the program exits.
+get some time to finish before the program exits. Other jobs stop when their worker is closed or the
+program exits. Any process can resume either kind, so a job that hangs is abandoned.
 """
 
+import atexit
 import logging
 import threading
 import time
@@ -21,6 +22,9 @@ from langchain_hivemem.utils.concurrency import guarded, on_fork, uninterrupted
 
 logger = logging.getLogger(__name__)
 
+FINISH_SECONDS = 30
+"""How long closing or exiting waits for the jobs that call a chat model."""
+_STOP_SECONDS = 5  # How long it waits for the other jobs to stop.
 _THREADS_PER_POOL = 4
 _MINUTE = 60_000_000
 # A background job sleeps in steps of this length while a search is running, up to the maximum.
@@ -47,6 +51,7 @@ class Job:
     run: Callable[[], object]
     pool: _Pool
     calls_model: bool
+    on_abandon: Callable[[], object] | None = None
     has_started: bool = False
     timer: threading.Timer | None = None
     done: threading.Event = field(default_factory=threading.Event)
@@ -60,6 +65,14 @@ class Job:
         with _process.lock:
             if not self.has_started:
                 _finish(self)
+
+    def wait_or_abandon(self, deadline: float) -> None:
+        """Wait until a `time.monotonic()` deadline. After that, the job counts as finished."""
+        if not self.wait(max(deadline - time.monotonic(), 0)):
+            with _process.lock:
+                _finish(self)
+            if self.on_abandon and self.has_started:
+                self.on_abandon()
 
 
 class _ProcessState:
@@ -90,13 +103,14 @@ class Worker:
         key: Hashable = None,
         delay: float = 0,
         calls_model: bool = False,
+        on_abandon: Callable[[], object] | None = None,
     ) -> Job:
         """Schedule `run` in an empty context, so that it is not traced as part of the caller's run.
 
         If this process has an unfinished job with the same `key`, return that job instead.
         """
         pool = self._model_pool if calls_model else self._other_pool
-        job = Job(object() if key is None else key, run, pool, calls_model)
+        job = Job(object() if key is None else key, run, pool, calls_model, on_abandon)
         return uninterrupted(lambda: self._schedule(job, delay))
 
     def find(self, key: Hashable) -> Job | None:
@@ -129,11 +143,7 @@ class Worker:
     def close(self) -> None:
         """Cancel the jobs that have not started, and wait for the running ones to stop."""
         self._closed = True
-        jobs = [job for job in list(_process.jobs.values()) if job.pool is self._other_pool]
-        for job in jobs:
-            job.cancel()
-        for job in jobs:
-            job.wait()
+        _stop([job for job in list(_process.jobs.values()) if job.pool is self._other_pool])
 
     def _schedule(self, job: Job, delay: float) -> Job:
         with _process.lock:
@@ -173,7 +183,7 @@ def _enqueue(job: Job) -> None:
     """Queue a job, and start a thread if its pool has room. The caller holds the lock."""
     job.pool.waiting.append(job)
     if job.pool.threads < _THREADS_PER_POOL:
-        thread = threading.Thread(target=_work, args=[job.pool], name="hivemem", daemon=False)
+        thread = threading.Thread(target=_work, args=[job.pool], name="hivemem", daemon=True)
         job.pool.threads += _start(thread, job)
 
 
@@ -216,9 +226,23 @@ def _finish(job: Job) -> None:
     job.done.set()
 
 
+def _stop(jobs: list[Job]) -> None:
+    deadline = time.monotonic() + _STOP_SECONDS
+    for job in jobs:
+        job.cancel()
+    for job in jobs:
+        job.wait_or_abandon(deadline)
+
+
 def _wait_for_model_jobs() -> None:
+    deadline = time.monotonic() + FINISH_SECONDS
     while jobs := [j for j in list(_process.jobs.values()) if j.calls_model and j.timer is None]:
-        jobs[0].wait()
+        jobs[0].wait_or_abandon(deadline)
+
+
+def _stop_at_exit() -> None:
+    _stop([job for job in list(_process.jobs.values()) if not job.calls_model])
+    _wait_for_model_jobs()  # Threads that outlived the main one may have added some.
 
 
 def _forget_jobs_of_parent() -> None:
@@ -231,4 +255,5 @@ def _forget_jobs_of_parent() -> None:
 
 # A model's client may need a thread pool, and those stop accepting work before `atexit` runs.
 before_exit(_wait_for_model_jobs)
+atexit.register(_stop_at_exit)
 on_fork(after_in_child=_forget_jobs_of_parent)

@@ -1,5 +1,6 @@
 """`Notes`, the public class for long-term memory. It finds the caller and uses a `Notebook`."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date, datetime, timedelta
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from langchain_hivemem.compat.runs import current_config, run_checkpointer
-from langchain_hivemem.core import lifecycle
+from langchain_hivemem.core import lifecycle, worker
 from langchain_hivemem.core.arguments import identifier, lifetime, optional, whole_number
 from langchain_hivemem.core.clock import Clock, Since
 from langchain_hivemem.core.part import Part
@@ -261,7 +262,7 @@ class Notes(Part):
         return middleware_for(Memory([source]), "NotesMiddleware")
 
     def close(self) -> None:
-        """Wait for learning to finish, and close the store unless it was passed in."""
+        """Wait up to 30 seconds for learning, and close the store unless it was passed in."""
         self._wait_for_learning()
         if self._owns_store:
             self._store.close()
@@ -281,8 +282,9 @@ class Notes(Part):
         return replace(notebook, rules=rules) if rules else notebook
 
     def _wait_for_learning(self) -> None:
+        deadline = time.monotonic() + worker.FINISH_SECONDS
         for learner in list(self._learners):
-            learner.wait()
+            learner.wait(deadline)
 
     def _prompt_source(
         self,

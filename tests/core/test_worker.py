@@ -82,3 +82,19 @@ worker.submit(index)
 worker.submit(lambda: time.sleep(0.2) or print("learned"), calls_model=True)
 """
     assert run_python(code).split() == ["learned"]
+
+
+def test_a_job_that_hangs_blocks_neither_closing_nor_exiting():
+    code = """
+import threading
+from langchain_hivemem.core import worker
+
+worker._STOP_SECONDS, started = 0.05, threading.Barrier(3)
+workers = [worker.Worker(), worker.Worker()]
+for each in workers:
+    each.submit(lambda: (started.wait(), threading.Event().wait()))
+started.wait()
+workers[0].close()
+print("closed")
+"""
+    assert run_python(code).split() == ["closed"]

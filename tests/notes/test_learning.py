@@ -547,6 +547,53 @@ def test_learning_finishes_before_exit_and_resumes_after_a_kill(folder):
         assert texts(notes.history()) == ["Said: exits", "Said: killed"]
 
 
+def test_a_program_exits_while_its_model_hangs_and_the_work_stays_queued(folder):
+    code = """
+        import socket, sys, threading
+        from langchain_hivemem import HiveStore, Notes
+        from langchain_hivemem.core import worker
+        from tests.notes.test_learning import Gate, learning_agent, learning_model, say
+
+        socket.gethostname = lambda: "another machine"
+        worker.FINISH_SECONDS, gate = 0.1, Gate(lambda _: threading.Event().wait())
+        gate.opened.set()
+        notes = Notes(HiveStore(sys.argv[1], index=False), project="shop")
+        say(learning_agent(notes, learning_model(gate)), "tea")
+        assert gate.reached.wait(60)
+    """
+    run_python(code, folder)
+    with HiveStore(folder, index=False) as store:
+        with Notes(store, project="shop", user_id="ada") as notes:
+            notes.middleware(llm=learning_model())
+        assert texts(notes.history()) == ["Said: tea"]
+
+
+def test_close_returns_while_the_model_hangs_and_the_work_stays_queued(notes, monkeypatch, caplog):
+    gate = Gate(lambda _: save_notes_call({"text": "late"}))
+    say(learning_agent(notes, learning_model(gate)), "tea")
+    assert gate.reached.wait(60)
+    with monkeypatch.context() as patch:
+        patch.setattr("langchain_hivemem.core.worker.FINISH_SECONDS", 0)
+        notes.close()
+    assert "stay in the queue" in caplog.text
+    with as_user(notes) as reopened:
+        reopened.middleware(llm=learning_model())
+    gate.opened.set()
+    assert texts(reopened.history()) == ["Said: tea"]
+
+
+def test_a_model_call_that_hangs_counts_as_failed(ada, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(learner, "_MODEL_SECONDS", 0.05)
+        say(learning_agent(ada, learning_model(gate := Gate(fail))), "tea")
+        ada.close()
+    assert "timed out" in caplog.text
+    ada.middleware(llm=learning_model())
+    ada.close()
+    gate.opened.set()
+    assert texts(ada.history()) == ["Said: tea"]
+
+
 def ended_with(reply, **metadata):
     return reply.model_copy(update={"response_metadata": metadata})
 

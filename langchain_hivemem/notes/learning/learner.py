@@ -5,7 +5,9 @@ import threading
 import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from hashlib import blake2b
 from itertools import accumulate
 from typing import Any
@@ -38,6 +40,7 @@ from langchain_hivemem.notes.learning.queue import (
     QueuedMessage,
 )
 from langchain_hivemem.notes.notebook import Notebook, NoteRules
+from langchain_hivemem.utils.concurrency import call_with_timeout
 from langchain_hivemem.utils.text import json_from_stored, json_to_stored
 
 logger = logging.getLogger(__name__)
@@ -51,6 +54,14 @@ _RETRY_SECONDS = 60
 _FIRST_RECONNECT_SECONDS = 1  # This doubles while the database fails, up to `_RETRY_SECONDS`.
 _CLAIM_WAIT_SECONDS = 60  # How long to wait for another job that has claimed the same user.
 _POLL_SECONDS = 0.2
+_MODEL_SECONDS = 9 * 60  # A call that hangs counts as failed before its claim expires.
+_RELEASE_SECONDS = 2
+
+
+@dataclass
+class _JobState:
+    batch: ClaimedBatch | None = None
+    is_abandoned: bool = False
 
 
 class Learner:
@@ -98,12 +109,12 @@ class Learner:
         else:
             self._schedule_retry()
 
-    def wait(self) -> None:
-        """Wait until every message that is due has been tried. Failed ones stay in the queue."""
+    def wait(self, deadline: float) -> None:
+        """Wait until every message that is due has been tried. What is not learned stays queued."""
         if self._reconnect_seconds and _unfinished(self._timers):
             self._start_job()  # The database may be back.
         while job := self._next_to_wait_for():
-            job.wait()
+            job.wait_or_abandon(deadline)
 
     # Queueing, which happens in the run
 
@@ -185,7 +196,9 @@ class Learner:
             jobs = _unfinished(self._jobs)
             # A job that has not started yet will read the new time, so it is enough.
             if all(job.has_started for job in jobs):
-                jobs.append(self._storage.worker.submit(self._run_job, calls_model=True))
+                state, worker = _JobState(), self._storage.worker
+                run, abandon = partial(self._run_job, state), partial(self._abandon, state)
+                jobs.append(worker.submit(run, calls_model=True, on_abandon=abandon))
             self._jobs = jobs
 
     def _schedule_retry(self, seconds: float | None = None) -> None:
@@ -201,6 +214,14 @@ class Learner:
             with self._lock:
                 self._timers = [*_unfinished(self._timers), timer]
 
+    def _abandon(self, state: _JobState) -> None:
+        """Let any process take the messages of a job that closing no longer waits for."""
+        state.is_abandoned = True
+        if batch := state.batch:
+            logger.warning("Learning did not finish in time. Its messages stay in the queue.")
+            with suppress(StorageError, TimeoutError):
+                call_with_timeout(_RELEASE_SECONDS, partial(self._queue.release, batch))
+
     def _next_to_wait_for(self) -> Job | None:
         """Cancel the timers. A job can add a timer, and a timer that has fired adds a job."""
         with self._lock:
@@ -210,13 +231,15 @@ class Learner:
 
     # Learning, which happens in the background
 
-    def _run_job(self) -> None:
+    def _run_job(self, state: _JobState) -> None:
         try:
             QueueDataset(self._storage).sweep()
-            self._process_queue(self._due_by)
-            if not self._queue.is_empty():
+            self._process_queue(state, self._due_by)
+            if not state.is_abandoned and not self._queue.is_empty():
                 self._schedule_retry()
         except StorageError as error:
+            if state.is_abandoned:
+                return
             if not self._reconnect_seconds:
                 logger.warning("Learning stopped, and continues when the database works: %s", error)
             seconds = 2 * self._reconnect_seconds or _FIRST_RECONNECT_SECONDS
@@ -225,12 +248,13 @@ class Learner:
         else:
             self._reconnect_seconds = 0
 
-    def _process_queue(self, due_by: int) -> None:
+    def _process_queue(self, state: _JobState, due_by: int) -> None:
         """Learn from every message that is due. Stop early if the model seems to be down."""
         failures, deadline = 0, time.monotonic() + _CLAIM_WAIT_SECONDS
         encodings = {UNENCRYPTED, *self._serializers}
-        while failures < _MAX_CONSECUTIVE_FAILURES:
+        while failures < _MAX_CONSECUTIVE_FAILURES and not state.is_abandoned:
             with self._queue.claim(due_by, encodings) as batch:
+                state.batch = batch
                 if batch:
                     failures = 0 if self._learn_from_batch(batch, due_by) else failures + 1
                     continue
@@ -250,13 +274,15 @@ class Learner:
             if not may_hold_notes(transcript):
                 self._skip(batch)
                 return True
-            learn_from_transcript(
+            learn = partial(
+                learn_from_transcript,
                 notebook,
                 transcript,
                 self._model,
                 guard=lambda tx: self._queue.finish(tx, batch),
                 allows_facts=allows_facts,
             )
+            call_with_timeout(_MODEL_SECONDS, learn)
         except ClaimLost:  # If only some of its messages were deleted, the rest are tried again.
             self._queue.release(batch)
         except StorageError:
