@@ -134,7 +134,8 @@ class NotesSource(PromptSource):
         turn_notes = self._turns.get(notebook.scope, messages, choose_notes)
         # A turn keeps its notes, unless one of them has been deleted since its first model call.
         notes = [line.note for line in turn_notes.lines]
-        if notes and not starts_turn(messages[-1]) and not notebook.has_all(notes):
+        is_later_call = messages and not starts_turn(messages[-1])
+        if notes and is_later_call and not notebook.has_all(notes):
             return self._turns.get(notebook.scope, messages, choose_notes, refresh=True)
         return turn_notes
 

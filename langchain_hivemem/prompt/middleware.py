@@ -26,6 +26,7 @@ from langchain_hivemem.prompt.pipeline import (
     PreparedPrompt,
     Prompt,
     Window,
+    memory_in_use,
     observe_reply,
     observe_turn,
     prepare_prompt,
@@ -81,7 +82,7 @@ def call_model(memory: Memory, request: Request, handler: Callable[[Request], Re
     With an empty `Memory`, this only lets a window that is listed earlier count what the calling
     middleware has changed.
     """
-    with _running(step := _prepare(memory, request)):
+    with _running(memory, step := _prepare(memory, request)):
         response = handler(step.request)
     return step.call.finish(response) if step.starts_call else response
 
@@ -90,7 +91,7 @@ async def acall_model(
     memory: Memory, request: Request, handler: Callable[[Request], Awaitable[Response]]
 ) -> Result:
     # Searching, scaling an image or summarizing would block the event loop.
-    with _running(step := await run_in_thread(_prepare, memory, request)):
+    with _running(memory, step := await run_in_thread(_prepare, memory, request)):
         response = await handler(step.request)
     return step.call.finish(response) if step.starts_call else response
 
@@ -170,12 +171,14 @@ def _with_prompt(request: Request, prepared: PreparedPrompt) -> Request:
 
 
 @contextmanager
-def _running(step: _Step) -> Iterator[None]:
+def _running(memory: Memory, step: _Step) -> Iterator[None]:
     token = _previous_step.set(step if step.call.window else None)
+    memory_token = memory_in_use.set(memory_in_use.get() if memory.window is None else memory)
     try:
         with _reporting_to_stream(step.call) if step.starts_call else nullcontext():
             yield
     finally:
+        memory_in_use.reset(memory_token)
         _previous_step.reset(token)
 
 

@@ -24,6 +24,7 @@ from langchain_hivemem.compat.runs import (
     run_checkpointer,
     state_value,
     use_config,
+    within_run,
 )
 from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.scope import Scope
@@ -35,6 +36,7 @@ from langchain_hivemem.prompt.pipeline import (
     Memory,
     PreparedPrompt,
     Prompt,
+    memory_in_use,
     observe_reply,
     observe_turn,
     prepare_prompt,
@@ -132,7 +134,8 @@ class ModelCalls:
         self, storage: Storage, memory: Memory, windows: WindowStore, messages_key: str
     ) -> None:
         self._memory, self._windows, self._messages_key = memory, windows, messages_key
-        self._ended_runs: Cache[tuple[object, ...], bool] = storage.cache(_CACHED_TURNS)
+        self._ended: Cache[object, bool] = storage.cache(_CACHED_TURNS)
+        self._question_ids: Cache[object, str] = storage.cache(_CACHED_TURNS)
 
     def start(self, input: LanguageModelInput, binding: _Binding, config: RunnableConfig) -> _Call:
         """Prepare a call. This may block."""
@@ -140,9 +143,12 @@ class ModelCalls:
             scope, messages = self._memory.scope(), as_messages(input, "the model's input")
             system = messages[0] if messages and isinstance(messages[0], SystemMessage) else None
             messages = messages[1:] if system else messages
+            if memory_in_use.get() is self._memory:  # An agent's middleware has prepared it.
+                unchanged = PreparedPrompt(Prompt(messages, messages, system), messages)
+                return _Call(unchanged, config, lambda _: None)
             chain_run = _chain_run(scope, config)
             if not is_run(config):
-                _identify_question(messages, chain_run)
+                messages = self._with_question_id(scope, messages, chain_run)
             # A prompt may have text that the user did not write, such as retrieved documents. So a
             # turn is learned from the chat history or the graph's state, if there is one.
             in_state = _messages_in(state_value(config, self._messages_key))
@@ -181,22 +187,35 @@ class ModelCalls:
                 scope, lambda state: observe_turn(memory, scope, _messages_in(state) or turn)
             )
         elif is_structured or not getattr(reply, "tool_calls", None):
+            question = next(filter(starts_turn, reversed(turn)), None)
             run = (scope.user_id, scope.thread_id, scope.started_at)
-            if not (is_run(config) and self._ended_runs.get(run)):
-                self._ended_runs.put(run, True)
+            if not (is_run(config) and self._ended.get(run)):
+                self._ended.put(run if is_run(config) else question and question.id, True)
                 observe_turn(memory, scope, turn)
 
     def _learn(self, scope: Scope, turn: Sequence[BaseMessage]) -> None:
         observe_turn(self._memory, scope, turn, has_ended=False)
         observe_turn(self._memory, scope, turn)
 
-
-def _identify_question(messages: Sequence[BaseMessage], chain_run: Any) -> None:
-    """Give the question an id if it has none, and tell the chat history which it is."""
-    if question := next(filter(starts_turn, reversed(messages)), None):
-        question.id = ensure_id(question.id)
-        if chain_run and chain_run.on_end is None:  # This is the chain's first model call.
-            chain_run.question_id = question.id
+    def _with_question_id(
+        self, scope: Scope, messages: list[BaseMessage], chain_run: Any
+    ) -> list[BaseMessage]:
+        """Copy a question that has no id, and give it the same one in each call of its turn."""
+        position = next((i for i in reversed(range(len(messages))) if starts_turn(messages[i])), -1)
+        if position < 0:
+            return messages
+        question = messages[position]
+        if chain_run:
+            if question.id and chain_run.on_end is None:  # This is the chain's first model call.
+                chain_run.question_id = question.id
+            question_id = chain_run.question_id
+        else:
+            key = (scope.user_id, scope.tenant_id, scope.thread_id, position, hash(question.text))
+            question_id = self._question_ids.get(key)
+            if question_id is None or (question is messages[-1] and self._ended.get(question_id)):
+                self._question_ids.put(key, question_id := ensure_id(None))
+        identified = question.model_copy(update={"id": question.id or question_id})
+        return [*messages[:position], identified, *messages[position + 1 :]]
 
 
 def _messages_in(value: object) -> list[BaseMessage]:
@@ -250,7 +269,7 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
             call.finish(output)
             return output
 
-        return self._call_with_config(run, input, config)
+        return self._call_with_config(run, input, within_run(config))
 
     async def ainvoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -261,7 +280,7 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
             await run_in_thread(call.finish, output)
             return output
 
-        return await self._acall_with_config(run, input, config)
+        return await self._acall_with_config(run, input, within_run(config))
 
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -275,7 +294,7 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
                 yield chunk if isinstance(chunk, AIMessageChunk) else call.observe(chunk)
             yield from call.last_chunks(chunks)
 
-        return self._transform_stream_with_config(iter([input]), run, config)
+        return self._transform_stream_with_config(iter([input]), run, within_run(config))
 
     async def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -294,6 +313,7 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
             for chunk in await run_in_thread(call.last_chunks, chunks):
                 yield chunk
 
+        config = within_run(config)
         async for chunk in self._atransform_stream_with_config(only_input(), run, config):
             yield chunk
 

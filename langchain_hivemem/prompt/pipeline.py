@@ -7,6 +7,7 @@ They know nothing about agents, so the middleware and any other wrapper of a mod
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
@@ -175,6 +176,10 @@ class Memory:
 
     def scope(self) -> Scope:
         return Scope.current().restricted().require_user(self.require_user)
+
+
+memory_in_use: ContextVar[Memory | None] = ContextVar("hivemem_memory_in_use", default=None)
+"""The memory whose middleware has prepared the current model call. It must not be added twice."""
 
 
 def prepare_prompt(memory: Memory, prompt: Prompt) -> PreparedPrompt:

@@ -7,7 +7,7 @@ import re
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -23,6 +23,7 @@ from tests.support.chats import (
     build_graph,
     config_for,
     last_prompt,
+    with_history,
 )
 from tests.support.models import ScriptedModel, call
 
@@ -187,16 +188,60 @@ def test_a_chain_learns_what_the_user_said_and_not_its_template():
     assert "retrieved page" not in prompt[-1].text
 
 
-def test_a_tool_loop_outside_a_graph_is_learned_once():
+@pytest.mark.parametrize(
+    "question", [HumanMessage(FACT), HumanMessage(FACT, id=None), ("user", FACT)]
+)
+def test_a_tool_loop_outside_a_graph_is_learned_once(question):
     llm, model = Helper(), ScriptedModel(script=[call("lookup", order="1"), "Noted."])
     with Hive(":memory:", project="p", llm=llm) as hive:
         chat, config = hive.wrap(model), {"configurable": {"user_id": "ada"}}
-        messages = [HumanMessage(FACT)]
+        messages = [question]
         messages.append(chat.invoke(messages, config))
         messages.append(ToolMessage("Found.", tool_call_id=messages[-1].tool_calls[0]["id"]))
         chat.invoke(messages, config)
     [prompt] = llm.calls(summaries=False)
     assert prompt[-1].text.count(FACT) == 1
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_the_callers_message_is_not_changed_and_can_start_another_turn(has_history):
+    llm, question = Helper(), HumanMessage(FACT, id=None)
+    with Hive(":memory:", project="p", llm=llm) as hive:
+        chat = hive.wrap(ScriptedModel(script=answer))
+        chat = with_history(chat, hive.history) if has_history else chat
+        for _ in range(2):
+            chat.invoke([question], {"configurable": {"user_id": "ada", "session_id": "s"}})
+            hive._notes._wait_for_learning()
+        assert len({m.id for m in hive.history("s").transcript()}) == 4 * has_history
+    assert question.id is None
+    assert [prompt[-1].text.count(FACT) for prompt in llm.prompts] == [1, 1]
+
+
+def test_a_turn_that_the_caller_stores_afterwards_is_forgotten_with_its_note():
+    with Hive(":memory:", project="p", llm=Helper()) as hive:
+        history, question = hive.history("s", user_id="ada"), HumanMessage(FACT, id=None)
+        reply = hive.wrap(ScriptedModel(script=answer)).invoke([question], config_for("s"))
+        history.add_messages([question, reply])
+        hive._notes._wait_for_learning()
+        notes = Notes(hive.store, project="p", user_id="ada")
+        assert len(notes.history()) == 1
+        assert hive.forget([history.transcript()[0].id], user_id="ada") == 1
+        assert notes.history() == []
+
+
+def test_an_agent_with_the_middleware_and_a_wrapped_model_gets_its_memory_once():
+    llm, model = Helper(), ScriptedModel(script=answer)
+    with Hive(":memory:", project="p", llm=llm) as hive:
+        Notes(hive.store, project="p", user_id="ada", author="ada").remember("Is deaf", pinned=True)
+        agent = build_agent(hive, hive.wrap(model).with_fallbacks([hive.wrap(model)]))
+        ask(agent, FACT, "earlier")
+        hive._notes._wait_for_learning()
+        assert len(llm.prompts) == 1
+        ask(agent, QUESTION, "t")
+        asyncio.run(agent.ainvoke({"messages": [QUESTION]}, config_for("u")))
+    for prompt in model.prompts[1:]:
+        text = "\n".join(message.text for message in prompt)
+        assert (text.count(FACT), text.count("Is deaf")) == (1, 1)
 
 
 def test_a_turn_in_a_subgraph_is_learned_when_it_ends_after_an_interrupt():
@@ -258,6 +303,30 @@ def test_a_graph_streams_its_tokens(hive):
     chunks = [chunk for chunk, _ in asyncio.run(collect(stream))]
     assert "".join(chunk.text for chunk in chunks) == "You live in Porto."
     assert len(chunks[0].response_metadata["hivemem"]["recalled"]) == 1
+
+
+def test_a_prompt_may_be_only_a_system_message(hive):
+    Notes(hive.store, project="p", user_id="ada", author="ada").remember("Is deaf", pinned=True)
+    chat = hive.wrap(ScriptedModel(script=lambda prompt: prompt[-1].text))
+    reply = chat.invoke([SystemMessage("Greet the user.")], ADA)
+    assert re.match("(?s)Greet the user.*Is deaf", reply.text)
+
+
+@pytest.mark.parametrize("method", ["invoke", "ainvoke", "stream", "astream", "batch"])
+def test_a_node_that_passes_its_own_config_keeps_the_runs_user(hive, method):
+    model, own = ScriptedModel(script=answer), {"configurable": {"model": "small"}}
+    chat = hive.wrap(model)
+    calls = {
+        "invoke": lambda messages: chat.invoke(messages, own),
+        "ainvoke": lambda messages: asyncio.run(chat.ainvoke(messages, own)),
+        "stream": lambda messages: [*chat.stream(messages, own)][-1],
+        "astream": lambda messages: asyncio.run(collect(chat.astream(messages, own)))[-1],
+        "batch": lambda messages: chat.batch([messages], own)[0],
+    }
+    graph = StateGraph(MessagesState)
+    graph.add_node("model", lambda state: {"messages": [calls[method](state["messages"])]})
+    ask(graph.add_edge(START, "model").compile(hive.saver), QUESTION, "t")
+    assert FACT in last_prompt(model)
 
 
 def test_each_input_of_a_batch_has_its_own_user(hive):
