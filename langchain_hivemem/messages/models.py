@@ -7,6 +7,8 @@ from typing import Any
 from langchain_core.runnables import RunnableParallel, RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 
+from langchain_hivemem.compat.models import selected_model
+
 # Azure's model name is optional, and a Bedrock model's id may be an ARN.
 _NAME_FIELDS = ("base_model_id", "model_name", "model", "model_id", "deployment_name")
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
@@ -34,6 +36,8 @@ class BoundModel:
                 model = model.runnable
             elif isinstance(model, RunnableParallel) and "raw" in model.steps__:
                 model = model.steps__["raw"]
+            elif (selected := selected_model(model)) is not None:
+                model = selected
             else:
                 return cls(model, settings, fallbacks)
 
@@ -50,7 +54,6 @@ class ModelInfo:
 
     @classmethod
     def of(cls, bound: BoundModel) -> "ModelInfo":
-        # A configurable model would create a client for each `getattr`.
         fields, settings = getattr(bound.model, "__dict__", {}), bound.settings
         options = {**fields, **_mapping(fields.get("model_kwargs")), **settings}
         options.update(_mapping(settings.get("options")))  # Ollama's

@@ -242,7 +242,7 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
     ) -> None:
         self.name = "HiveModel"
         self._model, self._calls = model, calls
-        self._binding = _Binding.of(model, tools, {})
+        self._tools = [*map(_in_common_format, tools)]
 
     def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> "MemoryModel":
         """Bind tools to the model inside, and return it with the same memory."""
@@ -255,7 +255,7 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
         return MemoryModel(model.with_structured_output(schema, **kwargs), self._calls)
 
     def bind(self, **kwargs: Any) -> "MemoryModel":
-        return MemoryModel(self._model.bind(**kwargs), self._calls, self._binding.tools)
+        return MemoryModel(self._model.bind(**kwargs), self._calls, self._tools)
 
     def __repr__(self) -> str:
         return f"Hive.wrap({self._model!r})"
@@ -320,7 +320,6 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
     def _start(
         self, input: LanguageModelInput, config: RunnableConfig, settings: Mapping[str, Any]
     ) -> _Call:
-        binding = self._binding
-        if settings:
-            binding = _Binding.of(self._model, binding.tools, settings)
+        with use_config(config):  # The config can select the model.
+            binding = _Binding.of(self._model, self._tools, settings)
         return self._calls.start(input, binding, config)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from unittest.mock import patch
 
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
@@ -26,6 +27,7 @@ from tests.support.chats import (
     with_history,
 )
 from tests.support.models import ScriptedModel, call
+from tests.support.openai_server import OpenAIServer
 
 FACT, QUESTION = "I moved to Porto last weekend.", "Where do I live?"
 
@@ -80,16 +82,17 @@ def test_a_graph_gets_the_same_prompts_as_an_agent(clock):
             ":memory:", project="p", max_tokens=3000, clock=clock, llm=SummariesOnly()
         ) as hive:
             notes = Notes(hive.store, project="p", user_id="ada", author="ada")
-            notes.remember("Prefers short answers", pinned=True)
-            notes.remember("Orders go to the office in Porto")
+            # Random ids would differ in their number of tokens, which can move the window.
+            with patch("secrets.token_hex", return_value="a" * 16):
+                notes.remember("Prefers short answers", pinned=True)
+            with patch("secrets.token_hex", return_value="b" * 16):
+                notes.remember("Orders go to the office in Porto")
             graph, reports = build(hive, model, [lookup]), []
             for text in (FACT, "Look up A1"):
                 ask(graph, text, "first")
             for text in [QUESTION, "Look up B2", *map(long_question, range(10)), QUESTION]:
                 reports.append(ask(graph, text, "second").response_metadata["hivemem"])
-        texts = [
-            [(m.type, re.sub(r"(?m)^(- )?\[\S+\]", "", m.text)) for m in p] for p in model.prompts
-        ]
+        texts = [[(m.type, re.sub(r"\[m[\d.]+\]", "", m.text)) for m in p] for p in model.prompts]
         return texts, [(r["kept"], r["dropped"], len(r["recalled"])) for r in reports]
 
     agent, graph = prompts_of(build_agent), prompts_of(build_graph)
@@ -250,7 +253,7 @@ def test_a_turn_in_a_subgraph_is_learned_when_it_ends_after_an_interrupt():
         """Book a table."""
         return interrupt("Book it?")
 
-    llm, model = Helper(), ScriptedModel(script=["Fine.", call("book"), "Booked."])
+    llm, model = SummariesOnly(), ScriptedModel(script=["Fine.", call("book"), "Booked."])
     with Hive(":memory:", project="p", llm=llm) as hive:
         inner = build_graph(hive, model, [book]).builder.compile()
         outer = StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner")
@@ -383,6 +386,26 @@ def test_tools_that_were_bound_before_wrapping_count_towards_the_budget(hive):
         assert _Binding.of(model.bind_tools(tools).with_retry(), (), {}).tools == expected
         binding = _Binding.of(model.with_structured_output(City, include_raw=True), (), {})
         assert str([binding.tools, binding.output_schemas]).count("A city.") == 1
+
+
+def test_the_tools_of_a_configurable_model_count_towards_the_budget(hive):
+    from langchain.chat_models import init_chat_model
+
+    with OpenAIServer() as server:
+        options = {"api_key": "key", "base_url": server.url}
+        fixed = init_chat_model("gpt-4o-mini", **options)
+        config = {"configurable": {"model": "gpt-4o-mini"}}
+        bare, *with_tools = (
+            hive.wrap(model).invoke("Hello", config).response_metadata["hivemem"]["tokens"]
+            for model in (
+                fixed,
+                fixed.bind_tools(hive.tools()),
+                init_chat_model(**options).bind_tools(hive.tools()),
+                init_chat_model(**options).bind_tools(hive.tools()).with_retry(),
+            )
+        )
+    assert len(set(with_tools)) == 1
+    assert with_tools[0] > bare + 500
 
 
 def test_it_refuses_what_it_cannot_wrap_or_serve(hive):
