@@ -265,6 +265,7 @@ class Hive(Closeable):
             visible_to=self._saver._source.visible_to,
             notebook_for=self._notes._for_model,
             limit=whole_number(limit, "limit", minimum=1),
+            messages_key=self._saver._options.messages_key,
         )
 
     def explain(

@@ -7,9 +7,16 @@ from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableConfig
 
-from langchain_hivemem.compat.runs import current_config, is_tool_node, use_config, within_run
+from langchain_hivemem.compat.runs import (
+    current_config,
+    is_tool_node,
+    state_value,
+    use_config,
+    within_run,
+)
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.messages.llm import TOOL_RESULT_TOKENS
+from langchain_hivemem.messages.turns import newest_turn
 from langchain_hivemem.notes.context import fit_notes, format_block
 from langchain_hivemem.notes.note import Note, detail_lines
 from langchain_hivemem.notes.notebook import Notebook
@@ -27,6 +34,7 @@ class HiveRetriever(BaseRetriever):
     visible_to: Callable[[Scope], ThreadFilter]
     notebook_for: Callable[[Scope], Notebook]
     limit: int
+    messages_key: str
 
     # `BaseRetriever` does not make its config the current one, from which the user is read.
 
@@ -52,7 +60,7 @@ class HiveRetriever(BaseRetriever):
         hits = self.conversations.search(self.visible_to(scope), query, None, None, self.limit).hits
         notes = self.notebook_for(scope).search(query, limit=self.limit)
         documents = [*map(_note_document, notes), *(hit.document() for hit in hits)]
-        if is_tool_node(current_config()):
+        if self._answers_tool_call():
             # A tool's result is stored. In this format, it is redacted when its source is deleted.
             today = self.conversations.today()
             texts = [format_block(fit_notes([note], TOOL_RESULT_TOKENS)) for note in notes]
@@ -60,6 +68,12 @@ class HiveRetriever(BaseRetriever):
             for document, text in zip(documents, texts, strict=True):
                 document.page_content = text
         return sorted(documents, key=lambda document: -document.metadata["score"])[: self.limit]
+
+    def _answers_tool_call(self) -> bool:
+        """Return whether this runs in a node for tools, which a graph may give any name."""
+        config = current_config()
+        turn = newest_turn(state_value(config, self.messages_key))
+        return is_tool_node(config) or bool(turn and getattr(turn[-1], "tool_calls", None))
 
 
 def _note_document(note: Note) -> Document:

@@ -5,10 +5,13 @@ from datetime import timedelta
 
 import pytest
 from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import create_retriever_tool
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 
 from langchain_hivemem import Hive, Notes
-from tests.support.chats import ask, ask_chain, build_agent, build_chain
-from tests.support.models import ScriptedModel
+from tests.support.chats import ask, ask_chain, build_agent, build_chain, config_for
+from tests.support.models import ScriptedModel, call
 
 FACT, QUESTION = "I moved to Porto last weekend.", "Where do I live?"
 
@@ -82,6 +85,14 @@ def test_it_follows_the_access_rule(hive):
         in_run.invoke("ada", bob)
 
 
+def test_with_require_user_it_asks_for_a_user():
+    with Hive(":memory:", project="p", require_user=True) as hive:
+        with pytest.raises(PermissionError, match="explain needs a user_id"):
+            hive.explain(QUESTION)
+        assert hive.explain(QUESTION, user_id="ada").text == ""
+        assert RunnableLambda(hive.explain).invoke(QUESTION, config_for("t")).text == ""
+
+
 def test_it_does_not_keep_a_note_from_expiring(hive, clock):
     notes = Notes(hive.store, project="p", user_id="ada", retention=timedelta(days=2))
     note = notes.remember("Has a flat in Porto")
@@ -115,3 +126,34 @@ def test_the_retriever_returns_the_users_messages_and_notes(hive):
         assert ("Oslo" in str(found), "Porto" in str(found)) == (True, False)
     with pytest.raises(PermissionError):
         hive.as_retriever(user_id="ada").invoke(QUESTION, bob)
+
+
+@pytest.mark.parametrize("query", ["", " \n"])
+def test_the_retriever_finds_nothing_for_an_empty_query(hive, query):
+    assert hive.as_retriever(user_id="ada").invoke(query) == []
+
+
+@pytest.mark.parametrize("node", ["tools", "retrieve"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_what_a_retriever_tool_returned_is_redacted_with_its_source(hive, node, is_async):
+    tools = ToolNode([create_retriever_tool(hive.as_retriever(), "memory", "Search the memory.")])
+    builder = StateGraph(MessagesState).add_node(node, tools).add_edge(START, node)
+    graph, state = builder.compile(hive.saver), {"messages": ["Hi", call("memory", query=QUESTION)]}
+    if is_async:
+        asyncio.run(graph.ainvoke(state, config_for("t")))
+    else:
+        graph.invoke(state, config_for("t"))
+
+    def quoted():
+        result = hive.saver.messages("t")[-1].text
+        return {word for word in ("Porto", "river", "tides", "Oslo") if word in result}
+
+    assert quoted() >= {"Porto", "river"}
+    assert "Oslo" not in quoted()
+    hive.delete_thread("0")
+    hive.delete_thread("1")
+    assert "Porto" not in quoted()
+    notes = Notes(hive.store, project="p", user_id="ada")
+    notes.forget(notes.history()[0].id)
+    assert "river" not in quoted()
+    assert "Porto" not in str(hive.saver.search("Porto"))
