@@ -1,16 +1,31 @@
 """Stored chat histories are searched, recalled, forgotten and deleted as threads are."""
 
+import operator
 import re
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableLambda
+from langgraph.graph import START, StateGraph
 
 from langchain_hivemem import Hive, HiveChatMessageHistory, MessageWindow, Notes
-from tests.support.chats import ask, ask_chain, build_chain, build_graph, last_prompt, with_history
+from tests.support.chats import (
+    ask,
+    ask_chain,
+    build_chain,
+    build_graph,
+    config_for,
+    last_prompt,
+    with_history,
+)
 from tests.support.models import ScriptedModel, call
 
 FACT, QUESTION = "I moved to Porto last weekend.", "Where do I live?"
+
+
+class ListState(TypedDict):
+    messages: Annotated[list, operator.add]
 
 
 @pytest.fixture
@@ -135,11 +150,54 @@ def test_a_forgotten_turn_with_no_ids_is_not_summarized(hive, location):
     window = MessageWindow(capacity=4, summarizer=summarizer)
     history = HiveChatMessageHistory("s", location, user_id="ada", window=window)
     for text in [FACT, *(f"Question {number}" for number in range(5))]:
-        history.add_messages([HumanMessage(text), AIMessage("Noted.")])
+        history.add_messages([HumanMessage(text, id=None), AIMessage("Noted.", id=None)])
     assert FACT in str(history.messages)
     assert hive.forget([hive.saver.search("Porto")[0].message.id]) == 1
     assert FACT not in str(history.messages)
     assert "Question 0" in str(history.messages)
+
+
+@pytest.mark.parametrize("by", ["reference", "reported id", "model"])
+@pytest.mark.parametrize("kind", ["thread", "session"])
+def test_a_turn_with_no_ids_is_forgotten(hive, model, location, kind, by):
+    turn = [HumanMessage(FACT, id=None), AIMessage("Noted.", id=None)]
+    if kind == "session":
+        HiveChatMessageHistory("s", location, user_id="ada").add_messages(turn)
+        hive.saver.assign_thread("s", history_key="p")
+    else:
+        builder = StateGraph(ListState).add_node("reply", lambda _: {"messages": turn[1:]})
+        graph = builder.add_edge(START, "reply").compile(hive.saver)
+        graph.invoke({"messages": turn[:1]}, config_for("s"))
+    report = hive.wrap(model).invoke(QUESTION, config_for(None)).response_metadata["hivemem"]
+    [reference] = re.findall(r"\[(\S+)\] user", last_prompt(model))
+    ids = [reference] if by == "reference" else report["recalled"]
+    assert hive.forget(ids, user_id="bob") == hive.forget(ids, user_id="ada", tenant_id="t") == 0
+    assert recalls(hive)
+    if by == "model":
+        forgetting = ScriptedModel(script=[call("forget_messages", ids=[reference]), "Done."])
+        ask(build_graph(hive, forgetting), "Forget that.", "asking")
+        assert "Forgot 1 turn" in last_prompt(forgetting)
+    else:
+        assert hive.forget(ids, user_id="ada") == 1
+    assert not recalls(hive)
+    assert FACT in str(hive.saver.messages("s"))
+
+
+def test_each_user_reads_their_own_of_a_thread_and_a_session_with_one_id(hive, model):
+    ask_chain(build_chain(hive, model), FACT, "42")
+    ask(build_graph(hive, model), "I moved to Oslo last weekend.", "42", user="bob")
+    for user, own, other in [("ada", "Porto", "Oslo"), ("bob", "Oslo", "Porto")]:
+        messages = str(hive.saver.messages("42", user_id=user))
+        assert (own in messages, other in messages) == (True, False)
+        explanation = hive.explain(QUESTION, user_id=user, thread_id="42")
+        [reason] = [found.reason for found in explanation.candidates if own in found.text]
+        assert reason == "it is in the prompt already"
+        assert other not in str(explanation)
+    with pytest.raises(PermissionError):
+        hive.saver.messages("42", user_id="eve")
+    for user in ("eve", None):
+        with pytest.raises(PermissionError):
+            hive.explain(QUESTION, user_id=user, thread_id="42")
 
 
 def test_a_model_in_a_chain_can_forget_and_its_request_is_forgotten_too(hive, model):
