@@ -10,7 +10,6 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
 from itertools import islice, takewhile
 from typing import Any
 
@@ -34,6 +33,7 @@ from langchain_hivemem.messages.turns import (
     original_time,
     starts_turn,
 )
+from langchain_hivemem.utils.concurrency import unlocked_cached_property
 
 
 class _Kind(Enum):
@@ -251,16 +251,16 @@ class ThreadConversation:
         numbers = [number for number in transcript.numbers[:head] if number not in skipped]
         return self.thread.items.without_removed(numbers)
 
-    @cached_property
+    @unlocked_cached_property
     def _forgotten(self) -> set[bytes]:
         thread_id = self.thread.row.thread_id
         return forgotten.read(self.thread.tx, [thread_id])[thread_id]
 
-    @cached_property
+    @unlocked_cached_property
     def _aged_out(self) -> list[int]:
         return self._aged_out_of(self.saved)
 
-    @cached_property
+    @unlocked_cached_property
     def _first_aged_out_by_id(self) -> dict[bytes, int]:
         ids = self.thread.items.index.id_digests
         return {ids[number]: number for number in reversed(self._aged_out)}

@@ -14,7 +14,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import cast
 from weakref import WeakSet
@@ -28,51 +27,12 @@ from langchain_hivemem.database.backend import (
 )
 from langchain_hivemem.database.cipher import NO_CIPHER, Cipher
 from langchain_hivemem.errors import EncryptionKeyError, StorageError
-from langchain_hivemem.utils.concurrency import Guard, on_fork
+from langchain_hivemem.utils.concurrency import FifoSemaphore, Guard, Waiter, on_fork
 
 _LOCK_BUCKETS = 256
 _MAX_WRITERS_WITHOUT_LOCK = 4
 # A transaction older than this accepts no more writes, so that other processes can write too.
 _GROUP_OPEN_SECONDS = 0.05
-
-
-class Waiter:
-    """An entry in the queue of a `FifoSemaphore`."""
-
-    def __init__(self) -> None:
-        self.wakeups: SimpleQueue[None] = SimpleQueue()
-
-
-class FifoSemaphore:
-    """A first-in, first-out semaphore: the first `capacity` waiters in the queue hold it.
-
-    An interrupt can leave a `threading.Condition` or `Semaphore` locked or miscounted. Here the
-    only state is one list, each change to it is atomic, and `release` is safe to repeat.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.queue: list[Waiter] = []
-
-    def enqueue(self, waiter: Waiter) -> None:
-        self.queue.append(waiter)
-
-    def wait(self, waiter: Waiter, deadline: float | None = None) -> bool:
-        """Block until a queued waiter holds the semaphore. Return False if the deadline passes."""
-        while self.queue.index(waiter) >= self.capacity:
-            timeout = None if deadline is None else max(deadline - monotonic(), 0)
-            try:
-                waiter.wakeups.get(timeout=timeout)
-            except Empty:
-                return False
-        return True
-
-    def release(self, waiter: Waiter) -> None:
-        """Remove a waiter from the queue, whether or not it holds the semaphore."""
-        with suppress(ValueError):
-            self.queue.remove(waiter)
-        for holder in self.queue[: self.capacity]:
-            holder.wakeups.put(None)
 
 
 class Pool:

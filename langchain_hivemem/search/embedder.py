@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -21,7 +20,7 @@ from langchain_hivemem.search.corpus import Corpus
 from langchain_hivemem.search.encrypted_vectors import EncryptedVectors
 from langchain_hivemem.search.vectors import EmbeddingModel
 from langchain_hivemem.utils.batches import Progress, batched
-from langchain_hivemem.utils.concurrency import call_with_timeout
+from langchain_hivemem.utils.concurrency import call_with_timeout, unlocked_cached_property
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +103,7 @@ class Embedder:
                 self._query_vectors.put(key, vector)
         return self._stored_model(len(vector)), vector
 
-    @cached_property
+    @unlocked_cached_property
     def baseline(self) -> float:
         """The cosine of texts with nothing in common: about 0 for some models, .75 for others."""
         with suppress(Exception):  # A lookup table of precomputed vectors may lack these texts.

@@ -3,6 +3,9 @@
 DuckDB's time and memory limits are soft, and the libraries that read files have none, so the only
 way to enforce a limit is to kill a process. Starting a worker takes longer than most queries, so a
 worker waits a minute for the next request. It keeps no data between requests.
+
+The number of workers is limited, and so is each user's share, so that one user's slow queries leave
+workers free for the others.
 """
 
 import atexit
@@ -30,6 +33,7 @@ from langchain_hivemem.tables.schema import (
     normalize_text,
     safe_error,
 )
+from langchain_hivemem.utils.concurrency import KeyedSemaphore
 from langchain_hivemem.utils.files import temporary_folder
 
 Payload = str | bytes | Iterable[str | bytes]
@@ -40,7 +44,8 @@ IDLE_SECONDS = 60
 SEND_TIMEOUT_SECONDS = 300
 HAS_MEMORY_FILES = hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir()
 
-_MAX_IDLE_WORKERS = 2
+MAX_WORKERS = min(max(os.cpu_count() or 1, 4), 8)
+MAX_WORKERS_PER_USER = 2
 _MAX_IDLE_WORKER_BYTES = 300_000_000
 _PIECE_SIZE = 1 << 20
 # `multiprocessing` is not used, because it would run a script without a `__main__` guard again.
@@ -335,6 +340,7 @@ class _Worker:
 
 
 _idle_workers: list[_Worker] = []
+_slots, _slots_by_user = KeyedSemaphore(MAX_WORKERS), KeyedSemaphore(MAX_WORKERS_PER_USER)
 
 
 def _run_job(
@@ -345,7 +351,11 @@ def _run_job(
     is_encrypted: bool,
 ) -> Any:
     """Run a job in a worker. Return its reply, or raise `TableError`."""
-    with ExitStack() as stack:
+    from langchain_hivemem.core.scope import Scope  # The worker starts faster without it.
+
+    scope = Scope.current()
+    user = (scope.tenant_id, scope.user_id or scope.thread_id)
+    with _slots_by_user.hold(user), _slots.hold(), ExitStack() as stack:
         folder = None
         if not HAS_MEMORY_FILES:
             folder = stack.enter_context(temporary_folder(_parent_folder(is_encrypted)))
@@ -355,7 +365,7 @@ def _run_job(
         except BaseException:
             worker.stop()
             raise
-    _release_worker(worker)
+        _release_worker(worker)
     if isinstance(reply, TableError):
         raise reply
     return reply
@@ -383,9 +393,7 @@ def _acquire_worker() -> _Worker:
 
 
 def _release_worker(worker: _Worker) -> None:
-    if len(_idle_workers) >= _MAX_IDLE_WORKERS:
-        worker.stop()
-    elif worker.memory_bytes() > _MAX_IDLE_WORKER_BYTES:
+    if worker.memory_bytes() > _MAX_IDLE_WORKER_BYTES:
         # A new worker frees that memory, and is ready for the next request.
         worker.stop()
         _idle_workers.append(_Worker())

@@ -10,7 +10,6 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from itertools import chain
 
 from langchain_hivemem.database import Database
@@ -23,8 +22,10 @@ from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
 from langchain_hivemem.task_memory.content import (
     TypedTable,
 )
+from langchain_hivemem.utils.concurrency import KeyedSemaphore, unlocked_cached_property
 
 _MANIFEST_FORM = "parsed"
+_parsing = KeyedSemaphore(1)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class ParsedArtifact:
         with suppress(HiveMemError):
             self._store(parse(*typed_table(), is_encrypted=self._is_encrypted), is_typed=True)
 
-    @cached_property
+    @unlocked_cached_property
     def _readable_text(self) -> str | _StoredText:
         """The readable text itself if it was just parsed, or else where it is stored."""
         entry = self.entry
@@ -130,9 +131,13 @@ class ParsedArtifact:
             return queries.read_data(self._database, self.entry)
         return queries.read_bytes(self._database, self.entry, manifest.form(position), size)
 
-    @cached_property
+    @unlocked_cached_property
     def _parsed(self) -> ParseResult | _StoredParse:
         """The stored parse, or a new one if there is none from this version of the readers."""
+        with _parsing.hold(self.entry.namespace):  # Parallel calls then share the first one's.
+            return self._load_or_parse()
+
+    def _load_or_parse(self) -> ParseResult | _StoredParse:
         with self._database.read() as tx:
             self._manifest_data = queries.read_single_chunk(
                 tx, self.entry.namespace, _MANIFEST_FORM

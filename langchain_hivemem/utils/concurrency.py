@@ -17,13 +17,14 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial, wraps
 from itertools import starmap
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
 
 Value = TypeVar("Value", covariant=True)
@@ -108,6 +109,81 @@ def guarded(
         return _GeneratorGuard(function(*args, **kwargs))
 
     return start
+
+
+class Waiter:
+    """An entry in the queue of a `FifoSemaphore`."""
+
+    def __init__(self) -> None:
+        self.wakeups: SimpleQueue[None] = SimpleQueue()
+
+
+class FifoSemaphore:
+    """A first-in, first-out semaphore: the first `capacity` waiters in the queue hold it.
+
+    An interrupt can leave a `threading.Condition` or `Semaphore` locked or miscounted. Here the
+    only state is one list, each change to it is atomic, and `release` is safe to repeat.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.queue: list[Waiter] = []
+
+    def enqueue(self, waiter: Waiter) -> None:
+        self.queue.append(waiter)
+
+    def wait(self, waiter: Waiter, deadline: float | None = None) -> bool:
+        """Block until a queued waiter holds the semaphore. Return False if the deadline passes."""
+        while self.queue.index(waiter) >= self.capacity:
+            timeout = None if deadline is None else max(deadline - monotonic(), 0)
+            try:
+                waiter.wakeups.get(timeout=timeout)
+            except Empty:
+                return False
+        return True
+
+    def release(self, waiter: Waiter) -> None:
+        """Remove a waiter from the queue, whether or not it holds the semaphore."""
+        with suppress(ValueError):
+            self.queue.remove(waiter)
+        for holder in self.queue[: self.capacity]:
+            holder.wakeups.put(None)
+
+
+class KeyedSemaphore:
+    """Lets up to `capacity` threads hold each key, in the order in which they asked."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._semaphores: weakref.WeakValueDictionary[Hashable, FifoSemaphore]
+        self._semaphores = weakref.WeakValueDictionary()
+
+    @guarded
+    def hold(self, key: Hashable = None) -> Iterator[None]:
+        # A fork starts again, because the threads that held a key do not exist in it.
+        semaphore = self._semaphores.setdefault((os.getpid(), key), FifoSemaphore(self._capacity))
+        waiter = Waiter()
+        try:
+            semaphore.enqueue(waiter)
+            semaphore.wait(waiter)
+            yield
+        finally:
+            semaphore.release(waiter)
+
+
+class unlocked_cached_property(Generic[Result]):
+    """A `cached_property` for slow work. In Python 3.11, that one has a lock for all instances."""
+
+    def __init__(self, compute: Callable[[Any], Result]) -> None:
+        self._compute = compute
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, _: type) -> Result:
+        if instance is None:
+            return cast(Result, self)
+        return cast(Result, vars(instance).setdefault(self._name, self._compute(instance)))
 
 
 def is_main_thread() -> bool:

@@ -7,6 +7,7 @@ from langchain_hivemem import TaskMemory
 from langchain_hivemem.database import Database
 from langchain_hivemem.tables import schema
 from langchain_hivemem.task_memory import parsed, queries
+from langchain_hivemem.utils.concurrency import KeyedSemaphore
 from tests.task_memory.samples import MARKER, UNKNOWN_HANDLE, call_memory_tool, handle_in
 from tests.task_memory.test_formats import SALES
 
@@ -20,8 +21,8 @@ def parses(monkeypatch):
     """List the parsed media types. A function appended to the list runs during the next parse."""
     media_types, parse = [], parsed.parse
 
-    def record_parse(content, media_type):
-        result = parse(content, media_type)
+    def record_parse(content, media_type, **options):
+        result = parse(content, media_type, **options)
         if media_types and callable(media_types[-1]):
             media_types.pop()()
         media_types.append(media_type)
@@ -68,6 +69,7 @@ def test_nothing_remains_of_an_artifact_that_is_deleted_while_it_is_parsed(
 
 def test_only_one_of_two_concurrent_parses_is_stored(stored, location, parses, monkeypatch):
     monkeypatch.setattr(queries, "TRANSACTION_BYTES", 1)
+    monkeypatch.setattr(parsed, "_parsing", KeyedSemaphore(2))  # This stands for two processes.
     handle = stored.put(SALES)
     parses.append(lambda: stored.load(handle).readable)
 
