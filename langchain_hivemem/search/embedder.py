@@ -45,10 +45,13 @@ _SAME_MODEL_COSINE = 0.98  # One quantized model differs a little from one proce
 _SLOW_SECONDS = 2
 _PAUSE_FACTOR = 20
 _MAX_PAUSE_SECONDS = 300
+_TRIAL_SECONDS = 10
 
 
 class CircuitBreaker:
     """Runs calls that may fail. It warns once per outage, and pauses calls after a slow failure.
+
+    After a pause, one call tries again while the others are still skipped.
 
     Args:
         consequence: A sentence for the warning, which says what the failure means for the user.
@@ -64,16 +67,19 @@ class CircuitBreaker:
         start = monotonic()
         if start < self._paused_until:
             return None
+        if self._paused_until:
+            self._paused_until = start + _TRIAL_SECONDS
         try:
             result = action()
         except Exception as error:
-            if (spent := monotonic() - start) > _SLOW_SECONDS:
-                self._paused_until = monotonic() + min(_PAUSE_FACTOR * spent, _MAX_PAUSE_SECONDS)
+            spent = monotonic() - start
+            pause = min(_PAUSE_FACTOR * spent, _MAX_PAUSE_SECONDS)
+            self._paused_until = monotonic() + pause if spent > _SLOW_SECONDS else 0
             if not self._warned:
                 self._warned = True
                 logger.warning("%s. %s", str(error).rstrip(".") or repr(error), self._consequence)
             return None
-        self._warned = False
+        self._warned, self._paused_until = False, 0
         return result
 
 

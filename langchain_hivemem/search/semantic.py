@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -47,8 +47,6 @@ _FEW_VECTORS = {"sqlite": 2000, "postgres": 200}
 MAX_INLINE_ITEMS = 64
 _MAX_INLINE_CHANGES = 2000
 _MAX_ITEMS_TO_WAIT_FOR = 2000  # A search does not wait for a running job that has more items left.
-# Embedded Chroma holds the GIL during a call, which blocks every other thread of the program.
-_BACKGROUND_BATCH_SIZE = 64
 
 
 def chroma_index_for(database: Database, chroma: object) -> ChromaIndex:
@@ -61,6 +59,12 @@ def chroma_index_for(database: Database, chroma: object) -> ChromaIndex:
     from langchain_hivemem.search.chroma.server import ServerIndex
 
     return ServerIndex(chroma)
+
+
+@lru_cache(maxsize=256)
+def _chroma_breaker(index_name: str, model: EmbeddingModel) -> CircuitBreaker:
+    """The process shares each of these, because a server may open a store for each request."""
+    return CircuitBreaker("Search continues without the index, more slowly.")
 
 
 class SemanticSearch:
@@ -83,7 +87,6 @@ class SemanticSearch:
         self._backlog_breaker = CircuitBreaker(
             "Until it is embedded, an item is found by keyword only."
         )
-        self._chroma_breaker = CircuitBreaker("Search continues without the index, more slowly.")
         self._has_warned = False
 
     @cached_property
@@ -186,12 +189,17 @@ class SemanticSearch:
         """Run a search in Chroma, or in SQL if Chroma is failing, busy or far behind."""
         model = search.model
         job_key, is_far_behind = ("index", model.id), False
+        breaker, batch_size = _chroma_breaker(self.chroma.name, model), self.chroma.small_batch
 
         def search_chroma() -> Cosines | None:
             nonlocal is_far_behind
             with suppress(ChromaBusy), self.chroma.open(model) as collection:
                 position = collection.sync(
-                    self.database, model, progress, max_changes=_MAX_INLINE_CHANGES
+                    self.database,
+                    model,
+                    progress,
+                    max_changes=_MAX_INLINE_CHANGES,
+                    batch_size=batch_size,
                 )
                 if position:
                     return search.with_index(collection, position)
@@ -199,14 +207,12 @@ class SemanticSearch:
             return None
 
         def sync_in_background() -> None:
-            self._chroma_breaker.attempt(
-                lambda: self.sync_chroma(model, self._worker.pause_point, _BACKGROUND_BATCH_SIZE)
-            )
+            breaker.attempt(lambda: self.sync_chroma(model, self._worker.pause_point, batch_size))
 
         cosines = None
         if not self._worker.find(job_key):
             with_retries = partial(self._retry_or_rebuild, model, search_chroma)
-            cosines = uninterrupted(lambda: self._chroma_breaker.attempt(with_retries))
+            cosines = uninterrupted(lambda: breaker.attempt(with_retries))
         if cosines is None:
             with background_paused():
                 cosines = search.without_index()

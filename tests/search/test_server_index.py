@@ -1,5 +1,6 @@
 import json
 import logging
+import threading
 from http.server import BaseHTTPRequestHandler
 
 import chromadb
@@ -7,6 +8,7 @@ import httpx
 import pytest
 
 from langchain_hivemem import HiveMemError, HiveStore, Notes, settings
+from langchain_hivemem.search import embedder
 from langchain_hivemem.search.chroma import server
 from tests.support.embeddings import dead_endpoint
 from tests.support.loopback import LoopbackServer
@@ -155,9 +157,58 @@ def test_a_server_that_never_answers_does_not_block_a_search(
     assert "timed out" in caplog.text
 
 
-def test_calls_to_a_connected_server_have_a_timeout(chroma_server):
-    with server._connect(chroma_server.url) as connected:
-        assert connected._server._session.timeout.read == 30
+class StallingProxy(LimitingProxy):
+    """Never answers the requests whose path contains `stalls_at`."""
+
+    def answer(self):
+        proxy = self.server.service
+        if proxy.stalls_at and proxy.stalls_at in self.path:
+            proxy.stalled.append(self.path)
+            proxy.released.wait(120)
+        else:
+            super().answer()
+
+    do_GET = do_POST = do_PUT = do_DELETE = answer
+
+
+@pytest.fixture
+def stalling(chroma_server, monkeypatch):
+    for name in ("_SEARCH_SECONDS", "_CALL_SECONDS"):
+        monkeypatch.setattr(server, name, 2)
+    monkeypatch.setattr(embedder, "_SLOW_SECONDS", 0.5)
+    with (
+        LoopbackServer(StallingProxy) as proxy,
+        httpx.Client(base_url=chroma_server.url) as upstream,
+    ):
+        vars(proxy).update(client=upstream, calls=[], refusing=False, stalls_at=None, stalled=[])
+        proxy.released = threading.Event()
+        yield proxy
+        proxy.released.set()
+
+
+@pytest.mark.parametrize(
+    ("given", "stalls_at"), [("url", "/identity"), ("url", "/query"), ("client", "/upsert")]
+)
+def test_a_server_that_stalls_is_asked_once_and_searches_use_sql(
+    folder, stalling, open_notes, caplog, given, stalls_at
+):
+    chroma = stalling.url if given == "url" else chromadb.HttpClient(stalling.url)
+    stalling.stalls_at = stalls_at
+    for _ in range(2):  # A server may open the notes for each request.
+        notes = open_notes(folder, chroma=chroma)
+        notes.remember("green tea")
+        assert nearest(notes, "anything") == "green tea"
+    [warning] = caplog.messages
+    assert ("timed out" in warning, len(stalling.stalled)) == (True, 1)
+
+
+def test_an_erasure_reports_a_server_that_stalls(folder, stalling, open_notes):
+    notes = open_notes(folder, chroma=chromadb.HttpClient(stalling.url), user_id="ada")
+    notes.remember("green tea")
+    notes.search("tea")
+    stalling.stalls_at = "/collections"
+    with pytest.raises(HiveMemError, match=r"timed out.*erase the user again"):
+        notes.delete_user("ada")
 
 
 def test_a_password_is_in_no_message_or_log(folder, chroma_server, open_notes, caplog):

@@ -52,6 +52,8 @@ _OLDEST_SQLITE = (3, 35)
 class EmbeddedIndex(ChromaIndex):
     """Collections on this machine's disk, each in a folder of its own."""
 
+    small_batch = 64  # Chroma holds the GIL during a call, which blocks every other thread.
+
     def __init__(self, database: Database) -> None:
         self._folders: dict[EmbeddingModel, _Folder] = {}
         self._remove_temporary: Callable[[], object] | None = None

@@ -123,12 +123,17 @@ class ChromaIndex(ABC):
 
     name: str
     """Where the index is, as messages show it."""
+    small_batch: int
+    """How many changes one call applies, if other work must not wait long for it."""
 
     @abstractmethod
     def open(
         self, model: EmbeddingModel, *, wait: bool = False
     ) -> AbstractContextManager[OpenCollection]:
-        """Open the model's collection. Chroma's errors are converted to this module's."""
+        """Open the model's collection. Chroma's errors are converted to this module's.
+
+        Without `wait`, a busy index or a slow server soon gives an error.
+        """
 
     @abstractmethod
     def drop(self, model: EmbeddingModel) -> None:

@@ -2,16 +2,23 @@
 
 They need no lock, because applying a change twice is harmless and the position is recorded after
 the writes. At worst a removed vector stays in Chroma, but every result is checked against SQL.
+
+Chroma's client has no timeout, and one that the user passed is not ours to configure. So each
+request runs in a thread, which is left behind if the server stalls.
 """
 
 import os
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from time import monotonic
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import chromadb
 import httpx
+from chromadb.errors import InternalError, NotFoundError
 
 from langchain_hivemem.compat.chroma import set_timeout
 from langchain_hivemem.database import Database
@@ -27,16 +34,22 @@ from langchain_hivemem.search.chroma.index import (
     collection_options,
 )
 from langchain_hivemem.search.vectors import EmbeddingModel, Position
+from langchain_hivemem.utils.concurrency import call_with_timeout
 from langchain_hivemem.utils.text import redact, redact_message
 
 _CONNECT_SECONDS = 3
 _CALL_SECONDS = 30
+_SEARCH_SECONDS = 5  # This is for all of a search's requests, but each gets the minimum.
+_MIN_CALL_SECONDS = 1
 # Chroma Cloud's limit on the records in a request or a response. Servers do not announce it.
 _CLOUD_MAX_RECORDS = 300
+_NETWORK_ERRORS = (httpx.TransportError, TimeoutError)
 
 
 class ServerIndex(ChromaIndex):
     """Collections on a server, given its URL or a `chromadb` client."""
+
+    small_batch = _CLOUD_MAX_RECORDS
 
     def __init__(self, chroma: Any) -> None:
         self._url = chroma if isinstance(chroma, str) else ""
@@ -47,7 +60,7 @@ class ServerIndex(ChromaIndex):
 
     @contextmanager
     def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenCollection]:
-        with self._client() as client:
+        with self._client(None if wait else monotonic() + _SEARCH_SECONDS) as client:
             yield _Collection(client, model, self._max_records)
 
     def exists(self, model: EmbeddingModel) -> bool:
@@ -69,16 +82,18 @@ class ServerIndex(ChromaIndex):
             client.close()
 
     @contextmanager
-    def _client(self) -> Iterator[Any]:
-        """Yield a connected client, and convert the errors of its calls."""
+    def _client(self, deadline: float | None = None) -> Iterator[Any]:
+        """Yield a connected client whose calls time out, and convert their errors."""
         client = self._supplied_client or self._clients.get(os.getpid())
         try:
-            client = client or self._clients.setdefault(os.getpid(), _connect(self._url))
-            yield client
+            if client is None:
+                connected = _call(deadline, _connect, self._url)
+                client = self._clients.setdefault(os.getpid(), connected)
+            yield _Timed(client, deadline)
         except HiveMemError:
             raise
         except Exception as error:
-            reached = client is not None and not isinstance(error, httpx.TransportError)
+            reached = client is not None and not isinstance(error, _NETWORK_ERRORS)
             if not reached:
                 self._clients.pop(os.getpid(), None)
             reason = redact_message(str(error).partition("\n")[0] or repr(error), self._url)
@@ -91,11 +106,26 @@ class ServerIndex(ChromaIndex):
 
         The first error may come from a limit on batch size. It lowers the size, and does not count.
         """
-        from chromadb.errors import InternalError, NotFoundError
-
         was_limited = self._max_records == _CLOUD_MAX_RECORDS
         self._max_records = _CLOUD_MAX_RECORDS
         return was_limited and not isinstance(error, InternalError | NotFoundError)
+
+
+class _Timed:
+    """A Chroma client or collection whose methods time out."""
+
+    def __init__(self, target: object, deadline: float | None) -> None:
+        self._target, self._deadline = target, deadline
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        return partial(_call, self._deadline, value) if callable(value) else value
+
+
+def _call(deadline: float | None, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    seconds = _CALL_SECONDS if deadline is None else max(deadline - monotonic(), _MIN_CALL_SECONDS)
+    result = call_with_timeout(seconds, partial(method, *args, **kwargs))
+    return _Timed(result, deadline) if isinstance(result, chromadb.Collection) else result
 
 
 class _Collection(OpenCollection):
@@ -125,8 +155,6 @@ class _Collection(OpenCollection):
 
 
 def _find_collection(client: Any, model: EmbeddingModel) -> Any:
-    from chromadb.errors import NotFoundError
-
     try:
         return client.get_collection(collection_name(model), None)
     except NotFoundError:
@@ -134,8 +162,6 @@ def _find_collection(client: Any, model: EmbeddingModel) -> Any:
 
 
 def _delete_collection(client: Any, model: EmbeddingModel) -> None:
-    from chromadb.errors import NotFoundError
-
     with suppress(NotFoundError):
         client.delete_collection(collection_name(model))
 
@@ -150,8 +176,6 @@ def _connect(url: str) -> Any:
     # Chroma's client connects with no timeout, so check first that the server responds.
     response = httpx.get(f"{address}/api/v2/heartbeat", headers=headers, timeout=_CONNECT_SECONDS)
     response.raise_for_status()
-
-    import chromadb
 
     options = chromadb.config.Settings(anonymized_telemetry=False)
     client: Any = chromadb.HttpClient(address, headers=headers, settings=options)
