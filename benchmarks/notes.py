@@ -38,6 +38,7 @@ from benchmarks.measure import in_turns, medians, new_folder, percentile, report
 from langchain_hivemem import HiveStore, LocalEmbeddings, Notes
 from langchain_hivemem.database import Database
 from langchain_hivemem.search.embedder import from_bytes
+from langchain_hivemem.search.health import check_store
 from langchain_hivemem.utils.batches import batched
 from langchain_hivemem.utils.text import json_from_stored
 
@@ -71,8 +72,7 @@ def fill(folder, texts):
             for number, text in enumerate(texts)
         )
         saved = time.perf_counter()
-        semantic = notes.store._catalog.index.semantic
-        semantic.sync_chroma(semantic.query("build the index").model)
+        assert all(found.ok for found in check_store(notes.store._catalog.index, fix=True))
         return saved - start, time.perf_counter() - saved, peak_megabytes()
 
 

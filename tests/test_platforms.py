@@ -25,7 +25,9 @@ WITH_LOCKED_FILES = """
     from tests.support import windows
     windows.lock_open_files()
     from langchain_hivemem import HiveStore, Notes, settings
+    from langchain_hivemem.search.chroma import shards
     from tests.support.embeddings import WordEmbeddings
+    shards.LARGE_NAMESPACE.update(sqlite=1)
     def open_notes(location, **options):
         store = HiveStore(location, index={"embed": WordEmbeddings()})
         return Notes(store, project="shop", **options)
@@ -65,20 +67,20 @@ def test_records_of_one_clock_tick_keep_their_order():
     assert run_python(code, env=os.environ | {"HIVEMEM_EMBEDDING_PROVIDER": "none"}) == "True\n"
 
 
-def test_a_user_is_erased_while_an_idle_process_has_chromas_files_open(folder):
+def test_a_user_is_erased_while_an_idle_process_has_chromas_files_open(folder, small_shards):
     erase = f"""{WITH_LOCKED_FILES}
     assert any(file.startswith(sys.argv[1] + "/chroma/") for file in windows.open_files())
     open_notes(sys.argv[1]).delete_user("ada")
     """
     with HiveStore(folder, index={"embed": WordEmbeddings()}) as store:
-        Notes(store, project="shop", user_id="ada").remember("quokka secret")
-        idle = Notes(store, project="shop")
-        idle.remember("green tea")
+        idle = Notes(store, project="shop", user_id="ada")
+        idle.remember("quokka secret")
         idle.search("tea", mode="semantic")
 
         run_python(erase, folder)
 
         assert list(folder.glob("chroma/*/*")) == []
+        idle.remember("green tea")
         assert [note.text for note in idle.search("tea", mode="semantic")] == ["green tea"]
 
 

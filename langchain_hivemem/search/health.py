@@ -7,7 +7,9 @@ from functools import partial
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError, StorageError
 from langchain_hivemem.search import vectors
+from langchain_hivemem.search.chroma import shards
 from langchain_hivemem.search.chroma.index import ChromaCallFailed
+from langchain_hivemem.search.chroma.shards import Shard
 from langchain_hivemem.search.corpus import ItemSet
 from langchain_hivemem.search.index import Index, vector_config
 from langchain_hivemem.search.semantic import MAX_INLINE_ITEMS, SemanticQuery
@@ -91,34 +93,47 @@ def _check_vectors(probe: SemanticQuery, fix: bool) -> str:
 
 
 def _check_chroma(probe: SemanticQuery, fix: bool) -> str:
-    if not fix:
-        return _verify_chroma(probe)
-    probe.source.sync_chroma(probe.model, probe.progress)
+    index, database = probe.source.chroma, probe.source.database
+    if fix:
+        index.drop_obsolete(database)
+    names = index.names()
+    with database.read() as tx:
+        used = list(shards.in_use(tx, probe.model, names))
+    are_current = [(_fix_shard if fix else _verify_shard)(probe, shard) for shard in used]
+    if all(are_current):
+        return f"{index.name} is up to date"
+    return (
+        f"{index.name} is behind, which is normal after a save; "
+        f"searches or {FIX} bring it up to date"
+    )
+
+
+def _fix_shard(probe: SemanticQuery, shard: Shard) -> bool:
+    probe.source.sync_chroma(shard, probe.progress)
     try:
-        return _verify_chroma(probe)
+        return _verify_shard(probe, shard)
     except ChromaCallFailed:
-        probe.source.chroma.drop(probe.model)
-        probe.source.sync_chroma(probe.model, probe.progress)
-        return _verify_chroma(probe)
+        probe.source.chroma.drop(shard.name)
+        probe.source.sync_chroma(shard, probe.progress)
+        return _verify_shard(probe, shard)
 
 
-def _verify_chroma(probe: SemanticQuery) -> str:
-    index, model = probe.source.chroma, probe.model
-    with index.open(model, wait=True) as opened:
+def _verify_shard(probe: SemanticQuery, shard: Shard) -> bool:
+    """Return whether a collection is up to date, or raise if it is damaged."""
+    index = probe.source.chroma
+    with index.open(shard.name, wait=True) as opened:
         if opened.damaged:
             raise ChromaCallFailed(
                 f"the index in {index.name} is damaged, or a write to it was interrupted"
             )
         with probe.source.database.read() as tx:
-            head, expected = vectors.head(tx, model), vectors.count(tx, model)
+            head = vectors.head(tx, shard.model)
+            expected = shard.count(tx, head)
         if opened.position != head:
-            return (
-                f"{index.name} is behind, which is normal after a save; "
-                f"searches or {FIX} bring it up to date"
-            )
+            return False
         if (actual := opened.collection.count()) != expected:
             raise ChromaCallFailed(
                 f"{index.name} holds {actual:,} vectors, and should hold {expected:,}"
             )
         opened.nearest(probe.vector, 1)
-    return f"{index.name} is up to date"
+    return True

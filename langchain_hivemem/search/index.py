@@ -26,6 +26,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from math import inf
+from operator import methodcaller
 from time import monotonic
 from typing import TYPE_CHECKING, Literal
 
@@ -34,7 +35,7 @@ from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.sql import Sql, among, joined
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import chroma, encrypted_vectors, postings, vectors
-from langchain_hivemem.search.chroma import resolve_address
+from langchain_hivemem.search.chroma import resolve_address, shards
 from langchain_hivemem.search.corpus import (
     CONVERSATIONS,
     STORE,
@@ -46,12 +47,12 @@ from langchain_hivemem.search.corpus import (
 from langchain_hivemem.search.encrypted_vectors import EncryptedVectors
 from langchain_hivemem.search.postings import Matches
 from langchain_hivemem.search.ranking import CANDIDATES, rank_items, score_item
-from langchain_hivemem.search.vectors import EmbeddingModel
 from langchain_hivemem.utils.batches import Progress, batched_by_size
 from langchain_hivemem.utils.concurrency import uninterrupted
 from langchain_hivemem.utils.text import from_stored, to_stored
 
 if TYPE_CHECKING:
+    from langchain_hivemem.search.chroma.index import ChromaIndex
     from langchain_hivemem.search.semantic import SemanticSearch
 
 logger = logging.getLogger(__name__)
@@ -405,24 +406,16 @@ def remove_namespaces(tx: Transaction, corpus: Corpus, namespace_ids: Collection
         tx.run_in(f"DELETE FROM {name}_namespaces WHERE id IN (...)", values=namespace_ids)
 
 
-def erase_store_vectors(storage: Storage) -> None:
-    """Drop each of the store's Chroma collections that may contain a deleted vector.
-
-    Chroma keeps a deleted vector in its files, so the whole collection has to go. Searches score
-    the vectors in SQL until it is rebuilt.
-    """
+def erase_store_vectors(storage: Storage, *, in_combined: bool) -> None:
+    """Drop the Chroma collections of emptied namespaces and, if `in_combined`, the combined one."""
     database = storage.database
     with database.read() as tx:
-        models = [
-            model for model in vectors.list_models(tx, STORE) if vectors.has_removals(tx, model)
-        ]
-    for model in models:
+        if not any(vectors.has_removals(tx, model) for model in vectors.list_models(tx, STORE)):
+            return
+    if in_combined:
         with database.write(STORE.name) as tx:
-            head = vectors.restart_log(tx, model)
-        uninterrupted(partial(_drop_collection, storage, model))
-        # This comes last, so that repeating an interrupted erase drops the collection.
-        with database.write(STORE.name) as tx:
-            vectors.delete_removals(tx, model, head)
+            shards.retire_combined(tx)
+    uninterrupted(partial(_drop_from_chroma, storage, lambda index: index.drop_obsolete(database)))
 
 
 def erase_conversation_vectors(storage: Storage) -> None:
@@ -431,7 +424,9 @@ def erase_conversation_vectors(storage: Storage) -> None:
         rows = tx.all("SELECT id FROM conversation_models WHERE has_collection = 1")
         models = [model for model in vectors.list_models(tx, CONVERSATIONS) if (model.id,) in rows]
     for model in models:
-        uninterrupted(partial(_drop_collection, storage, model))
+        uninterrupted(
+            partial(_drop_from_chroma, storage, methodcaller("drop", shards.base_name(model)))
+        )
         with storage.database.write(CONVERSATIONS.name) as tx:
             tx.run("UPDATE conversation_models SET has_collection = 0 WHERE id = ?", model.id)
 
@@ -515,7 +510,7 @@ def _best_unseen_score(nearest: Mapping[int, float], matches: Matches, depth: in
     return score_item(matches.cutoff, max(cosine, _COSINE_ERROR)) if matches.cutoff else cosine
 
 
-def _drop_collection(storage: Storage, model: EmbeddingModel) -> None:
+def _drop_from_chroma(storage: Storage, drop: "Callable[[ChromaIndex], None]") -> None:
     from langchain_hivemem.search.semantic import chroma_index_for  # It loads NumPy.
 
     servers = dict.fromkeys([storage.vectors and storage.vectors.chroma, resolve_address(None)])
@@ -523,7 +518,7 @@ def _drop_collection(storage: Storage, model: EmbeddingModel) -> None:
     for address in [None, *filter(None, servers)]:
         index = chroma_index_for(storage.database, address)
         try:
-            index.drop(model)
+            drop(index)
         except StorageError as error:
             raise StorageError(
                 f"the rows are deleted, but their vectors may still be in Chroma: {error}; "

@@ -1,15 +1,16 @@
 """Semantic search: finding the items whose vectors are nearest to a query's.
 
 The vectors are stored in SQL, and Chroma is only an index of them. Chroma returns vector ids, and
-SQL decides which of those belong to the searched items. While Chroma is failing, busy or far
-behind, a search reads the vectors from SQL and scores them itself.
+SQL decides which of those belong to the searched items. For small namespaces, and while Chroma is
+failing, busy or far behind, a search reads the vectors from SQL and scores them itself.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
+from heapq import nlargest
 from typing import TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from langchain_hivemem.core.worker import Job, Worker, background_paused
 from langchain_hivemem.database import Database
 from langchain_hivemem.database.sql import Sql
 from langchain_hivemem.search import vectors
+from langchain_hivemem.search.chroma import shards
 from langchain_hivemem.search.chroma.index import (
     BATCH_SIZE,
     ChromaBusy,
@@ -26,6 +28,7 @@ from langchain_hivemem.search.chroma.index import (
     ChromaIndex,
     OpenCollection,
 )
+from langchain_hivemem.search.chroma.shards import Shard
 from langchain_hivemem.search.corpus import WAIT_SECONDS, Corpus, ItemSet, warn_of_backlog
 from langchain_hivemem.search.embedder import CircuitBreaker, Embedder, Vectors, from_bytes
 from langchain_hivemem.search.encrypted_vectors import EncryptedVectors
@@ -87,6 +90,7 @@ class SemanticSearch:
         self._backlog_breaker = CircuitBreaker(
             "Until it is embedded, an item is found by keyword only."
         )
+        self._cleanup_breaker = CircuitBreaker("Erased vectors may still be on this machine.")
         self._has_warned = False
 
     @cached_property
@@ -172,31 +176,42 @@ class SemanticSearch:
         self._backlog_breaker.attempt(lambda: self.embedder.catch_up(model, missing, progress))
 
     def sync_chroma(
-        self,
-        model: EmbeddingModel,
-        progress: Progress = ignore_progress,
-        batch_size: int = BATCH_SIZE,
+        self, shard: Shard, progress: Progress = ignore_progress, batch_size: int = BATCH_SIZE
     ) -> None:
-        """Bring Chroma up to date with the stored vectors, however long that takes."""
+        """Bring a collection up to date with the stored vectors, however long that takes."""
 
         def sync() -> None:
-            with self.chroma.open(model, wait=True) as collection:
-                collection.sync(self.database, model, progress, batch_size=batch_size)
+            with self.chroma.open(shard.name, wait=True) as collection:
+                collection.sync(self.database, shard, progress, batch_size=batch_size)
 
-        self._retry_or_rebuild(model, sync)
+        self._retry_or_rebuild(shard, sync)
 
     def run_search(self, search: "_VectorSearch", progress: Progress) -> Cosines:
+        """Run a search in each of the shards that it covers, and merge the results."""
+        if self._chroma_address is None and self.database.folder is None:
+            # The index is not in the location's folder, so an erasure may not have reached it.
+            drop = partial(self.chroma.drop_obsolete, self.database)
+            uninterrupted(lambda: self._cleanup_breaker.attempt(drop))
+        with self.database.read() as tx:
+            parts = shards.split(tx, search.model, search.items)
+        cosines: Cosines = {}
+        for shard, items in parts.items():
+            part = replace(search, items=items)
+            cosines |= self._search_shard(shard, part, progress) if shard else part.without_index()
+        return dict(nlargest(search.depth, cosines.items(), key=lambda hit: (hit[1], hit[0])))
+
+    def _search_shard(self, shard: Shard, search: "_VectorSearch", progress: Progress) -> Cosines:
         """Run a search in Chroma, or in SQL if Chroma is failing, busy or far behind."""
-        model = search.model
-        job_key, is_far_behind = ("index", model.id), False
-        breaker, batch_size = _chroma_breaker(self.chroma.name, model), self.chroma.small_batch
+        job_key, is_far_behind = ("index", shard.name), False
+        breaker = _chroma_breaker(self.chroma.name, shard.model)
+        batch_size = self.chroma.small_batch
 
         def search_chroma() -> Cosines | None:
             nonlocal is_far_behind
-            with suppress(ChromaBusy), self.chroma.open(model) as collection:
+            with suppress(ChromaBusy), self.chroma.open(shard.name) as collection:
                 position = collection.sync(
                     self.database,
-                    model,
+                    shard,
                     progress,
                     max_changes=_MAX_INLINE_CHANGES,
                     batch_size=batch_size,
@@ -207,11 +222,11 @@ class SemanticSearch:
             return None
 
         def sync_in_background() -> None:
-            breaker.attempt(lambda: self.sync_chroma(model, self._worker.pause_point, batch_size))
+            breaker.attempt(lambda: self.sync_chroma(shard, self._worker.pause_point, batch_size))
 
         cosines = None
         if not self._worker.find(job_key):
-            with_retries = partial(self._retry_or_rebuild, model, search_chroma)
+            with_retries = partial(self._retry_or_rebuild, shard, search_chroma)
             cosines = uninterrupted(lambda: breaker.attempt(with_retries))
         if cosines is None:
             with background_paused():
@@ -220,14 +235,14 @@ class SemanticSearch:
             self._worker.submit(sync_in_background, key=job_key)
         return cosines
 
-    def _retry_or_rebuild(self, model: EmbeddingModel, action: Callable[[], Result]) -> Result:
+    def _retry_or_rebuild(self, shard: Shard, action: Callable[[], Result]) -> Result:
         """Run an action on Chroma. After two failures, drop the collection if it may be damaged."""
         # A first failure may be a race with another machine, or a server's limit on batch size.
         for _ in range(2):
             with suppress(ChromaCallFailed):
                 return action()
-        if not self.chroma.is_intact(self.database, model):
-            self.chroma.drop(model)
+        if not self.chroma.is_intact(self.database, shard):
+            self.chroma.drop(shard.name)
         return action()
 
 

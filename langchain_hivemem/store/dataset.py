@@ -66,7 +66,7 @@ class ItemDataset(Dataset):
 
     def clean_up(self, *, erase: bool) -> None:
         if erase:
-            erase_store_vectors(self.storage)
+            erase_store_vectors(self.storage, in_combined=self.has_untracked_data)
 
     def export(self, selection: Selection) -> Iterator[Record]:
         stored = queries.stream_items(

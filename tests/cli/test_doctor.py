@@ -50,7 +50,7 @@ def test_many_missing_vectors_are_a_problem_and_fix_creates_them(location, monke
 
 
 @pytest.mark.parametrize("name", ["state.json", "chroma.sqlite3", "header.bin"])
-def test_a_damaged_index_is_found_and_rebuilt(folder, name):
+def test_a_damaged_index_is_found_and_rebuilt(folder, name, small_shards):
     hivemem("remember", "tea")
     hivemem("search", "tea")
     [file] = folder.rglob(name)

@@ -47,7 +47,7 @@ def test_filters_narrow_every_mode(location, open_notes):
 
 
 def test_semantic_search_finds_a_small_projects_notes_in_a_large_index(
-    location, open_notes, monkeypatch
+    location, open_notes, monkeypatch, small_shards
 ):
     notes = open_notes(location)
     Notes(notes.store, project="other").remember_many({"text": f"tea {n}"} for n in range(400))

@@ -104,7 +104,9 @@ def test_delete_user_reaches_all_their_projects_and_nothing_else(location, open_
     assert len(as_user(shared, "ada2").search("anything", mode="semantic")) == 2
 
 
-def test_an_erased_users_text_id_and_vectors_are_in_no_file(folder, open_notes, words):
+def test_an_erased_users_text_id_and_vectors_are_in_no_file(
+    folder, open_notes, words, small_shards
+):
     shared = open_notes(folder)
     user = as_user(shared, "quentin@example")
     for n in range(30):
@@ -124,18 +126,18 @@ def test_an_erased_users_text_id_and_vectors_are_in_no_file(folder, open_notes, 
 
 
 def test_another_machines_index_drops_an_erased_user_at_its_next_search(
-    postgres_url, open_notes, tmp_path, monkeypatch
+    postgres_url, open_notes, tmp_path, monkeypatch, small_shards
 ):
     monkeypatch.setenv("HOME", str(tmp_path / "other"))
     other = open_notes(postgres_url)
     other.remember("shared tea")
     as_user(other, "ada").remember("private tea")
-    other.search("tea")
-    [before] = tmp_path.glob("other/.hivemem/chroma/*/*/chroma.sqlite3")
+    as_user(other, "ada").search("tea")
+    before = list(tmp_path.glob("other/.hivemem/chroma/*/*/chroma.sqlite3"))
     monkeypatch.setenv("HOME", str(tmp_path / "own"))
     open_notes(postgres_url).delete_user("ada")
     assert texts(other.search("anything")) == ["shared tea"]
-    assert not before.exists()
+    assert sorted(file.exists() for file in before) == [False, True]
 
 
 def test_private_and_shared_notes_each_get_a_share_of_the_context(notes, clock):

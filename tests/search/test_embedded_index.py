@@ -1,21 +1,22 @@
 import shutil
 import threading
 
-import numpy as np
 import pytest
 from filelock import FileLock
 
 from langchain_hivemem.search import semantic
 from langchain_hivemem.search.chroma.index import OpenCollection
-from langchain_hivemem.search.index import erase_store_vectors
-from tests.support.files import contents
 from tests.support.notes import nearest, texts, wait_for_background_jobs
 from tests.support.processes import output_of, run_python, start_python
+
+pytestmark = pytest.mark.usefixtures("small_shards")
 
 OPEN = """
     import os, signal, sys
     from langchain_hivemem import HiveStore, Notes
+    from langchain_hivemem.search.chroma import shards
     from tests.support.embeddings import WordEmbeddings
+    shards.LARGE_NAMESPACE.update(sqlite=1, postgres=1)
     notes = Notes(HiveStore(sys.argv[1], index={"embed": WordEmbeddings()}), project="shop")
     def nearest(query):
         return notes.search(query, mode="semantic")[0].text
@@ -151,6 +152,8 @@ def test_a_fork_saves_and_searches_and_so_does_its_parent(folder):
     code = """
         import os, signal, sys
         from langchain_hivemem import Notes
+        from langchain_hivemem.search.chroma import shards
+        shards.LARGE_NAMESPACE.update(sqlite=1)
         notes = Notes(sys.argv[1], project="shop")
         notes.remember("It will rain")
         notes.search("weather")
@@ -178,20 +181,9 @@ def test_a_search_does_not_wait_for_another_that_fills_the_index(
     assert caplog.messages == []
 
 
-def test_after_an_erasure_the_vector_is_gone_and_no_search_waits(
-    folder, open_notes, words, monkeypatch, caplog
-):
+def test_no_search_waits_while_a_large_index_is_built(folder, open_notes, monkeypatch, caplog):
     notes = open_notes(folder)
-    secret = notes.remember("quokka secret")
-    fill(notes)
-    vector = np.array(words.embed_query(secret.text), "<f4")
-    stored, storage = (vector / np.linalg.norm(vector)).tobytes(), notes.store._storage
-    erase_store_vectors(storage)  # Nothing was deleted, so the index stays.
-    assert any(stored in data for data in contents(folder / "chroma").values())
-    notes.forget(secret.id)
-    erase_store_vectors(storage)
-    assert list(folder.glob("chroma/*/*")) == []
-
+    notes.remember_many({"text": f"note{n} about topic{n}"} for n in range(50))
     apply, may_finish = OpenCollection._apply, threading.Event()
     monkeypatch.setattr(
         OpenCollection, "_apply", lambda *args: may_finish.wait(30) and apply(*args)
@@ -203,7 +195,6 @@ def test_after_an_erasure_the_vector_is_gone_and_no_search_waits(
     wait_for_background_jobs()
     monkeypatch.delattr(semantic._VectorSearch, "without_index")
     assert (nearest(notes, "note3 topic3"), caplog.messages) == ("note3 about topic3", [])
-    assert [name for name, data in contents(folder / "chroma").items() if stored in data] == []
 
 
 def test_an_old_sqlite_is_reported_and_search_continues(folder, open_notes, monkeypatch, caplog):

@@ -14,6 +14,8 @@ from tests.support.embeddings import dead_endpoint
 from tests.support.loopback import LoopbackServer
 from tests.support.notes import nearest, texts
 
+pytestmark = pytest.mark.usefixtures("small_shards")
+
 
 @pytest.fixture
 def client(chroma_server):
@@ -54,7 +56,7 @@ def test_locations_on_one_server_stay_apart(folder, postgres_url, client, open_n
     private.remember("warm milk")
     private.search("milk")  # This makes its vector.
     one.delete_user("someone")
-    assert [collection.count() for collection in client.list_collections()] == [1]
+    assert [collection.count() for collection in client.list_collections()] == [1, 1]
 
 
 @pytest.mark.parametrize("lost", ["collection", "vectors"])

@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from langchain_hivemem import HiveChatMessageHistory, HiveSaver, HiveStore, Notes, TaskMemory
 from langchain_hivemem.database import Database
+from langchain_hivemem.search.chroma import shards
 from tests.checkpoints.graphs import chat_graph, say, shown
 from tests.support.embeddings import ArbitraryEmbeddings
 
@@ -24,6 +25,8 @@ class Parts:
     """Each write is made from its label, so the label is enough to check it."""
 
     def __init__(self, location, chroma=None):
+        if multiprocessing.parent_process():  # Chroma is used however few notes there are.
+            shards.LARGE_NAMESPACE.update(sqlite=1, postgres=1)
         self.location = location
         self.graph = chat_graph(HiveSaver(location))
         store = HiveStore(location, index={"embed": ArbitraryEmbeddings()}, chroma=chroma)

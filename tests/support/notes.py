@@ -5,6 +5,7 @@ import pytest
 from langchain_hivemem import HiveStore, Notes
 from langchain_hivemem.core import worker
 from langchain_hivemem.search import semantic
+from langchain_hivemem.search.chroma import shards
 from tests.support.embeddings import WordEmbeddings
 
 
@@ -40,7 +41,13 @@ def open_notes(words):
 
 
 @pytest.fixture
-def only_chroma(monkeypatch, caplog):
+def small_shards(monkeypatch):
+    """Give every namespace a Chroma collection, however small it is."""
+    monkeypatch.setattr(shards, "LARGE_NAMESPACE", {"sqlite": 1, "postgres": 1})
+
+
+@pytest.fixture
+def only_chroma(small_shards, monkeypatch, caplog):
     """Fail a test in which a search warns, or scores vectors without Chroma."""
     monkeypatch.delattr(semantic._VectorSearch, "without_index")
     yield

@@ -119,7 +119,9 @@ def test_postgres_crashes_in_the_middle_of_writes(postgres, postgres_url):
     assert_nothing_lost(postgres_url, receipts)
 
 
-def test_a_team_behind_a_pooler_keeps_working_through_a_restart_of_chroma(pgbouncer, postgres_url):
+def test_a_team_behind_a_pooler_keeps_working_through_a_restart_of_chroma(
+    pgbouncer, postgres_url, small_shards
+):
     location = pgbouncer.pooled(postgres_url)
     with Chroma() as chroma:
         writes = Parts(location, chroma.url).writes("team")

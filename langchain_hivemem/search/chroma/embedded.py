@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from pathlib import Path
+from time import monotonic
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary, finalize, ref
 
@@ -37,15 +38,15 @@ from langchain_hivemem.search.chroma.index import (
     ChromaIndex,
     ChromaUnavailable,
     OpenCollection,
-    collection_name,
     collection_options,
 )
-from langchain_hivemem.search.vectors import EmbeddingModel, Position
+from langchain_hivemem.search.vectors import Position
 from langchain_hivemem.utils.concurrency import guarded, on_fork
 from langchain_hivemem.utils.files import remove_folder, retry_while_open
 
 _LOCK_WAIT_SECONDS = 0.5
 _WATCH_SECONDS = 0.5
+_IDLE_SECONDS = 300  # Each open client has threads, and keeps its vectors in memory.
 _OLDEST_SQLITE = (3, 35)
 
 
@@ -55,7 +56,7 @@ class EmbeddedIndex(ChromaIndex):
     small_batch = 64  # Chroma holds the GIL during a call, which blocks every other thread.
 
     def __init__(self, database: Database) -> None:
-        self._folders: dict[EmbeddingModel, _Folder] = {}
+        self._folders: dict[str, _Folder] = {}
         self._remove_temporary: Callable[[], object] | None = None
         if database.folder:
             self._root = database.folder / "chroma"
@@ -67,7 +68,7 @@ class EmbeddedIndex(ChromaIndex):
         self.name = str(self._root)
 
     @guarded
-    def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenCollection]:
+    def open(self, name: str, *, wait: bool = False) -> Iterator[OpenCollection]:
         if _Folder.chroma_pid not in (None, os.getpid()):
             raise ChromaUnavailable(
                 "embedded Chroma cannot run in a fork of a process that has used it; "
@@ -77,7 +78,7 @@ class EmbeddedIndex(ChromaIndex):
             raise ChromaUnavailable(
                 f"embedded Chroma needs SQLite 3.35, and this Python has {sqlite3.sqlite_version}"
             )
-        folder = self._folder(model)
+        folder = self._folder(name)
         with folder.locked(wait):
             try:
                 folder.load()
@@ -92,17 +93,17 @@ class EmbeddedIndex(ChromaIndex):
                     f"the index in {folder.path} gave an error: {error}"
                 ) from error
 
-    def exists(self, model: EmbeddingModel) -> bool:
-        return (self._root / collection_name(model)).exists()
+    def names(self) -> list[str]:
+        return [path.name for path in self._root.glob("hivemem-*") if not path.suffix]
 
-    def drop(self, model: EmbeddingModel) -> None:
-        if self.exists(model):
-            folder = self._folder(model)
+    def drop(self, name: str) -> None:
+        if (self._root / name).exists():
+            folder = self._folder(name)
             with folder.locked(wait=True):
                 folder.remove()
 
     def close(self) -> None:
-        for folder in self._folders.values():
+        for folder in list(self._folders.values()):
             folder.open_indexes.discard(self)
             if not folder.open_indexes:
                 with folder.client_lock:
@@ -110,34 +111,34 @@ class EmbeddedIndex(ChromaIndex):
         if self._remove_temporary:
             self._remove_temporary()
 
-    def _folder(self, model: EmbeddingModel) -> "_Folder":
-        if model not in self._folders:
-            path = self._root / collection_name(model)
-            folder = self._folders[model] = _folders.setdefault(path, _Folder(path, model))
+    def _folder(self, name: str) -> "_Folder":
+        if name not in self._folders:
+            path = self._root / name
+            folder = self._folders[name] = _folders.setdefault(path, _Folder(path))
             folder.open_indexes.add(self)
             if folder not in _recent_folders:
                 _recent_folders.append(folder)
-        return self._folders[model]
+        return self._folders[name]
 
 
 class _Folder(OpenCollection):
-    """One model's index on disk, and this process's client for it."""
+    """One collection on disk, and this process's client for it."""
 
     chroma_pid: int | None = None
     """The process that started Chroma. A fork lacks Chroma's threads, so a call would hang."""
 
-    def __init__(self, path: Path, model: EmbeddingModel) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.open_indexes: WeakSet[EmbeddedIndex] = WeakSet()
         self.thread_lock = threading.Lock()
         self.client_lock = threading.Lock()
         """Held while the client is in use, and not while a thread waits for the file lock."""
         self._disconnected = threading.Event()
-        self._model = model
         self._state_file = path / "state.json"
         self.client: Any = None
         self._state: dict[str, Any] = {}
         self._just_opened = False
+        self._last_used = monotonic()
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_exiting():  # By then, Chroma's modules may be gone.
@@ -176,21 +177,21 @@ class _Folder(OpenCollection):
             if state.get("files") != self._file_stats():
                 return
             self._connect(state)
-            self.collection = self.client.get_collection(collection_name(self._model), None)
+            self.collection = self.client.get_collection(self.path.name, None)
         self.position, self.damaged = Position(*state["position"]), False
 
     def record_files(self) -> None:
         """Record the vector files again, because Chroma may write them at the first query."""
         if self._just_opened and self.position and self._state["files"] != self._file_stats():
             self._save_state(self.position)
-        self._just_opened = False
+        self._just_opened, self._last_used = False, monotonic()
 
     def reset(self) -> None:
         self.remove()
         self.path.mkdir()
         # The folder gets a new name, because Chroma caches a client by path even if it failed.
         self._connect({"data": secrets.token_hex(8)})
-        self.collection = self.client.create_collection(**collection_options(self._model))
+        self.collection = self.client.create_collection(**collection_options(self.path.name))
         self._save_state(Position())
 
     @contextmanager
@@ -214,7 +215,8 @@ class _Folder(OpenCollection):
 
     def disconnect_if_stale(self) -> None:
         with self.client_lock:
-            if not os.access(self._state_file, os.F_OK):
+            is_unused = monotonic() - self._last_used > _IDLE_SECONDS
+            if is_unused or not os.access(self._state_file, os.F_OK):
                 self.disconnect()
 
     def _connect(self, state: dict[str, Any]) -> None:
@@ -243,13 +245,13 @@ class _Folder(OpenCollection):
 
 
 def _watch(reference: "ref[_Folder]", disconnected: threading.Event) -> None:
-    """Close an idle client once another process starts to change or delete its files."""
+    """Close a client that is long unused, or whose files another process starts to change."""
     while not disconnected.wait(_WATCH_SECONDS) and (folder := reference()):
         folder.disconnect_if_stale()
         del folder  # This thread must not keep it alive.
 
 
-def _remove_temporary(root: Path, folders: dict[EmbeddingModel, _Folder]) -> None:
+def _remove_temporary(root: Path, folders: dict[str, _Folder]) -> None:
     for folder in folders.values():
         folder.disconnect()
     with suppress(OSError):

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import vectors
+from langchain_hivemem.search.chroma import shards
+from langchain_hivemem.search.chroma.shards import Shard
 from langchain_hivemem.search.embedder import Vectors, from_bytes
-from langchain_hivemem.search.vectors import EmbeddingModel, Position
+from langchain_hivemem.search.vectors import Position
 from langchain_hivemem.utils.batches import Progress
 
 if TYPE_CHECKING:
@@ -30,22 +32,18 @@ class ChromaBusy(StorageError):
     """Another thread or process holds the lock of the index."""
 
 
-def collection_name(model: EmbeddingModel) -> str:
-    return f"hivemem-{model.id:016x}"
-
-
-def collection_options(model: EmbeddingModel) -> dict[str, Any]:
+def collection_options(name: str) -> dict[str, Any]:
     # The vectors have unit length, so the inner product is the cosine.
     hnsw = {"space": "ip", "max_neighbors": 24, "ef_construction": 100, "ef_search": 100}
     return {
-        "name": collection_name(model),
+        "name": name,
         "configuration": {"hnsw": hnsw},
         "embedding_function": None,
     }
 
 
 class OpenCollection(ABC):
-    """A model's collection, for the duration of a `ChromaIndex.open` block."""
+    """A shard's collection, for the duration of a `ChromaIndex.open` block."""
 
     collection: "Collection"
     position: Position | None
@@ -65,7 +63,7 @@ class OpenCollection(ABC):
     def sync(
         self,
         database: Database,
-        model: EmbeddingModel,
+        shard: Shard,
         progress: Progress,
         *,
         max_changes: int | None = None,
@@ -73,13 +71,14 @@ class OpenCollection(ABC):
     ) -> Position | None:
         """Apply every change that has been committed, and return the new position.
 
-        If there are more than `max_changes`, apply none and return None.
+        If there are more than `max_changes`, or the shard has become obsolete, return None.
         """
+        model = shard.model
         with database.read() as tx:
             head, position = vectors.head(tx, model), self.position
             if position == head:
                 return head
-            # An erasure, or restoring the database from a backup, invalidates the position.
+            # Restoring the database from a backup invalidates the position.
             can_resume = position is not None and vectors.is_in_log(tx, model, position)
             position = position if position and can_resume else Position()
             is_too_far = max_changes is not None and vectors.has_more_changes(
@@ -94,12 +93,9 @@ class OpenCollection(ABC):
         while position.id < head.id:
             progress("Indexing", position.id - start, head.id - start)
             with database.read() as tx:
-                if not vectors.is_in_log(tx, model, position):
-                    raise ChromaCallFailed("a user was erased while the index was being filled")
-                changes = vectors.changes(tx, model, position, min(self.max_records, batch_size))
-            if not changes:
-                break
-            position = changes[-1].position
+                if shard.is_obsolete(tx) or not vectors.is_in_log(tx, model, head):
+                    return None
+                changes, position = shard.changes(tx, position, min(self.max_records, batch_size))
             with self.updating_to(position):
                 self._apply({str(change.vector_id): change.vector for change in changes})
         return position
@@ -119,7 +115,7 @@ class OpenCollection(ABC):
 
 
 class ChromaIndex(ABC):
-    """A Chroma database, with one collection for each embedding model."""
+    """A Chroma database, with one collection for each shard."""
 
     name: str
     """Where the index is, as messages show it."""
@@ -127,23 +123,29 @@ class ChromaIndex(ABC):
     """How many changes one call applies, if other work must not wait long for it."""
 
     @abstractmethod
-    def open(
-        self, model: EmbeddingModel, *, wait: bool = False
-    ) -> AbstractContextManager[OpenCollection]:
-        """Open the model's collection. Chroma's errors are converted to this module's.
+    def open(self, name: str, *, wait: bool = False) -> AbstractContextManager[OpenCollection]:
+        """Open a collection. Chroma's errors are converted to this module's.
 
         Without `wait`, a busy index or a slow server soon gives an error.
         """
 
     @abstractmethod
-    def drop(self, model: EmbeddingModel) -> None:
-        """Delete the model's collection."""
+    def drop(self, name: str) -> None:
+        """Delete a collection, if it exists."""
 
     @abstractmethod
-    def exists(self, model: EmbeddingModel) -> bool:
-        """Return whether the model has a collection."""
+    def names(self) -> list[str]:
+        """Return the names of all collections, including those of other locations."""
 
-    def is_intact(self, database: Database, model: EmbeddingModel) -> bool:
+    def drop_obsolete(self, database: Database) -> None:
+        """Delete the collections that may hold erased vectors."""
+        if names := self.names():
+            with database.read() as tx:
+                obsolete = shards.obsolete(tx, names)
+            for name in obsolete:
+                self.drop(name)
+
+    def is_intact(self, database: Database, shard: Shard) -> bool:
         """Return whether the collection is known to be complete, although calls have failed."""
         return False
 

@@ -23,17 +23,16 @@ from chromadb.errors import InternalError, NotFoundError
 from langchain_hivemem.compat.chroma import set_timeout
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import HiveMemError
-from langchain_hivemem.search import vectors
 from langchain_hivemem.search.chroma.index import (
     BATCH_SIZE,
     ChromaCallFailed,
     ChromaIndex,
     ChromaUnavailable,
     OpenCollection,
-    collection_name,
     collection_options,
 )
-from langchain_hivemem.search.vectors import EmbeddingModel, Position
+from langchain_hivemem.search.chroma.shards import Shard
+from langchain_hivemem.search.vectors import Position
 from langchain_hivemem.utils.concurrency import call_with_timeout
 from langchain_hivemem.utils.text import redact, redact_message
 
@@ -43,6 +42,7 @@ _SEARCH_SECONDS = 5  # This is for all of a search's requests, but each gets the
 _MIN_CALL_SECONDS = 1
 # Chroma Cloud's limit on the records in a request or a response. Servers do not announce it.
 _CLOUD_MAX_RECORDS = 300
+_COLLECTIONS_PER_PAGE = 100
 _NETWORK_ERRORS = (httpx.TransportError, TimeoutError)
 
 
@@ -59,23 +59,26 @@ class ServerIndex(ChromaIndex):
         self._max_records = BATCH_SIZE
 
     @contextmanager
-    def open(self, model: EmbeddingModel, *, wait: bool = False) -> Iterator[OpenCollection]:
+    def open(self, name: str, *, wait: bool = False) -> Iterator[OpenCollection]:
         with self._client(None if wait else monotonic() + _SEARCH_SECONDS) as client:
-            yield _Collection(client, model, self._max_records)
+            yield _Collection(client, name, self._max_records)
 
-    def exists(self, model: EmbeddingModel) -> bool:
+    def names(self) -> list[str]:
+        names: list[str] = []
         with self._client() as client:
-            return _find_collection(client, model) is not None
+            while page := client.list_collections(_COLLECTIONS_PER_PAGE, len(names)):
+                names += [collection.name for collection in page]
+        return names
 
-    def is_intact(self, database: Database, model: EmbeddingModel) -> bool:
-        with self.open(model) as opened:
+    def is_intact(self, database: Database, shard: Shard) -> bool:
+        with self.open(shard.name) as opened:
             count = opened.collection.count()
         with database.read() as tx:
-            return count >= vectors.count(tx, model, opened.position)
+            return count >= shard.count(tx, opened.position or Position())
 
-    def drop(self, model: EmbeddingModel) -> None:
+    def drop(self, name: str) -> None:
         with self._client() as client:
-            _delete_collection(client, model)
+            _delete_collection(client, name)
 
     def close(self) -> None:
         if client := self._clients.pop(os.getpid(), None):
@@ -129,9 +132,9 @@ def _call(deadline: float | None, method: Callable[..., Any], /, *args: Any, **k
 
 
 class _Collection(OpenCollection):
-    def __init__(self, client: Any, model: EmbeddingModel, max_records: int) -> None:
-        self._client, self._model, self.max_records = client, model, max_records
-        if (existing := _find_collection(client, model)) is None:
+    def __init__(self, client: Any, name: str, max_records: int) -> None:
+        self._client, self._name, self.max_records = client, name, max_records
+        if (existing := _find_collection(client, name)) is None:
             self._create()
         else:
             self.collection = existing
@@ -140,7 +143,7 @@ class _Collection(OpenCollection):
         self.position = Position(*map(int, recorded.split()))
 
     def reset(self) -> None:
-        _delete_collection(self._client, self._model)
+        _delete_collection(self._client, self._name)
         self._create()
         self.position = Position()
 
@@ -151,19 +154,19 @@ class _Collection(OpenCollection):
         self.position = position
 
     def _create(self) -> None:
-        self.collection = self._client.get_or_create_collection(**collection_options(self._model))
+        self.collection = self._client.get_or_create_collection(**collection_options(self._name))
 
 
-def _find_collection(client: Any, model: EmbeddingModel) -> Any:
+def _find_collection(client: Any, name: str) -> Any:
     try:
-        return client.get_collection(collection_name(model), None)
+        return client.get_collection(name, None)
     except NotFoundError:
         return None
 
 
-def _delete_collection(client: Any, model: EmbeddingModel) -> None:
+def _delete_collection(client: Any, name: str) -> None:
     with suppress(NotFoundError):
-        client.delete_collection(collection_name(model))
+        client.delete_collection(name)
 
 
 def _connect(url: str) -> Any:
