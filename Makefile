@@ -40,7 +40,7 @@ wheels: | $(BIN)/uv
 	done; done
 
 # DATA names the data sets for the recall tables, and LOCOMO that one of them. docs/benchmarks.md
-# describes them.
+# describes them. QUALITY is the arguments of benchmarks.quality, which name a chat model's server.
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.hive $(LOCOMO)
 	$(BIN)/python -m benchmarks.conversations $(LOCOMO)
@@ -59,6 +59,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.stress
 	$(BIN)/python -m benchmarks.isolation
 	$(if $(LOCOMO),$(BIN)/python -m benchmarks.notes_recall $(LOCOMO))
+	$(if $(QUALITY),$(BIN)/python -m benchmarks.quality $(QUALITY))
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python -m tests.test_notebooks

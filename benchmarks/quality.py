@@ -1,6 +1,6 @@
 """What a real chat model learns, summarizes and answers with this package.
 
-    python -m benchmarks.quality DATA [--url URL --model NAME] [--key KEY] [--only PART ...]
+    python -m benchmarks.quality DATA [--url URL --model NAME] [--only PART ...] [--every N]
 
 URL is any OpenAI-compatible server, such as `http://127.0.0.1:11434/v1`. DATA has the format that
 `recall` describes. Its facts are the quotes of the `plain` and `changed` questions.
@@ -38,6 +38,7 @@ from langchain_openai import ChatOpenAI
 from benchmarks.measure import report
 from benchmarks.recall import KEY, USER, StoredUser
 from langchain_hivemem import MessageWindow, Notes
+from langchain_hivemem.core import worker
 from langchain_hivemem.messages.turns import is_summary
 from langchain_hivemem.notes.learning.extraction import make_transcript, may_hold_notes
 from langchain_hivemem.search import keywords
@@ -45,6 +46,7 @@ from tests.checkpoints.graphs import on
 from tests.support.models import ScriptedModel
 
 PARTS = ("screening", "learning", "summaries", "answers")
+MODEL_SECONDS = 3600
 SYSTEM_PROMPT = "You are a helpful assistant. Answer in one short sentence."
 NAME_OR_NUMBER = re.compile(r"\d+|(?<= )[a-z]?[A-Z]\w+")
 
@@ -157,12 +159,12 @@ class Quality:
         yield share("Names and numbers that a summary keeps", [term in found for term in planted])
 
     def answers(self):
-        model = self._model(60)
+        model, questions = self._model(60), self._questions("plain")[:: self._options.every]
         with self._user.open() as hive:
             memory = {"middleware": hive.middleware(), "checkpointer": hive.saver}
             for title, parts in [("without memory", {}), ("with `Hive`", memory)]:
                 agent, outcomes = create_agent(model, system_prompt=SYSTEM_PROMPT, **parts), []
-                for number, question in enumerate(self._questions("plain")):
+                for number, question in enumerate(questions):
                     config = on(f"question-{number}", user_id=USER, temporary=True)
                     state = agent.invoke({"messages": [question["question"]]}, config)
                     answer = state["messages"][-1].text
@@ -176,7 +178,7 @@ class Quality:
             model=self._options.model,
             api_key=self._options.key,
             temperature=0,
-            timeout=3600,
+            timeout=MODEL_SECONDS,
             # Some servers ignore `max_completion_tokens`, which is what `max_tokens=` sends.
             extra_body={"max_tokens": max_tokens},
             **options,
@@ -197,10 +199,12 @@ def main():
     parser.add_argument("--model")
     parser.add_argument("--key", default="none", help="the server's API key")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--every", type=int, default=1, help="ask only every Nth plain question")
     options = parser.parse_args()
     if bool(options.url) != bool(options.model):
         parser.error("pass both --url and --model")
     os.environ.pop("HIVEMEM_TOKENIZER", None)  # The default counts tokens exactly.
+    worker.FINISH_SECONDS = MODEL_SECONDS  # A local model can take longer than `close` waits.
     users, headings = json.loads(options.data.read_bytes()), ["Measure", "Count", "Share"]
     if "screening" in options.only:
         report(f"Screening of {options.data.stem}", headings, screening(users))
