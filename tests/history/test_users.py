@@ -88,7 +88,7 @@ def test_the_user_in_a_runs_context_owns_the_session(folder):
     for user_id in ("bob", ""):
         with pytest.raises(PermissionError):
             run_as(user_id, lambda: history.messages)
-    with pytest.raises(PermissionError, match="user_id 'ann', and the run 'bob'"):
+    with pytest.raises(PermissionError, match="user_id 'ann', which is not the current run's"):
         run_as("bob", HiveChatMessageHistory("t", folder, user_id="ann").transcript)
     assert texts(history.transcript()) == ["mine"]
     assert erase(folder, "ann") == 1

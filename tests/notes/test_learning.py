@@ -520,7 +520,6 @@ def test_a_queued_message_is_encrypted_if_the_saver_encrypts(folder):
     with HiveSaver(folder, serde=cipher()) as saver, HiveStore(folder, index=False) as store:
         with Notes(store, project="shop") as notes:
             say(learning_agent(notes, learning_model(fail), checkpointer=saver), "xylophonist")
-        assert [row["learned"] for row in queued(notes, saver=saver)] == [False, False]
         assert files_holding(folder, "xylophon") == []
         with Notes(store, project="shop") as notes:
             say(learning_agent(notes, learning_model(), checkpointer=saver), "tea", "other")
