@@ -1,6 +1,7 @@
 """`Hive.explain`: preparing a prompt as a run would, and reporting what went into it."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
@@ -21,6 +22,8 @@ from langchain_hivemem.prompt.pipeline import (
     prepare_prompt,
 )
 
+_MAX_FOR_ONE_REASON = 15
+_SHOWN_FOR_ONE_REASON = 3
 _COLORS = {
     "tools and conversation": "#7f8c9b",
     "notes": "#e69f00",
@@ -54,7 +57,11 @@ class Explanation:
             f"{swatch(name, 'display:inline-block;width:.8em;height:.8em')} {name} {count:,}"
             for name, count in self.tokens.items()
         )
-        table = self.candidates._repr_html_() or "<p>There is no message or note to recall.</p>"
+        best = _best(self.candidates, _SHOWN_FOR_ONE_REASON)
+        shown = Listing(sorted(best, key=lambda candidate: not candidate.included))
+        table = shown._repr_html_() or "<p>There is no message or note to recall.</p>"
+        if rest := len(self.candidates) - len(shown):
+            table += f"<p><code>candidates</code> has {rest} more, left out for these reasons.</p>"
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
             f"<p><b>{escape(self.question[:300])}</b></p>"
@@ -62,6 +69,15 @@ class Explanation:
             f' style="display:flex;height:1.2em;max-width:48em">{bar}</div>'
             f"<p>Tokens: {legend}</p>{table}</div>"
         )
+
+
+def _best(candidates: Sequence[Considered], for_one_reason: int) -> Iterator[Considered]:
+    """Yield all that are included, and the best that each reason leaves out, by falling score."""
+    counts = Counter[object]()
+    for candidate in sorted(candidates, key=lambda candidate: -candidate.score):
+        counts[group := (candidate.kind, candidate.reason)] += 1
+        if candidate.included or counts[group] <= for_one_reason:
+            yield candidate
 
 
 @dataclass
@@ -103,9 +119,7 @@ def explain(
     return Explanation(
         question=question,
         text="\n\n".join(filter(None, [notes.text, recalled.text])),
-        candidates=Listing(
-            sorted([*notes.considered, *recalled.considered], key=lambda entry: -entry.score)
-        ),
+        candidates=Listing(_best([*notes.considered, *recalled.considered], _MAX_FOR_ONE_REASON)),
         tokens={
             "tools and conversation": max(report["tokens"] - sum(added.values()), 0),
             **added,

@@ -109,6 +109,18 @@ def test_jupyter_shows_a_bar_and_a_table_with_text_escaped(hive):
     assert "<i>" not in html
 
 
+def test_many_messages_over_the_budget_do_not_hide_a_note():
+    with Hive(":memory:", project="p", recall_tokens=100) as hive:
+        flats = [f"I once lived in flat {number}." for number in range(150)]
+        hive.history("s", user_id="ada").add_messages(flats)
+        Notes(hive.store, project="p", user_id="ada").remember("Likes tea", type="fact")
+        explanation = hive.explain(QUESTION, user_id="ada")
+    html = explanation._repr_html_()
+    assert len(explanation.candidates) < 40
+    assert html.count("does not fit") == 3
+    assert html.index("Likes tea") < html.index("does not fit")
+
+
 def test_the_retriever_returns_the_users_messages_and_notes(hive):
     documents = hive.as_retriever(user_id="ada").invoke(QUESTION)
     kinds = {document.page_content: document.metadata["kind"] for document in documents}
