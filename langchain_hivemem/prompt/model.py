@@ -7,6 +7,7 @@ the model's bindings, and the rest from the graph or chain that the call is made
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any, Protocol
 
 from langchain_core.language_models import LanguageModelInput
@@ -14,6 +15,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Syst
 from langchain_core.runnables import (
     Runnable,
     RunnableConfig,
+    RunnableWithFallbacks,
 )
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
@@ -234,6 +236,14 @@ def _chain_run(scope: Scope, config: RunnableConfig) -> Any:
     return getattr(history, "_chain_run", None) if is_own else None
 
 
+def _for_each_model(model: Runnable[Any, Any], change: Callable[[Any], Any]) -> Any:
+    """Change a model and its fallbacks. LangChain's own way fails for some models' type hints."""
+    if not isinstance(model, RunnableWithFallbacks):
+        return change(model)
+    first, *others = (_for_each_model(inner, change) for inner in model.runnables)
+    return model.model_copy(update={"runnable": first, "fallbacks": others})
+
+
 class MemoryModel(Runnable[LanguageModelInput, Any]):
     """A chat model with a hive's notes, recall, window and learning. See `Hive.wrap`."""
 
@@ -246,16 +256,31 @@ class MemoryModel(Runnable[LanguageModelInput, Any]):
 
     def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> "MemoryModel":
         """Bind tools to the model inside, and return it with the same memory."""
-        model: Any = self._model
-        return MemoryModel(model.bind_tools(tools, **kwargs), self._calls, tools)
+        model = _for_each_model(self._model, methodcaller("bind_tools", tools, **kwargs))
+        return MemoryModel(model, self._calls, tools)
 
     def with_structured_output(self, schema: Any = None, **kwargs: Any) -> "MemoryModel":
         """Make the model inside return structured output, and return it with the same memory."""
-        model: Any = self._model
-        return MemoryModel(model.with_structured_output(schema, **kwargs), self._calls)
+        structure = methodcaller("with_structured_output", schema, **kwargs)
+        return MemoryModel(_for_each_model(self._model, structure), self._calls)
 
     def bind(self, **kwargs: Any) -> "MemoryModel":
         return MemoryModel(self._model.bind(**kwargs), self._calls, self._tools)
+
+    def with_retry(self, **kwargs: Any) -> "MemoryModel":
+        return MemoryModel(self._model.with_retry(**kwargs), self._calls, self._tools)
+
+    def with_fallbacks(self, fallbacks: Sequence[Runnable[Any, Any]], **kwargs: Any) -> Any:
+        """Send the same prompt to other models if this one fails. They need not be wrapped."""
+        inner = [
+            other._model
+            if isinstance(other, MemoryModel) and other._calls is self._calls
+            else other
+            for other in fallbacks
+        ]
+        if any(isinstance(BoundModel.of(other, {}).model, MemoryModel) for other in inner):
+            return super().with_fallbacks(fallbacks, **kwargs)  # It prepares a prompt of its own.
+        return MemoryModel(self._model.with_fallbacks(inner, **kwargs), self._calls, self._tools)
 
     def __repr__(self) -> str:
         return f"Hive.wrap({self._model!r})"

@@ -75,7 +75,10 @@ def long_question(number):
     return f"Question {number}: " + f"tell me about topic{number} please. " * 25
 
 
-def test_a_graph_gets_the_same_prompts_as_an_agent(clock):
+def test_a_graph_gets_the_same_prompts_as_an_agent(clock, monkeypatch):
+    # With embeddings, the nearly equal questions are not always ranked in the same order.
+    monkeypatch.setenv("HIVEMEM_EMBEDDING_PROVIDER", "none")
+
     def prompts_of(build):
         model = ScriptedModel(script=answer)
         with Hive(
@@ -90,7 +93,8 @@ def test_a_graph_gets_the_same_prompts_as_an_agent(clock):
             graph, reports = build(hive, model, [lookup]), []
             for text in (FACT, "Look up A1"):
                 ask(graph, text, "first")
-            for text in [QUESTION, "Look up B2", *map(long_question, range(10)), QUESTION]:
+            question = "When did I move to Porto?"
+            for text in [question, "Look up B2", *map(long_question, range(10)), question]:
                 reports.append(ask(graph, text, "second").response_metadata["hivemem"])
         texts = [[(m.type, re.sub(r"\[m[\d.]+\]", "", m.text)) for m in p] for p in model.prompts]
         return texts, [(r["kept"], r["dropped"], len(r["recalled"])) for r in reports]
@@ -236,7 +240,7 @@ def test_an_agent_with_the_middleware_and_a_wrapped_model_gets_its_memory_once()
     llm, model = Helper(), ScriptedModel(script=answer)
     with Hive(":memory:", project="p", llm=llm) as hive:
         Notes(hive.store, project="p", user_id="ada", author="ada").remember("Is deaf", pinned=True)
-        agent = build_agent(hive, hive.wrap(model).with_fallbacks([hive.wrap(model)]))
+        agent = build_agent(hive, hive.wrap(model).with_config(tags=["main"]))
         ask(agent, FACT, "earlier")
         hive._notes._wait_for_learning()
         assert len(llm.prompts) == 1
@@ -318,7 +322,7 @@ def test_a_prompt_may_be_only_a_system_message(hive):
 @pytest.mark.parametrize("method", ["invoke", "ainvoke", "stream", "astream", "batch"])
 def test_a_node_that_passes_its_own_config_keeps_the_runs_user(hive, method):
     model, own = ScriptedModel(script=answer), {"configurable": {"model": "small"}}
-    chat = hive.wrap(model)
+    chat = hive.wrap(model).with_retry().with_fallbacks([model])
     calls = {
         "invoke": lambda messages: chat.invoke(messages, own),
         "ainvoke": lambda messages: asyncio.run(chat.ainvoke(messages, own)),
@@ -363,10 +367,12 @@ def test_structured_output_and_fallbacks_keep_the_memory(hive):
         hive.wrap(structured),
         hive.wrap(down.with_structured_output(City).with_fallbacks([structured])),
         hive.wrap(down).with_fallbacks([hive.wrap(model)]).with_structured_output(City),
+        hive.wrap(down).with_fallbacks([model]).with_structured_output(City),
+        hive.wrap(down).with_fallbacks([hive.wrap(structured).with_config(tags=["backup"])]),
     ):
         model.prompts.clear()
         assert chat.invoke(QUESTION, ADA) == City(name="Porto")
-        assert FACT in last_prompt(model)
+        assert last_prompt(model).count(FACT) == 1
     output = hive.wrap(model).with_structured_output(City, include_raw=True).invoke(QUESTION, ADA)
     assert output["raw"].response_metadata["hivemem"]["recalled"]
 
