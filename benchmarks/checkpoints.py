@@ -134,13 +134,14 @@ def compare_savers():
     return results
 
 
-def save_turn(saver, thread_id, turn):
+def save_turn(saver, thread_id, turn, **configurable):
     messages = [
         HumanMessage(text_of(turn % 300, 0, 60), id=f"q{turn}"),
         AIMessage(text_of(turn % 300, 60, 2200) * 4, id=f"a{turn}"),
     ]
     state = {"channel_values": {"messages": messages}, "channel_versions": {"messages": 1}}
-    saver.put(on(thread_id), empty_checkpoint() | state, {"step": 0}, {"messages": 1})
+    config = {"configurable": {"thread_id": thread_id, **configurable}}
+    saver.put(config, empty_checkpoint() | state, {"step": 0}, {"messages": 1})
 
 
 def fill_location(count):
@@ -183,7 +184,40 @@ def measure_many_threads():
     )
 
 
+def time_pages(location):
+    """Return the times of a page of threads. The user with few threads has the oldest ones."""
+    with HiveSaver(location) as saver:
+        for user, count in {"few": 10, "twenty": 20, "many": 10_000}.items():
+            for number in range(count):
+                save_turn(saver, f"{user} {number}", number, user_id=user)
+        page = partial(saver.threads, limit=20)
+        before_last = saver.threads(user_id="many")[-21]
+        pages = {
+            "10 threads": partial(page, user_id="few"),
+            "20 threads": partial(page, user_id="twenty"),
+            "10,000, first page": partial(page, user_id="many"),
+            "10,000, last page": partial(page, user_id="many", before=before_last),
+        }
+        assert [len(read()) for read in pages.values()] == [10, 20, 20, 20]
+        return medians(in_turns(pages, 200))
+
+
+def measure_paging():
+    with Postgres() as server:
+        locations = {"SQLite": new_folder(), "PostgreSQL": server.create_database()}
+        times = {name: time_pages(location) for name, location in locations.items()}
+    report(
+        "A page of `threads(user_id=..., limit=20)`",
+        ["The user has", *times],
+        [
+            [page, *(f"{by_page[page] * 1000:.2f} ms" for by_page in times.values())]
+            for page in times["SQLite"]
+        ],
+    )
+
+
 if __name__ == "__main__":
     prose()
     chart.draw(compare_savers(), Path(__file__).parents[1] / "docs" / "checkpoints.png")
     measure_many_threads()
+    measure_paging()
