@@ -140,6 +140,18 @@ class Worker:
         if self._closed or not threading.main_thread().is_alive():
             raise Stopped
 
+    def half_speed(self) -> Callable[..., None]:
+        """Return a `pause_point` that also rests as long as each step took, to share the GIL."""
+        resumed_at = time.monotonic()
+
+        def pause(*_: object) -> None:
+            nonlocal resumed_at
+            time.sleep(min(time.monotonic() - resumed_at, _MAX_PAUSE_SECONDS))
+            self.pause_point()
+            resumed_at = time.monotonic()
+
+        return pause
+
     def close(self) -> None:
         """Cancel the jobs that have not started, and wait for the running ones to stop."""
         self._closed = True

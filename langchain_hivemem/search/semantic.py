@@ -222,7 +222,7 @@ class SemanticSearch:
             return None
 
         def sync_in_background() -> None:
-            breaker.attempt(lambda: self.sync_chroma(shard, self._worker.pause_point, batch_size))
+            breaker.attempt(lambda: self.sync_chroma(shard, self._worker.half_speed(), batch_size))
 
         cosines = None
         if not self._worker.find(job_key):

@@ -5,7 +5,6 @@ namespaces that a search covers are copied into a database in memory, with the s
 usual index and queries run there. Each search first copies what has changed.
 """
 
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -19,9 +18,11 @@ from langchain_hivemem.search.index import Index
 from langchain_hivemem.store import queries
 from langchain_hivemem.store.entries import Namespace, terms_of
 from langchain_hivemem.utils.batches import batched
+from langchain_hivemem.utils.concurrency import KeyedSemaphore
 
 _CORPUS = replace(STORE, uses_chroma=False)
 _ITEMS_PER_COPY = 500
+_ITEMS_PER_TURN = 5000  # Other searches go between the turns of a large copy.
 
 # An overwritten item gets a new id, so one of these changes whenever a namespace's live items do.
 _SELECT_VERSIONS = """
@@ -41,7 +42,7 @@ class DecryptedItems:
         self._storage, self._memory = storage, Database(MEMORY)
         self._index = Index(storage, _CORPUS, terms_of, self._memory)
         self._versions: dict[int, Row] = {}
-        self._lock = threading.Lock()
+        self._turns = KeyedSemaphore(1)
         storage.on_close(self._memory.close)
         storage.after_deletion.append(self.drop_deleted)
 
@@ -49,17 +50,21 @@ class DecryptedItems:
         """Return the index, once it has the current items in and under some namespaces."""
         if self._storage.worker.is_due(self, self._storage.clock.now()):
             self.drop_deleted()  # Another process may have deleted items that no search covers.
-        with self._lock:
-            self._update(either([queries.path_condition(p, nested=True) for p in prefixes]))
+        self._update(either([queries.path_condition(p, nested=True) for p in prefixes]))
         return self._index
 
     def drop_deleted(self) -> None:
-        with self._lock:
-            if self._versions:
-                self._update(None)
+        self._update(None)
 
     def _update(self, namespaces: Sql | None) -> None:
         """Copy the changes in some namespaces. None means all that have been copied before."""
+        is_complete = False
+        while not is_complete:
+            with self._turns.hold():
+                is_complete = not (namespaces or self._versions) or self._update_some(namespaces)
+
+    def _update_some(self, namespaces: Sql | None) -> bool:
+        """Copy some of the changes, and return whether that was all of them."""
         now = self._storage.clock.now()
         with self._storage.database.read() as tx:
             where, parameters = namespaces or among(tx, "id", self._versions)
@@ -78,9 +83,12 @@ class DecryptedItems:
                 removed = index.remove(tx, _CORPUS, removed, now)
         for id in gone:
             self._versions.pop(id, None)
-        for item_ids in batched(sorted(live - present), _ITEMS_PER_COPY):
+        missing = sorted(live - present)
+        for item_ids in batched(missing[:_ITEMS_PER_TURN], _ITEMS_PER_COPY):
             self._copy(item_ids, {id: path for id, path, *_ in changed.values()})
-        self._versions |= changed
+        is_complete = len(missing) <= _ITEMS_PER_TURN
+        self._versions |= changed if is_complete else dict.fromkeys(changed, ())
+        return is_complete
 
     def _copy(self, item_ids: Sequence[int], paths: Mapping[int, bytes]) -> None:
         with self._storage.database.read() as tx:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 
 from langchain_hivemem import Hive, HiveChatMessageHistory, HiveStore, MessageWindow, Notes
 from langchain_hivemem.search import semantic
+from langchain_hivemem.store import decrypted
 from tests.support.embeddings import WordEmbeddings
 from tests.support.models import ScriptedModel
 from tests.support.notes import keys, wait_for_background_jobs
@@ -143,6 +145,30 @@ def test_a_write_does_not_wait_for_the_vectors_of_other_users(folder, stall, mon
         assert stall.entered.acquire(timeout=TIMEOUT)
         assert keys(store.search(("bo",), query="tea")) == ["note"]
         stall.released.set()
+
+
+def test_a_search_goes_between_the_steps_of_anothers_encrypted_index(folder, monkeypatch):
+    monkeypatch.setattr(decrypted, "_ITEMS_PER_TURN", 2)
+    copy, copied, searches = decrypted.DecryptedItems._copy, [], []
+
+    def record(items, item_ids, paths):
+        copied.append(len(item_ids))
+        if not searches:
+            searches.append(other.submit(store.search, ("bo",), query="tea"))
+            [turns] = items._turns._semaphores.values()
+            while len(turns.queue) < 2:
+                time.sleep(0.01)
+        copy(items, item_ids, paths)
+
+    with (
+        HiveStore(folder, index=False, encryption_key=bytes(range(32))) as store,
+        ThreadPoolExecutor(1) as other,
+    ):
+        for user, key in [*(("ada", str(n)) for n in range(6)), ("bo", "note")]:
+            store.put((user,), key, {"text": "tea"})
+        monkeypatch.setattr(decrypted.DecryptedItems, "_copy", record)
+        assert len(store.search(("ada",), query="tea")) == 6
+        assert (keys(searches[0].result(TIMEOUT)), copied) == (["note"], [2, 1, 2, 2])
 
 
 def test_a_program_exits_while_a_cancelled_summary_hangs():

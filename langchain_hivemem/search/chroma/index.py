@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from langchain_hivemem.database import Database
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import vectors
@@ -89,6 +91,9 @@ class OpenCollection(ABC):
             self.reset()
         if is_too_far:
             return None
+        # Chroma replays its unsaved writes at its first query. Those that it has applied already
+        # become updates, which can block the next write for many seconds. So a query comes first.
+        self.nearest(np.ones(model.dimensions, np.float32), 1)
         start = position.id
         while position.id < head.id:
             progress("Indexing", position.id - start, head.id - start)
