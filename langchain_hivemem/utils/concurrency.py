@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
 _MAX_THREADS = 500
-_MAX_IDLE_THREADS = 16
+_IDLE_SECONDS = 10
 _EXIT_WAIT_SECONDS = 3
 
 
@@ -264,13 +264,17 @@ class _ThreadPool:
 
     def _serve(self) -> None:
         while True:
-            self._calls.get()()
-            with self._changed:
-                self._unfinished -= 1
-                self._changed.notify_all()
-                if self._threads - self._unfinished > _MAX_IDLE_THREADS:
-                    self._threads -= 1
-                    return
+            try:
+                self._calls.get(timeout=_IDLE_SECONDS)()
+            except Empty:
+                with self._changed:
+                    if self._threads > self._unfinished:
+                        self._threads -= 1
+                        return
+            else:
+                with self._changed:
+                    self._unfinished -= 1
+                    self._changed.notify_all()
 
 
 _pool = _ThreadPool()
