@@ -2,11 +2,11 @@
 
     python -m benchmarks.notes_store [CALLS]
 
-No store has embeddings. Ours also indexes each item's words and fields; the peers do not. Every
-commit reaches the disk.
+No store has embeddings. Every commit reaches the disk. Ours also indexes each item's words and
+fields, mostly after the puts. That is timed as the first search, which does whatever is left.
 
 - Async: CALLS calls (6,000) under `asyncio.gather`: half of them puts, then a get of each item.
-- PostgreSQL: one process, and then four, put items one by one, each in its own namespace.
+- PostgreSQL: one process, and then four, put new items one by one, each in its own namespace.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from multiprocessing import get_context
 from langgraph.store.postgres import PostgresStore
 from langgraph.store.sqlite import AsyncSqliteStore
 
-from benchmarks.measure import new_folder, report
+from benchmarks.measure import new_folder, report, seconds
 from langchain_hivemem import HiveStore
 from tests.support.servers import Postgres
 
@@ -29,6 +29,12 @@ PUT_SECONDS = 2
 
 def value(number):
     return {"text": f"The parcel {number} left the depot late on day {number % 365}", "n": number}
+
+
+def time_indexing(store, prefix):
+    if not isinstance(store, HiveStore):
+        return 0
+    return seconds(lambda: store.search(prefix, query="parcel"))
 
 
 async def time_gather(store, calls):
@@ -44,16 +50,20 @@ async def time_both_stores(calls):
     with HiveStore(new_folder(), index=False) as ours:
         async with AsyncSqliteStore.from_conn_string(str(new_folder() / "peer.db")) as peer:
             await peer.setup()
-            return await time_gather(ours, calls), await time_gather(peer, calls)
+            gathered, indexing = await time_gather(ours, calls), time_indexing(ours, ("users",))
+            return gathered, gathered + indexing, await time_gather(peer, calls)
 
 
 def report_gathered(calls):
     rounds = [asyncio.run(time_both_stores(calls)) for _ in range(5)]
-    ours, peer = map(statistics.median, zip(*rounds, strict=True))
+    alone, indexed, peer = map(statistics.median, zip(*rounds, strict=True))
     report(
         f"Store: {calls:,} calls under `asyncio.gather`",
-        ["`HiveStore`", "`AsyncSqliteStore`", "Ours takes"],
-        [[f"{ours:.2f} s", f"{peer:.2f} s", f"{ours / peer:.1f}×"]],
+        ["", "`HiveStore`", "`AsyncSqliteStore`", "Ours takes"],
+        [
+            [label, f"{ours:.2f} s", f"{peer:.2f} s", f"{ours / peer:.1f}×"]
+            for label, ours in [("The calls", alone), ("With the indexing", indexed)]
+        ],
     )
 
 
@@ -64,14 +74,14 @@ def open_store(name, url):
 
 
 def count_puts(name, url, label, ready):
-    """Put items for `PUT_SECONDS` once all processes are ready, and return how many."""
+    """Put items for `PUT_SECONDS`. Return how many, and how long their indexing then takes."""
     with open_store(name, url) as store:
         ready.wait()
         end, number = time.perf_counter() + PUT_SECONDS, 0
         while time.perf_counter() < end:
             store.put(("users", label), str(number), value(number))
             number += 1
-        return number
+        return number, time_indexing(store, ("users", label))
 
 
 def report_processes(server):
@@ -87,10 +97,11 @@ def report_processes(server):
                     processes.submit(count_puts, name, url, str(label), ready)
                     for label in range(count)
                 ]
-                rates.append(sum(job.result() for job in jobs) / PUT_SECONDS)
-            one, four = rates
-            rows.append([f"`{name}`", f"{one:,.0f}", f"{four:,.0f}", f"{four / one:.1f}×"])
-    report("Store: puts a second on PostgreSQL", ["Store", "One process", "Four", "Gain"], rows)
+                puts, indexing = zip(*(job.result() for job in jobs), strict=True)
+                rates += [sum(puts) / PUT_SECONDS, sum(puts) / (PUT_SECONDS + max(indexing))]
+            rows.append([f"`{name}`", *(f"{rate:,.0f}" for rate in rates)])
+    headings = ["Store", "One process", "With the indexing", "Four", "With the indexing"]
+    report("Store: puts a second on PostgreSQL", headings, rows)
 
 
 def main(calls=6000):

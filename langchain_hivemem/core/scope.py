@@ -86,9 +86,10 @@ class Scope:
         A chain counts as a run when its config names a thread or a chat history. LangChain does
         not record when a chain started, so the time of this call is used.
         """
-        config = current_config()
+        if (config := current_config()) is None:
+            return cls()
         scope = cls.of(config)
-        if config is None or scope.in_run:
+        if scope.in_run:
             return scope
         in_run = scope.thread_id is not None or is_history_wrapper(config)
         return replace(scope, in_run=in_run, started_at=machine_now())

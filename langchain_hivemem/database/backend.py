@@ -5,7 +5,7 @@ PostgreSQL is behind `Backend`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -97,6 +97,12 @@ class Backend(ABC):
         """Insert complete rows into a table, by the database's fastest method."""
 
     @abstractmethod
+    def insert_with_next_id(
+        self, connection: Connection, table: str, row: Row
+    ) -> Callable[[], int]:
+        """Advance the table's counter, and insert a row with that id. Return a function for it."""
+
+    @abstractmethod
     def stored_format(self, connection: Connection) -> int:
         """Return the stored format version, or 0 if the location is empty."""
 
@@ -115,6 +121,13 @@ class Backend(ABC):
     def send(self, connection: Connection, sql: str, parameters: Sequence[object]) -> None:
         """Run a statement whose result is not needed. It may be deferred until the next one."""
         connection.execute(sql, parameters)
+
+    def send_query(
+        self, connection: Connection, sql: str, parameters: Sequence[object]
+    ) -> Callable[[], list[Row]]:
+        """Run a query that may be deferred too. Return a function that returns its rows."""
+        rows = connection.execute(sql, parameters).fetchall()
+        return lambda: rows
 
     def is_broken(self, connection: Connection) -> bool:
         """Return whether the server has closed a connection."""
@@ -151,10 +164,21 @@ class Transaction:
         """
         self._backend.send(self.connection, sql, parameters)
 
+    def send_query(self, sql: str, *parameters: object) -> Callable[[], list[Row]]:
+        """`send` a query. The returned function returns its rows, even after the commit."""
+        return self._backend.send_query(self.connection, sql, parameters)
+
     def bulk_insert(self, table: str, rows: Sequence[Sequence[object]]) -> None:
         """Insert complete rows into a table. On PostgreSQL this is much faster than `run_many`."""
         if rows:
             self._backend.bulk_insert(self.connection, table, rows)
+
+    def insert_with_next_id(self, table: str, row: Row) -> Callable[[], int]:
+        """`send` a row that lacks only its first column, `id`. Return a function for the id.
+
+        The id comes from the table's row of `counters`, which stays locked until the write ends.
+        """
+        return self._backend.insert_with_next_id(self.connection, table, row)
 
     def run_many(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         """Run a statement once for each row of parameters."""

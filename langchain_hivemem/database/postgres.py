@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import count
 from typing import Any, cast
 from urllib.parse import unquote
 
 import psycopg
 from psycopg import errors
+from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
@@ -24,6 +26,7 @@ from langchain_hivemem.database.backend import (
     Cursor,
     LocationInfo,
     LockTimeout,
+    Row,
     placeholders,
 )
 from langchain_hivemem.errors import ArgumentError, StorageError
@@ -88,18 +91,42 @@ class _Connection:
         """The `SET LOCAL` statement for each timeout that the session does not already have."""
         self.is_in_sync = True
         """False after a driver call raised, because it may have left server replies unread."""
-        self.pending: list[str] = []
+        self.pending: list[bytes] = []
+        self._wanted_rows: dict[int, list[Row]] = {}
+        """The list to fill with the result of each pending query, by its position."""
         self._cursor = connection.cursor()
-        self._quoting_cursor = psycopg.ClientCursor(connection)
+        self._quote = Transformer(connection).as_literal
 
     def defer(self, sql: str, parameters: Sequence[Any]) -> None:
         """Queue a statement to be sent with the next one, which saves a round trip."""
         # The parameters are inlined, because only a query without any can hold several statements.
-        self.pending.append(self._quoting_cursor.mogrify(_to_psycopg_placeholders(sql), parameters))
+        literals = tuple(b"NULL" if value is None else self._quote(value) for value in parameters)
+        self.pending.append(_to_psycopg_placeholders(sql) % literals)
+
+    def defer_query(self, sql: str, parameters: Sequence[Any]) -> Callable[[], list[Row]]:
+        """Queue a query. Return a function that sends it, if nothing has, and returns its rows."""
+        rows: list[Row] = []
+        self.defer(sql, parameters)
+        wanted_rows = self._wanted_rows
+        wanted_rows[len(self.pending) - 1] = rows
+
+        def result() -> list[Row]:
+            # Once the query has been sent, another thread may be using this connection.
+            if wanted_rows is self._wanted_rows:
+                self._flush()
+            return rows
+
+        return result
+
+    def take_pending(self) -> tuple[list[bytes], dict[int, list[Row]]]:
+        """Empty the queue, and return its statements and the lists that wait for their rows."""
+        taken = self.pending, self._wanted_rows
+        self.pending, self._wanted_rows = [], {}
+        return taken
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
         if not parameters:
-            self.pending.append(sql)
+            self.pending.append(sql.encode())
         elif self.pending and _can_be_inlined(parameters):
             self.defer(sql, parameters)
         else:
@@ -129,10 +156,13 @@ class _Connection:
     def _flush(self) -> None:
         """Send the pending statements, and leave the cursor on the result of the last one."""
         if self.pending:
-            statements, self.pending = self.pending, []
-            self._call_driver(self._cursor.execute, "\n;".join(statements).encode())
-            while self._cursor.nextset():
-                pass
+            statements, wanted_rows = self.take_pending()
+            self._call_driver(self._cursor.execute, b"\n;".join(statements))
+            for position in count():
+                if position in wanted_rows:
+                    wanted_rows[position] += self._cursor.fetchall()
+                if not self._cursor.nextset():
+                    break
 
     def _call_driver(self, method: Callable[..., object], *args: object, **kwargs: object) -> None:
         self.is_in_sync = False
@@ -194,9 +224,9 @@ class Postgres(Backend):
                 # A SELECT takes its snapshot before it waits for a table's lock. Without this, a
                 # read that had waited for an upgrade would still see the old format version.
                 statements.append("LOCK TABLE format IN ACCESS SHARE MODE")
-            statements.append("SELECT max(version) FROM format")
+            statements.append("SELECT version FROM format")  # This is planned faster than `max`.
         result = connection.execute(";".join(statements))
-        return int(result.fetchall()[0][0]) if read_format else 0
+        return int(max(result.fetchall())[0]) if read_format else 0
 
     def commit(self, connection: Connection) -> None:
         if _transaction_status(connection) == TransactionStatus.INERROR:
@@ -206,7 +236,7 @@ class Postgres(Backend):
 
     def roll_back(self, connection: Connection) -> bool:
         wrapper = cast(_Connection, connection)
-        wrapper.pending.clear()
+        wrapper.take_pending()
         if wrapper.is_in_sync and _transaction_status(wrapper) != TransactionStatus.IDLE:
             try:
                 wrapper.execute("ROLLBACK")
@@ -225,8 +255,16 @@ class Postgres(Backend):
         else:
             connection.execute(sql, parameters)
 
+    def send_query(
+        self, connection: Connection, sql: str, parameters: Sequence[object]
+    ) -> Callable[[], list[Row]]:
+        if _can_be_inlined(parameters):
+            return cast(_Connection, connection).defer_query(sql, parameters)
+        return super().send_query(connection, sql, parameters)
+
     def lock(self, connection: Connection, name: str, *, shared: bool) -> None:
-        cast(_Connection, connection).pending.append(self._lock_statement(name, shared=shared))
+        statement = self._lock_statement(name, shared=shared)
+        cast(_Connection, connection).pending.append(statement.encode())
 
     def bulk_insert(
         self, connection: Connection, table: str, rows: Sequence[Sequence[object]]
@@ -236,6 +274,17 @@ class Postgres(Backend):
         else:
             [row] = rows
             self.send(connection, f"INSERT INTO {table} VALUES ({placeholders(len(row))})", row)
+
+    def insert_with_next_id(
+        self, connection: Connection, table: str, row: Row
+    ) -> Callable[[], int]:
+        sql = (
+            "WITH counter AS (UPDATE counters SET last_id = last_id + 1 WHERE name = ?"
+            f" RETURNING last_id) INSERT INTO {table}"
+            f" VALUES ((SELECT last_id FROM counter), {placeholders(len(row))}) RETURNING id"
+        )
+        rows = self.send_query(connection, sql, [table, *row])
+        return lambda: int(rows()[0][0])
 
     def stored_format(self, connection: Connection) -> int:
         if not connection.execute(

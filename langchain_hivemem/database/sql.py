@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 
-from langchain_hivemem.database.backend import Row, Transaction
+from langchain_hivemem.database.backend import Row, Transaction, placeholders
 
 Sql = tuple[str, list[object]]
 """A piece of SQL, and its parameters."""
@@ -33,13 +33,19 @@ def among(tx: Transaction, column: str, ids: Collection[int]) -> Sql:
     return f"{column} = ANY(CAST(? AS BIGINT[]))", [f"{{{listed[1:-1]}}}"]
 
 
+def as_table(rows: Sequence[Row]) -> Sql:
+    """Return a subquery for some rows. Its columns are `column1`, `column2` and so on."""
+    values = ",".join([f"({placeholders(len(rows[0]))})"] * len(rows))
+    return f"(VALUES {values})", [cell for row in rows for cell in row]
+
+
 def insert_rows(tx: Transaction, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
     """Insert many small rows of text and integers."""
     if not rows:
         return
     if tx.dialect == "sqlite":
-        placeholders = ", ".join("?" * len(rows[0]))
-        tx.run_many(f"INSERT INTO {table} VALUES ({placeholders}) {on_conflict}", rows)
+        values = placeholders(len(rows[0]))
+        tx.run_many(f"INSERT INTO {table} VALUES ({values}) {on_conflict}", rows)
     else:
         tx.send(f"INSERT INTO {table} {_select_from_json(rows[0])} {on_conflict}", _as_json(rows))
 

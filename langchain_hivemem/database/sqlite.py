@@ -14,6 +14,7 @@ from langchain_hivemem.database.backend import (
     Connection,
     LocationInfo,
     LockTimeout,
+    Row,
     placeholders,
 )
 from langchain_hivemem.errors import StorageError
@@ -148,6 +149,15 @@ class SQLite(Backend):
         self, connection: Connection, table: str, rows: Sequence[Sequence[object]]
     ) -> None:
         connection.executemany(f"INSERT INTO {table} VALUES ({placeholders(len(rows[0]))})", rows)
+
+    def insert_with_next_id(
+        self, connection: Connection, table: str, row: Row
+    ) -> Callable[[], int]:
+        connection.execute("UPDATE counters SET last_id = last_id + 1 WHERE name = ?", [table])
+        sql = "SELECT last_id FROM counters WHERE name = ?"
+        [(row_id,)] = connection.execute(sql, [table]).fetchall()
+        self.bulk_insert(connection, table, [(row_id, *row)])
+        return lambda: int(row_id)
 
     def stored_format(self, connection: Connection) -> int:
         [(application_id, version, has_tables)] = connection.execute(

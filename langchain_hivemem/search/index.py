@@ -7,8 +7,9 @@ calls `remove` for the ones that it deletes. Everything else happens here, after
   rows that it covers, so it sees every write that has returned.
 - A row's vectors are made when a semantic search needs them. If many are missing, they are made in
   the background, and until then those rows are found by keyword only.
-- Store writes keep both backlogs small: every 32nd write, and any large one, indexes the newest
-  items before it returns.
+- Store writes keep both backlogs small: every 32nd write, and any large one, embeds the newest
+  items before it returns. It leaves their words to a background job, unless it is large or too
+  many are waiting.
 - A large deletion marks its rows as deleted, which hides them, and then *purges* them.
 
 All of this work is recorded in the rows and done in short transactions. So other writers do not
@@ -22,6 +23,7 @@ import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -32,7 +34,7 @@ from typing import TYPE_CHECKING, Literal
 
 from langchain_hivemem.core.storage import Storage, VectorConfig
 from langchain_hivemem.database import Database, Transaction
-from langchain_hivemem.database.sql import Sql, among, joined
+from langchain_hivemem.database.sql import Sql, among, as_table, joined
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import chroma, encrypted_vectors, postings, vectors
 from langchain_hivemem.search.chroma import resolve_address, shards
@@ -73,7 +75,13 @@ _ITEMS_PER_PURGE = 2000
 # A write indexes the newest items if it passes a multiple of this many ids, or has this many bytes.
 _WRITES_PER_BATCH = 32
 _LARGE_WRITE_BYTES = 100_000
+# Words are indexed in the background once writes pause for this long. The process may end first,
+# so no more items or bytes are left waiting than a search can index in about a second.
+_DEFER_SECONDS = 1.0
+_MAX_DEFERRED_ITEMS = 5000
+_MAX_DEFERRED_BYTES = 1_000_000
 
+_SIZE = "COALESCE(LENGTH(texts), 0) + COALESCE(LENGTH(value), 0)"
 _UNINDEXED = "pending = 1 AND deleted_at IS NULL"
 _MARKED = "pending = 1 AND deleted_at IS NOT NULL"
 _EVERY_ROW: Sql = ("TRUE", [])
@@ -213,15 +221,16 @@ class Index:
         if self.database.cipher or (not ends_batch and size < _LARGE_WRITE_BYTES):
             return
         newest: Sql = ("id >= ? AND id < ?", [start - _WRITES_PER_BATCH, stop])
-        with self.database.read() as tx:
-            sizes = self._list_unindexed(tx, newest)
-        # A large item is left to the write that stored it, so that a small write stays quick.
-        unindexed = {
-            item_id: item_size
-            for item_id, item_size in sizes.items()
-            if item_id in item_ids or item_size < _LARGE_WRITE_BYTES
-        }
-        self._index_items(unindexed, self.storage.progress)
+        if size >= _LARGE_WRITE_BYTES or not self._defer_words():
+            with self.database.read() as tx:
+                sizes = self._list_unindexed(tx, newest)
+            # A large item is left to the write that stored it, so that a small write stays quick.
+            unindexed = {
+                item_id: item_size
+                for item_id, item_size in sizes.items()
+                if item_id in item_ids or item_size < _LARGE_WRITE_BYTES
+            }
+            self._index_items(unindexed, self.storage.progress)
         if self.semantic:
             is_large = len(item_ids) >= _WRITES_PER_BATCH or size >= _LARGE_WRITE_BYTES
             self.semantic.embed_new(newest, self.storage.progress, is_large=is_large)
@@ -291,6 +300,31 @@ class Index:
         with self.database.read() as tx:
             terms = postings.query_terms(tx, items, query)
             return postings.search(tx, items, terms, depth, also, bounded=bounded)
+
+    def _defer_words(self) -> bool:
+        """Schedule or postpone the indexing of all pending items. Return whether they can wait."""
+        worker, job_key = self.storage.worker, ("new words", self.database.location)
+        if job := worker.find(job_key):
+            uninterrupted(job.cancel)
+        worker.submit(self._index_deferred, key=job_key, delay=_DEFER_SECONDS)
+        with self.database.read() as tx:
+            # The order makes PostgreSQL read the index of pending rows, and not the whole table.
+            [(count, size)] = tx.all(
+                f"SELECT COUNT(*), COALESCE(SUM(size), 0) FROM (SELECT {_SIZE} AS size"
+                f" FROM {self.corpus.name}_items WHERE {_UNINDEXED}"
+                f" ORDER BY deleted_at, namespace_id LIMIT {_MAX_DEFERRED_ITEMS}) waiting"
+            )
+        return bool(count < _MAX_DEFERRED_ITEMS and size < _MAX_DEFERRED_BYTES)
+
+    def _index_deferred(self) -> None:
+        """Index pending items until less than a batch is left."""
+        with suppress(StorageError):  # The next search indexes them, or reports why it cannot.
+            while True:
+                with self.database.read() as tx:
+                    sizes = self._list_unindexed(tx, _EVERY_ROW)
+                self._index_items(sizes, self.storage.worker.pause_point)
+                if len(sizes) < _WRITES_PER_BATCH:
+                    return
 
     def _index_in_background(self, items: ItemSet) -> None:
         try:
@@ -447,21 +481,24 @@ def _delete_first(tx: Transaction, corpus: Corpus, item_ids: Sequence[int]) -> i
         item_ids = next(batched_by_size(item_ids, cost, POSTINGS_PER_WRITE))
     where, parameters = among(tx, "id", item_ids)
     source = f"FROM {name}_items WHERE {where}"
-    rows = tx.all(f"SELECT id, namespace_id, created_at, length, terms {source}", *parameters)
+    rows = tx.send_query(
+        f"SELECT id, namespace_id, created_at, length, terms {source}", *parameters
+    )
     tx.send(f"DELETE {source}", *parameters)
+    vectors.delete_of(tx, corpus, item_ids)
     old_postings = []
     counts: Counter[int] = Counter()
     lengths: Counter[int] = Counter()
-    for item_id, namespace_id, created_at, length, stored_terms in rows:
+    for item_id, namespace_id, created_at, length, stored_terms in rows():
         terms = from_stored(stored_terms or b"").split()
         old_postings += [(namespace_id, term, created_at, item_id) for term in terms]
         counts[namespace_id] -= 1
         lengths[namespace_id] -= length
     postings.remove(tx, corpus, old_postings)
-    vectors.delete_of(tx, corpus, item_ids)
     encrypted_vectors.delete(tx, corpus, counts, item_ids)
     _update_namespaces(tx, corpus, counts=counts, lengths=lengths)
-    tx.run_in(f"DELETE FROM {name}_namespaces WHERE item_count = 0 AND id IN (...)", values=counts)
+    where, parameters = among(tx, "id", counts)
+    tx.send(f"DELETE FROM {name}_namespaces WHERE item_count = 0 AND {where}", *parameters)
     return len(item_ids)
 
 
@@ -470,16 +507,21 @@ def _add_postings(tx: Transaction, corpus: Corpus, items: Sequence[_PendingItem]
     where, parameters = among(tx, "id", [item.id for item in items])
     sql = f"SELECT id FROM {corpus.name}_items WHERE {where} AND {_UNINDEXED}"
     still_pending = {item_id for (item_id,) in tx.all(sql, *parameters)}
-    items = [item for item in items if item.id in still_pending]
+    if not (items := [item for item in items if item.id in still_pending]):
+        return
     new_postings = [
         (item.namespace_id, term, item.created_at, item.id, repeats, item.terms.length)
         for item in items
         for term, repeats in item.terms.repeats.items()
     ]
     postings.add(tx, corpus, new_postings)
-    tx.run_many(
-        f"UPDATE {corpus.name}_items SET pending = 0, length = ?, terms = ? WHERE id = ?",
-        [(item.terms.length, to_stored(" ".join(item.terms.repeats)), item.id) for item in items],
+    table, parameters = as_table(
+        [(item.id, item.terms.length, to_stored(" ".join(item.terms.repeats))) for item in items]
+    )
+    tx.run(
+        f"UPDATE {corpus.name}_items SET pending = 0, length = column2, terms = column3"
+        f" FROM {table} indexed_item WHERE id = column1",
+        *parameters,
     )
     lengths: Counter[int] = Counter()
     for item in items:

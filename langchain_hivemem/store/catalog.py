@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from langchain_hivemem.core import lifecycle
@@ -70,17 +71,6 @@ class _WriteConflict(Exception):
     """Another write has changed what a lookup found."""
 
 
-@dataclass(frozen=True)
-class _NotErasedGuard:
-    """This is a dataclass so that a batch can run the equal guards of its calls only once."""
-
-    owner: Owner
-    started_at: int | None
-
-    def __call__(self, tx: Transaction) -> None:
-        lifecycle.check_not_erased(tx, ItemDataset.name, self.owner, self.started_at)
-
-
 class Catalog:
     """The items of one location.
 
@@ -124,7 +114,7 @@ class Catalog:
         try:
             if must_purge:
                 self.index.purge(self.storage.progress)
-            self.index.after_write(ids, sum(len(item.value) for item in encoded))
+            self.index.after_write(ids(), sum(len(item.value) for item in encoded))
         except StorageError as error:
             logger.warning("%s. The write is stored, and a later search indexes it.", error)
 
@@ -266,8 +256,15 @@ def run_guard() -> Guard:
     try:
         scope = Scope.current()
     except ArgumentError:  # The store accepts any config, and an invalid id cannot be erased.
-        return _NotErasedGuard(Owner(), None)
-    return _NotErasedGuard(Owner(scope.user_id, scope.tenant_id), scope.started_at)
+        return _not_erased_guard(None, None, None)
+    return _not_erased_guard(scope.user_id, scope.tenant_id, scope.started_at)
+
+
+@lru_cache(maxsize=256)
+def _not_erased_guard(user_id: str | None, tenant_id: str | None, started_at: int | None) -> Guard:
+    """One caller's calls get the same guard, so that a batch of them runs it only once."""
+    owner = Owner(user_id, tenant_id)
+    return lambda tx: lifecycle.check_not_erased(tx, ItemDataset.name, owner, started_at)
 
 
 def _look_up(

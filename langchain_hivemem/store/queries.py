@@ -5,13 +5,13 @@ calls `lock`. An item that is overwritten gets a new row with a new id.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from langchain_hivemem.database import Database, Row, Transaction
 from langchain_hivemem.database.cipher import AlteredData, Cipher
-from langchain_hivemem.database.sql import Sql, among, either, every, joined
+from langchain_hivemem.database.sql import Sql, among, as_table, either, every, joined
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import index, postings
 from langchain_hivemem.search.corpus import STORE, ItemSet, next_ids
@@ -44,6 +44,10 @@ _MAX_LISTED_ITEMS = 5000
 _MAX_TEXT_CONDITIONS = 20
 _MAX_TAGS = 20  # Each is a subquery, and SQLite limits the size of an expression.
 _MAX_NAMESPACE_LOCKS = 16  # A write to more namespaces locks the whole store.
+_ADDRESSES_PER_QUERY = 500
+
+_StoredAddress = tuple[bytes, bytes]
+"""A namespace's path and a key."""
 
 _cached_from_path = lru_cache(maxsize=256)(from_path)
 
@@ -53,6 +57,7 @@ class EncodedItem:
     """An item in its stored form. Items are encoded before their transaction opens."""
 
     item: NewItem
+    path: bytes
     key: bytes
     value: bytes
     texts: bytes | None
@@ -60,24 +65,8 @@ class EncodedItem:
     @classmethod
     def of(cls, item: NewItem, cipher: Cipher) -> "EncodedItem":
         texts = cipher.encrypt(json_to_stored(item.texts)) if item.texts else None
-        return cls(item, to_stored(item.key), cipher.encrypt(json_to_stored(item.value)), texts)
-
-
-@dataclass(frozen=True)
-class _StoredNamespace:
-    id: int
-    size: int
-
-
-@dataclass(frozen=True)
-class _OldItem:
-    """An item that a write replaces or deletes."""
-
-    id: int
-    namespace: Namespace
-    key: bytes
-    created_at: int
-    expires_at: int | None
+        value = cipher.encrypt(json_to_stored(item.value))
+        return cls(item, to_path(item.namespace), to_stored(item.key), value, texts)
 
 
 def item_set(
@@ -250,41 +239,33 @@ def lock(tx: Transaction, namespaces: Collection[Namespace]) -> None:
 
 def write(
     tx: Transaction, encoded: Sequence[EncodedItem], deleted: Iterable[Address], now: int
-) -> tuple[range, bool]:
+) -> tuple[Callable[[], range], bool]:
     """Insert or replace some items, and delete others. No address may occur twice.
 
-    Return the new ids, and whether old items were marked as deleted and have to be purged.
+    Return a function for the new ids, and whether old items were marked and have to be purged.
     """
-    keys: defaultdict[Namespace, set[bytes]] = defaultdict(set)
-    for new in encoded:
-        keys[new.item.namespace].add(new.key)
-    written_namespaces = set(keys)
-    for namespace, key in deleted:
-        keys[namespace].add(to_stored(key))
+    addresses = [(new.path, new.key) for new in encoded]
+    removed = [(to_path(namespace), to_stored(key)) for namespace, key in deleted]
+    namespace_ids, old_ids = _find_ids(tx, [*addresses, *removed])
+    namespace_ids |= _add_namespaces(tx, {new.path for new in encoded}.difference(namespace_ids))
+    # The new items are counted first, because a namespace is deleted when its count reaches 0.
+    index.count_added(tx, STORE, (namespace_ids[new.path] for new in encoded))
 
-    namespaces = _find_namespaces(tx, keys)
-    old_items = _find_old_items(tx, namespaces, keys)
-    must_purge = delete(tx, [old.id for old in old_items], now)
-    if old_items:  # Deleting a namespace's last item also deletes the namespace.
-        namespaces = _find_namespaces(tx, written_namespaces)
-    namespace_ids = {namespace: stored.id for namespace, stored in namespaces.items()}
-    namespace_ids |= _add_namespaces(tx, written_namespaces.difference(namespaces))
-    created_at = {
-        (old.namespace, old.key): old.created_at
-        for old in old_items
-        if old.expires_at is None or old.expires_at > now
-    }
+    created_at: dict[int | None, int] = {}
+    must_purge = False
+    if old_ids:
+        where, parameters = among(tx, "id", old_ids.values())
+        sql = f"SELECT id, created_at FROM store_items item WHERE {where} AND {LIVE}"
+        unexpired = tx.send_query(sql, *parameters, now)
+        must_purge = delete(tx, list(old_ids.values()), now)
+        created_at = dict(unexpired())
 
-    # On PostgreSQL, this blocks other writers until the commit, so it comes as late as possible.
-    ids = next_ids(tx, "store_items", len(encoded))
-    rows = []
-    for item_id, new in zip(ids, encoded, strict=True):
-        namespace = new.item.namespace
-        first_written = created_at.get((namespace, new.key), now)
-        rows.append(_item_row(tx, new, item_id, namespace_ids[namespace], first_written, now))
-    tx.bulk_insert("store_items", rows)
-    index.count_added(tx, STORE, (namespace_ids[new.item.namespace] for new in encoded))
-    return ids, must_purge
+    rows = [
+        _item_row(tx, new, namespace_ids[new.path], created_at.get(old_ids.get(address), now), now)
+        for new, address in zip(encoded, addresses, strict=True)
+    ]
+    # On PostgreSQL, this blocks other writers until the commit, so it comes last.
+    return _insert(tx, "store_items", rows), must_purge
 
 
 def delete(tx: Transaction, item_ids: Sequence[int], now: int) -> bool:
@@ -331,12 +312,11 @@ def _parse_items(tx: Transaction, rows: list[Row]) -> list[StoredItem]:
 
 
 def _item_row(
-    tx: Transaction, new: EncodedItem, item_id: int, namespace_id: int, created_at: int, now: int
+    tx: Transaction, new: EncodedItem, namespace_id: int, created_at: int, now: int
 ) -> Row:
-    """Return a row of `store_items`. The index later sets its length and terms."""
+    """Return a row of `store_items` without its id. The index later sets its length and terms."""
     item = new.item
     return (
-        item_id,
         namespace_id,
         new.key,
         created_at if item.created_at is None else item.created_at,
@@ -352,47 +332,38 @@ def _item_row(
     )
 
 
-def _find_namespaces(
-    tx: Transaction, namespaces: Iterable[Namespace]
-) -> dict[Namespace, _StoredNamespace]:
-    """Return those of the namespaces that exist."""
-    by_path = {to_path(namespace): namespace for namespace in namespaces}
-    sql = "SELECT path, id, item_count FROM store_namespaces WHERE path IN (...)"
-    return {
-        by_path[path]: _StoredNamespace(namespace_id, size)
-        for path, namespace_id, size in tx.all_in(sql, values=by_path)
-    }
+def _find_ids(
+    tx: Transaction, addresses: Iterable[_StoredAddress]
+) -> tuple[dict[bytes, int], dict[_StoredAddress, int]]:
+    """Return the ids of the namespaces and of the items, expired or not, at some addresses."""
+    namespace_ids, item_ids = {}, {}
+    for batch in batched(addresses, _ADDRESSES_PER_QUERY):
+        table, parameters = as_table(batch)
+        # The subquery and CROSS JOIN make both databases look each address up in an index.
+        rows = tx.all(
+            "SELECT path, column2, space.id,"
+            " (SELECT id FROM store_items WHERE namespace_id = space.id AND key = column2)"
+            f" FROM {table} address CROSS JOIN store_namespaces space WHERE path = column1",
+            *parameters,
+        )
+        for path, key, namespace_id, item_id in rows:
+            namespace_ids[path] = namespace_id
+            if item_id is not None:
+                item_ids[path, key] = item_id
+    return namespace_ids, item_ids
 
 
-def _add_namespaces(tx: Transaction, namespaces: Collection[Namespace]) -> dict[Namespace, int]:
+def _add_namespaces(tx: Transaction, paths: Collection[bytes]) -> dict[bytes, int]:
     """Insert empty namespaces, and return their ids."""
-    ids = dict(zip(namespaces, next_ids(tx, "store_namespaces", len(namespaces)), strict=True))
-    rows = [(namespace_id, to_path(namespace), 0, 0) for namespace, namespace_id in ids.items()]
-    tx.bulk_insert("store_namespaces", rows)
-    return ids
+    ids = _insert(tx, "store_namespaces", [(path, 0, 0) for path in paths])
+    return dict(zip(paths, ids(), strict=True))
 
 
-def _find_old_items(
-    tx: Transaction,
-    namespaces: Mapping[Namespace, _StoredNamespace],
-    keys: Mapping[Namespace, Collection[bytes]],
-) -> list[_OldItem]:
-    """Return the items that have these keys, including expired ones."""
-    select = "SELECT id, namespace_id, key, created_at, expires_at FROM store_items WHERE"
-    rows, small_namespace_ids = [], []
-    for namespace, stored in namespaces.items():
-        # Namespaces that have few other keys are read in full, with one query for all of them.
-        if stored.size <= 4 * len(keys[namespace]):
-            small_namespace_ids.append(stored.id)
-        else:
-            sql = f"{select} namespace_id = ? AND key IN (...)"
-            rows += tx.all_in(sql, stored.id, values=keys[namespace])
-    if small_namespace_ids:
-        where, parameters = among(tx, "namespace_id", small_namespace_ids)
-        rows += tx.all(f"{select} {where}", *parameters)
-    by_id = {stored.id: namespace for namespace, stored in namespaces.items()}
-    return [
-        _OldItem(item_id, by_id[namespace_id], key, created_at, expires_at)
-        for item_id, namespace_id, key, created_at, expires_at in rows
-        if key in keys[by_id[namespace_id]]
-    ]
+def _insert(tx: Transaction, table: str, rows: Sequence[Row]) -> Callable[[], range]:
+    """Insert rows that lack only their id. Return a function for the ids."""
+    if len(rows) == 1:  # On PostgreSQL, this needs no round trip of its own.
+        new_id = tx.insert_with_next_id(table, rows[0])
+        return lambda: range(new_id(), new_id() + 1)
+    ids = next_ids(tx, table, len(rows))
+    tx.bulk_insert(table, [(row_id, *row) for row_id, row in zip(ids, rows, strict=True)])
+    return lambda: ids

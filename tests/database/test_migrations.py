@@ -200,6 +200,7 @@ def test_a_running_worker_is_refused_once_the_location_has_a_newer_format(locati
 def test_no_statement_is_newer_than_sqlite_3_34():
     newer = re.compile(r"\b(RETURNING|MATERIALIZED|DROP COLUMN|STRICT|(RIGHT|FULL) JOIN)\b")
     package = Path(langchain_hivemem.__file__).parent
-    sources = [file.read_text() for file in package.rglob("*.py") if "tables" not in file.parts]
+    files = [f for f in package.rglob("*.py") if not {"tables", "postgres.py"} & set(f.parts)]
+    sources = [file.read_text() for file in files]
     sources += migrations._scripts(FORMAT, "sqlite")
     assert [line for text in sources for line in text.splitlines() if newer.search(line)] == []

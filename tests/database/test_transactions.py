@@ -104,6 +104,17 @@ def test_sent_statements_keep_their_order_their_text_and_their_transaction(locat
     assert total(database) == 1
 
 
+def test_a_sent_query_returns_the_rows_as_they_were_when_it_was_sent(location):
+    database, counts = with_counter(location), []
+    with database.write() as tx:
+        for n in range(3):
+            tx.send("UPDATE counter SET n = ?", n)
+            counts.append(tx.send_query("SELECT n FROM counter WHERE n >= ?", 0))
+            if n == 1:
+                assert counts[0]() == [(0,)]
+    assert [count() for count in counts] == [[(0,)], [(1,)], [(2,)]]
+
+
 def test_load_inserts_complete_rows(location):
     database, rows = Database(location), [(7, "a\tb\\N\n", b"\0\\"), (8, None, b"")]
     with database.write() as tx:

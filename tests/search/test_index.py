@@ -16,6 +16,7 @@ from langchain_hivemem import HiveStore, Notes
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import health, index, postings
 from langchain_hivemem.store import entries, queries
+from tests.support.interrupts import at_each_point, is_locked
 from tests.support.notes import keys, wait_for_background_jobs
 from tests.support.processes import output_of, start_python
 
@@ -31,6 +32,7 @@ class Killed(BaseException):
 def small_transactions(monkeypatch):
     monkeypatch.setattr(index, "POSTINGS_PER_WRITE", POSTINGS_PER_WRITE)
     monkeypatch.setattr(index, "_BYTES_PER_READ", 200)
+    monkeypatch.setattr(index, "_LARGE_WRITE_BYTES", 500)
 
 
 @pytest.fixture
@@ -103,14 +105,28 @@ def test_a_search_sees_each_write_of_another_store_at_once(location, words):
         assert writer.search(("a",), query="green tea")[0].score == pytest.approx(1)
 
 
-def test_writes_keep_the_backlog_small_without_any_search(location, words):
+def test_without_any_search_items_are_embedded_and_then_indexed(location, words):
     with HiveStore(location, index={"embed": words, "fields": ["text"]}) as store:
         for n in range(70):
             store.put(("a",), str(n), {"text": f"tea {n}"})
-        assert len(rows(store, "SELECT id FROM store_items WHERE pending = 1")) < 32
         assert len(words.documents) > 70 - 32
+        if job := store._storage.worker.find(("new words", store._storage.database.location)):
+            assert job.wait(60)
+        assert len(rows(store, "SELECT id FROM store_items WHERE pending = 1")) < 32
         store.put(("a",), "large", {"text": "tea " * 30_000})
         assert rows(store, "SELECT id FROM store_items WHERE pending = 1") == []
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"), [("_MAX_DEFERRED_ITEMS", 100), ("_MAX_DEFERRED_BYTES", 5500)]
+)
+def test_stores_that_close_at_once_leave_a_limited_backlog(location, monkeypatch, limit, value):
+    monkeypatch.setattr(index, limit, value)
+    monkeypatch.setattr(index, "_DEFER_SECONDS", 600)
+    for n in range(8):
+        with HiveStore(location, index=False) as store:
+            store.batch(puts("tea", namespace=(str(n),)))
+            assert 0 < len(rows(store, "SELECT id FROM store_items WHERE pending = 1")) < 100
 
 
 def test_a_search_sees_the_writes_that_other_processes_have_finished(store, location):
@@ -249,7 +265,7 @@ def test_a_process_that_is_killed_while_indexing_or_purging_loses_nothing(locati
         from langgraph.store.base import PutOp
         from langchain_hivemem import HiveStore
         from langchain_hivemem.search import index, postings
-        index.POSTINGS_PER_WRITE = 60
+        index.POSTINGS_PER_WRITE, index._LARGE_WRITE_BYTES = 60, 500
         real, calls = getattr(postings, sys.argv[2]), itertools.count(1)
         def call(*args):
             real(*args)
@@ -281,6 +297,15 @@ def test_a_write_that_is_interrupted_before_its_commit_changes_nothing(
     with pytest.raises(Killed):
         store.batch(puts("coffee", 60))
     assert index_of(store) == before
+
+
+def test_a_put_that_is_interrupted_anywhere_leaves_no_lock(store, location, monkeypatch):
+    monkeypatch.setattr(index, "_WRITES_PER_BATCH", 1)
+    with ThreadPoolExecutor(1) as other:
+        for _ in at_each_point(lambda: store.put(("a",), "k", {"text": "tea"}), stride=23):
+            other.submit(store.put, ("a",), "k", {"text": "milk"}).result(30)
+    assert not is_locked(location)
+    assert_index_is_exact(store)
 
 
 def test_an_interrupted_deletion_hides_its_items_and_a_sweep_finishes_it(
@@ -398,6 +423,7 @@ def test_if_indexing_fails_a_write_is_kept_and_a_filter_misses_nothing(store, mo
 
     with monkeypatch.context() as patch:
         patch.setattr(postings, "add", fail)
+        patch.setattr(index, "_LARGE_WRITE_BYTES", 500)
         store.batch(puts("tea"))
         assert len(store.search(("a",), filter={"odd": 1}, limit=99)) == 20
         assert "Search may miss recent writes, which cannot be indexed: the disk" in caplog.text
@@ -412,6 +438,7 @@ def test_doctor_completes_the_keyword_index(store, writes_do_not_index):
 
 
 def test_small_writes_do_not_index_another_writes_large_item(folder, monkeypatch):
+    monkeypatch.setattr(index.Index, "_defer_words", lambda _: False)
     with HiveStore(folder, index=False) as store:
         with monkeypatch.context() as interrupted:
             interrupted.setattr(index.Index, "after_write", lambda *_: None)
