@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from time import time_ns
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from langchain_core.runnables.config import RunnableConfig, ensure_config, var_child_runnable_config
@@ -29,6 +29,8 @@ class _RunStart:
     control: object
     """A reference that stops Python from reusing the id, which is part of the key in `_starts`."""
     time: int
+    caller: RunnableConfig | None
+    """The config of the tool, node or chain that started the run, if one did."""
 
 
 _starts: WeakValueDictionary[tuple[int, str], _RunStart] = WeakValueDictionary()
@@ -93,11 +95,27 @@ def run_context(config: Mapping[str, Any] | None) -> object:
 
 
 def run_start(config: Mapping[str, Any] | None) -> int | None:
-    """Return when this package first saw a run, in microseconds by the system clock.
+    """Return when this package first saw a run, in microseconds by the system clock."""
+    start = _start_of(config)
+    return start.time if start else None
 
-    The result is None outside a run. LangGraph gives a run no id or start time. But a run and its
-    subgraphs share one `control` object, which identifies the run. Each also has a stream writer
-    with the same lifetime as itself, so the time is stored on the writer.
+
+def calling_config(config: Mapping[str, Any] | None) -> RunnableConfig | None:
+    """Return the config of the code that started a run, if that code was itself in a run.
+
+    LangGraph drops that config for a graph that is given a thread id of its own. It is still the
+    current one when the new run first calls its checkpointer.
+    """
+    start = _start_of(config)
+    return start.caller if start else None
+
+
+def _start_of(config: Mapping[str, Any] | None) -> _RunStart | None:
+    """Return what was recorded when this package first saw a run, or None outside a run.
+
+    LangGraph gives a run no id or start time. But a run and its subgraphs share one `control`
+    object, which identifies the run. Each also has a stream writer with the same lifetime as
+    itself, so the record is stored on the writer.
     """
     if config is None or not is_run(config):
         return None
@@ -105,13 +123,21 @@ def run_start(config: Mapping[str, Any] | None) -> int | None:
     writer = runtime.stream_writer
     writer_attributes = vars(writer) if isinstance(writer, FunctionType) else {}
     if _START_ATTRIBUTE not in writer_attributes:
-        key = (id(runtime.control), str(configurable.get("thread_id")))
-        start = _RunStart(runtime.control, time_ns() // 1000)
+        key, caller = _run_key(config), current_config()
+        if _run_key(caller) == key:
+            caller = None
+        _start_of(caller)  # If it were first seen later, this run would seem to have started it.
+        start = _RunStart(runtime.control, time_ns() // 1000, caller)
         # A top-level run always replaces the entry, because a user can reuse one control.
         if not configurable.get("checkpoint_ns"):
             _starts[key] = start
         writer_attributes[_START_ATTRIBUTE] = _starts.setdefault(key, start)
-    return int(writer_attributes[_START_ATTRIBUTE].time)
+    return cast(_RunStart, writer_attributes[_START_ATTRIBUTE])
+
+
+def _run_key(config: Mapping[str, Any] | None) -> tuple[int, str]:
+    control = getattr(_runtime(config), "control", None)
+    return id(control), str(configurable_of(config).get("thread_id"))
 
 
 def run_checkpointer(config: Mapping[str, Any] | None) -> object:

@@ -22,6 +22,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from langchain_hivemem.compat.runs import (
+    calling_config,
     chat_history_of,
     configurable_of,
     current_config,
@@ -242,7 +243,10 @@ _FILTERS = [field.name for field in fields(Selection) if field.name not in ("sco
 
 
 def _read_id(config: Mapping[str, Any] | None, name: str) -> tuple[str | None, str | None]:
-    """Return a run's `user_id` or `tenant_id` as its config has it, and as its context does."""
+    """Return a run's `user_id` or `tenant_id` as its config has it, and as its context does.
+
+    A run that has neither takes that of the run that started it, which counts as its context's.
+    """
     configurable, context = configurable_of(config), run_context(config)
     value = configurable.get(name)
     # LangGraph Server sets both of these to "" when it has no authentication.
@@ -256,4 +260,6 @@ def _read_id(config: Mapping[str, Any] | None, name: str) -> tuple[str | None, s
             f"this run's config has the {name} {configured!r}, and its context has "
             f"{in_context!r}; pass one of them, or the same in both"
         )
+    if not (configured or in_context) and (caller := calling_config(config)):
+        in_context = next(filter(None, _read_id(caller, name)), None)
     return configured, in_context

@@ -1,16 +1,17 @@
 """Nothing passes between tenants, although their users have the same ids."""
 
+import asyncio
 import json
 from contextvars import Context
 from datetime import timedelta
 
 import pytest
 from langchain_core.runnables import RunnableLambda
-from langchain_core.tools import tool
+from langchain_core.tools import StructuredTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
 
 from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, Notes
-from tests.checkpoints.graphs import chat_graph
+from tests.checkpoints.graphs import chat_graph, on
 from tests.support.chats import ask, ask_chain, build_agent, build_chain, config_for, last_prompt
 from tests.support.models import ScriptedModel, call
 from tests.support.processes import hivemem
@@ -230,3 +231,29 @@ def test_the_command_line_takes_a_tenant(model, tmp_path):
     assert cities_in(hivemem("threads").stdout) == {"Lima"}
     assert "Imported 3 notes" in hivemem("import", "-", stdin=exported).stdout
     assert cities_in(hivemem("history", "--project", "p", *who).stdout) == {"Porto"}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_graph_that_a_tool_invokes_on_its_own_thread_has_the_runs_user(folder, model, is_async):
+    with Hive(folder, project="p", lookback_days=3) as hive:
+        inner = build_agent(hive, model)
+
+        def delegate(city: str) -> str:
+            """Ask another agent."""
+            inner.invoke({"messages": [f"I moved to {city}."]}, on(f"inner {city}"))
+            return "Done."
+
+        async def adelegate(city: str) -> str:
+            await inner.ainvoke({"messages": [f"I moved to {city}."]}, on(f"inner {city}"))
+            return "Done."
+
+        tools = [StructuredTool.from_function(delegate, adelegate)]
+        for tenant, city in CITIES.items():
+            script = [call("delegate", city=city), "Done."]
+            outer = build_agent(hive, ScriptedModel(script=script), tools)
+            request = {"messages": ["Go"]}, config_for(f"outer {city}", "1001", tenant_id=tenant)
+            asyncio.run(outer.ainvoke(*request)) if is_async else outer.invoke(*request)
+            assert cities_in(last_prompt(model)) == {city}
+        assert inner.get_state(on("inner Porto")).values
+        assert hive.delete_user("1001", tenant_id="acme")["threads"] == 2
+        assert cities_in(hive.saver.search("moved")) == {"Oslo", "Lima"}
