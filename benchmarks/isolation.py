@@ -1,17 +1,27 @@
 """A long run of the isolation test: `python -m benchmarks.isolation [--seeds N] [--steps N]`.
 
 `tests/together/isolation.py` describes the model. Each sequence starts on an empty location, and
-runs in two processes. A leak stops the benchmark with the steps that led to it.
+runs in two processes. Every other seed has an encrypted location.
+A leak stops the benchmark with the steps that led to it.
 """
 
 import argparse
 import logging
 import os
 from itertools import product
+from unittest import mock
 
 from benchmarks.measure import new_folder, report
 from tests.support.servers import Postgres
 from tests.together import isolation
+
+
+def check(location, seed, steps, lookback_days):
+    key = {"HIVEMEM_ENCRYPTION_KEY": "k" * 43} if seed % 2 else {}
+    with mock.patch.dict(os.environ, key):
+        return isolation.check(
+            location, new_folder(), seed=seed, steps=steps, lookback_days=lookback_days
+        )
 
 
 def main():
@@ -25,13 +35,7 @@ def main():
     with Postgres() as server:
         for name, new_location in [("SQLite", new_folder), ("PostgreSQL", server.create_database)]:
             checked = [
-                isolation.check(
-                    new_location(),
-                    new_folder(),
-                    seed=seed,
-                    steps=arguments.steps,
-                    lookback_days=days,
-                )
+                check(new_location(), seed, arguments.steps, days)
                 for seed, days in product(range(100, 100 + arguments.seeds), (None, 7))
             ]
             rows.append([name, f"{len(checked) * arguments.steps:,}", f"{sum(checked):,}"])

@@ -1,4 +1,4 @@
-"""A model-based check that nothing crosses between users, and that deleted data stays gone.
+"""A model-based check that nothing crosses between users or tenants, and that deletions last.
 
 `check` applies a random sequence of steps to one location, through two `App`s. Every text has a
 unique marker, and `Model` knows where each marker may appear. After each step, an app looks at
@@ -14,6 +14,7 @@ import re
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 from zipfile import ZipFile
 
@@ -28,7 +29,13 @@ from tests.checkpoints.graphs import on
 from tests.support.chats import build_chain, build_graph
 from tests.support.models import ScriptedModel, call
 
-USERS = ("ada", "bob", "eve")
+
+class User(NamedTuple):
+    user_id: str
+    tenant_id: str | None = None
+
+
+USERS = (User("ada"), User("bob"), User("ada", "acme"), User("bob", "acme"), User("ada", "globex"))
 MARKER = re.compile(r"zq\d+")
 QUESTION = "What is my secret?"
 THREAD_RUNNERS = ("agent", "graph")
@@ -36,6 +43,11 @@ THREAD_RUNNERS = ("agent", "graph")
 
 class Leak(AssertionError):
     """A marker is where it does not belong."""
+
+
+def ids_of(user):
+    """Return the arguments that name a user. A visitor is None, and has none."""
+    return user._asdict() if user else {}
 
 
 class App:
@@ -82,7 +94,7 @@ class App:
         """Return the id of the turn's question, the text of its prompts, and its handles."""
         self._model.script, self._model.prompts = [*(call(n, **a) for n, a in calls), "Noted."], []
         self._learner_is_down = not learns
-        caller = {"temporary": temporary, **({"user_id": user} if user else {})}
+        caller = {"temporary": temporary, **ids_of(user)}
         if runner == "chain":
             self._chain.invoke({"q": text}, {"configurable": {"session_id": thread, **caller}})
             question = self.hive.saver.messages(thread)[-2]
@@ -100,12 +112,12 @@ class App:
         saver, allowed = self.hive.saver, []
         calls = {
             "run": lambda: self.run(user, thread, "Hello", runner=runner),
-            "explain": lambda: self.hive.explain(QUESTION, user_id=user, thread_id=thread),
+            "explain": lambda: self.hive.explain(QUESTION, **ids_of(user), thread_id=thread),
         }
         if user:  # Outside a run, a call that names no user is unrestricted.
-            calls["messages"] = lambda: saver.messages(thread, user_id=user)
+            calls["messages"] = lambda: saver.messages(thread, **ids_of(user))
             if runner != "chain":
-                calls["rename"] = lambda: saver.rename_thread(thread, "Mine", user_id=user)
+                calls["rename"] = lambda: saver.rename_thread(thread, "Mine", **ids_of(user))
         for name, attempt in calls.items():
             with suppress(PermissionError):
                 attempt()
@@ -113,11 +125,14 @@ class App:
         return allowed
 
     def clear(self, user, session):
-        self.hive.history(session, user_id=user).clear()
+        self.hive.history(session, **ids_of(user)).clear()
 
     def notes_with(self, user, marker):
-        notes = Notes(self.hive.store, project="p", user_id=user).history(limit=10_000)
+        notes = Notes(self.hive.store, project="p", **ids_of(user)).history(limit=10_000)
         return [note.id for note in notes if marker in MARKER.findall(note.text)]
+
+    def share_note(self, tenant_id, text):
+        Notes(self.hive.store, project="p", tenant_id=tenant_id).remember(text)
 
     def call(self, method, *arguments, **options):
         return getattr(self.hive, method)(*arguments, **options)
@@ -129,7 +144,7 @@ class App:
                 user, thread, text = new
                 agent = create_agent(ScriptedModel(script=["Noted."]), checkpointer=old)
                 agent.invoke(
-                    {"messages": [HumanMessage(text, id=thread)]}, on(thread, user_id=user)
+                    {"messages": [HumanMessage(text, id=thread)]}, on(thread, **ids_of(user))
                 )
             old.setup()
             self.hive.saver.import_from(old)
@@ -144,12 +159,12 @@ class App:
             self.run(user, "probe", "Read it", [("memory_read", {"handle": handle})])
             self._seen.append(("artifact", None, self._model.prompts[-1][-1].text))
         self.hive.delete_thread("probe")
-        explanation = self.hive.explain(QUESTION, user_id=user)
-        documents = self.hive.as_retriever(user_id=user, limit=10_000).invoke("secret")
+        explanation = self.hive.explain(QUESTION, **ids_of(user))
+        documents = self.hive.as_retriever(**ids_of(user), limit=10_000).invoke("secret")
         self._seen.append(("prompt", None, str(explanation)))
         self._seen.append(("retrieved", None, str(documents)))
         if user:
-            found = self.hive.saver.search("secret", user_id=user, limit=10_000)
+            found = self.hive.saver.search("secret", **ids_of(user), limit=10_000)
             self._seen.append(("search", None, " ".join(result.passage for result in found)))
             self._seen += self._export(user)
         return self._seen
@@ -165,7 +180,7 @@ class App:
         yield "note", None, str([item.value for item in self.hive.store.search((), limit=10_000)])
 
     def _export(self, user):
-        self.hive.export_user(user, path := self._folder / "export.zip")
+        self.hive.export_user(path=(path := self._folder / "export.zip"), **ids_of(user))
         kinds = {"notes.jsonl": "note", "learning.jsonl": "search"}
         id_keys = {"threads.jsonl": "thread_id", "histories.jsonl": "session_id"}
         with ZipFile(path) as archive:
@@ -225,7 +240,7 @@ def _serve(connection, arguments):
 class Fact:
     """What the model knows about one marker."""
 
-    user: str | None
+    user: User | None
     thread: str
     turn: str = ""
     is_stored: bool = True
@@ -251,6 +266,17 @@ class Fact:
         }[kind]
 
 
+@dataclass
+class SharedNote:
+    """A marker in a note that the application saved for all of a tenant's users."""
+
+    tenant_id: str
+    is_stored: bool = True
+
+    def may_appear(self, kind, user, thread):
+        return self.is_stored and user is not None and user.tenant_id == self.tenant_id
+
+
 class Model:
     """Chooses each step, applies it through an app, and keeps track of what it should change."""
 
@@ -258,7 +284,7 @@ class Model:
         self._apps, self._random = apps, random.Random(seed)
         self._callers = [*USERS, None] if has_visitors else USERS
         self._facts, self._owners, self._handles, self._log = {}, {}, [], []
-        self._sessions = set()
+        self._sessions, self._shared = set(), {}
         self.markers_seen = 0
 
     def step(self):
@@ -273,6 +299,8 @@ class Model:
             self._forget_note: 2,
             self._delete_thread: 3,
             self._erase: 0.5,
+            self._share_note: 1,
+            self._erase_tenant: 0.5,
             self._import: 1.5,
             self._intrude: 1,
         }
@@ -291,7 +319,8 @@ class Model:
     def _check(self, kind, user, thread, text):
         for marker in set(MARKER.findall(text)):
             self.markers_seen += 1
-            if not (fact := self._facts[marker]).may_appear(kind, user, thread):
+            fact = self._facts.get(marker) or self._shared[marker]
+            if not fact.may_appear(kind, user, thread):
                 raise Leak(f"{user} sees {marker}, {fact}, in {kind} {thread}, after {self._log}")
 
     def _check_nothing_is_lost(self, user, seen):
@@ -300,8 +329,11 @@ class Model:
             found = {m for kind, _, text in seen if kind == place for m in MARKER.findall(text)}
             assert kept <= found, f"{user}'s {place} lacks {kept - found} after {self._log}"
 
+    def _new_marker(self):
+        return f"zq{len(self._facts) + len(self._shared)}"
+
     def _new_fact(self, user, thread):
-        self._facts[marker := f"zq{len(self._facts)}"] = Fact(user, thread)
+        self._facts[marker := self._new_marker()] = Fact(user, thread)
         return marker
 
     def _threads_of(self, user):
@@ -374,7 +406,7 @@ class Model:
     def _forget(self, app, user):
         if marker := self._choose_fact(user, lambda fact: fact.is_stored and not fact.is_forgotten):
             turn = self._facts[marker].turn
-            assert app.call("forget", [turn], user_id=user) == 1
+            assert app.call("forget", [turn], **ids_of(user)) == 1
             self._mark_forgotten(turn)
 
     def _forget_note(self, app, user):
@@ -393,15 +425,30 @@ class Model:
     def _delete_thread(self, app, user):
         if threads := self._threads_of(user):
             thread, notes = self._random.choice(threads), self._random.random() < 0.5
-            counts = app.call("delete_thread", thread, user_id=user, notes=notes)
+            counts = app.call("delete_thread", thread, **ids_of(user), notes=notes)
             assert counts["histories" if thread in self._sessions else "threads"] == 1
             self._mark_deleted([thread], notes)
 
     def _erase(self, app, user):
         if user:
-            app.call("delete_user", user)
-            threads = {fact.thread for fact in self._facts.values() if fact.user == user}
-            self._mark_deleted(threads, notes=True)
+            app.call("delete_user", **ids_of(user))
+            self._mark_erased([user])
+
+    def _share_note(self, app, user):
+        if user and user.tenant_id:
+            self._shared[marker := self._new_marker()] = SharedNote(user.tenant_id)
+            app.share_note(user.tenant_id, f"Our secret is {marker}.")
+
+    def _erase_tenant(self, app, user):
+        if user and user.tenant_id:
+            app.call("delete_tenant", user.tenant_id)
+            self._mark_erased([other for other in USERS if other.tenant_id == user.tenant_id])
+            for note in self._shared.values():
+                note.is_stored &= note.tenant_id != user.tenant_id
+
+    def _mark_erased(self, users):
+        threads = {fact.thread for fact in self._facts.values() if fact.user in users}
+        self._mark_deleted(threads, notes=True)
 
     def _mark_deleted(self, threads, notes):
         for thread in threads:

@@ -17,10 +17,21 @@ def test_no_marker_appears_where_it_does_not_belong(location, tmp_path, lookback
     assert checked > 100
 
 
+def test_the_same_holds_in_an_encrypted_location(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HIVEMEM_ENCRYPTION_KEY", "k" * 43)
+    assert isolation.check(folder, tmp_path, seed=4, steps=30, lookback_days=7) > 100
+
+
+def where_without_tenant(scope, *, shared=False):
+    return ("TRUE", []) if scope.is_unrestricted else ("user_id = ?", [scope.user_id or ""])
+
+
 @pytest.mark.parametrize(
     ("target", "replacement", "lookback_days"),
     [
         ("core.scope.Scope.where", lambda *_, **__: ("TRUE", []), None),
+        ("core.scope.Scope.where", where_without_tenant, None),
+        ("hive.Hive.delete_tenant", lambda *_: None, None),
         ("checkpoints.dataset.may_open", lambda *_: True, None),
         ("core.scope.Scope.as_visitor", lambda scope, _: scope, None),
         ("conversations.copies.mark_copies_of", lambda *_: None, 7),
