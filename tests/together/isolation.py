@@ -280,9 +280,9 @@ class SharedNote:
 class Model:
     """Chooses each step, applies it through an app, and keeps track of what it should change."""
 
-    def __init__(self, apps, seed, has_visitors):
+    def __init__(self, apps, seed, callers, only):
         self._apps, self._random = apps, random.Random(seed)
-        self._callers = [*USERS, None] if has_visitors else USERS
+        self._callers, self._only = callers, only
         self._facts, self._owners, self._handles, self._log = {}, {}, [], []
         self._sessions, self._shared = set(), {}
         self.markers_seen = 0
@@ -304,6 +304,8 @@ class Model:
             self._import: 1.5,
             self._intrude: 1,
         }
+        if self._only:
+            steps = {getattr(self, f"_{name}"): 1 for name in self._only}
         [step] = self._random.choices(list(steps), list(steps.values()))
         acting, observing = self._random.sample(self._apps, 2)
         user = self._random.choice(self._callers)
@@ -474,16 +476,20 @@ class Model:
                 raise Leak(f"{user} has reached {thread} by {allowed}, after {self._log}")
 
 
-def check(location, folder, *, seed, steps, lookback_days, second_app=AppInProcess):
+def check(
+    location, folder, *, seed, steps, lookback_days, second_app=AppInProcess, callers=None, only=()
+):
     """Run a sequence, and return how many sightings of markers were checked.
 
     With lookback, runs that have no user share their threads by design, so it has no visitors.
+    `callers` and `only`, which names steps, narrow the sequence.
     """
+    callers = callers or (USERS if lookback_days else [*USERS, None])
     with (
         closing(App(location, folder, lookback_days, False)) as first,
         closing(second_app(location, folder, lookback_days, True)) as second,
     ):
-        model = Model([first, second], seed, has_visitors=lookback_days is None)
+        model = Model([first, second], seed, callers, only)
         for _ in range(steps):
             model.step()
     return model.markers_seen

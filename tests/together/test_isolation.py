@@ -26,28 +26,55 @@ def where_without_tenant(scope, *, shared=False):
     return ("TRUE", []) if scope.is_unrestricted else ("user_id = ?", [scope.user_id or ""])
 
 
+def returning(value):
+    return lambda *_, **__: value
+
+
+ADA, BOB, ADA_OF_ACME, *_ = isolation.USERS
+# What to remove, what takes its place, and the callers and the steps that soon show the leak.
+FAULTS = [
+    ("core.scope.Scope.where", returning(("TRUE", [])), [ADA, BOB], "say"),
+    ("core.scope.Scope.where", where_without_tenant, [ADA, ADA_OF_ACME], "say"),
+    ("core.scope.Scope.as_visitor", lambda scope, _: scope, [None], "fetch"),
+    ("checkpoints.dataset.may_open", returning(True), [ADA, BOB], "say intrude"),
+    ("checkpoints.dataset.check_owned", returning(None), [ADA, BOB], "say intrude"),
+    (
+        "history.sessions.StoredSession._check_access",
+        returning(None),
+        [ADA, BOB],
+        "say_in_session intrude",
+    ),
+    (
+        "history.sessions.StoredSession.clear",
+        returning(None),
+        [ADA],
+        "say_in_session clear_session",
+    ),
+    ("hive.Hive.delete_tenant", returning(None), [ADA_OF_ACME], "share_note erase_tenant"),
+    ("conversations.copies.mark_copies_of", returning(None), [ADA], "say search delete_thread"),
+    ("conversations.copies.remove_forgotten", returning(None), [ADA], "say search forget"),
+    (
+        "conversations.threads.queries.delete_queued_messages",
+        returning(None),
+        [ADA],
+        "say delete_thread",
+    ),
+    (
+        "task_memory.queries.ArtifactDataset.where",
+        returning(("FALSE", [])),
+        [ADA],
+        "fetch delete_thread",
+    ),
+    ("forgetting.Forgetter.forget_running_turn", returning(None), [ADA], "remember forget_note"),
+    ("transfer.rows.RecordTables.was_deleted", returning(False), [ADA, None], "import erase"),
+]
+
+
 @pytest.mark.parametrize(
-    ("target", "replacement", "lookback_days"),
-    [
-        ("core.scope.Scope.where", lambda *_, **__: ("TRUE", []), None),
-        ("core.scope.Scope.where", where_without_tenant, None),
-        ("hive.Hive.delete_tenant", lambda *_: None, None),
-        ("checkpoints.dataset.may_open", lambda *_: True, None),
-        ("core.scope.Scope.as_visitor", lambda scope, _: scope, None),
-        ("conversations.copies.mark_copies_of", lambda *_: None, 7),
-        ("conversations.copies.remove_forgotten", lambda *_: None, 7),
-        ("conversations.threads.queries.delete_queued_messages", lambda *_: None, None),
-        ("task_memory.queries.ArtifactDataset.where", lambda *_: ("FALSE", []), None),
-        ("forgetting.Forgetter.forget_running_turn", lambda *_: None, None),
-        ("history.sessions.StoredSession._check_access", lambda *_: None, None),
-        ("history.sessions.StoredSession.clear", lambda *_: None, None),
-        ("checkpoints.dataset.check_owned", lambda *_: None, None),
-        ("transfer.rows.RecordTables.was_deleted", lambda *_: False, None),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ("target", "replacement", "callers", "steps"), FAULTS, ids=[fault[0] for fault in FAULTS]
 )
 def test_the_check_fails_without_a_rule_or_a_deletion_step(
-    folder, tmp_path, monkeypatch, target, replacement, lookback_days
+    folder, tmp_path, monkeypatch, target, replacement, callers, steps
 ):
     monkeypatch.setattr(f"langchain_hivemem.{target}", replacement)
     with pytest.raises(isolation.Leak):
@@ -55,7 +82,9 @@ def test_the_check_fails_without_a_rule_or_a_deletion_step(
             folder,
             tmp_path,
             seed=3,
-            steps=150,
-            lookback_days=lookback_days,
+            steps=40,
+            lookback_days=7 if ".copies." in target else None,
             second_app=isolation.App,
+            callers=callers,
+            only=steps.split(),
         )
