@@ -38,6 +38,9 @@ def test_the_scripted_demo_shows_each_kind_of_memory_and_leaves_no_data_behind(
     assert [count != "0" for count in recalled] == [False] * 8 + [True] * 2
     assert re.search(r"Recalled .* user: It is day 1\.", process.stdout)
     assert "It is PO-48213." in process.stdout
+    said = re.findall(r"Recalled .* user: I('m allergic| live| moved)", process.stdout)
+    assert said == ["'m allergic", " live", " moved"]
+    assert "Nothing about peanuts." in process.stdout
     assert HANDLE.search(process.stdout)
     by_sql, by_python = re.findall(r"(?:total|sum) is ([\d.]+)\.$", process.stdout, re.MULTILINE)
     assert Decimal(by_sql) == Decimal(by_python)
@@ -57,7 +60,8 @@ def test_an_openai_model_can_run_the_demo_and_receives_the_screenshot(file, monk
     with OpenAIServer(reply) as server:
         rows = table_rows(hivemem("demo", file, "--model", "gpt-4o-mini", "--base-url", server.url))
     assert (rows[-1][1], server.refusals) == ("3-9", [])
-    assert server.requests[-3]["messages"][-1]["content"][-1]["type"] == "image_url"
+    last_day = [r for r in server.requests if "It is day 10." in str(r["messages"])][1]
+    assert last_day["messages"][-1]["content"][-1]["type"] == "image_url"
 
 
 def test_an_unreachable_model_or_a_missing_key_prints_an_error(file):

@@ -57,6 +57,9 @@ def demo(
             rows.append(row)
             advance("Working", len(rows), days.DAYS)
         examples = {
+            "An everyday question finds what was said in passing": simulation.everyday_example(),
+            "When a fact changes, both statements are dated": simulation.changed_fact_example(),
+            "What is forgotten is not recalled again": simulation.forgetting_example(),
             "A note from an earlier conversation is added to the prompt": simulation.note_example(),
             "A fact from before the lookback is recalled": simulation.recall_example(),
             "A large table is summed exactly, outside the prompt": simulation.table_example(),

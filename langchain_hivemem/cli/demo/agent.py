@@ -27,7 +27,9 @@ from langchain_hivemem.utils.text import decode
 REPORT_TOOL = "fetch_report"
 ORDERS_TOOL = "export_orders"
 # Matches a user's message in the form in which recall adds it to a prompt, first under its date.
-RECALLED = re.compile(r"^# (?P<when>\w+ [\d-]+).*\n\[m[\d.]+\] (?P<text>user: .*)", re.MULTILINE)
+RECALLED = re.compile(
+    r"^# (?P<when>\w+ [\d-]+).*\n\[(?P<id>m[\d.]+)\] (?P<text>user: .*)", re.MULTILINE
+)
 
 _ORDER_COUNT = 100_000
 _MAX_REPORT_BYTES = 20_000_000
@@ -125,8 +127,12 @@ class ScriptedModel(BaseChatModel):
             reply = self._research_topic(topic, results)
         elif ORDERS_TOOL in self.tools:
             reply = _sum_orders(results)
-        else:
+        elif question.text.startswith("Forget"):
+            reply = _forget(question.text, results)
+        elif "order number" in question.text:
             reply = _recall_order_number(question.text)
+        else:
+            reply = AIMessage("OK.")
         return ChatResult(generations=[ChatGeneration(message=reply)])
 
     def _research_topic(self, topic: str, results: Mapping[str | None, str]) -> AIMessage:
@@ -161,6 +167,15 @@ def _sum_orders(results: Mapping[str | None, str]) -> AIMessage:
     return AIMessage(f"The total is {results['memory_sql'].split()[1]}.")
 
 
+def _forget(question: str, results: Mapping[str | None, str]) -> AIMessage:
+    """Forget the recalled messages that have the request's last word."""
+    if "forget_messages" in results:
+        return AIMessage(results["forget_messages"].splitlines()[0])
+    subject = re.findall(r"\w+", question.splitlines()[0])[-1]
+    ids = [match["id"] for match in RECALLED.finditer(question) if subject in match["text"]]
+    return _tool_call("forget_messages", ids=ids)
+
+
 def _recall_order_number(question: str) -> AIMessage:
     """Answer from the recalled messages that were added to the question."""
     recalled = "".join(match["text"] for match in RECALLED.finditer(question))
@@ -168,5 +183,5 @@ def _recall_order_number(question: str) -> AIMessage:
     return AIMessage(f"It is {number[1]}." if number else "I do not know.")
 
 
-def _tool_call(name: str, **arguments: str) -> AIMessage:
+def _tool_call(name: str, **arguments: object) -> AIMessage:
     return AIMessage("", tool_calls=[{"name": name, "args": arguments, "id": uuid4().hex}])

@@ -1,4 +1,4 @@
-"""The demo's ten simulated days, run with and without this package, and three final examples."""
+"""The demo's ten simulated days, run with and without this package, and the final examples."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -31,6 +31,7 @@ _INSTRUCTIONS = (
     "When asked about the report, fetch it once, look up the topic in it, and save one short note "
     "of what you found. Use SQL for sums. Answer in a sentence."
 )
+_FOOD_QUESTION = "Is there anything that I should not eat?"
 _DAY_NUMBER = re.compile(r"It is day (\d+)\.")
 _NOTE_LINE = re.compile(r"^- \[\w+\] (.*)", re.MULTILINE)
 
@@ -71,6 +72,12 @@ class _Turn:
         """The question as the model received it, with notes and recalled messages added."""
         return split_turns(self.prompt)[-1][0].text
 
+    @property
+    def recalled(self) -> list[str]:
+        """The user's messages that were added to the question, each after its date."""
+        matches = RECALLED.finditer(self.question_with_memory)
+        return [f"{match['when']}, {match['text']}" for match in matches]
+
 
 class Simulation:
     """Runs the demo's agent. Call `run_days` first, because the examples use what it stores."""
@@ -103,6 +110,21 @@ class Simulation:
                 "Recalled": len(turn.memory_report["recalled"]),
             }
 
+    def everyday_example(self) -> Transcript:
+        """Mention a fact before an unrelated question, and need it some weeks later."""
+        said = self._ask_as_ada("I'm allergic to peanuts. What is a good name for a cat?", 10)
+        return [said[0], *self._ask_as_ada(_FOOD_QUESTION, 12, about="peanuts")]
+
+    def changed_fact_example(self) -> Transcript:
+        self._ask_as_ada("I live in Lisbon.", 14)
+        self._ask_as_ada("I moved to Porto last weekend.", 20)
+        return self._ask_as_ada("Where do I live?", 22, about="Lisbon|Porto")
+
+    def forgetting_example(self) -> Transcript:
+        request = self._ask_as_ada("Forget that I'm allergic to peanuts.", 24)
+        answer = ("Agent", self._turns[-1].messages[-1].text)
+        return [*request, answer, *self._ask_as_ada(_FOOD_QUESTION, 26, about="peanuts")]
+
     def note_example(self) -> Transcript:
         """Show the first note that was added to the last day's question."""
         last = self._turns[DAYS - 1]
@@ -112,10 +134,7 @@ class Simulation:
     def recall_example(self) -> Transcript:
         """Ask for a fact from the first day, which is older than the lookback."""
         turn = self._ask("What is our purchase order number?", DAYS, [])
-        recalled = [
-            f"{match['when']}, {match['text']}"
-            for match in RECALLED.finditer(turn.question_with_memory)
-        ]
+        recalled = turn.recalled
         return [
             ("You", turn.messages[0].text),
             ("Recalled", recalled[0] if recalled else "Nothing."),
@@ -139,7 +158,18 @@ class Simulation:
             ("Check", f"Python's own sum is {total}."),
         ]
 
-    def _ask(self, question: str, day: int, tools: Sequence[BaseTool]) -> _Turn:
+    def _ask_as_ada(self, text: str, week: int, about: str | None = None) -> Transcript:
+        """Write as another user, in a week of the past year. Show what is recalled on a subject."""
+        turn = self._ask(text, 7 * week - 365, [], user_id="ada")
+        transcript = [(f"Week {week}", text)]
+        if about:
+            recalled = [line for line in turn.recalled if re.search(about, line)]
+            transcript += [("Recalled", line) for line in recalled or [f"Nothing about {about}."]]
+        return transcript
+
+    def _ask(
+        self, question: str, day: int, tools: Sequence[BaseTool], user_id: str | None = None
+    ) -> _Turn:
         """Open the memory as a new process would, and ask in a new thread."""
         now = self._first_day + timedelta(days=day - 1, seconds=len(self._turns))
         recorder = _RequestRecorder()
@@ -165,7 +195,7 @@ class Simulation:
                     state = graph.invoke(
                         {"messages": [HumanMessage(question)]},
                         {
-                            "configurable": {"thread_id": len(self._turns)},
+                            "configurable": {"thread_id": len(self._turns), "user_id": user_id},
                             "callbacks": [recorder],
                             "recursion_limit": 60,
                         },
