@@ -46,7 +46,8 @@ def reject(constant):
 
 
 def test_an_export_contains_everything_that_erasing_deletes(location, channel, export):
-    saver, config = HiveSaver(location, serde=encrypted()), on("a", user_id="u", team="red team")
+    saver = HiveSaver(location, serde=encrypted(), encryption_key=bytes(32))
+    config = on("a", user_id="u", team="red team")
     graph = chat_graph(saver, channel)
     say(graph, "another user's", on("b", user_id="v"))
     graph.invoke({"messages": [HumanMessage("withdrawn", id="1")], "extra": "small"}, config)

@@ -152,7 +152,7 @@ def test_assigning_can_be_repeated_but_never_changes_an_owner_or_a_key(location)
         ("owned", {"user_id": "u2", "history_key": "k"}, "another user_id"),
         ("keyed", {"user_id": "u2", "history_key": "other"}, "another history_key"),
         ("missing", {"user_id": "u1"}, "there is no thread 'missing'"),
-        ("owned", {}, "needs a user_id, a history_key or both"),
+        ("owned", {}, "needs a user_id, a tenant_id or a history_key"),
     ]:
         with pytest.raises(ValueError, match=message):
             saver.assign_thread(thread_id, **arguments)

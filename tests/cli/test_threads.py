@@ -82,7 +82,7 @@ def test_assign_sets_a_history_key_and_can_be_repeated():
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["new"], "pass --user, --history-key or both"),
+        (["new"], "pass --user, --tenant or --history-key"),
         (["missing", "--user", "ada"], "no thread 'missing'"),
         (["new", "--user", "ada", "--history-key", "k"], "already has another user_id"),
         (["new", "--history-key", ""], "history_key"),

@@ -10,22 +10,24 @@ from langchain_core.runnables import RunnableLambda
 from langgraph.graph import MessagesState, StateGraph
 
 from langchain_hivemem import HiveMemError
-from langchain_hivemem.core.scope import NO_USER, Scope, Selection
+from langchain_hivemem.core.scope import NO_TENANT, NO_USER, Scope, Selection
 
 OWNERS = ["u1", "u2", None]
+NO_TENANTS = [(user, None) for user in OWNERS]
 
 
-def owners_where(condition):
+def owners_where(condition, owners=NO_TENANTS):
     sql, parameters = condition
     with closing(sqlite3.connect(":memory:")) as connection:
-        connection.execute("CREATE TABLE records (user_id)")
-        connection.executemany("INSERT INTO records VALUES (?)", [[o or NO_USER] for o in OWNERS])
+        connection.execute("CREATE TABLE records (user_id, tenant_id)")
+        rows = [(user or NO_USER, tenant or NO_TENANT) for user, tenant in owners]
+        connection.executemany("INSERT INTO records VALUES (?, ?)", rows)
         rows = connection.execute(f"SELECT user_id FROM records WHERE {sql}", parameters)
         return [owner or None for (owner,) in rows]
 
 
-def owners_allowed(scope, **options):
-    return [owner for owner in OWNERS if scope.allows(SimpleNamespace(user_id=owner), **options)]
+def owners_allowed(scope, owners=NO_TENANTS, **options):
+    return [user for user, tenant in owners if scope.allows(Scope(user, tenant), **options)]
 
 
 def scope_in_a_graph(config=None, context=None):
@@ -44,9 +46,11 @@ def test_the_rule():
 
 
 def test_the_sql_form_of_the_rule_agrees_with_the_python_form():
-    for user, in_run, shared in itertools.product(OWNERS, [False, True], [False, True]):
-        scope = Scope(user, in_run=in_run)
-        assert owners_where(scope.where(shared=shared)) == owners_allowed(scope, shared=shared)
+    owners = list(itertools.product(OWNERS, ["acme", None]))
+    for caller, owner, in_run, shared in itertools.product(owners, owners, *[[False, True]] * 2):
+        scope = Scope(*caller, in_run=in_run)
+        allowed = owners_allowed(scope, [owner], shared=shared)
+        assert owners_where(scope.where(shared=shared), [owner]) == allowed
 
 
 def test_a_selection_cannot_reach_past_its_scope():

@@ -158,7 +158,7 @@ def test_the_vectors_are_kept_and_nothing_is_embedded_again(location, old_format
         notes = Notes(location, project="next.js")
         assert notes.search("where are logins kept?", mode="semantic", type="decision")
         if old_format > 1:
-            assert open_saver(location, history_key="two").search("insects", user_id="u2")
+            assert open_saver(location).search("insects", user_id="u2", history_key="two")
     embed_documents.assert_not_called()
     assert vectors() == before
 

@@ -154,7 +154,7 @@ def test_deleting_a_thread_deletes_its_artifacts_and_keeps_its_notes(
         Chat(hive, [call("report"), "Done."], [report]).say("Report", thread, "ada")
     remember(hive, "a")
     if through == "hive":
-        assert hive.delete_thread("a") == {"threads": 1, "artifacts": 1, "notes": 0}
+        assert hive.delete_thread("a") == {"threads": 1, "histories": 0, "artifacts": 1, "notes": 0}
     elif through == "saver":
         hive.saver.delete_thread("a")
     else:
@@ -316,7 +316,8 @@ def test_a_turn_that_is_forgotten_while_it_is_being_learned_gives_no_note(folder
     assert Notes(folder, project="clinic", user_id="ada").history() == []
 
 
-def test_the_command_forgets_an_encrypted_turn_without_the_key(folder, monkeypatch):
+def test_the_command_forgets_an_encrypted_turn_without_its_serde(folder, monkeypatch):
+    monkeypatch.setenv("HIVEMEM_ENCRYPTION_KEY", "k" * 43)
     monkeypatch.setenv("HIVEMEM_LOCATION", str(folder))
     with Hive(project="clinic", saver=HiveSaver(serde=cipher()), lookback_days=1) as hive:
         note = remember(hive, "first")

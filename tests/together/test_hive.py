@@ -8,7 +8,6 @@ from deepagents import create_deep_agent
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
 from langchain_core.messages import HumanMessage, RemoveMessage
-from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
@@ -266,7 +265,7 @@ def test_given_parts_set_the_location_and_stay_open(home):
         hive.notes.history()
 
 
-def test_arguments_that_cannot_work_are_refused_or_give_a_warning(tmp_path):
+def test_arguments_that_cannot_work_are_refused(tmp_path):
     saver = HiveSaver(tmp_path / "a")
     with pytest.raises(ValueError, match="saver and location are on different locations"):
         Hive(tmp_path / "b", saver=saver)
@@ -275,9 +274,6 @@ def test_arguments_that_cannot_work_are_refused_or_give_a_warning(tmp_path):
     with pytest.raises(ValueError, match="notes must be a Notes"):
         Hive(notes=saver)
     assert not (tmp_path / "b").exists()
-    serde = EncryptedSerializer.from_pycryptodome_aes(key=b"0" * 16)
-    with pytest.warns(UserWarning, match="not encrypted"):
-        Hive(saver=HiveSaver(":memory:", serde=serde), llm=ScriptedModel(script=[]))
 
 
 def test_retention_reaches_threads_and_artifacts_but_not_notes(clock):

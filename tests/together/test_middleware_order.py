@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -45,7 +46,9 @@ def prompts_for(middleware_of, order, is_async, clock):
         )
         for day in range(10):
             arguments = {"messages": [f"What is the weather report on day {day}?"]}, on("chat")
-            asyncio.run(agent.ainvoke(*arguments)) if is_async else agent.invoke(*arguments)
+            # Otherwise a race decides whether the question counts in the word statistics.
+            run = partial(agent.ainvoke if is_async else agent.invoke, durability="sync")
+            asyncio.run(run(*arguments)) if is_async else run(*arguments)
     assert max(map(ModelMeter(None).total, model.prompts)) <= MAX_TOKENS
     return [[message.text for message in prompt] for prompt in model.prompts]
 
