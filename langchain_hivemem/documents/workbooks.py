@@ -48,6 +48,7 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
     with reading_archive(_KIND):
         doubts = _inspect_package(package) if package else []
     has_comments = package and any(name.startswith("xl/comments") for name in package.namelist())
+    reads_merges = not (package and "content.xml" in package.namelist())  # Calamine cannot for ODS.
     try:
         workbook = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
         read_styles = cache(partial(_style_reader, data, package))
@@ -57,7 +58,7 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
             if metadata.typ == calamine.SheetTypeEnum.WorkSheet
         }
         for name in sorted(is_hidden, key=lambda name: is_hidden[name]):
-            sheet = workbook.get_sheet_by_name(name)
+            sheet = workbook.get_sheet_by_name(name, load_merged_cells=reads_merges)
             if not sheet.start:
                 continue
             cell_count += sheet.height * sheet.width
@@ -71,7 +72,9 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
             remarks = ["The sheet is hidden."] if is_hidden[name] else []
             if has_comments:
                 remarks.append("The workbook has comments on cells, which are not read.")
-            style_doubts = _apply_styles(rows, sheet, _styles_of(name, read_styles, remarks))
+            merged = sheet.merged_cell_ranges if reads_merges else []
+            styles = _styles_of(name, read_styles, remarks)
+            style_doubts = _apply_styles(rows, sheet, merged, styles)
             yield Sheet(rows, name, remark=" ".join(remarks), doubts=[*doubts, *style_doubts])
     except calamine.CalamineError as error:
         is_encrypted = "EncryptedPackage".encode("utf-16-le") in data
@@ -123,12 +126,14 @@ def _bounding_area(cells: list[tuple[bytes, bytes]]) -> int:
     return (max(columns) - min(columns) + 1) * (max(rows) - min(rows) + 1)
 
 
-def _apply_styles(rows: list[list[str]], sheet: Any, styles: Iterable[CellStyle]) -> list[str]:
+def _apply_styles(
+    rows: list[list[str]], sheet: Any, merged: Iterable[Any], styles: Iterable[CellStyle]
+) -> list[str]:
     """Give the cells their units and merges. Return doubts about merged or struck-out ones."""
     _, margin = sheet.start
     merges = [
         Merge(range(top, bottom + 1), range(left, right + 1))
-        for (top, left), (bottom, right) in sheet.merged_cell_ranges or ()
+        for (top, left), (bottom, right) in merged
     ]
     struck: list[int] = []
     edited: list[int] = []
