@@ -47,6 +47,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.recall $(DATA) $(if $(DATA),--chart docs/recall.png)
 	$(if $(DATA),$(BIN)/python -m benchmarks.recall_weights $(DATA) --held-out)
 	$(BIN)/python -m benchmarks.recall_languages --model $(or $(MULTILINGUAL),multilingual)
+	$(BIN)/python -m benchmarks.scale $(DATA)
 	$(BIN)/python -m benchmarks.history
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.notes

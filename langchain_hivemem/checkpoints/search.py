@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import dropwhile
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
@@ -98,28 +97,21 @@ class ThreadSource:
             scope = replace(scope, history_key=options.default_history_key)
         return ThreadFilter(Selection(scope))
 
-    def list_threads(self, threads: ThreadFilter) -> list[ListedThread]:
+    def list_threads(
+        self, threads: ThreadFilter, known: Mapping[int, ListedThread]
+    ) -> dict[int, ListedThread]:
         now = self._storage.clock.now()
         selection = replace(threads.selection, live_at=now, temporary=False)
         # `shared` lets in threads with no owner, because the run's own thread may be one.
         accessible = thread_condition(selection, shared=True)
         where, parameters = every([accessible, self._related_to_run(threads), _one_user(threads)])
         with self._storage.database.read() as tx:
-            rows = tx.all(
-                "SELECT id, thread_id, user_id, tenant_id, history_key, updated_at, revision,"
-                f" {_LATEST_CHECKPOINT} FROM threads WHERE {where} AND started = 1"
-                " ORDER BY updated_at DESC, id DESC",
-                *parameters,
-            )
-            histories = session_source.list_sessions(tx, threads, now)
-        listed = [
-            ListedThread(
-                row_id, thread_id, Owner(user, tenant), key, _version(revision, checkpoint), used_at
-            )
-            for row_id, thread_id, user, tenant, key, used_at, revision, checkpoint in rows
-            if checkpoint
-        ]
-        return sorted([*listed, *reversed(histories)], key=attrgetter("used_at"), reverse=True)
+            sql = f"SELECT id, stamp FROM threads WHERE {where} AND started = 1"
+            stamps = dict(tx.all(sql, *parameters)) | session_source.stamps(tx, threads, now)
+            listed = {id: old for id, old in known.items() if old.stamp == stamps.get(id)}
+            changed = stamps.keys() - listed.keys()
+            fresh = [*_list_threads(tx, changed), *session_source.list_sessions(tx, changed)]
+        return listed | {thread.id: thread for thread in fresh}
 
     def existing_ids(self, tx: Transaction, ids: Collection[int]) -> set[int]:
         where, parameters = among(tx, "id", ids)
@@ -239,6 +231,19 @@ class ThreadSource:
                 yield ThreadConversation(thread, saved, messages_key, self._storage.clock)
             else:
                 yield None
+
+
+def _list_threads(tx: Transaction, ids: Collection[int]) -> Iterator[ListedThread]:
+    where, parameters = among(tx, "id", ids)
+    rows = tx.all(
+        "SELECT id, thread_id, user_id, tenant_id, history_key, updated_at, stamp, revision,"
+        f" {_LATEST_CHECKPOINT} FROM threads WHERE {where}",
+        *parameters,
+    )
+    for row_id, thread_id, user, tenant, key, used_at, stamp, revision, checkpoint in rows:
+        if checkpoint:
+            version = _version(revision, checkpoint)
+            yield ListedThread(row_id, thread_id, Owner(user, tenant), key, version, used_at, stamp)
 
 
 def _one_user(threads: ThreadFilter) -> Sql:

@@ -6,9 +6,11 @@ So two processes never copy a message twice, and a deleted message is never copi
 """
 
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.database import MEMORY
@@ -21,29 +23,38 @@ from langchain_hivemem.recall.records import (
     ThreadFilter,
     ThreadSnapshot,
 )
-from langchain_hivemem.search import keywords
-from langchain_hivemem.search.corpus import CONVERSATIONS, ItemSet
-from langchain_hivemem.search.index import Index, ItemTerms
+from langchain_hivemem.search.corpus import CONVERSATIONS
+from langchain_hivemem.search.index import VectorIndex
 from langchain_hivemem.search.semantic import SemanticSearch
 from langchain_hivemem.utils.batches import batched, batched_by_size
-from langchain_hivemem.utils.text import json_from_stored
 
 _THREADS_PER_READ = 200
 _PASSAGES_PER_WRITE = 2000
 _PASSAGES_PER_THREAD = 5  # Saving a thread's state takes about as long as this many passages.
+_BYTES_PER_THREAD = 1000
+
+SearchCache = Cache[Hashable, Any]
+"""Holds what one search leaves for the next. Each value has a `size`."""
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """The threads that a search covers, and how much of each is indexed."""
+    """The threads that a search covers, and how much of each is indexed. All are by row id."""
 
-    threads: Sequence[ListedThread]
-    states: dict[int, ThreadState]
-    """By row id. A thread that has never been indexed is missing."""
+    threads: Mapping[int, ListedThread]
+    states: Mapping[int, ThreadState]
+    """A thread that has never been indexed is missing."""
+    outdated: Collection[int]
+    """The threads that have changed since they were indexed."""
 
     @property
-    def items(self) -> ItemSet:
-        return queries.item_set(self.states)
+    def has_passages(self) -> bool:
+        return any(state.passage_count for state in self.states.values())
+
+    @property
+    def size(self) -> int:
+        """The bytes that it takes in the cache."""
+        return _BYTES_PER_THREAD * (len(self.threads) + 1)
 
 
 @dataclass
@@ -79,26 +90,26 @@ class ConversationIndex:
     storage's own database.
     """
 
-    def __init__(self, storage: Storage, source: ConversationSource) -> None:
-        self._storage, self._source = storage, source
-        self._created: Index | None = None
+    def __init__(self, storage: Storage, source: ConversationSource, cache: SearchCache) -> None:
+        self._storage, self._source, self._cache = storage, source, cache
+        self._created: VectorIndex | None = None
         self._creation_lock = threading.Lock()
 
     @property
-    def _index(self) -> Index:
+    def _index(self) -> VectorIndex:
         """This is created on first use, by when a hive has given the saver its key."""
         with self._creation_lock:
             self._created = self._created or self._create_index()
         return self._created
 
-    def _create_index(self) -> Index:
+    def _create_index(self) -> VectorIndex:
         database = self._storage.database
         database.use_key(None)
         if self._source.may_be_encrypted:
             database = Database(MEMORY)
             self._storage.on_close(database.close)
             self._storage.after_deletion.append(self.drop_deleted)
-        return Index(self._storage, CONVERSATIONS, _passage_terms, database)
+        return VectorIndex(self._storage, CONVERSATIONS, database)
 
     @property
     def database(self) -> Database:
@@ -121,31 +132,19 @@ class ConversationIndex:
         stale = self.stale_threads(coverage)
         while stale:
             stale = self._copy_threads(stale)
-            coverage = self._read_coverage(coverage.threads)
-        with self.database.read() as tx:
-            is_behind = self._index.is_behind(tx, coverage.items)
-        if not is_behind:
-            return coverage
-        self._index.catch_up(coverage.items)
-        return self._read_coverage(coverage.threads)
+            coverage = self._read_states(coverage.threads, coverage)
+        self._cache.put(("coverage", threads.key), coverage)
+        return coverage
 
     def coverage(self, threads: ThreadFilter) -> Coverage:
         """Return the threads that match a filter, without indexing them."""
-        return self._read_coverage(self._source.list_threads(threads))
+        last: Coverage = self._cache.get(("coverage", threads.key)) or Coverage({}, {}, ())
+        return self._read_states(self._source.list_threads(threads, last.threads), last)
 
     def stale_threads(self, coverage: Coverage) -> list[ListedThread]:
-        """Return the threads that have changed since they were indexed, unless unreadable."""
-
-        def is_current(thread: ListedThread) -> bool:
-            state = coverage.states.get(thread.id)
-            return (
-                state is not None
-                and state.version == thread.version
-                and state.messages_key == self._messages_key_for(state)
-            )
-
-        unreadable = self._source.unreadable
-        return [t for t in coverage.threads if not is_current(t) and t.id not in unreadable]
+        """Return the outdated threads that can be read, the most recently used first."""
+        readable = (id for id in coverage.outdated if id not in self._source.unreadable)
+        return sorted((coverage.threads[id] for id in readable), key=lambda t: -t.used_at)
 
     def drop_deleted(self, threads: Collection[int] | None = None) -> None:
         """Remove deleted threads from an index in memory. Check `threads`, or else all of them.
@@ -163,9 +162,28 @@ class ConversationIndex:
             with self.database.write() as tx:
                 queries.delete_threads(tx, deleted)
 
-    def _read_coverage(self, threads: Sequence[ListedThread]) -> Coverage:
-        with self.database.read() as tx:
-            return Coverage(threads, queries.thread_states(tx, [thread.id for thread in threads]))
+    def _read_states(self, threads: Mapping[int, ListedThread], last: Coverage) -> Coverage:
+        """Read the states of the threads that have changed since `last`, or were outdated then."""
+
+        def is_current(id: int) -> bool:
+            state = states.get(id)
+            return (
+                state is not None
+                and state.version == threads[id].version
+                and state.messages_key == self._messages_key_for(state)
+            )
+
+        changed = {id for id, thread in threads.items() if last.threads.get(id) is not thread}
+        # A saver with another `messages_key` may have indexed a thread that had no passages.
+        empty = [id for id, state in last.states.items() if not state.passage_count]
+        changed.update(threads.keys() & [*last.outdated, *empty])
+        states = dict(last.states)
+        for id in changed | (states.keys() - threads.keys()):
+            states.pop(id, None)
+        if changed:
+            with self.database.read() as tx:
+                states |= queries.thread_states(tx, changed)
+        return Coverage(threads, states, [id for id in changed if not is_current(id)])
 
     def _messages_key_for(self, state: ThreadState | None) -> str:
         """Once a thread has passages it keeps their key, even for a saver with another key."""
@@ -248,7 +266,3 @@ def _save_progress(tx: Transaction, update: _ThreadUpdate) -> None:
     version = "" if update.waiting else update.snapshot.version
     indexed = [number for number in update.snapshot.numbers if number not in update.waiting]
     update.stamp = queries.save_state(tx, update.thread, version, update.messages_key, indexed)
-
-
-def _passage_terms(texts: bytes) -> ItemTerms:
-    return ItemTerms.of(keywords.terms(" ".join(json_from_stored(texts))))

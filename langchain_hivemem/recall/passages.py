@@ -6,7 +6,7 @@ also embedded by itself.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntFlag
 from hashlib import blake2b
@@ -15,7 +15,7 @@ from langchain_core.messages import ToolMessage
 
 from langchain_hivemem.messages.turns import HANDLE, spoken_text, starts_turn
 from langchain_hivemem.recall.records import StoredMessage
-from langchain_hivemem.search import phrases
+from langchain_hivemem.search import keywords, phrases
 from langchain_hivemem.utils.text import split_spans, to_stored
 
 MAX_CHARACTERS = 1_000_000
@@ -98,6 +98,8 @@ class MessagePassage:
     id_digest: int
     text_digest: int
     """The digest of the whole message's text."""
+    terms: Sequence[str] = ()
+    """Its keywords, with repeats. An excerpt has none."""
 
 
 def split_message(stored: StoredMessage) -> list[MessagePassage]:
@@ -133,6 +135,7 @@ def split_message(stored: StoredMessage) -> list[MessagePassage]:
             traits=int(traits),
             id_digest=id_digest,
             text_digest=text_digest,
+            terms=keywords.terms(prefix + text),
         )
         passages.append(passage)
     return _add_statements(passages, full_text[:MAX_CHARACTERS]) if is_human else passages
@@ -156,7 +159,7 @@ def _add_statements(passages: list[MessagePassage], text: str) -> list[MessagePa
             return [replace(passages[0], traits=int(passages[0].traits | traits))]
         if text[stop - 1] in ":：" or text[stop : stop + 2].lstrip(" ").startswith(("\n", "\r")):
             traits |= Trait.INTRODUCES
-        excerpt = replace(passages[0], start=start, stop=stop, text=text[start:stop])
+        excerpt = replace(passages[0], start=start, stop=stop, text=text[start:stop], terms=())
         statements.append(replace(excerpt, traits=int(traits | Trait.EXCERPT)))
     statements.sort(key=lambda statement: not statement.traits & Trait.FIRST_PERSON)
     return passages + statements[:_MAX_STATEMENTS]

@@ -1,20 +1,21 @@
 """The SQL of conversation search.
 
 `conversation_items` has a row for each passage, and its namespace is the thread's row id.
-`conversation_versions` records which messages of each thread have been copied there. The shared
-index (`search/index.py`) maintains the other tables. Every write needs the corpus's lock.
+`conversation_versions` records which messages of each thread have been copied there. The vectors
+are maintained by `search/vectors.py`. Every write needs the corpus's lock.
 """
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from langchain_hivemem.database import Row, Transaction
-from langchain_hivemem.database.sql import among, every
-from langchain_hivemem.recall.passages import MessagePassage, Trait
-from langchain_hivemem.search import encrypted_vectors, index
-from langchain_hivemem.search.corpus import CONVERSATIONS, ItemSet, next_ids, require_unencrypted
+from langchain_hivemem.database.sql import Sql, among, every
+from langchain_hivemem.recall.passages import MessagePassage
+from langchain_hivemem.search import encrypted_vectors, vectors
+from langchain_hivemem.search.corpus import CONVERSATIONS, next_ids, require_unencrypted
 from langchain_hivemem.utils.compression import compress, decompress
 from langchain_hivemem.utils.text import from_stored, json_to_stored, to_stored
 
@@ -29,26 +30,18 @@ class ThreadState:
     stamp: int
     """A random number that changes with every write, to detect conflicts and outdated caches."""
     passage_count: int
-    term_count: int
 
 
 def thread_states(tx: Transaction, threads: Collection[int]) -> dict[int, ThreadState]:
     """Return the state of each of the threads that the index has a record of."""
     where, parameters = among(tx, "thread.id", threads)
     rows = tx.all(
-        "SELECT thread.id, version, messages_key, stamp,"
-        " COALESCE(item_count, 0), COALESCE(length, 0)"
+        "SELECT thread.id, version, messages_key, stamp, COALESCE(item_count, 0)"
         " FROM conversation_versions thread"
         f" LEFT JOIN conversation_namespaces space ON space.id = thread.id WHERE {where}",
         *parameters,
     )
     return {thread: ThreadState(*columns) for thread, *columns in rows}
-
-
-def item_set(states: Mapping[int, ThreadState]) -> ItemSet:
-    """Return the passages of some threads as a set that the shared index can search."""
-    totals = ((thread, state.passage_count, state.term_count) for thread, state in states.items())
-    return ItemSet.of(CONVERSATIONS, totals)
 
 
 def indexed_threads(tx: Transaction) -> list[int]:
@@ -91,7 +84,7 @@ def save_state(
 
 
 def add_passages(tx: Transaction, passages: Sequence[tuple[int, MessagePassage]]) -> None:
-    """Add passages, each paired with its thread. The index adds their words and vectors later."""
+    """Add passages, each paired with its thread. Their vectors are made later."""
     require_unencrypted(tx)
     item_ids = next_ids(tx, "conversation_items", len(passages))
     rows = [
@@ -102,31 +95,24 @@ def add_passages(tx: Transaction, passages: Sequence[tuple[int, MessagePassage]]
             passage.start,
             passage.stop,
             passage.time,
-            0,  # length
+            len(passage.terms),
             passage.traits,
             to_stored(passage.speaker),
             passage.id_digest,
             passage.text_digest,
             json_to_stored([passage.text]),
-            b"",  # terms
-            0 if passage.traits & Trait.EXCERPT else 1,  # pending, which gives it keywords
-            None,  # deleted_at
+            _stored_terms(passage),
         )
         for item_id, (thread, passage) in zip(item_ids, passages, strict=True)
     ]
-    threads = [thread for thread, _ in passages]
-    tx.run_many(
-        "INSERT INTO conversation_namespaces VALUES (?, 0, 0) ON CONFLICT (id) DO NOTHING",
-        [(thread,) for thread in set(threads)],
-    )
     tx.bulk_insert("conversation_items", rows)
-    index.count_added(tx, CONVERSATIONS, threads)
+    _add_to_counts(tx, Counter(thread for thread, _ in passages))
 
 
 def update_existing(
     tx: Transaction, thread: int, passages: Sequence[MessagePassage]
 ) -> list[MessagePassage]:
-    """Update the traits of the passages that already have a row, and return the other passages.
+    """Update the passages that already have a row, and return the other passages.
 
     This lets a message be copied again without the cost of embedding it again.
     """
@@ -141,21 +127,20 @@ def update_existing(
     updates, new_passages = [], []
     for passage in passages:
         if item_id := ids.pop((passage.number, passage.start, passage.stop), None):
-            updates.append((passage.traits, item_id))
+            updates.append((passage.traits, len(passage.terms), _stored_terms(passage), item_id))
         else:
             new_passages.append(passage)
-    tx.run_many("UPDATE conversation_items SET traits = ? WHERE id = ?", updates)
+    sql = "UPDATE conversation_items SET traits = ?, length = ?, terms = ? WHERE id = ?"
+    tx.run_many(sql, updates)
     return new_passages
 
 
 def delete_passages(tx: Transaction, thread: int, numbers: Collection[int]) -> None:
     """Delete the passages of some messages, with their words and vectors."""
-    where, parameters = every([("namespace_id = ?", [thread]), among(tx, "number", numbers)])
-    rows = tx.all(f"SELECT id FROM conversation_items WHERE {where}", *parameters)
-    remaining = [item_id for (item_id,) in rows]
-    # None is left for a later purge, because this transaction may also delete the messages.
-    while remaining:
-        remaining = index.remove(tx, CONVERSATIONS, remaining, now=0)
+    where = every([("namespace_id = ?", [thread]), among(tx, "number", numbers)])
+    if count := _delete_items(tx, where):
+        _add_to_counts(tx, {thread: -count})
+        tx.send("DELETE FROM conversation_namespaces WHERE id = ? AND item_count = 0", thread)
 
 
 def delete_messages(tx: Transaction, thread: int, is_deleted: Callable[[int], bool]) -> None:
@@ -177,7 +162,8 @@ def delete_messages(tx: Transaction, thread: int, is_deleted: Callable[[int], bo
 def delete_threads(tx: Transaction, threads: Collection[int]) -> None:
     """Delete some threads from the index, with their words and vectors."""
     tx.lock(CONVERSATIONS.name)
-    index.remove_namespaces(tx, CONVERSATIONS, threads)
+    if _delete_items(tx, among(tx, "namespace_id", threads)):
+        tx.run_in("DELETE FROM conversation_namespaces WHERE id IN (...)", values=threads)
     encrypted_vectors.delete(tx, CONVERSATIONS, threads)
     tx.run_in("DELETE FROM conversation_versions WHERE id IN (...)", values=threads)
 
@@ -185,39 +171,15 @@ def delete_threads(tx: Transaction, threads: Collection[int]) -> None:
 def passage_rows(tx: Transaction, threads: Collection[int], after_id: int) -> list[Row]:
     """Return the threads' passages with ids above `after_id`.
 
-    Each row has the columns of `tables.Field`, and then `pending`.
+    Each row has the columns of `tables.Field` up to the speaker's name, and then the terms.
     """
     where, parameters = among(tx, "namespace_id", threads)
     return tx.all(
         "SELECT id, namespace_id, number, start, stop, created_at, length, traits, id_digest,"
-        f" text_digest, speaker, pending FROM conversation_items WHERE {where} AND id > ?",
+        f" text_digest, speaker, terms FROM conversation_items WHERE {where} AND id > ?",
         *parameters,
         after_id,
     )
-
-
-def items_between(tx: Transaction, items: ItemSet, start: int, stop: int) -> list[int]:
-    """Return the ids of the set's passages from time `start` until before `stop`, newest first."""
-    where, parameters = items.where(tx, "item")
-    rows = tx.all(
-        f"SELECT id FROM conversation_items item WHERE {where}"
-        " AND created_at >= ? AND created_at < ? ORDER BY created_at DESC",
-        *parameters,
-        start,
-        stop,
-    )
-    return [item_id for (item_id,) in rows]
-
-
-def items_with(tx: Transaction, items: ItemSet, trait: Trait) -> list[int]:
-    """Return the ids of the set's passages that have a trait, newest first."""
-    where, parameters = items.where(tx, "item")
-    rows = tx.all(
-        f"SELECT id FROM conversation_items item WHERE {where}"
-        f" AND traits & {int(trait)} <> 0 ORDER BY created_at DESC",
-        *parameters,
-    )
-    return [item_id for (item_id,) in rows]
 
 
 def speakers_of(tx: Transaction, item_ids: Collection[int]) -> dict[int, str]:
@@ -226,8 +188,23 @@ def speakers_of(tx: Transaction, item_ids: Collection[int]) -> dict[int, str]:
     return {item_id: from_stored(speaker) for item_id, speaker in rows}
 
 
-def threads_of(tx: Transaction, item_ids: Collection[int]) -> list[int]:
-    """Return the threads that contain some passages."""
-    where, parameters = among(tx, "id", item_ids)
-    sql = f"SELECT DISTINCT namespace_id FROM conversation_items WHERE {where}"
-    return [thread for (thread,) in tx.all(sql, *parameters)]
+def _stored_terms(passage: MessagePassage) -> bytes:
+    return to_stored(" ".join(passage.terms))
+
+
+def _add_to_counts(tx: Transaction, counts: Mapping[int, int]) -> None:
+    """Change the number of passages of each thread."""
+    tx.run_many(
+        "INSERT INTO conversation_namespaces VALUES (?, ?, 0) ON CONFLICT (id) DO UPDATE"
+        " SET item_count = conversation_namespaces.item_count + excluded.item_count",
+        list(counts.items()),
+    )
+
+
+def _delete_items(tx: Transaction, condition: Sql) -> int:
+    """Delete passages with their vectors, and return how many there were."""
+    where, parameters = condition
+    if rows := tx.all(f"SELECT id FROM conversation_items WHERE {where}", *parameters):
+        vectors.delete_of(tx, CONVERSATIONS, [item_id for (item_id,) in rows])
+        tx.send(f"DELETE FROM conversation_items WHERE {where}", *parameters)
+    return len(rows)

@@ -4,7 +4,7 @@ The input is a `ConversationSource`, which the saver implements. The output is `
 The saver imports this module at startup, so it must not load NumPy.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Protocol
@@ -52,6 +52,14 @@ class ThreadFilter:
     def scope(self) -> Scope:
         return self.selection.scope
 
+    @property
+    def key(self) -> Hashable:
+        """Searches with the same key cover about the same threads, and share their work."""
+        scope, wanted = self.scope, self.selection
+        caller = (scope.user_id, scope.history_key)
+        filters = (wanted.tenant_id, wanted.user_id, wanted.history_key, wanted.thread_id)
+        return scope.tenant_id, caller if any(caller) else scope.thread_id, filters
+
 
 @dataclass(frozen=True)
 class ListedThread:
@@ -65,6 +73,8 @@ class ListedThread:
     version: str
     """Changes whenever the thread's messages may have changed."""
     used_at: int
+    stamp: int
+    """Changes whenever the other fields may have changed. It is quicker to read than they are."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +115,13 @@ class ConversationSource(Protocol):
     def unreadable(self) -> Collection[int]:
         """The ids of the threads that `read` has failed to decode."""
 
-    def list_threads(self, threads: ThreadFilter) -> list[ListedThread]:
-        """Return the searchable threads that match a filter, the most recently used first."""
+    def list_threads(
+        self, threads: ThreadFilter, known: Mapping[int, ListedThread]
+    ) -> dict[int, ListedThread]:
+        """Return the searchable threads that match a filter, by their ids.
+
+        A thread that has the same stamp as in `known` is taken from there.
+        """
 
     def existing_ids(self, tx: Transaction, ids: Collection[int]) -> set[int]:
         """Return the ids among `ids` whose threads have not been deleted."""

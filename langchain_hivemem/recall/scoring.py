@@ -4,13 +4,11 @@
 turns those matches into the signals that the shared ranker combines.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from langchain_hivemem.database import Row
 from langchain_hivemem.recall.passages import Trait, digest
 from langchain_hivemem.recall.question import Question
 from langchain_hivemem.recall.tables import (
@@ -182,26 +180,17 @@ class ScoredPassages:
 
 
 def match_keywords(
-    rows: Integers, eligible: Mask, query: QueryTerms, postings: Sequence[Row]
+    rows: Integers, eligible: Mask, query: QueryTerms, counts: Floats
 ) -> KeywordMatch:
-    """Score passages by BM25. Each of the `postings` is a term, a passage's id and a count."""
-    rarities = query.rarities
-    counts = np.zeros((len(rows), len(rarities)), np.float32)
-    if postings:
-        column_of = {term: column for column, term in enumerate(rarities)}
-        terms, item_ids, repeats = zip(*postings, strict=True)
-        by_id = np.argsort(rows[:, Field.ID])
-        positions = by_id[np.searchsorted(rows[:, Field.ID], item_ids, sorter=by_id)]
-        counts[positions, [column_of[term] for term in terms]] = repeats
-
-    threads = rows[:, Field.THREAD]
-    context_counts = add_neighbours(counts, threads)
-    lengths = add_neighbours(rows[:, Field.TERM_COUNT].astype(np.float32), threads)
+    """Score passages by BM25. `counts` has a row for each passage, and a column for each term."""
+    rarities, groups = query.rarities, rows[:, Field.GROUP]
+    context_counts = add_neighbours(counts, groups)
+    lengths = add_neighbours(rows[:, Field.TERM_COUNT].astype(np.float32), groups)
     average_length = max(float(lengths.mean()), 1)
     scores = np.zeros(len(rows), np.float32)  # With no terms, `bm25` returns a plain 0.
     scores += ranking.bm25(rarities.values(), context_counts.T, lengths, average_length)
 
-    matched_rarity = (counts > 0) @ np.array(list(rarities.values()), np.float32)
+    matched_rarity = np.einsum("pt,t->p", counts > 0, np.array([*rarities.values()], np.float32))
     total_rarity = query.max_score / ranking.max_bm25([1])
     return KeywordMatch(
         relative=np.minimum(scores / (scores[eligible].max() or 1), 1),
@@ -213,13 +202,13 @@ def match_meaning(
     passages: Passages, eligible: Mask, vectors: Floats, baseline: float
 ) -> list[MeaningMatch]:
     """Score passages by their cosine with each of `vectors`."""
-    threads, matches = passages.rows[:, Field.THREAD], []
+    groups, matches = passages.rows[:, Field.GROUP], []
     for raw_cosines, raw_statement_cosines in zip(*passages.cosines(vectors), strict=True):
         statement_cosines = above_baseline(raw_statement_cosines, baseline)
         best = np.maximum(
             above_baseline(raw_cosines, baseline), passages.best_of_statements(statement_cosines)
         )
-        with_neighbours = add_neighbours(raw_cosines, threads) / passages.norms
+        with_neighbours = add_neighbours(raw_cosines, groups) / passages.norms
         match = MeaningMatch(
             cosines=np.where(raw_cosines, best, np.float32("nan")),
             statement_cosines=statement_cosines,

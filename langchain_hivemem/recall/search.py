@@ -7,7 +7,7 @@ cannot return a deleted message.
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
@@ -15,6 +15,7 @@ from itertools import islice, zip_longest
 
 import numpy as np
 from langchain_core.messages import BaseMessage
+from numpy.typing import NDArray
 
 from langchain_hivemem.conversations.references import REFERENCE, parse_reference
 from langchain_hivemem.core.clock import Since
@@ -25,9 +26,10 @@ from langchain_hivemem.core.worker import background_paused
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.messages.turns import is_replayed
 from langchain_hivemem.recall import queries, scoring, selection
-from langchain_hivemem.recall.index import ConversationIndex, Coverage
+from langchain_hivemem.recall.index import ConversationIndex, Coverage, SearchCache
+from langchain_hivemem.recall.loading import LoadedIndex, TermPostings
 from langchain_hivemem.recall.passages import Trait, digest
-from langchain_hivemem.recall.question import ALL_TIME, Question, parse_time_limit
+from langchain_hivemem.recall.question import Question, parse_time_limit
 from langchain_hivemem.recall.records import (
     ConversationSource,
     Hit,
@@ -37,25 +39,20 @@ from langchain_hivemem.recall.records import (
 )
 from langchain_hivemem.recall.scoring import Match, MeaningMatch, ScoredPassages
 from langchain_hivemem.recall.selection import Candidate
+from langchain_hivemem.recall.shortlist import make_shortlist
 from langchain_hivemem.recall.tables import (
     Field,
+    Floats,
     Integers,
     Mask,
     Passages,
-    TableCache,
-    ThreadTable,
     has_trait,
-    load_tables,
 )
 from langchain_hivemem.search import postings, ranking, vectors
-from langchain_hivemem.search.corpus import ItemSet
 from langchain_hivemem.search.health import FIX, PROBE, Finding, run_check
 from langchain_hivemem.search.semantic import MAX_INLINE_ITEMS, SemanticQuery
 
 logger = logging.getLogger(__name__)
-
-MAX_SCORED = 20_000
-"""A search scores up to this many passages and excerpts. With more, it first shortlists threads."""
 
 _RECALL_WAIT_SECONDS = 1.0
 
@@ -71,21 +68,12 @@ class SearchState:
     """False while some passages have no vector yet."""
 
 
-@dataclass(frozen=True)
-class _Unembedded:
-    """The ids of the passages that have no vector yet."""
-
-    needed: list[int]
-    in_prompt: list[int]
-    """These cannot be recalled in this turn, so they are embedded while the model is answering."""
-
-
 class ConversationSearch:
     """Searches the threads of one source. `cache` holds their passages between searches."""
 
-    def __init__(self, storage: Storage, source: ConversationSource, cache: TableCache) -> None:
+    def __init__(self, storage: Storage, source: ConversationSource, cache: SearchCache) -> None:
         self._storage, self.source, self._cache = storage, source, cache
-        self.index = ConversationIndex(storage, source)
+        self.index = ConversationIndex(storage, source, cache)
 
     def today(self) -> date:
         clock = self._storage.clock
@@ -175,23 +163,30 @@ class ConversationSearch:
         with background_paused():
             with log_time(logger, "Indexing new messages"):
                 coverage = self.index.update(threads)
-            if not coverage.items.size:
+            if not coverage.has_passages:
                 return SearchState(coverage, None)
             semantic = self.index.semantic
             with log_time(logger, "Embedding the question"):
                 embedded = semantic.query(question.text) if semantic else None
-        is_complete, missing = True, _Unembedded([], [])
-        if embedded:
-            with background_paused():
-                missing = self._unembedded(coverage, embedded, in_prompt)
+            with log_time(logger, "Loading the index"):
+                loaded = self._load(threads, coverage, embedded)
+        # What is in the prompt cannot be recalled now, so it is embedded while the model answers.
+        needed, later = _unembedded(loaded, in_prompt)
+        is_complete = True
+        if embedded and needed:
             with log_time(logger, "Embedding new messages"):
-                is_complete = self._embed_missing(
-                    threads, coverage, embedded, missing.needed, wait_seconds
-                )
+                is_complete = embedded.source.catch_up(embedded, needed, threads.key, wait_seconds)
         with background_paused(), log_time(logger, "Scoring messages"):
-            scored = self._match(threads.scope, coverage, question, embedded, in_prompt, limit)
-        if embedded and missing.in_prompt:
-            embedded.source.embed_later(embedded, missing.in_prompt, _job_key(threads))
+            loaded = self._load(threads, coverage, embedded) if needed else loaded
+            last = (
+                _last_thread(threads.scope, coverage) if question.names_last_conversation else None
+            )
+            scored = self._match(loaded, question, last, embedded, in_prompt, limit)
+        if is_complete and len(needed) > MAX_INLINE_ITEMS:
+            # The job that finished may have failed, or have begun before these passages existed.
+            is_complete = not _unembedded(loaded, in_prompt)[0]
+        if embedded and later:
+            embedded.source.embed_later(embedded, later, threads.key)
         return SearchState(coverage, scored, is_complete)
 
     def read_around(self, threads: ThreadFilter, reference: str, neighbours: int) -> list[Hit]:
@@ -203,19 +198,20 @@ class ConversationSearch:
         match = REFERENCE.fullmatch(reference)
         thread, number = parse_reference(match) if match else (0, 0)
         if thread in coverage.states:
-            thread_ids, column, wanted = [thread], Field.NUMBER, number
+            states, column, wanted = {thread: coverage.states[thread]}, Field.NUMBER, number
+            loaded = LoadedIndex(None, max_size=0).updated(self.index.database, states)
         else:  # An empty reference must not match the messages that have no id.
-            thread_ids, column, wanted = (
-                [*coverage.states],
-                Field.ID_DIGEST,
-                digest(reference) or -1,
-            )
-        for table in self._load_tables(thread_ids, None):
-            is_first = (table.rows[:, Field.START] == 0) & ~has_trait(table.rows, Trait.EXCERPT)
-            first_passages = np.flatnonzero(is_first)
-            for middle in np.flatnonzero(table.rows[first_passages, column] == wanted):
+            column, wanted = Field.ID_DIGEST, digest(reference) or -1
+            loaded = self._load(threads, coverage, None)
+        for table in loaded.tables:
+            rows = table.rows
+            is_first = (rows[:, Field.START] == 0) & ~has_trait(rows, Trait.EXCERPT)
+            for found in np.flatnonzero(is_first & (rows[:, column] == wanted)):
+                in_thread = rows[:, Field.THREAD] == rows[found, Field.THREAD]
+                first_passages = np.flatnonzero(is_first & in_thread)
+                middle = int(np.searchsorted(first_passages, found))
                 positions = first_passages[max(middle - neighbours, 0) : middle + neighbours + 1]
-                candidates = [Candidate.at(table.rows, row) for row in positions.tolist()]
+                candidates = [Candidate.at(rows, row) for row in positions.tolist()]
                 hits = self._load_hits(threads.scope, coverage, candidates)
                 return [replace(hit, span=(0, len(hit.message.text))) for hit in hits]
         return []
@@ -233,7 +229,8 @@ class ConversationSearch:
 
     def _describe_index(self, threads: ThreadFilter, probe: SemanticQuery | None, fix: bool) -> str:
         coverage = self.index.update(threads) if fix else self.index.coverage(threads)
-        missing = self._unembedded(coverage, probe).needed if probe else []
+        with self.index.database.read() as tx:
+            missing = vectors.unembedded(tx, probe.model) if probe else []
         if fix and probe:
             probe.source.embedder.catch_up(probe.model, missing, probe.progress)
             missing = []
@@ -248,76 +245,46 @@ class ConversationSearch:
             details.append(f"searches or {FIX} complete the index")
         return "; ".join(details)
 
-    def _embed_missing(
-        self,
-        threads: ThreadFilter,
-        coverage: Coverage,
-        embedded: SemanticQuery,
-        missing: Sequence[int],
-        wait_seconds: float | None,
-    ) -> bool:
-        """Make some missing vectors. Return False if a backlog of them remains."""
-        if not embedded.source.catch_up(embedded, missing, _job_key(threads), wait_seconds):
-            return False
-        if len(missing) <= MAX_INLINE_ITEMS:
-            return True
-        # The job that finished may have failed, or may have begun before these passages existed.
-        with background_paused():
-            return not self._unembedded(coverage, embedded).needed
-
-    def _unembedded(
-        self, coverage: Coverage, embedded: SemanticQuery, in_prompt: Sequence[BaseMessage] = ()
-    ) -> _Unembedded:
-        """Return the passages that have no vector from the query's model."""
-        if (items := coverage.items).size > MAX_SCORED:
-            with self.index.database.read() as tx:
-                return _Unembedded(vectors.unembedded(tx, embedded.model, items), [])
-        tables = [t for t in self._load_tables(coverage.states, embedded) if t.unembedded]
-        if not tables:
-            return _Unembedded([], [])
-        rows = np.concatenate([t.rows[np.isin(t.rows[:, Field.ID], t.unembedded)] for t in tables])
-        is_in_prompt = _rows_of_messages(rows, in_prompt)
-        return _Unembedded(
-            rows[~is_in_prompt, Field.ID].tolist(), rows[is_in_prompt, Field.ID].tolist()
-        )
-
-    def _load_tables(
-        self, thread_ids: Collection[int], embedded: SemanticQuery | None
-    ) -> list[ThreadTable]:
-        with self.index.database.read() as tx:
-            states = queries.thread_states(tx, thread_ids)
-            return load_tables(tx, self._cache, states, embedded.model if embedded else None)
+    def _load(
+        self, threads: ThreadFilter, coverage: Coverage, embedded: SemanticQuery | None
+    ) -> LoadedIndex:
+        model = embedded.model if embedded else None
+        key = ("passages", threads.key, model and model.id)
+        last = self._cache.get(key) or LoadedIndex(model, self._cache.max_size // 2)
+        loaded = last.updated(self.index.database, coverage.states)
+        self._cache.put(key, loaded)
+        return loaded
 
     def _match(
         self,
-        scope: Scope,
-        coverage: Coverage,
+        loaded: LoadedIndex,
         question: Question,
+        last_thread: int | None,
         embedded: SemanticQuery | None,
         in_prompt: Sequence[BaseMessage],
         limit: int,
     ) -> ScoredPassages | None:
-        """Match the covered passages with a question, and with the messages before it."""
-        items, thread_ids = coverage.items, list(coverage.states)
-        context = embedded.source.query(question.context) if embedded and question.context else None
-        last_thread = _last_thread(scope, coverage) if question.names_last_conversation else None
-        if items.size > MAX_SCORED:
-            depth = min(max(ranking.CANDIDATES, 3 * limit), items.size)
-            thread_ids = self._shortlist_threads(items, question, embedded, context, depth)
-            thread_ids += [last_thread] if last_thread and last_thread not in thread_ids else []
-        model, embedded_text = embedded.model if embedded else None, question.text
-        # The tables and the postings are read in one transaction, so that they agree.
-        with self.index.database.read() as tx:
-            states = queries.thread_states(tx, thread_ids)
-            tables = load_tables(tx, self._cache, states, model)
-            question = question.with_speaker({name for table in tables for name in table.speakers})
-            texts = [question.keyword_text, *filter(None, [question.context])]
-            terms = [postings.query_terms(tx, items, text) for text in texts]
-            loaded = queries.item_set(states)
-            term_postings = [postings.of_terms(tx, loaded, each.rarities) for each in terms]
-        if not tables:
+        """Match the loaded passages with a question, and with the messages before it."""
+        if not loaded.tables:
             return None
+        embedded_text, question = question.text, question.with_speaker(loaded.speakers)
+        keywords = []
+        for text in [question.keyword_text, *filter(None, [question.context])]:
+            terms = postings.weigh_query(
+                text, loaded.row_count, loaded.frequencies, loaded.terms_starting_with
+            )
+            keywords.append((terms, loaded.postings(terms.rarities)))
+        if embedded and question.text != embedded_text:  # Speakers' names were removed from it.
+            embedded = embedded.source.query(question.text)
+        query_vectors, baseline, context_cosine = _query_vectors(embedded, question.context)
 
+        tables, indexes = loaded.tables, np.arange(loaded.row_count)
+        if loaded.is_large:
+            depth = max(ranking.CANDIDATES + len(in_prompt), 3 * limit)
+            shortlist = make_shortlist(
+                self.index.database, loaded, question, last_thread, keywords, query_vectors, depth
+            )
+            tables, indexes = [shortlist.table], shortlist.indexes
         passages = Passages(tables)
         rows = passages.rows
         times = rows[:, Field.TIME]
@@ -329,22 +296,19 @@ class ConversationSearch:
         if not eligible.any():
             return None
 
-        if embedded and question.text != embedded_text:  # Speakers' names were removed from it.
-            embedded = embedded.source.query(question.text)
         meanings: list[MeaningMatch] = []
-        baseline = context_cosine = 0.0
-        if embedded:
-            baseline, query_vectors = embedded.source.embedder.baseline, [embedded.vector]
-            if context:
-                both = embedded.vector + context.vector
-                query_vectors.append(both / np.maximum(np.linalg.norm(both), 1e-6))
-                context_cosine = float(
-                    scoring.above_baseline(embedded.vector @ context.vector, baseline)
-                )
+        if query_vectors:
             meanings = scoring.match_meaning(passages, eligible, np.array(query_vectors), baseline)
+        position_of = np.full(loaded.row_count, -1, np.int32)
+        position_of[indexes[passages.is_passage]] = np.arange(len(rows))
         match, *context_matches = (
-            Match(scoring.match_keywords(rows, eligible, text_terms, text_postings), meaning)
-            for text_terms, text_postings, meaning in zip_longest(terms, term_postings, meanings)
+            Match(
+                scoring.match_keywords(
+                    rows, eligible, terms, _counts(found, position_of, len(rows))
+                ),
+                meaning,
+            )
+            for (terms, found), meaning in zip_longest(keywords, meanings)
         )
         return ScoredPassages(
             passages=passages,
@@ -358,36 +322,6 @@ class ConversationSearch:
             baseline=baseline,
         )
 
-    def _shortlist_threads(
-        self,
-        items: ItemSet,
-        question: Question,
-        embedded: SemanticQuery | None,
-        context: SemanticQuery | None,
-        depth: int,
-    ) -> list[int]:
-        """Return the threads with the best `depth` passages by keyword, by meaning and by date."""
-        statements: list[int] = []
-        with self.index.database.read() as tx:
-            terms = postings.query_terms(tx, items, question.keyword_text)
-            if (times := (question.since, question.until)) != ALL_TIME:
-                items = replace(items, item_ids=queries.items_between(tx, items, *times))
-            item_ids = list(postings.search(tx, items, terms, depth).scores)
-            if question.period and (dated := queries.items_between(tx, items, *question.period)):
-                item_ids += dated[:depth]
-                item_ids += postings.search(tx, replace(items, item_ids=dated), terms, depth).scores
-            if question.is_about_user or question.asks_for_profile:
-                statements = queries.items_with(tx, items, Trait.FIRST_PERSON)
-        item_ids += statements[:depth]
-        if embedded:
-            item_ids += embedded.nearest(items, depth)
-            if statements:
-                item_ids += embedded.nearest(replace(items, item_ids=statements), depth)
-        if context and question.refers_back:
-            item_ids += context.nearest(items, depth)
-        with self.index.database.read() as tx:
-            return queries.threads_of(tx, item_ids)
-
     def _load_hits(
         self, scope: Scope, coverage: Coverage, candidates: Sequence[Candidate]
     ) -> list[Hit]:
@@ -395,7 +329,7 @@ class ConversationSearch:
         numbers_by_thread: defaultdict[int, list[int]] = defaultdict(list)
         for candidate in candidates:
             numbers_by_thread[candidate.thread].append(candidate.number)
-        listed = {thread.id: thread for thread in coverage.threads}
+        listed = coverage.threads
         messages = {
             thread: self.source.load_messages(
                 # With the indexed version, the source can tell whether the numbers are outdated.
@@ -427,19 +361,37 @@ class ConversationSearch:
         ]
 
 
-def _job_key(threads: ThreadFilter) -> Hashable:
-    """Return a key by which searches of about the same threads share a background job."""
-    scope, wanted = threads.scope, threads.selection
-    filters = (
-        scope.tenant_id,
-        wanted.tenant_id,
-        wanted.user_id,
-        wanted.history_key,
-        wanted.thread_id,
-    )
-    if scope.user_id or scope.history_key:
-        return scope.user_id, scope.history_key, filters
-    return scope.thread_id, filters
+def _unembedded(
+    loaded: LoadedIndex, in_prompt: Sequence[BaseMessage]
+) -> tuple[list[int], list[int]]:
+    """Return the passages that have no vector, newest first: outside the prompt, and in it."""
+    if not loaded.model or not len(rows := loaded.unembedded):
+        return [], []
+    rows = rows[np.argsort(-rows[:, Field.TIME], kind="stable")]
+    is_in_prompt = _rows_of_messages(rows, in_prompt)
+    return rows[~is_in_prompt, Field.ID].tolist(), rows[is_in_prompt, Field.ID].tolist()
+
+
+def _query_vectors(
+    embedded: SemanticQuery | None, context: str
+) -> tuple[list[Floats], float, float]:
+    """Return the vectors to match, and the `baseline` and `context_cosine` of `ScoredPassages`."""
+    if not embedded:
+        return [], 0.0, 0.0
+    baseline = embedded.source.embedder.baseline
+    if not (before := embedded.source.query(context) if context else None):
+        return [embedded.vector], baseline, 0.0
+    both = embedded.vector + before.vector
+    cosine = float(scoring.above_baseline(embedded.vector @ before.vector, baseline))
+    return [embedded.vector, both / np.maximum(np.linalg.norm(both), 1e-6)], baseline, cosine
+
+
+def _counts(found: Sequence[TermPostings], position_of: NDArray[np.int32], size: int) -> Floats:
+    """Return how often each scored passage contains each term. The others have the position -1."""
+    counts = np.zeros((len(found), size + 1), np.float32)
+    for term, (rows, repeats) in enumerate(found):
+        counts[term, position_of[rows]] = repeats
+    return counts[:, :size].T
 
 
 def _rows_of_messages(rows: Integers, messages: Sequence[BaseMessage]) -> Mask:
@@ -451,8 +403,10 @@ def _rows_of_messages(rows: Integers, messages: Sequence[BaseMessage]) -> Mask:
 
 def _last_thread(scope: Scope, coverage: Coverage) -> int | None:
     """Return the most recently used thread with passages, other than the run's own."""
-    for thread in coverage.threads:
-        state = coverage.states.get(thread.id)
-        if thread.thread_id != scope.thread_id and state and state.passage_count:
-            return thread.id
-    return None
+    others = [
+        thread
+        for id, state in coverage.states.items()
+        if state.passage_count and (thread := coverage.threads[id]).thread_id != scope.thread_id
+    ]
+    last = max(others, key=lambda thread: (thread.used_at, abs(thread.id)), default=None)
+    return last.id if last else None

@@ -4,7 +4,7 @@ A search always returns its nearest messages. Recall costs tokens in every turn,
 also decides which passages are related enough, and how much of the budget the question deserves.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Self
@@ -91,20 +91,22 @@ class RecallPlan:
     newest_first: bool = False
 
 
-def best_messages(scored: ScoredPassages, threads: Sequence[ListedThread]) -> Iterator[Candidate]:
+def best_messages(
+    scored: ScoredPassages, threads: Mapping[int, ListedThread]
+) -> Iterator[Candidate]:
     """Yield the best passage of each matching message, by score and then newest first.
 
     A message that is in several copies of a thread is yielded once. Messages with different owners
     or history keys always stay separate.
     """
     rows, scores = scored.passages.rows, scored.scores
-    owners = {thread.id: (thread.owner, thread.history_key) for thread in threads}
     matches = _newest_first(rows, scored.is_match & scored.eligible)
     seen = set()
     for position in _sorted_by(matches, scores.round(5)).tolist():
         row = rows[position].tolist()
         identity = row[Field.ID_DIGEST] or (row[Field.TIME], row[Field.NUMBER])
-        key = (owners[row[Field.THREAD]], row[Field.TEXT_DIGEST], identity)
+        thread = threads[row[Field.THREAD]]
+        key = (thread.owner, thread.history_key, row[Field.TEXT_DIGEST], identity)
         if key not in seen:
             seen.add(key)
             yield Candidate.at(rows, position, scores[position])

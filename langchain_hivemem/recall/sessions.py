@@ -21,8 +21,15 @@ from langchain_hivemem.recall.records import (
 )
 
 
-def list_sessions(tx: Transaction, threads: ThreadFilter, now: int) -> list[ListedThread]:
+def stamps(tx: Transaction, threads: ThreadFilter, now: int) -> dict[int, int]:
+    """Return the stamp of each session that matches a filter, by its `ListedThread.id`."""
     selection = replace(threads.selection, live_at=now, temporary=False)
+    where, parameters = every([sessions.condition(selection), _related_to_run(threads)])
+    sql = f"SELECT -id, revision + message_count FROM history_sessions WHERE {where}"
+    return dict(tx.all(sql, *parameters))
+
+
+def list_sessions(tx: Transaction, ids: Collection[int]) -> list[ListedThread]:
     return [
         ListedThread(
             row.conversation,
@@ -31,8 +38,9 @@ def list_sessions(tx: Transaction, threads: ThreadFilter, now: int) -> list[List
             row.history_key,
             _version_of(row),
             row.used_at,
+            row.revision + row.message_count,
         )
-        for row in sessions.select(tx, sessions.condition(selection), _related_to_run(threads))
+        for row in sessions.with_ids(tx, [-id for id in ids if id < 0])
     ]
 
 

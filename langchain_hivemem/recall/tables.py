@@ -1,44 +1,38 @@
-"""The index of conversations in memory, as NumPy arrays.
+"""Passages as NumPy arrays.
 
-`load_tables` reads each thread's index into a cached `ThreadTable`, which has a row for each
-passage and each excerpt. `Passages` joins the tables that one search covers.
+A `Table` has a row for each passage and each excerpt of some threads, with their words and vectors.
+`Passages` joins the tables that one search scores.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from langchain_hivemem.core.cache import Cache
-from langchain_hivemem.database import Row, Transaction
-from langchain_hivemem.recall import queries
-from langchain_hivemem.recall.passages import Trait, digest
-from langchain_hivemem.recall.queries import ThreadState
-from langchain_hivemem.search import vectors
-from langchain_hivemem.search.embedder import from_bytes
-from langchain_hivemem.search.vectors import EmbeddingModel
-from langchain_hivemem.utils.text import from_stored
+from langchain_hivemem.recall.passages import Trait
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 Positions = NDArray[np.intp]
-TableCache = Cache[Hashable, Any]
 
 # How much a passage's neighbours count towards it, by their offset. The previous one counts most,
 # because a reply often makes sense only with its question.
 _NEIGHBOUR_WEIGHTS = {-2: 0.25, -1: 0.5, 1: 0.25, 2: 0.25}
-_MAX_OFFSET = max(_NEIGHBOUR_WEIGHTS)
+MAX_NEIGHBOUR_OFFSET = max(_NEIGHBOUR_WEIGHTS)
 
-_TABLE_OVERHEAD_BYTES = 1500
+# A posting is one integer. From the highest bits down, it has a term's id, a row and a count.
+_ROW_SHIFT, _TERM_SHIFT = 8, 36
+_MAX_COUNT = (1 << _ROW_SHIFT) - 1
+_ROW_BITS = (1 << _TERM_SHIFT) - (1 << _ROW_SHIFT)
 
 
 class Field(IntEnum):
-    """The columns of `ThreadTable.rows`. See `MessagePassage` for what they hold."""
+    """The columns of `Table.rows`. See `MessagePassage` for what they hold."""
 
     ID = 0
     THREAD = 1
@@ -52,45 +46,149 @@ class Field(IntEnum):
     TEXT_DIGEST = 9
     SPEAKER = 10
     """The digest of the speaker's name."""
+    GROUP = 11
+    """Rows are neighbours only within a group. It is the thread, unless rows were left out."""
 
 
 @dataclass(frozen=True)
-class ThreadTable:
-    """A thread's passages in the order of the conversation, each followed by its excerpts."""
+class Table:
+    """Each thread's passages in the order of its conversation, each followed by its excerpts.
 
-    stamp: int
-    """The thread's stamp in the index when the table was read."""
+    A table is never changed, because several searches may be reading it.
+    """
+
     rows: Integers
-    speakers: frozenset[str]
-    vectors: Floats
-    """A passage with no vector yet has zeros."""
+    postings: Integers
+    """They are in the order of their terms."""
+    names: Mapping[int, str]
+    """The speakers' names, by their digests. It may have more than the rows need."""
+    vectors: NDArray[Any]
+    """Each row's vector, or only the signs of its numbers. With no vector yet, it has zeros."""
+    has_vector: Mask
     norms: Floats
-    """The length of each passage's vector after its neighbours' vectors are added."""
-    unembedded: list[int]
-    """The ids of the passages that have no vector yet, in the order of the rows."""
+    """The length of a passage's vector after its neighbours' are added. NaN if it is outdated."""
+
+    @classmethod
+    def of(cls, rows: Integers, terms: Integers, names: Mapping[int, str], blank: Any) -> "Table":
+        """Create a table without vectors, given the ids of all its rows' terms in one array.
+
+        `blank` is an empty array with the width and the type of its vectors.
+        """
+        row_of_term = np.repeat(np.arange(len(rows)), rows[:, Field.TERM_COUNT])
+        keys, counts = np.unique(
+            terms << _TERM_SHIFT | row_of_term << _ROW_SHIFT, return_counts=True
+        )
+        return cls(
+            rows=rows,
+            postings=keys | counts.clip(max=_MAX_COUNT),
+            names=names,
+            vectors=np.zeros((len(rows), blank.shape[1]), blank.dtype),
+            has_vector=np.zeros(len(rows), np.bool_),
+            norms=np.full(len(rows), np.nan, np.float32),
+        )
+
+    @classmethod
+    def join(cls, tables: Sequence["Table"]) -> "Table":
+        if len(tables) == 1:
+            return tables[0]
+        starts = np.cumsum([0, *(len(table.rows) for table in tables[:-1])])
+        postings = [t.postings + (at << _ROW_SHIFT) for t, at in zip(tables, starts, strict=True)]
+        return cls(
+            rows=np.concatenate([table.rows for table in tables]),
+            postings=np.sort(np.concatenate(postings)),
+            names={key: name for table in tables for key, name in table.names.items()},
+            vectors=np.concatenate([table.vectors for table in tables]),
+            has_vector=np.concatenate([table.has_vector for table in tables]),
+            norms=np.concatenate([table.norms for table in tables]),
+        )
+
+    @cached_property
+    def threads(self) -> frozenset[int]:
+        return frozenset(np.unique(self.rows[:, Field.THREAD]).tolist())
+
+    @cached_property
+    def speakers(self) -> frozenset[str]:
+        """The names of the people who wrote the passages."""
+        if not self.names:
+            return frozenset()
+        digests = np.unique(self.rows[~has_trait(self.rows, Trait.TOOL), Field.SPEAKER]).tolist()
+        return frozenset(self.names[digest] for digest in digests if digest in self.names)
+
+    @cached_property
+    def unembedded(self) -> Integers:
+        """The rows that have no vector yet."""
+        return self.rows[~self.has_vector]
 
     @property
     def size(self) -> int:
-        """The bytes that the table takes in the cache."""
-        return _TABLE_OVERHEAD_BYTES + self.rows.nbytes + self.vectors.nbytes + self.norms.nbytes
+        """The bytes that the table takes in a cache."""
+        return self.rows.nbytes + self.postings.nbytes + self.vectors.nbytes + self.norms.nbytes
+
+    def take(self, indexes: Positions) -> "Table":
+        """Return a table with only some rows, in the given order."""
+        if np.array_equal(indexes, np.arange(len(self.rows))):
+            return self
+        new_row = np.full(len(self.rows), -1)
+        new_row[indexes] = np.arange(len(indexes))
+        rows = new_row[(self.postings & _ROW_BITS) >> _ROW_SHIFT]
+        postings = (self.postings & ~_ROW_BITS | rows << _ROW_SHIFT)[rows >= 0]
+        follows = np.diff(indexes, prepend=-1, append=len(self.rows)) == 1
+        norms = np.where(follows[:-1] & follows[1:], self.norms[indexes], np.float32("nan"))
+        vectors, has_vector = self.vectors[indexes], self.has_vector[indexes]
+        return Table(self.rows[indexes], postings, self.names, vectors, has_vector, norms)
+
+    def with_vectors(self, indexes: Positions, new_vectors: NDArray[Any]) -> "Table":
+        vectors, has_vector, norms = self.vectors.copy(), self.has_vector.copy(), self.norms.copy()
+        vectors[indexes], has_vector[indexes], norms[indexes] = new_vectors, True, np.nan
+        return replace(self, vectors=vectors, has_vector=has_vector, norms=norms)
+
+    def with_norms(self) -> "Table":
+        """Compute the outdated norms, and those of their neighbours."""
+        if not (is_outdated := np.isnan(self.norms)).any():
+            return self
+        is_passage = ~has_trait(self.rows, Trait.EXCERPT)
+        passages, changed = np.flatnonzero(is_passage), (np.cumsum(is_passage) - 1)[is_outdated]
+        outdated = with_neighbours(changed, len(passages))
+        needed = with_neighbours(outdated, len(passages))
+        sums = add_neighbours(
+            self.vectors[passages[needed]], self.rows[passages[needed], Field.GROUP]
+        )[np.searchsorted(needed, outdated)]
+        norms = np.nan_to_num(self.norms)
+        norms[passages[outdated]] = np.sqrt(np.vecdot(sums, sums)).clip(1e-6)
+        return replace(self, norms=norms)
+
+    def term_spans(self, terms: Integers) -> Positions:
+        """Return where each term's postings start, and where they stop."""
+        return np.searchsorted(self.postings, [terms << _TERM_SHIFT, (terms + 1) << _TERM_SHIFT])
+
+    def postings_of(self, terms: Integers, first_row: int) -> Iterator[Integers]:
+        """Yield each term's postings, as if the table's rows began at `first_row`."""
+        for start, stop in self.term_spans(terms).T.tolist():
+            yield self.postings[start:stop] % (1 << _TERM_SHIFT) + (first_row << _ROW_SHIFT)
+
+
+def rows_and_counts(postings: Integers) -> tuple[Positions, Integers]:
+    """Unpack what `Table.postings_of` yields."""
+    return postings >> _ROW_SHIFT, postings & _MAX_COUNT
 
 
 class Passages:
-    """The passages of several threads. A *position* is an index into `rows`."""
+    """The passages of several tables. A *position* is an index into `rows`."""
 
-    def __init__(self, tables: Sequence[ThreadTable]) -> None:
+    def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
         all_rows = np.concatenate([table.rows for table in tables])
-        self._is_passage = ~has_trait(all_rows, Trait.EXCERPT)
+        self.is_passage = ~has_trait(all_rows, Trait.EXCERPT)
+        """For each row of the tables, whether it is a passage and not an excerpt."""
         self._is_statement = has_trait(all_rows, Trait.STATEMENT)
-        self.rows: Integers = all_rows[self._is_passage]
+        self.rows: Integers = np.asfortranarray(all_rows[self.is_passage])
         self.statements: Integers = all_rows[self._is_statement]
         """The users' statements. Each is an excerpt or a whole passage."""
-        self.statement_positions = (np.cumsum(self._is_passage) - 1)[self._is_statement]
+        self.statement_positions = (np.cumsum(self.is_passage) - 1)[self._is_statement]
         """The passage that holds each statement, in rising order."""
         self.has_statement: Mask = np.zeros(len(self.rows), np.bool_)
         self.has_statement[self.statement_positions] = True
-        self.norms: Floats = np.concatenate([table.norms for table in tables])
+        self.norms: Floats = np.concatenate([table.norms for table in tables])[self.is_passage]
 
     def has(self, trait: Trait) -> Mask:
         return has_trait(self.rows, trait)
@@ -103,163 +201,51 @@ class Passages:
 
     def previous(self, values: Floats | Mask) -> Floats:
         """Return for each passage the value of the one before it in its thread, or else 0."""
-        threads = self.rows[:, Field.THREAD]
+        groups = self.rows[:, Field.GROUP]
         shifted = np.zeros(len(self.rows), np.float32)
-        shifted[1:] = values[:-1] * (threads[1:] == threads[:-1])
+        shifted[1:] = values[:-1] * (groups[1:] == groups[:-1])
         return shifted
 
     def cosines(self, vectors: Floats) -> tuple[Floats, Floats]:
         """Return the cosines of the passages and of the statements, with a row for each vector."""
-        cosines = np.concatenate([table.vectors @ vectors.T for table in self._tables]).T
-        return cosines[:, self._is_passage], cosines[:, self._is_statement]
+        # A matrix product would wake BLAS's threads, which then spin for longer than it takes.
+        parts = [np.vecdot(table.vectors[:, None], vectors) for table in self._tables]
+        cosines = np.concatenate(parts).T
+        return cosines[:, self.is_passage], cosines[:, self._is_statement]
 
     def vectors_at(self, positions: Positions) -> Floats:
-        indexes = np.flatnonzero(self._is_passage)[positions]
-        starts = np.cumsum([0, *(len(table.rows) for table in self._tables)])
-        owners = np.searchsorted(starts, indexes, side="right") - 1
-        pairs = zip(owners.tolist(), (indexes - starts[owners]).tolist(), strict=True)
-        return np.array([self._tables[owner].vectors[row] for owner, row in pairs], np.float32)
+        vectors = [table.vectors for table in self._tables]
+        return gather(vectors, np.flatnonzero(self.is_passage)[positions])
+
+
+def gather(arrays: Sequence[NDArray[Any]], indexes: Positions) -> NDArray[Any]:
+    """Return `np.concatenate(arrays)[indexes]`, without copying the other rows."""
+    starts = np.cumsum([0, *map(len, arrays)])
+    owners = np.searchsorted(starts, indexes, side="right") - 1
+    result = np.empty((len(indexes), *arrays[0].shape[1:]), arrays[0].dtype)
+    for owner in np.unique(owners).tolist():
+        result[owners == owner] = arrays[owner][indexes[owners == owner] - starts[owner]]
+    return result
 
 
 def has_trait(rows: Integers, trait: Trait) -> Mask:
     return (rows[:, Field.TRAITS] & trait).astype(bool)
 
 
-def add_neighbours(values: Floats, threads: Integers) -> Floats:
-    """Add to each row a share of the rows around it in the same thread."""
+def with_neighbours(positions: Positions, count: int) -> Positions:
+    """Return some of `count` positions together with their neighbours, in order."""
+    offsets = np.arange(-MAX_NEIGHBOUR_OFFSET, MAX_NEIGHBOUR_OFFSET + 1)
+    return np.unique((positions[:, None] + offsets).clip(0, count - 1))
+
+
+def add_neighbours(values: Floats, groups: Integers) -> Floats:
+    """Add to each row a share of the rows around it in the same group."""
     totals = values.copy()
     for offset, weight in _NEIGHBOUR_WEIGHTS.items():
         if offset > 0:
             targets, neighbours = slice(None, -offset), slice(offset, None)
         else:
             targets, neighbours = slice(-offset, None), slice(None, offset)
-        weights = np.float32(weight) * (threads[targets] == threads[neighbours])
+        weights = np.float32(weight) * (groups[targets] == groups[neighbours])
         totals[targets] += (values[neighbours].T * weights).T
     return totals
-
-
-def load_tables(
-    tx: Transaction,
-    cache: TableCache,
-    states: Mapping[int, ThreadState],
-    model: EmbeddingModel | None,
-) -> list[ThreadTable]:
-    """Return the tables of some threads, reading only the rows and vectors that are not cached."""
-    keys = {thread: ("search", thread, model and model.id) for thread in states}
-    empty = _empty_table(model.dimensions if model else 0)
-    tables: dict[int, ThreadTable] = {t: cache.get(key) or empty for t, key in keys.items()}
-
-    uncacheable = set()
-    if outdated := {t: table for t, table in tables.items() if table.stamp != states[t].stamp}:
-        numbers, new_rows = queries.indexed_numbers(tx, outdated), _read_new_rows(tx, outdated)
-        for thread, table in outdated.items():
-            stamp = states[thread].stamp
-            tables[thread] = _update_table(table, new_rows[thread], numbers[thread], stamp)
-            # A pending row's term count is filled in later, without a change of the stamp.
-            if any(is_pending for *_, is_pending in new_rows[thread]):
-                uncacheable.add(thread)
-
-    unembedded = [item_id for table in tables.values() for item_id in table.unembedded]
-    new_vectors: dict[int, bytes] = {}
-    if model and unembedded:
-        new_vectors.update(vectors.of_items(tx, model, unembedded))
-    for thread, key in keys.items():
-        tables[thread] = _add_vectors(tables[thread], new_vectors)
-        if thread not in uncacheable:
-            cache.put(key, tables[thread])
-    return list(tables.values())
-
-
-def _empty_table(dimensions: int) -> ThreadTable:
-    return ThreadTable(
-        stamp=-1,
-        rows=np.zeros((0, len(Field)), np.int64),
-        speakers=frozenset(),
-        vectors=np.zeros((0, dimensions), np.float32),
-        norms=np.zeros(0, np.float32),
-        unembedded=[],
-    )
-
-
-def _read_new_rows(tx: Transaction, tables: Mapping[int, ThreadTable]) -> dict[int, list[Row]]:
-    """Return the rows that each thread's table does not have yet."""
-    # Ids rise in the order of commits, so a table can only be missing ids above its highest.
-    threads_by_last_id: dict[int, list[int]] = defaultdict(list)
-    for thread, table in tables.items():
-        threads_by_last_id[int(table.rows[:, Field.ID].max(initial=0))].append(thread)
-    new_rows: dict[int, list[Row]] = defaultdict(list)
-    for last_id, threads in threads_by_last_id.items():
-        for row in queries.passage_rows(tx, threads, last_id):
-            new_rows[row[Field.THREAD]].append(row)
-    return new_rows
-
-
-def _update_table(
-    old: ThreadTable, new_rows: Sequence[Row], numbers: Sequence[int], stamp: int
-) -> ThreadTable:
-    """Add rows to a table, and keep only the messages in `numbers`, in that order."""
-    names = {name: from_stored(name) for name in {row[Field.SPEAKER] for row in new_rows}}
-    named_people = {row[Field.SPEAKER] for row in new_rows if not row[Field.TRAITS] & Trait.TOOL}
-    digests = {stored_name: digest(name) for stored_name, name in names.items()}
-    values = [(*row[: Field.SPEAKER], digests[row[Field.SPEAKER]]) for row in new_rows]
-    added = np.array(values, np.int64).reshape(len(new_rows), len(Field))
-
-    # If a message was indexed again, its new rows replace its old ones.
-    kept = np.flatnonzero(~np.isin(old.rows[:, Field.NUMBER], added[:, Field.NUMBER]))
-    rows = np.vstack([old.rows[kept], added])
-    old_positions = np.concatenate([kept, np.full(len(added), -1)])  # -1 marks a new row.
-    order = _conversation_order(rows, numbers)
-    rows, old_positions = rows[order], old_positions[order]
-
-    # Usually rows are only appended, so most vectors are copied in one block and keep their norms.
-    unmoved = int(np.argmin([*(old_positions == np.arange(len(rows))).tolist(), False]))
-    moved = unmoved + np.flatnonzero(old_positions[unmoved:] >= 0)
-    dimensions = old.vectors.shape[1]
-    matrix = np.zeros((len(rows), dimensions), np.float32)
-    matrix[:unmoved] = old.vectors[:unmoved]
-    matrix[moved] = old.vectors[old_positions[moved]]
-    has_no_vector = (old_positions < 0) | np.isin(rows[:, Field.ID], old.unembedded)
-    return ThreadTable(
-        stamp=stamp,
-        rows=rows,
-        speakers=old.speakers | {names[name] for name in named_people if name},
-        vectors=matrix,
-        norms=_context_norms(rows, matrix, old.norms, unmoved),
-        unembedded=rows[has_no_vector, Field.ID].tolist() if dimensions else [],
-    )
-
-
-def _conversation_order(rows: Integers, numbers: Sequence[int]) -> Positions:
-    """Return the positions of the rows whose messages are in `numbers`, in that order."""
-    highest = max(max(numbers, default=0), int(rows[:, Field.NUMBER].max(initial=0)))
-    rank_by_number = np.full(highest + 1, -1)
-    rank_by_number[list(numbers)] = np.arange(len(numbers))
-    ranks = rank_by_number[rows[:, Field.NUMBER]]
-    order = np.lexsort((has_trait(rows, Trait.EXCERPT), rows[:, Field.START], ranks))
-    return order[np.count_nonzero(ranks < 0) :]
-
-
-def _add_vectors(table: ThreadTable, new_vectors: Mapping[int, bytes]) -> ThreadTable:
-    """Fill in those of a table's missing vectors that are in `new_vectors`."""
-    item_ids = [item_id for item_id in table.unembedded if item_id in new_vectors]
-    if not item_ids:
-        return table
-    positions = np.flatnonzero(np.isin(table.rows[:, Field.ID], item_ids))
-    matrix = table.vectors.copy()  # Another search may be using the cached table.
-    matrix[positions] = from_bytes([new_vectors[item_id] for item_id in item_ids])
-    return replace(
-        table,
-        vectors=matrix,
-        norms=_context_norms(table.rows, matrix, table.norms, int(positions[0])),
-        unembedded=[item_id for item_id in table.unembedded if item_id not in new_vectors],
-    )
-
-
-def _context_norms(rows: Integers, matrix: Floats, old_norms: Floats, unchanged: int) -> Floats:
-    """Return `ThreadTable.norms`, reusing `old_norms` for the first `unchanged` rows."""
-    passages = np.flatnonzero(~has_trait(rows, Trait.EXCERPT))
-    reused = max(int(np.searchsorted(passages, unchanged)) - _MAX_OFFSET, 0)
-    start = max(reused - _MAX_OFFSET, 0)
-    same_thread = np.zeros(len(passages) - start, np.int64)
-    sums = add_neighbours(matrix[passages[start:]], same_thread)[reused - start :]
-    return np.concatenate([old_norms[:reused], np.maximum(np.linalg.norm(sums, axis=1), 1e-6)])

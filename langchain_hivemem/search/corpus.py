@@ -17,7 +17,7 @@ WAIT_SECONDS = 1.6
 
 @dataclass(frozen=True)
 class Corpus:
-    """A collection of texts, indexed in the tables `NAME_items`, `NAME_postings` and so on.
+    """A collection of texts, indexed in the tables `NAME_items`, `NAME_vectors` and so on.
 
     An *item* is what a search returns: an item of the store, or a passage of a message. A
     *namespace* is the unit that a search can be limited to: a namespace of the store, or a thread.
@@ -29,9 +29,6 @@ class Corpus:
     """The prefix of its tables, and the name of the lock that its writers take."""
     label: str
     """Its name in log messages."""
-    content_columns: tuple[str, ...]
-    """The columns that an item's terms are made from."""
-    can_expire: bool
     uses_chroma: bool
     """Without Chroma, a search scans the vectors of its own namespaces."""
     source_column: str
@@ -43,8 +40,6 @@ class Corpus:
 STORE = Corpus(
     name="store",
     label="the store",
-    content_columns=("texts", "value"),
-    can_expire=True,
     uses_chroma=True,
     source_column="id",
     source_exists="SELECT 1 FROM store_items"
@@ -53,8 +48,6 @@ STORE = Corpus(
 CONVERSATIONS = Corpus(
     name="conversation",
     label="the conversations",
-    content_columns=("texts",),
-    can_expire=False,
     uses_chroma=False,
     source_column="number",
     source_exists="""
@@ -67,7 +60,7 @@ CONVERSATIONS = Corpus(
 
 @dataclass(frozen=True)
 class ItemSet:
-    """The items that one search covers."""
+    """The items that one search of the store covers."""
 
     corpus: Corpus
     namespace_ids: Collection[int]
@@ -105,8 +98,7 @@ class ItemSet:
             return every([*parts, among(tx, item_id, self.item_ids)])
         hidden = f"{item_id} NOT IN (SELECT id FROM {self.corpus.name}_items WHERE "
         parts.append((hidden + "pending = 1 AND deleted_at IS NOT NULL)", []))
-        if self.corpus.can_expire:
-            parts.append((hidden + "expires_at <= ?)", [self.now]))
+        parts.append((hidden + "expires_at <= ?)", [self.now]))
         if self.since is not None:
             parts.append((f"{table}.created_at >= ?", [self.since]))
         return every([*parts, *(has_term(self.corpus, table, tag) for tag in self.tags)])

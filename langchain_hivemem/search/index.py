@@ -1,7 +1,7 @@
-"""The search index, which serves the store, notes and conversations.
+"""The search index of the store and its notes. Conversations share only its vectors' code.
 
-A *source* (the store, or conversation search) only adds rows to its corpus's table of items, and
-calls `remove` for the ones that it deletes. Everything else happens here, after those writes:
+The store only adds rows to its table of items, and calls `remove` for the ones that it deletes.
+Everything else happens here, after those writes:
 
 - A new row is `pending` until its words are in the postings. A search first indexes the pending
   rows that it covers, so it sees every write that has returned.
@@ -15,8 +15,8 @@ calls `remove` for the ones that it deletes. Everything else happens here, after
 All of this work is recorded in the rows and done in short transactions. So other writers do not
 wait long for it, and if a process is killed, any other process can finish it.
 
-An encrypted location has no postings or vectors. Its sources copy their rows into a database in
-memory, and index them there.
+An encrypted location has no postings or vectors. Its rows are copied into a database in memory,
+and indexed there.
 """
 
 import logging
@@ -129,27 +129,18 @@ class _PendingItem:
     terms: ItemTerms
 
 
-class Index:
-    """The index of one corpus.
+class VectorIndex:
+    """The vectors of one corpus.
 
     Args:
-        terms_of: Returns an item's terms, given the values of the corpus's `content_columns`.
         database: Where the corpus's tables are, if not in the storage's own database.
     """
 
-    def __init__(
-        self,
-        storage: Storage,
-        corpus: Corpus,
-        terms_of: Callable[..., ItemTerms],
-        database: Database | None = None,
-    ) -> None:
+    def __init__(self, storage: Storage, corpus: Corpus, database: Database | None = None) -> None:
         self.storage, self.corpus = storage, corpus
         self.database = database or storage.database
-        self._terms_of = terms_of
         self._semantic: SemanticSearch | None = None
         self._semantic_lock = threading.Lock()
-        self._has_warned = False
 
     @property
     def semantic(self) -> "SemanticSearch | None":
@@ -168,6 +159,25 @@ class Index:
                     )
                     self.storage.on_close(self._semantic.close)
         return self._semantic
+
+
+class Index(VectorIndex):
+    """The vectors and the keywords of the store.
+
+    Args:
+        terms_of: Returns an item's terms, given its `texts` and its `value`.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        corpus: Corpus,
+        terms_of: Callable[..., ItemTerms],
+        database: Database | None = None,
+    ) -> None:
+        super().__init__(storage, corpus, database)
+        self._terms_of = terms_of
+        self._has_warned = False
 
     def is_behind(self, tx: Transaction, items: ItemSet) -> bool:
         """Return whether the keyword index has work to do in the set's namespaces."""
@@ -334,9 +344,8 @@ class Index:
 
     def _list_unindexed(self, tx: Transaction, where: Sql) -> dict[int, int]:
         """Return the size in bytes of each item whose words are not indexed, oldest first."""
-        size = " + ".join(f"COALESCE(LENGTH({name}), 0)" for name in self.corpus.content_columns)
         condition, parameters = where
-        sql = f"SELECT id, {size} FROM {self.corpus.name}_items WHERE {_UNINDEXED} AND {condition}"
+        sql = f"SELECT id, {_SIZE} FROM {self.corpus.name}_items WHERE {_UNINDEXED} AND {condition}"
         return dict(sorted(tx.all(sql, *parameters)))
 
     def _index_items(
@@ -361,12 +370,11 @@ class Index:
 
     def _index_batch(self, item_ids: Collection[int]) -> None:
         """Read some items, split them into terms with no transaction open, and store the terms."""
-        content_columns = ", ".join(self.corpus.content_columns)
         name = self.corpus.name
         with self.database.read() as tx:
             where, parameters = among(tx, "id", item_ids)
             rows = tx.all(
-                f"SELECT id, namespace_id, created_at, length, {content_columns}"
+                "SELECT id, namespace_id, created_at, length, texts, value"
                 f" FROM {name}_items WHERE {where} AND {_UNINDEXED}",
                 *parameters,
             )

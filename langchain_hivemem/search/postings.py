@@ -5,8 +5,9 @@ statistics never span users.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.database.sql import Sql, among, delete_rows, every, insert_rows, joined
@@ -78,22 +79,34 @@ def remove(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
 
 
 def query_terms(tx: Transaction, items: ItemSet, query: str) -> QueryTerms:
-    """Split a query into terms, and weigh each by how rare it is among the items."""
+    """Return `weigh_query` for a set of stored items."""
+    count = partial(frequencies, tx, items)
+    return weigh_query(query, items.size, count, partial(_terms_starting_with, tx, items))
+
+
+def weigh_query(
+    query: str,
+    size: int,
+    count_items: Callable[[Collection[str]], dict[str, int]],
+    terms_starting_with: Callable[[str], list[str]],
+) -> QueryTerms:
+    """Split a query into terms, and weigh each by how rare it is among `size` items."""
     words = keywords.query_words(query)
-    word_counts = frequencies(tx, items, words)
+    word_counts = count_items(words)
     missing = [word for term, word in words.items() if term not in word_counts]
     forms = {
-        form for word in missing[:_MAX_FALLBACK_WORDS] for form in _other_forms(tx, items, word)
+        form
+        for word in missing[:_MAX_FALLBACK_WORDS]
+        for form in _other_forms(word, terms_starting_with)
     }
-    counts = word_counts | frequencies(tx, items, forms)
+    counts = word_counts | count_items(forms)
     rarest = sorted(counts, key=lambda term: (counts[term], term))[:_MAX_QUERY_TERMS]
     rarities = {
-        term: ranking.rarity(counts[term], items.size)
-        * (1 if term in word_counts else _FORM_WEIGHT)
+        term: ranking.rarity(counts[term], size) * (1 if term in word_counts else _FORM_WEIGHT)
         for term in rarest
     }
     word_rarities = [rarities[term] for term in rarest if term in word_counts]
-    max_score = ranking.max_bm25([*word_rarities, len(missing) * ranking.rarity(0, items.size)])
+    max_score = ranking.max_bm25([*word_rarities, len(missing) * ranking.rarity(0, size)])
     return QueryTerms(rarities, {term: counts[term] for term in rarest}, max_score, not missing)
 
 
@@ -159,10 +172,14 @@ def _update_term_counts(
     return list(counts)
 
 
-def _other_forms(tx: Transaction, items: ItemSet, word: str) -> list[str]:
+def _other_forms(word: str, terms_starting_with: Callable[[str], list[str]]) -> list[str]:
     """Return stored terms that are other forms of a word."""
-    if not (root := keywords.root(word)):
-        return []
+    root = keywords.root(word)
+    terms = terms_starting_with(root)[:_FORM_CANDIDATES] if root else []
+    return sorted((term for term in terms if keywords.is_form(term, word)), key=len)[:_MAX_FORMS]
+
+
+def _terms_starting_with(tx: Transaction, items: ItemSet, root: str) -> list[str]:
     where, parameters = among(tx, "namespace_id", items.namespace_ids)
     rows = tx.all(
         f"SELECT DISTINCT term FROM {items.corpus.name}_terms"
@@ -172,7 +189,7 @@ def _other_forms(tx: Transaction, items: ItemSet, word: str) -> list[str]:
         root + "\U0010ffff",
         _FORM_CANDIDATES,
     )
-    return sorted((term for (term,) in rows if keywords.is_form(term, word)), key=len)[:_MAX_FORMS]
+    return [term for (term,) in rows]
 
 
 def _limits_within_budget(counts: Mapping[str, int], depth: int) -> dict[str, int | None]:

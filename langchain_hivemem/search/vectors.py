@@ -122,18 +122,6 @@ def has_removals(tx: Transaction, model: EmbeddingModel) -> bool:
     return bool(tx.one(f"SELECT 1 {_from_removals(model)} LIMIT 1", model.id))
 
 
-def restart_log(tx: Transaction, model: EmbeddingModel) -> Position:
-    """Change the log's stamps, so that every machine rebuilds its collection. Return the head."""
-    sql = f"UPDATE {model.corpus.name}_changes SET stamp = ? WHERE model_id = ?"
-    tx.run(sql, secrets.randbits(63), model.id)
-    return head(tx, model)
-
-
-def delete_removals(tx: Transaction, model: EmbeddingModel, through: Position) -> None:
-    """Delete the log entries, up to a position, that refer to deleted vectors."""
-    tx.run(f"DELETE {_from_removals(model)} AND id <= ?", model.id, through.id)
-
-
 def head(tx: Transaction, model: EmbeddingModel) -> Position:
     """Return the position of the model's latest change."""
     sql = f"SELECT id, stamp FROM {model.corpus.name}_changes WHERE model_id = ?"
@@ -150,22 +138,6 @@ def has_more_changes(tx: Transaction, model: EmbeddingModel, after: Position, th
     """Return whether the number of changes after a position is greater than `than`."""
     sql = f"SELECT 1 FROM {model.corpus.name}_changes WHERE model_id = ? AND id > ?"
     return bool(tx.one(f"{sql} LIMIT 1 OFFSET ?", model.id, after.id, than))
-
-
-def changes(tx: Transaction, model: EmbeddingModel, after: Position, limit: int) -> list[Change]:
-    """Return up to `limit` changes that follow a position, in order."""
-    name = model.corpus.name
-    rows = tx.all(
-        f"SELECT id, stamp, vector_id, (SELECT vector FROM {name}_vectors WHERE id = log.vector_id)"
-        f" FROM {name}_changes log WHERE model_id = ? AND id > ? ORDER BY id LIMIT ?",
-        model.id,
-        after.id,
-        limit,
-    )
-    return [
-        Change(Position(change_id, stamp), vector_id, vector)
-        for change_id, stamp, vector_id, vector in rows
-    ]
 
 
 def count(tx: Transaction, model: EmbeddingModel, through: Position | None = None) -> int:

@@ -9,7 +9,7 @@ from langchain_hivemem.database import Database
 from langchain_hivemem.recall.index import ConversationIndex
 from tests.checkpoints.graphs import on, state_with
 
-TABLES = ("versions", "namespaces", "items", "postings", "terms", "vectors")
+TABLES = ("versions", "namespaces", "items", "vectors")
 
 
 def recorder(saver, channel="add_messages"):
@@ -43,11 +43,9 @@ def index_rows(location):
 def indexed_terms(location):
     database = Database(location)
     with database.read() as tx:
-        rows = tx.all(
-            "SELECT term FROM conversation_postings UNION SELECT term FROM conversation_terms"
-        )
+        rows = tx.all("SELECT terms FROM conversation_items")
     database.close()
-    return {term for (term,) in rows}
+    return {term for (terms,) in rows for term in terms.decode().split()}
 
 
 def before_next_index_write(monkeypatch, action):

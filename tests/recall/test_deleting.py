@@ -11,7 +11,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from langchain_hivemem import HiveSaver
-from langchain_hivemem.recall import search
+from langchain_hivemem.recall import loading
 from tests.checkpoints.graphs import CHANNELS, on
 from tests.formats import sample
 from tests.recall.chats import (
@@ -149,7 +149,7 @@ class ReversingSerializer(JsonPlusSerializer):
 def test_with_encryption_no_word_or_vector_is_on_disk(
     folder, open_saver, words, monkeypatch, serde, clock
 ):
-    monkeypatch.setattr(search, "MAX_SCORED", 1)
+    monkeypatch.setattr(loading, "MAX_SCORED", 1)
     saver = open_saver(folder, serde=serde())
     write(saver, "a", SECRET, "noted")
     write(saver, "b", "tea")
@@ -166,12 +166,12 @@ def test_with_encryption_no_word_or_vector_is_on_disk(
 
     saver.delete_thread("a")
     with index.database.read() as tx:
-        assert tx.all("SELECT term FROM conversation_postings") == [("tea",)]
+        assert tx.all("SELECT terms FROM conversation_items") == [(b"tea",)]
     open_saver(folder).delete_thread("b")
     clock.advance(minutes=2)
     assert saver.search("tea") == []
     with index.database.read() as tx:
-        assert tx.all("SELECT term FROM conversation_postings") == []
+        assert tx.all("SELECT terms FROM conversation_items") == []
 
 
 def test_threads_stored_in_format_1_are_found(location, open_saver, clock, caplog):

@@ -12,7 +12,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_hivemem import Hive, Notes, TaskMemory
 from langchain_hivemem.messages.tokens import count_tokens
 from langchain_hivemem.messages.turns import HANDLE
-from langchain_hivemem.recall import search
+from langchain_hivemem.recall import loading
 from langchain_hivemem.recall.records import is_searchable
 from tests.checkpoints.graphs import on
 from tests.recall.chats import write
@@ -87,11 +87,11 @@ def user(open_user):
         ("我搬到了杭州。什么是爵士乐？", "我住在哪里？", "杭州"),
     ],
 )
-@pytest.mark.parametrize("max_scored", [search.MAX_SCORED, 1], ids=["whole", "shortlisted"])
+@pytest.mark.parametrize("max_scored", [loading.MAX_SCORED, 1], ids=["whole", "shortlisted"])
 def test_a_question_about_the_user_finds_what_they_said(
     user, monkeypatch, said, question, fact, max_scored
 ):
-    monkeypatch.setattr(search, "MAX_SCORED", max_scored)
+    monkeypatch.setattr(loading, "MAX_SCORED", max_scored)
     user.chatted(said, "Good to know.")
     user.chatted_about_other_things()
     assert fact in user.asks(question)

@@ -14,7 +14,7 @@ from langchain_core.messages import (
 
 from langchain_hivemem import HiveSaver
 from langchain_hivemem.core.scope import Scope, Selection
-from langchain_hivemem.recall import search
+from langchain_hivemem.recall import loading
 from langchain_hivemem.recall.passages import split_message
 from langchain_hivemem.recall.records import StoredMessage, ThreadFilter
 from tests.checkpoints.graphs import chat_graph, on, say
@@ -238,10 +238,10 @@ def test_messages_in_the_prompt_and_their_originals_are_left_out(folder, open_sa
     assert [hit.message.id for hit in recalled.hits] == [last.id]
 
 
-def test_a_search_of_many_passages_shortlists_threads_without_chroma(
+def test_a_search_of_many_passages_makes_a_shortlist_without_chroma(
     location, open_saver, monkeypatch, clock
 ):
-    monkeypatch.setattr(search, "MAX_SCORED", 5)
+    monkeypatch.setattr(loading, "MAX_SCORED", 5)
     opened_indexes = []
     monkeypatch.setattr(
         "langchain_hivemem.search.semantic.chroma_index_for",

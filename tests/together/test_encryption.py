@@ -34,11 +34,10 @@ KEY, OTHER_KEY = bytes(range(32)), base64.b64encode(bytes(range(1, 33))).decode(
 KEY_TEXT = base64.b64encode(KEY).decode()
 TABLE = "city,amount\n" + "Zanzibar,2\n" * 3000
 INDEX_TABLES = [
-    *(
-        f"{corpus}_{name}"
-        for corpus in ("store", "conversation")
-        for name in ("postings", "terms", "vectors")
-    ),
+    "store_postings",
+    "store_terms",
+    "store_vectors",
+    "conversation_vectors",
     "conversation_items",
 ]
 

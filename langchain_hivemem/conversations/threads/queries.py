@@ -249,6 +249,8 @@ def insert_thread(tx: Transaction, row: ThreadRow) -> int:
 
 
 def update_thread(tx: Transaction, thread: int, columns: Mapping[str, object]) -> None:
+    """Set some columns, and a new `stamp`, by which a search sees that the thread has changed."""
+    columns = {**columns, "stamp": secrets.randbits(30)}
     assignments = ", ".join(f"{column} = ?" for column in columns)
     tx.send(f"UPDATE threads SET {assignments} WHERE id = ?", *columns.values(), thread)
 
@@ -279,7 +281,7 @@ def deletion_costs(tx: Transaction, ids: Sequence[int]) -> dict[int, int]:
         " WHERE thread IN (...) GROUP BY thread"
         for table in CONTENT
     ]
-    # A thread's search index is deleted with it. Each passage takes as long as two rows.
+    # A thread's search index is deleted with it. Each passage is a row and a vector.
     statements.append("SELECT id, 2 * item_count, 0 FROM conversation_namespaces WHERE id IN (...)")
     costs = dict.fromkeys(ids, 0)
     for sql in statements:

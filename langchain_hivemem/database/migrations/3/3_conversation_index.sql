@@ -1,10 +1,9 @@
--- Passages get the columns of store items, so that one indexer serves both. Their vectors are kept.
--- Their postings are rebuilt by the next search, which also fills in `terms`.
+-- A passage's words are in its own row, and are searched in memory. The next search fills them in.
 ALTER TABLE conversation_items ADD COLUMN terms BLOB;
-ALTER TABLE conversation_items ADD COLUMN pending INTEGER NOT NULL DEFAULT 1;
-ALTER TABLE conversation_items ADD COLUMN deleted_at INTEGER;
-DELETE FROM conversation_postings;
-DELETE FROM conversation_terms;
+DROP TABLE conversation_postings;
+DROP TABLE conversation_terms;
+-- Random, and new at each write to the thread. It tells a search which threads to look at again.
+ALTER TABLE threads ADD COLUMN stamp INTEGER NOT NULL DEFAULT 0;
 
 -- Chroma does not index conversations. 1: it may still hold a collection for this model, which
 -- the next erase drops.
@@ -32,6 +31,3 @@ CREATE TABLE conversation_versions (
 INSERT INTO conversation_versions (id, version, messages_key, stamp)
 SELECT id, '', messages_key, stamp FROM conversation_threads;
 DROP TABLE conversation_threads;
-
-CREATE INDEX conversation_items_pending ON conversation_items (deleted_at, namespace_id, id)
-    WHERE pending = 1;
