@@ -42,7 +42,8 @@ wheels: | $(BIN)/uv
 # DATA names the data sets for the recall tables, and LOCOMO that one of them. docs/benchmarks.md
 # describes them. QUALITY is the arguments of benchmarks.quality, which name a chat model's server.
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.hive $(LOCOMO)
+	$(BIN)/python -m benchmarks.hive
+	$(if $(DATA),$(BIN)/python -m benchmarks.caching $(DATA))
 	$(BIN)/python -m benchmarks.conversations $(LOCOMO)
 	$(BIN)/python -m benchmarks.recall $(DATA) $(if $(DATA),--chart docs/recall.png)
 	$(if $(DATA),$(BIN)/python -m benchmarks.recall_weights $(DATA) --held-out)

@@ -1,22 +1,15 @@
-"""An agent with a `Hive` and no LLM: `python -m benchmarks.hive [DATA]`.
+"""The time that each part of a `Hive` adds to an agent's turn: `python -m benchmarks.hive`.
 
-- Repetition: the share of a prompt's characters that are a prefix of the previous prompt, which a
-  provider's cache can serve. The mean is over all model calls of 300 turns, with 200 notes. The
-  agent's turns are those of `agent_loop`, and the chat's are a conversation of DATA.
-- Time: copies of the agent's thread continue from turn 300, each with one more part than the last.
+The agent has 200 notes and no LLM, and its turns are those of `agent_loop`. Copies of its thread
+continue from turn 300, each with one more part than the last.
 """
 
-import argparse
-import json
-import statistics
 from dataclasses import replace
 from functools import partial
 from itertools import count, pairwise
-from pathlib import Path
 
 from langchain.agents import create_agent
 from langchain_core.messages import HumanMessage
-from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from benchmarks import agent_loop
 from benchmarks.measure import in_turns, medians, new_folder, report
@@ -53,26 +46,6 @@ def with_notes(hive):
     start = TURNS + 20
     hive.notes.remember_many({"text": agent_loop.text_of(start, n * 100, 100)} for n in range(200))
     return hive
-
-
-def common_prefix_length(one, other):
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
-
-
-def repeated_share(hive, model, questions, tools=()):
-    middleware = hive.middleware()
-    agent = agent_of(model, middleware, hive.saver, tools)
-    for question in questions:
-        agent.invoke({"messages": [HumanMessage(question)]}, on("t", user_id="u"))
-    offered = [*tools, *(tool for each in middleware for tool in getattr(each, "tools", ()))]
-    schemas = json.dumps([convert_to_openai_tool(tool) for tool in offered])
-    prompts = [
-        schemas + "".join(f"{m.type}{m.text}{getattr(m, 'tool_calls', '')}" for m in prompt)
-        for prompt in model.prompts
-    ]
-    model.prompts.clear()
-    return statistics.mean(common_prefix_length(*pair) / len(pair[1]) for pair in pairwise(prompts))
 
 
 def report_time(hive, model):
@@ -116,27 +89,15 @@ def report_time(hive, model):
     )
 
 
-def report_turns(conversations):
-    rows = []
-    with with_notes(Hive(new_folder(), project="work")) as hive:
-        questions = [agent_loop.text_of(turn, 0, agent_loop.QUESTION) for turn in range(TURNS)]
-        share = repeated_share(hive, model := working_model(), questions, [search])
-        rows.append(["An agent with a tool", f"{share:.1%}"])
-        report_time(hive, model)
-    if conversations:
-        turns = max((each["notes"] for each in conversations), key=len)[: 2 * TURNS]
-        with with_notes(Hive(new_folder(), project="chat")) as hive:
-            share = repeated_share(hive, ScriptedModel(script=turns[1::2]), turns[::2])
-        rows.append(["A chat", f"{share:.1%}"])
-    report(f"Each prompt's repetition of the last, over {TURNS} turns", ["Turns", "Share"], rows)
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", type=Path)
-    arguments = parser.parse_args()
-    conversations = json.loads(arguments.data.read_bytes()) if arguments.data else []
-    report_turns(conversations)
+    with with_notes(Hive(new_folder(), project="work")) as hive:
+        model = working_model()
+        agent = agent_of(model, hive.middleware(), hive.saver, [search])
+        for turn in range(TURNS):
+            question = HumanMessage(agent_loop.text_of(turn, 0, agent_loop.QUESTION))
+            agent.invoke({"messages": [question]}, on("t", user_id="u"))
+            model.prompts.clear()
+        report_time(hive, model)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,7 @@ They take these steps:
 
 1. Select the messages that fit (see `selection`), starting from a saved cut if the window uses
    cuts (see `cuts`).
-2. Append *additions* to the newest human message. An addition is text from a prompt source, such
-   as notes or recalled messages.
+2. Append the text of prompt sources, such as notes and recall (see `additions`).
 3. Apply the providers' limits on the number and size of images.
 4. Remove the thinking blocks that Claude would reject.
 5. If anything has changed, remove the ids that would let OpenAI use its own copy of the messages.
@@ -24,10 +23,10 @@ import json
 import logging
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import ceil
 
-from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage
 
+from langchain_hivemem.history.additions import Added, Placement, place, requested_tokens
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut, MessageDigests, RecentCuts, select_with_cut
 from langchain_hivemem.history.options import Budget, WindowOptions
@@ -49,14 +48,12 @@ from langchain_hivemem.messages.repair import (
     without_bound_reasoning,
     without_response_id,
 )
-from langchain_hivemem.messages.turns import LazyMessages, is_replayed, is_system, starts_turn
+from langchain_hivemem.messages.turns import LazyMessages, is_replayed, is_system
 from langchain_hivemem.prompt.pipeline import Addition
 
 logger = logging.getLogger(__name__)
 
 _NO_CUT = Cut()
-# The cost of the blank line in front of each addition.
-_SEPARATOR_TOKENS = 2
 # The key of the fingerprint in a reply's `response_metadata`.
 _FINGERPRINT_KEY = "hivemem_prompt"
 # The fields of a message that are sent to the provider, and so are part of a fingerprint.
@@ -72,8 +69,7 @@ class TrimResult:
     """The positions in the conversation of the messages that were kept."""
     cut: Cut
     """The cut to pass to the next call."""
-    addition_ids: dict[str, list[str]]
-    """The ids of the notes or messages that each addition inserted, by the addition's name."""
+    additions: Placement
     meter: Meter | None
     """The token counter that was used, with its cached counts. It is None without `max_tokens`."""
     previous_cut: Cut = _NO_CUT
@@ -87,6 +83,7 @@ def trim(
     cut: Cut | None = None,
     recent: RecentCuts | None = None,
     additions: Sequence[Addition] = (),
+    earlier: Sequence[Added] = (),
 ) -> TrimResult:
     """Trim the messages of a request that is about to be sent.
 
@@ -95,6 +92,7 @@ def trim(
         preamble: What the model receives in front of the window, or None if that is unknown.
         cut: The cut from the previous call, if the caller stored it.
         recent: A cache that provides the previous cut if `cut` is not given, and keeps the new one.
+        earlier: The additions of the previous prompt, if they should stay in place.
     """
     conversation = Conversation.from_messages(LazyMessages(messages))
     digests = MessageDigests(conversation.messages)
@@ -102,7 +100,12 @@ def trim(
     if cut is None:
         cut = recent.get(digests) if recent else _NO_CUT
     window = trim_conversation(
-        _skip_preserved(conversation, options), options, preamble, digests.remap(cut), additions
+        _skip_preserved(conversation, options),
+        options,
+        preamble,
+        digests.remap(cut),
+        additions,
+        earlier,
     )
     window = replace(window, cut=digests.add_to(window.cut), previous_cut=cut)
     if recent:
@@ -120,6 +123,7 @@ def trim_conversation(
     preamble: Sequence[BaseMessage] | None = None,
     cut: Cut = _NO_CUT,
     additions: Sequence[Addition] = (),
+    earlier: Sequence[Added] = (),
 ) -> TrimResult:
     """Trim a conversation to the window's limits.
 
@@ -131,17 +135,17 @@ def trim_conversation(
     is_preamble_known = preamble is not None
     preamble = list(preamble or ())
     budget = _create_budget(options, preamble)
-    requested_tokens = _tokens_requested_by(additions, budget)
+    reserved_tokens = requested_tokens(additions, budget)
 
     def select_for_plan(plan: Plan) -> SelectedMessages:
-        plan = replace(plan, reserved_tokens=requested_tokens)
+        plan = replace(plan, reserved_tokens=reserved_tokens)
         return _select_within_budget(conversation, options, budget, preamble, plan)
 
     if options.uses_cuts:
         selection, cut = select_with_cut(cut, conversation, options, budget, select_for_plan)
     else:
         selection = select_for_plan(Plan())
-    selection, addition_ids = _apply_additions(selection, additions, budget, preamble)
+    selection, placement = place(selection, additions, earlier, budget, preamble)
 
     body = prune_to_claude_limit(selection.body) if options.max_images is None else selection.body
     messages = fit_request_limits(selection.head + body, options.image_side)
@@ -169,7 +173,7 @@ def trim_conversation(
 
     if not options.in_hive:  # In a hive, recall can retrieve the turns that were dropped.
         _warn_if_replay_dropped(conversation, options, selection.positions)
-    return TrimResult(head + body, selection.positions, cut, addition_ids, budget.meter)
+    return TrimResult(head + body, selection.positions, cut, placement, budget.meter)
 
 
 def _skip_preserved(conversation: Conversation, options: WindowOptions) -> Conversation:
@@ -230,84 +234,6 @@ def _warn_if_replay_dropped(
             "lookback period; raise the window's limits or lower lookback_days",
             ", ".join(f"{name}={limit}" for name, limit in limits.items() if limit),
         )
-
-
-# Additions
-
-
-def add_cache_breakpoint(messages: list[BaseMessage], control: object) -> list[BaseMessage]:
-    """Set `cache_control` on the AI message before the newest human message.
-
-    Claude's prompt cache only matches at such breakpoints. The usual one, at the end of the
-    request, comes after additions that the next turn will not repeat, so that turn cannot use it.
-    """
-    index = (_question_index(messages) or 0) - 1
-    if index < 0 or messages[index].type != "ai" or not (content := messages[index].content):
-        return messages
-    *earlier_blocks, last = [content] if isinstance(content, str) else content
-    last_block = {"type": "text", "text": last} if isinstance(last, str) else last
-    if last_block.get("type") != "text":
-        return messages
-    answer = messages[index].model_copy(
-        update={"content": [*earlier_blocks, last_block | {"cache_control": control}]}
-    )
-    return [*messages[:index], answer, *messages[index + 1 :]]
-
-
-def _tokens_requested_by(additions: Sequence[Addition], budget: Budget) -> int:
-    """Return the space that the additions request, in the budget's units."""
-    return sum(
-        ceil((addition.max_tokens + _SEPARATOR_TOKENS) * budget.cost_per_token)
-        for addition in additions
-    )
-
-
-def _apply_additions(
-    selection: SelectedMessages,
-    additions: Sequence[Addition],
-    budget: Budget,
-    preamble: Sequence[BaseMessage],
-) -> tuple[SelectedMessages, dict[str, list[str]]]:
-    """Add each addition's text. Return the new selection, and the inserted ids by addition name."""
-    kept_messages = selection.messages
-    ids: dict[str, list[str]] = {addition.name: [] for addition in additions}
-    requested_tokens = _tokens_requested_by(additions, budget)
-    granted_share = min(1, selection.reserved_tokens / requested_tokens) if requested_tokens else 1
-    for addition in additions:
-        granted_tokens = int(addition.max_tokens * granted_share)
-        # An addition may count with a different tokenizer than the window. If its text does not
-        # fit, it is asked again for half as much.
-        for max_tokens in filter(None, (granted_tokens, granted_tokens // 2)):
-            result = addition.render(kept_messages, max_tokens)
-            extended = _append_to_question(selection, result.text)
-            body = without_bound_reasoning(extended.body, selection.thinking_call_ids)
-            if not result.text or budget.excess([*preamble, *extended.head, *body]) <= 0:
-                selection = extended
-                ids[addition.name] += result.ids
-                break
-    return selection, ids
-
-
-def _append_to_question(selection: SelectedMessages, text: str) -> SelectedMessages:
-    """Append `text` to the newest human message. If there is none, start the body with one."""
-    if not text:
-        return selection
-    body = list(selection.body)
-    if (index := _question_index(body)) is None:
-        return replace(selection, body=[HumanMessage(text), *body])
-    content = body[index].content
-    block = {"type": "text", "text": f"\n\n{text}"}
-    content = content + block["text"] if isinstance(content, str) else [*content, block]
-    body[index] = body[index].model_copy(update={"content": content})
-    return replace(selection, body=body)
-
-
-def _question_index(messages: list[BaseMessage]) -> int | None:
-    """Return the index of the newest human message, if there is one."""
-    for index in reversed(range(len(messages))):
-        if starts_turn(messages[index]):
-            return index
-    return None
 
 
 # Thinking blocks

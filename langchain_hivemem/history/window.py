@@ -16,6 +16,7 @@ from langchain_hivemem.compat.runs import current_config, in_subgraph, run_check
 from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.history import trimming
+from langchain_hivemem.history.additions import RecentAdditions
 from langchain_hivemem.history.cuts import MAX_RECENT_CUTS, Cut, RecentCuts
 from langchain_hivemem.history.options import BudgetError, WindowOptions
 from langchain_hivemem.history.trimming import trim
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 WindowInput = PromptValue | str | Sequence[MessageLikeRepresentation]
 
-_MAX_CACHE_BREAKPOINTS = 4  # Claude accepts no more in a request.
 _CACHED_SCHEMAS = 256
 
 
@@ -91,6 +91,7 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
             summarizer=chat_model(summarizer, "summarizer"),
         )
         self._recent = RecentCuts()
+        self._additions: RecentAdditions | None = None
 
     def invoke(
         self, input: WindowInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -134,7 +135,7 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         return f"MessageWindow({', '.join(arguments)})"
 
     def _prompt_window(self) -> "PromptWindow":
-        return PromptWindow(self._options, self._recent)
+        return PromptWindow(self._options, self._recent, self._additions)
 
     def _for_hive(
         self, storage: Storage, llm: ChatModel | None, max_tokens: int | None
@@ -148,14 +149,17 @@ class MessageWindow(Runnable[WindowInput, list[BaseMessage]]):
         summarizer = llm if options.summarizer is None else options.summarizer
         copy._options = replace(options, summarizer=summarizer, in_hive=True, clock=storage.clock)
         copy._recent = RecentCuts(storage.cache(MAX_RECENT_CUTS))
+        copy._additions = RecentAdditions(storage)
         return copy
 
 
 class PromptWindow:
     """Fits a whole prompt to a window, including its tools, system message and additions."""
 
-    def __init__(self, options: WindowOptions, recent: RecentCuts) -> None:
-        self._options, self._recent = options, recent
+    def __init__(
+        self, options: WindowOptions, recent: RecentCuts, additions: RecentAdditions | None = None
+    ) -> None:
+        self._options, self._recent, self._additions = options, recent, additions
         self.saves_state = options.uses_cuts
         self._schemas: Cache[tuple[int, str, str], tuple[BaseTool, dict[str, Any]]] = Cache(
             _CACHED_SCHEMAS
@@ -169,8 +173,12 @@ class PromptWindow:
         config = current_config()
         recent = None if run_checkpointer(config) and not in_subgraph(config) else self._recent
         options = self._options.for_model(prompt.model)
+        additions = self._additions if prompt.model.has_cheap_cache else None
+        earlier = additions.get(prompt.messages) if additions else ()
         try:
-            window = trim(prompt.messages, options, preamble, cut, recent, prompt.additions)
+            window = trim(
+                prompt.messages, options, preamble, cut, recent, prompt.additions, earlier
+            )
         except BudgetError as error:
             if options.max_tokens == self._options.max_tokens:
                 raise
@@ -178,6 +186,8 @@ class PromptWindow:
                 f"{error}. The model's context limits max_tokens to {options.max_tokens:,}, so "
                 "raise its num_ctx, correct its profile or use a larger model"
             ) from None
+        if additions:
+            additions.put(prompt.messages, window.additions.staying)
         request, report = preamble + window.messages, None
         if self._options.in_hive:
             report = {
@@ -186,15 +196,14 @@ class PromptWindow:
                 "dropped": len(prompt.messages) - len(window.positions),
                 "notes": [],
                 "recalled": [],
-                **window.addition_ids,
+                **window.additions.ids,
             }
-        messages, control = window.messages, prompt.model.cache_control
-        if prompt.additions and control and _has_free_breakpoint(prompt, request):
-            messages = trimming.add_cache_breakpoint(messages, control)
         state = window.cut.to_dict() if self.saves_state and window.cut != (cut or Cut()) else None
         # If this prompt is fitted again, that must not start from the cut that was just cached.
         prompt = replace(prompt, window_state=window.previous_cut.to_dict())
-        return PreparedPrompt(prompt, messages, report, state, partial(_mark_reply, request))
+        added = [text for each in window.additions.added for text in each.texts]
+        mark_reply = partial(_mark_reply, request)
+        return PreparedPrompt(prompt, window.messages, report, state, mark_reply, added)
 
     def _preamble(self, prompt: Prompt) -> list[BaseMessage]:
         """Return the schemas and the system message, as messages that a token counter can read."""
@@ -216,16 +225,3 @@ class PromptWindow:
 def _mark_reply(prompt: list[BaseMessage], reply: BaseMessage) -> BaseMessage:
     """Record the prompt's fingerprint on a reply that has thinking blocks."""
     return trimming.add_prompt_fingerprint(reply, prompt) if trimming.has_thinking(reply) else reply
-
-
-def _has_free_breakpoint(prompt: Prompt, messages: list[BaseMessage]) -> bool:
-    """Return whether Claude accepts one more cache breakpoint, besides the one at the end."""
-    tools = [tool if isinstance(tool, dict) else tool.extras for tool in prompt.tools]
-    blocks = [
-        block
-        for message in messages
-        if isinstance(message.content, list)
-        for block in message.content
-    ]
-    used = sum(isinstance(part, dict) and "cache_control" in part for part in (*tools, *blocks))
-    return used + 1 < _MAX_CACHE_BREAKPOINTS

@@ -230,6 +230,15 @@ class Notebook:
         addresses = {(notes_namespace(note, note.project), note.id) for note in notes}
         return len(self.catalog.get_many(addresses)) == len(addresses)
 
+    def are_unchanged(self, notes: Sequence[Note]) -> bool:
+        """Return whether none of some notes has been deleted, superseded or edited."""
+        expected = {
+            (notes_namespace(note, note.project), note.id): replace(note, score=None, found_by=None)
+            for note in notes
+        }
+        stored = self.catalog.get_many(expected)
+        return {address: self._to_note(item) for address, item in stored.items()} == expected
+
     def search(
         self,
         query: str,

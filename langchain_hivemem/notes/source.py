@@ -23,6 +23,7 @@ from langchain_hivemem.prompt.pipeline import (
     Addition,
     AdditionText,
     Considered,
+    Item,
     Prompt,
     PromptSource,
     TurnCache,
@@ -115,12 +116,24 @@ class NotesSource(PromptSource):
             shown = fit_notes(others, min(max_tokens, budget) - reserved)
             ids = [line.note.id for line in (*pinned, *shown)]
             text = format_block(shown, turn_notes.describe_rest(len(ids)))
-            if not prompt.is_explained:
-                return AdditionText(text, ids)
-            return AdditionText(text, ids, _explain(notebook, prompt, [*pinned, *shown]))
+            if prompt.is_explained:
+                return AdditionText(text, ids, _explain(notebook, prompt, [*pinned, *shown]))
+            lines = {
+                Item(line.note.id, (line.note.id, line.note.user_id), line.note): line
+                for line in shown
+            }
+
+            def select(items: Sequence[Item]) -> str:
+                return format_block([lines[item] for item in items])
+
+            # The number of notes that are not shown is true only of the whole block.
+            return AdditionText(text, ids, items=[*lines], select=None if reserved else select)
+
+        def is_current(items: Sequence[Item]) -> bool:
+            return notebook.are_unchanged([item.value for item in items])
 
         prompt = prompt.with_system_text(format_block(pinned))
-        return prompt.with_addition(Addition("notes", budget, render))
+        return prompt.with_addition(Addition("notes", budget, render, is_current))
 
     def _notes_for_turn(self, notebook: Notebook, messages: Sequence[BaseMessage]) -> _TurnNotes:
         def choose_notes(query: str) -> _TurnNotes:

@@ -1,10 +1,10 @@
 """The agent middleware that calls `prepare_prompt` and `observe_reply` around each model call."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, NotRequired
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, NotRequired, cast
 
 from langchain.agents.middleware import (
     AgentMiddleware,
@@ -15,10 +15,12 @@ from langchain.agents.middleware import (
 )
 from langchain.agents.middleware.types import PrivateStateAttr
 from langchain.agents.structured_output import ToolStrategy
+from langchain_core.messages import SystemMessage
 from langgraph.runtime import Runtime
 from langgraph.types import Command
 
 from langchain_hivemem.compat.runs import current_config, use_config
+from langchain_hivemem.messages import caching
 from langchain_hivemem.messages.models import BoundModel, ModelInfo
 from langchain_hivemem.prompt.pipeline import (
     WINDOW_KEY,
@@ -42,6 +44,36 @@ Result = ModelResponse[Any] | ExtendedModelResponse[Any]
 class WindowState(AgentState[Any]):
     # In the state, a summary is stored, encrypted, forked and deleted with its thread.
     hivemem_window: NotRequired[Annotated[dict[str, Any], PrivateStateAttr]]
+
+
+class _MarkedRequest(ModelRequest[Any]):
+    """A request with cache breakpoints, which it places again whenever later middleware changes it.
+
+    That middleware may choose another model, which would reject them, or add Claude's own
+    breakpoints, which are limited in number and must be in order of their lifetimes.
+    """
+
+    added: Sequence[str] = ()
+    origin: object = None
+    """The list of messages that was marked. Only `override(messages=...)` replaces it."""
+
+    @classmethod
+    def of(cls, request: Request, added: Sequence[str], origin: object) -> Request:
+        model = _model_of(request)
+        head = [request.system_message] if request.system_message else []
+        messages = [caching.remove_breakpoints(message) for message in (*head, *request.messages)]
+        tools = caching.release_tool_breakpoints(messages, model, added, request.tools)
+        messages = caching.add_breakpoints(messages, model, added, tools)
+        values = {field.name: getattr(request, field.name) for field in fields(ModelRequest)}
+        values.update(messages=messages[len(head) :], tools=tools)
+        values["system_message"] = messages[0] if head else None
+        marked = cls(**values)
+        vars(marked).update(added=added, origin=origin)  # Assigning is deprecated.
+        return marked
+
+    def override(self, **overrides: Any) -> Request:
+        origin = overrides.get("messages", self.origin)
+        return self.of(super().override(**overrides), self.added, origin)
 
 
 @dataclass
@@ -133,7 +165,7 @@ class TurnObservingMiddleware(MemoryMiddleware):
 
 def _prepare(memory: Memory, request: Request) -> _Step:
     prompt, previous = _prompt_of(request), _previous_step.get()
-    if memory.window or not previous or request.messages is not previous.request.messages:
+    if memory.window or not previous or _origin(request) is not _origin(previous.request):
         call = _ModelCall(memory.window, prepare_prompt(memory, prompt))
         starts_call = True
     else:
@@ -151,23 +183,35 @@ def _prepare(memory: Memory, request: Request) -> _Step:
     return _Step(call, call.prepared.prompt, _with_prompt(request, call.prepared), starts_call)
 
 
+def _origin(request: Request) -> object:
+    return request.origin if isinstance(request, _MarkedRequest) else request.messages
+
+
+def _model_of(request: Request) -> ModelInfo:
+    return ModelInfo.of(BoundModel.of(request.model, request.model_settings))
+
+
 def _prompt_of(request: Request) -> Prompt:
     output_format, state = request.response_format, dict[str, Any](request.state)
     specs = [] if output_format is None else ToolStrategy(output_format.schema).schema_specs
+    system = request.system_message and caching.remove_breakpoints(request.system_message)
     return Prompt(
         messages=request.messages,
         conversation=state.get("messages", request.messages),
-        system_message=request.system_message,
+        system_message=cast(SystemMessage | None, system),
         tools=request.tools,
         output_schemas=[spec.json_schema for spec in specs],
-        model=ModelInfo.of(BoundModel.of(request.model, request.model_settings)),
+        model=_model_of(request),
         window_state=state.get(WINDOW_KEY),
     )
 
 
 def _with_prompt(request: Request, prepared: PreparedPrompt) -> Request:
     messages: list[Any] = list(prepared.messages)
-    return request.override(messages=messages, system_message=prepared.prompt.system_message)
+    request = request.override(messages=messages, system_message=prepared.prompt.system_message)
+    if not prepared.prompt.additions:
+        return request
+    return _MarkedRequest.of(request, prepared.added, messages)
 
 
 @contextmanager

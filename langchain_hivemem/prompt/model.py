@@ -32,6 +32,7 @@ from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.errors import ArgumentError
+from langchain_hivemem.messages.caching import add_breakpoints
 from langchain_hivemem.messages.models import BoundModel, ModelInfo
 from langchain_hivemem.messages.turns import as_messages, starts_turn
 from langchain_hivemem.prompt.pipeline import (
@@ -108,8 +109,9 @@ class _Call:
 
     @property
     def messages(self) -> list[BaseMessage]:
-        system = self.prepared.prompt.system_message
-        return [*filter(None, [system]), *self.prepared.messages]
+        prepared, prompt = self.prepared, self.prepared.prompt
+        messages = [*filter(None, [prompt.system_message]), *prepared.messages]
+        return add_breakpoints(messages, prompt.model, prepared.added, prompt.tools)
 
     def observe(self, output: Any) -> Any:
         """Return the model's output with the report and the window's marks."""

@@ -6,7 +6,7 @@ They know nothing about agents, so the middleware and any other wrapper of a mod
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
@@ -59,12 +59,40 @@ class Considered(Displayed):
 
 
 @dataclass(frozen=True)
+class Item:
+    """A note, or a part of a message, that an addition shows."""
+
+    id: str
+    key: Hashable
+    """Identifies the note or the message. Its `id` alone may not."""
+    value: Any = field(compare=False)
+    """What its source needs to tell whether it has changed."""
+    span: tuple[int, int] = (0, 0)
+    """The characters of a message that are shown."""
+
+    def covers(self, other: "Item") -> bool:
+        (start, stop), (other_start, other_stop) = self.span, other.span
+        return self.key == other.key and start <= other_start and other_stop <= stop
+
+
+@dataclass(frozen=True)
 class AdditionText:
     text: str = ""
     ids: Sequence[str] = ()
     """The ids of the notes or messages that the prompt holds because of this addition."""
     considered: Sequence[Considered] = ()
     """The best matches, if the prompt is being explained."""
+    items: Sequence[Item] = ()
+    """What the text shows."""
+    select: Callable[[Sequence[Item]], str] | None = None
+    """Returns the text for some of `items`. None if it is right only whole, for this question."""
+
+    def without(self, shown: Collection[Item]) -> "AdditionText":
+        """Leave out the items that the prompt has already."""
+        if self.select is None:
+            return self
+        rest = [item for item in self.items if not any(each.covers(item) for each in shown)]
+        return replace(self, text=self.select(rest), items=rest)
 
 
 @dataclass(frozen=True)
@@ -80,6 +108,8 @@ class Addition:
     """The room that the window keeps free for it."""
     render: Callable[[Sequence[BaseMessage], int], AdditionText]
     """Takes the messages that the window kept, and the tokens that it may use. It may block."""
+    is_current: Callable[[Sequence[Item]], bool] | None = None
+    """Returns whether the items of earlier turns are unchanged, and so may stay in the prompt."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +162,8 @@ class PreparedPrompt:
     window_state: dict[str, Any] | None = None
     """What to save, and pass in the next `Prompt`. None if it has not changed."""
     mark_reply: Callable[[BaseMessage], BaseMessage] | None = None
+    added: Sequence[str] = ()
+    """The texts that the window appended to questions."""
 
 
 class PromptSource(ABC):

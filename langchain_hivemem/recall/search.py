@@ -216,6 +216,21 @@ class ConversationSearch:
                 return [replace(hit, span=(0, len(hit.message.text))) for hit in hits]
         return []
 
+    def are_unchanged(self, threads: ThreadFilter, hits: Sequence[Hit]) -> bool:
+        """Return whether a search of `threads` could still find all of some earlier hits."""
+        coverage = self.index.coverage(threads)
+        listed = {thread.id: thread for thread in coverage.threads}
+        for thread in {hit.thread for hit in hits}:
+            if thread not in listed or thread not in coverage.states:
+                return False
+            wanted = {hit.number: hit.message for hit in hits if hit.thread == thread}
+            # With no version, the source checks that the messages are still in the thread.
+            unversioned = replace(listed[thread], version="")
+            key = coverage.states[thread].messages_key
+            if self.source.load_messages(unversioned, key, wanted, for_model=True) != wanted:
+                return False
+        return len(self.source.still_stored(hits)) == len(hits)
+
     def check(self, *, fix: bool, has_model: bool) -> Iterator[Finding]:
         """Report on the index for `hivemem doctor`, and with `fix` complete it first.
 

@@ -15,6 +15,7 @@ from langchain_hivemem.prompt.pipeline import (
     Addition,
     AdditionText,
     Considered,
+    Item,
     Prompt,
     PromptSource,
     TurnCache,
@@ -105,9 +106,24 @@ class RecallSource(PromptSource):
             considered = (
                 _explain(turn.recalled, quotation, max_tokens) if prompt.is_explained else []
             )
-            return AdditionText(quotation.text, list(ids), considered)
+            items = [Item(_id_of(hit), hit.reference, hit, hit.span) for hit in quotation.hits]
 
-        return prompt.with_addition(Addition("recalled", self._max_tokens, render))
+            def select(items: Sequence[Item]) -> str:
+                some = [item.value for item in items]
+                return _quote(turn.recalled, some, max_tokens, today, scope).text
+
+            # For these questions, the order of the messages or their heading is the answer.
+            is_whole = turn.recalled.newest_first or turn.recalled.last_thread is not None
+            return AdditionText(
+                quotation.text, list(ids), considered, items, None if is_whole else select
+            )
+
+        def is_current(items: Sequence[Item]) -> bool:
+            hits = [item.value for item in items]
+            kept = hits if is_subgraph else self._drop_removed(hits, scope, prompt.conversation)
+            return len(kept) == len(hits) and self._conversations.are_unchanged(threads, hits)
+
+        return prompt.with_addition(Addition("recalled", self._max_tokens, render, is_current))
 
     def _still_exists(self, threads: ThreadFilter, hit: Hit) -> bool:
         stored = self._conversations.read_around(threads, hit.reference, neighbours=0)

@@ -10,7 +10,6 @@ from uuid import uuid4
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import wrap_model_call
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
@@ -137,28 +136,6 @@ async def test_a_streamed_reply_has_the_report_once(disable_streaming):
         report = sum(rest, first).response_metadata["hivemem"]
         assert (report["kept"], report["notes"]) == (1, ["n1"])
         assert stream[-1][1]["messages"][-1].response_metadata["hivemem"] == report
-
-
-@pytest.mark.parametrize(("breakpoints", "expected"), [(0, True), (2, False)])
-def test_a_cache_breakpoint_precedes_the_additions_if_claude_allows_another(breakpoints, expected):
-    from langchain_anthropic import ChatAnthropic
-    from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
-
-    claude, payloads = ChatAnthropic(model="claude-opus-5-5", api_key="none"), []
-
-    @wrap_model_call
-    def record(request, handler):
-        payloads.append(claude._get_request_payload(request.messages))
-        return AIMessage("a")
-
-    cached_block = {"type": "text", "text": "q", "cache_control": {"type": "ephemeral"}}
-    caching, window = AnthropicPromptCachingMiddleware(), hive_middleware(FakeNotes())
-    agent = create_agent(claude, system_prompt="s", middleware=[caching, window, record])
-    agent.invoke(
-        {"messages": [HumanMessage(["Hello", *[cached_block] * breakpoints]), AIMessage("a"), "q"]}
-    )
-
-    assert ("cache_control" in str(payloads[0]["messages"][1])) == expected
 
 
 def test_a_plain_window_adds_nothing_to_a_reply_or_to_the_state():

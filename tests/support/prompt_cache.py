@@ -3,7 +3,8 @@
 Every provider writes a prefix to its cache only at a breakpoint, and only from 1,024 tokens.
 
 - OpenAI, from GPT-5.6, writes at the last user message or tool result, and at the latest three
-  explicit breakpoints. It reads at those, and at the ends of up to 20 earlier such messages.
+  explicit breakpoints. It reads at those, and at the ends of earlier such messages, up to the
+  latest 50 in all.
 - Claude writes at up to four breakpoints, and reads at each and up to 20 blocks before it. A
   `cache_control` on the request is a breakpoint at its end. Bedrock has the same rule.
 
@@ -37,6 +38,9 @@ class Usage:
     total: int = 0
     read: int = 0
     written: int = 0
+
+    def __add__(self, other):
+        return Usage(self.total + other.total, self.read + other.read, self.written + other.written)
 
     @property
     def share(self):
@@ -74,6 +78,8 @@ def refusal(body):
     if is_openai(body):
         is_supported = body["model"] >= "gpt-5.6"
         return None if is_supported or not marks else f"{own} is not supported on this model"
+    if any(block.text.startswith('{"') and f'"{own}"' in block.text for block in blocks_of(body)):
+        return "a breakpoint is nested in a tool's result"
     marks += filter(None, [body.get("cache_control")])
     lifetimes = [mark.get("ttl", "5m") for mark in marks]
     if lifetimes != sorted(lifetimes):
@@ -88,7 +94,7 @@ def is_openai(body):
 def openai_rule(body, blocks):
     explicit = [at for at, block in enumerate(blocks) if block.mark]
     ends = [at for at, b in enumerate(blocks) if b.ends_message and b.role in ("user", "tool")]
-    return [*explicit, *ends[-21:]], [*explicit[-3:], *ends[-1:]]
+    return sorted({*explicit, *ends})[-50:], [*explicit[-3:], *ends[-1:]]
 
 
 def claude_rule(body, blocks):
@@ -99,6 +105,13 @@ def claude_rule(body, blocks):
 
 def extend_key(key, block):
     return blake2b(key + f"{block.role}:{block.text}".encode()).digest()
+
+
+def with_blocks(part):
+    """Return a part whose content is a list. Text is a short form of that."""
+    if isinstance(part.get("content"), str):
+        return part | {"content": [{"type": "text", "text": part["content"]}]}
+    return part
 
 
 def blocks_of(body):
@@ -114,7 +127,7 @@ def blocks_of(body):
         for part in [{"text": content}] if isinstance(content, str) else content:
             if "cachePoint" not in part:
                 rest = {key: value for key, value in part.items() if key not in MARKS}
-                blocks.append(Block(role, part.get("text") or json.dumps(rest)))
+                blocks.append(Block(role, part.get("text") or json.dumps(with_blocks(rest))))
             blocks[-1].mark = next((part[key] for key in MARKS if key in part), None)
         if content:
             blocks[-1].ends_message = True

@@ -3,10 +3,14 @@
 import json
 import uuid
 
+from langchain.agents import create_agent
+
 from tests.support import openai_server, prompt_cache
+from tests.support.chats import SYSTEM, build_graph
 from tests.support.loopback import LoopbackServer
 
 APIS = ("openai", "openai responses", "claude", "bedrock converse", "bedrock invoke")
+SETUPS = ("agent", "wrap", "caching middleware first", "caching middleware last", "deepagents")
 _USAGE = {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}
 
 
@@ -38,6 +42,39 @@ class ProviderServer(LoopbackServer):
         login = {"aws_access_key_id": "none", "aws_secret_access_key": "none"}
         client = ChatBedrockConverse if "converse" in api else ChatBedrock
         return client(endpoint_url=self.url, region_name="us-east-1", **login, **options)
+
+
+def build(setup, hive, model, tools=(), **caching_options):
+    """Return a graph with a hive's memory, in one of the `SETUPS`."""
+    if setup == "wrap":
+        return build_graph(hive, model, tools)
+    create, middleware = create_agent, hive.middleware()
+    if setup == "deepagents":
+        from deepagents import create_deep_agent as create
+    elif setup != "agent":
+        caching = caching_middleware(model, **caching_options)
+        middleware.insert(0 if setup.endswith("first") else len(middleware), caching)
+    return create(
+        model, list(tools), system_prompt=SYSTEM, middleware=middleware, checkpointer=hive.saver
+    )
+
+
+def caching_middleware(model, **options):
+    if "Bedrock" in type(model).__name__:
+        from langchain_aws.middleware.prompt_caching import BedrockPromptCachingMiddleware
+
+        return BedrockPromptCachingMiddleware(**options)
+    from langchain_anthropic.middleware import AnthropicPromptCachingMiddleware
+
+    return AnthropicPromptCachingMiddleware(**options)
+
+
+def combinations():
+    """Yield each API with each setup that applies to it."""
+    for api in APIS:
+        for setup in SETUPS:
+            if not (api.startswith("openai") and setup.startswith("caching")):
+                yield api, setup
 
 
 class Handler(openai_server.Handler):
