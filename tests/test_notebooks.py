@@ -69,7 +69,7 @@ def test_a_notebook_runs_without_warnings_both_scripted_and_with_an_openai_clien
             f"import os; os.environ.update(OPENAI_API_KEY='key', OPENAI_BASE_URL='{server.url}')"
         )
         switched = [
-            source.replace(MODEL_SETTING, "MODEL = 'openai:gpt-4o-mini'") for source in code
+            source.replace(MODEL_SETTING, "MODEL = 'openai:gpt-5.6-luna'") for source in code
         ]
         sources = [FAIL_ON_WARNINGS, *code, use_server, *switched]
         notebook.cells = [nbformat.v4.new_code_cell(source) for source in sources]

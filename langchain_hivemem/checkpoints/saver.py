@@ -79,7 +79,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
     """A LangGraph checkpointer that stores each message once, and can replay recent days.
 
     >>> saver = HiveSaver(lookback_days=7, history_key="news-agent")
-    >>> agent = create_agent("openai:gpt-4o-mini", checkpointer=saver)
+    >>> agent = create_agent(model, checkpointer=saver)
 
     Args:
         location: A folder, a `postgresql://` URL or `":memory:"`. The default is the setting.
@@ -289,7 +289,7 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
     def tools(self) -> "builtins.list[BaseTool]":
         """Return `search_conversations` and `read_conversation`.
 
-        >>> create_agent("openai:gpt-4o-mini", saver.tools(), checkpointer=saver)
+        >>> create_agent(model, saver.tools(), checkpointer=saver)
 
         They can see the run's own thread, and the threads with the same user and history key. A
         run that has neither a user nor a history key can see only its own thread.

@@ -63,8 +63,8 @@ class WindowOptions:
             raise ArgumentError(f'start_on must be "human" or None, not {self.start_on!r}')
         if not (isinstance(self.token_counter, str | None) or callable(self.token_counter)):
             raise ArgumentError(
-                'token_counter must be a model\'s name, such as "gpt-4o", or a function from '
-                f"messages to a count, not a {type(self.token_counter).__name__}"
+                "token_counter must be a model's name, or a function from messages to a count, "
+                f"not a {type(self.token_counter).__name__}"
             )
         if self.capacity is not None and len(self.preserve) > self.capacity:
             raise ArgumentError(

@@ -87,12 +87,12 @@ def chat_model(llm: object, name: str = "llm") -> ChatModel | None:
             reason = str(error).partition("\n")[0]
             raise ArgumentError(
                 f"cannot use {name}={llm!r}; pass a chat model, or a name like "
-                f'"openai:gpt-4o-mini" with its provider\'s package installed and its API key '
+                f'"provider:model" with its provider\'s package installed and its API key '
                 f"set ({reason})"
             ) from error
     if llm is not None and not isinstance(llm, Runnable):
         raise ArgumentError(
-            f'{name} must be a chat model or a name such as "openai:gpt-4o-mini", '
+            f'{name} must be a chat model or a name such as "provider:model", '
             f"not a {type(llm).__name__}"
         )
     return llm

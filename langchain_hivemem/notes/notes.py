@@ -164,7 +164,7 @@ class Notes(Part):
     def learn(self, messages: "Iterable[MessageLikeRepresentation]", *, llm: "Llm") -> list[Note]:
         """Extract notes from a conversation with one call to a chat model. Return the new ones.
 
-        >>> notes.learn([("human", "I moved to Berlin")], llm="openai:gpt-4o-mini")
+        >>> notes.learn([("human", "I moved to Berlin")], llm=model)
 
         The model is shown the related notes that already exist, and it can supersede them.
         """
