@@ -219,13 +219,12 @@ class ConversationSearch:
     def are_unchanged(self, threads: ThreadFilter, hits: Sequence[Hit]) -> bool:
         """Return whether a search of `threads` could still find all of some earlier hits."""
         coverage = self.index.coverage(threads)
-        listed = {thread.id: thread for thread in coverage.threads}
         for thread in {hit.thread for hit in hits}:
-            if thread not in listed or thread not in coverage.states:
+            if thread not in coverage.threads or thread not in coverage.states:
                 return False
             wanted = {hit.number: hit.message for hit in hits if hit.thread == thread}
             # With no version, the source checks that the messages are still in the thread.
-            unversioned = replace(listed[thread], version="")
+            unversioned = replace(coverage.threads[thread], version="")
             key = coverage.states[thread].messages_key
             if self.source.load_messages(unversioned, key, wanted, for_model=True) != wanted:
                 return False
