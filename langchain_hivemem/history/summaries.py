@@ -76,6 +76,12 @@ _PROMPT_RULES = (
 _SUMMARIZE_PROMPT = (
     f"Summarize this part of a conversation for the assistant that continues it. {_PROMPT_RULES}"
 )
+# This follows a transcript, which a small model would otherwise continue.
+_CLOSING_QUESTION = (
+    "\n\n---\nThat is the end of the conversation. From its first message to its last, what facts "
+    "did the user state, and what was decided or done? Answer with a summary in the third person, "
+    "which keeps all names and numbers."
+)
 _MERGE_PROMPT = (
     "Merge these summaries of one conversation, which are in order. Where they differ, the later "
     f"one holds. Say when things happened. {_PROMPT_RULES}"
@@ -223,7 +229,7 @@ class Summarizer:
 
     def _summarize_spans(self, model: llm.ChatModel, spans: Sequence[_Span]) -> list[Section]:
         """Return a section for each span, or none if the model may not be called now."""
-        parts = [part for span in spans for part in span.parts]
+        parts = [part + _CLOSING_QUESTION for span in spans for part in span.parts]
         if not self._may_call(len(parts) + _CALLS_FOR_MERGING):
             return []
         prompt = _SUMMARIZE_PROMPT.format(min(max(self._max_tokens // 6, 20), 400))

@@ -192,7 +192,10 @@ def test_a_long_history_is_summarized_completely_in_several_calls():
     window = MessageWindow(max_tokens=8000, summarizer=llm).invoke([huge, *turns(range(400)), "q"])
 
     assert set(facts(window)) == all_facts(402)
-    assert max(len(prompt[1].text) for prompt in llm.prompts) <= 24_000
+    for prompt in llm.prompts:
+        transcript, question = prompt[1].text.split("\n\n---\n")
+        assert len(transcript) <= 24_000
+        assert "Answer with a summary" in question
 
 
 def test_a_span_that_the_summarizer_refuses_does_not_block_the_others():
