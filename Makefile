@@ -48,6 +48,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.recall $(DATA) $(if $(DATA),--chart docs/recall.png)
 	$(if $(DATA),$(BIN)/python -m benchmarks.recall_weights $(DATA) --held-out)
 	$(BIN)/python -m benchmarks.recall_languages --model $(or $(MULTILINGUAL),multilingual)
+	$(if $(DATA),$(INSTALL) "mem0ai>=2.2" && $(BIN)/python -m benchmarks.mem0_recall $(DATA))
 	$(BIN)/python -m benchmarks.scale $(DATA)
 	$(BIN)/python -m benchmarks.history
 	$(BIN)/python -m benchmarks.checkpoints
