@@ -24,8 +24,8 @@ from langchain_hivemem.recall.tables import (
     Field,
     Floats,
     Integers,
+    PassageTable,
     Positions,
-    Table,
     gather,
     has_trait,
     rows_and_counts,
@@ -57,7 +57,7 @@ class LoadedIndex:
     max_size: int
     """The most that it counts for in its cache. If it did not fit, every search would load it."""
     is_large: bool = False
-    tables: Sequence[Table] = ()
+    tables: Sequence[PassageTable] = ()
     stamps: Mapping[int, int] = field(default_factory=dict)
     """Each thread's stamp in the index, from before its rows were read."""
     term_ids: dict[bytes, int] = field(default_factory=lambda: defaultdict(count().__next__))
@@ -157,7 +157,9 @@ class LoadedIndex:
         signs = np.packbits(matrix > (0 if self.center is None else self.center), axis=1)
         return np.pad(signs, [(0, 0), (0, -signs.shape[1] % 8)]).view(np.uint64)
 
-    def _read(self, database: Database, threads: Sequence[int], previous: Sequence[Table]) -> Table:
+    def _read(
+        self, database: Database, threads: Sequence[int], previous: Sequence[PassageTable]
+    ) -> PassageTable:
         """Return the table of some threads, given tables that have their earlier rows."""
         old = _split(previous, set(threads))[1]
         last_ids = dict.fromkeys(threads, 0)
@@ -165,10 +167,10 @@ class LoadedIndex:
             last_ids.update(_last_ids(table.rows))
         with database.read() as tx:
             numbers, new_rows = queries.indexed_numbers(tx, threads), _rows_after(tx, last_ids)
-        joined = Table.join([*old, self._table_of(new_rows)])
+        joined = PassageTable.join([*old, self._table_of(new_rows)])
         return joined.take(_conversation_order(joined.rows, len(new_rows), numbers))
 
-    def _table_of(self, stored: Sequence[Row]) -> Table:
+    def _table_of(self, stored: Sequence[Row]) -> PassageTable:
         """Convert the rows that `queries.passage_rows` returns."""
         names = {name: from_stored(name) for name in {row[Field.SPEAKER] for row in stored}}
         digests = {stored_name: digest(name) for stored_name, name in names.items()}
@@ -182,9 +184,11 @@ class LoadedIndex:
         ids = np.fromiter(map(self.term_ids.__getitem__, chain.from_iterable(terms)), np.int64)
         by_digest = {digests[stored_name]: name for stored_name, name in names.items() if name}
         blank = np.zeros((0, self.model.dimensions if self.model else 0), np.float32)
-        return Table.of(rows, ids, by_digest, self._encode(blank))
+        return PassageTable.of(rows, ids, by_digest, self._encode(blank))
 
-    def _add_vectors(self, database: Database, table: Table) -> tuple["LoadedIndex", Table]:
+    def _add_vectors(
+        self, database: Database, table: PassageTable
+    ) -> tuple["LoadedIndex", PassageTable]:
         """Read the vectors that a table lacks. The first that are read also give the center."""
         if not self.model or not len(table.unembedded):
             return self, table
@@ -213,7 +217,9 @@ def read_vectors(
     return np.array([item_id in stored for item_id in ids], np.bool_), matrix
 
 
-def _split(tables: Sequence[Table], threads: set[int]) -> tuple[list[Table], list[Table]]:
+def _split(
+    tables: Sequence[PassageTable], threads: set[int]
+) -> tuple[list[PassageTable], list[PassageTable]]:
     """Return tables without the rows of some threads, and tables with only those."""
     without, only = [], []
     for table in tables:
@@ -228,12 +234,12 @@ def _split(tables: Sequence[Table], threads: set[int]) -> tuple[list[Table], lis
     return without, only
 
 
-def _merge_small(tables: Sequence[Table]) -> list[Table]:
+def _merge_small(tables: Sequence[PassageTable]) -> list[PassageTable]:
     large = [table for table in tables if len(table.rows) > _ROWS_PER_TABLE // 2]
     small = [table for table in tables if len(table.rows) <= _ROWS_PER_TABLE // 2]
     if len(small) > _MAX_SMALL_TABLES:
         batches = batched_by_size(small, lambda table: len(table.rows), _ROWS_PER_TABLE)
-        small = list(map(Table.join, batches))
+        small = list(map(PassageTable.join, batches))
     return large + small
 
 

@@ -20,8 +20,8 @@ from langchain_hivemem.recall.tables import (
     Field,
     Floats,
     Mask,
+    PassageTable,
     Positions,
-    Table,
     gather,
     with_neighbours,
 )
@@ -34,7 +34,7 @@ _NEWEST_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Shortlist:
-    table: Table
+    table: PassageTable
     """The chosen rows, with their exact vectors and without postings."""
     indexes: Positions
     """Where each of them is in the loaded index, in rising order."""
@@ -84,7 +84,9 @@ def make_shortlist(
     follows = (np.diff(indexes, prepend=-1) == 1) & (np.diff(rows[:, Field.THREAD], prepend=0) == 0)
     rows[:, Field.GROUP] = np.cumsum(~follows)
     norms = np.full(len(rows), np.nan, np.float32)
-    table = Table(rows, indexes[:0], {}, exact.at(indexes), np.ones(len(rows), np.bool_), norms)
+    table = PassageTable(
+        rows, indexes[:0], {}, exact.at(indexes), np.ones(len(rows), np.bool_), norms
+    )
     return Shortlist(table.with_norms(), indexes)
 
 

@@ -1,6 +1,6 @@
 """Passages as NumPy arrays.
 
-A `Table` has a row for each passage and each excerpt of some threads, with their words and vectors.
+A `PassageTable` has a row for each passage and each excerpt of some threads, with their words and vectors.
 `Passages` joins the tables that one search scores.
 """
 
@@ -32,7 +32,7 @@ _ROW_BITS = (1 << _TERM_SHIFT) - (1 << _ROW_SHIFT)
 
 
 class Field(IntEnum):
-    """The columns of `Table.rows`. See `MessagePassage` for what they hold."""
+    """The columns of `PassageTable.rows`. See `MessagePassage` for what they hold."""
 
     ID = 0
     THREAD = 1
@@ -51,7 +51,7 @@ class Field(IntEnum):
 
 
 @dataclass(frozen=True)
-class Table:
+class PassageTable:
     """Each thread's passages in the order of its conversation, each followed by its excerpts.
 
     A table is never changed, because several searches may be reading it.
@@ -69,7 +69,9 @@ class Table:
     """The length of a passage's vector after its neighbours' are added. NaN if it is outdated."""
 
     @classmethod
-    def of(cls, rows: Integers, terms: Integers, names: Mapping[int, str], blank: Any) -> "Table":
+    def of(
+        cls, rows: Integers, terms: Integers, names: Mapping[int, str], blank: Any
+    ) -> "PassageTable":
         """Create a table without vectors, given the ids of all its rows' terms in one array.
 
         `blank` is an empty array with the width and the type of its vectors.
@@ -88,7 +90,7 @@ class Table:
         )
 
     @classmethod
-    def join(cls, tables: Sequence["Table"]) -> "Table":
+    def join(cls, tables: Sequence["PassageTable"]) -> "PassageTable":
         if len(tables) == 1:
             return tables[0]
         starts = np.cumsum([0, *(len(table.rows) for table in tables[:-1])])
@@ -124,7 +126,7 @@ class Table:
         """The bytes that the table takes in a cache."""
         return self.rows.nbytes + self.postings.nbytes + self.vectors.nbytes + self.norms.nbytes
 
-    def take(self, indexes: Positions) -> "Table":
+    def take(self, indexes: Positions) -> "PassageTable":
         """Return a table with only some rows, in the given order."""
         if np.array_equal(indexes, np.arange(len(self.rows))):
             return self
@@ -135,14 +137,14 @@ class Table:
         follows = np.diff(indexes, prepend=-1, append=len(self.rows)) == 1
         norms = np.where(follows[:-1] & follows[1:], self.norms[indexes], np.float32("nan"))
         vectors, has_vector = self.vectors[indexes], self.has_vector[indexes]
-        return Table(self.rows[indexes], postings, self.names, vectors, has_vector, norms)
+        return PassageTable(self.rows[indexes], postings, self.names, vectors, has_vector, norms)
 
-    def with_vectors(self, indexes: Positions, new_vectors: NDArray[Any]) -> "Table":
+    def with_vectors(self, indexes: Positions, new_vectors: NDArray[Any]) -> "PassageTable":
         vectors, has_vector, norms = self.vectors.copy(), self.has_vector.copy(), self.norms.copy()
         vectors[indexes], has_vector[indexes], norms[indexes] = new_vectors, True, np.nan
         return replace(self, vectors=vectors, has_vector=has_vector, norms=norms)
 
-    def with_norms(self) -> "Table":
+    def with_norms(self) -> "PassageTable":
         """Compute the outdated norms, and those of their neighbours."""
         if not (is_outdated := np.isnan(self.norms)).any():
             return self
@@ -168,14 +170,14 @@ class Table:
 
 
 def rows_and_counts(postings: Integers) -> tuple[Positions, Integers]:
-    """Unpack what `Table.postings_of` yields."""
+    """Unpack what `PassageTable.postings_of` yields."""
     return postings >> _ROW_SHIFT, postings & _MAX_COUNT
 
 
 class Passages:
     """The passages of several tables. A *position* is an index into `rows`."""
 
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[PassageTable]) -> None:
         self._tables = tables
         all_rows = np.concatenate([table.rows for table in tables])
         self.is_passage = ~has_trait(all_rows, Trait.EXCERPT)
