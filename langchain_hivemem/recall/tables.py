@@ -1,7 +1,7 @@
 """Passages as NumPy arrays.
 
-A `PassageTable` has a row for each passage and each excerpt of some threads, with their words and vectors.
-`Passages` joins the tables that one search scores.
+A `PassageTable` has a row for each passage and each excerpt of some threads, with their words and
+vectors. `Passages` joins the tables that one search scores.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
