@@ -198,9 +198,11 @@ def answered_calls(message: BaseMessage) -> list[str]:
 
 def quotes_memory(message: BaseMessage) -> bool:
     """Return whether this is a tool's result that holds earlier messages or notes."""
-    return message.type == "tool" and any(
-        f"<{tag}>" in message.text for tag in (MESSAGES_TAG, NOTES_TAG)
-    )
+    if message.type != "tool":
+        return False
+    # This runs for every message of each prompt, and `.text` would copy a string.
+    text = message.content if isinstance(message.content, str) else message.text
+    return f"<{MESSAGES_TAG}>" in text or f"<{NOTES_TAG}>" in text
 
 
 def is_replayed(message: BaseMessage) -> bool:
