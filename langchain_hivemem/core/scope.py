@@ -246,6 +246,7 @@ def _read_id(config: Mapping[str, Any] | None, name: str) -> tuple[str | None, s
     """Return a run's `user_id` or `tenant_id` as its config has it, and as its context does.
 
     A run that has neither takes that of the run that started it, which counts as its context's.
+    It does not take the user of another tenant, because the same id is then another person's.
     """
     configurable, context = configurable_of(config), run_context(config)
     value = configurable.get(name)
@@ -260,6 +261,13 @@ def _read_id(config: Mapping[str, Any] | None, name: str) -> tuple[str | None, s
             f"this run's config has the {name} {configured!r}, and its context has "
             f"{in_context!r}; pass one of them, or the same in both"
         )
-    if not (configured or in_context) and (caller := calling_config(config)):
-        in_context = next(filter(None, _read_id(caller, name)), None)
+    caller = None if configured or in_context else calling_config(config)
+    if caller and (
+        name == "tenant_id" or _id_of(config, "tenant_id") == _id_of(caller, "tenant_id")
+    ):
+        in_context = _id_of(caller, name)
     return configured, in_context
+
+
+def _id_of(config: Mapping[str, Any] | None, name: str) -> str | None:
+    return next(filter(None, _read_id(config, name)), None)

@@ -257,3 +257,18 @@ def test_a_graph_that_a_tool_invokes_on_its_own_thread_has_the_runs_user(folder,
         assert inner.get_state(on("inner Porto")).values
         assert hive.delete_user("1001", tenant_id="acme")["threads"] == 2
         assert cities_in(hive.saver.search("moved")) == {"Oslo", "Lima"}
+
+
+def test_a_graph_that_a_tool_invokes_for_another_tenant_does_not_get_the_runs_user(hive, model):
+    @tool
+    def delegate() -> str:
+        """Ask a partner's agent."""
+        context = {"tenant_id": "globex.com"}
+        build_agent(hive, model).invoke({"messages": [QUESTION]}, on("inner"), context=context)
+        return "Done."
+
+    outer = build_agent(hive, ScriptedModel(script=[call("delegate"), "Done."]), [delegate])
+    ask(outer, "Go", "outer", "1001", tenant_id="acme")
+    assert "Our office is in Oslo" in last_prompt(model)
+    assert "Lives in" not in last_prompt(model)
+    assert len(hive.saver.threads(user_id="1001", tenant_id="globex.com")) == 1
