@@ -128,7 +128,8 @@ class Scope:
     def with_default(self, owner: Owned, holder: str | None = None) -> Self:
         """Return this scope with the user and tenant that an object was given, if it has none.
 
-        If `holder` names that object, it is an error for the two to differ.
+        If `holder` names that object, it is an error for the two to differ. Otherwise an object of
+        another tenant gives no default, because its user's id is another person's in this tenant.
         """
         for name in ("user_id", "tenant_id") if holder else ():
             given, own = getattr(owner, name), getattr(self, name)
@@ -137,6 +138,8 @@ class Scope:
                     f"{holder} has the {name} {given!r}, which is not the current run's; "
                     f"create one with no {name}, or make this call outside the run"
                 )
+        if self.tenant_id and owner.tenant_id not in (None, self.tenant_id):
+            return self
         return replace(
             self, user_id=self.user_id or owner.user_id, tenant_id=self.tenant_id or owner.tenant_id
         )

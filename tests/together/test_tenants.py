@@ -6,6 +6,7 @@ from contextvars import Context
 from datetime import timedelta
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import StructuredTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -272,3 +273,11 @@ def test_a_graph_that_a_tool_invokes_for_another_tenant_does_not_get_the_runs_us
     assert "Our office is in Oslo" in last_prompt(model)
     assert "Lives in" not in last_prompt(model)
     assert len(hive.saver.threads(user_id="1001", tenant_id="globex.com")) == 1
+
+
+def test_the_user_of_a_notes_object_is_no_default_in_another_tenants_run(hive, model):
+    agent = create_agent(model, middleware=[notes_of(hive, "acme", "1001").middleware()])
+    ask(agent, QUESTION, "t", None, tenant_id="globex.com")
+    assert "Lives in" not in last_prompt(model)
+    ask(agent, QUESTION, "t", None, tenant_id="acme")
+    assert "Lives in Porto" in last_prompt(model)
