@@ -129,7 +129,7 @@ class Forgetter:
 
     def delete_note(self, notebook: Notebook, note: Note) -> bool:
         """Delete a note, and its text from the tool results that quote it."""
-        self._turns.remove_quotes_of_note(note.id)
+        self._turns.remove_quotes_of_note(note.id, note.tenant_id)
         return notebook.forget(note.id)
 
     def _running_turns(self, scope: Scope) -> list[list[BaseMessage]]:

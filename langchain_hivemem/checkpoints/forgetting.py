@@ -151,9 +151,9 @@ class ThreadTurns:
             if turn.is_forgotten:
                 self.forget(turn)
 
-    def remove_quotes_of_note(self, note_id: str) -> None:
+    def remove_quotes_of_note(self, note_id: str, tenant_id: str | None) -> None:
         with self.threads.database.write(copies.DELETION_LOCK) as tx:
-            copies.remove_quotes_of_note(tx, self.threads.codec, note_id)
+            copies.remove_quotes_of_note(tx, self.threads.codec, note_id, tenant_id)
 
     def forget_unreadable(self, row: ThreadRow, ids: Collection[str]) -> None:
         """Forget messages of an encrypted thread. All its copies go, as they cannot be compared."""

@@ -192,7 +192,7 @@ def _write(
                 is_saved = True
             thread.flush()
             if new_copies := thread.items.new_copies:
-                copies.link(tx, thread.row.id, new_copies, with_quotes=not call.is_import)
+                copies.link(tx, thread.row, new_copies, with_quotes=not call.is_import)
             if new_copies and not call.is_import:
                 has_new_copies = True
                 _remove_revoked_copies(tx, threads, thread.row)

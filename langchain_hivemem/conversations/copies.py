@@ -35,7 +35,7 @@ from langchain_hivemem.conversations.threads.items import PLAIN_MESSAGE_ENCODING
 from langchain_hivemem.conversations.threads.queries import ThreadRow
 from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.scope import NO_USER
-from langchain_hivemem.database import Transaction
+from langchain_hivemem.database import Transaction, users
 from langchain_hivemem.database.sql import Sql
 from langchain_hivemem.messages.turns import digest_of, quotes_memory, source_thread_id
 from langchain_hivemem.utils.compression import compress, decompress
@@ -48,7 +48,6 @@ _THREADS_PER_PURGE = 20
 _LINK_TABLES = ("copy_sources", "history_quotes")
 
 _NOTE_PREFIX = "note "
-_NOTE_DIGEST = b"note"
 # The start of a line in the two blocks that `recall/quoting.py` and `notes/context.py` write.
 _QUOTED_MESSAGE = re.compile(rf"^\[{REFERENCE.pattern}\] ", re.MULTILINE)
 _QUOTED_NOTE = re.compile(r"^- \[(.+?)\] \(", re.MULTILINE)
@@ -63,7 +62,7 @@ class _Copy:
 
 
 def link(
-    tx: Transaction, thread: int, messages: Mapping[int, BaseMessage], *, with_quotes: bool
+    tx: Transaction, row: ThreadRow, messages: Mapping[int, BaseMessage], *, with_quotes: bool
 ) -> None:
     """Record where some new items of a thread came from, given their messages by number.
 
@@ -74,13 +73,13 @@ def link(
         if (source := source_thread_id(message)) and message.id:
             by_source[source].append(_Copy(number, forgotten.message_digest(message.id), False))
         if with_quotes and quotes_memory(message):
-            for source, digest in _quoted_sources(tx, message.text):
+            for source, digest in _quoted_sources(tx, message.text, row.tenant_id):
                 by_source[source].append(_Copy(number, digest, True))
-    last = tx.value("SELECT MAX(link) FROM copy_sources WHERE thread = ?", thread) or 0
+    last = tx.value("SELECT MAX(link) FROM copy_sources WHERE thread = ?", row.id) or 0
     tx.run_many(
         "INSERT INTO copy_sources VALUES (?, ?, ?, ?)",
         [
-            (thread, link, source, _encode(copies))
+            (row.id, link, source, _encode(copies))
             for link, (source, copies) in enumerate(by_source.items(), last + 1)
         ],
     )
@@ -92,17 +91,20 @@ def link_session(tx: Transaction, session: SessionRow, added: Sequence[BaseMessa
         (session.id, position, source, digest)
         for position, message in enumerate(added, session.message_count)
         if quotes_memory(message)
-        for source, digest in _quoted_sources(tx, message.text)
+        for source, digest in _quoted_sources(tx, message.text, session.tenant_id)
     ]
     tx.run_many("INSERT INTO history_quotes VALUES (?, ?, ?, ?)", links)
     _redact_sessions(tx, ("session = ?", [session.id]))
 
 
-def remove_quotes_of_note(tx: Transaction, codec: Codec, note_id: str) -> None:
+def remove_quotes_of_note(
+    tx: Transaction, codec: Codec, note_id: str, tenant_id: str | None
+) -> None:
     """Redact the results that quote a deleted note. The transaction must hold `DELETION_LOCK`."""
     source = _NOTE_PREFIX + note_id
     threads = _lock_threads_with(tx, source)
-    forgotten.add(tx, source, [_NOTE_DIGEST])
+    # `Notes(tenant_id=...)` also serves the runs that have no tenant.
+    forgotten.add(tx, source, {_note_digest(tenant_id), _note_digest(None)})
     for thread in threads:
         remove_revoked(tx, codec, thread)
     _redact_sessions(tx, ("source = ?", [source]))
@@ -173,10 +175,17 @@ def remove_revoked(
         _rewrite_blocks(tx, codec, thread, revoked)
 
 
-def _quoted_sources(tx: Transaction, text: str) -> Iterator[tuple[str, bytes]]:
+def _note_digest(tenant_id: str | None) -> bytes:
+    """Tell tenants' notes apart, because importing one file for each gives them the same ids."""
+    return users.digest("note", tenant_id) if tenant_id else b"note"
+
+
+def _quoted_sources(
+    tx: Transaction, text: str, tenant_id: str | None
+) -> Iterator[tuple[str, bytes]]:
     """Yield the source of each message and note that a tool's result quotes, with its digest."""
     for note_id in _QUOTED_NOTE.findall(text):
-        yield _NOTE_PREFIX + note_id, _NOTE_DIGEST
+        yield _NOTE_PREFIX + note_id, _note_digest(tenant_id)
     references = list(map(parse_reference, _QUOTED_MESSAGE.finditer(text)))
     sql = "SELECT id, thread_id FROM threads WHERE deleted_at IS NULL AND id IN (...)"
     thread_ids: dict[int, str] = dict(tx.all_in(sql, values={thread for thread, _ in references}))

@@ -281,3 +281,32 @@ def test_the_user_of_a_notes_object_is_no_default_in_another_tenants_run(hive, m
     assert "Lives in" not in last_prompt(model)
     ask(agent, QUESTION, "t", None, tenant_id="acme")
     assert "Lives in Porto" in last_prompt(model)
+
+
+@pytest.mark.parametrize("in_session", [False, True])
+def test_forgetting_a_note_leaves_other_tenants_quotes_of_the_same_import(in_session):
+    def quote(tenant, name):
+        name, who = f"{name} {tenant}", {"user_id": "1001", "tenant_id": tenant}
+        model = ScriptedModel(script=[call("search_notes", query="refunds"), "Done."])
+        ask(build_agent(hive, model), "Look it up.", name, "1001", tenant_id=tenant)
+        if in_session:
+            hive.history(f"{name}!", **who).add_messages(hive.saver.messages(name))
+        return lambda: (
+            "signatures"
+            in str(
+                hive.history(f"{name}!", **who).messages
+                if in_session
+                else hive.saver.messages(name)
+            )
+        )
+
+    line = json.dumps({"id": "refunds", "text": "Refunds need two signatures"})
+    for tenant in ("acme", "globex"):
+        hivemem("import", "-", "--project", "p", "--tenant", tenant, stdin=line)
+    with Hive(project="p") as hive:
+        in_acme, in_globex = quote("acme", "before"), quote("globex", "before")
+        assert in_acme()
+        hivemem("forget", "refunds", "--project", "p", "--tenant", "acme")
+        assert not in_acme()
+        assert in_globex()
+        assert quote("globex", "after")()
