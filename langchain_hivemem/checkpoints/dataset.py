@@ -59,7 +59,7 @@ def may_open(scope: Scope, thread: ThreadRow, check_owner: OwnerCheck | None) ->
     """Return whether a caller may read and write a thread that it names by its id."""
     # As with LangGraph's own savers, knowing the id is enough, except for another tenant's thread.
     if check_owner is None:
-        return thread.tenant_id is None or scope.allows(replace(scope, tenant_id=thread.tenant_id))
+        return scope.allows_tenant_of(thread)
     # A thread that `update_state` created without a user is open to the user of its first run.
     if is_unclaimed := thread.user_source == UserSource.PENDING:
         thread = replace(thread, tenant_id=thread.tenant_id or scope.tenant_id)

@@ -240,6 +240,7 @@ def _open_or_create(
 
 
 def _create(tx: Transaction, threads: Threads, call: SaverCall, now: int) -> ThreadRow:
+    copies.check_id_is_free(call.scope, sessions.find(tx, call.thread_id), now)
     row = ThreadRow(
         id=0,
         thread_id=call.thread_id,

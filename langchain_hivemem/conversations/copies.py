@@ -34,9 +34,10 @@ from langchain_hivemem.conversations.threads.codec import (
 from langchain_hivemem.conversations.threads.items import PLAIN_MESSAGE_ENCODING, redact
 from langchain_hivemem.conversations.threads.queries import ThreadRow
 from langchain_hivemem.core import forgotten
-from langchain_hivemem.core.scope import NO_USER
+from langchain_hivemem.core.scope import NO_USER, Scope
 from langchain_hivemem.database import Transaction, users
 from langchain_hivemem.database.sql import Sql
+from langchain_hivemem.errors import AccessError
 from langchain_hivemem.messages.turns import digest_of, quotes_memory, source_thread_id
 from langchain_hivemem.utils.compression import compress, decompress
 
@@ -59,6 +60,17 @@ class _Copy:
     digest: bytes
     """What `forgotten` lists for the source once the original is forgotten."""
     is_result: bool
+
+
+def check_id_is_free(scope: Scope, existing: ThreadRow | SessionRow | None, now: int) -> None:
+    """Refuse a new thread with the id of another tenant's session, or the reverse.
+
+    Links and forgotten turns name a conversation by its id alone, so the two would share them.
+    """
+    if existing and not existing.has_expired(now) and not scope.allows_tenant_of(existing):
+        raise AccessError(
+            f"the id {existing.thread_id!r} does not belong to {scope.describe()}; use a new one"
+        )
 
 
 def link(

@@ -182,6 +182,10 @@ class Scope:
             return False
         return record.user_id == self.user_id or (shared and record.user_id is None)
 
+    def allows_tenant_of(self, record: Owned) -> bool:
+        """Return whether a record has no tenant, or one that this caller may reach."""
+        return record.tenant_id is None or self.allows(replace(self, tenant_id=record.tenant_id))
+
     def shares_thread_with(self, record: object) -> bool:
         """Return whether a record is from this caller's thread, or has its history key."""
         is_same_key = self.history_key and getattr(record, "history_key", None) == self.history_key

@@ -111,7 +111,7 @@ class StoredSession:
                 if has_expired := session.has_expired(now):
                     _mark_deleted(tx, session, now)
                     session = SessionRow(self.session_id)
-                self._check_access(scope, session)
+                self._check_access(tx, scope, session)
                 session = self._as_written_by(scope, session)
                 lifecycle.check_not_erased(
                     tx, SessionDataset.name, session if session.user_id else scope, scope.started_at
@@ -197,11 +197,13 @@ class StoredSession:
         session = sessions.find(tx, self.session_id)
         if session.has_expired(self._clock.now()):
             return SessionRow(self.session_id)
-        self._check_access(scope, session)
+        self._check_access(tx, scope, session)
         return session
 
-    def _check_access(self, scope: Scope, session: SessionRow) -> None:
+    def _check_access(self, tx: Transaction, scope: Scope, session: SessionRow) -> None:
         if not session.id:
+            thread = thread_queries.thread(tx, self.session_id)
+            copies.check_id_is_free(scope, thread, self._clock.now())
             return
         # The application has to name the owner in two cases: if the owner was passed as `user_id`,
         # and inside any chain, because there the messages may reach a model.

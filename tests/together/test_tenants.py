@@ -310,3 +310,14 @@ def test_forgetting_a_note_leaves_other_tenants_quotes_of_the_same_import(in_ses
         assert not in_acme()
         assert in_globex()
         assert quote("globex", "after")()
+
+
+@pytest.mark.parametrize("tenant", ["globex.com", None])
+def test_a_thread_and_a_session_of_two_tenants_cannot_share_an_id(hive, model, tenant):
+    agent, chain = build_agent(hive, model), build_chain(hive, model)
+    with pytest.raises(PermissionError):
+        ask_chain(chain, "Hello", "thread of acme", "1001", tenant_id=tenant)
+    with pytest.raises(PermissionError):
+        ask(agent, "Hello", "session of acme", "1001", tenant_id=tenant)
+    ask_chain(chain, "Hello", "thread of acme", "1001", tenant_id="acme")
+    ask(agent, "Hello", "session of acme", "1001", tenant_id="acme")
