@@ -17,6 +17,7 @@ from langchain_hivemem.history.cuts import MAX_RECENT_CUTS, Cut, MessageDigests
 from langchain_hivemem.messages.turns import LazyMessages
 
 StoredCut = dict[str, Any]
+_Key = tuple[str | None, str | None, str | None]
 
 
 class SavedCuts:
@@ -28,7 +29,7 @@ class SavedCuts:
 
     def __init__(self, storage: Storage, thread_codec: Callable[[], Codec]) -> None:
         self._database, self._thread_codec = storage.database, thread_codec
-        self._unstored: Cache[tuple[str | None, str], dict[str, StoredCut]] = storage.cache(
+        self._unstored: Cache[_Key, dict[str, StoredCut]] = storage.cache(
             MAX_RECENT_CUTS, user_of=lambda key: key[0]
         )
 
@@ -39,7 +40,7 @@ class SavedCuts:
         with ReportUnreadable(scope.thread_id), self._database.read() as tx:
             place = self._find(tx, scope)
             cuts = summaries.read(tx, *place) if place else []
-        cuts = cuts or [*(self._unstored.get((scope.user_id, scope.thread_id)) or {}).values()]
+        cuts = cuts or [*(self._unstored.get(_key(scope)) or {}).values()]
         if len(cuts) < 2:
             return cuts[0] if cuts else None
         digests = MessageDigests(LazyMessages(messages))
@@ -59,7 +60,7 @@ class SavedCuts:
             if place := self._find(tx, scope):
                 summaries.save(tx, *place, node, cut)
                 return
-        key = (scope.user_id, scope.thread_id)
+        key = _key(scope)
         self._unstored.put(key, {**(self._unstored.get(key) or {}), node: cut})
 
     def _find(self, tx: Transaction, scope: Scope) -> tuple[int, Codec] | None:
@@ -71,3 +72,7 @@ class SavedCuts:
         if session.id and scope.allows(session):
             return session.conversation, Codec.stock(tx.cipher)
         return None
+
+
+def _key(scope: Scope) -> _Key:
+    return scope.user_id, scope.tenant_id, scope.thread_id

@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import StructuredTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
 
-from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, Notes
+from langchain_hivemem import Hive, HiveChatMessageHistory, HiveSaver, MessageWindow, Notes
 from tests.checkpoints.graphs import chat_graph, on
 from tests.support.chats import ask, ask_chain, build_agent, build_chain, config_for, last_prompt
 from tests.support.models import ScriptedModel, call
@@ -321,3 +321,19 @@ def test_a_thread_and_a_session_of_two_tenants_cannot_share_an_id(hive, model, t
         ask(agent, "Hello", "session of acme", "1001", tenant_id=tenant)
     ask_chain(chain, "Hello", "thread of acme", "1001", tenant_id="acme")
     ask(agent, "Hello", "session of acme", "1001", tenant_id="acme")
+
+
+def test_a_wrapped_model_keeps_each_tenants_summary_of_a_thread_stored_elsewhere(folder, model):
+    llm = ScriptedModel(script=lambda prompt: f"They live in {cities_in(prompt)}.")
+    with Hive(folder, project="p", window=MessageWindow(capacity=4, summarizer=llm)) as hive:
+
+        def send(tenant):
+            turn = [("user", f"I live in {CITIES[tenant]}."), ("ai", "Noted.")]
+            hive.wrap(model).invoke([*turn * 5, "And?"], config_for("1", "1001", tenant_id=tenant))
+
+        send("acme")
+        send("globex.com")
+        calls = len(llm.prompts)
+        send("acme")
+        assert cities_in(last_prompt(model)) == {"Porto"}
+        assert len(llm.prompts) == calls > 0
