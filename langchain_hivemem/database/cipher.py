@@ -8,6 +8,7 @@ import binascii
 import hmac
 import os
 from dataclasses import dataclass, field
+from hashlib import blake2b
 
 from langchain_hivemem.errors import ArgumentError, StorageError
 
@@ -77,8 +78,8 @@ class Cipher:
         return data
 
     def digest(self, data: bytes) -> bytes:
-        """Return a hash that cannot be compared with a guess without the key."""
-        raise NotImplementedError
+        """Return a hash. If there is a key, it cannot be compared with a guess without it."""
+        return blake2b(data, digest_size=16).digest()
 
 
 NO_CIPHER = Cipher()

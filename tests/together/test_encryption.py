@@ -346,3 +346,17 @@ def test_without_files_in_memory_a_table_needs_a_ram_folder(folder, tmp_path, mo
             memory.sql(handle, "SELECT * FROM lines")
         monkeypatch.setenv("HIVEMEM_RAM_FOLDER", str(tmp_path))
         assert memory.sql(handle, "SELECT count(*) AS n FROM data") == [{"n": 3000}]
+
+
+def test_the_digest_of_a_learned_message_cannot_be_compared_with_a_guess(tmp_path):
+    def digests(folder, key):
+        llm = ScriptedModel(script=lambda _: call("save_notes", notes=[]))
+        with Hive(folder, project="p", llm=llm, encryption_key=key) as hive:
+            question = {"role": "user", "content": "My PIN is 4821.", "id": "1"}
+            ask(build_agent(hive, ScriptedModel(script=["Noted."])), question, "thread")
+        with closing(sqlite3.connect(folder / "hivemem.db")) as connection:
+            return set(connection.execute("SELECT digest FROM learning_queue"))
+
+    stored = digests(tmp_path / "encrypted", KEY)
+    assert stored
+    assert stored.isdisjoint(digests(tmp_path / "guess", None))

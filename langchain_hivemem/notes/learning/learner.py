@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from hashlib import blake2b
 from itertools import accumulate
 from typing import Any
 
@@ -177,9 +176,8 @@ class Learner:
                 self._serializers = {**self._serializers, encoding: serializer}
             identity = json_to_stored([self._notebook.project, message_key, number, text])
             identity += (tenant_id or "").encode()
-            yield QueuedMessage(
-                blake2b(identity, digest_size=16).digest(), encoding, data, turn_digest
-            )
+            digest = self._storage.database.cipher.digest(identity)
+            yield QueuedMessage(digest, encoding, data, turn_digest)
 
     def _decode(self, message: QueuedMessage) -> dict[str, Any]:
         data = message.data
