@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
-from tomlkit.exceptions import TOMLKitError
+from tomlkit.exceptions import ParseError, TOMLKitError
 
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.utils.files import retry_while_open
@@ -129,7 +129,11 @@ def _parse(content: bytes, path: Path) -> tomlkit.TOMLDocument:
     try:
         return tomlkit.parse(decoded.text)
     except TOMLKitError as error:
-        raise ArgumentError(f"{path} is not valid TOML: {error}") from None
+        # The parser's own message may quote a line that holds a secret.
+        place = f" at line {error.line}" if isinstance(error, ParseError) else ""
+        raise ArgumentError(
+            f'{path} is not valid TOML{place}; write each setting once, as: name = "value"'
+        ) from None
 
 
 @lru_cache(maxsize=4)

@@ -75,6 +75,13 @@ def test_an_invalid_file_is_reported_with_its_path(config_file, content, message
     assert message in error
 
 
+def test_an_invalid_line_is_not_quoted_because_it_may_hold_a_key(config_file):
+    config_file.write_text(f"encryption_key {'A' * 43}=\n")
+    error = hivemem("config", "show").stderr
+    assert "at line 1" in error
+    assert "AAAA" not in error
+
+
 @pytest.mark.parametrize(
     "args", [("colour", "red"), ("tokenizer", "fast"), ("project",), ("chroma", "junk")]
 )
