@@ -159,6 +159,7 @@ def _set_messages(
     entries: list[DatedMessage],
     period_start: int,
 ) -> None:
+    """Replace the checkpoint's messages with a plain list, even in a `TranscriptChannel`."""
     key, numbers = conversation.key, [entry.number for entry in entries]
     loaded.checkpoint["channel_values"][key] = conversation.thread.items.load(numbers)
     # The count makes the record differ from the parent's, even if the period is the same.

@@ -218,6 +218,7 @@ def erase(datasets: Sequence[Dataset], selection: Selection) -> Counts:
         cleanups.callback(storage.clear_caches, selection.user_id)
         counts = _delete_from_each(datasets, selection)
         may_have_traces = had_traces or any(dataset.has_untracked_data for dataset in datasets)
+        # A user who has stored nothing since they were last erased needs no vacuum.
         must_vacuum = may_have_traces or any(counts.values())
         if must_vacuum:
             try:

@@ -264,6 +264,7 @@ class ConversationSearch:
     ) -> LoadedIndex:
         model = embedded.model if embedded else None
         key = ("passages", threads.key, model and model.id)
+        # An index counts towards `cache_mb` for at most half of it, however large it is.
         last = self._cache.get(key) or LoadedIndex(model, self._cache.max_size // 2)
         loaded = last.updated(self.index.database, coverage.states)
         self._cache.put(key, loaded)

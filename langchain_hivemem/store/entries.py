@@ -44,7 +44,7 @@ MAX_DEPTH = 200  # Python parses JSON recursively, and the caller's stack may al
 _MAX_TTL_MINUTES = 1000 * 365 * 24 * 60
 
 MAX_TAGS = 50_000
-"""How many fields of an item are indexed for filters."""
+"""How many fields of an item are indexed. With more, filters on its namespace read every item."""
 TOO_MANY_TAGS = "=many"
 """The only tag of an item with more fields than that. A filter then reads every searched item."""
 

@@ -6,7 +6,8 @@ before it is encrypted.
 A *plain message* is an instance of a built-in message class that holds only values that msgpack
 supports. Plain messages have a faster encoding, because each step passes the whole conversation to
 the saver and each run loads all of it. LangGraph's serializer takes about five times as long, in
-both directions.
+both directions. Any other message goes through that serializer at each step, and is still stored
+once.
 """
 
 import logging
