@@ -31,7 +31,6 @@ COPIED = {
     "forgotten_messages": "*",
     "copy_sources": "link, source, body",
 }
-INDEX_TABLES = ("postings", "terms", "models", "vectors")
 REBUILT = {
     "counters",
     "imported_records",
@@ -39,9 +38,8 @@ REBUILT = {
     "window_summaries",
     "encryption",
     "encrypted_vectors",
-    "store_changes",
-    *(f"store_{name}" for name in INDEX_TABLES),
-    *(f"conversation_{name}" for name in (*INDEX_TABLES, "namespaces", "items", "versions")),
+    *(f"store_{name}" for name in ("models", "vectors", "changes", "postings", "terms")),
+    *(f"conversation_{name}" for name in ("models", "vectors", "namespaces", "items", "versions")),
 }
 
 
