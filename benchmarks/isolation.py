@@ -9,7 +9,6 @@ import argparse
 import logging
 import os
 from itertools import product
-from unittest import mock
 
 from benchmarks.measure import new_folder, report
 from tests.support.servers import Postgres
@@ -17,11 +16,10 @@ from tests.together import isolation
 
 
 def check(location, seed, steps, lookback_days):
-    key = {"HIVEMEM_ENCRYPTION_KEY": "k" * 43} if seed % 2 else {}
-    with mock.patch.dict(os.environ, key):
-        return isolation.check(
-            location, new_folder(), seed=seed, steps=steps, lookback_days=lookback_days
-        )
+    key = os.urandom(32) if seed % 2 else None
+    return isolation.check(
+        location, new_folder(), seed=seed, steps=steps, lookback_days=lookback_days, key=key
+    )
 
 
 def main():

@@ -8,7 +8,9 @@ model, or by both. A session is run by a chain.
 """
 
 import json
+import logging
 import multiprocessing
+import os
 import random
 import re
 from contextlib import ExitStack, closing, suppress
@@ -53,7 +55,7 @@ def ids_of(user):
 class App:
     """An application with a hive. One kind passes its own parts, and the other does not."""
 
-    def __init__(self, location, folder, lookback_days, passes_parts):
+    def __init__(self, location, folder, lookback_days, key, passes_parts):
         self._folder, self._closing = Path(folder), ExitStack()
         self._model, self._seen = ScriptedModel(script=[]), []
         self._learner_is_down = True
@@ -66,7 +68,9 @@ class App:
                 "task_memory": self._closing.enter_context(TaskMemory(location)),
             }
         llm = ScriptedModel(script=self._learn)
-        self.hive = Hive(location, project="p", lookback_days=lookback_days, llm=llm, **parts)
+        self.hive = Hive(
+            location, project="p", lookback_days=lookback_days, llm=llm, encryption_key=key, **parts
+        )
         self._closing.enter_context(self.hive)
 
         def fetch(marker: str, rows: int) -> str:
@@ -224,6 +228,8 @@ class AppInProcess:
 
 
 def _serve(connection, arguments):
+    logging.disable(logging.WARNING)  # The learning model is down for most steps, on purpose.
+    os.environ["HIVEMEM_EMBEDDING_PROVIDER"] = "none"
     with closing(App(*arguments)) as app:
         while True:
             try:
@@ -477,7 +483,16 @@ class Model:
 
 
 def check(
-    location, folder, *, seed, steps, lookback_days, second_app=AppInProcess, callers=None, only=()
+    location,
+    folder,
+    *,
+    seed,
+    steps,
+    lookback_days,
+    second_app=AppInProcess,
+    callers=None,
+    only=(),
+    key=None,
 ):
     """Run a sequence, and return how many sightings of markers were checked.
 
@@ -486,8 +501,8 @@ def check(
     """
     callers = callers or (USERS if lookback_days else [*USERS, None])
     with (
-        closing(App(location, folder, lookback_days, False)) as first,
-        closing(second_app(location, folder, lookback_days, True)) as second,
+        closing(App(location, folder, lookback_days, key, False)) as first,
+        closing(second_app(location, folder, lookback_days, key, True)) as second,
     ):
         model = Model([first, second], seed, callers, only)
         for _ in range(steps):

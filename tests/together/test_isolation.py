@@ -17,9 +17,8 @@ def test_no_marker_appears_where_it_does_not_belong(location, tmp_path, lookback
     assert checked > 100
 
 
-def test_the_same_holds_in_an_encrypted_location(folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("HIVEMEM_ENCRYPTION_KEY", "k" * 43)
-    assert isolation.check(folder, tmp_path, seed=4, steps=30, lookback_days=7) > 100
+def test_the_same_holds_in_an_encrypted_location(folder, tmp_path):
+    assert isolation.check(folder, tmp_path, seed=4, steps=30, lookback_days=7, key=bytes(32)) > 100
 
 
 def where_without_tenant(scope, *, shared=False):
