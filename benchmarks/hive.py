@@ -49,7 +49,7 @@ def with_notes(hive):
 
 
 def report_time(hive, model):
-    task_memory, memory = hive.task_memory.middleware(), hive._memory()
+    task_memory, memory = hive.task_memory.middleware(), hive._memory
     window = middleware_for(replace(memory, sources=[]), "Window")
     notes = middleware_for(replace(memory, sources=memory.sources[1:2]), "NotesAndWindow")
     unsaved = agent_loop.NoSaver()
