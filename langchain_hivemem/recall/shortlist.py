@@ -1,8 +1,8 @@
 """Choosing the passages to score, when a user has too many to score them all.
 
-The shortlist has the best passages by keyword and by meaning, and the newest ones, each with its
-neighbours. The nearest vectors are found by comparing signs in memory, and then checked against
-the exact vectors in the database.
+The shortlist has the best passages by keyword and by meaning, and the newest ones. The very best
+bring their neighbours. The nearest vectors are found by comparing signs in memory, and then
+checked against the exact vectors in the database.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,8 +28,9 @@ from langchain_hivemem.recall.tables import (
 from langchain_hivemem.search import ranking
 from langchain_hivemem.search.postings import QueryTerms
 
-_CHECKED_PER_RESULT = 8
-_NEWEST_SHARE = 0.25
+# Reading a vector is most of the cost, so these shares of `depth` are small.
+_CHECKED_PER_RESULT = 5
+_NEWEST_SHARE = _LEADING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def make_shortlist(
     nearness = [-loaded.distances(vector).astype(np.int32) for vector in vectors]
     exact, newest_count = _ExactVectors(database, loaded), int(depth * _NEWEST_SHARE)
 
-    chosen = []
+    chosen, leading, leading_count = [], [], int(depth * _LEADING_SHARE)
     for number, group in enumerate(_groups(loaded, question, last_thread, traits, times)):
         members = np.flatnonzero(group)
         if number:  # Their own traits or dates make these match.
@@ -69,16 +70,19 @@ def make_shortlist(
         for rank, scores in enumerate(keyword_scores[: 1 if number else None]):
             matches = members[scores[members] > 0]
             chosen += [_best(matches, scores, depth >> rank), _best(matches, times, newest_count)]
+            leading.append(_best(matches, scores, leading_count))
         for rank, vector in enumerate(vectors[: 1 if number else None]):
             count = depth >> (rank or bool(number))
             near = _best(members, nearness[rank], count * _CHECKED_PER_RESULT)
-            cosines = np.vecdot(exact.at(near), vector)
+            near = near[np.argsort(-np.vecdot(exact.at(near), vector))]
             # An update to an old statement may be less near than many repeats of it.
-            chosen += [near[np.argsort(-cosines)[:count]], _best(near, times, newest_count)]
+            chosen += [near[:count], _best(near, times, newest_count)]
+            leading.append(near[:leading_count])
 
     passage_of_row = np.cumsum(is_passage) - 1
     is_wanted = np.zeros(passage_of_row[-1] + 1, np.bool_)
-    is_wanted[with_neighbours(passage_of_row[np.concatenate(chosen)], len(is_wanted))] = True
+    is_wanted[passage_of_row[np.concatenate(chosen)]] = True
+    is_wanted[with_neighbours(passage_of_row[np.concatenate(leading)], len(is_wanted))] = True
     indexes = np.flatnonzero(is_wanted[passage_of_row])
     rows = loaded.rows_at(indexes)
     follows = (np.diff(indexes, prepend=-1) == 1) & (np.diff(rows[:, Field.THREAD], prepend=0) == 0)
