@@ -348,9 +348,8 @@ class Hive(Closeable):
         )
         row = next(filter(scope.allows, rows), None)
         if rows and row is None:
-            if (
-                user_id is None and tenant_id is None
-            ):  # As the saver does, a run ignores another user's thread.
+            # As the saver does, a run ignores another user's thread.
+            if user_id is None and tenant_id is None:
                 return {"threads": 0, "histories": 0, "artifacts": 0, "notes": 0}
             raise AccessError(f"thread {thread_id!r} does not belong to {scope.describe()}")
         notebook = replace(self._notes._notebook, scope=scope)

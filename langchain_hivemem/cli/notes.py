@@ -240,9 +240,8 @@ def export(
     if file is None or str(file) == "-":
         typer.echo(text, nl=False)
     else:
-        if (
-            everything or user or tenant
-        ):  # Only its owner should read a new file that has private notes.
+        # Only its owner should read a new file that has private notes.
+        if everything or user or tenant:
             file.touch(0o600)
         file.write_text(text, "utf-8")
     hint = "" if everything else f" of {notebook.project} (--all exports every project and user)"

@@ -178,9 +178,8 @@ class ConversationSearch:
                 is_complete = embedded.source.catch_up(embedded, needed, threads.key, wait_seconds)
         with background_paused(), log_time(logger, "Scoring messages"):
             loaded = self._load(threads, coverage, embedded) if needed else loaded
-            last = (
-                _last_thread(threads.scope, coverage) if question.names_last_conversation else None
-            )
+            names_last = question.names_last_conversation
+            last = _last_thread(threads.scope, coverage) if names_last else None
             scored = self._match(loaded, question, last, embedded, in_prompt, limit)
         if is_complete and len(needed) > MAX_INLINE_ITEMS:
             # The job that finished may have failed, or have begun before these passages existed.
@@ -316,15 +315,11 @@ class ConversationSearch:
             meanings = scoring.match_meaning(passages, eligible, np.array(query_vectors), baseline)
         position_of = np.full(loaded.row_count, -1, np.int32)
         position_of[indexes[passages.is_passage]] = np.arange(len(rows))
-        match, *context_matches = (
-            Match(
-                scoring.match_keywords(
-                    rows, eligible, terms, _counts(found, position_of, len(rows))
-                ),
-                meaning,
-            )
-            for (terms, found), meaning in zip_longest(keywords, meanings)
-        )
+        by_keyword = [
+            scoring.match_keywords(rows, eligible, terms, _counts(found, position_of, len(rows)))
+            for terms, found in keywords
+        ]
+        match, *context_matches = (Match(*pair) for pair in zip_longest(by_keyword, meanings))
         return ScoredPassages(
             passages=passages,
             question=question,

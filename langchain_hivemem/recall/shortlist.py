@@ -19,11 +19,12 @@ from langchain_hivemem.recall.question import Question
 from langchain_hivemem.recall.tables import (
     Field,
     Floats,
+    Integers,
     Mask,
     PassageTable,
     Positions,
     gather,
-    with_neighbours,
+    positions_around,
 )
 from langchain_hivemem.search import ranking
 from langchain_hivemem.search.postings import QueryTerms
@@ -64,16 +65,18 @@ def make_shortlist(
     chosen, leading, leading_count = [], [], int(depth * _LEADING_SHARE)
     for number, group in enumerate(_groups(loaded, question, last_thread, traits, times)):
         members = np.flatnonzero(group)
-        if number:  # Their own traits or dates make these match.
+        is_preferred = number > 0
+        if is_preferred:  # Their own traits or dates make these match.
             chosen.append(_best(members, times, depth))
         # The messages before the question count for less, and only among all passages.
-        for rank, scores in enumerate(keyword_scores[: 1 if number else None]):
+        depths = [depth] if is_preferred else [depth, depth // 2]
+        for count, scores in zip(depths, keyword_scores, strict=False):
             matches = members[scores[members] > 0]
-            chosen += [_best(matches, scores, depth >> rank), _best(matches, times, newest_count)]
+            chosen += [_best(matches, scores, count), _best(matches, times, newest_count)]
             leading.append(_best(matches, scores, leading_count))
-        for rank, vector in enumerate(vectors[: 1 if number else None]):
-            count = depth >> (rank or bool(number))
-            near = _best(members, nearness[rank], count * _CHECKED_PER_RESULT)
+        vector_depths = [depth // 2] if is_preferred else depths
+        for count, vector, closeness in zip(vector_depths, vectors, nearness, strict=False):
+            near = _best(members, closeness, count * _CHECKED_PER_RESULT)
             near = near[np.argsort(-np.vecdot(exact.at(near), vector))]
             # An update to an old statement may be less near than many repeats of it.
             chosen += [near[:count], _best(near, times, newest_count)]
@@ -82,7 +85,7 @@ def make_shortlist(
     passage_of_row = np.cumsum(is_passage) - 1
     is_wanted = np.zeros(passage_of_row[-1] + 1, np.bool_)
     is_wanted[passage_of_row[np.concatenate(chosen)]] = True
-    is_wanted[with_neighbours(passage_of_row[np.concatenate(leading)], len(is_wanted))] = True
+    is_wanted[positions_around(passage_of_row[np.concatenate(leading)], len(is_wanted))] = True
     indexes = np.flatnonzero(is_wanted[passage_of_row])
     rows = loaded.rows_at(indexes)
     follows = (np.diff(indexes, prepend=-1) == 1) & (np.diff(rows[:, Field.THREAD], prepend=0) == 0)
@@ -95,7 +98,11 @@ def make_shortlist(
 
 
 def _groups(
-    loaded: LoadedIndex, question: Question, last_thread: int | None, traits: Any, times: Any
+    loaded: LoadedIndex,
+    question: Question,
+    last_thread: int | None,
+    traits: Integers,
+    times: Integers,
 ) -> Iterator[Mask]:
     """Yield all the searched rows, and then those that the ranker prefers for this question."""
     searched = (times >= question.since) & (times < question.until)
@@ -109,7 +116,9 @@ def _groups(
         yield first_person if first_person.any() else searched & (traits & Trait.STATEMENT > 0)
 
 
-def _bm25(terms: QueryTerms, postings: Sequence[TermPostings], lengths: Any, mean: float) -> Floats:
+def _bm25(
+    terms: QueryTerms, postings: Sequence[TermPostings], lengths: Integers, mean: float
+) -> Floats:
     scores = np.zeros(len(lengths), np.float32)
     for rarity, (rows, counts) in zip(terms.rarities.values(), postings, strict=True):
         scores[rows] += ranking.bm25([rarity], [counts], lengths[rows], max(mean, 1))

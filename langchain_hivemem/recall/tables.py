@@ -23,7 +23,7 @@ Positions = NDArray[np.intp]
 # How much a passage's neighbours count towards it, by their offset. The previous one counts most,
 # because a reply often makes sense only with its question.
 _NEIGHBOUR_WEIGHTS = {-2: 0.25, -1: 0.5, 1: 0.25, 2: 0.25}
-MAX_NEIGHBOUR_OFFSET = max(_NEIGHBOUR_WEIGHTS)
+_MAX_OFFSET = max(_NEIGHBOUR_WEIGHTS)
 
 # A posting is one integer. From the highest bits down, it has a term's id, a row and a count.
 _ROW_SHIFT, _TERM_SHIFT = 8, 36
@@ -150,8 +150,8 @@ class PassageTable:
             return self
         is_passage = ~has_trait(self.rows, Trait.EXCERPT)
         passages, changed = np.flatnonzero(is_passage), (np.cumsum(is_passage) - 1)[is_outdated]
-        outdated = with_neighbours(changed, len(passages))
-        needed = with_neighbours(outdated, len(passages))
+        outdated = positions_around(changed, len(passages))
+        needed = positions_around(outdated, len(passages))
         sums = add_neighbours(
             self.vectors[passages[needed]], self.rows[passages[needed], Field.GROUP]
         )[np.searchsorted(needed, outdated)]
@@ -234,9 +234,9 @@ def has_trait(rows: Integers, trait: Trait) -> Mask:
     return (rows[:, Field.TRAITS] & trait).astype(bool)
 
 
-def with_neighbours(positions: Positions, count: int) -> Positions:
+def positions_around(positions: Positions, count: int) -> Positions:
     """Return some of `count` positions together with their neighbours, in order."""
-    offsets = np.arange(-MAX_NEIGHBOUR_OFFSET, MAX_NEIGHBOUR_OFFSET + 1)
+    offsets = np.arange(-_MAX_OFFSET, _MAX_OFFSET + 1)
     return np.unique((positions[:, None] + offsets).clip(0, count - 1))
 
 

@@ -241,8 +241,7 @@ class Thread:
         is_small = len(body) + len(saved.header[1]) <= _MAX_CACHED_CHECKPOINT_BYTES
         self.items.index.last_saved = saved if is_small else None
         if not saved.namespace:  # This also gives the thread a new stamp.
-            self._changed_columns["started"] = 1
-            self.row = self.row if self.row.started else replace(self.row, started=1)
+            self.update(started=1)
 
     def writes(self, namespace: str, checkpoint_ids: Collection[str]) -> dict[str, list[Write]]:
         """Return the writes of each checkpoint, in the order in which LangGraph applies them."""
