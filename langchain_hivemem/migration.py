@@ -73,7 +73,7 @@ _FLAT_TABLES = [
         # The claims are dropped, because their workers will never finish at the target.
         columns="user_id, digest, project, session, position, encoding, message, queued_at,"
         " due_at, held, failures, NULL, NULL, turn_digest, tenant_id",
-        content_position=6,
+        encrypted=(6, 13),
         was_deleted=lambda tx, row: _is_queued_message_deleted(tx, row),
     ),
     FORGOTTEN_TURNS,

@@ -25,6 +25,7 @@ from langchain_hivemem.conversations import copies
 from langchain_hivemem.conversations.threads import queries
 from langchain_hivemem.conversations.threads.codec import Codec
 from langchain_hivemem.conversations.threads.thread import Threads
+from langchain_hivemem.core import forgotten
 from langchain_hivemem.core.arguments import identifier
 from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.clock import Clock
@@ -57,6 +58,8 @@ FORGOTTEN_TURNS = FlatTable(
     name="forgotten turns",
     table="forgotten_messages",
     key=("thread_id", "digest"),
+    encrypted=(1,),
+    insert=forgotten.add_rows,
     was_deleted=lambda tx, row: was_deleted_after_import(tx, row[0]),
 )
 

@@ -67,7 +67,10 @@ def check_id_is_free(scope: Scope, existing: ThreadRow | SessionRow | None, now:
 
     Links and forgotten turns name a conversation by its id alone, so the two would share them.
     """
-    if existing and not existing.has_expired(now) and not scope.allows_tenant_of(existing):
+    if existing is None or existing.has_expired(now):
+        return
+    # One with no user and no tenant may be waiting for its first run, which gives it both.
+    if (existing.user_id or existing.tenant_id) and not scope.allows_tenant_of(existing):
         raise AccessError(
             f"the id {existing.thread_id!r} does not belong to {scope.describe()}; use a new one"
         )
@@ -219,16 +222,15 @@ def _quoted_sources(
 def _redact_sessions(tx: Transaction, condition: Sql) -> None:
     """Redact those of some linked results in sessions whose source is deleted or forgotten."""
     where, parameters = condition
-    revoked = tx.all(
-        f"""SELECT DISTINCT session, position FROM history_quotes quote
-            WHERE {where} AND (source = ? OR EXISTS (
-                SELECT 1 FROM forgotten_messages
-                WHERE thread_id = quote.source AND digest = quote.digest
-            )) ORDER BY session""",
-        *parameters,
-        _DELETED_SOURCE,
-    )
-    for row_id, position in revoked:
+    sql = f"SELECT session, position, source, digest FROM history_quotes WHERE {where}"
+    quotes = tx.all(sql, *parameters)
+    forgotten_by_source = forgotten.read(tx, {source for _, _, source, _ in quotes})
+    revoked = {
+        (row_id, position)
+        for row_id, position, source, digest in quotes
+        if source == _DELETED_SOURCE or digest in forgotten_by_source[source]
+    }
+    for row_id, position in sorted(revoked):
         tx.run("DELETE FROM history_quotes WHERE session = ? AND position = ?", row_id, position)
         for session in sessions.with_ids(tx, [row_id]):
             for row in sessions.rows_at(tx, session, [position]):

@@ -22,11 +22,12 @@ ENCRYPTED_COLUMNS = {
     "history_sessions": ("summary",),
     "history_messages": ("message",),
     "store_items": ("value", "texts"),
-    "learning_queue": ("message",),
+    "learning_queue": ("message", "turn_digest"),
+    "forgotten_messages": ("digest",),
     "artifact_content": ("data",),
     "encrypted_vectors": ("vectors",),
 }
-"""Every column that holds content. Each is written through `Transaction.cipher`."""
+"""Every column with content, or an unkeyed digest of it. Each goes through `Transaction.cipher`."""
 
 _KEY_BYTES = 32
 _NONCE_BYTES = 12

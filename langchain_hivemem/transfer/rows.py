@@ -179,10 +179,11 @@ class FlatTable:
     """The columns of its primary key, which must come first in `columns`."""
     columns: str = "*"
     """What to select. It must match the table's columns in number and order."""
-    content_position: int | None = None
-    """The position in `columns` of the one that an encrypted location encrypts."""
-    where: str = "TRUE"
+    encrypted: Sequence[int] = ()
+    """The positions in `columns` of those that an encrypted location encrypts."""
     on_conflict: str = "DO NOTHING"
+    insert: Callable[[Transaction, Sequence[Row]], None] | None = None
+    """Stores decrypted rows, for a table whose key is encrypted and so never conflicts."""
     was_deleted: Callable[[Transaction, Row], bool] = lambda *_: False
     """Returns whether a row belongs to something that has been deleted from the target."""
 
@@ -194,11 +195,10 @@ class StoredRows(RecordSource[Row, Row]):
         self.name = table.name
         self._table, self._source, self._target = table, source, target
         self._key = ", ".join(table.key)
-        self._listed = f"{table.table} WHERE {table.where}"
 
     def count(self) -> int:
         with self._source.read() as tx:
-            return int(tx.value(f"SELECT COUNT(*) FROM {self._listed}"))
+            return int(tx.value(f"SELECT COUNT(*) FROM {self._table.table}"))
 
     def entries(self) -> Iterator[Row]:
         # Paging by key, unlike paging by offset, skips nothing if rows are deleted meanwhile.
@@ -211,28 +211,33 @@ class StoredRows(RecordSource[Row, Row]):
         return _ROW_BYTES + sum(len(value) for value in row if isinstance(value, bytes))
 
     def read(self, row: Row) -> Row:
-        return row
+        return self._converted(row, self._source.cipher.decrypt)
 
     def write(self, rows: Sequence[Row]) -> CopyResult:
+        insert = self._table.insert or self._insert
         with self._target.write() as tx:
-            tx.run_many(
-                f"INSERT INTO {self._table.table} VALUES ({placeholders(len(rows[0]))})"
-                f" ON CONFLICT ({self._key}) {self._table.on_conflict}",
-                [self._for_target(row) for row in rows if not self._table.was_deleted(tx, row)],
-            )
+            if kept := [row for row in rows if not self._table.was_deleted(tx, row)]:
+                insert(tx, kept)
         return CopyResult(new=len(rows))
 
-    def _for_target(self, row: Row) -> Row:
-        if (position := self._table.content_position) is None or row[position] is None:
-            return row
-        content = self._target.cipher.encrypt(self._source.cipher.decrypt(row[position]))
-        return (*row[:position], content, *row[position + 1 :])
+    def _insert(self, tx: Transaction, rows: Sequence[Row]) -> None:
+        tx.run_many(
+            f"INSERT INTO {self._table.table} VALUES ({placeholders(len(rows[0]))})"
+            f" ON CONFLICT ({self._key}) {self._table.on_conflict}",
+            [self._converted(row, tx.cipher.encrypt) for row in rows],
+        )
+
+    def _converted(self, row: Row, convert: Callable[[bytes], bytes]) -> Row:
+        return tuple(
+            convert(value) if position in self._table.encrypted and value is not None else value
+            for position, value in enumerate(row)
+        )
 
     def _page_after(self, key: Row) -> list[Row]:
         is_later = f"({self._key}) > ({placeholders(len(key))})" if key else "TRUE"
         with self._source.read() as tx:
             return tx.all(
-                f"SELECT {self._table.columns} FROM {self._listed} AND {is_later}"
+                f"SELECT {self._table.columns} FROM {self._table.table} WHERE {is_later}"
                 f" ORDER BY {self._key} LIMIT {_PAGE_SIZE}",
                 *key,
             )

@@ -10,8 +10,10 @@ from zipfile import ZipFile
 
 import pytest
 from langchain_core.embeddings import DeterministicFakeEmbedding
+from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.graph import START, StateGraph
 
 from langchain_hivemem import (
     Hive,
@@ -23,9 +25,11 @@ from langchain_hivemem import (
     Notes,
     TaskMemory,
 )
+from langchain_hivemem.core.forgotten import message_digest
 from langchain_hivemem.database import Database
 from langchain_hivemem.database.cipher import ENCRYPTED_COLUMNS, EncryptionKey
 from langchain_hivemem.errors import StorageError
+from tests.checkpoints.graphs import state_with
 from tests.support.chats import ask, ask_chain, build_agent, build_chain, build_graph, last_prompt
 from tests.support.models import ScriptedModel, call
 from tests.support.processes import hivemem, run_python
@@ -71,6 +75,8 @@ def fill(location, **key):
         history.add_messages(["Zanzibar", ("ai", "Yes."), "Again", ("ai", "Yes.")])
         assert "Zanzibar" in history.messages[0].text
         history.close()
+        hive.history("forgotten").add_messages(["My PIN in Zanzibar is 4821.", ("ai", "Noted.")])
+        hive.forget([hive.history("forgotten").transcript()[0].id])
         Notes(hive.store, project="p", user_id="ada").remember("Lives in Zanzibar", type="fact")
         hive.store.put(("cities",), "home", {"name": "Zanzibar", "size": 3})
         [artifact] = hive.task_memory.artifacts()
@@ -332,6 +338,8 @@ def test_migrate_encrypts_a_location_and_then_changes_its_key(tmp_path, postgres
     assert OTHER_KEY not in "".join(output.stdout + output.stderr for output in outputs)
     with Hive(project="p") as hive:
         check_reading(hive, handle)
+        with hive._storage.database.read() as tx:
+            assert tx.value("SELECT COUNT(*) FROM forgotten_messages") == 2  # After two copies.
     check_encrypted(rotated, OTHER_KEY, empty=rebuilt)
 
 
@@ -360,3 +368,24 @@ def test_the_digest_of_a_learned_message_cannot_be_compared_with_a_guess(tmp_pat
     stored = digests(tmp_path / "encrypted", KEY)
     assert stored
     assert stored.isdisjoint(digests(tmp_path / "guess", None))
+
+
+def test_the_digest_of_a_message_with_no_id_cannot_be_compared_with_a_guess(folder):
+    secret, llm = "My PIN is 4821.", ScriptedModel(script=helper)
+
+    def stored():
+        with closing(sqlite3.connect(folder / "hivemem.db")) as connection:
+            [(queued,)] = connection.execute("SELECT COUNT(*) FROM learning_queue")
+            return queued, message_digest(None, secret).hex().upper() in str(
+                [*connection.iterdump()]
+            )
+
+    with Hive(folder, project="p", llm=llm, encryption_key=KEY) as hive:
+        chat = hive.wrap(ScriptedModel(script=reply))
+        builder = StateGraph(state_with("operator.add")).add_edge(START, "reply")
+        builder.add_node("reply", lambda state: {"messages": [chat.invoke(state["messages"])]})
+        ask(builder.compile(hive.saver), HumanMessage(secret), "thread")
+        assert stored() == (2, False)
+        assert hive.forget([hive.saver.messages("thread")[1].id]) == 1
+        assert stored() == (0, False)
+        assert hive.saver.search(secret) == []

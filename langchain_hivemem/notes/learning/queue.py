@@ -136,7 +136,7 @@ class LearningQueue:
                         tx.cipher.encrypt(message.data),
                         queued_at,
                         queued_at + _MAX_HOLD,
-                        message.turn_digest,
+                        tx.cipher.encrypt(message.turn_digest),
                         tenant_id,
                     )
                     for position, message in enumerate(messages, start=(last_position or 0) + 1)
