@@ -195,7 +195,7 @@ def _stored_terms(passage: MessagePassage) -> bytes:
 def _add_to_counts(tx: Transaction, counts: Mapping[int, int]) -> None:
     """Change the number of passages of each thread."""
     tx.run_many(
-        "INSERT INTO conversation_namespaces VALUES (?, ?, 0) ON CONFLICT (id) DO UPDATE"
+        "INSERT INTO conversation_namespaces VALUES (?, ?) ON CONFLICT (id) DO UPDATE"
         " SET item_count = conversation_namespaces.item_count + excluded.item_count",
         list(counts.items()),
     )

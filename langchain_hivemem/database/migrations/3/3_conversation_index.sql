@@ -2,6 +2,16 @@
 ALTER TABLE conversation_items ADD COLUMN terms BLOB;
 DROP TABLE conversation_postings;
 DROP TABLE conversation_terms;
+
+-- How many passages each thread has. The table is made again, as SQLite 3.34 cannot drop a column.
+DROP TABLE conversation_namespaces;
+CREATE TABLE conversation_namespaces (
+    id INTEGER PRIMARY KEY,
+    item_count INTEGER NOT NULL
+);
+INSERT INTO conversation_namespaces
+SELECT namespace_id, COUNT(*) FROM conversation_items GROUP BY namespace_id;
+
 -- Random, and new at each write to the thread. It tells a search which threads to look at again.
 ALTER TABLE threads ADD COLUMN stamp INTEGER NOT NULL DEFAULT 0;
 

@@ -28,4 +28,3 @@ ALTER TABLE artifacts RENAME COLUMN has_original TO has_original_bytes;
 ALTER TABLE artifact_chunks RENAME TO artifact_content;
 ALTER TABLE store_terms RENAME COLUMN items TO item_count;
 ALTER TABLE store_namespaces RENAME COLUMN items TO item_count;
-ALTER TABLE conversation_namespaces RENAME COLUMN items TO item_count;
