@@ -57,21 +57,19 @@ _TOMBSTONE_LIFETIME = 7 * 86_400_000_000  # A week, which is longer than any run
 
 def may_open(scope: Scope, thread: ThreadRow, check_owner: OwnerCheck | None) -> bool:
     """Return whether a caller may read and write a thread that it names by its id."""
-    # As with LangGraph's own savers, knowing the id is enough, except for another tenant's thread.
-    if check_owner is None:
+    # A thread that `update_state` created without a user gets the user and tenant of its first run.
+    is_unclaimed = thread.user_source == UserSource.PENDING
+    if is_unclaimed and thread.tenant_id is None:
+        thread = replace(thread, tenant_id=scope.tenant_id)
+    if check_owner is None:  # As with LangGraph's savers, the id is enough, but within one tenant.
         return scope.allows_tenant_of(thread)
-    # A thread that `update_state` created without a user is open to the user of its first run.
-    if is_unclaimed := thread.user_source == UserSource.PENDING:
-        thread = replace(thread, tenant_id=thread.tenant_id or scope.tenant_id)
     if check_owner == "runs":
         return scope.allows(thread, shared=is_unclaimed)
-    # With "always", a call outside a run has to name the owner too. But `update_state` and
-    # `get_state` take no context, so they are excused when the user comes from one.
-    return scope.allows(
-        thread,
-        shared=is_unclaimed and scope.user_in_context,
-        strict=thread.user_source != UserSource.CONTEXT,
-    )
+    # With "always", every call has to name the owner. But `update_state` and `get_state` take no
+    # context, so there are two exceptions for an application that passes its user in one.
+    may_claim = is_unclaimed and scope.user_in_context
+    must_name_owner = thread.user_source != UserSource.CONTEXT
+    return scope.allows(thread, shared=may_claim, strict=must_name_owner)
 
 
 def check_access(scope: Scope, thread: ThreadRow, check_owner: OwnerCheck | None) -> None:

@@ -183,8 +183,10 @@ class Scope:
         return record.user_id == self.user_id or (shared and record.user_id is None)
 
     def allows_tenant_of(self, record: Owned) -> bool:
-        """Return whether a record has no tenant, or one that this caller may reach."""
-        return record.tenant_id is None or self.allows(replace(self, tenant_id=record.tenant_id))
+        """Return whether this caller may reach a record's tenant, whoever owns the record."""
+        if self.is_unrestricted and self.tenant_id is None:
+            return True
+        return record.tenant_id == self.tenant_id
 
     def shares_thread_with(self, record: object) -> bool:
         """Return whether a record is from this caller's thread, or has its history key."""

@@ -125,6 +125,20 @@ def test_another_tenants_ids_are_refused(hive, model, location, tenant):
     assert hive.forget([hive.saver.messages(thread)[0].id], **who) == 0
 
 
+def test_without_an_owner_check_a_tenant_cannot_open_a_thread_that_has_none(location):
+    with HiveSaver(location) as saver:
+        graph = chat_graph(saver)
+        for user in ("1001", None):
+            ask(graph, "I moved to Lima.", f"of {user}", user)
+            with pytest.raises(PermissionError, match="give it a tenant"):
+                ask(graph, "I moved to Porto.", f"of {user}", "1001", tenant_id="acme")
+        graph.update_state(on("group"), {"messages": ["Welcome"]})
+        for user in ("1001", "1002"):
+            assert ask(graph, "Hello", "group", user, tenant_id="acme").text == "re Hello"
+        with pytest.raises(PermissionError):
+            ask(graph, "Hello", "group", "1001", tenant_id="globex.com")
+
+
 def test_a_config_and_a_context_must_name_the_same_tenant(hive, model):
     config = config_for("t", tenant_id="acme")
     with pytest.raises(PermissionError, match="tenant_id 'acme'"):
@@ -319,6 +333,8 @@ def test_a_thread_and_a_session_of_two_tenants_cannot_share_an_id(hive, model, t
         ask_chain(chain, "Hello", "thread of acme", "1001", tenant_id=tenant)
     with pytest.raises(PermissionError):
         ask(agent, "Hello", "session of acme", "1001", tenant_id=tenant)
+    with pytest.raises(PermissionError):
+        ask(agent, "Hello", f"session of {tenant}", "1001", tenant_id="acme")
     ask_chain(chain, "Hello", "thread of acme", "1001", tenant_id="acme")
     ask(agent, "Hello", "session of acme", "1001", tenant_id="acme")
 
