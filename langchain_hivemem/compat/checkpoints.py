@@ -11,7 +11,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.store.base import BaseStore
 from langgraph.store.base.batch import AsyncBatchedBaseStore
 
-from langchain_hivemem.compat.versions import UnsupportedVersion
+from langchain_hivemem.errors import UnsupportedVersion
 
 __all__ = [
     "DeltaSnapshot",

@@ -5,7 +5,7 @@ from typing import Any
 
 import httpx
 
-from langchain_hivemem.compat.versions import UnsupportedVersion
+from langchain_hivemem.errors import UnsupportedVersion
 
 # The size of an HNSW index's header, and the position of the vector count in it.
 _HEADER_BYTES = 100

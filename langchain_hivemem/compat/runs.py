@@ -13,8 +13,9 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from langchain_core.runnables.config import RunnableConfig, ensure_config, var_child_runnable_config
+from langchain_core.runnables.configurable import DynamicRunnable
 
-from langchain_hivemem.compat.versions import UnsupportedVersion
+from langchain_hivemem.errors import UnsupportedVersion
 
 _PRIVATE_KEY_PREFIX = "__pregel_"
 # `interrupt`, the store and the stream writer need these keys. Any other LangGraph key, including
@@ -60,6 +61,17 @@ def within_run(config: RunnableConfig | None) -> RunnableConfig:
     complete = ensure_config(config)
     complete["configurable"] = {**configurable_of(current_config()), **configurable_of(complete)}
     return complete
+
+
+def selected_model(model: Any) -> object:
+    """Return the model that the current config selects, or None if `model` is not configurable."""
+    # If it cannot be created, calling it raises the same error, which a fallback may handle.
+    with suppress(Exception):
+        if isinstance(model, DynamicRunnable):
+            return model.prepare(current_config())[0]
+        if type(model).__name__ == "_ConfigurableModel":  # What `init_chat_model` returns.
+            return model._model(current_config())
+    return None
 
 
 def in_subgraph(config: Mapping[str, Any] | None) -> bool:

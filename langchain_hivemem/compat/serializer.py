@@ -22,7 +22,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from pydantic import BaseModel
 
 from langchain_hivemem.compat.checkpoints import DeltaSnapshot
-from langchain_hivemem.compat.versions import UnsupportedVersion
+from langchain_hivemem.errors import UnsupportedVersion
 
 Values = dict[str, Any]
 Builder = Callable[[Any, Values, Values | None], Any]

@@ -17,7 +17,7 @@ from langchain_core.tools import BaseTool, StructuredTool, Tool
 from langgraph.prebuilt import ToolRuntime
 
 from langchain_hivemem.compat.runs import current_config, quiet_context, run_start
-from langchain_hivemem.compat.versions import UnsupportedVersion
+from langchain_hivemem.errors import UnsupportedVersion
 
 ToolInput = str | dict[str, Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -25,7 +25,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _ENTRY_POINTS = ("invoke", "ainvoke", "run", "arun")
 # The name and call id of the intercepted tool that is running.
 _running_tool: ContextVar[tuple[str, str | None] | None] = ContextVar(
-    "hivemem_entered", default=None
+    "hivemem_running_tool", default=None
 )
 
 

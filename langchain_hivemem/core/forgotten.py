@@ -68,6 +68,7 @@ def add_rows(tx: Transaction, rows: Sequence[Row]) -> None:
 
 
 def copy(tx: Transaction, source_id: str, target_id: str) -> None:
+    """List for a copy of a thread what is listed for the original."""
     tx.run(
         "INSERT INTO forgotten_messages SELECT ?, digest FROM forgotten_messages"
         " WHERE thread_id = ? ON CONFLICT DO NOTHING",

@@ -23,7 +23,7 @@ def agree(name: str, part: str, hive_value: Value | None, part_value: Value | No
 
 
 def shortest(*retentions: int | None) -> int | None:
-    """Return the strictest retention. None keeps data for ever."""
+    """Return the strictest retention. None keeps data forever."""
     return min(filter(None, retentions), default=None)
 
 

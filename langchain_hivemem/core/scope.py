@@ -175,7 +175,7 @@ class Scope:
             strict: The application is not exempt, and has to name the record's owner too.
         """
         if self.is_unrestricted and not strict:
-            return self.tenant_id in (None, record.tenant_id)
+            return self.allows_tenant_of(record)
         if record.tenant_id != self.tenant_id:
             return False
         if self.is_visitor and not self.shares_thread_with(record):

@@ -38,7 +38,7 @@ def key_of(owner: Owned) -> str:
 
 def keys_covering(owner: Owned) -> list[str]:
     """Return the keys whose erasure deletes an owner's records: its tenant's, and its user's."""
-    tenant = [f"\0{owner.tenant_id}\0"] if owner.tenant_id else []
+    tenant = [key_of(Owner(tenant_id=owner.tenant_id))] if owner.tenant_id else []
     return [*tenant, key_of(owner)] if owner.user_id else tenant
 
 
@@ -86,7 +86,10 @@ def set_in_file(tx: Transaction, key: str, is_in: bool) -> None:
 
 
 def users_with_rows(tx: Transaction, tenant_column: str = "tenant_id") -> set[str]:
-    """Return the key of every user and tenant that owns a row in any part."""
+    """Return the key of every user and tenant that owns a row in any part.
+
+    The upgrade to format 2 passes a constant for `tenant_column`, which does not exist yet.
+    """
     tables = ("threads", "history_sessions", "artifacts", "learning_queue")
     sql = " UNION ".join(f"SELECT user_id, {tenant_column} FROM {table}" for table in tables)
     owners = [Owner(*row) for row in tx.all(sql)]

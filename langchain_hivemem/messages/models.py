@@ -8,7 +8,7 @@ from typing import Any, Literal
 from langchain_core.runnables import RunnableParallel, RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 
-from langchain_hivemem.compat.models import selected_model
+from langchain_hivemem.compat.runs import selected_model
 
 CacheFormat = Literal["openai", "claude", "bedrock", "converse"]
 """The API whose cache breakpoints a client sends. The last two are Bedrock's, for Claude."""

@@ -112,9 +112,8 @@ def _load_vocabulary(name: str) -> "Encoding | None":
 def _load_vocabulary_once(name: str) -> "Encoding | None":
     seconds = _LOAD_SECONDS if _cached_file(name).exists() else _DOWNLOAD_SECONDS
     try:
-        return call_with_timeout(
-            seconds, partial(_build_vocabulary, name)
-        )  # tiktoken downloads with no timeout.
+        # tiktoken downloads with no timeout.
+        return call_with_timeout(seconds, partial(_build_vocabulary, name))
     except Exception as error:
         logger.warning(
             "cannot load tiktoken's %s vocabulary (%s), so token counts are estimates; "

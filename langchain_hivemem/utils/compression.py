@@ -6,10 +6,10 @@ from typing import Any
 import ormsgpack
 import zstandard
 
-# Levels of compression. Twice `TIGHT` gains about a hundredth, and takes five times as long.
+# zstd's compression levels. Level 12 saves about 1% more than `TIGHT`, and is five times slower.
 QUICK, TIGHT = 3, 6
 
-# Part of the format: stored rows refer to these bytes, so they never change. Most rows are a few
+# Stored rows refer to these bytes, so they must never change. Most rows are a few
 # hundred bytes of LangGraph's own field names, too short to compress without a dictionary.
 DICTIONARY = zstandard.ZstdCompressionDict(
     b"".join(
@@ -40,8 +40,8 @@ DICTIONARY = zstandard.ZstdCompressionDict(
 )
 
 
-# zstd's objects are slow to make, and serve one thread at a time. LangGraph starts new threads
-# for each run, so idle ones wait here and not in thread-local storage.
+# zstd's objects are slow to create, and serve one thread at a time. LangGraph starts new threads
+# for each run, so idle objects are kept here and not in thread-local storage.
 _compressors: dict[int, list[zstandard.ZstdCompressor]] = defaultdict(list)
 _decompressors: list[zstandard.ZstdDecompressor] = []
 
@@ -58,6 +58,7 @@ def compress(record: object, level: int = QUICK) -> bytes:
 
 
 def decompress(data: bytes) -> Any:
+    """Return the record that `compress` was given."""
     try:
         decompressor = _decompressors.pop()
     except IndexError:
