@@ -37,7 +37,6 @@ KEYS = {
     "location": SettingSpec("~/.hivemem"),
     "project": SettingSpec(),
     "encryption_key": SettingSpec(secret=True),
-    "ram_folder": SettingSpec(),
     "chroma": SettingSpec(),
     "tokenizer": SettingSpec("tiktoken", choices=("tiktoken", "estimate")),
     "embedding.provider": SettingSpec("local", choices=("local", "openai", "gemini", "none")),

@@ -4,7 +4,6 @@ import errno
 import os
 import pickle
 import sys
-import tempfile
 import time
 
 import psutil
@@ -141,15 +140,6 @@ def test_a_worker_that_dies_while_it_receives_is_reported_as_stopped(monkeypatch
     monkeypatch.setattr(pickle, "dump", write_to_dead_worker)
     with pytest.raises(TableError, match="stopped by the system"):
         client.parse(SALES, "text/csv")
-
-
-@pytest.mark.parametrize("name", ["O'Brien Müller", "a[1]"])
-def test_sql_works_in_a_temporary_folder_behind_a_link(monkeypatch, tmp_path, name):
-    (tmp_path / name).mkdir()
-    (tmp_path / "var").symlink_to(tmp_path / name)
-    monkeypatch.setattr(client, "HAS_MEMORY_FILES", False)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "var"))
-    assert rows("SELECT sum(n) FROM data", SALES) == [(3,)]
 
 
 def test_sql_returns_a_zoned_time_without_the_systems_zone_data(monkeypatch, new_workers):

@@ -18,12 +18,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import IO, Any, Literal, cast
 
-from langchain_hivemem import settings
 from langchain_hivemem.errors import ArgumentError, HiveMemError
 from langchain_hivemem.tables.schema import (
     Outline,
@@ -34,7 +32,6 @@ from langchain_hivemem.tables.schema import (
     safe_error,
 )
 from langchain_hivemem.utils.concurrency import KeyedSemaphore
-from langchain_hivemem.utils.files import temporary_folder
 
 Payload = str | bytes | Iterable[str | bytes]
 """The text or bytes to send to a worker as one file, either whole or in pieces."""
@@ -42,7 +39,6 @@ Job = Literal["parse", "table_names", "query"]
 
 IDLE_SECONDS = 60
 SEND_TIMEOUT_SECONDS = 300
-HAS_MEMORY_FILES = hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir()
 
 MAX_WORKERS = min(max(os.cpu_count() or 1, 4), 8)
 MAX_WORKERS_PER_USER = 2
@@ -105,8 +101,6 @@ class TableSource:
     table: Callable[[int], Payload]
     """Returns the Parquet data of the table at a position in the outline."""
     text: Callable[[], Payload]
-    is_encrypted: bool = False
-    """It is from an encrypted location, so it must not be written to a disk."""
 
 
 @dataclass(frozen=True)
@@ -138,13 +132,11 @@ class Request:
     limits: JobLimits
     file_count: int
     """The number of files that follow. Each is sent as pickled pieces, and ends with None."""
-    folder: Path | None
-    """The folder for temporary files, on a system that cannot keep them in memory."""
 
 
-def parse(content: Payload, media_type: str, *, is_encrypted: bool = False) -> ParseResult:
+def parse(content: Payload, media_type: str) -> ParseResult:
     """Parse content into typed tables and readable text. Raise `TableError` if that fails."""
-    result: ParseResult = _run_job("parse", (media_type,), [content], PARSE_LIMITS, is_encrypted)
+    result: ParseResult = _run_job("parse", (media_type,), [content], PARSE_LIMITS)
     return result
 
 
@@ -166,7 +158,7 @@ def answer_query(
         megabytes=QUERY_LIMITS.megabytes,
         message="the query was stopped {}; filter or aggregate sooner, and avoid cross joins",
     )
-    names: list[str] = _run_job("table_names", (query,), [], limits, source.is_encrypted)
+    names: list[str] = _run_job("table_names", (query,), [], limits)
     handles = [name for name in names if name.lower().startswith("hive://")]
     if len(handles) > _MAX_HANDLES:
         raise safe_error(f"a query can name at most {_MAX_HANDLES} handles")
@@ -176,9 +168,7 @@ def answer_query(
     for handle, other_source in other_sources.items():
         views.append(View(handle, _require_tables(other_source, f"{handle}: ")[0]))
         files.append(other_source.table(0))
-    answer: Answer = _run_job(
-        "query", (query, views, QUERY_LIMITS), files, limits, source.is_encrypted
-    )
+    answer: Answer = _run_job("query", (query, views, QUERY_LIMITS), files, limits)
     if not names and re.match(r"\s*show\b", query, re.IGNORECASE):
         # A preview may have no room for these.
         outline = source.outline()
@@ -344,24 +334,17 @@ _slots, _slots_by_user = KeyedSemaphore(MAX_WORKERS), KeyedSemaphore(MAX_WORKERS
 
 
 def _run_job(
-    job: Job,
-    arguments: tuple[Any, ...],
-    files: Sequence[Payload],
-    limits: JobLimits,
-    is_encrypted: bool,
+    job: Job, arguments: tuple[Any, ...], files: Sequence[Payload], limits: JobLimits
 ) -> Any:
     """Run a job in a worker. Return its reply, or raise `TableError`."""
     from langchain_hivemem.core.scope import Scope  # The worker starts faster without it.
 
     scope = Scope.current()
     user = (scope.tenant_id, scope.user_id or scope.thread_id)
-    with _slots_by_user.hold(user), _slots.hold(), ExitStack() as stack:
-        folder = None
-        if not HAS_MEMORY_FILES:
-            folder = stack.enter_context(temporary_folder(_parent_folder(is_encrypted)))
+    with _slots_by_user.hold(user), _slots.hold():
         worker = _acquire_worker()
         try:
-            reply = worker.send(Request(job, arguments, limits, len(files), folder), files)
+            reply = worker.send(Request(job, arguments, limits, len(files)), files)
         except BaseException:
             worker.stop()
             raise
@@ -369,18 +352,6 @@ def _run_job(
     if isinstance(reply, TableError):
         raise reply
     return reply
-
-
-def _parent_folder(is_encrypted: bool) -> Path | None:
-    """Return where temporary files go on a system that cannot keep them in memory."""
-    if folder := settings.get("ram_folder"):
-        return Path(folder).expanduser()
-    if is_encrypted:
-        raise safe_error(
-            "on this system, reading a table or a document would write its decrypted content to a "
-            "temporary file; set ram_folder to a folder on a RAM disk or an encrypted disk"
-        )
-    return None
 
 
 def _acquire_worker() -> _Worker:

@@ -8,14 +8,13 @@ for the header, a header of years for data, and a ragged row for a new layout.
 """
 
 import csv
+import io
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress, filterfalse, zip_longest
-from mmap import mmap
-from pathlib import Path
 
 import duckdb
 
@@ -43,13 +42,7 @@ from langchain_hivemem.tables.layout import (
 )
 from langchain_hivemem.tables.regions import find_regions, split_stacked
 from langchain_hivemem.tables.schema import Table, TableError, sql_literal
-from langchain_hivemem.tables.workspace import (
-    PIECE_SIZE,
-    Workspace,
-    memory_map,
-    path_sql,
-    trim_file,
-)
+from langchain_hivemem.tables.workspace import MemoryFile, Workspace
 
 MAX_TABLES = 200
 
@@ -79,20 +72,17 @@ class FoundTable:
 def finish_table(workspace: Workspace, table: Table) -> FoundTable:
     """Check the values of the table that was just written, and load it."""
     table = add_value_doubts(workspace, table)
-    for path in (workspace.source, workspace.rewritten):
-        path.write_bytes(b"")  # Free the file's memory before the result is loaded.
-    return FoundTable(table, workspace.output.read_bytes())
+    workspace.source.data = workspace.rewritten.data = b""  # This frees their memory.
+    return FoundTable(table, workspace.output.data)
 
 
 def read_delimited(workspace: Workspace) -> FoundTable:
     """Read the text in `workspace.source`."""
-    rows = None
-    with memory_map(workspace.source) as data:
-        lines = _first_lines(data)
-        dialect = detect_dialect(lines)
-        if _may_hold_several_tables(data, lines, dialect):
-            with suppress(TableError):  # DuckDB accepts some quotes that Python does not.
-                rows = list(dialect.all_rows(_decode_lines(data[:])))
+    lines = _first_lines(workspace.source.data)
+    dialect, rows = detect_dialect(lines), None
+    if _may_hold_several_tables(workspace.source.data, lines, dialect):
+        with suppress(TableError):  # DuckDB accepts some quotes that Python does not.
+            rows = list(dialect.all_rows(_decode_lines(workspace.source.data)))
     if rows is None:
         return _read_long_text(workspace, lines, dialect)
     return read_rows(workspace, rows, dialect.separator)
@@ -124,7 +114,7 @@ def read_records(workspace: Workspace, names: list[str], rows: list[list[str]]) 
     return finish_table(workspace, _convert_rows(workspace, scan, names, ","))
 
 
-def _may_hold_several_tables(data: mmap | bytes, lines: list[str], dialect: Dialect) -> bool:
+def _may_hold_several_tables(data: bytes, lines: list[str], dialect: Dialect) -> bool:
     """Return whether a text is short, or has a blank row, an empty column or a repeated header."""
     if len(data) <= SAMPLE_CHARACTERS or len(data) > _MAX_DIVIDED_BYTES:
         return len(data) <= SAMPLE_CHARACTERS
@@ -209,21 +199,18 @@ def _read_long_text(workspace: Workspace, lines: list[str], dialect: Dialect) ->
     if not any(row.cells for row in sample):
         deque(dialect.all_rows(lines), maxlen=0)  # This reports a quote that is not closed.
     header = find_header(sample)
-    with memory_map(workspace.source) as data:
-        start = _byte_length(lines[: header.last_line])
-        newline = b"\r" if lines[0].endswith("\r") else b"\n"
-        footer, end = _locate_footer(data, start, dialect, header, newline)
-        has_quotes = dialect.quoted and data.find(b'"', start) >= 0
-        # DuckDB treats a quote that follows more than one space as part of the cell.
-        has_padded_quotes = has_quotes and data.find(b'  "', start) >= 0
-    trim_file(workspace.source, start, end)
+    source, start = workspace.source, _byte_length(lines[: header.last_line])
+    newline = b"\r" if lines[0].endswith("\r") else b"\n"
+    footer, end = _locate_footer(source.data, start, dialect, header, newline)
+    has_quotes = dialect.quoted and source.data.find(b'"', start) >= 0
+    # DuckDB treats a quote that follows more than one space as part of the cell.
+    has_padded_quotes = has_quotes and source.data.find(b'  "', start) >= 0
+    source.data = source.data[start:end]
     table = None
     if dialect.separator.isascii() and not dialect.is_markdown and not has_padded_quotes:
         # If DuckDB cannot read the file, rewriting it either fixes the problem or reports its line.
         with suppress(duckdb.InvalidInputException, duckdb.NotImplementedException):
-            scan = _scan_sql(
-                workspace.source, replace(dialect, quoted=has_quotes), len(header.names)
-            )
+            scan = _scan_sql(source, replace(dialect, quoted=has_quotes), len(header.names))
             rows_sql = _without_filler_sql(scan, header.names)
             table = _convert_rows(workspace, rows_sql, header.names, dialect.separator)
     if table is None:
@@ -232,7 +219,7 @@ def _read_long_text(workspace: Workspace, lines: list[str], dialect: Dialect) ->
     return finish_table(workspace, _note_left_out(_note_layout(table, header, footer), above))
 
 
-def _first_lines(data: mmap | bytes) -> list[str]:
+def _first_lines(data: bytes) -> list[str]:
     """Return a sample of complete lines from the start, which is larger if the lines are long."""
     size = SAMPLE_CHARACTERS
     while len(lines := _decode_lines(data[:size])) < 10 and size < len(data):
@@ -250,7 +237,7 @@ def _byte_length(lines: list[str]) -> int:
 
 
 def _locate_footer(
-    data: mmap | bytes, start: int, dialect: Dialect, header: Header, newline: bytes
+    data: bytes, start: int, dialect: Dialect, header: Header, newline: bytes
 ) -> tuple[Footer, int]:
     """Return the footer, and the byte offset at which the rows of data end."""
     offset = max(start, len(data) - _TAIL_BYTES)
@@ -265,10 +252,7 @@ def _locate_footer(
             offset += _byte_length([dropped])
             if not dialect.quoted or quotes % 2 == 0:
                 break
-    first_line = 1 + sum(
-        data[piece_start : min(piece_start + PIECE_SIZE, offset)].count(newline)
-        for piece_start in range(0, offset, PIECE_SIZE)
-    )
+    first_line = 1 + data.count(newline, 0, offset)
     for candidate in (dialect, replace(dialect, quoted=False)):
         with suppress(TableError):  # A real quoting error is reported when the rows are read.
             footer = find_footer(candidate.rows(lines, first_line), header)
@@ -277,7 +261,9 @@ def _locate_footer(
     return Footer(), len(data)
 
 
-def _scan_sql(path: Path, dialect: Dialect, width: int, max_row_bytes: int | None = None) -> str:
+def _scan_sql(
+    file: MemoryFile, dialect: Dialect, width: int, max_row_bytes: int | None = None
+) -> str:
     """Return the SQL that reads a file's cells as the text columns `c0`, `c1` and so on.
 
     `max_row_bytes` is given only for a rewritten file, whose lines end in LF. For other files
@@ -289,7 +275,7 @@ def _scan_sql(path: Path, dialect: Dialect, width: int, max_row_bytes: int | Non
     line_bytes = max(max_row_bytes or 0, _DEFAULT_LINE_BYTES)
     new_line = "" if max_row_bytes is None else r", new_line = '\n'"
     return f"""read_csv(
-        {path_sql(path)}, columns = {dict.fromkeys(cells, "VARCHAR")}, auto_detect = false,
+        {file.path_sql}, columns = {dict.fromkeys(cells, "VARCHAR")}, auto_detect = false,
         header = false, delim = {sql_literal(dialect.separator)}, quote = {quote}, escape = {quote},
         null_padding = {not dialect.quoted}, compression = 'none',
         max_line_size = {line_bytes}, buffer_size = {4 * line_bytes}{new_line}
@@ -339,9 +325,13 @@ def _convert_rows(
     return write_table(workspace, rows_sql, columns, separator, all_profiled=len(sample) < limit)
 
 
+def _as_text(file: io.BytesIO) -> io.TextIOWrapper:
+    return io.TextIOWrapper(file, encoding="utf-8", errors="replace", newline="")
+
+
 def _rewrite(workspace: Workspace, dialect: Dialect, header: Header) -> str:
     """Split the source's rows in Python, and write them with `_write_rows`."""
-    with workspace.source.open(encoding="utf-8", errors="replace", newline="") as source:
+    with _as_text(workspace.source.reader()) as source:
         try:
             rows = dialect.rows(source, header.last_line + 1)
             return _write_rows(workspace, rows, len(header.names))
@@ -355,7 +345,7 @@ def _rewrite(workspace: Workspace, dialect: Dialect, header: Header) -> str:
 def _write_rows(workspace: Workspace, rows: Iterable[Row], width: int) -> str:
     """Write rows as regular CSV, and return the SQL that reads them."""
     max_characters = 0
-    with workspace.rewritten.open("w", encoding="utf-8", errors="replace", newline="") as target:
+    with _as_text(workspace.rewritten.writer()) as target:
         writer = csv.writer(target, quoting=csv.QUOTE_ALL, lineterminator="\n")
         for row in rows:
             if len(row.cells) > width:

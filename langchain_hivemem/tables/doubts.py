@@ -10,7 +10,7 @@ from langchain_hivemem.tables.layout import (
     TOTAL_LABEL,
 )
 from langchain_hivemem.tables.schema import Table, excerpt, quote_name, sql_literal, sql_name
-from langchain_hivemem.tables.workspace import Workspace, path_sql
+from langchain_hivemem.tables.workspace import Workspace
 
 _NUMERIC_TYPES = ("BIGINT", "DECIMAL(38,4)", "DOUBLE")
 _MAX_CHECKED_TEXT_COLUMNS = 8
@@ -59,7 +59,7 @@ def add_value_doubts(workspace: Workspace, table: Table) -> Table:
 
 
 def _select(workspace: Workspace, values: str, rest: str = "") -> list[tuple[Any, ...]]:
-    query = f"SELECT {values} FROM read_parquet({path_sql(workspace.output)}) {rest}"
+    query = f"SELECT {values} FROM read_parquet({workspace.output.path_sql}) {rest}"
     return workspace.connection.execute(query).fetchall()
 
 
@@ -86,7 +86,7 @@ def _find_total_by_label(workspace: Workspace, names: list[str], known: str) -> 
         pattern = sql_literal(POSSIBLE_TOTAL_LABEL if position < 2 else TOTAL_LABEL)
         # A total after the first column is a group's total, so it also occurs in the first rows.
         limit = " LIMIT 100000" if position > 0 else ""
-        rows = f"read_parquet({path_sql(workspace.output)}){limit}"
+        rows = f"read_parquet({workspace.output.path_sql}){limit}"
         cells = f"SELECT {quote_name(name)} AS cell FROM {rows}"
         query = f"FROM ({cells}) WHERE regexp_full_match(cell, {pattern}) LIMIT 1"
         for (label,) in workspace.connection.execute(query).fetchall():

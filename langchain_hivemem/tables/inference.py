@@ -41,7 +41,7 @@ from langchain_hivemem.tables.schema import (
     sql_literal,
     sql_name,
 )
-from langchain_hivemem.tables.workspace import Workspace, path_sql
+from langchain_hivemem.tables.workspace import Workspace
 
 _FETCH_ROWS = 20_000
 _MAX_STRUCT_FIELDS = 100
@@ -171,7 +171,7 @@ def _convert(
     if context.verify and empty_checks:  # Those columns may have values outside the sample.
         rows_sql = f"(FROM {rows_sql} WHERE {_verified_sql(' AND '.join(empty_checks), 'true')})"
     [(row_count,)] = workspace.connection.execute(
-        f"COPY (SELECT {', '.join(values)} FROM {rows_sql}) TO {path_sql(workspace.output)}"
+        f"COPY (SELECT {', '.join(values)} FROM {rows_sql}) TO {workspace.output.path_sql}"
         " (FORMAT parquet, PARQUET_VERSION v2, COMPRESSION zstd, COMPRESSION_LEVEL 1,"
         " WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE 40960, USE_TMP_FILE false)"
     ).fetchall()

@@ -49,7 +49,7 @@ from langchain_hivemem.tables.schema import (
     safe_error,
     sql_name,
 )
-from langchain_hivemem.tables.workspace import Workspace, memory_map, path_sql, trim_file
+from langchain_hivemem.tables.workspace import MemoryFile, Workspace
 from langchain_hivemem.utils.text import count_text, printable
 
 if TYPE_CHECKING:
@@ -106,10 +106,10 @@ class _Reader:
         """Read the file in `workspace.source`."""
         if media_type == formats.PARQUET:
             table = _read_parquet(self._workspace)
-            return _Reading([FoundTable(table, self._workspace.source.read_bytes())])
+            return _Reading([FoundTable(table, self._workspace.source.data)])
         if media_type not in formats.DOCUMENT_TYPES:
             return self._read_text()
-        data = self._workspace.source.read_bytes()
+        data = self._workspace.source.data
         if media_type == formats.GZIP:
             return self._read_file(File("", self._unpacker.gunzip(data)))
         if media_type in formats.WORKBOOKS:
@@ -149,16 +149,9 @@ class _Reader:
         return readers[media_type](data)
 
     def _read_text(self) -> _Reading:
-        """Read JSON, XML or delimited text, after removing any byte-order mark and code fence."""
+        """Read JSON, XML or delimited text."""
         workspace = self._workspace
-        with memory_map(workspace.source) as data:
-            head, end = data[:SAMPLE_CHARACTERS].decode(errors="replace"), len(data)
-            text = head.removeprefix("\ufeff")
-            if fence := formats.CODE_FENCE.match(text):
-                text, tail = text[fence.end() :], data[-1000:]
-                end -= len(tail) - len(tail.rstrip().removesuffix(b"```"))
-        prefix = head[: len(head) - len(text)]
-        trim_file(workspace.source, len(prefix.encode()), end)
+        text = _trim_to_content(workspace.source)
         if formats.starts_as_json(text):
             return _Reading([finish_table(workspace, read_json(workspace))])
         if formats.starts_as_xml(text):
@@ -168,7 +161,7 @@ class _Reader:
     def _read_xml(self) -> _Reading:
         from langchain_hivemem.documents.xml_records import read_xml
 
-        content = read_xml(self._workspace.source.read_bytes())
+        content = read_xml(self._workspace.source.data)
         if not content.lists:
             return replace(self._read_sheets(content.sheets), text=None)
         tables = []
@@ -255,7 +248,7 @@ class _Reader:
         self._depth += 1
         try:
             if media_type in formats.FILE_TYPES or media_type == formats.EMAIL:
-                self._workspace.source.write_bytes(file.data)
+                self._workspace.source.data = file.data
                 return self.read_source(media_type)
         finally:
             self._depth -= 1
@@ -275,12 +268,24 @@ class _Reader:
         if not (is_parsed or may_be_column) or self._table_count > MAX_TABLES:
             return _Reading(text=text)
         self._table_count += media_type not in formats.HTML_TYPES
-        self._workspace.source.write_bytes(text.encode(errors="replace"))
+        self._workspace.source.data = text.encode(errors="replace")
         try:
             reading = self.read_source(media_type)
         except (TableError, DocumentError) as error:
             return _Reading(text=text, notes=[f"It cannot be queried: {error}."] * is_parsed)
         return replace(reading, text=text if reading.text is None else reading.text)
+
+
+def _trim_to_content(source: MemoryFile) -> str:
+    """Remove any byte-order mark and code fence from a text, and return the start of the rest."""
+    head, end = source.data[:SAMPLE_CHARACTERS].decode(errors="replace"), len(source.data)
+    text = head.removeprefix("\ufeff")
+    if fence := formats.CODE_FENCE.match(text):
+        text, tail = text[fence.end() :], source.data[-1000:]
+        end -= len(tail) - len(tail.rstrip().removesuffix(b"```"))
+    prefix = head[: len(head) - len(text)]
+    source.data = source.data[len(prefix.encode()) : end]
+    return text
 
 
 def _describe(found: FoundTable, **fields: Any) -> FoundTable:
@@ -352,7 +357,7 @@ def _name_tables(found: list[FoundTable]) -> list[Table]:
 
 def _read_parquet(workspace: Workspace) -> Table:
     """Check that every page of a Parquet file can be read. The file needs no conversion."""
-    path, execute = path_sql(workspace.source), workspace.connection.execute
+    path, execute = workspace.source.path_sql, workspace.connection.execute
     try:
         description = execute(f"DESCRIBE FROM read_parquet({path})").fetchall()
         check_column_count(len(description))

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice, zip_longest
-from pathlib import Path
 from typing import Any, Literal
 
 import duckdb
@@ -33,7 +32,7 @@ from langchain_hivemem.tables.schema import (
     distinct_names,
     excerpt,
 )
-from langchain_hivemem.tables.workspace import PIECE_SIZE, Workspace, memory_map, path_sql
+from langchain_hivemem.tables.workspace import MemoryFile, Workspace
 from langchain_hivemem.utils.text import printable
 
 _JsonFormat = Literal["array", "newline_delimited"]
@@ -202,8 +201,7 @@ def describe_values(values: dict[str, Any]) -> str | None:
 
 def read_json(workspace: Workspace) -> Table:
     """Find the rows in the workspace's JSON source, and write them as a typed table."""
-    with memory_map(workspace.source) as data:
-        sample = str(data[:_SAMPLE_BYTES], "latin-1")
+    sample = workspace.source.data[:_SAMPLE_BYTES].decode("latin-1")
     if is_json_lines(sample):
         return _read_file(workspace, workspace.source, "newline_delimited", _consecutive_values)
     if _Cursor(sample).peek() == "[" and not _is_wrapper_list(sample):
@@ -258,9 +256,7 @@ def _is_keyed_by_id(sample: str) -> bool:
 
 
 def _read_wrapped_list(workspace: Workspace, wrapper: _Wrapper, rows: _JsonList) -> Table:
-    with memory_map(workspace.source) as data, workspace.rewritten.open("wb") as target:
-        for start in rows.span[::PIECE_SIZE]:
-            target.write(data[start : min(start + PIECE_SIZE, rows.span.stop)])
+    workspace.rewritten.data = workspace.source.data[rows.span.start : rows.span.stop]
     table = _read_file(workspace, workspace.rewritten, "array", _items, rows.span.start)
     table = replace(table, beside=wrapper.beside(rows))
     if len(wrapper.record_lists) > 1:  # The user may have wanted one of the other lists.
@@ -308,21 +304,21 @@ def _read_grid(workspace: Workspace, cursor: _Cursor, columns: Any) -> Table | N
 
 def _read_file(
     workspace: Workspace,
-    path: Path,
+    file: MemoryFile,
     json_format: _JsonFormat,
     read_rows: _RowReader,
     start: int = 0,
 ) -> Table:
     """Read a file with DuckDB. If that fails, rewriting it fixes the problem or reports it."""
     with suppress(duckdb.InvalidInputException):
-        return _convert_records(workspace, path, json_format, _DEFAULT_ROW_BYTES)
+        return _convert_records(workspace, file, json_format, _DEFAULT_ROW_BYTES)
     return _rewrite_and_read(workspace, read_rows, start)
 
 
 def _rewrite_and_read(workspace: Workspace, read_rows: _RowReader, start: int = 0) -> Table:
     """Decode the rows at `start` in Python, write them as JSON Lines, and read that with DuckDB."""
     max_row_bytes = _DEFAULT_ROW_BYTES
-    with workspace.rewritten.open("wb") as target:
+    with workspace.rewritten.writer() as target:
         for row in read_rows(_source_cursor(workspace, start)):
             line = json.dumps(row, ensure_ascii=False).encode(errors="replace") + b"\n"
             max_row_bytes = max(max_row_bytes, target.write(line))
@@ -330,14 +326,14 @@ def _rewrite_and_read(workspace: Workspace, read_rows: _RowReader, start: int = 
 
 
 def _convert_records(
-    workspace: Workspace, path: Path, json_format: _JsonFormat, max_row_bytes: int
+    workspace: Workspace, file: MemoryFile, json_format: _JsonFormat, max_row_bytes: int
 ) -> Table:
     """Profile the records in a file, and write them as a typed table."""
     records = f"""(
         SELECT CASE WHEN json::VARCHAR ^@ '{{' THEN json ELSE json_object('value', json) END
             AS record
         FROM read_json_objects(
-            {path_sql(path)}, format = '{json_format}', compression = 'uncompressed',
+            {file.path_sql}, format = '{json_format}', compression = 'uncompressed',
             maximum_object_size = {max_row_bytes}
         )
     )"""
@@ -373,8 +369,7 @@ def _profile_records(workspace: Workspace, fields: dict[str, JsonProfile], query
 
 
 def _source_cursor(workspace: Workspace, position: int = 0) -> _Cursor:
-    with memory_map(workspace.source) as data:
-        return _Cursor(str(data, "latin-1"), position)
+    return _Cursor(workspace.source.data.decode("latin-1"), position)
 
 
 def _items(cursor: _Cursor) -> Iterator[Any]:

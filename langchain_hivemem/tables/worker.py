@@ -4,15 +4,14 @@ The worker runs one job at a time. Each job that reads content gets a new DuckDB
 """
 
 import faulthandler
+import io
 import json
 import os
 import pickle
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from decimal import Decimal
-from pathlib import Path
 from typing import IO, Any
 
 import duckdb
@@ -34,15 +33,9 @@ from langchain_hivemem.tables.schema import (
     safe_error,
     sql_name,
 )
-from langchain_hivemem.tables.workspace import (
-    PIECE_SIZE,
-    Connection,
-    Workspace,
-    confine,
-    connect,
-    path_sql,
-    temporary_file,
-)
+from langchain_hivemem.tables.workspace import Connection, MemoryFile, Workspace, confine, connect
+
+_BLOCK_CHARACTERS = 1 << 20
 
 
 def main() -> None:
@@ -62,10 +55,10 @@ def main() -> None:
             os._exit(0)
         _exit_after(SEND_TIMEOUT_SECONDS)
         request: Request = pickle.load(requests)
-        with ExitStack() as stack:
-            files = [_receive_file(requests, request, stack) for _ in range(request.file_count)]
-            _exit_after(request.limits.seconds + 5)
-            reply = _handle_request(connection, request, files, stack)
+        files = [_receive_file(requests) for _ in range(request.file_count)]
+        _exit_after(request.limits.seconds + 5)
+        reply = _handle_request(connection, request, files)
+        del files  # The client checks the worker's memory as soon as it has the reply.
         pickle.dump(reply, replies)
         replies.flush()
         del reply
@@ -79,16 +72,13 @@ def _exit_after(seconds: float) -> None:
     faulthandler.dump_traceback_later(seconds, exit=True)
 
 
-def _receive_file(requests: IO[bytes], request: Request, stack: ExitStack) -> Path:
-    path = stack.enter_context(temporary_file(request.folder))
-    with path.open("wb") as file:
-        file.writelines(iter(lambda: pickle.load(requests), None))
-    return path
+def _receive_file(requests: IO[bytes]) -> MemoryFile:
+    file = MemoryFile()
+    file.writer().writelines(iter(lambda: pickle.load(requests), None))
+    return file
 
 
-def _handle_request(
-    connection: Connection, request: Request, files: list[Path], stack: ExitStack
-) -> object:
+def _handle_request(connection: Connection, request: Request, files: list[MemoryFile]) -> object:
     """Return a job's result, or the `TableError` that the client should raise."""
     try:
         if request.job == "table_names":
@@ -99,13 +89,12 @@ def _handle_request(
             # The readers are imported late, because a query does not need them.
             from langchain_hivemem.tables.readers import read
 
-            [source] = files
-            rewritten = stack.enter_context(temporary_file(request.folder))
-            output = stack.enter_context(temporary_file(request.folder))
+            [source], rewritten, output = files, MemoryFile(), MemoryFile()
             confine(connection, [source, rewritten, output], request.limits.megabytes)
             return read(Workspace(connection, source, rewritten, output), *request.arguments)
     except TableError as error:
-        return error.with_traceback(None)
+        # The original's traceback and context would keep the content in memory.
+        return TableError(str(error), safe_message=error.safe_message)
     except (MemoryError, duckdb.OutOfMemoryException):
         return request.limits.memory_error()
     except Exception as error:
@@ -149,7 +138,11 @@ def _referenced_tables(node: Any, cte_names: frozenset[str]) -> Iterator[str]:
 
 
 def _run_query(
-    connection: Connection, files: list[Path], query: str, views: list[View], limits: QueryLimits
+    connection: Connection,
+    files: list[MemoryFile],
+    query: str,
+    views: list[View],
+    limits: QueryLimits,
 ) -> Answer:
     confine(connection, files, limits.megabytes)
     for view, file in zip(views, files, strict=True):
@@ -178,7 +171,7 @@ def _run_query(
     return Answer(names, rows, _notes(views, query, Table.doubts), _notes(views, query, _remarks))
 
 
-def _table_sql(table: Table, file: Path) -> str:
+def _table_sql(table: Table, file: MemoryFile) -> str:
     """Return the SELECT that reads a Parquet file with the table's column names and types."""
     columns = []
     for position, (name, column) in enumerate(table.columns.items(), 1):
@@ -186,19 +179,19 @@ def _table_sql(table: Table, file: Path) -> str:
         if "HUGEINT" in column.type:  # Parquet stores it as a decimal.
             value = f"CAST({value} AS {column.type})"
         columns.append(f"{value} AS {quote_name(name)}")
-    return f"SELECT {', '.join(columns)} FROM read_parquet({path_sql(file)})"
+    return f"SELECT {', '.join(columns)} FROM read_parquet({file.path_sql})"
 
 
-def _load_lines(connection: Connection, file: Path) -> str:
+def _load_lines(connection: Connection, file: MemoryFile) -> str:
     """Load a text file in blocks of whole lines, and return the SELECT that splits the blocks."""
     connection.execute("CREATE SCHEMA loaded; CREATE TABLE loaded.text (first BIGINT, block TEXT)")
     first_line = 1
-    with file.open(encoding="utf-8-sig", errors="replace") as text:
-        while block := text.read(PIECE_SIZE) + text.readline():
+    with io.TextIOWrapper(file.reader(), encoding="utf-8-sig", errors="replace") as text:
+        while block := text.read(_BLOCK_CHARACTERS) + text.readline():
             block = normalize_text(block.removesuffix("\n"))
             connection.execute("INSERT INTO loaded.text VALUES (?, ?)", [first_line, block])
             first_line += block.count("\n") + 1
-    file.write_bytes(b"")  # The file may be in memory, and DuckDB has its own copy.
+    file.data = b""  # DuckDB has its own copy.
     return (
         "SELECT unnest(range(first, first + len(texts))) AS number, unnest(texts) AS text"
         " FROM (SELECT first, string_split(block, chr(10)) AS texts FROM loaded.text)"

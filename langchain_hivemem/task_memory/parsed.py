@@ -19,9 +19,7 @@ from langchain_hivemem.tables.formats import DOCUMENT_TYPES, EMAIL, FILE_TYPES, 
 from langchain_hivemem.tables.schema import Outline, ParseResult, TableError
 from langchain_hivemem.task_memory import queries
 from langchain_hivemem.task_memory.artifact import ArtifactRow, NotText
-from langchain_hivemem.task_memory.content import (
-    TypedTable,
-)
+from langchain_hivemem.task_memory.content import TypedTable
 from langchain_hivemem.utils.concurrency import KeyedSemaphore, unlocked_cached_property
 
 _MANIFEST_FORM = "parsed"
@@ -64,7 +62,6 @@ class ParsedArtifact:
     def __init__(self, database: Database, entry: ArtifactRow) -> None:
         self.entry = entry
         self._database = database
-        self._is_encrypted = bool(database.cipher)
         self._manifest_data: bytes | None = None
 
     def outline(self) -> Outline:
@@ -72,7 +69,7 @@ class ParsedArtifact:
         return self._parsed.outline
 
     def table_source(self) -> TableSource:
-        return TableSource(self.outline, self._table, self._text_pieces, self._is_encrypted)
+        return TableSource(self.outline, self._table, self._text_pieces)
 
     def text(self, start: int = 0, stop: int | None = None) -> str:
         """Return a slice of the readable text, loading only the chunks that contain it."""
@@ -91,7 +88,7 @@ class ParsedArtifact:
     def store_typed_table(self, typed_table: TypedTable) -> None:
         """Store a table with its original column types. If that fails, its text is parsed later."""
         with suppress(HiveMemError):
-            self._store(parse(*typed_table(), is_encrypted=self._is_encrypted), is_typed=True)
+            self._store(parse(*typed_table()), is_typed=True)
 
     @unlocked_cached_property
     def _readable_text(self) -> str | _StoredText:
@@ -151,7 +148,7 @@ class ParsedArtifact:
             content, media_type, is_typed = self._stored_table(manifest, 0), PARQUET, True
         else:
             content, media_type, is_typed = self._original_content(), self.entry.media_type, False
-        result = parse(content, media_type, is_encrypted=self._is_encrypted)
+        result = parse(content, media_type)
         with suppress(StorageError):  # Reading must still work when the disk is full.
             is_parquet_artifact = media_type == PARQUET and not is_typed
             self._store(result, is_typed=is_typed, is_parquet_artifact=is_parquet_artifact)

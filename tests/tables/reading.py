@@ -1,33 +1,38 @@
 """Parse content in the test process with a shared DuckDB, which is much faster than a worker."""
 
-import tempfile
 from decimal import Decimal
 from functools import cache
-from pathlib import Path
 
 from langchain_hivemem.tables import formats, readers
-from langchain_hivemem.tables.workspace import Workspace, connect
+from langchain_hivemem.tables.workspace import MemoryFile, Workspace, confine, connect
 
 connection = cache(connect)
 
 
+@cache
+def shared_workspace():
+    files = [MemoryFile(), MemoryFile(), MemoryFile()]
+    confine(connection(), files, megabytes=2000)
+    return Workspace(connection(), *files)
+
+
 def parse(content, media_type="text/plain"):
     """Return the parse result, and each table as a dict from column name to type and cells."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, rewritten, output = (Path(folder, name) for name in "abc")
-        source.write_bytes(content.encode() if isinstance(content, str) else content)
-        parsed = readers.read(Workspace(connection(), source, rewritten, output), media_type)
-        tables = []
-        for table, data in zip(parsed.outline.tables, parsed.tables, strict=True):
-            output.write_bytes(data)
-            rows = connection().execute(f"FROM read_parquet('{output}')").fetchall()
-            assert len(rows) == table.row_count
-            tables.append(
-                {
-                    name: (column.type, [_cell_text(row[position]) for row in rows])
-                    for position, (name, column) in enumerate(table.columns.items())
-                }
-            )
+    workspace = shared_workspace()
+    workspace.source.data = content.encode() if isinstance(content, str) else content
+    parsed = readers.read(workspace, media_type)
+    tables = []
+    for table, data in zip(parsed.outline.tables, parsed.tables, strict=True):
+        workspace.output.data = data
+        query = f"FROM read_parquet({workspace.output.path_sql})"
+        rows = connection().execute(query).fetchall()
+        assert len(rows) == table.row_count
+        tables.append(
+            {
+                name: (column.type, [_cell_text(row[position]) for row in rows])
+                for position, (name, column) in enumerate(table.columns.items())
+            }
+        )
     return parsed, tables
 
 

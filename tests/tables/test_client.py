@@ -1,9 +1,8 @@
 """The tables that a query can use, and the worker process that runs it."""
 
-import tempfile
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from pathlib import Path
 
 import duckdb
 import psutil
@@ -11,9 +10,9 @@ import pytest
 
 from langchain_hivemem.tables import client
 from langchain_hivemem.tables.client import TableSource, answer_query
-from langchain_hivemem.tables.formats import detect_file_type
+from langchain_hivemem.tables.formats import PARQUET, detect_file_type
 from langchain_hivemem.tables.schema import TableError
-from langchain_hivemem.tables.workspace import confine, connect, temporary_file
+from langchain_hivemem.tables.workspace import MemoryFile, confine, connect
 from tests.tables.files import xlsx
 from tests.tables.reading import parse
 
@@ -107,35 +106,50 @@ def test_a_number_too_long_for_parquet_keeps_every_digit():
     assert rows("SELECT n + 1 FROM data", f"n\n{10**30}\n") == [(10**30 + 1,)]
 
 
-def test_a_confined_connection_cannot_open_another_temporary_file(tmp_path):
-    folder = None if client.HAS_MEMORY_FILES else tmp_path
-    with (
-        temporary_file(folder) as allowed,
-        temporary_file(folder) as other,
-        connect() as connection,
-    ):
+def test_a_confined_connection_cannot_open_another_connections_file():
+    allowed, other = MemoryFile(b"mine"), MemoryFile(b"theirs")
+    with connect() as connection, connect() as other_connection:
         confine(connection, [allowed], 100)
-        connection.execute(f"FROM read_text('{allowed}')")
+        confine(other_connection, [other], 100)
+        query = "SELECT content FROM read_text({})"
+        assert connection.execute(query.format(allowed.path_sql)).fetchall() == [("mine",)]
         with pytest.raises(duckdb.PermissionException):
-            connection.execute(f"FROM read_text('{other}')")
+            connection.execute(query.format(other.path_sql))
 
 
-@pytest.mark.parametrize("in_memory", {client.HAS_MEMORY_FILES, False})
-def test_an_idle_worker_keeps_no_table_and_no_file(monkeypatch, tmp_path, in_memory):
-    monkeypatch.setattr(client, "HAS_MEMORY_FILES", in_memory)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+def test_an_idle_worker_keeps_no_table_and_no_content():
     client.stop_idle_workers()
-
-    assert client.parse(SALES, "text/csv").outline.tables[0].row_count == 2
     assert rows(f"SELECT sum(n) FROM '{OTHER}'", "", other=SALES) == [(3,)]
-
     assert rows("SHOW TABLES", SALES) == [("data",)]
     children = psutil.Process().children()
     [worker] = [child for child in children if "tables.worker" in str(child.cmdline())]
-    assert not any(
-        "memfd" in str(link.resolve()) for link in Path(f"/proc/{worker.pid}/fd").glob("*")
-    )
-    assert list(tmp_path.iterdir()) == []
+    before = worker.memory_info().rss
+
+    with pytest.raises(TableError, match="damaged"):
+        client.parse(bytes(150_000_000), PARQUET)
+
+    assert worker.memory_info().rss - before < 100_000_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It uses prlimit")
+def test_a_worker_writes_nothing_to_any_file():
+    client.stop_idle_workers()
+    client.parse(SALES, "text/csv")
+    children = psutil.Process().children()
+    [worker] = [child for child in children if "tables.worker" in str(child.cmdline())]
+    worker.rlimit(psutil.RLIMIT_FSIZE, (0, 0))
+    book = xlsx({"Sales": [["k", "n"], ["a", 1], ["b", 2]]})
+
+    for content, media_type in [
+        (SALES, "text/csv"),
+        ('{"items": [{"n": 1}, {"n": 2}]}', "application/json"),
+        (book, detect_file_type(book)),
+    ]:
+        assert client.parse(content, media_type).outline.tables[0].row_count == 2
+    assert rows("SELECT sum(n), max(number) FROM data, lines", SALES) == [(9, 3)]
+
+    assert worker.is_running()
+    client.stop_idle_workers()
 
 
 def test_parsing_is_stopped_at_its_limit_and_the_next_request_succeeds(monkeypatch):

@@ -3,7 +3,6 @@
 import base64
 import logging
 import sqlite3
-import tempfile
 from contextlib import closing
 from datetime import timedelta
 from zipfile import ZipFile
@@ -341,19 +340,6 @@ def test_migrate_encrypts_a_location_and_then_changes_its_key(tmp_path, postgres
         with hive._storage.database.read() as tx:
             assert tx.value("SELECT COUNT(*) FROM forgotten_messages") == 2  # After two copies.
     check_encrypted(rotated, OTHER_KEY, empty=rebuilt)
-
-
-def test_without_files_in_memory_a_table_needs_a_ram_folder(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("langchain_hivemem.tables.client.HAS_MEMORY_FILES", False)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "must not be used"))
-    with TaskMemory(folder, encryption_key=KEY) as memory:
-        assert "hive://" in memory.wrap(report).invoke({})
-        handle = memory.put(TABLE)
-        assert memory.search(handle, "zanzibar")
-        with pytest.raises(HiveMemError, match="ram_folder"):
-            memory.sql(handle, "SELECT * FROM lines")
-        monkeypatch.setenv("HIVEMEM_RAM_FOLDER", str(tmp_path))
-        assert memory.sql(handle, "SELECT count(*) AS n FROM data") == [{"n": 3000}]
 
 
 def test_the_digest_of_a_learned_message_cannot_be_compared_with_a_guess(tmp_path):
