@@ -44,7 +44,7 @@ class FormattedCell(str):
 
 @dataclass(frozen=True)
 class Sheet:
-    """A worksheet, a table of a document, or a list of records."""
+    """A worksheet, or a table of a document. Only a worksheet has a name."""
 
     rows: list[list[str]]
     name: str | None = None
@@ -53,6 +53,7 @@ class Sheet:
     """A note that does not affect the values, such as that the sheet is hidden."""
     doubts: list[str] = field(default_factory=list)
     """The reasons why a query on this sheet may give a misleading answer."""
+    is_hidden: bool = False
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,13 @@ def read_workbook(data: bytes) -> Iterator[Sheet]:
             merged = sheet.merged_cell_ranges if reads_merges else []
             styles = _styles_of(name, read_styles, remarks)
             style_doubts = _apply_styles(rows, sheet, merged, styles)
-            yield Sheet(rows, name, remark=" ".join(remarks), doubts=[*doubts, *style_doubts])
+            yield Sheet(
+                rows,
+                name,
+                remark=" ".join(remarks),
+                doubts=[*doubts, *style_doubts],
+                is_hidden=is_hidden[name],
+            )
     except calamine.CalamineError as error:
         is_encrypted = "EncryptedPackage".encode("utf-16-le") in data
         if is_encrypted or isinstance(error, calamine.PasswordError):

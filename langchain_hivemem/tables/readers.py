@@ -59,6 +59,7 @@ _MAX_PARQUET_CELLS = 500_000_000
 _MAX_PARQUET_BYTES = 2_000_000_000
 _MAX_NESTING = 6
 _MAX_LISTED = 5
+_MAX_NOTES_ROWS = 30
 
 
 @dataclass
@@ -176,6 +177,7 @@ class _Reader:
         """Read sheets by the same rules as CSV. The text is that of a workbook's sheets."""
         reading, texts = _Reading(), []
         unnamed: list[list[Row]] = []
+        visible: list[FoundTable] = []
         for sheet in sheets:
             if sheet.name is not None:
                 texts.append(f"[Sheet {sheet.name}]\n{_as_csv(sheet)}")
@@ -186,6 +188,8 @@ class _Reader:
                     unnamed.append(rows)
                 elif self._table_count <= MAX_TABLES:
                     reading.tables.append(self._read_sheet(sheet, rows))
+                    if sheet.name is not None and not sheet.is_hidden:
+                        visible.append(reading.tables[-1])
             except TableError as error:
                 if sheet.name is None:
                     unnamed.append(rows)
@@ -195,6 +199,8 @@ class _Reader:
         if rows := [row for table in unnamed for row in table if row.cells]:
             size = left_out_size(rows)
             reading.notes.append(f"Tables of prose or of one row are only in the text ({size}).")
+        if main := _table_after_notes(visible):
+            reading.tables.sort(key=lambda found: found is not main)
         reading.text = "\n".join(texts)
         return reading
 
@@ -286,6 +292,20 @@ def _trim_to_content(source: MemoryFile) -> str:
     prefix = head[: len(head) - len(text)]
     source.data = source.data[len(prefix.encode()) : end]
     return text
+
+
+def _table_after_notes(sheets: list[FoundTable]) -> FoundTable | None:
+    """Return a workbook's first table that is not a short sheet of notes, if it is the larger."""
+
+    def is_notes(table: Table) -> bool:
+        is_text = all(column.type == "VARCHAR" for column in table.columns.values())
+        return is_text and len(table.columns) <= 2 and table.row_count <= _MAX_NOTES_ROWS
+
+    def cell_count(found: FoundTable) -> int:
+        return len(found.table.columns) * found.table.row_count
+
+    main = next((found for found in sheets if not is_notes(found.table)), None)
+    return main if main and cell_count(main) > cell_count(sheets[0]) else None
 
 
 def _describe(found: FoundTable, **fields: Any) -> FoundTable:

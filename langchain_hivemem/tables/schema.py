@@ -17,7 +17,7 @@ from langchain_hivemem.utils.text import normalize, printable
 MAX_COLUMNS = 2000
 
 # Increase this when the readers' output changes, so that stored tables are parsed again.
-_READER_VERSION = 2
+_READER_VERSION = 3
 _SELECTS_ALL_COLUMNS = re.compile(r"(?<!\()\*\s*(?:,|from\b|exclude\b|$)", re.IGNORECASE)
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
 # DuckDB does not accept these keywords as unquoted column names. A test checks the list.

@@ -316,3 +316,33 @@ def test_the_model_is_told_that_comments_are_not_read():
     parsed, _ = parse_file(xlsx({"S": [["k", "n"], ["a", 1]]}, comment))
 
     assert "comments on cells, which are not read" in parsed.outline.tables[0].notes()[0]
+
+
+SALES = [["region", "amount"], *([f"region {n}", n * n] for n in range(10))]
+ABOUT = [["About this file"], ["Exported by finance"], ["Amounts are net"]]
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"),
+    [
+        (ABOUT, ["Data", "First"]),
+        ([["Author", "Ann"], ["Source", "Ledger"], ["Status", "Final"]], ["Data", "First"]),
+        ([["k", "n"], ["a", 1]], ["First", "Data"]),
+        ([["name", "team"], *([f"name {n}", "red"] for n in range(20))], ["First", "Data"]),
+    ],
+    ids=["remarks", "labels and values", "small table", "larger table of text"],
+)
+def test_a_short_sheet_of_notes_is_not_the_main_table(first, expected):
+    parsed, _ = parse_file(xlsx({"First": first, "Data": SALES}))
+
+    assert [table.label for table in parsed.outline.tables] == expected
+    assert parsed.outline.tables[0].name == "data"
+
+
+def test_a_hidden_sheet_does_not_replace_a_sheet_of_notes():
+    def hide(book):
+        book["Data"].sheet_state = "hidden"
+
+    parsed, _ = parse_file(xlsx({"About": ABOUT, "Data": SALES}, hide))
+
+    assert [table.label for table in parsed.outline.tables] == ["About", "Data"]
