@@ -58,7 +58,7 @@ class Unpacker:
                 raise DocumentError(LOCKED_MESSAGE)
             # `zipfile` never returns more than the size that a member declares.
             self._add(sum(member.file_size for member in members), len(members))
-            return _holding([File(member.filename, archive.read(member)) for member in members])
+            return _as_document([File(member.filename, archive.read(member)) for member in members])
 
     def untar(self, data: bytes) -> Document:
         files = []
@@ -72,7 +72,7 @@ class Unpacker:
                     self._add(member.size if member.issparse() else 0, file_count=1)
                     content = tar.extractfile(member)
                     files.append(File(member.name, content.read() if content else b""))
-        return _holding(files)
+        return _as_document(files)
 
     def _add(self, size: int, file_count: int) -> None:
         self._size += size
@@ -103,7 +103,7 @@ def reading_archive(kind: str) -> Iterator[None]:
         ) from None
 
 
-def _holding(files: list[File]) -> Document:
+def _as_document(files: list[File]) -> Document:
     if not files:
         raise DocumentError("it holds no files")
     return Document("", files=files)

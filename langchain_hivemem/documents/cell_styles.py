@@ -13,6 +13,7 @@ from string import digits
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, TreeBuilder, XMLParser, fromstring, iterparse
 
+from langchain_hivemem.documents.document import local_name
 from langchain_hivemem.documents.sheets import PERCENT, UNIT, Merge
 
 StyleReader = Callable[[str], Iterable["CellStyle"]]
@@ -86,12 +87,8 @@ def _unstruck_text(runs: list[tuple[str, bool]]) -> dict[str, Any]:
     return {"is_struck": True, "text": rest or None}
 
 
-def _local(name: str) -> str:
-    return name.rpartition("}")[2]
-
-
 def _attributes(element: Element) -> dict[str, str]:
-    return {_local(name): value for name, value in element.attrib.items()}
+    return {local_name(name): value for name, value in element.attrib.items()}
 
 
 def xlsx_styles(package: zipfile.ZipFile) -> StyleReader:
@@ -115,10 +112,8 @@ def xlsx_styles(package: zipfile.ZipFile) -> StyleReader:
     struck_fonts = {str(index) for index, font in enumerate(fonts) if _has_strike(font)}
     formats = {}
     for index, style in enumerate(styles.iterfind("{*}cellXfs/{*}xf")):
-        unit, is_struck = (
-            units.get(int(style.get("numFmtId", 0))),
-            style.get("fontId") in struck_fonts,
-        )
+        unit = units.get(int(style.get("numFmtId", 0)))
+        is_struck = style.get("fontId") in struck_fonts
         if unit or is_struck:
             formats[str(index)] = unit, is_struck
     strings = {}
@@ -266,7 +261,7 @@ def ods_styles(package: zipfile.ZipFile) -> StyleReader:
     row = 0
     with package.open("content.xml") as content:
         for _, element in iterparse(content):
-            tag = _local(element.tag)
+            tag = local_name(element.tag)
             if tag == "style":
                 lines = (_attributes(child).get("text-line-through-style") for child in element)
                 if set(lines) - {None, "none"}:

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Literal
 
 from langchain_hivemem.documents.sheets import Sheet
 from langchain_hivemem.errors import ArgumentError
+
+OfficeFormat = Literal["docx", "doc", "pptx", "ppt"]
 
 MAX_CHARACTERS = 250_000_000
 MAX_CELLS = 20_000_000
@@ -58,6 +61,11 @@ def join_pages(texts: Sequence[str]) -> tuple[str, list[int]]:
     """Return text in which a line such as `[Page 3]` starts each page, and the pages' offsets."""
     pages = [f"[Page {number}]\n{text}\n\n" for number, text in enumerate(texts, 1)]
     return "".join(pages), list(accumulate(map(len, pages[:-1]), initial=0))
+
+
+def local_name(name: str) -> str:
+    """Return the name of an XML element or attribute without its namespace."""
+    return name.rpartition("}")[2]
 
 
 def short_list(items: Sequence[object], limit: int = 10) -> str:

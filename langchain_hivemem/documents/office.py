@@ -5,21 +5,19 @@ import json
 import re
 import zipfile
 from dataclasses import replace
-from typing import Literal
 
 from langchain_hivemem.documents.archives import open_package, reading_archive
 from langchain_hivemem.documents.document import (
     LOCKED_MESSAGE,
     Document,
     DocumentError,
+    OfficeFormat,
     clean_title,
     damaged,
     join_pages,
     short_list,
 )
 from langchain_hivemem.documents.html import read_html
-
-OfficeFormat = Literal["docx", "doc", "pptx", "ppt"]
 
 # The library holds about ten times this much in memory.
 _MAX_XML_BYTES = 100_000_000

@@ -129,10 +129,8 @@ def _annotations(pdfium: Any, page: Any, text_page: Any, form: Any) -> Iterator[
             if text:
                 box = pdfium.FS_RECTF()
                 pdfium.FPDFAnnot_GetRect(annotation, box)
-                (left, right), (bottom, top) = (
-                    sorted([box.left, box.right]),
-                    sorted([box.bottom, box.top]),
-                )
+                left, right = sorted([box.left, box.right])
+                bottom, top = sorted([box.bottom, box.top])
                 left = right if is_strike else left  # The mark follows the text that it covers.
                 yield Glyph(text, left, bottom, right, top, origin=left, center=left)
         finally:

@@ -23,7 +23,7 @@ _SPACE_WIDTH = 0.09
 _ORDERED_LIGATURE = re.compile("ل[اأإآ]|ا?لله")
 _BRACKETS = ("()", "[]", "{}")
 _MIRRORED = str.maketrans("()[]{}", ")(][}{")
-# These patterns match a line's *outline*, which has R or L for a letter and 0 for a digit.
+# These patterns match a line's `directions`, which has R or L for a letter and 0 for a digit.
 _NUMBER = r"(?:(?<![RL0])[-+−])?[$€£₪]?0(?:[-.,:/٫٬]?0)*%?"
 _LEFT_TO_RIGHT_RUN = re.compile(rf"(?:{_NUMBER}-?)?L(?:[^R]*[L0])?|{_NUMBER}")
 _RIGHT_TO_LEFT_RUN = re.compile("R(?:[^L]*R)?")
@@ -144,10 +144,10 @@ def _insert(lines: list[Line], annotation: Glyph) -> None:
 
 def _reading_order(line: Line) -> str:
     texts = _visual_order(line)
-    outline = "".join(map(_direction, texts))
-    if outline.count("R") >= outline.count("L") or re.fullmatch("[^L]*R.*R[^L]*", outline):
-        return _reverse(texts, outline)
-    for run in _RIGHT_TO_LEFT_RUN.finditer(outline):
+    directions = "".join(map(_direction, texts))
+    if directions.count("R") >= directions.count("L") or re.fullmatch("[^L]*R.*R[^L]*", directions):
+        return _reverse(texts, directions)
+    for run in _RIGHT_TO_LEFT_RUN.finditer(directions):
         start, stop = run.span()
         texts[start:stop] = [_reverse(texts[start:stop], run[0])] + [""] * (stop - start - 1)
     return "".join(texts)
@@ -159,10 +159,10 @@ def _direction(text: str) -> str:
     return "0" if text[0].isdigit() else "L" if text[0].isalpha() else text[0]
 
 
-def _reverse(texts: list[str], outline: str) -> str:
+def _reverse(texts: list[str], directions: str) -> str:
     """Read from right to left, except in numbers and in words of other scripts."""
     pieces = [text.translate(_MIRRORED) if len(text) == 1 else text for text in texts]
-    for run in _LEFT_TO_RIGHT_RUN.finditer(outline):
+    for run in _LEFT_TO_RIGHT_RUN.finditer(directions):
         start, stop = run.span()
         pieces[start:stop] = texts[start:stop][::-1]
     return "".join(reversed(pieces))

@@ -13,7 +13,7 @@ from itertools import takewhile
 from xml.etree.ElementTree import Element, ParseError, XMLParser
 from xml.parsers.expat import ErrorString
 
-from langchain_hivemem.documents.document import MAX_CELLS, DocumentError, check_size
+from langchain_hivemem.documents.document import MAX_CELLS, DocumentError, check_size, local_name
 from langchain_hivemem.documents.sheets import NO_STYLES_REMARK, Sheet
 
 XmlPath = tuple[str, ...]
@@ -111,16 +111,12 @@ def _row_key(path: XmlPath) -> XmlPath:
     return (*path, f"{path[-1]}_row")
 
 
-def _local(name: str) -> str:
-    return name.rpartition("}")[2]
-
-
 def _is_named_field(element: Element) -> bool:
-    return "name" in element.attrib and bool(_GENERIC_TAG.fullmatch(_local(element.tag)))
+    return "name" in element.attrib and bool(_GENERIC_TAG.fullmatch(local_name(element.tag)))
 
 
 def _name(element: Element) -> str:
-    return element.attrib["name"] if _is_named_field(element) else _local(element.tag)
+    return element.attrib["name"] if _is_named_field(element) else local_name(element.tag)
 
 
 def _is_prose(element: Element) -> bool:
@@ -173,7 +169,7 @@ class _Collector:
         for name, value in element.attrib.items():
             is_name = name == "name" and _is_named_field(element)
             if not is_name and not name.startswith(_SCHEMA_NAMESPACE):
-                key = self._extend(path, f"@{_local(name)}")
+                key = self._extend(path, f"@{local_name(name)}")
                 while key in record:  # Attributes of two namespaces can have the same name.
                     key = self._extend(path, f"{key[-1]}_2")
                 record[key] = value
@@ -190,7 +186,7 @@ def _prose_pieces(element: Element) -> Iterator[str]:
     """Yield an element's text, and then the attributes of its markup, such as a link's address."""
     yield from map(str.strip, element.itertext())
     for child in element.iterfind(".//*"):
-        yield from (f"({_local(name)}: {value})" for name, value in child.attrib.items())
+        yield from (f"({local_name(name)}: {value})" for name, value in child.attrib.items())
 
 
 def _record_list(path: XmlPath, records: list[dict[XmlPath, str]]) -> RecordList:

@@ -170,7 +170,7 @@ def answer_query(
         files.append(other_source.table(0))
     answer: Answer = _run_job("query", (query, views, QUERY_LIMITS), files, limits)
     if not names and re.match(r"\s*show\b", query, re.IGNORECASE):
-        # A preview may have no room for these.
+        # SHOW TABLES also returns the notes and titles, for which a preview may have no room.
         outline = source.outline()
         origins = [f"{table.name} is {table.origin}." for table in outline.tables if table.title]
         return replace(answer, doubts=[], remarks=[*outline.notes, *origins])

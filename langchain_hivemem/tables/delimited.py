@@ -116,8 +116,10 @@ def read_records(workspace: Workspace, names: list[str], rows: list[list[str]]) 
 
 def _may_hold_several_tables(data: bytes, lines: list[str], dialect: Dialect) -> bool:
     """Return whether a text is short, or has a blank row, an empty column or a repeated header."""
-    if len(data) <= SAMPLE_CHARACTERS or len(data) > _MAX_DIVIDED_BYTES:
-        return len(data) <= SAMPLE_CHARACTERS
+    if len(data) <= SAMPLE_CHARACTERS:
+        return True
+    if len(data) > _MAX_DIVIDED_BYTES:
+        return False
     header = find_header(dialect.sample_rows(lines))
     start = _byte_length(lines[: header.last_line])
     header_line = lines[max(header.last_line - 1, 0)].encode(errors="surrogateescape")

@@ -12,8 +12,9 @@ import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
+from langchain_hivemem.documents.document import OfficeFormat
 from langchain_hivemem.documents.mail import starts_as_email
 from langchain_hivemem.errors import ArgumentError
 from langchain_hivemem.tables.dialect import SAMPLE_CHARACTERS, detect_dialect, split_lines
@@ -60,12 +61,7 @@ _DOC = "application/msword"
 _DOCX = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 _PPT = "application/vnd.ms-powerpoint"
 _PPTX = "application/vnd.openxmlformats-officedocument.presentationml.presentation"
-OFFICE_DOCUMENTS: dict[str, Literal["docx", "doc", "pptx", "ppt"]] = {
-    _DOCX: "docx",
-    _DOC: "doc",
-    _PPTX: "pptx",
-    _PPT: "ppt",
-}
+OFFICE_DOCUMENTS: dict[str, OfficeFormat] = {_DOCX: "docx", _DOC: "doc", _PPTX: "pptx", _PPT: "ppt"}
 """The file extension for each media type of Word and PowerPoint."""
 
 FILE_TYPES = {PDF, PARQUET, OUTLOOK, ZIP, TAR, GZIP, ENCRYPTED, *WORKBOOKS, *OFFICE_DOCUMENTS}

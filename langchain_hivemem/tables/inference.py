@@ -384,10 +384,8 @@ class ColumnProfile:
                 return as_decimal, decimal_doubt
             return as_thousands, f"{reading} thousands mark"
         if proven == {as_decimal}:
-            return (
-                as_decimal,
-                decimal_doubt if has_whole_number or expected is as_thousands else None,
-            )
+            is_doubtful = has_whole_number or expected is as_thousands
+            return as_decimal, decimal_doubt if is_doubtful else None
         if proven or expected is DECIMAL_COMMA or has_comma:
             reason = f"{example} may have a decimal mark or a thousands mark"
             return None, f"{reason}; {_DECIMAL_MARK_ADVICE.format(name)}"

@@ -1,7 +1,7 @@
 """Parse content into typed tables and readable text, in the worker process. Call `read`.
 
-Every format is converted to what the others already are: `documents` turns a file into text, sheets
-and the files inside it. `delimited` reads sheets and CSV, and `records` reads JSON.
+`documents` converts a file to text, sheets and the files inside it. `delimited` reads sheets and
+CSV, and `records` reads JSON.
 """
 
 import csv
@@ -349,11 +349,8 @@ def _name_tables(found: list[FoundTable]) -> list[Table]:
     reserved += [
         name for name, item in zip(numbered[1:], found[1:], strict=True) if not item.table.label
     ]
-    labels = iter(
-        distinct_names([*reserved, *filter(None, (item.table.label for item in found))])[
-            len(reserved) :
-        ]
-    )
+    given_labels = [item.table.label for item in found if item.table.label]
+    labels = iter(distinct_names([*reserved, *given_labels])[len(reserved) :])
     tables = {}
     for name, item in zip(numbered, found, strict=True):
         label = next(labels) if item.table.label else None

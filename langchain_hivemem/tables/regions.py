@@ -25,7 +25,7 @@ from langchain_hivemem.tables.layout import (
     usual_width,
 )
 
-_SAMPLE_ROWS = 20
+_TOP_ROWS = 20
 _SAMPLE_COLUMNS = 20
 _MAX_DETAIL_ROWS = 20
 # Two tables that are longer than this do not start and end on the same rows by chance.
@@ -158,13 +158,13 @@ def _stands_apart(left: list[Row], right: list[Row]) -> bool:
 
 def _numeric_below(rows: list[Row]) -> dict[int, Cells]:
     """Return the numeric columns below a header, which may have several rows."""
-    body = [row.cells for row in rows[1:_SAMPLE_ROWS]]
+    body = [row.cells for row in rows[1:_TOP_ROWS]]
     return numeric_columns(list(dropwhile(lambda cells: not has_values(cells), body)) or body)
 
 
 def _has_header_beside_data(rows: list[Row], neighbor: list[Row]) -> bool:
     data_lines = {row.line for row in neighbor[:SAMPLE_ROWS] if has_values(row.cells)}
-    top = takewhile(lambda row: not has_values(row.cells), rows[:_SAMPLE_ROWS])
+    top = takewhile(lambda row: not has_values(row.cells), rows[:_TOP_ROWS])
     numeric = _numeric_below(rows)
     return any(row.line in data_lines and named_columns(row.cells, numeric) for row in top)
 
@@ -222,7 +222,7 @@ class _Top:
     @staticmethod
     def of(rows: list[Row], start: int, index: int) -> "_Top":
         full = [rows[index]]
-        for row in rows[index + 1 : index + _SAMPLE_ROWS]:
+        for row in rows[index + 1 : index + _TOP_ROWS]:
             has_data = len(full) > 3 or (len(full) > 1 and numeric_positions(full[-1].cells))
             if has_data and not row.cells:  # The table may end here.
                 break

@@ -121,8 +121,8 @@ class Actions:
     """The names of the memory tools that the model has."""
 
     def read(self, artifact: ParsedArtifact, offset: int | None, limit: int | None) -> Any:
-        if artifact.entry.characters is None and artifact.entry.media_type.startswith("image/"):
-            return self._read_image(artifact.entry)
+        if artifact.row.characters is None and artifact.row.media_type.startswith("image/"):
+            return self._read_image(artifact.row)
         total = artifact.characters
         start = offset or 0
         if start < 0:
@@ -140,7 +140,7 @@ class Actions:
 
     def search(self, artifact: ParsedArtifact, query: str) -> TextResult:
         text = artifact.text()
-        found = self.finder.find(artifact.entry.namespace, text, query, _SEARCH_PASSAGES)
+        found = self.finder.find(artifact.row.namespace, text, query, _SEARCH_PASSAGES)
         if not found.spans:
             return TextResult("No passage has those words; try others.")
         sections = []
@@ -178,7 +178,7 @@ class Actions:
         if len(text) <= _MAX_WHOLE_TEXT:
             passages = [Passage(offset=0, text=text, score=1.0, page=artifact.page_at(0))]
         else:
-            found = self.finder.find(artifact.entry.namespace, text, question, _QUERY_PASSAGES)
+            found = self.finder.find(artifact.row.namespace, text, question, _QUERY_PASSAGES)
             passages = to_passages(artifact, text, found)
         if not passages:
             return TextResult("No passage has the question's words; try others.")
@@ -197,7 +197,7 @@ class Actions:
 
     def save(self, artifact: ParsedArtifact, path: str) -> str:
         assert self.save_dir is not None  # Without it, the tool is not offered.
-        saved_path = exports.save_file(self.save_dir, path, self.archive.data(artifact.entry))
+        saved_path = exports.save_file(self.save_dir, path, self.archive.data(artifact.row))
         return f"Saved as {saved_path}."
 
     def _require_llm(self) -> ChatModel:

@@ -136,8 +136,10 @@ class Archive:
         return Scope.current().as_visitor(self.separates_visitors)
 
     def _may_open(self, scope: Scope, row: ArtifactRow) -> bool:
-        is_visitors = row.user_id is None and (row.thread_id is not None or row.tool is not None)
-        if self.separates_visitors and is_visitors and not scope.is_unrestricted:
+        is_from_visitor = row.user_id is None and (
+            row.thread_id is not None or row.tool is not None
+        )
+        if self.separates_visitors and is_from_visitor and not scope.is_unrestricted:
             return scope.allows(row, shared=True) and scope.shares_thread_with(row)
         return scope.allows(row, shared=True)
 

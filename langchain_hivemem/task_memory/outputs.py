@@ -77,6 +77,7 @@ _TYPE_LABELS = {
         for media_type, name in formats.OFFICE_DOCUMENTS.items()
     },
 }
+_PROSE_TYPES = {*HTML_TYPES, *formats.OFFICE_DOCUMENTS, formats.EMAIL, formats.OUTLOOK}
 _ENCODING_LABELS = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}
 _PREVIEW_START = re.compile(rf"(?:Stored|Sealed) as (?P<handle>{HANDLE.pattern})")
 _SEALED_PREVIEW = re.compile(
@@ -234,9 +235,9 @@ class Diverter:
     def _divert_frame(self, frame: Content) -> str:
         """Return all of a data frame's rows, or its preview. The frame's own `str` omits rows."""
         text = frame.text or ""
-        return (
-            self.store(frame) if self.sealed or not fits_in_tokens(text, self.threshold) else text
-        )
+        if self.sealed or not fits_in_tokens(text, self.threshold):
+            return self.store(frame)
+        return text
 
     def _store_value(self, value: Any) -> str:
         """Store any Python value as an artifact, and return only its handle."""
@@ -299,7 +300,7 @@ def _children_of(value: Any) -> dict[Any, Any]:
 
 def _preview(artifact: ParsedArtifact, content: Content) -> str:
     """Describe an artifact for the model: its handle, type, size, tables and first lines."""
-    row, media_type = artifact.entry, content.media_type
+    row, media_type = artifact.row, content.media_type
     is_document = media_type in DOCUMENT_TYPES
     outline = Outline()
     start = content.text or ""
@@ -331,12 +332,7 @@ def _preview(artifact: ParsedArtifact, content: Content) -> str:
         if not (table.is_one_object and row.size > _MAX_OBJECT_SIZE)
     ]
     # Prose is usually read and not queried, so its excerpt has priority over its tables.
-    is_prose = media_type in {
-        *HTML_TYPES,
-        *formats.OFFICE_DOCUMENTS,
-        formats.EMAIL,
-        formats.OUTLOOK,
-    }
+    is_prose = media_type in _PROSE_TYPES
     reserved = min(_MAX_EXCERPT_TOKENS, _tokens_left(lines) // 2) if is_prose else 0
     lines += _describe_tables(tables, _tokens_left(lines) - reserved)
 
@@ -429,10 +425,8 @@ def _describe_columns(table: Table, budget: int) -> str:
         hint = f"… ({len(table.columns)} columns; DESCRIBE {table.name} lists them)"
         if budget < count_tokens(hint):
             return f".{notes}{beside}"
-        whole_columns, _, _ = truncate_to_tokens(columns, budget - count_tokens(hint)).rpartition(
-            ", "
-        )
-        columns = whole_columns + hint
+        start = truncate_to_tokens(columns, budget - count_tokens(hint))
+        columns = start.rpartition(", ")[0] + hint
     return f": {columns}.{notes}{beside}"
 
 

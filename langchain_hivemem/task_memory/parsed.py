@@ -59,8 +59,8 @@ class _StoredText:
 class ParsedArtifact:
     """Reads one artifact, and parses it when needed. An instance lasts for one call."""
 
-    def __init__(self, database: Database, entry: ArtifactRow) -> None:
-        self.entry = entry
+    def __init__(self, database: Database, row: ArtifactRow) -> None:
+        self.row = row
         self._database = database
         self._manifest_data: bytes | None = None
 
@@ -83,7 +83,7 @@ class ParsedArtifact:
 
     def page_at(self, offset: int) -> int | None:
         """Return the page or slide that contains an offset, or None if the artifact has none."""
-        return self.outline().page_at(offset) if self.entry.characters is None else None
+        return self.outline().page_at(offset) if self.row.characters is None else None
 
     def store_typed_table(self, typed_table: TypedTable) -> None:
         """Store a table with its original column types. If that fails, its text is parsed later."""
@@ -93,29 +93,29 @@ class ParsedArtifact:
     @unlocked_cached_property
     def _readable_text(self) -> str | _StoredText:
         """The readable text itself if it was just parsed, or else where it is stored."""
-        entry = self.entry
-        if entry.characters is None or entry.media_type in DOCUMENT_TYPES:
+        row = self.row
+        if row.characters is None or row.media_type in DOCUMENT_TYPES:
             try:
                 parsed = self._parsed
             except TableError as error:
-                if entry.characters is None:
-                    raise _unreadable_error(entry, error) from None
+                if row.characters is None:
+                    raise _unreadable_error(row, error) from None
             else:
                 if isinstance(parsed, ParseResult):
                     if parsed.text is not None:
                         return parsed.text
                 elif parsed.manifest.characters is not None:
                     return _StoredText(parsed.manifest.form("text"), parsed.manifest.characters)
-        if entry.characters is None:
-            raise NotText(entry, is_table=True)
-        return _StoredText(queries.TEXT, entry.characters)
+        if row.characters is None:
+            raise NotText(row, is_table=True)
+        return _StoredText(queries.TEXT, row.characters)
 
     def _text_pieces(self, start: int = 0, stop: int | None = None) -> Iterable[str]:
         text = self._readable_text
         if isinstance(text, str):
             return [text[start:stop]]
         stop = text.characters if stop is None else min(stop, text.characters)
-        return queries.read_text(self._database, self.entry, text.form, stop, start)
+        return queries.read_text(self._database, self.row, text.form, stop, start)
 
     def _table(self, position: int) -> bytes | Iterator[bytes]:
         parsed = self._parsed
@@ -125,20 +125,18 @@ class ParsedArtifact:
 
     def _stored_table(self, manifest: _Manifest, position: int) -> Iterator[bytes]:
         if (size := manifest.table_sizes[position]) is None:
-            return queries.read_data(self._database, self.entry)
-        return queries.read_bytes(self._database, self.entry, manifest.form(position), size)
+            return queries.read_data(self._database, self.row)
+        return queries.read_bytes(self._database, self.row, manifest.form(position), size)
 
     @unlocked_cached_property
     def _parsed(self) -> ParseResult | _StoredParse:
         """The stored parse, or a new one if there is none from this version of the readers."""
-        with _parsing.hold(self.entry.namespace):  # Parallel calls then share the first one's.
+        with _parsing.hold(self.row.namespace):  # Parallel calls then share one parse.
             return self._load_or_parse()
 
     def _load_or_parse(self) -> ParseResult | _StoredParse:
         with self._database.read() as tx:
-            self._manifest_data = queries.read_single_chunk(
-                tx, self.entry.namespace, _MANIFEST_FORM
-            )
+            self._manifest_data = queries.read_single_chunk(tx, self.row.namespace, _MANIFEST_FORM)
         manifest = _Manifest(**json.loads(self._manifest_data)) if self._manifest_data else None
         if manifest and (outline := Outline.from_bytes(manifest.outline.encode())):
             return _StoredParse(manifest, outline)
@@ -147,7 +145,7 @@ class ParsedArtifact:
             # Parsing the artifact's text would lose the column types.
             content, media_type, is_typed = self._stored_table(manifest, 0), PARQUET, True
         else:
-            content, media_type, is_typed = self._original_content(), self.entry.media_type, False
+            content, media_type, is_typed = self._original_content(), self.row.media_type, False
         result = parse(content, media_type)
         with suppress(StorageError):  # Reading must still work when the disk is full.
             is_parquet_artifact = media_type == PARQUET and not is_typed
@@ -156,18 +154,18 @@ class ParsedArtifact:
 
     def _original_content(self) -> Payload:
         """Return the bytes of a file that can be parsed, or else the artifact's text."""
-        entry = self.entry
-        if entry.media_type in FILE_TYPES or entry.media_type == EMAIL:
-            return queries.read_data(self._database, entry)
-        if entry.characters is None:
-            raise NotText(entry)
-        return queries.read_text(self._database, entry, queries.TEXT, entry.characters)
+        row = self.row
+        if row.media_type in FILE_TYPES or row.media_type == EMAIL:
+            return queries.read_data(self._database, row)
+        if row.characters is None:
+            raise NotText(row)
+        return queries.read_text(self._database, row, queries.TEXT, row.characters)
 
     def _store(
         self, result: ParseResult, *, is_typed: bool, is_parquet_artifact: bool = False
     ) -> None:
         """Store a parse, and delete the chunks of any other. A Parquet artifact is not copied."""
-        namespace = self.entry.namespace
+        namespace = self.row.namespace
         tables = [] if is_parquet_artifact else result.tables
         manifest = _Manifest(
             id=secrets.token_hex(4),
@@ -203,6 +201,6 @@ class ParsedArtifact:
         queries.delete_unused_chunks(self._database, stale)
 
 
-def _unreadable_error(entry: ArtifactRow, error: TableError) -> TableError:
-    prefix = f"{entry.handle} holds {entry.media_type}, which is not text, and "
+def _unreadable_error(row: ArtifactRow, error: TableError) -> TableError:
+    prefix = f"{row.handle} holds {row.media_type}, which is not text, and "
     return TableError(prefix + str(error), safe_message=prefix + error.safe_message)

@@ -94,7 +94,7 @@ class Toolbox:
         try:
             artifact = open_handle(handle)
             if has_sealed_content() and name == "memory_read":
-                return self._refuse_sealed_read(artifact.entry)
+                return self._refuse_sealed_read(artifact.row)
             call = (
                 quiet_context(quiet_config(config)).run if has_sealed_content() else operator.call
             )
