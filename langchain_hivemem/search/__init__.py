@@ -1,6 +1,7 @@
 """Keyword and semantic search, for the store, notes and conversations.
 
-Start with `index`, which keeps a `corpus` searchable and ranks its items.
+Start with `index`, which keeps the store searchable and ranks its items. Conversations are the
+other `corpus`. They share the code for terms, vectors and ranking, and are searched by `recall`.
 
 - Keyword search: `keywords` splits text into terms, and `postings` stores and queries them.
 - Semantic search: `embedder` calls the model, `vectors` stores the vectors in SQL, and `semantic`

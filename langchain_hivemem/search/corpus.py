@@ -62,7 +62,6 @@ CONVERSATIONS = Corpus(
 class ItemSet:
     """The items that one search of the store covers."""
 
-    corpus: Corpus
     namespace_ids: Collection[int]
     size: int
     """The number of items in those namespaces, before any of the filters below."""
@@ -77,16 +76,14 @@ class ItemSet:
     """If given, the set is exactly these items, which have already passed the other filters."""
 
     @classmethod
-    def of(
-        cls, corpus: Corpus, namespaces: Iterable[tuple[int, int, int]], now: int = 0
-    ) -> "ItemSet":
+    def of(cls, namespaces: Iterable[tuple[int, int, int]], now: int = 0) -> "ItemSet":
         """Return the set of some namespaces, given the id, item count and total length of each."""
         namespace_ids, size, total_length = [], 0, 0
         for namespace_id, count, length in namespaces:
             namespace_ids.append(namespace_id)
             size += count
             total_length += length
-        return cls(corpus, namespace_ids, size, max(total_length / max(size, 1), 1), now)
+        return cls(namespace_ids, size, max(total_length / max(size, 1), 1), now)
 
     def where(self, tx: Transaction, table: str) -> Sql:
         """Return the SQL condition for this set. `table` is the alias `item` or `posting`."""
@@ -96,12 +93,12 @@ class ItemSet:
         parts = [among(tx, f"{table}.namespace_id", self.namespace_ids)]
         if self.item_ids is not None:
             return every([*parts, among(tx, item_id, self.item_ids)])
-        hidden = f"{item_id} NOT IN (SELECT id FROM {self.corpus.name}_items WHERE "
+        hidden = f"{item_id} NOT IN (SELECT id FROM store_items WHERE "
         parts.append((hidden + "pending = 1 AND deleted_at IS NOT NULL)", []))
         parts.append((hidden + "expires_at <= ?)", [self.now]))
         if self.since is not None:
             parts.append((f"{table}.created_at >= ?", [self.since]))
-        return every([*parts, *(has_term(self.corpus, table, tag) for tag in self.tags)])
+        return every([*parts, *(has_term(table, tag) for tag in self.tags)])
 
 
 def warn_of_backlog(means: Literal["words", "meaning"], corpus: Corpus) -> None:
@@ -140,16 +137,16 @@ def last_id(tx: Transaction, table: str) -> int:
     return int(tx.value("SELECT last_id FROM counters WHERE name = ?", table))
 
 
-def posting_of(corpus: Corpus, table: str) -> str:
+def posting_of(table: str) -> str:
     """Return the FROM and WHERE of a subquery for a row's posting of the term `?`, as `other`."""
     return (
-        f"FROM {corpus.name}_postings other WHERE other.namespace_id = {table}.namespace_id"
+        f"FROM store_postings other WHERE other.namespace_id = {table}.namespace_id"
         f" AND other.term = ? AND other.created_at = {table}.created_at"
         f" AND other.item_id = {table}.{'id' if table == 'item' else 'item_id'}"
     )
 
 
-def has_term(corpus: Corpus, table: str, term: str) -> Sql:
+def has_term(table: str, term: str) -> Sql:
     """Return the SQL condition that the item of a row in `table` contains a term."""
     # PostgreSQL may turn EXISTS into a join that reads all of the term's postings.
-    return f"(SELECT 1 {posting_of(corpus, table)}) = 1", [term]
+    return f"(SELECT 1 {posting_of(table)}) = 1", [term]

@@ -43,9 +43,7 @@ def check_store(index: Index, *, fix: bool) -> Iterator[Finding]:
     if not database.ok:
         return
     with index.database.read() as tx:
-        items = ItemSet.of(
-            index.corpus, tx.all("SELECT id, item_count, length FROM store_namespaces")
-        )
+        items = ItemSet.of(tx.all("SELECT id, item_count, length FROM store_namespaces"))
     if fix and not (words := run_check("words", partial(_index_words, index, items))).ok:
         yield words
     if not (semantic := index.semantic):

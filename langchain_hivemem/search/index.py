@@ -24,7 +24,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from math import inf
@@ -166,16 +166,16 @@ class Index(VectorIndex):
 
     Args:
         terms_of: Returns an item's terms, given its `texts` and its `value`.
+        decrypted: The database in memory that has the items, if the location is encrypted.
     """
 
     def __init__(
         self,
         storage: Storage,
-        corpus: Corpus,
         terms_of: Callable[..., ItemTerms],
-        database: Database | None = None,
+        decrypted: Database | None = None,
     ) -> None:
-        super().__init__(storage, corpus, database)
+        super().__init__(storage, replace(STORE, uses_chroma=decrypted is None), decrypted)
         self._terms_of = terms_of
         self._has_warned = False
 
@@ -183,7 +183,7 @@ class Index(VectorIndex):
         """Return whether the keyword index has work to do in the set's namespaces."""
         where, parameters = among(tx, "namespace_id", items.namespace_ids)
         marked_where, _ = _marked_in(tx, items)
-        select = f"SELECT 1 FROM {self.corpus.name}_items WHERE"
+        select = "SELECT 1 FROM store_items WHERE"
         # There are two queries because the SQL index of pending rows starts with `deleted_at`.
         sql = f"{select} {where} AND {_UNINDEXED} UNION ALL {select} {marked_where} AND {_MARKED}"
         return bool(tx.one(f"{sql} LIMIT 1", *parameters, *parameters))
@@ -194,7 +194,7 @@ class Index(VectorIndex):
         Without `wait`, a large backlog is left to the background. If the database cannot be
         written to, as on a full disk, this logs a warning so that the search can still go on.
         """
-        worker, job_key = self.storage.worker, ("words", self.corpus, self.database.location)
+        worker, job_key = self.storage.worker, ("words", self.database.location)
         if wait:
             seconds = inf
         elif worker.find(job_key):
@@ -209,7 +209,7 @@ class Index(VectorIndex):
         if not is_complete:
             worker.submit(partial(self._index_in_background, items), key=job_key)
             if not self._has_warned:
-                warn_of_backlog("words", self.corpus)
+                warn_of_backlog("words", STORE)
         self._has_warned = not is_complete
         return is_complete
 
@@ -218,7 +218,7 @@ class Index(VectorIndex):
         with self.database.read() as tx:
             unindexed = self._list_unindexed(tx, among(tx, "namespace_id", items.namespace_ids))
             marked = _marked_in(tx, items)
-            has_marked = bool(marked_items(tx, self.corpus, 1, marked))
+            has_marked = bool(marked_items(tx, 1, marked))
         is_indexed = self._index_items(unindexed, progress, deadline)
         # Marked items are hidden already, but they still count in the statistics of BM25.
         is_purged = not has_marked or self.purge(progress, deadline, marked)
@@ -249,13 +249,13 @@ class Index(VectorIndex):
         """Remove the items that are marked as deleted. Return False if `deadline` came first."""
         while True:
             with self.database.read() as tx:
-                if not marked_items(tx, self.corpus, 1, where):
+                if not marked_items(tx, 1, where):
                     return True
             if monotonic() > deadline:
                 return False
             progress("Removing deleted items", 0, 0)
-            with self.database.write(self.corpus.name) as tx:
-                purge_some(tx, self.corpus, where)
+            with self.database.write(STORE.name) as tx:
+                purge_some(tx, where)
 
     def rank(
         self, items: ItemSet, query: str, mode: Mode, wanted: int, *, paged: bool = False
@@ -321,7 +321,7 @@ class Index(VectorIndex):
             # The order makes PostgreSQL read the index of pending rows, and not the whole table.
             [(count, size)] = tx.all(
                 f"SELECT COUNT(*), COALESCE(SUM(size), 0) FROM (SELECT {_SIZE} AS size"
-                f" FROM {self.corpus.name}_items WHERE {_UNINDEXED}"
+                f" FROM store_items WHERE {_UNINDEXED}"
                 f" ORDER BY deleted_at, namespace_id LIMIT {_MAX_DEFERRED_ITEMS}) waiting"
             )
         return bool(count < _MAX_DEFERRED_ITEMS and size < _MAX_DEFERRED_BYTES)
@@ -345,7 +345,7 @@ class Index(VectorIndex):
     def _list_unindexed(self, tx: Transaction, where: Sql) -> dict[int, int]:
         """Return the size in bytes of each item whose words are not indexed, oldest first."""
         condition, parameters = where
-        sql = f"SELECT id, {_SIZE} FROM {self.corpus.name}_items WHERE {_UNINDEXED} AND {condition}"
+        sql = f"SELECT id, {_SIZE} FROM store_items WHERE {_UNINDEXED} AND {condition}"
         return dict(sorted(tx.all(sql, *parameters)))
 
     def _index_items(
@@ -370,12 +370,11 @@ class Index(VectorIndex):
 
     def _index_batch(self, item_ids: Collection[int]) -> None:
         """Read some items, split them into terms with no transaction open, and store the terms."""
-        name = self.corpus.name
         with self.database.read() as tx:
             where, parameters = among(tx, "id", item_ids)
             rows = tx.all(
                 "SELECT id, namespace_id, created_at, length, texts, value"
-                f" FROM {name}_items WHERE {where} AND {_UNINDEXED}",
+                f" FROM store_items WHERE {where} AND {_UNINDEXED}",
                 *parameters,
             )
         items = (
@@ -385,8 +384,8 @@ class Index(VectorIndex):
         for batch in batched_by_size(
             items, lambda item: len(item.terms.repeats) + _POSTINGS_PER_ROW, POSTINGS_PER_WRITE
         ):
-            with self.database.write(name) as tx:
-                _add_postings(tx, self.corpus, batch)
+            with self.database.write(STORE.name) as tx:
+                _add_postings(tx, batch)
 
 
 def vector_config(storage: Storage) -> VectorConfig:
@@ -398,24 +397,24 @@ def vector_config(storage: Storage) -> VectorConfig:
     return storage.vectors
 
 
-def count_added(tx: Transaction, corpus: Corpus, namespace_ids: Iterable[int]) -> None:
+def count_added(tx: Transaction, namespace_ids: Iterable[int]) -> None:
     """Add new rows to their namespaces' counts, given the namespace of each."""
-    _update_namespaces(tx, corpus, counts=Counter(namespace_ids), lengths={})
+    _update_namespaces(tx, counts=Counter(namespace_ids), lengths={})
 
 
 def remove(
-    tx: Transaction, corpus: Corpus, item_ids: Sequence[int], now: int, also_set: Sequence[Sql] = ()
+    tx: Transaction, item_ids: Sequence[int], now: int, also_set: Sequence[Sql] = ()
 ) -> list[int]:
     """Delete items with their postings and vectors, as far as one short transaction allows.
 
     The rest are marked as deleted, which hides them, and their ids are returned. `Index.purge`
     removes those. `also_set` has more assignments for the statement that marks them.
     """
-    marked = list(item_ids[_delete_first(tx, corpus, item_ids) :])
+    marked = list(item_ids[_delete_first(tx, item_ids) :])
     if marked:
         assignments, values = joined(", ", [("deleted_at = ?, pending = 1", [now]), *also_set])
         where, ids = among(tx, "id", marked)
-        tx.send(f"UPDATE {corpus.name}_items SET {assignments} WHERE {where}", *values, *ids)
+        tx.send(f"UPDATE store_items SET {assignments} WHERE {where}", *values, *ids)
     return marked
 
 
@@ -425,27 +424,26 @@ def _marked_in(tx: Transaction, items: ItemSet) -> Sql:
     return among(tx, "namespace_id + 0", items.namespace_ids)
 
 
-def marked_items(tx: Transaction, corpus: Corpus, limit: int, where: Sql = _EVERY_ROW) -> list[int]:
+def marked_items(tx: Transaction, limit: int, where: Sql = _EVERY_ROW) -> list[int]:
     """Return the ids of up to `limit` items that are marked as deleted."""
     condition, parameters = where
-    sql = f"SELECT id FROM {corpus.name}_items WHERE {_MARKED} AND {condition} LIMIT ?"
+    sql = f"SELECT id FROM store_items WHERE {_MARKED} AND {condition} LIMIT ?"
     return [item_id for (item_id,) in tx.all(sql, *parameters, limit)]
 
 
-def purge_some(tx: Transaction, corpus: Corpus, where: Sql = _EVERY_ROW) -> bool:
+def purge_some(tx: Transaction, where: Sql = _EVERY_ROW) -> bool:
     """Remove some of the items that are marked as deleted. Return whether there were any."""
-    return bool(_delete_first(tx, corpus, marked_items(tx, corpus, _ITEMS_PER_PURGE, where)))
+    return bool(_delete_first(tx, marked_items(tx, _ITEMS_PER_PURGE, where)))
 
 
-def remove_namespaces(tx: Transaction, corpus: Corpus, namespace_ids: Collection[int]) -> None:
+def remove_namespaces(tx: Transaction, namespace_ids: Collection[int]) -> None:
     """Delete whole namespaces, which is much faster than deleting their items one by one."""
-    name = corpus.name
     where, parameters = among(tx, "namespace_id", namespace_ids)
-    if rows := tx.all(f"SELECT id FROM {name}_items WHERE {where}", *parameters):
-        vectors.delete_of(tx, corpus, [item_id for (item_id,) in rows])
+    if rows := tx.all(f"SELECT id FROM store_items WHERE {where}", *parameters):
+        vectors.delete_of(tx, STORE, [item_id for (item_id,) in rows])
         for table in ("postings", "terms", "items"):
-            tx.send(f"DELETE FROM {name}_{table} WHERE {where}", *parameters)
-        tx.run_in(f"DELETE FROM {name}_namespaces WHERE id IN (...)", values=namespace_ids)
+            tx.send(f"DELETE FROM store_{table} WHERE {where}", *parameters)
+        tx.run_in("DELETE FROM store_namespaces WHERE id IN (...)", values=namespace_ids)
 
 
 def erase_store_vectors(storage: Storage, *, in_combined: bool) -> None:
@@ -473,14 +471,14 @@ def erase_conversation_vectors(storage: Storage) -> None:
             tx.run("UPDATE conversation_models SET has_collection = 0 WHERE id = ?", model.id)
 
 
-def _delete_first(tx: Transaction, corpus: Corpus, item_ids: Sequence[int]) -> int:
+def _delete_first(tx: Transaction, item_ids: Sequence[int]) -> int:
     """Delete as many of the first items as fit in one transaction, and return how many."""
-    name, item_ids = corpus.name, item_ids[:_ITEMS_PER_PURGE]
+    item_ids = item_ids[:_ITEMS_PER_PURGE]
     if not item_ids:
         return 0
     if len(item_ids) > 1:
         where, parameters = among(tx, "id", item_ids)
-        sql = f"SELECT id, COALESCE(LENGTH(terms), 0) FROM {name}_items WHERE {where}"
+        sql = f"SELECT id, COALESCE(LENGTH(terms), 0) FROM store_items WHERE {where}"
         sizes: dict[int, int] = dict(tx.all(sql, *parameters))
 
         def cost(item_id: int) -> int:
@@ -488,12 +486,12 @@ def _delete_first(tx: Transaction, corpus: Corpus, item_ids: Sequence[int]) -> i
 
         item_ids = next(batched_by_size(item_ids, cost, POSTINGS_PER_WRITE))
     where, parameters = among(tx, "id", item_ids)
-    source = f"FROM {name}_items WHERE {where}"
+    source = f"FROM store_items WHERE {where}"
     rows = tx.send_query(
         f"SELECT id, namespace_id, created_at, length, terms {source}", *parameters
     )
     tx.send(f"DELETE {source}", *parameters)
-    vectors.delete_of(tx, corpus, item_ids)
+    vectors.delete_of(tx, STORE, item_ids)
     old_postings = []
     counts: Counter[int] = Counter()
     lengths: Counter[int] = Counter()
@@ -502,18 +500,18 @@ def _delete_first(tx: Transaction, corpus: Corpus, item_ids: Sequence[int]) -> i
         old_postings += [(namespace_id, term, created_at, item_id) for term in terms]
         counts[namespace_id] -= 1
         lengths[namespace_id] -= length
-    postings.remove(tx, corpus, old_postings)
-    encrypted_vectors.delete(tx, corpus, counts, item_ids)
-    _update_namespaces(tx, corpus, counts=counts, lengths=lengths)
+    postings.remove(tx, old_postings)
+    encrypted_vectors.delete(tx, STORE, counts, item_ids)
+    _update_namespaces(tx, counts=counts, lengths=lengths)
     where, parameters = among(tx, "id", counts)
-    tx.send(f"DELETE FROM {name}_namespaces WHERE item_count = 0 AND {where}", *parameters)
+    tx.send(f"DELETE FROM store_namespaces WHERE item_count = 0 AND {where}", *parameters)
     return len(item_ids)
 
 
-def _add_postings(tx: Transaction, corpus: Corpus, items: Sequence[_PendingItem]) -> None:
+def _add_postings(tx: Transaction, items: Sequence[_PendingItem]) -> None:
     """Index items, except those that were indexed or deleted since they were read."""
     where, parameters = among(tx, "id", [item.id for item in items])
-    sql = f"SELECT id FROM {corpus.name}_items WHERE {where} AND {_UNINDEXED}"
+    sql = f"SELECT id FROM store_items WHERE {where} AND {_UNINDEXED}"
     still_pending = {item_id for (item_id,) in tx.all(sql, *parameters)}
     if not (items := [item for item in items if item.id in still_pending]):
         return
@@ -522,27 +520,27 @@ def _add_postings(tx: Transaction, corpus: Corpus, items: Sequence[_PendingItem]
         for item in items
         for term, repeats in item.terms.repeats.items()
     ]
-    postings.add(tx, corpus, new_postings)
+    postings.add(tx, new_postings)
     table, parameters = as_table(
         [(item.id, item.terms.length, to_stored(" ".join(item.terms.repeats))) for item in items]
     )
     tx.run(
-        f"UPDATE {corpus.name}_items SET pending = 0, length = column2, terms = column3"
+        f"UPDATE store_items SET pending = 0, length = column2, terms = column3"
         f" FROM {table} indexed_item WHERE id = column1",
         *parameters,
     )
     lengths: Counter[int] = Counter()
     for item in items:
         lengths[item.namespace_id] += item.terms.length - item.old_length
-    _update_namespaces(tx, corpus, counts={}, lengths=lengths)
+    _update_namespaces(tx, counts={}, lengths=lengths)
 
 
 def _update_namespaces(
-    tx: Transaction, corpus: Corpus, *, counts: Mapping[int, int], lengths: Mapping[int, int]
+    tx: Transaction, *, counts: Mapping[int, int], lengths: Mapping[int, int]
 ) -> None:
     """Add to the item counts and the total lengths of namespaces. Both are keyed by id."""
-    sql = f"""UPDATE {corpus.name}_namespaces
-              SET item_count = item_count + ?, length = length + ? WHERE id = ?"""
+    sql = """UPDATE store_namespaces
+             SET item_count = item_count + ?, length = length + ? WHERE id = ?"""
     rows = [
         (counts.get(namespace_id, 0), lengths.get(namespace_id, 0), namespace_id)
         for namespace_id in {*counts, *lengths}

@@ -1,4 +1,4 @@
-"""The keyword index: for each term, a *posting* for every item that contains it.
+"""The store's keyword index: for each term, a *posting* for every item that contains it.
 
 It uses plain tables instead of FTS5 or tsvector, so that both databases rank the same way and term
 statistics never span users.
@@ -12,13 +12,7 @@ from functools import partial
 from langchain_hivemem.database import Row, Transaction
 from langchain_hivemem.database.sql import Sql, among, delete_rows, every, insert_rows, joined
 from langchain_hivemem.search import keywords, ranking
-from langchain_hivemem.search.corpus import (
-    Corpus,
-    ItemSet,
-    has_term,
-    posting_of,
-    require_unencrypted,
-)
+from langchain_hivemem.search.corpus import ItemSet, has_term, posting_of, require_unencrypted
 from langchain_hivemem.search.ranking import K1, B
 
 _MAX_QUERY_TERMS = 32
@@ -61,21 +55,21 @@ class Matches:
     """An upper limit on the scores of the items left out, unless the search was bounded."""
 
 
-def add(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
+def add(tx: Transaction, postings: Sequence[Row]) -> None:
     """Add postings, each as namespace, term, item time, item, repeats and item length."""
     require_unencrypted(tx)
     postings = sorted(postings)  # Writing in the order of the primary key touches fewer pages.
-    insert_rows(tx, f"{corpus.name}_postings", postings)
-    _update_term_counts(tx, corpus, postings, +1)
+    insert_rows(tx, "store_postings", postings)
+    _update_term_counts(tx, postings, +1)
 
 
-def remove(tx: Transaction, corpus: Corpus, postings: Sequence[Row]) -> None:
+def remove(tx: Transaction, postings: Sequence[Row]) -> None:
     """Remove postings, each given as namespace, term, the item's time and item."""
     columns = ("namespace_id", "term", "created_at", "item_id")
     postings = sorted(postings)
-    delete_rows(tx, f"{corpus.name}_postings", columns, postings)
-    terms = _update_term_counts(tx, corpus, postings, -1)
-    delete_rows(tx, f"{corpus.name}_terms", ("namespace_id", "term"), terms, "item_count = 0")
+    delete_rows(tx, "store_postings", columns, postings)
+    terms = _update_term_counts(tx, postings, -1)
+    delete_rows(tx, "store_terms", ("namespace_id", "term"), terms, "item_count = 0")
 
 
 def query_terms(tx: Transaction, items: ItemSet, query: str) -> QueryTerms:
@@ -143,7 +137,7 @@ def search(
 def of_terms(tx: Transaction, items: ItemSet, terms: Collection[str]) -> list[Row]:
     """Return the term, item id and repeat count of every posting of these terms."""
     where, parameters = items.where(tx, "posting")
-    sql = f"SELECT term, item_id, repeats FROM {items.corpus.name}_postings posting"
+    sql = "SELECT term, item_id, repeats FROM store_postings posting"
     return tx.all_in(f"{sql} WHERE {where} AND term IN (...)", *parameters, values=terms)
 
 
@@ -151,23 +145,21 @@ def frequencies(tx: Transaction, items: ItemSet, terms: Collection[str]) -> dict
     """Return how many items in the set's namespaces contain each term, omitting zeros."""
     where, parameters = among(tx, "namespace_id", items.namespace_ids)
     sql = (
-        f"SELECT term, SUM(item_count) FROM {items.corpus.name}_terms"
+        "SELECT term, SUM(item_count) FROM store_terms"
         f" WHERE {where} AND term IN (...) GROUP BY term"
     )
     return {term: int(count) for term, count in tx.all_in(sql, *parameters, values=terms)}
 
 
-def _update_term_counts(
-    tx: Transaction, corpus: Corpus, postings: Sequence[Row], sign: int
-) -> list[Row]:
+def _update_term_counts(tx: Transaction, postings: Sequence[Row], sign: int) -> list[Row]:
     """Add postings to the count of each term, or subtract them. Return the terms' keys."""
     counts = Counter((namespace_id, term) for namespace_id, term, *_ in postings)
     insert_rows(
         tx,
-        f"{corpus.name}_terms",
+        "store_terms",
         [(*key, sign * count) for key, count in counts.items()],
         "ON CONFLICT (namespace_id, term) DO UPDATE"
-        f" SET item_count = {corpus.name}_terms.item_count + excluded.item_count",
+        " SET item_count = store_terms.item_count + excluded.item_count",
     )
     return list(counts)
 
@@ -182,7 +174,7 @@ def _other_forms(word: str, terms_starting_with: Callable[[str], list[str]]) -> 
 def _terms_starting_with(tx: Transaction, items: ItemSet, root: str) -> list[str]:
     where, parameters = among(tx, "namespace_id", items.namespace_ids)
     rows = tx.all(
-        f"SELECT DISTINCT term FROM {items.corpus.name}_terms"
+        "SELECT DISTINCT term FROM store_terms"
         f" WHERE {where} AND term >= ? AND term < ? ORDER BY term LIMIT ?",
         *parameters,
         root,
@@ -241,11 +233,11 @@ def _score_items(
     tx: Transaction, items: ItemSet, rarities: Mapping[str, float], item_ids: Collection[int]
 ) -> dict[int, float]:
     """Return the BM25 score of each item."""
-    repeats = f"COALESCE((SELECT other.repeats {posting_of(items.corpus, 'item')}), 0)"
+    repeats = f"COALESCE((SELECT other.repeats {posting_of('item')}), 0)"
     where, ids = among(tx, "item.id", item_ids)
     rows = tx.all(
         f"SELECT item.id, item.length, {', '.join([repeats] * len(rarities))}"
-        f" FROM {items.corpus.name}_items item WHERE {where}",
+        f" FROM store_items item WHERE {where}",
         *rarities,
         *ids,
     )
@@ -271,9 +263,9 @@ def _postings_of(tx: Transaction, items: ItemSet, terms: Sequence[str], newest: 
 
     `newest` limits the number of postings. The query is fastest with the rarest term first.
     """
-    others = (has_term(items.corpus, "posting", term) for term in terms[1:])
+    others = (has_term("posting", term) for term in terms[1:])
     where, parameters = every([("term = ?", [terms[0]]), items.where(tx, "posting"), *others])
-    sql = f"FROM {items.corpus.name}_postings posting WHERE {where}"
+    sql = f"FROM store_postings posting WHERE {where}"
     if newest is None:
         return sql, parameters
     return f"{sql} {_NEWEST_FIRST} LIMIT ?", [*parameters, newest]

@@ -119,24 +119,26 @@ def delete_of(tx: Transaction, corpus: Corpus, item_ids: Collection[int]) -> Non
 
 def has_removals(tx: Transaction, model: EmbeddingModel) -> bool:
     """Return whether the log refers to a deleted vector."""
-    return bool(tx.one(f"SELECT 1 {_from_removals(model)} LIMIT 1", model.id))
+    sql = """SELECT 1 FROM store_changes log WHERE model_id = ?
+             AND NOT EXISTS (SELECT 1 FROM store_vectors WHERE id = log.vector_id) LIMIT 1"""
+    return bool(tx.one(sql, model.id))
 
 
 def head(tx: Transaction, model: EmbeddingModel) -> Position:
     """Return the position of the model's latest change."""
-    sql = f"SELECT id, stamp FROM {model.corpus.name}_changes WHERE model_id = ?"
+    sql = "SELECT id, stamp FROM store_changes WHERE model_id = ?"
     return Position(*tx.one(f"{sql} ORDER BY id DESC LIMIT 1", model.id) or ())
 
 
 def is_in_log(tx: Transaction, model: EmbeddingModel, position: Position) -> bool:
     """Return whether a position is still valid. An erasure or a restored backup invalidates it."""
-    sql = f"SELECT stamp FROM {model.corpus.name}_changes WHERE model_id = ? AND id = ?"
+    sql = "SELECT stamp FROM store_changes WHERE model_id = ? AND id = ?"
     return position == Position() or tx.value(sql, model.id, position.id) == position.stamp
 
 
 def has_more_changes(tx: Transaction, model: EmbeddingModel, after: Position, than: int) -> bool:
     """Return whether the number of changes after a position is greater than `than`."""
-    sql = f"SELECT 1 FROM {model.corpus.name}_changes WHERE model_id = ? AND id > ?"
+    sql = "SELECT 1 FROM store_changes WHERE model_id = ? AND id > ?"
     return bool(tx.one(f"{sql} LIMIT 1 OFFSET ?", model.id, after.id, than))
 
 
@@ -148,20 +150,18 @@ def count(tx: Transaction, model: EmbeddingModel, through: Position | None = Non
 
 def items_of(tx: Transaction, items: ItemSet, vector_ids: Collection[int]) -> dict[int, int]:
     """Return the item id of each of these vectors, omitting items that are not in the set."""
-    name = items.corpus.name
     where, parameters = items.where(tx, "item")
     is_hit, ids = among(tx, "id", vector_ids)
-    item = f"SELECT item.id FROM {name}_items item WHERE item.id = hit.item_id AND {where}"
-    rows = tx.all(f"SELECT id, ({item}) FROM {name}_vectors hit WHERE {is_hit}", *parameters, *ids)
+    item = f"SELECT item.id FROM store_items item WHERE item.id = hit.item_id AND {where}"
+    rows = tx.all(f"SELECT id, ({item}) FROM store_vectors hit WHERE {is_hit}", *parameters, *ids)
     return {vector_id: item_id for vector_id, item_id in rows if item_id is not None}
 
 
 def in_set(tx: Transaction, model: EmbeddingModel, items: ItemSet) -> dict[int, int]:
     """Return the item of every vector in the set, by the vector's id."""
-    name = items.corpus.name
     where, parameters = items.where(tx, "item")
     rows = tx.all(
-        f"SELECT stored.id, item.id FROM {name}_items item CROSS JOIN {name}_vectors stored"
+        f"SELECT stored.id, item.id FROM store_items item CROSS JOIN store_vectors stored"
         f" WHERE stored.item_id = item.id AND stored.model_id = ? AND {where}",
         model.id,
         *parameters,
@@ -202,15 +202,6 @@ def _select_unembedded(
     return sorted(tx.all(f"SELECT item.id, {column} {source} AND {where}", *parameters, *ids))
 
 
-def _from_removals(model: EmbeddingModel) -> str:
-    """Return the FROM and WHERE for the log entries of deleted vectors. `?` is the model's id."""
-    name = model.corpus.name
-    return (
-        f"FROM {name}_changes WHERE model_id = ? AND NOT EXISTS"
-        f" (SELECT 1 FROM {name}_vectors WHERE id = {name}_changes.vector_id)"
-    )
-
-
 def _log_changes(tx: Transaction, corpus: Corpus, ids: range, changed: Sequence[Row]) -> None:
     """Append to the log. Each row of `changed` is a model's id and a vector's id."""
     if not corpus.uses_chroma:
@@ -220,4 +211,4 @@ def _log_changes(tx: Transaction, corpus: Corpus, ids: range, changed: Sequence[
         (model_id, change_id, vector_id, stamp)
         for change_id, (model_id, vector_id) in zip(ids, changed, strict=True)
     ]
-    tx.run_many(f"INSERT INTO {corpus.name}_changes VALUES (?, ?, ?, ?)", rows)
+    tx.run_many("INSERT INTO store_changes VALUES (?, ?, ?, ?)", rows)

@@ -16,7 +16,7 @@ from langchain_hivemem.database import Database, Transaction
 from langchain_hivemem.database.users import Owner
 from langchain_hivemem.errors import ArgumentError, StorageError
 from langchain_hivemem.search import postings
-from langchain_hivemem.search.corpus import STORE, ItemSet, last_id
+from langchain_hivemem.search.corpus import ItemSet, last_id
 from langchain_hivemem.search.index import Index, Mode, Ranking, vector_config
 from langchain_hivemem.store import filters, queries
 from langchain_hivemem.store.dataset import ItemDataset
@@ -84,7 +84,7 @@ class Catalog:
     ) -> None:
         self.storage, self.database, self.clock = storage, storage.database, storage.clock
         self.default_ttl, self.ttl_config = default_ttl, ttl_config
-        self.index = Index(storage, STORE, terms_of)
+        self.index = Index(storage, terms_of)
         self.all_items = ItemDataset(storage)
         self._decrypted: DecryptedItems | None = None
         self._decrypted_lock = threading.Lock()

@@ -11,7 +11,6 @@ from langchain_hivemem.database import Transaction, users
 from langchain_hivemem.database.sql import Sql, among, every
 from langchain_hivemem.search import index
 from langchain_hivemem.search.corpus import STORE
-from langchain_hivemem.search.index import erase_store_vectors
 from langchain_hivemem.store import queries
 from langchain_hivemem.store.entries import Namespace, StoredItem
 
@@ -59,14 +58,14 @@ class ItemDataset(Dataset):
         return [*super().erasure_keys(selection), *map(namespace_erasure_key, prefixes)]
 
     def has_marked(self, tx: Transaction) -> bool:
-        return bool(index.marked_items(tx, STORE, 1))
+        return bool(index.marked_items(tx, 1))
 
     def purge(self, tx: Transaction) -> None:
-        index.purge_some(tx, STORE)
+        index.purge_some(tx)
 
     def clean_up(self, *, erase: bool) -> None:
         if erase:
-            erase_store_vectors(self.storage, in_combined=self.has_untracked_data)
+            index.erase_store_vectors(self.storage, in_combined=self.has_untracked_data)
 
     def export(self, selection: Selection) -> Iterator[Record]:
         stored = queries.stream_items(

@@ -6,21 +6,18 @@ usual index and queries run there. Each search first copies what has changed.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Database, Row, Transaction
 from langchain_hivemem.database.database import MEMORY
 from langchain_hivemem.database.sql import Sql, among, either
 from langchain_hivemem.search import index
-from langchain_hivemem.search.corpus import STORE
 from langchain_hivemem.search.index import Index
 from langchain_hivemem.store import queries
 from langchain_hivemem.store.entries import Namespace, terms_of
 from langchain_hivemem.utils.batches import batched
 from langchain_hivemem.utils.concurrency import KeyedSemaphore
 
-_CORPUS = replace(STORE, uses_chroma=False)
 _ITEMS_PER_COPY = 500
 _ITEMS_PER_TURN = 5000  # Other searches go between the turns of a large copy.
 
@@ -40,7 +37,7 @@ class DecryptedItems:
 
     def __init__(self, storage: Storage) -> None:
         self._storage, self._memory = storage, Database(MEMORY)
-        self._index = Index(storage, _CORPUS, terms_of, self._memory)
+        self._index = Index(storage, terms_of, self._memory)
         self._versions: dict[int, Row] = {}
         self._turns = KeyedSemaphore(1)
         storage.on_close(self._memory.close)
@@ -76,11 +73,12 @@ class DecryptedItems:
             where, parameters = namespaces or ("TRUE", [])
             copied = tx.all(f"SELECT id FROM store_namespaces WHERE {where}", *parameters)
             gone = {id for (id,) in copied} - versions.keys()
-            index.remove_namespaces(tx, _CORPUS, gone)
+            index.remove_namespaces(tx, gone)
             present = _item_ids(tx, changed, now)
             removed = list(present - live)
             while removed:
-                removed = index.remove(tx, _CORPUS, removed, now)
+                removed = index.remove(tx, removed, now)
+            tx.run("DELETE FROM store_changes")  # Only Chroma reads this log, and it is not used.
         for id in gone:
             self._versions.pop(id, None)
         missing = sorted(live - present)
@@ -100,7 +98,7 @@ class DecryptedItems:
                 [(id, paths[id]) for id in set(namespace_ids)],
             )
             tx.bulk_insert("store_items", rows)
-            index.count_added(tx, _CORPUS, namespace_ids)
+            index.count_added(tx, namespace_ids)
             # The index expects ids to arrive in order, but these may be older than others here.
             sql = "UPDATE counters SET last_id = MAX(last_id, ?) WHERE name = 'store_items'"
             tx.run(sql, item_ids[-1])

@@ -88,7 +88,7 @@ def item_set(
         is_visible, visible = either([(f"NOT {is_private}", roots), *allowed])
         where, parameters = f"({where}) AND {is_visible}", [*parameters, *visible]
     sql = f"SELECT id, item_count, length FROM store_namespaces WHERE {where}"
-    return ItemSet.of(STORE, tx.all(sql, *parameters) if prefixes else [], now)
+    return ItemSet.of(tx.all(sql, *parameters) if prefixes else [], now)
 
 
 def narrow_by_tags(
@@ -249,7 +249,7 @@ def write(
     namespace_ids, old_ids = _find_ids(tx, [*addresses, *removed])
     namespace_ids |= _add_namespaces(tx, {new.path for new in encoded}.difference(namespace_ids))
     # The new items are counted first, because a namespace is deleted when its count reaches 0.
-    index.count_added(tx, STORE, (namespace_ids[new.path] for new in encoded))
+    index.count_added(tx, (namespace_ids[new.path] for new in encoded))
 
     created_at: dict[int | None, int] = {}
     must_purge = False
@@ -276,7 +276,7 @@ def delete(tx: Transaction, item_ids: Sequence[int], now: int) -> bool:
     else:
         unique_key = "? || CAST(CAST(id AS TEXT) AS BYTEA)"
     clear: Sql = (f"key = {unique_key}, value = ?, texts = NULL", [b"\xff", b"{}"])
-    return bool(index.remove(tx, STORE, item_ids, now, also_set=[clear]))
+    return bool(index.remove(tx, item_ids, now, also_set=[clear]))
 
 
 def refresh(tx: Transaction, item_ids: Collection[int], now: int) -> None:
