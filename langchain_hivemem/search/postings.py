@@ -134,11 +134,11 @@ def search(
     return Matches(fractions, newest, next(iter(complete), None), cutoff)
 
 
-def of_terms(tx: Transaction, items: ItemSet, terms: Collection[str]) -> list[Row]:
-    """Return the term, item id and repeat count of every posting of these terms."""
+def items_with_any(tx: Transaction, items: ItemSet, terms: Collection[str]) -> list[int]:
+    """Return the ids of the set's items that have any of these terms."""
     where, parameters = items.where(tx, "posting")
-    sql = "SELECT term, item_id, repeats FROM store_postings posting"
-    return tx.all_in(f"{sql} WHERE {where} AND term IN (...)", *parameters, values=terms)
+    sql = f"SELECT item_id FROM store_postings posting WHERE {where} AND term IN (...)"
+    return list({item_id for (item_id,) in tx.all_in(sql, *parameters, values=terms)})
 
 
 def frequencies(tx: Transaction, items: ItemSet, terms: Collection[str]) -> dict[str, int]:

@@ -301,7 +301,7 @@ def _find_items(
         return []
     results = {item.id: item for item in queries.by_key(tx, items, lookup.keys)}
     tags = {filters.tag(("text",), text) for text in lookup.texts}
-    ids = [item_id for _, item_id, _ in postings.of_terms(tx, items, tags)]
+    ids = postings.items_with_any(tx, items, tags)
     if lookup.texts:  # Unindexed items are read directly, because a write must not wait for them.
         ids += queries.unindexed_ids(tx, items, lookup.texts)
     for batch in batched(ids, _MAX_PAGE):

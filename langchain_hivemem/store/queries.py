@@ -112,8 +112,8 @@ def narrow_by_tags(
     rarest = rarest_first[0]
     if sizes[rarest] > _MAX_LISTED_ITEMS:
         return narrowed, has_all_required and not alternatives
-    ids = {item_id for _, item_id, _ in postings.of_terms(tx, narrowed, rarest)}
-    return replace(narrowed, item_ids=list(ids)), has_all_required and alternatives <= {rarest}
+    ids = postings.items_with_any(tx, narrowed, rarest)
+    return replace(narrowed, item_ids=ids), has_all_required and alternatives <= {rarest}
 
 
 def by_id(tx: Transaction, ids: Collection[int]) -> list[StoredItem]:

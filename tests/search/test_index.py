@@ -203,10 +203,10 @@ def test_large_writes_and_deletions_use_short_transactions(
     transactions, sizes = [], Counter()  # The list keeps each id from being reused.
     for name in ("add", "remove"):
 
-        def spy(tx, corpus, changed, real=getattr(postings, name)):  # noqa: B008
+        def spy(tx, changed, real=getattr(postings, name)):  # noqa: B008
             transactions.append(tx)
             sizes[id(tx)] += len(changed)
-            real(tx, corpus, changed)
+            real(tx, changed)
 
         monkeypatch.setattr(postings, name, spy)
     with HiveStore(location, index={"embed": words}) as store:
