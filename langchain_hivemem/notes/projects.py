@@ -2,19 +2,16 @@
 
 import shlex
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from langchain_hivemem.database import Transaction
 from langchain_hivemem.database.users import Owner
 from langchain_hivemem.notes.attribution import repository_folder
-from langchain_hivemem.notes.note import (
-    NOTE_ROOTS,
-    notes_namespace,
-    parse_namespace,
-)
+from langchain_hivemem.notes.note import NOTE_ROOTS, notes_namespace, parse_namespace
 from langchain_hivemem.store import importing, queries
-from langchain_hivemem.store.catalog import Catalog
+from langchain_hivemem.store.catalog import Catalog, Entries, Lookup, LookupResults
 from langchain_hivemem.store.entries import Address, Namespace, NewItem
 from langchain_hivemem.utils.batches import batched
 
@@ -35,20 +32,30 @@ def rename_notes(catalog: Catalog, old: str, new: str) -> int:
         owner = parse_namespace(namespace)
         if owner is None or owner.project != old:
             continue
-        target = notes_namespace(owner, new)
-        for batch in batched(
-            importing.read_items(catalog, namespace, catalog.clock.now()), _NOTES_PER_WRITE
-        ):
-            # An export may have been imported into the new project already.
-            existing = catalog.get_many((target, item.key) for item in batch)
-            entries: dict[Address, NewItem | None] = {}
-            for item in batch:
-                entries[item.namespace, item.key] = None
-                if (target, item.key) not in existing:
-                    entries[target, item.key] = replace(item, namespace=target)
-            catalog.write(entries, lambda _: None)
+        items = importing.read_items(catalog, namespace, catalog.clock.now())
+        for batch in batched(items, _NOTES_PER_WRITE):
+            _move(catalog, batch, namespace, notes_namespace(owner, new))
             moved += len(batch)
     return moved
+
+
+def _move(catalog: Catalog, items: Sequence[NewItem], source: Namespace, target: Namespace) -> None:
+    """Move items, except those that have been deleted since they were read."""
+    by_key = {item.key: item for item in items}
+
+    def plan(stored: LookupResults) -> Entries:
+        # An export may have been imported into the new project already.
+        existing = {item.key for item in stored[target]}
+        entries: dict[Address, NewItem | None] = {}
+        for item in stored[source]:
+            entries[source, item.key] = None
+            if item.key not in existing:
+                entries[target, item.key] = replace(
+                    by_key[item.key], namespace=target, value=item.value
+                )
+        return entries
+
+    catalog.revise(dict.fromkeys([source, target], Lookup(by_key)), plan, lambda _: None)
 
 
 def warn_if_renamed(catalog: Catalog, project: str) -> None:
