@@ -25,7 +25,7 @@ from langchain_hivemem.messages.llm import ChatModel, StructuredModel, UnusableR
 from langchain_hivemem.messages.turns import NOTES_TAG, as_messages, speaker_role, spoken_text
 from langchain_hivemem.notes.attribution import AGENT
 from langchain_hivemem.notes.context import RELATED_SCORE, NoteLine, fit_notes, format_block
-from langchain_hivemem.notes.learning.screening import is_impersonal, reports_work
+from langchain_hivemem.notes.learning.screening import reports_work, states_nothing
 from langchain_hivemem.notes.note import FIELDS_BY_TYPE, Note, as_list, nearest_type
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import InvalidNote
@@ -156,7 +156,7 @@ def may_hold_notes(transcript: Sequence[TranscriptEntry]) -> bool:
 
 def _user_says_nothing(transcript: Sequence[TranscriptEntry]) -> bool:
     said = [entry.text for entry in transcript if entry.role == "user"]
-    return bool(said) and all(map(is_impersonal, said))
+    return bool(said) and all(map(states_nothing, said))
 
 
 def learn_from_transcript(

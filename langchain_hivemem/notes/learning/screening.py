@@ -1,7 +1,7 @@
 """Recognizing turns that hold nothing to learn, so that they cost no model call.
 
 Missing a fact is worse than wasting a call. So a turn is skipped only if every clause of the user's
-is recognized as a greeting, an impersonal question or an impersonal request. Anything else goes to
+is recognized as a greeting, or as a question or request that states nothing. Anything else goes to
 the model, including all text in a language that is not listed here.
 """
 
@@ -41,6 +41,34 @@ _REQUEST = whole_words(
     r"|erkläre?|beschreibe?|übersetze|berechne|explique|décris|traduis|calcule|explica|traduce"
     r"|calcula|spiega|traduci|объясни|переведи)(?! (?:\w+ )?(?:is|are|was|were)\b)"
 )
+# A "you" that only introduces a question.
+_QUESTION_FRAME = whole_words(
+    r"do you know(?= (?:who|what|where|when|which|how|why)\b)|(?<=what )do you mean"
+)
+
+# English questions whose subject is the user. A plain "why" or "how" takes the rest as true.
+_QUESTION_PHRASE = r"(?:who|what|where|when|which|how \w+)(?: \w+){0,3}?"
+_ABOUT_SELF = re.compile(
+    # "Where do I live?"
+    rf"(?:{_QUESTION_PHRASE} )?(?:am|are|was|were|do|did|have) (?:i|we)\b(?P<fact>.*)"
+    # "What should I cook?" An object could be news, as in "What should I name the baby?"
+    rf"|{_QUESTION_PHRASE} (?:can|could|should) i (?P<advice>\w+)\W*"
+    # "What is my dog's name?" A third word after "my" could describe it, as in "my deaf dog".
+    rf"|{_QUESTION_PHRASE}(?:['’]s| is| are| was| were| do| does| did)(?: the \w+ of)?"
+    r" (?:my|our) (?P<possession>[\w'’]+(?: \w+)?)\W*",
+    re.IGNORECASE,
+)
+# What such a question can still tell: a name, a number, a date, a second clause, or a circumstance
+# such as "with asthma". A preposition at the end, as in "Who do I work for?", adds none.
+_DETAIL = whole_words(
+    r"(?-i:[A-Z])\w+|\w*\d\w*|today|tonight|tomorrow|yesterday|next|last|this|now|still"
+    r"|and|but|or|so|that|who|which|where|when|if|unless|\w*though"
+    r"|am|is|are|was|were|has|had|will"
+    r"|(?:about|after|at|before|during|for|from|in|on|until|with)(?= \w)"
+)
+# These describe the subject of any question that has "I", as in "How do I eat well as a vegan?"
+_DESCRIBES_SELF = whole_words(r"as an?|while|being|having|despite")
+
 # Words with which a question or a request can still tell something that lasts.
 _LASTING = whole_words(
     r"you|your|always|never|from now on|in (?:the )?future|any ?more|again|only|without|instead"
@@ -61,10 +89,10 @@ _REPORTS_WORK = whole_words(
 )
 
 
-def is_impersonal(user_text: str) -> bool:
+def states_nothing(user_text: str) -> bool:
     """Return whether a user's message clearly says nothing about them or their work."""
     return len(user_text) <= _MAX_MESSAGE_CHARACTERS and all(
-        map(_is_impersonal_sentence, _SENTENCE_BREAK.split(user_text))
+        map(_sentence_states_nothing, _SENTENCE_BREAK.split(user_text))
     )
 
 
@@ -73,18 +101,37 @@ def reports_work(assistant_text: str) -> bool:
     return bool(_REPORTS_WORK.search(assistant_text))
 
 
-def _is_impersonal_sentence(sentence: str) -> bool:
+def _sentence_states_nothing(sentence: str) -> bool:
     is_question = sentence.rstrip().endswith(("?", "？"))
     for part in _CLAUSE_BREAK.split(sentence):
         clause = " ".join(_COURTESY.sub(" ", part).split()).lstrip("¿¡")
         if not any(map(str.isalpha, clause)) and (is_question or not re.search(r"\d", clause)):
             continue
-        request = _REQUEST.match(clause)
-        if not (request or (_QUESTION if is_question else _QUESTION_WITHOUT_MARK).search(clause)):
-            return False
-        rest = phrases.GENERAL_HELP.sub("", phrases.IMPERSONAL_REQUEST.sub("", clause))
-        if phrases.FIRST_PERSON.search(rest):
-            return False
-        if _LASTING.search(clause, request.end() if request else 0):
+        if not _only_asks(clause, is_question):
             return False
     return True
+
+
+def _only_asks(clause: str, has_question_mark: bool) -> bool:
+    request = _REQUEST.match(clause)
+    if _LASTING.search(_QUESTION_FRAME.sub("", clause[request.end() if request else 0 :])):
+        return False
+    if phrases.FIRST_PERSON.search(clause) and _DESCRIBES_SELF.search(clause):
+        return False
+    is_question = (_QUESTION if has_question_mark else _QUESTION_WITHOUT_MARK).search(clause)
+    if (is_question or has_question_mark) and _only_asks_about_self(clause):
+        return True
+    rest = phrases.GENERAL_HELP.sub("", phrases.IMPERSONAL_REQUEST.sub("", clause))
+    return bool(request or is_question) and not phrases.FIRST_PERSON.search(rest)
+
+
+def _only_asks_about_self(clause: str) -> bool:
+    if not (match := _ABOUT_SELF.fullmatch(clause)):
+        return False
+    part = str(match.lastgroup)
+    # The words before the subject. The first letter is left out, because it may be a capital.
+    opening = clause[1 : match.start(part)].rsplit(maxsplit=1)[0]
+    if re.search(r"[A-Z\d]", opening) or phrases.FIRST_PERSON.search(f"{opening} {match[part]}"):
+        return False
+    # A verb of speech introduces a statement, as in "Did I mention the divorce?"
+    return not (_DETAIL.search(match[part]) or phrases.SPEECH_VERB.search(match[part]))
