@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -57,6 +56,16 @@ _MODEL_SECONDS = 9 * 60  # A call that hangs counts as failed before its claim e
 _RELEASE_SECONDS = 2
 
 
+@dataclass(frozen=True)
+class _NoteOptions:
+    """How a message's notes are saved. It is queued too, because any `Learner` may learn it."""
+
+    session: str | None
+    author: str | None
+    retention: int | None
+    shares_facts: bool
+
+
 @dataclass
 class _JobState:
     batch: ClaimedBatch | None = None
@@ -73,7 +82,9 @@ class Learner:
     def __init__(self, notebook: Notebook, llm: object, *, shares_facts: bool) -> None:
         # What is in the queue has passed the rules of the run that queued it.
         self._notebook = replace(notebook, rules=NoteRules())
-        self._shares_facts = shares_facts
+        self._options = _NoteOptions(
+            notebook.session, notebook.author, notebook.retention, shares_facts
+        )
         self._model = learning_model(llm)
         self._storage = notebook.catalog.storage
         self._queue = LearningQueue(self._storage.database, notebook.project)
@@ -164,11 +175,7 @@ class Learner:
         """Yield an entry in parts. They are encrypted if the run's checkpoints are."""
         serializer = getattr(run_checkpointer(current_config()), "serde", None)
         for number, text in enumerate(split_text(entry.text, _MAX_PART_CHARACTERS)):
-            fields = asdict(replace(entry, text=text))
-            if self._notebook.session:  # Another `Notes` object may be the one that learns it.
-                fields["session"] = self._notebook.session
-            if self._shares_facts:
-                fields["shares_facts"] = True
+            fields = asdict(replace(entry, text=text)) | asdict(self._options)
             encoding, data = UNENCRYPTED, json_to_stored(fields)
             if serializer is not None:
                 encoding, data = serializer.dumps_typed(data)
@@ -179,11 +186,15 @@ class Learner:
             digest = self._storage.database.cipher.digest(identity)
             yield QueuedMessage(digest, encoding, data, turn_digest)
 
-    def _decode(self, message: QueuedMessage) -> dict[str, Any]:
+    def _decode(self, message: QueuedMessage) -> tuple[TranscriptEntry, _NoteOptions]:
         data = message.data
         if message.encoding != UNENCRYPTED:
             data = self._serializers[message.encoding].loads_typed((message.encoding, data))
-        return dict(json_from_stored(data))
+        fields = json_from_stored(data)
+        # A message that format 2 queued lacks some of the options.
+        defaults = asdict(replace(self._options, session=None, shares_facts=False))
+        options = _NoteOptions(**{name: fields.pop(name, defaults[name]) for name in defaults})
+        return TranscriptEntry(**fields), options
 
     # Scheduling
 
@@ -263,12 +274,15 @@ class Learner:
     def _learn_from_batch(self, batch: ClaimedBatch, due_by: int) -> bool:
         """Learn as the user whose run queued the messages. Return False if it failed."""
         try:
-            session, transcript, allows_facts = batch.session, [], True
-            for fields in map(self._decode, batch.messages):
-                session = fields.pop("session", batch.session)
-                allows_facts &= fields.pop("shares_facts", False) or bool(batch.scope.user_id)
-                transcript.append(TranscriptEntry(**fields))
-            notebook = replace(self._notebook, scope=batch.scope, session=session)
+            transcript, options = zip(*map(self._decode, batch.messages), strict=True)
+            allows_facts = bool(batch.scope.user_id) or all(each.shares_facts for each in options)
+            notebook = replace(
+                self._notebook,
+                scope=batch.scope,
+                session=options[-1].session or batch.session,
+                author=options[-1].author,
+                retention=options[-1].retention,
+            )
             if not may_hold_notes(transcript):
                 self._skip(batch)
                 return True
