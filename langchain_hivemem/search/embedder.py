@@ -185,14 +185,21 @@ class Embedder:
         """Return the database's record of this model, and create it if there is none."""
         if dimensions not in self._models:
             name, probe = self._identity()
-            with self._database.read() as tx:
-                model = _find_model(tx, self._corpus, name, dimensions, probe)
-            if model is None:
-                with self._database.write(self._corpus.name) as tx:
-                    model = _find_model(tx, self._corpus, name, dimensions, probe)
-                    model = model or vectors.add_model(tx, self._corpus, name, dimensions, probe)
-            self._models[dimensions] = model
+            if self._cache:
+                # Its vectors are found by the probe's exact bytes, which differ between processors.
+                probe = self._find_or_add(self._cache.location, name, dimensions, probe).probe
+            self._models[dimensions] = self._find_or_add(self._database, name, dimensions, probe)
         return self._models[dimensions]
+
+    def _find_or_add(
+        self, database: Database, name: str, dimensions: int, probe: bytes
+    ) -> EmbeddingModel:
+        with database.read() as tx:
+            if model := _find_model(tx, self._corpus, name, dimensions, probe):
+                return model
+        with database.write(self._corpus.name) as tx:
+            model = _find_model(tx, self._corpus, name, dimensions, probe)
+            return model or vectors.add_model(tx, self._corpus, name, dimensions, probe)
 
     def _identity(self) -> tuple[str, bytes]:
         """Return the model's name and probe. If it has no name, use its function's or class's."""

@@ -237,8 +237,12 @@ def test_what_was_deleted_stays_deleted(sample):
 
 
 @since_format(3)
-def test_a_search_embeds_nothing_again(sample, monkeypatch):
+def test_a_search_embeds_nothing_again_even_on_another_processor(sample, monkeypatch):
+    def embed_slightly_differently(self, text, embed=LocalEmbeddings.embed_query):
+        return [number + 1e-4 for number in embed(self, text)]
+
     embedded = []
+    monkeypatch.setattr(LocalEmbeddings, "embed_query", embed_slightly_differently)
     monkeypatch.setattr(LocalEmbeddings, "embed_documents", lambda _, new: embedded.extend(new))
     with open_hive_3(sample) as hive:
         assert hive.saver.search("Which river?", **ACME)[0].message.text == "I swim in the Douro."
