@@ -31,9 +31,11 @@ from benchmarks.measure import new_folder, report
 from langchain_hivemem import Hive
 from langchain_hivemem.messages.tokens import count_tokens
 from tests.checkpoints.graphs import on
-from tests.support.models import ScriptedModel
+from tests.history.samples import words
+from tests.support.models import CachingModel, ScriptedModel
 
 KEY, USER = "chat", "ada"
+CHAT_TURNS = 20
 BUDGETS = (250, 500, 3000)
 
 
@@ -76,10 +78,21 @@ class StoredUser:
                     messages[:0] = self._other_exchange(question)
                 config = on(next(self._thread_ids), user_id=USER, temporary=True)
                 state = agent.invoke({"messages": messages}, config, durability="exit")
-                recalled = state["messages"][-1].response_metadata["hivemem"]["recalled"]
-                added = model.prompts.pop()[-1].text.removeprefix(question["question"])
-                kind = question.get("kind", "") if is_answerable(question) else "unrelated"
-                yield Outcome(evidence_share(question, added, recalled), count_tokens(added), kind)
+                yield outcome_of(question, state, model.prompts.pop())
+
+    def ask_in_chats(self, **options):
+        """Yield the outcomes in chats of 20 questions, with a model that has a prompt cache."""
+        model = CachingModel(script=lambda prompt: words(100))
+        questions = [question for question in self.questions if not question.get("before")]
+        random.Random(0).shuffle(questions)
+        with self.open(**options) as hive:
+            agent = create_agent(model, middleware=hive.middleware(), checkpointer=hive.saver)
+            for turn, question in enumerate(questions):
+                if turn % CHAT_TURNS == 0:
+                    config = on(next(self._thread_ids), user_id=USER, temporary=True)
+                state = agent.invoke({"messages": messages_of(question)}, config, durability="exit")
+                prompt = model.prompts.pop()
+                yield outcome_of(question, state, prompt, "\n".join(m.text for m in prompt))
 
     def _other_exchange(self, question):
         """Return two of the user's earlier messages, which are not the question's evidence."""
@@ -100,6 +113,14 @@ def messages_of(question):
 
 def is_answerable(question):
     return bool(question.get("quote") or question["evidence"])
+
+
+def outcome_of(question, state, prompt, searched=None):
+    """`searched` is the text that must have the quote. The default is what this turn added."""
+    recalled = state["messages"][-1].response_metadata["hivemem"]["recalled"]
+    added = prompt[-1].text.removeprefix(question["question"])
+    kind = question.get("kind", "") if is_answerable(question) else "unrelated"
+    return Outcome(evidence_share(question, searched or added, recalled), count_tokens(added), kind)
 
 
 def evidence_share(question, added, recalled):
@@ -163,13 +184,18 @@ def report_budgets(data, budgets):
     return curves
 
 
-def report_changed_subject(data):
+def report_later_turns(data):
     rows = [
-        [name, cell(mean_of(ask_users(users, change_subject=True)))]
+        [
+            name,
+            cell(mean_of(ask_users(users, change_subject=True))),
+            cell(mean_of([outcome for user in users for outcome in user.ask_in_chats()])),
+        ]
         for name, users in data.items()
         if not all(question.get("before") for user in users for question in user.questions)
     ]
-    report("Asked after an exchange on another subject", ["Questions", "Default"], rows)
+    headings = ["Questions", "After another subject", f"In chats of {CHAT_TURNS} questions"]
+    report("Asked later in a chat", headings, rows)
 
 
 def main():
@@ -182,7 +208,7 @@ def main():
     data = store_data(arguments.data)
     curves = report_budgets(data | {"transcripts": store_transcripts()}, arguments.budgets)
     if data:
-        report_changed_subject(data)
+        report_later_turns(data)
     if arguments.chart:
         chart.draw_recall(curves, arguments.chart)
 

@@ -5,11 +5,16 @@ questions get many of the same notes and messages, and a provider would charge f
 every turn. So if the model has a cheap prompt cache, additions stay in place while the window has
 room to spare, and a new question gets only what they lack. They are all removed together when the
 conversation needs the room, or when anything in them has been deleted or changed.
+
+Text that is new in a turn costs over ten times as much as the rest of such a prompt. One question
+may use all the room that was reserved, but a run of questions that each would has an *allowance*
+for each turn, and their least relevant items are left out. What a turn does not use is saved up.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import cached_property
 from math import ceil
 
 from langchain_core.messages import BaseMessage, HumanMessage
@@ -19,7 +24,9 @@ from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.history.options import Budget
 from langchain_hivemem.history.selection import SelectedMessages
+from langchain_hivemem.messages.counting import NO_LIMIT
 from langchain_hivemem.messages.repair import without_bound_reasoning
+from langchain_hivemem.messages.tokens import count_tokens
 from langchain_hivemem.messages.turns import starts_turn
 from langchain_hivemem.prompt.pipeline import Addition, AdditionText, Item
 
@@ -33,6 +40,13 @@ _MAX_KEPT_TURNS = 3
 # turns, and for this share of another turn's additions.
 _TURNS_AHEAD = 4
 _NEXT_ADDITIONS_SHARE = 0.3
+# Each model call adds this share of the reserved room to the next turn's allowance. If little is
+# reserved, the share is of a quarter of the window, which is what a hive reserves by default.
+_ALLOWANCE_SHARE = 0.6
+_DEFAULT_RESERVED_SHARE = 0.25
+# The conversation's own growth is subtracted. It counts twice, because a cut sends it again.
+_GROWTH_WEIGHT = 2
+_MIN_ALLOWANCE_SHARE = 0.3
 # After a pause of an hour, the provider's cache has expired.
 _MAX_IDLE_MICROSECONDS = 3_600_000_000
 _CACHED_CONVERSATIONS = 256
@@ -64,6 +78,18 @@ class Added:
 
 
 @dataclass(frozen=True)
+class Carryover:
+    """What a prompt leaves to the next one of its conversation. The default is a first prompt's."""
+
+    added: Sequence[Added] = ()
+    """The additions that should stay, oldest first."""
+    question: _Identity | None = None
+    allowed_tokens: int = NO_LIMIT
+    """The new text that `question` could have. Each model call of its turn must get the same."""
+    unused_tokens: int = NO_LIMIT
+
+
+@dataclass(frozen=True)
 class Placement:
     """The additions in a prompt."""
 
@@ -71,8 +97,7 @@ class Placement:
     """The ids of the notes or messages that they show, by the name of their addition."""
     added: Sequence[Added] = ()
     """Those of each question, oldest first."""
-    staying: Sequence[Added] = ()
-    """Those that the next prompt should keep."""
+    carryover: Carryover = field(default_factory=Carryover)
 
 
 def requested_tokens(additions: Sequence[Addition], budget: Budget) -> int:
@@ -86,36 +111,58 @@ def requested_tokens(additions: Sequence[Addition], budget: Budget) -> int:
 def place(
     selection: SelectedMessages,
     additions: Sequence[Addition],
-    earlier: Sequence[Added],
+    previous: Carryover | None,
     budget: Budget,
     preamble: Sequence[BaseMessage],
 ) -> tuple[SelectedMessages, Placement]:
-    """Add each addition's text, and keep the `earlier` ones of the last prompt if possible."""
+    """Add each addition's text. `previous` is None if the model has no cheap prompt cache."""
     layout = _Layout(selection, budget, preamble)
-    body, results = layout.render(additions)
-    ids = {name: list(result.ids) for name, result in results.items()}
+    whole_body, results = layout.render(additions)
     position = _newest_question(selection.body)
-    if position is None or not additions:
-        return replace(selection, body=body), Placement(ids)
+    if position is None or not additions or previous is None:
+        whole = [] if position is None else [Added.to(selection.body, position, results)]
+        return replace(selection, body=whole_body), Placement(_ids(results, ()), whole)
 
-    newest = Added.to(selection.body, position, results)
-    kept = [each for each in earlier if each.position < position]
-    if kept:
-        shown = {name: _items_of(kept, name) for name in results}
-        lacking = {name: results[name].without(shown[name]) for name in results}
-        rest = Added.to(selection.body, position, lacking)
-        longer = _with_texts(selection.body, [*kept, rest])
-        if longer and layout.spare(longer) >= 0 and _are_current(kept, additions):
-            body, newest = longer, rest
-            for name, items in shown.items():
-                ids[name] = [*dict.fromkeys([*ids[name], *(item.id for item in items)])]
-        else:
-            kept = []
+    question, allowed = _identity(selection.body[position]), previous.allowed_tokens
+    if question != previous.question:
+        allowed = layout.allowance(previous.unused_tokens)
 
+    def add_after(kept: Sequence[Added]) -> tuple[_Results, list[Added]]:
+        lacking = {name: text.without(_items_of(kept, name)) for name, text in results.items()}
+        new = _limit(lacking, additions, allowed)
+        return new, [*kept, Added.to(selection.body, position, new)]
+
+    kept = [each for each in previous.added if each.position < position]
+    new, added = add_after(kept)
+    if kept and not (layout.can_hold(added) and _are_current(kept, additions)):
+        new, added = add_after(kept := [])
+
+    body, new_texts = _with_texts(selection.body, added), added[-1].texts
     is_divisible = all(result.select for result in results.values() if result.text)
-    stays = newest.texts and is_divisible and layout.has_room_to_keep(body)
-    added = [*kept, newest]
-    return replace(selection, body=body), Placement(ids, added, added if stays else kept)
+    stays = new_texts and is_divisible and layout.has_room_to_keep(body)
+    unused = max(0, allowed - sum(map(count_tokens, new_texts)))
+    carryover = Carryover(added if stays else kept, question, allowed, unused)
+    return replace(selection, body=body), Placement(_ids(new, kept), added, carryover)
+
+
+def _limit(results: _Results, additions: Sequence[Addition], max_tokens: int) -> _Results:
+    """Share `max_tokens` in proportion to the additions' budgets. One may use what another left."""
+    sizes = {name: count_tokens(result.text) for name, result in results.items()}
+    limited, budgets = dict(results), {a.name: a.max_tokens for a in additions if sizes[a.name]}
+    for name in sorted(budgets, key=lambda name: sizes[name] / max(budgets[name], 1)):
+        total = sum(budgets.values())
+        share = max_tokens * budgets.pop(name) // max(total, 1)
+        if sizes[name] > share:
+            limited[name] = results[name].within(share)
+        max_tokens -= min(sizes[name], share)
+    return limited
+
+
+def _ids(results: _Results, kept: Sequence[Added]) -> dict[str, list[str]]:
+    return {
+        name: [*dict.fromkeys([*result.ids, *(item.id for item in _items_of(kept, name))])]
+        for name, result in results.items()
+    }
 
 
 def _items_of(added: Sequence[Added], name: str) -> list[Item]:
@@ -135,11 +182,44 @@ class _Layout:
         body = without_bound_reasoning(body, self.selection.thinking_call_ids)
         return -self.budget.excess([*self.preamble, *self.selection.head, *body])
 
+    @cached_property
+    def last_turns(self) -> tuple[Sequence[BaseMessage], Sequence[BaseMessage]]:
+        """The previous turn, which may be empty, and the newest turn so far."""
+        body = self.selection.body
+        starts = [index for index, message in enumerate(body) if starts_turn(message)][-2:]
+        return body[starts[0] : starts[-1]], body[starts[-1] :]
+
+    def can_hold(self, added: Sequence[Added]) -> bool:
+        """Return whether each text's question is still in its place, and the texts fit."""
+        body, (previous, newest) = self.selection.body, self.last_turns
+        if any(_identity(body[each.position]) != each.question for each in added):
+            return False
+        # Removing them in the middle of a turn would send the turn's own additions twice. So a new
+        # turn needs room for tool calls like the previous turn's.
+        expected = self.budget.cost(previous[1:-1]) if len(newest) == 1 else 0
+        return self.spare(_with_texts(body, added)) >= expected
+
+    def allowance(self, unused_tokens: int) -> int:
+        """Return how many tokens of new text the newest question may have."""
+        budget, reserved, (previous, _) = (
+            self.budget,
+            self.selection.reserved_tokens,
+            self.last_turns,
+        )
+        if not budget.cost_per_token:  # The window does not count text.
+            return NO_LIMIT
+        calls = max(1, sum(message.type == "ai" for message in previous))
+        per_call = _ALLOWANCE_SHARE * max(reserved, _DEFAULT_RESERVED_SHARE * budget.max_tokens)
+        earned = calls * per_call - _GROWTH_WEIGHT * budget.cost(previous)
+        available = (
+            max(earned, _MIN_ALLOWANCE_SHARE * reserved) + unused_tokens * budget.cost_per_token
+        )
+        return int(min(available, reserved) / budget.cost_per_token)
+
     def has_room_to_keep(self, body: Sequence[BaseMessage]) -> bool:
         """Return whether all the additions in `body` are likely to fit in the next few prompts."""
         plain, reserved = self.selection.body, self.selection.reserved_tokens
-        questions = [index for index, message in enumerate(plain) if starts_turn(message)]
-        last_turn = self.budget.cost(plain[questions[-2:][0] :])
+        last_turn = sum(map(self.budget.cost, self.last_turns))
         spare = self.spare(body)
         return (
             spare >= _TURNS_AHEAD * last_turn + _NEXT_ADDITIONS_SHARE * reserved
@@ -173,12 +253,10 @@ def _are_current(kept: Sequence[Added], additions: Sequence[Addition]) -> bool:
     return True
 
 
-def _with_texts(body: Sequence[BaseMessage], added: Sequence[Added]) -> list[BaseMessage] | None:
-    """Return `body` with each text after its question, or None if one has moved or changed."""
+def _with_texts(body: Sequence[BaseMessage], added: Sequence[Added]) -> list[BaseMessage]:
+    """Return `body` with each text after its question."""
     extended = list(body)
     for each in added:
-        if _identity(body[each.position]) != each.question:
-            return None
         for text in each.texts:
             extended[each.position] = _append(extended[each.position], text)
     return extended
@@ -217,16 +295,16 @@ class RecentAdditions:
 
     def __init__(self, storage: Storage) -> None:
         self._clock = storage.clock
-        self._cache: Cache[_Key, tuple[Sequence[Added], int]] = storage.cache(
+        self._cache: Cache[_Key, tuple[Carryover, int]] = storage.cache(
             _CACHED_CONVERSATIONS, user_of=_user_of
         )
 
-    def get(self, messages: Sequence[BaseMessage]) -> Sequence[Added]:
-        added, sent_at = self._cache.get(self._key(messages)) or ((), 0)
-        return added if self._clock.now() - sent_at < _MAX_IDLE_MICROSECONDS else ()
+    def get(self, messages: Sequence[BaseMessage]) -> Carryover:
+        carryover, sent_at = self._cache.get(self._key(messages)) or (Carryover(), 0)
+        return carryover if self._clock.now() - sent_at < _MAX_IDLE_MICROSECONDS else Carryover()
 
-    def put(self, messages: Sequence[BaseMessage], added: Sequence[Added]) -> None:
-        self._cache.put(self._key(messages), (added, self._clock.now()))
+    def put(self, messages: Sequence[BaseMessage], carryover: Carryover) -> None:
+        self._cache.put(self._key(messages), (carryover, self._clock.now()))
 
     def _key(self, messages: Sequence[BaseMessage]) -> _Key:
         # Recall states today's date. A subagent has its parent's scope, but other messages.

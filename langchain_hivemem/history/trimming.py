@@ -26,7 +26,7 @@ from dataclasses import dataclass, replace
 
 from langchain_core.messages import BaseMessage
 
-from langchain_hivemem.history.additions import Added, Placement, place, requested_tokens
+from langchain_hivemem.history.additions import Carryover, Placement, place, requested_tokens
 from langchain_hivemem.history.conversation import Conversation
 from langchain_hivemem.history.cuts import Cut, MessageDigests, RecentCuts, select_with_cut
 from langchain_hivemem.history.options import Budget, WindowOptions
@@ -83,7 +83,7 @@ def trim(
     cut: Cut | None = None,
     recent: RecentCuts | None = None,
     additions: Sequence[Addition] = (),
-    earlier: Sequence[Added] = (),
+    carryover: Carryover | None = None,
 ) -> TrimResult:
     """Trim the messages of a request that is about to be sent.
 
@@ -92,7 +92,7 @@ def trim(
         preamble: What the model receives in front of the window, or None if that is unknown.
         cut: The cut from the previous call, if the caller stored it.
         recent: A cache that provides the previous cut if `cut` is not given, and keeps the new one.
-        earlier: The additions of the previous prompt, if they should stay in place.
+        carryover: What the previous prompt left to this one, if the model has a cheap prompt cache.
     """
     conversation = Conversation.from_messages(LazyMessages(messages))
     digests = MessageDigests(conversation.messages)
@@ -105,7 +105,7 @@ def trim(
         preamble,
         digests.remap(cut),
         additions,
-        earlier,
+        carryover,
     )
     window = replace(window, cut=digests.add_to(window.cut), previous_cut=cut)
     if recent:
@@ -123,7 +123,7 @@ def trim_conversation(
     preamble: Sequence[BaseMessage] | None = None,
     cut: Cut = _NO_CUT,
     additions: Sequence[Addition] = (),
-    earlier: Sequence[Added] = (),
+    carryover: Carryover | None = None,
 ) -> TrimResult:
     """Trim a conversation to the window's limits.
 
@@ -145,7 +145,7 @@ def trim_conversation(
         selection, cut = select_with_cut(cut, conversation, options, budget, select_for_plan)
     else:
         selection = select_for_plan(Plan())
-    selection, placement = place(selection, additions, earlier, budget, preamble)
+    selection, placement = place(selection, additions, carryover, budget, preamble)
 
     body = prune_to_claude_limit(selection.body) if options.max_images is None else selection.body
     messages = fit_request_limits(selection.head + body, options.image_side)

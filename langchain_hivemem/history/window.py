@@ -174,10 +174,10 @@ class PromptWindow:
         recent = None if run_checkpointer(config) and not in_subgraph(config) else self._recent
         options = self._options.for_model(prompt.model)
         additions = self._additions if prompt.model.has_cheap_cache else None
-        earlier = additions.get(prompt.messages) if additions else ()
+        carryover = additions.get(prompt.messages) if additions else None
         try:
             window = trim(
-                prompt.messages, options, preamble, cut, recent, prompt.additions, earlier
+                prompt.messages, options, preamble, cut, recent, prompt.additions, carryover
             )
         except BudgetError as error:
             if options.max_tokens == self._options.max_tokens:
@@ -187,7 +187,7 @@ class PromptWindow:
                 "raise its num_ctx, correct its profile or use a larger model"
             ) from None
         if additions:
-            additions.put(prompt.messages, window.additions.staying)
+            additions.put(prompt.messages, window.additions.carryover)
         request, report = preamble + window.messages, None
         if self._options.in_hive:
             report = {

@@ -118,13 +118,14 @@ class NotesSource(PromptSource):
             text = format_block(shown, turn_notes.describe_rest(len(ids)))
             if prompt.is_explained:
                 return AdditionText(text, ids, _explain(notebook, prompt, [*pinned, *shown]))
-            lines = {
-                Item(line.note.id, (line.note.id, line.note.user_id), line.note): line
-                for line in shown
-            }
+            lines = {_item_of(line): line for line in shown}
 
-            def select(items: Sequence[Item]) -> str:
-                return format_block([lines[item] for item in items])
+            def select(items: Sequence[Item], max_tokens: int) -> AdditionText:
+                some = [lines[item] for item in items]
+                while block_tokens(some) > max_tokens:
+                    some.pop()
+                some_ids = [line.note.id for line in (*pinned, *some)]
+                return AdditionText(format_block(some), some_ids, (), items[: len(some)], select)
 
             # The number of notes that are not shown is true only of the whole block.
             return AdditionText(text, ids, items=[*lines], select=None if reserved else select)
@@ -151,6 +152,10 @@ class NotesSource(PromptSource):
         if notes and is_later_call and not notebook.has_all(notes):
             return self._turns.get(notebook.scope, messages, choose_notes, refresh=True)
         return turn_notes
+
+
+def _item_of(line: NoteLine) -> Item:
+    return Item(line.note.id, (line.note.id, line.note.user_id), line.note)
 
 
 def _explain(notebook: Notebook, prompt: Prompt, shown: Sequence[NoteLine]) -> list[Considered]:

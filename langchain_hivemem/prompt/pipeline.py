@@ -18,6 +18,7 @@ from langchain_hivemem.core.display import Displayed
 from langchain_hivemem.core.scope import Scope
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.core.tracing import log_time
+from langchain_hivemem.messages.counting import NO_LIMIT
 from langchain_hivemem.messages.models import ModelInfo
 from langchain_hivemem.messages.repair import without_bound_reasoning, without_response_id
 from langchain_hivemem.messages.turns import starts_turn
@@ -84,15 +85,18 @@ class AdditionText:
     """The best matches, if the prompt is being explained."""
     items: Sequence[Item] = ()
     """What the text shows."""
-    select: Callable[[Sequence[Item]], str] | None = None
-    """Returns the text for some of `items`. None if it is right only whole, for this question."""
+    select: Callable[[Sequence[Item], int], "AdditionText"] | None = None
+    """Formats as many of the given `items` as fit in a number of tokens, the first ones first.
+    None if the text is right only whole, and for this question."""
 
     def without(self, shown: Collection[Item]) -> "AdditionText":
         """Leave out the items that the prompt has already."""
-        if self.select is None:
-            return self
         rest = [item for item in self.items if not any(each.covers(item) for each in shown)]
-        return replace(self, text=self.select(rest), items=rest)
+        return self.select(rest, NO_LIMIT) if self.select and len(rest) < len(self.items) else self
+
+    def within(self, max_tokens: int) -> "AdditionText":
+        """Leave out the least relevant items."""
+        return self.select(self.items, max_tokens) if self.select else self
 
 
 @dataclass(frozen=True)

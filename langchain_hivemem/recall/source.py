@@ -102,21 +102,17 @@ class RecallSource(PromptSource):
                 today = self._conversations.today()
             if (len(hits), today, max_tokens) != (len(turn.recalled.hits), turn.today, turn.tokens):
                 quotation = _quote(turn.recalled, hits, max_tokens, today, scope)
-            ids = dict.fromkeys(map(_id_of, quotation.hits))
-            considered = (
-                _explain(turn.recalled, quotation, max_tokens) if prompt.is_explained else []
-            )
-            items = [Item(_id_of(hit), hit.reference, hit, hit.span) for hit in quotation.hits]
+            text = _to_text(quotation)
+            if prompt.is_explained:
+                return replace(text, considered=_explain(turn.recalled, quotation, max_tokens))
 
-            def select(items: Sequence[Item]) -> str:
-                some = [item.value for item in items]
-                return _quote(turn.recalled, some, max_tokens, today, scope).text
+            def select(items: Sequence[Item], max_tokens: int) -> AdditionText:
+                some = _quote(turn.recalled, [i.value for i in items], max_tokens, today, scope)
+                return replace(_to_text(some), select=select)
 
             # For these questions, the order of the messages or their heading is the answer.
             is_whole = turn.recalled.newest_first or turn.recalled.last_thread is not None
-            return AdditionText(
-                quotation.text, list(ids), considered, items, None if is_whole else select
-            )
+            return text if is_whole else replace(text, select=select)
 
         def is_current(items: Sequence[Item]) -> bool:
             hits = [item.value for item in items]
@@ -152,6 +148,11 @@ def _quote(
         own_thread_id=scope.thread_id,
         newest_first=recalled.newest_first,
     )
+
+
+def _to_text(quotation: Quotation) -> AdditionText:
+    items = [Item(_id_of(hit), hit.reference, hit, hit.span) for hit in quotation.hits]
+    return AdditionText(quotation.text, [*dict.fromkeys(item.id for item in items)], items=items)
 
 
 def _id_of(hit: Hit) -> str:

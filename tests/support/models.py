@@ -36,3 +36,9 @@ class ScriptedModel(BaseChatModel):
         reply = step(messages) if callable(step) else step
         message = AIMessage(reply) if isinstance(reply, str) else reply.model_copy()
         return ChatResult(generations=[ChatGeneration(message=message)])
+
+
+class CachingModel(ScriptedModel):
+    """A model with a cheap prompt cache that needs no breakpoints."""
+
+    model_name: str = "gpt-5.5"

@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from itertools import product
+from itertools import cycle, product
 from unittest import mock
 
 import pytest
@@ -11,24 +11,19 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 
-from langchain_hivemem import Hive, Notes
+from langchain_hivemem import Hive, MessageWindow, Notes
 from tests.history.samples import count_message_tokens, image, words
 from tests.support import providers
 from tests.support.chats import ask, ask_chain, build_agent, build_chain, config_for, last_prompt
-from tests.support.models import ScriptedModel, call
+from tests.support.models import CachingModel, ScriptedModel, call
 from tests.support.prompt_cache import blocks_of, score
 from tests.support.providers import ProviderServer, build
 
 TOPICS = ["garden", "bicycle", "kitchen", "piano", "camera"]
 ASPECTS = ["price", "repair", "color", "delivery"]
 QUESTIONS = [f"What did I say about the {a} of my {t}?" for a, t in product(ASPECTS, TOPICS)]
+SUBJECTS = [*TOPICS, "volcano", "harbor", "violin", "glacier", "orchard"]
 ANSWER = words(80)
-
-
-class CachingModel(ScriptedModel):
-    """A model with a cheap prompt cache that needs no breakpoints."""
-
-    model_name: str = "gpt-5.5"
 
 
 def look(page: int) -> str:
@@ -79,12 +74,11 @@ def marks_in(body):
 
 @pytest.mark.parametrize(("api", "setup"), list(providers.combinations()))
 def test_most_of_a_chat_with_notes_and_recall_is_cached(server, clock, api, setup):
-    max_tokens = 30_000 if setup == "deepagents" else 8000  # As the manual says.
-    with filled_hive(clock, max_tokens=max_tokens) as hive:
+    with filled_hive(clock) as hive:
         graph = build(setup, hive, server.model(api))
         reports = [ask(graph, text, "t").response_metadata["hivemem"] for text in QUESTIONS]
         stored = str(graph.get_state(config_for("t")).values["messages"])
-    assert all(r["notes"] and len(r["recalled"]) > 5 and r["tokens"] <= max_tokens for r in reports)
+    assert all(r["notes"] and len(r["recalled"]) > 5 and r["tokens"] <= 8000 for r in reports)
     assert score(server.requests).share >= 0.75
     assert not re.search("cache_control|cachePoint|breakpoint|earlier_messages", stored)
 
@@ -179,19 +173,65 @@ def prompts_and_reports(clock, model_type, **options):
 
 
 @pytest.mark.parametrize("max_tokens", [4000, 8000])
-def test_keeping_earlier_additions_loses_no_line_and_stays_in_the_budget(clock, max_tokens):
-    def lines(prompt):
-        text = "\n".join(message.text for message in prompt)
-        return set(re.findall(r"(?m)^(?:\[m[\d.]+\]|- \[\w+\]) (.*)", text))
-
+def test_keeping_earlier_additions_loses_no_answer_and_stays_in_the_budget(clock, max_tokens):
     plain, plain_reports = prompts_and_reports(clock, ScriptedModel, max_tokens=max_tokens)
     kept, reports = prompts_and_reports(clock, CachingModel, max_tokens=max_tokens)
 
     assert not any("<earlier" in message.text for prompt in plain for message in prompt[:-1])
     assert "<earlier" in kept[1][1].text
-    assert all(lines(one) <= lines(other) for one, other in zip(plain, kept, strict=True))
+    for (aspect, topic), prompt in zip(product(ASPECTS, TOPICS), kept, strict=True):
+        text = "\n".join(message.text for message in prompt)
+        assert f"the {aspect} of my {topic} was" in text
+        assert f"The {topic} has a good {aspect}" in text
     assert [report["kept"] for report in reports] == [report["kept"] for report in plain_reports]
     assert max(map(count_message_tokens, kept)) < max(r["tokens"] for r in reports) <= max_tokens
+
+
+def hive_of_unrelated_subjects(clock, **options):
+    """Return a hive in which each of the `SUBJECTS` fills recall's budget with other messages."""
+    hive = Hive(":memory:", project="p", clock=clock, **options)
+    agent = build_agent(hive, ScriptedModel(script=[]))
+    for subject in SUBJECTS:
+        said = [AIMessage(f"Fact {n} on {subject}: {words(40)}.") for n in range(60)]
+        agent.update_state(config_for(subject), {"messages": [HumanMessage("Go on"), *said]})
+    return hive
+
+
+def added_tokens(hive, model_type, questions):
+    """Return the size of what was added to each question of one chat."""
+    model = model_type(script=lambda _: words(400))
+    agent = build_agent(hive, model)
+    for text in questions:
+        report = ask(agent, text, model_type.__name__, temporary=True).response_metadata["hivemem"]
+        assert len(report["recalled"]) == last_prompt(model).count("] assistant: Fact")
+    return [count_message_tokens(prompt[-1:]) for prompt in model.prompts]
+
+
+def test_a_run_of_questions_that_fill_the_budget_gets_an_allowance_that_can_be_saved_up(clock):
+    questions = [f"Facts on {subject}?" for subject in SUBJECTS[:4]]
+    questions += ["Thanks", "OK", "Thanks", f"Facts on {SUBJECTS[4]}?"]
+    with hive_of_unrelated_subjects(clock) as hive:
+        plain = added_tokens(hive, ScriptedModel, questions)
+        cached = added_tokens(hive, CachingModel, questions)
+    assert min(*plain[:4], plain[-1], cached[0], cached[-1]) > 1200
+    assert all(300 < tokens < 700 for tokens in cached[1:4])
+
+
+@pytest.mark.parametrize("kind", ["long answers", "tool calls"])
+def test_most_of_a_chat_that_keeps_changing_its_subject_is_cached(server, clock, kind):
+    replies = cycle([words(300)] if kind == "long answers" else [("look", {"page": 1}), ANSWER])
+    server.reply = lambda _: next(replies)
+    with hive_of_unrelated_subjects(clock) as hive:
+        agent = build("agent", hive, server.model("claude"), [look])
+        for subject in SUBJECTS * 2:
+            assert ask(agent, f"Facts on {subject}?", "t").response_metadata["hivemem"]["recalled"]
+    assert score(server.requests).share >= 0.75
+
+
+def test_a_window_with_no_token_budget_limits_nothing(clock):
+    with hive_of_unrelated_subjects(clock, window=MessageWindow(capacity=20)) as hive:
+        sizes = added_tokens(hive, CachingModel, [f"Facts on {each}?" for each in SUBJECTS[:3]])
+    assert min(sizes) > 1200
 
 
 def test_a_message_that_the_prompt_has_is_not_added_again_but_is_reported(hive):
