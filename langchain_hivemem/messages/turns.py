@@ -202,7 +202,7 @@ def quotes_memory(message: BaseMessage) -> bool:
         return False
     # This runs for every message of each prompt, and `.text` would copy a string.
     text = message.content if isinstance(message.content, str) else message.text
-    return f"<{MESSAGES_TAG}>" in text or f"<{NOTES_TAG}>" in text
+    return "<" in text and (f"<{MESSAGES_TAG}>" in text or f"<{NOTES_TAG}>" in text)
 
 
 def is_replayed(message: BaseMessage) -> bool:

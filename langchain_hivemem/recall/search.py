@@ -8,6 +8,8 @@ cannot return a deleted message.
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
@@ -51,10 +53,13 @@ from langchain_hivemem.recall.tables import (
 from langchain_hivemem.search import postings, ranking, vectors
 from langchain_hivemem.search.health import FIX, PROBE, Finding, run_check
 from langchain_hivemem.search.semantic import MAX_INLINE_ITEMS, SemanticQuery
+from langchain_hivemem.utils.concurrency import start_in_thread
 
 logger = logging.getLogger(__name__)
 
 _RECALL_WAIT_SECONDS = 1.0
+
+_PendingQuery = Future[SemanticQuery | None]
 
 
 @dataclass(frozen=True)
@@ -165,9 +170,12 @@ class ConversationSearch:
                 coverage = self.index.update(threads)
             if not coverage.has_passages:
                 return SearchState(coverage, None)
-            semantic = self.index.semantic
+            semantic, context = self.index.semantic, None
             with log_time(logger, "Embedding the question"):
                 embedded = semantic.query(question.text) if semantic else None
+            if embedded and question.context:  # This takes as long as the next steps together.
+                embed = partial(embedded.source.query, question.context)
+                context = start_in_thread(partial(copy_context().run, embed))
             with log_time(logger, "Loading the index"):
                 loaded = self._load(threads, coverage, embedded)
         # What is in the prompt cannot be recalled now, so it is embedded while the model answers.
@@ -180,7 +188,7 @@ class ConversationSearch:
             loaded = self._load(threads, coverage, embedded) if needed else loaded
             names_last = question.names_last_conversation
             last = _last_thread(threads.scope, coverage) if names_last else None
-            scored = self._match(loaded, question, last, embedded, in_prompt, limit)
+            scored = self._match(loaded, question, last, embedded, context, in_prompt, limit)
         if is_complete and len(needed) > MAX_INLINE_ITEMS:
             # The job that finished may have failed, or have begun before these passages existed.
             is_complete = not _unembedded(loaded, in_prompt)[0]
@@ -275,6 +283,7 @@ class ConversationSearch:
         question: Question,
         last_thread: int | None,
         embedded: SemanticQuery | None,
+        context: _PendingQuery | None,
         in_prompt: Sequence[BaseMessage],
         limit: int,
     ) -> ScoredPassages | None:
@@ -290,7 +299,7 @@ class ConversationSearch:
             keywords.append((terms, loaded.postings(terms.rarities)))
         if embedded and question.text != embedded_text:  # Speakers' names were removed from it.
             embedded = embedded.source.query(question.text)
-        query_vectors, baseline, context_cosine = _query_vectors(embedded, question.context)
+        query_vectors, baseline, context_cosine = _query_vectors(embedded, context)
 
         tables, indexes = loaded.tables, np.arange(loaded.row_count)
         if loaded.is_large:
@@ -383,13 +392,13 @@ def _unembedded(
 
 
 def _query_vectors(
-    embedded: SemanticQuery | None, context: str
+    embedded: SemanticQuery | None, context: _PendingQuery | None
 ) -> tuple[list[Floats], float, float]:
     """Return the vectors to match, and the `baseline` and `context_cosine` of `ScoredPassages`."""
     if not embedded:
         return [], 0.0, 0.0
     baseline = embedded.source.embedder.baseline
-    if not (before := embedded.source.query(context) if context else None):
+    if not (before := context and context.result()):
         return [embedded.vector], baseline, 0.0
     both = embedded.vector + before.vector
     cosine = float(scoring.above_baseline(embedded.vector @ before.vector, baseline))

@@ -213,14 +213,20 @@ def uninterrupted(call: Callable[[], Result]) -> Result:
     return cast(Result, result)
 
 
-def call_with_timeout(seconds: float | None, call: Callable[[], Result]) -> Result:
-    """Return `call()`, or raise `TimeoutError` and leave the call running in a daemon thread."""
+def start_in_thread(call: Callable[[], Result]) -> Future[Result]:
+    """Start `call` in a daemon thread of its own."""
     outcome: Future[Result] = Future()
     try:
         # An executor would not do, because Python waits for an executor's threads at exit.
         threading.Thread(target=_complete, args=(outcome, call), daemon=True).start()
     except RuntimeError:  # Python is exiting, or has no more threads.
-        return call()
+        _complete(outcome, call)
+    return outcome
+
+
+def call_with_timeout(seconds: float | None, call: Callable[[], Result]) -> Result:
+    """Return `call()`, or raise `TimeoutError` and leave the call running in a daemon thread."""
+    outcome = start_in_thread(call)
     if not wait([outcome], seconds).done:
         raise TimeoutError(f"timed out after {seconds:.3g} seconds")
     return outcome.result()
