@@ -13,7 +13,6 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 import duckdb
 import psutil
@@ -76,23 +75,13 @@ def write_sales(kind, size):
 
 
 def memory_in_use():
-    """Return the bytes that this process and its children use, including in-memory files."""
+    """Return the bytes that this process and its children use."""
     total = 0
     for process in (psutil.Process(), *psutil.Process().children()):
         with suppress(psutil.Error, OSError):
             usage = process.memory_info()
             total += usage.rss - getattr(usage, "shared", 0)
-            files = [
-                fd.stat() for fd in Path(f"/proc/{process.pid}/fd").glob("*") if is_memory_file(fd)
-            ]
-            total += sum({file.st_ino: file.st_size for file in files}.values())
     return total
-
-
-def is_memory_file(descriptor):
-    with suppress(OSError):
-        return "memfd:" in str(descriptor.readlink())
-    return False
 
 
 def peak_growth(action):

@@ -372,11 +372,9 @@ class Hive(Closeable):
 
         `namespaces` are prefixes in the store under which your own code keeps the user's items.
         """
-        user = lifecycle.of_user(user_id, tenant_id)
-        self._saver._warn_about_shared_threads(user)
-        counts = lifecycle.erase(self._user_datasets(namespaces), user)
-        self._warn_about_other_items(user, _prefixes(namespaces))
-        return counts
+        return self._with_all_data(
+            lifecycle.of_user(user_id, tenant_id), namespaces, lifecycle.erase
+        )
 
     def delete_tenant(self, tenant_id: str, *, namespaces: Sequence[Namespace] = ()) -> Counts:
         """Erase an organization, with its users and its shared notes, and return the counts.
@@ -385,11 +383,7 @@ class Hive(Closeable):
 
         `namespaces` are prefixes in the store under which your own code keeps the tenant's items.
         """
-        tenant = lifecycle.of_tenant(tenant_id)
-        self._saver._warn_about_shared_threads(tenant)
-        counts = lifecycle.erase(self._user_datasets(namespaces), tenant)
-        self._warn_about_other_items(tenant, _prefixes(namespaces))
-        return counts
+        return self._with_all_data(lifecycle.of_tenant(tenant_id), namespaces, lifecycle.erase)
 
     def export_user(
         self,
@@ -405,11 +399,8 @@ class Hive(Closeable):
 
         It holds a JSON Lines file for each part, and a file for each artifact.
         """
-        user = lifecycle.of_user(user_id, tenant_id)
-        self._saver._warn_about_shared_threads(user)
-        counts = lifecycle.export(self._user_datasets(namespaces), user, path)
-        self._warn_about_other_items(user, _prefixes(namespaces))
-        return counts
+        export = partial(lifecycle.export, path=path)
+        return self._with_all_data(lifecycle.of_user(user_id, tenant_id), namespaces, export)
 
     def expire(self, older_than: timedelta) -> Counts:
         """Delete the threads, histories and artifacts that have been idle for `older_than`."""
@@ -496,6 +487,18 @@ class Hive(Closeable):
         own_items = ItemDataset(self._notes._storage, _prefixes(namespaces))
         return [*self._expiring_datasets(), *self._notes._datasets, own_items]
 
+    def _with_all_data(
+        self,
+        owner: Selection,
+        namespaces: Sequence[Namespace],
+        action: Callable[[Sequence[Dataset], Selection], Counts],
+    ) -> Counts:
+        """Erase or export everything of a user's or a tenant's, and warn about what is left out."""
+        self._saver._warn_about_shared_threads(owner, stacklevel=4)
+        counts = action(self._user_datasets(namespaces), owner)
+        self._warn_about_other_items(owner, _prefixes(namespaces))
+        return counts
+
     def _warn_about_other_items(self, owner: Selection, prefixes: Sequence[Namespace]) -> None:
         """Warn about namespaces that contain the owner's id but were not in `namespaces`."""
         label, kind = (owner.user_id, "user") if owner.user_id else (owner.tenant_id, "tenant")
@@ -512,7 +515,7 @@ class Hive(Closeable):
                     f"the store's items under {namespace!r} are left out; if they are this "
                     f"{kind}'s, pass namespaces=[{namespace!r}], "
                     f"or --namespace {shlex.quote('.'.join(namespace))}",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
 
 

@@ -58,14 +58,13 @@ def _thread_records(threads: Threads, row: ThreadRow, messages_key: str) -> Iter
         keys: Sequence[Key], read: Callable[[Thread, list[Key]], Iterator[Record]]
     ) -> Iterator[Record]:
         for page in batched(keys, _RECORDS_PER_TRANSACTION):
-            with threads.existing(row.thread_id, include_expired=True) as thread:
-                records = list(read(thread, page)) if thread and thread.row.id == row.id else []
+            with threads.existing(row.thread_id, row.id, include_expired=True) as thread:
+                records = list(read(thread, page)) if thread else []
             yield from records
 
     clock = threads.clock
-    with threads.existing(row.thread_id, include_expired=True) as thread:
-        # Since it was listed, it may have been deleted and its id taken by another user.
-        if thread is None or thread.row.id != row.id:
+    with threads.existing(row.thread_id, row.id, include_expired=True) as thread:
+        if thread is None:
             return
         latest = thread.checkpoint("")
         conversation = latest and ThreadConversation(thread, latest, messages_key, clock)

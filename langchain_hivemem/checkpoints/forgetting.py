@@ -164,8 +164,8 @@ class ThreadTurns:
 
         If one of `ids` was removed or forked away from, the turn that it was in is included.
         """
-        with self.threads.existing(row.thread_id) as thread:
-            if thread is None or thread.row.id != row.id or not (saved := thread.checkpoint("")):
+        with self.threads.existing(row.thread_id, row.id) as thread:
+            if thread is None or not (saved := thread.checkpoint("")):
                 return []
             versions = [numbers for id in ids or () if (numbers := thread.items.numbers_of(id))]
             if ids is not None and not versions:

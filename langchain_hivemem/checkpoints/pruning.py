@@ -78,8 +78,8 @@ class Pruner:
 
     def _write(self, row: ThreadRow, step: Callable[[Thread], Result]) -> Result | None:
         """Run a step in a transaction of its own. Return None if the thread has been deleted."""
-        with self.threads.existing(row.thread_id, write=True) as thread:
-            return step(thread) if thread and thread.row.id == row.id else None
+        with self.threads.existing(row.thread_id, row.id, write=True) as thread:
+            return step(thread) if thread else None
 
     def _past_messages(self, thread: Thread, saved: StoredCheckpoint) -> list[int]:
         conversation = ThreadConversation(thread, saved, self.messages_key, self.threads.clock)

@@ -143,9 +143,8 @@ def _messages_to_replay(threads: Threads, call: SaverCall) -> list[BaseMessage]:
 
 
 def _read_source(threads: Threads, row: ThreadRow, key: str, start: int) -> ReplaySource | None:
-    with threads.existing(row.thread_id) as thread:
-        # Since it was listed, it may have been deleted and its id taken by another user.
-        if thread is None or thread.row.id != row.id or not (saved := thread.checkpoint("")):
+    with threads.existing(row.thread_id, row.id) as thread:
+        if thread is None or not (saved := thread.checkpoint("")):
             return None
         thread.skip_replay()
         conversation = ThreadConversation(thread, saved, key, threads.clock)

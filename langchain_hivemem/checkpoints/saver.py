@@ -241,9 +241,9 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         >>> saver.search("which hotel did I book last month?", user_id="ada")[0].message
 
         `user_id` is a user of `tenant_id`, or of no tenant. Any other filter that is None matches
-        everything, but inside a run the search covers only the
-        threads that `tools()` can see. `since` and `until` each take a span before now, a date or
-        a time. A date includes its whole day.
+        everything, but inside a run the search covers only the threads that `tools()` can see.
+        `since` and `until` each take a span before now, a date or a time. A date includes its
+        whole day.
         """
         scope = Scope.current()
         if not scope.is_unrestricted:
@@ -645,9 +645,9 @@ class HiveSaver(BaseCheckpointSaver[Any], Part):
         if self._attached and self._thread_row(call.thread_id) is None:
             lifecycle.delete(self._attached, Selection(call.scope, thread_id=call.thread_id))
 
-    def _warn_about_shared_threads(self, user: Selection) -> None:
+    def _warn_about_shared_threads(self, user: Selection, stacklevel: int = 3) -> None:
         if warning := dataset.describe_shared_threads(self._storage, user):
-            warnings.warn(warning, stacklevel=3)
+            warnings.warn(warning, stacklevel=stacklevel)
 
     def _prune(self, thread_ids: Collection[str], choose: pruning.Chooser) -> None:
         messages_key = self._options.messages_key

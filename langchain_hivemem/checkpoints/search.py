@@ -225,9 +225,8 @@ class ThreadSource:
     @guarded
     def _open(self, listed: ListedThread, messages_key: str) -> Iterator[ThreadConversation | None]:
         """Open a thread's latest conversation, or yield None if the thread has been deleted."""
-        with self.threads.existing(listed.thread_id) as thread:
-            # The thread may have been deleted since it was listed, and its id reused.
-            if thread and thread.row.id == listed.id and (saved := thread.checkpoint("")):
+        with self.threads.existing(listed.thread_id, listed.id) as thread:
+            if thread and (saved := thread.checkpoint("")):
                 yield ThreadConversation(thread, saved, messages_key, self._storage.clock)
             else:
                 yield None

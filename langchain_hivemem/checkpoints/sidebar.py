@@ -133,8 +133,8 @@ def _completed(threads: Threads, row: ThreadRow, messages_key: str) -> ThreadRow
     if row.title is not None and row.paused_at is not None:
         return row
     # The thread is still listed if it cannot be decrypted, or if the disk is full.
-    with suppress(StorageError), threads.existing(row.thread_id, write=True) as thread:
-        if thread and thread.row.id == row.id and (saved := thread.checkpoint("")):
+    with suppress(StorageError), threads.existing(row.thread_id, row.id, write=True) as thread:
+        if thread and (saved := thread.checkpoint("")):
             _fill_in(ThreadConversation(thread, saved, messages_key, threads.clock))
             row = thread.row
     return row

@@ -134,11 +134,8 @@ class ThreadRow:
     @property
     def writers(self) -> set[str]:
         """Every user who has written to the thread, as `users.key_of` gives them."""
-        return set(
-            filter(
-                None, [self.user_id and users.key_of(self), *json.loads(self.other_users or "[]")]
-            )
-        )
+        others = set(json.loads(self.other_users or "[]"))
+        return others | {users.key_of(self)} if self.user_id else others
 
     def has_expired(self, now: int) -> bool:
         return self.retention is not None and self.updated_at + self.retention <= now

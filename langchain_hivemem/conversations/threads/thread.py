@@ -106,16 +106,26 @@ class Threads:
 
     @guarded
     def existing(
-        self, thread_id: str, *, write: bool = False, include_expired: bool = False
+        self,
+        thread_id: str,
+        row_id: int | None = None,
+        *,
+        write: bool = False,
+        include_expired: bool = False,
     ) -> Iterator["Thread | None"]:
-        """Open a thread in a new transaction. Yield None if it does not exist or has expired."""
+        """Open a thread in a new transaction. Yield None if it does not exist or has expired.
+
+        Pass the `row_id` of a thread that was listed earlier. Since then, it may have been deleted
+        and its `thread_id` taken by another user.
+        """
         now, lock = self.clock.now(), queries.thread_lock(thread_id)
         with (
             ReportUnreadable(thread_id),
             self.database.write(lock) if write else self.database.read() as tx,
         ):
             row = queries.thread(tx, thread_id)
-            if row is None or (row.has_expired(now) and not include_expired):
+            is_hidden = row and row.has_expired(now) and not include_expired
+            if row is None or is_hidden or row_id not in (None, row.id):
                 yield None
                 return
             thread = Thread(tx, row, self.cache, self.codec, now)
