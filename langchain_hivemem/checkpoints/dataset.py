@@ -257,7 +257,7 @@ def delete_expired(tx: Transaction, row: ThreadRow, now: int) -> None:
     _purge(tx, [row.id])
 
 
-def delete_with_index(tx: Transaction, ids: Sequence[int]) -> None:
+def delete_thread_rows(tx: Transaction, ids: Sequence[int]) -> None:
     """Delete every row of some threads, and their search index, in this transaction."""
     if ids:
         index_queries.delete_threads(tx, ids)
@@ -286,12 +286,12 @@ def _purge(tx: Transaction, ids: Sequence[int]) -> None:
             budget -= cost
             fitting.append(thread)
     if fitting or not ids:
-        delete_with_index(tx, fitting)
+        delete_thread_rows(tx, fitting)
     elif keys := queries.content_keys(tx, ids[0], queries.TRANSACTION_BYTES // queries.ROW_BYTES):
         first_batch = next(queries.transaction_batches(keys, lambda key: key.size))
         queries.delete_content(tx, ids[0], first_batch)
     else:  # Only its search index is left.
-        delete_with_index(tx, ids[:1])
+        delete_thread_rows(tx, ids[:1])
 
 
 # Tombstones. Each holds a digest of a deleted thread's id, and the id of its last checkpoint.

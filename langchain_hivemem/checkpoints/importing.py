@@ -341,7 +341,7 @@ def _write_thread(target: Database, rows: RecordRows) -> CopyResult:
                     "delete it from the target, and import again",
                 )
             rows = replace(rows, head=_keep_assignment(rows.head, earlier))
-            dataset.delete_with_index(tx, [earlier.id])
+            dataset.delete_thread_rows(tx, [earlier.id])
         elif THREADS.was_deleted(tx, rows.head):
             return CopyResult(deleted=1)
         THREADS.insert(tx, rows)

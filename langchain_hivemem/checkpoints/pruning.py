@@ -65,7 +65,7 @@ class Pruner:
         if plan.latest_root:
             self._write(plan.row, partial(self._keep_past_messages, plan.latest_root.id))
         elif plan.row.started:
-            lifecycle.delete_rows(self.dataset, Selection(self.scope, thread_id=thread_id))
+            lifecycle.mark_and_purge(self.dataset, Selection(self.scope, thread_id=thread_id))
             return
         for checkpoints in queries.transaction_batches(plan.to_hide, lambda _: 0):
             self._write(plan.row, partial(_hide, checkpoints))

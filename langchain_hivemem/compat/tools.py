@@ -161,7 +161,7 @@ def run_tool_body(
     return tool._run(*args, **kwargs | _injected_arguments(type(tool)._run, config, run_manager))
 
 
-def arun_own_code(
+def arun_tool_body(
     tool: BaseTool, arguments: Arguments, config: RunnableConfig, run_manager: Any
 ) -> Coroutine[Any, Any, Any]:
     """Return the coroutine that does what `run_tool_body` does."""

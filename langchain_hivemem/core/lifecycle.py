@@ -178,7 +178,7 @@ def sweep(dataset: Dataset) -> bool:
     return True
 
 
-def delete_rows(dataset: Dataset, selection: Selection) -> int:
+def mark_and_purge(dataset: Dataset, selection: Selection) -> int:
     """Mark and purge the selected records, without scrubbing. Return how many there were."""
     return sum(_delete_in_batches(dataset, selection))
 
@@ -279,7 +279,7 @@ def _delete_from_each(datasets: Sequence[Dataset], selection: Selection) -> Coun
     counts, failure = {}, None
     for dataset in datasets:
         try:
-            counts[dataset.name] = delete_rows(dataset, selection)
+            counts[dataset.name] = mark_and_purge(dataset, selection)
         except StorageError as error:
             failure = error
             if isinstance(error, LockTimeout):  # The other datasets would wait just as long.

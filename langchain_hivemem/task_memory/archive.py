@@ -69,7 +69,7 @@ class Archive:
             self._write(row, content, scope)
         except StorageError:
             with suppress(StorageError):  # The draft may be what filled the disk.
-                lifecycle.delete_rows(self.all_artifacts, Selection(Scope(), key=row.namespace))
+                lifecycle.mark_and_purge(self.all_artifacts, Selection(Scope(), key=row.namespace))
             raise
         if content.typed_table:
             self.parsed(row).store_typed_table(content.typed_table)

@@ -26,7 +26,7 @@ from langchain_hivemem.compat.runs import quiet_config
 from langchain_hivemem.compat.tools import (
     Arguments,
     ToolInput,
-    arun_own_code,
+    arun_tool_body,
     intercept_tool,
     interceptor_of,
     parse_input,
@@ -175,7 +175,7 @@ class Wrapping:
         if call.has_sealed_content:
             run_manager = AsyncCallbackManagerForToolRun.get_noop_manager()
         return await call.arun(
-            lambda config: arun_own_code(self.tool, call.arguments, config, run_manager)
+            lambda config: arun_tool_body(self.tool, call.arguments, config, run_manager)
         )
 
     def enclose(

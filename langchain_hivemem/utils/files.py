@@ -1,10 +1,9 @@
 """Deleting and replacing files, which Windows refuses while any process has them open."""
 
 import shutil
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 _RETRY_SECONDS = 5.0
@@ -26,13 +25,3 @@ def remove_folder(folder: Path) -> None:
     """Delete a folder with its contents, if it exists."""
     if folder.is_dir():
         retry_while_open(lambda: shutil.rmtree(folder))
-
-
-@contextmanager
-def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
-    """Create a folder that only its owner can read, and delete it afterwards."""
-    folder = Path(tempfile.mkdtemp(prefix="hivemem-", dir=parent)).resolve()
-    try:
-        yield folder
-    finally:
-        remove_folder(folder)

@@ -372,7 +372,7 @@ class QueueDataset(Dataset):
         current_time = now()
         if not self.storage.worker.is_due(self.name, current_time):
             return
-        lifecycle.delete_rows(self, Selection(Scope(), expired_at=current_time))
+        lifecycle.mark_and_purge(self, Selection(Scope(), expired_at=current_time))
         with self.storage.database.write(LEARNING_LOCK) as tx:
             sql = "DELETE FROM learning_queue WHERE position IS NOT NULL AND queued_at < ?"
             deleted = tx.run(sql, current_time - _MESSAGE_LIFETIME)
