@@ -128,6 +128,9 @@ class ThreadConversation:
 
     def _history(self, since: int | None) -> list[int]:
         state = self._state(self.saved)
+        state_kinds = [*self._kinds(state).values()]
+        if not (self._aged_out or _Kind.SUMMARY in state_kinds or _Kind.REPLAYED in state_kinds):
+            return state  # This is the usual case, and a search needs it in every turn.
         in_state = set(state)
         past = [number for number in self._past(state, since) if number not in in_state]
         if since is not None:

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from math import ceil
 from numbers import Real
 from typing import TypeGuard
@@ -46,7 +45,7 @@ class ModelMeter:
 
     def __init__(self, model: str | None) -> None:
         self.model = model
-        self._count = cache(text_counter(model))  # Placeholders and tool names repeat often.
+        self._count = text_counter(model)
         # The key is `id(message)`. Each entry keeps its message alive, so the id cannot be reused.
         self._costs: dict[int, tuple[BaseMessage, int]] = {}
 

@@ -29,6 +29,7 @@ MAX_CHARACTERS_PER_TOKEN = 16
 _DEFAULT_VOCABULARY = "o200k_base"
 _DOWNLOAD_SECONDS = 3.0
 _LOAD_SECONDS = 30.0
+_REMEMBERED_COUNTS = 20_000
 # tiktoken slows down, and then overflows its stack, on a long run of one kind of character.
 _CHUNK_CHARACTERS = 20_000
 # Each match is about one token. Assuming four characters per token instead would count only about
@@ -57,10 +58,8 @@ def count_tokens(text: str, model: str | None = None) -> int:
 
 def text_counter(model: str | None = None) -> Callable[[str], int]:
     """Return a function that counts tokens for one model. It reads the settings only once."""
-    if settings.get("tokenizer") == "estimate":
-        return _estimate
-    vocabulary = _load_vocabulary(_vocabulary_name(model))
-    return _estimate if vocabulary is None else partial(_count, vocabulary)
+    is_estimate = settings.get("tokenizer") == "estimate"
+    return _remembering_counter(None if is_estimate else _load_vocabulary(_vocabulary_name(model)))
 
 
 def fits_in_tokens(text: str, tokens: int) -> bool:
@@ -77,6 +76,22 @@ def truncate_to_tokens(text: str, tokens: int) -> str:
     while text and (used := count(text)) > tokens:
         text = text[: len(text) * tokens // used]
     return text
+
+
+@cache
+def _remembering_counter(vocabulary: "Encoding | None") -> Callable[[str], int]:
+    """Each prompt repeats most of the last one, so counts are kept, without their texts."""
+    counts: dict[tuple[int, int], int] = {}
+
+    def count(text: str) -> int:
+        key = (hash(text), len(text))
+        if (tokens := counts.get(key)) is None:
+            if len(counts) >= _REMEMBERED_COUNTS:
+                counts.clear()
+            tokens = counts[key] = _count(vocabulary, text) if vocabulary else _estimate(text)
+        return tokens
+
+    return count
 
 
 def _estimate(text: str) -> int:

@@ -10,6 +10,8 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from langchain_core.messages import BaseMessage
+
 from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.database import Database, Transaction
@@ -32,6 +34,9 @@ _THREADS_PER_READ = 200
 _PASSAGES_PER_WRITE = 2000
 _PASSAGES_PER_THREAD = 5  # Saving a thread's state takes about as long as this many passages.
 _BYTES_PER_THREAD = 1000
+# What a thread may leave for later. The first turn of another thread may have to wait for it.
+_MAX_WAITING_MESSAGES = 10
+_MAX_WAITING_CHARACTERS = 8000
 
 SearchCache = Cache[Hashable, Any]
 """Holds what one search leaves for the next. Each value has a `size`."""
@@ -124,14 +129,18 @@ class ConversationIndex:
         """The search by meaning, or None if there are no embeddings."""
         return self._index.semantic
 
-    def update(self, threads: ThreadFilter) -> Coverage:
-        """Index the words of the threads' new messages, and delete those of removed messages."""
+    def update(self, threads: ThreadFilter, in_prompt: Sequence[BaseMessage] = ()) -> Coverage:
+        """Index the words of the threads' new messages, and delete those of removed messages.
+
+        A few new messages are left for later if they are all `in_prompt`, and so cannot be
+        recalled. Indexing several turns costs little more than indexing one.
+        """
         if self._storage.worker.is_due(self, self._storage.clock.now()):
             self.drop_deleted()  # Another process may have deleted threads.
         coverage = self.coverage(threads)
         stale = self.stale_threads(coverage)
         while stale:
-            stale = self._copy_threads(stale)
+            stale = self._copy_threads(stale, in_prompt)
             coverage = self._read_states(coverage.threads, coverage)
         self._cache.put(("coverage", threads.key), coverage)
         return coverage
@@ -189,12 +198,15 @@ class ConversationIndex:
         """Once a thread has passages it keeps their key, even for a saver with another key."""
         return state.messages_key if state and state.passage_count else self._source.messages_key
 
-    def _copy_threads(self, stale: Sequence[ListedThread]) -> list[ListedThread]:
+    def _copy_threads(
+        self, stale: Sequence[ListedThread], in_prompt: Sequence[BaseMessage]
+    ) -> list[ListedThread]:
         """Copy threads into the index. Return those that conflicted with another write."""
         conflicts: set[int] = set()
         for number, threads in enumerate(batched(stale, _THREADS_PER_READ)):
             self._storage.progress("Indexing threads", number * _THREADS_PER_READ, len(stale))
-            steps = (step for update in self._read_updates(threads) for step in _steps_of(update))
+            updates = (u for u in self._read_updates(threads) if not _can_wait(u, in_prompt))
+            steps = (step for update in updates for step in _steps_of(update))
             for batch in batched_by_size(steps, _cost_of, _PASSAGES_PER_WRITE):
                 with self.database.write(CONVERSATIONS.name) as tx:
                     conflicts |= self._write(tx, batch)
@@ -243,6 +255,15 @@ class ConversationIndex:
             new_passages += [(thread, passage) for passage in passages]
         queries.add_passages(tx, new_passages)
         return updates.keys() - unchanged
+
+
+def _can_wait(update: _ThreadUpdate, in_prompt: Sequence[BaseMessage]) -> bool:
+    new = update.snapshot.new_messages
+    if update.removed or update.is_resumed or not 0 < len(new) <= _MAX_WAITING_MESSAGES:
+        return False
+    prompt_ids = {message.id for message in in_prompt if message.id}
+    is_short = sum(len(stored.message.text) for stored in new) <= _MAX_WAITING_CHARACTERS
+    return is_short and all(stored.message.id in prompt_ids for stored in new)
 
 
 def _steps_of(update: _ThreadUpdate) -> Iterator[_WriteStep]:

@@ -167,7 +167,7 @@ class ConversationSearch:
         """
         with background_paused():
             with log_time(logger, "Indexing new messages"):
-                coverage = self.index.update(threads)
+                coverage = self.index.update(threads, in_prompt)
             if not coverage.has_passages:
                 return SearchState(coverage, None)
             semantic, context = self.index.semantic, None

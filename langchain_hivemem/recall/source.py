@@ -68,9 +68,7 @@ class RecallSource(PromptSource):
         is_subgraph = in_subgraph(current_config())
 
         def find(kept: Sequence[BaseMessage], query: str, max_tokens: int) -> _TurnRecall:
-            # The window changes the text of some messages. For example, it dates replayed ones.
-            originals = {message.id: message for message in prompt.messages if message.id}
-            in_prompt = [originals.get(message.id or "", message) for message in kept]
+            in_prompt = _originals(kept, prompt.messages)
             recalled, search = Recalled([], self._max_tokens), self._conversations
             with retriever_run(_RUN_NAME, query) as documents:
                 if query.strip():
@@ -135,6 +133,17 @@ class RecallSource(PromptSource):
             return hits
         removed = self._conversations.source.removed_by_run(thread_id, state)
         return [hit for hit in hits if hit.thread_id != thread_id or hit.message.id not in removed]
+
+
+def _originals(kept: Sequence[BaseMessage], messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+    """Return kept messages as they were before the window changed them, as by dating a replay."""
+    wanted, originals = {message.id for message in kept if message.id}, {}
+    for message in reversed(messages):
+        if message.id in wanted:
+            originals[message.id] = message
+            if len(originals) == len(wanted):
+                break
+    return [originals.get(message.id, message) for message in kept]
 
 
 def _quote(

@@ -66,6 +66,8 @@ class ItemIndex:
     groups: dict[object, tuple[bytes, list[int]]] = field(default_factory=dict)
     """The bytes and the item numbers of recent groups of plain messages."""
     group_bytes: int = 0
+    links: dict[int, list[int]] = field(default_factory=dict)
+    """The content of the links that have been read, by their item numbers."""
     last_saved: Any = None
     """The last checkpoint that this saver stored. It is valid only for this revision."""
 

@@ -285,9 +285,11 @@ class Items:
 
     def _segments(self, packed: PackedNumbers | None) -> list[PackedNumbers]:
         """Return a packed list and the content of its links, last first."""
-        segments = [packed or [0]]
+        segments, links = [packed or [0]], self.index.links
         while link := segments[-1][0]:
-            segments += self.load([link])
+            if link not in links:
+                [links[link]] = self.load([link])
+            segments.append(links[link])
         return segments
 
     def _store_group(self, packed: bytes) -> list[int]:
