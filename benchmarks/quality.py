@@ -31,6 +31,7 @@ from functools import cached_property
 from pathlib import Path
 
 from langchain.agents import create_agent
+from langchain.agents.middleware import ModelCallLimitMiddleware
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_openai import ChatOpenAI
@@ -161,7 +162,9 @@ class Quality:
     def answers(self):
         model, questions = self._model(60), self._questions("plain")[:: self._options.every]
         with self._user.open() as hive:
-            memory = {"middleware": hive.middleware(), "checkpointer": hive.saver}
+            # A small model may keep calling tools.
+            middleware = [ModelCallLimitMiddleware(run_limit=2), *hive.middleware()]
+            memory = {"middleware": middleware, "checkpointer": hive.saver}
             for title, parts in [("without memory", {}), ("with `Hive`", memory)]:
                 agent, outcomes = create_agent(model, system_prompt=SYSTEM_PROMPT, **parts), []
                 for number, question in enumerate(questions):

@@ -26,7 +26,7 @@ from langchain_hivemem.history.options import Budget
 from langchain_hivemem.history.selection import SelectedMessages
 from langchain_hivemem.messages.counting import NO_LIMIT
 from langchain_hivemem.messages.repair import without_bound_reasoning
-from langchain_hivemem.messages.tokens import count_tokens
+from langchain_hivemem.messages.tokens import MAX_CHARACTERS_PER_TOKEN, count_tokens
 from langchain_hivemem.messages.turns import starts_turn
 from langchain_hivemem.prompt.pipeline import Addition, AdditionText, Item
 
@@ -50,6 +50,7 @@ _MIN_ALLOWANCE_SHARE = 0.3
 # After a pause of an hour, the provider's cache has expired.
 _MAX_IDLE_MICROSECONDS = 3_600_000_000
 _CACHED_CONVERSATIONS = 256
+_REPEATED_TOKENS = 80
 
 _Results = Mapping[str, AdditionText]
 """The text of each addition, by its name."""
@@ -98,6 +99,21 @@ class Placement:
     added: Sequence[Added] = ()
     """Those of each question, oldest first."""
     carryover: Carryover = field(default_factory=Carryover)
+
+
+def _repeat_question(messages: Sequence[BaseMessage], max_tokens: int) -> AdditionText:
+    """Return the newest question's text or, if it is long, its end."""
+    position = _newest_question(messages)
+    text = "" if position is None else messages[position].text.strip()
+    ending = text[-max_tokens * MAX_CHARACTERS_PER_TOKEN :]
+    while ending and (tokens := count_tokens(f"…{ending}")) > max_tokens:
+        ending = ending[len(ending) - len(ending) * max_tokens // tokens :]
+    return AdditionText(text if ending == text else ending and f"…{ending}")
+
+
+REPEATED_QUESTION = Addition("question", _REPEATED_TOKENS, _repeat_question)
+"""Follows the other additions, if they have any text. Otherwise a small model imitates that text,
+and does not answer."""
 
 
 def requested_tokens(additions: Sequence[Addition], budget: Budget) -> int:
@@ -162,6 +178,7 @@ def _ids(results: _Results, kept: Sequence[Added]) -> dict[str, list[str]]:
     return {
         name: [*dict.fromkeys([*result.ids, *(item.id for item in _items_of(kept, name))])]
         for name, result in results.items()
+        if name != REPEATED_QUESTION.name
     }
 
 
@@ -232,6 +249,8 @@ class _Layout:
         granted_share = min(1, selection.reserved_tokens / requested) if requested else 1
         body, results = selection.body, {each.name: AdditionText() for each in additions}
         for addition in additions:
+            if addition is REPEATED_QUESTION and body is selection.body:
+                continue
             granted_tokens = int(addition.max_tokens * granted_share)
             # An addition may count with a different tokenizer than the window. If its text does
             # not fit, it is asked again for half as much.

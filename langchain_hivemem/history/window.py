@@ -16,7 +16,7 @@ from langchain_hivemem.compat.runs import current_config, in_subgraph, run_check
 from langchain_hivemem.core.cache import Cache
 from langchain_hivemem.core.storage import Storage
 from langchain_hivemem.history import trimming
-from langchain_hivemem.history.additions import RecentAdditions
+from langchain_hivemem.history.additions import REPEATED_QUESTION, RecentAdditions
 from langchain_hivemem.history.cuts import MAX_RECENT_CUTS, Cut, RecentCuts
 from langchain_hivemem.history.options import BudgetError, WindowOptions
 from langchain_hivemem.history.trimming import trim
@@ -173,12 +173,13 @@ class PromptWindow:
         config = current_config()
         recent = None if run_checkpointer(config) and not in_subgraph(config) else self._recent
         options = self._options.for_model(prompt.model)
-        additions = self._additions if prompt.model.has_cheap_cache else None
-        carryover = additions.get(prompt.messages) if additions else None
+        additions = prompt.additions
+        recent_additions = self._additions if prompt.model.has_cheap_cache else None
+        carryover = recent_additions.get(prompt.messages) if recent_additions else None
+        if additions and prompt.model.may_be_small and not prompt.model.has_cheap_cache:
+            additions = (*additions, REPEATED_QUESTION)
         try:
-            window = trim(
-                prompt.messages, options, preamble, cut, recent, prompt.additions, carryover
-            )
+            window = trim(prompt.messages, options, preamble, cut, recent, additions, carryover)
         except BudgetError as error:
             if options.max_tokens == self._options.max_tokens:
                 raise
@@ -186,8 +187,8 @@ class PromptWindow:
                 f"{error}. The model's context limits max_tokens to {options.max_tokens:,}, so "
                 "raise its num_ctx, correct its profile or use a larger model"
             ) from None
-        if additions:
-            additions.put(prompt.messages, window.additions.carryover)
+        if recent_additions:
+            recent_additions.put(prompt.messages, window.additions.carryover)
         request, report = preamble + window.messages, None
         if self._options.in_hive:
             report = {

@@ -18,8 +18,9 @@ _GPT_WITH_BREAKPOINTS = re.compile(r"gpt-(?:5\.[6-9]|[6-9])")
 _CLAUDE_WITH_BREAKPOINTS = re.compile(r"claude-(?!\d|v\d|instant)")
 # Earlier models charge a quarter or half of the price for cached tokens, and "pro" ones all of it.
 _GPT_WITH_CHEAP_CACHE = re.compile(r"gpt-[5-9](?!.*-pro)")
+_LARGE_HOSTED_MODEL = re.compile(r"gpt-\d|\bo\d|claude|gemini")
 # Azure's model name is optional, and a Bedrock model's id may be an ARN.
-_NAME_FIELDS = ("base_model_id", "model_name", "model", "model_id", "deployment_name")
+_NAME_FIELDS = ("base_model_id", "model_name", "model", "model_id", "deployment_name", "model_path")
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
 
 
@@ -64,6 +65,11 @@ class ModelInfo:
     """None if no breakpoints should be added."""
     cache_control: Mapping[str, Any] | None = None
     """The setting that makes Claude's client add a cache breakpoint at the end of the request."""
+
+    @property
+    def may_be_small(self) -> bool:
+        """Whether it has a name, and is not from one of the large hosted families."""
+        return bool(self.name and not _LARGE_HOSTED_MODEL.search(self.name.lower()))
 
     @classmethod
     def of(cls, bound: BoundModel) -> "ModelInfo":

@@ -7,7 +7,7 @@ cannot return a deleted message.
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
 from dataclasses import dataclass, replace
@@ -132,16 +132,19 @@ class ConversationSearch:
             recalled = Recalled(hits, plan.max_tokens, plan.newest_first, scored.last_thread)
         if not explain:
             return recalled
-        reasons = selection.reasons_left_out(scored, plan) if scored and plan else {}
+
+        def load(state: SearchState, reasons: Mapping[Candidate, str]) -> list[tuple[Hit, str]]:
+            return [
+                (hit, reason)
+                for candidate, reason in reasons.items()
+                for hit in self._load_hits(threads.scope, state.coverage, [candidate])
+            ]
+
+        left_out = load(result, selection.reasons_left_out(scored, plan)) if scored and plan else []
         # Scores are relative to what can be recalled, so the prompt's messages are scored apart.
-        if len(in_prompt) > 1 and (everything := self.score(threads, question).scored):
-            is_in_prompt = _rows_of_messages(everything.passages.rows, in_prompt)
-            reasons |= selection.reasons_in_prompt(everything, is_in_prompt)
-        left_out = [
-            (hit, reason)
-            for candidate, reason in reasons.items()
-            for hit in self._load_hits(threads.scope, result.coverage, [candidate])
-        ]
+        if len(in_prompt) > 1 and (scored := (everything := self.score(threads, question)).scored):
+            is_in_prompt = _rows_of_messages(scored.passages.rows, in_prompt)
+            left_out += load(everything, selection.reasons_in_prompt(scored, is_in_prompt))
         return replace(recalled, left_out=left_out)
 
     def close_matches(self, threads: ThreadFilter, text: str) -> list[Hit]:

@@ -143,7 +143,7 @@ def _originals(kept: Sequence[BaseMessage], messages: Sequence[BaseMessage]) -> 
             originals[message.id] = message
             if len(originals) == len(wanted):
                 break
-    return [originals.get(message.id, message) for message in kept]
+    return [originals.get(message.id or "", message) for message in kept]
 
 
 def _quote(

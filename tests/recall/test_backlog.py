@@ -1,12 +1,16 @@
 import threading
 
 import pytest
+from langchain_core.messages import HumanMessage
 
+from langchain_hivemem import Hive, MessageWindow
 from langchain_hivemem.core.worker import Worker
 from langchain_hivemem.recall import index
 from langchain_hivemem.search import semantic
 from tests.checkpoints.graphs import on
 from tests.recall.chats import before_next_index_write, index_rows, texts, write
+from tests.support.chats import ask, build_agent, config_for, last_prompt
+from tests.support.models import ScriptedModel
 from tests.support.processes import run_python
 
 # More messages than a search embeds without a background job.
@@ -123,3 +127,29 @@ def test_a_program_ends_without_finishing_the_backlog(folder, open_saver):
     """
     assert run_python(code, folder) == "note7\n"
     assert index_rows(folder)["vectors"] < 640
+
+
+def test_turns_that_are_in_the_prompt_are_indexed_together_or_when_they_are_needed(location):
+    model = ScriptedModel(script=lambda _: "OK.")
+    with Hive(location, project="p") as hive:
+        agent, counts = build_agent(hive, model), []
+        for number in range(8):
+            ask(agent, f"Where is locker {number}?", "first")
+            counts.append(index_rows(location)["items"])
+        assert counts[0] == 0
+        assert 1 < len(set(counts)) <= 3
+        ask(agent, "Where is locker 7?", "second")
+        assert "user: Where is locker 6?" in last_prompt(model)
+
+
+def test_an_edit_or_a_dropped_turn_is_indexed_at_once(location):
+    model = ScriptedModel(script=lambda _: "OK.")
+    with Hive(location, project="p", window=MessageWindow(capacity=1)) as hive:
+        agent = build_agent(hive, model)
+        ask(agent, HumanMessage("My locker is 12.", id="locker"), "t")
+        ask(agent, "Which is my locker?", "t")
+        assert "My locker is 12." in last_prompt(model)
+        edit = HumanMessage("My locker is 34.", id="locker")
+        agent.update_state(config_for("t"), {"messages": [edit]})
+        ask(agent, "Which locker is mine?", "t")
+        assert "My locker is 34." in last_prompt(model)

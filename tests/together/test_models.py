@@ -193,3 +193,33 @@ def test_a_window_in_a_chain_ends_the_chain_once_it_drops_a_message(
     messages += [chaining_model.invoke(messages), HumanMessage("And?")]
     (MessageWindow(capacity=capacity) | chaining_model).invoke(messages)
     assert ("previous_response_id" in server.requests[1]) == is_chained
+
+
+def last_message_for(model_name, question, *, has_memory=True):
+    with ProviderServer(lambda _: "OK.") as server, Hive(":memory:", project="p") as hive:
+        agent = build_agent(hive, server.model("openai", model=model_name))
+        if has_memory:
+            ask(agent, "I live in Porto.", "old")
+        report = ask(agent, question, "new").response_metadata["hivemem"]
+    assert report.keys() == {"tokens", "kept", "dropped", "notes", "recalled"}
+    return server.requests[-1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize(("name", "count"), [("llama3.2:1b", 2), ("gpt-4o", 1), ("o3", 1)])
+def test_a_model_that_may_be_small_gets_the_question_again_after_its_memory(name, count):
+    text = last_message_for(name, "Where do I live?")
+    assert "I live in Porto" in text
+    assert text.count("Where do I live?") == count
+    assert text.endswith("Where do I live?" if count == 2 else "</earlier_messages>")
+
+
+def test_a_question_with_nothing_after_it_is_not_repeated():
+    assert last_message_for("llama3.2:1b", "Where am I?", has_memory=False) == "Where am I?"
+
+
+def test_only_the_end_of_a_long_question_is_repeated():
+    text = last_message_for("llama3.2:1b", f"{'Read this first. ' * 300}Where do I live?")
+    repeated = text.partition("</earlier_messages>\n\n")[2]
+    assert repeated.startswith("…")
+    assert repeated.endswith("first. Where do I live?")
+    assert len(repeated) < 400
