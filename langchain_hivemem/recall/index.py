@@ -145,6 +145,11 @@ class ConversationIndex:
         self._cache.put(("coverage", threads.key), coverage)
         return coverage
 
+    def had_passages(self, threads: ThreadFilter) -> bool:
+        """Return whether this process's last search of these threads found any text to score."""
+        last: Coverage | None = self._cache.get(("coverage", threads.key))
+        return last is not None and last.has_passages
+
     def coverage(self, threads: ThreadFilter) -> Coverage:
         """Return the threads that match a filter, without indexing them."""
         last: Coverage = self._cache.get(("coverage", threads.key)) or Coverage({}, {}, ())

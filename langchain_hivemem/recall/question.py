@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
+from functools import cached_property
 from typing import Literal, Self
 
 from langchain_hivemem.core.clock import Clock, Since
@@ -118,7 +119,7 @@ class Question:
         """Whether the query is a form of "what do you know about me?"."""
         return bool(phrases.ASKS_FOR_PROFILE.search(self.text))
 
-    @property
+    @cached_property
     def refers_back(self) -> bool:
         """Whether the query has a word such as "it", or says too little to stand by itself."""
         if not self.has_topic or phrases.REFERS_BACK.search(self.text):
@@ -141,7 +142,7 @@ class Question:
         """Whether the query asks neither about the model nor about a speaker that it names."""
         return self.speaker is None and not self.is_about_model
 
-    @property
+    @cached_property
     def is_about_user(self) -> bool:
         """Whether the query is in the first person, or asks for advice."""
         text = phrases.IMPERSONAL_REQUEST.sub("", self.text)

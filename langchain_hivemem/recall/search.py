@@ -169,16 +169,13 @@ class ConversationSearch:
             limit: How many results the caller needs.
         """
         with background_paused():
+            # Embedding overlaps with indexing, unless there may be nothing to search.
+            started = self._embed(question) if self.index.had_passages(threads) else None
             with log_time(logger, "Indexing new messages"):
                 coverage = self.index.update(threads, in_prompt)
             if not coverage.has_passages:
                 return SearchState(coverage, None)
-            semantic, context = self.index.semantic, None
-            with log_time(logger, "Embedding the question"):
-                embedded = semantic.query(question.text) if semantic else None
-            if embedded and question.context:  # This takes as long as the next steps together.
-                embed = partial(embedded.source.query, question.context)
-                context = start_in_thread(partial(copy_context().run, embed))
+            embedded, context = started or self._embed(question)
             with log_time(logger, "Loading the index"):
                 loaded = self._load(threads, coverage, embedded)
         # What is in the prompt cannot be recalled now, so it is embedded while the model answers.
@@ -268,6 +265,16 @@ class ConversationSearch:
         if missing or stale:
             details.append(f"searches or {FIX} complete the index")
         return "; ".join(details)
+
+    def _embed(self, question: Question) -> tuple[SemanticQuery | None, _PendingQuery | None]:
+        """Embed a question, and start to embed the messages before it in another thread."""
+        semantic = self.index.semantic
+        with log_time(logger, "Embedding the question"):
+            embedded = semantic.query(question.text) if semantic else None
+        if not (embedded and question.context):
+            return embedded, None
+        embed = partial(embedded.source.query, question.context)
+        return embedded, start_in_thread(partial(copy_context().run, embed))
 
     def _load(
         self, threads: ThreadFilter, coverage: Coverage, embedded: SemanticQuery | None

@@ -264,8 +264,10 @@ class Items:
     ) -> list[int]:
         numbers: list[int] = []
         for start, stop in self._ranges(packed):
-            numbers += range(start, min(stop, skipped.start))
-            numbers += range(max(start, skipped.stop), stop)
+            if start < skipped.stop:
+                numbers += range(start, min(stop, skipped.start))
+                start = skipped.stop
+            numbers += range(start, stop)
         return numbers
 
     def numbers_used(self, packed: PackedNumbers | None) -> list[int]:
