@@ -7,6 +7,8 @@ fields, mostly after the puts. That is timed as the first search, which does wha
 
 - Async: CALLS calls (6,000) under `asyncio.gather`: half of them puts, then a get of each item.
 - PostgreSQL: one process, and then four, put new items one by one, each in its own namespace.
+
+Each figure is the median of five rounds, in which the stores take turns.
 """
 
 import asyncio
@@ -85,21 +87,23 @@ def count_puts(name, url, label, ready):
 
 
 def report_processes(server):
-    rows = []
+    def rates(name, count):
+        url, ready = server.create_database(), manager.Barrier(count)
+        with open_store(name, url) as store:
+            store.setup()
+        jobs = [processes.submit(count_puts, name, url, str(n), ready) for n in range(count)]
+        puts, indexing = zip(*(job.result() for job in jobs), strict=True)
+        return sum(puts) / PUT_SECONDS, sum(puts) / (PUT_SECONDS + max(indexing))
+
+    rounds = {"HiveStore": [], "PostgresStore": []}
     with SPAWN.Manager() as manager, ProcessPoolExecutor(4, SPAWN) as processes:
-        for name in ("HiveStore", "PostgresStore"):
-            rates = []
-            for count in (1, 4):
-                url, ready = server.create_database(), manager.Barrier(count)
-                with open_store(name, url) as store:
-                    store.setup()
-                jobs = [
-                    processes.submit(count_puts, name, url, str(label), ready)
-                    for label in range(count)
-                ]
-                puts, indexing = zip(*(job.result() for job in jobs), strict=True)
-                rates += [sum(puts) / PUT_SECONDS, sum(puts) / (PUT_SECONDS + max(indexing))]
-            rows.append([f"`{name}`", *(f"{rate:,.0f}" for rate in rates)])
+        for _ in range(5):
+            for name, results in rounds.items():
+                results.append([*rates(name, 1), *rates(name, 4)])
+    rows = [
+        [f"`{name}`", *(f"{statistics.median(rate):,.0f}" for rate in zip(*results, strict=True))]
+        for name, results in rounds.items()
+    ]
     headings = ["Store", "One process", "With the indexing", "Four", "With the indexing"]
     report("Store: puts a second on PostgreSQL", headings, rows)
 

@@ -22,6 +22,10 @@ FORMAT_LIMIT = 1000
 _MAX_IN_LIST = 5000  # SQLite allows 32,766 parameters in a statement.
 
 
+class Frequent(str):
+    """SQL with parameters that is sent very often, and has one good plan. It may be prepared."""
+
+
 class LockTimeout(StorageError):
     """Another transaction held a lock for too long. Nothing was written."""
 
@@ -72,11 +76,11 @@ class Backend(ABC):
     @abstractmethod
     def begin(
         self, connection: Connection, *, write: bool, lock: str | None, read_format: bool
-    ) -> int:
+    ) -> Callable[[], int]:
         """Start a transaction. A read sees one snapshot, and a write holds the named lock.
 
-        With `read_format`, return the stored format version; the location must already have one.
-        Otherwise, return 0.
+        It may be deferred until the returned function is called. With `read_format`, that returns
+        the stored format version; the location must already have one. Otherwise, it returns 0.
         """
 
     @abstractmethod

@@ -12,7 +12,7 @@ from langchain_hivemem.database import encryption
 from langchain_hivemem.database.backend import FORMAT_LIMIT, Backend, LocationInfo, Transaction
 from langchain_hivemem.database.cipher import NO_CIPHER, Cipher, EncryptionKey
 from langchain_hivemem.database.migrations import FORMAT, migrate
-from langchain_hivemem.database.pool import GroupCommitWrite, Pool, PooledTransaction
+from langchain_hivemem.database.pool import GroupCommitWrite, Pool, PooledTransaction, Step
 from langchain_hivemem.database.sqlite import FILE_NAME, SQLite
 from langchain_hivemem.database.vacuum import remove_deleted_text
 from langchain_hivemem.errors import ArgumentError, HiveMemError, StorageError
@@ -87,16 +87,21 @@ class Database:
         """Open a read transaction, which sees one snapshot."""
         return PooledTransaction(self._require_open(), write=False)
 
-    def write(self, lock: str | None = None) -> AbstractContextManager[Transaction]:
+    def write(
+        self, lock: str | None = None, *, first_step: Step | None = None
+    ) -> AbstractContextManager[Transaction]:
         """Open a write transaction, which is on disk when the `with` block ends.
 
         On SQLite, writes run one at a time. On PostgreSQL they run concurrently unless they name
         the same `lock`, and each statement sees what other writes have committed.
+
+        What `first_step` sends reaches PostgreSQL together with the `BEGIN`, which saves a round
+        trip. It runs again if the connection turns out to be broken.
         """
         pool = self._require_open()
         if self.folder and not is_main_thread():
-            return GroupCommitWrite(pool)
-        return PooledTransaction(pool, write=True, lock=lock)
+            return GroupCommitWrite(pool, first_step)
+        return PooledTransaction(pool, write=True, lock=lock, first_step=first_step)
 
     def scrub(self, *, require_vacuum: bool = False) -> None:
         """Remove the text of deleted rows from SQLite's files. This does nothing on PostgreSQL.

@@ -116,13 +116,23 @@ class Pool:
             self.connection_slots.release(waiter)
 
 
+Step = Callable[[Transaction], None]
+
+
 class PooledTransaction(Guard[Transaction], Waiter):
     """Borrows a connection for one `with` block, and commits if the block succeeds."""
 
     def __init__(
-        self, pool: Pool, *, write: bool, lock: str | None = None, check_format: bool = True
+        self,
+        pool: Pool,
+        *,
+        write: bool,
+        lock: str | None = None,
+        check_format: bool = True,
+        first_step: Step | None = None,
     ) -> None:
         Waiter.__init__(self)
+        self._first_step = first_step or (lambda _: None)
         self._pool = pool
         self._backend = pool.backend
         self._write = write
@@ -187,14 +197,15 @@ class PooledTransaction(Guard[Transaction], Waiter):
 
     def _begin_on(self, connection: Connection) -> Transaction:
         self._connection = connection
-        stored_format = self._backend.begin(
+        read_format = self._backend.begin(
             connection, write=self._write, lock=self._lock, read_format=self._check_format
         )
-        self._pool.require_supported(stored_format)
         cipher = self._pool.cipher
+        self._first_step(tx := Transaction(self._backend, connection, cipher))
+        self._pool.require_supported(stored_format := read_format())
         if self._check_format and stored_format // FORMAT_LIMIT != cipher.fingerprint:
             raise self._pool.missing_key_error()
-        return Transaction(self._backend, connection, cipher)
+        return tx
 
     def _commit(self) -> None:
         assert self._connection is not None
@@ -246,8 +257,8 @@ class GroupCommitWrite(PooledTransaction):
     in a savepoint of that transaction, and then waits for the leader's commit.
     """
 
-    def __init__(self, pool: Pool) -> None:
-        super().__init__(pool, write=True)
+    def __init__(self, pool: Pool, first_step: Step | None = None) -> None:
+        super().__init__(pool, write=True, first_step=first_step)
         self._semaphores = [pool.writer_slots]  # A follower needs no connection of its own.
         self._invited_to: _CommitGroup | None = None
         self._leading: _CommitGroup | None = None
@@ -272,6 +283,7 @@ class GroupCommitWrite(PooledTransaction):
             if group.accepts_writes():
                 group.tx.run("SAVEPOINT write")
                 self._following = group
+                self._first_step(group.tx)
                 return group.tx
             # The group is closed, so queue again behind its commit.
             self._pool.writer_slots.release(self)

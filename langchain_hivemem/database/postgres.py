@@ -1,11 +1,12 @@
 """The PostgreSQL backend, which keeps the package's tables in a dedicated schema.
 
-No session state outlives a transaction: there are no prepared statements, session settings or
-session locks. So the backend works behind a pooler in transaction mode, such as PgBouncer.
+There are no session settings or session locks, and statements are prepared only on a direct
+connection. So the backend works behind a pooler in transaction mode, such as PgBouncer.
 """
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import lru_cache
@@ -24,6 +25,7 @@ from langchain_hivemem.database.backend import (
     Backend,
     Connection,
     Cursor,
+    Frequent,
     LocationInfo,
     LockTimeout,
     Row,
@@ -36,10 +38,16 @@ _DEFAULT_SCHEMA = "hivemem"
 _SCHEMA_OPTION = re.compile(r"(?<=[?&])schema=([^&]*)&?")
 _MAX_INLINED_BYTES = 20_000
 _MAX_INLINED_PARAMETERS = 20
+# A plan that suited a small table is kept until the next ANALYZE, so it is made again this often.
+_USES_PER_PLAN = 200
+_PARAMETER_TYPES: dict[type, str] = {int: "BIGINT", bytes: "BYTEA"}
 _LOCK_SECONDS = 30
 # Each timeout applies unless the server, the role or the URL sets it. The idle timeout is shorter,
 # so that the server disconnects a paused client before the clients that wait for its locks fail.
 _TIMEOUTS = {"lock_timeout": _LOCK_SECONDS, "idle_in_transaction_session_timeout": 20}
+# This is planned faster than `max`. If it were prepared, it would take its snapshot before it waits
+# for an upgrade's lock, and see the old version.
+_READ_FORMAT = "SELECT version FROM format"
 _CONNECTION_DEFAULTS = {
     "connect_timeout": 10,
     "application_name": "hivemem",
@@ -91,7 +99,11 @@ class _Connection:
         """The `SET LOCAL` statement for each timeout that the session does not already have."""
         self.is_in_sync = True
         """False after a driver call raised, because it may have left server replies unread."""
+        self.is_direct = False
+        """No pooler is in between, so each transaction is in the same session."""
         self.pending: list[bytes] = []
+        self._uses: Counter[str] = Counter()
+        """How often each prepared statement has been queued, by its name."""
         self._wanted_rows: dict[int, list[Row]] = {}
         """The list to fill with the result of each pending query, by its position."""
         self._cursor = connection.cursor()
@@ -101,6 +113,9 @@ class _Connection:
         """Queue a statement to be sent with the next one, which saves a round trip."""
         # The parameters are inlined, because only a query without any can hold several statements.
         literals = tuple(b"NULL" if value is None else self._quote(value) for value in parameters)
+        if self.is_direct and isinstance(sql, Frequent):
+            name = self._prepare(sql, tuple(map(type, parameters)))
+            sql = f"EXECUTE {name}({placeholders(len(literals))})"
         self.pending.append(_to_psycopg_placeholders(sql) % literals)
 
     def defer_query(self, sql: str, parameters: Sequence[Any]) -> Callable[[], list[Row]]:
@@ -118,7 +133,12 @@ class _Connection:
 
         return result
 
-    def take_pending(self) -> tuple[list[bytes], dict[int, list[Row]]]:
+    def discard_pending(self) -> None:
+        if self.pending:
+            self._uses.clear()  # Some may not have been prepared after all.
+        self._take_pending()
+
+    def _take_pending(self) -> tuple[list[bytes], dict[int, list[Row]]]:
         """Empty the queue, and return its statements and the lists that wait for their rows."""
         taken = self.pending, self._wanted_rows
         self.pending, self._wanted_rows = [], {}
@@ -153,10 +173,22 @@ class _Connection:
     def close(self) -> None:
         self.driver.close()
 
+    def _prepare(self, sql: str, types: tuple[type, ...]) -> str:
+        """Queue what prepares a statement, if that is needed, and return its name."""
+        name, statement = _prepare_statement(sql, types)
+        if self._uses.total() >= _USES_PER_PLAN * len(self._uses):
+            self.pending.append(b"DEALLOCATE ALL")
+            self._uses.clear()
+        if not self._uses[name]:
+            self.pending.append(statement)
+        self._uses[name] += 1
+        return name
+
     def _flush(self) -> None:
         """Send the pending statements, and leave the cursor on the result of the last one."""
         if self.pending:
-            statements, wanted_rows = self.take_pending()
+            self.is_in_sync = False  # An interrupt from here on may lose a `PREPARE`.
+            statements, wanted_rows = self._take_pending()
             self._call_driver(self._cursor.execute, b"\n;".join(statements))
             for position in count():
                 if position in wanted_rows:
@@ -198,7 +230,8 @@ class Postgres(Backend):
         try:
             connection = _Connection(driver)
             settings = ", ".join(f"current_setting('{name}')" for name in _TIMEOUTS)
-            [values] = connection.execute(f"SELECT {settings}").fetchall()
+            [(pid, *values)] = connection.execute(f"SELECT pg_backend_pid(), {settings}").fetchall()
+            connection.is_direct = pid == driver.info.backend_pid  # A pooler makes up its own.
             for (name, seconds), value in zip(_TIMEOUTS.items(), values, strict=True):
                 if value == "0":
                     connection.timeout_statements[name] = f"SET LOCAL {name} = '{seconds}s'"
@@ -209,24 +242,25 @@ class Postgres(Backend):
 
     def begin(
         self, connection: Connection, *, write: bool, lock: str | None, read_format: bool
-    ) -> int:
+    ) -> Callable[[], int]:
         mode = "READ COMMITTED" if write else "REPEATABLE READ READ ONLY"
-        timeout_statements = cast(_Connection, connection).timeout_statements
-        statements = [f'BEGIN ISOLATION LEVEL {mode}; SET LOCAL search_path TO "{self._schema}"']
+        wrapper = cast(_Connection, connection)
+        statements = [f"BEGIN ISOLATION LEVEL {mode}", f'SET LOCAL search_path TO "{self._schema}"']
         # A read blocks no writer, so it may stay idle, as it does while an export is streamed.
         statements += [
-            sql for name, sql in timeout_statements.items() if write or name == "lock_timeout"
+            sql
+            for name, sql in wrapper.timeout_statements.items()
+            if write or name == "lock_timeout"
         ]
         if lock is not None:
             statements.append(self._lock_statement(lock, shared=False))
-        if read_format:
-            if not write:
-                # A SELECT takes its snapshot before it waits for a table's lock. Without this, a
-                # read that had waited for an upgrade would still see the old format version.
-                statements.append("LOCK TABLE format IN ACCESS SHARE MODE")
-            statements.append("SELECT version FROM format")  # This is planned faster than `max`.
-        result = connection.execute(";".join(statements))
-        return int(max(result.fetchall())[0]) if read_format else 0
+        if read_format and not write:
+            # A SELECT takes its snapshot before it waits for a table's lock. Without this, a read
+            # that had waited for an upgrade would still see the old format version.
+            statements.append("LOCK TABLE format IN ACCESS SHARE MODE")
+        wrapper.pending += map(str.encode, statements)
+        rows = wrapper.defer_query(_READ_FORMAT if read_format else "SELECT 0", ())
+        return lambda: int(max(rows())[0])
 
     def commit(self, connection: Connection) -> None:
         if _transaction_status(connection) == TransactionStatus.INERROR:
@@ -236,7 +270,7 @@ class Postgres(Backend):
 
     def roll_back(self, connection: Connection) -> bool:
         wrapper = cast(_Connection, connection)
-        wrapper.take_pending()
+        wrapper.discard_pending()
         if wrapper.is_in_sync and _transaction_status(wrapper) != TransactionStatus.IDLE:
             try:
                 wrapper.execute("ROLLBACK")
@@ -278,7 +312,7 @@ class Postgres(Backend):
     def insert_with_next_id(
         self, connection: Connection, table: str, row: Row
     ) -> Callable[[], int]:
-        sql = (
+        sql = Frequent(
             "WITH counter AS (UPDATE counters SET last_id = last_id + 1 WHERE name = ?"
             f" RETURNING last_id) INSERT INTO {table}"
             f" VALUES ((SELECT last_id FROM counter), {placeholders(len(row))}) RETURNING id"
@@ -370,6 +404,17 @@ def _can_be_inlined(parameters: Sequence[object]) -> bool:
         and _binary_size(parameters) <= _MAX_INLINED_BYTES
         and not any(isinstance(value, float) for value in parameters)
     )
+
+
+@lru_cache(maxsize=512)
+def _prepare_statement(sql: str, types: tuple[type, ...]) -> tuple[str, bytes]:
+    """Return a name for some SQL with these types of parameters, and its `PREPARE` statement."""
+    numbers = count(1)
+    listed = ", ".join(_PARAMETER_TYPES.get(kind, "UNKNOWN") for kind in types)
+    body = re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
+    definition = f"({listed}) AS {body}"
+    name = f"hivemem_{blake2b(definition.encode(), digest_size=8).hexdigest()}"
+    return name, f"PREPARE {name} {definition}".encode()
 
 
 @lru_cache(maxsize=512)

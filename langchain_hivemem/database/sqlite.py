@@ -87,7 +87,7 @@ class SQLite(Backend):
 
     def begin(
         self, connection: Connection, *, write: bool, lock: str | None, read_format: bool
-    ) -> int:
+    ) -> Callable[[], int]:
         if write:
             self.acquire_write_lock(connection, "BEGIN IMMEDIATE")
         else:
@@ -96,7 +96,7 @@ class SQLite(Backend):
         [(version,)] = _retry_while_busy(
             lambda: connection.execute("PRAGMA user_version").fetchall()
         )
-        return int(version) if read_format else 0
+        return lambda: int(version) if read_format else 0
 
     def acquire_write_lock(self, connection: Connection, sql: str) -> None:
         """Run a statement that takes the write lock, letting starved processes go first.

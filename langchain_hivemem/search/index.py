@@ -34,6 +34,7 @@ from typing import TYPE_CHECKING, Literal
 
 from langchain_hivemem.core.storage import Storage, VectorConfig
 from langchain_hivemem.database import Database, Transaction
+from langchain_hivemem.database.backend import Frequent
 from langchain_hivemem.database.sql import Sql, among, as_table, joined
 from langchain_hivemem.errors import StorageError
 from langchain_hivemem.search import chroma, encrypted_vectors, postings, vectors
@@ -546,7 +547,7 @@ def _update_namespaces(
         for namespace_id in {*counts, *lengths}
     ]
     if len(rows) == 1:
-        tx.send(sql, *rows[0])  # On PostgreSQL, this saves a round trip.
+        tx.send(Frequent(sql), *rows[0])  # On PostgreSQL, this saves a round trip.
     else:
         tx.run_many(sql, rows)
 

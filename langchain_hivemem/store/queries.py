@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from langchain_hivemem.database import Database, Row, Transaction
+from langchain_hivemem.database.backend import Frequent
 from langchain_hivemem.database.cipher import AlteredData, Cipher
 from langchain_hivemem.database.sql import Sql, among, as_table, either, every, joined
 from langchain_hivemem.errors import StorageError
@@ -237,35 +238,53 @@ def lock(tx: Transaction, namespaces: Collection[Namespace]) -> None:
         tx.lock(f"{STORE.name} {'.'.join(namespace)}")
 
 
-def write(
-    tx: Transaction, encoded: Sequence[EncodedItem], deleted: Iterable[Address], now: int
-) -> tuple[Callable[[], range], bool]:
-    """Insert or replace some items, and delete others. No address may occur twice.
+class Write:
+    """Inserts or replaces some items, and deletes others. No address may occur twice.
 
-    Return a function for the new ids, and whether old items were marked and have to be purged.
+    `start` only sends statements, so that it can be a transaction's `first_step`.
     """
-    addresses = [(new.path, new.key) for new in encoded]
-    removed = [(to_path(namespace), to_stored(key)) for namespace, key in deleted]
-    namespace_ids, old_ids = _find_ids(tx, [*addresses, *removed])
-    namespace_ids |= _add_namespaces(tx, {new.path for new in encoded}.difference(namespace_ids))
-    # The new items are counted first, because a namespace is deleted when its count reaches 0.
-    index.count_added(tx, (namespace_ids[new.path] for new in encoded))
 
-    created_at: dict[int | None, int] = {}
-    must_purge = False
-    if old_ids:
-        where, parameters = among(tx, "id", old_ids.values())
-        sql = f"SELECT id, created_at FROM store_items item WHERE {where} AND {LIVE}"
-        unexpired = tx.send_query(sql, *parameters, now)
-        must_purge = delete(tx, list(old_ids.values()), now)
-        created_at = dict(unexpired())
+    def __init__(
+        self,
+        encoded: Sequence[EncodedItem],
+        deleted: Iterable[Address],
+        locked: Collection[Namespace],
+    ) -> None:
+        self._encoded, self._locked = encoded, locked
+        self._removed = [(to_path(namespace), to_stored(key)) for namespace, key in deleted]
+        self._lookups: list[Callable[[], list[Row]]] = []
 
-    rows = [
-        _item_row(tx, new, namespace_ids[new.path], created_at.get(old_ids.get(address), now), now)
-        for new, address in zip(encoded, addresses, strict=True)
-    ]
-    # On PostgreSQL, this blocks other writers until the commit, so it comes last.
-    return _insert(tx, "store_items", rows), must_purge
+    def start(self, tx: Transaction) -> None:
+        """Lock the namespaces, and look up what is stored at the addresses, expired or not."""
+        lock(tx, self._locked)
+        addresses = [*((new.path, new.key) for new in self._encoded), *self._removed]
+        self._lookups = [_look_up(tx, batch) for batch in batched(addresses, _ADDRESSES_PER_QUERY)]
+
+    def finish(self, tx: Transaction, now: int) -> tuple[Callable[[], range], bool]:
+        """Return a function for the new ids, and whether old items have to be purged."""
+        encoded, found = self._encoded, [row for lookup in self._lookups for row in lookup()]
+        namespace_ids = {path: namespace_id for path, _, namespace_id, _ in found}
+        old_ids = {(path, key): item_id for path, key, _, item_id in found if item_id is not None}
+        if new_paths := {new.path for new in encoded}.difference(namespace_ids):
+            namespace_ids |= _add_namespaces(tx, new_paths)
+        # The new items are counted first, because a namespace is deleted when its count reaches 0.
+        index.count_added(tx, (namespace_ids[new.path] for new in encoded))
+
+        created_at: dict[int | None, int] = {}
+        must_purge = False
+        if old_ids:
+            where, parameters = among(tx, "id", old_ids.values())
+            sql = f"SELECT id, created_at FROM store_items item WHERE {where} AND {LIVE}"
+            unexpired = tx.send_query(sql, *parameters, now)
+            must_purge = delete(tx, list(old_ids.values()), now)
+            created_at = dict(unexpired())
+
+        rows = []
+        for new in encoded:
+            created = created_at.get(old_ids.get((new.path, new.key)), now)
+            rows.append(_item_row(tx, new, namespace_ids[new.path], created, now))
+        # On PostgreSQL, this blocks other writers until the commit, so it comes last.
+        return _insert(tx, "store_items", rows), must_purge
 
 
 def delete(tx: Transaction, item_ids: Sequence[int], now: int) -> bool:
@@ -332,25 +351,16 @@ def _item_row(
     )
 
 
-def _find_ids(
-    tx: Transaction, addresses: Iterable[_StoredAddress]
-) -> tuple[dict[bytes, int], dict[_StoredAddress, int]]:
-    """Return the ids of the namespaces and of the items, expired or not, at some addresses."""
-    namespace_ids, item_ids = {}, {}
-    for batch in batched(addresses, _ADDRESSES_PER_QUERY):
-        table, parameters = as_table(batch)
-        # The subquery and CROSS JOIN make both databases look each address up in an index.
-        rows = tx.all(
-            "SELECT path, column2, space.id,"
-            " (SELECT id FROM store_items WHERE namespace_id = space.id AND key = column2)"
-            f" FROM {table} address CROSS JOIN store_namespaces space WHERE path = column1",
-            *parameters,
-        )
-        for path, key, namespace_id, item_id in rows:
-            namespace_ids[path] = namespace_id
-            if item_id is not None:
-                item_ids[path, key] = item_id
-    return namespace_ids, item_ids
+def _look_up(tx: Transaction, addresses: Sequence[_StoredAddress]) -> Callable[[], list[Row]]:
+    """Send a query for the addresses whose namespace exists, with its id and any item's id."""
+    table, parameters = as_table(addresses)
+    # The subquery and CROSS JOIN make both databases look each address up in an index.
+    sql = (
+        "SELECT path, column2, space.id,"
+        " (SELECT id FROM store_items WHERE namespace_id = space.id AND key = column2)"
+        f" FROM {table} address CROSS JOIN store_namespaces space WHERE path = column1"
+    )
+    return tx.send_query(Frequent(sql) if len(addresses) == 1 else sql, *parameters)
 
 
 def _add_namespaces(tx: Transaction, paths: Collection[bytes]) -> dict[bytes, int]:

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from itertools import islice
 from uuid import uuid4
 
@@ -10,6 +11,7 @@ import pytest
 
 from langchain_hivemem import HiveMemError
 from langchain_hivemem.database import Database, inspect_location
+from langchain_hivemem.database.backend import Frequent
 from tests.database.test_group_commit import wait_until
 from tests.database.test_transactions import increment, total, with_counter
 from tests.support.crashes import Parts
@@ -194,3 +196,22 @@ def test_revoked_privileges_and_a_dropped_schema_are_reported(postgres_url):
         administer(postgres_url, change)
         with pytest.raises(HiveMemError, match="has been dropped, or the role has lost USAGE"):
             total(database)
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+def test_frequent_statements_are_prepared_only_on_a_direct_connection(
+    postgres_url, pgbouncer, is_pooled
+):
+    insert = Frequent("INSERT INTO counters VALUES (?, ?)")
+    with closing(Database(pgbouncer.pooled(postgres_url) if is_pooled else postgres_url)) as db:
+        with suppress(KeyError), db.write() as tx:
+            tx.send(insert, "never sent", 0)
+            raise KeyError
+        for number in range(450):  # The plan is made again on the way.
+            with db.write() as tx:
+                tx.send(insert, f"it's {number}%", number)
+        with db.read() as tx:
+            stored = tx.all("SELECT name, last_id FROM counters WHERE name LIKE 'it%'")
+            prepared = tx.value("SELECT COUNT(*) FROM pg_prepared_statements")
+    assert dict(stored) == {f"it's {number}%": number for number in range(450)}
+    assert prepared == (0 if is_pooled else 1)

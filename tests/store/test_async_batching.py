@@ -4,8 +4,13 @@ from langchain_hivemem.store import queries
 
 
 async def test_concurrent_calls_share_a_commit_but_not_their_values(store, monkeypatch):
-    commits, real = [], queries.write
-    monkeypatch.setattr(queries, "write", lambda *args: commits.append(len(args[1])) or real(*args))
+    commits, real = [], queries.Write
+
+    def counted(items, *args, **options):
+        commits.append(len(items))
+        return real(items, *args, **options)
+
+    monkeypatch.setattr(queries, "Write", counted)
     puts = [store.aput(("a",), str(n), {"n": [n]}) for n in range(50)]
     await asyncio.gather(*puts, store.aput(("a",), "large", {"text": "tea " * 10_000}))
     assert sorted(commits) == [1, 50]
