@@ -107,10 +107,10 @@ class Catalog:
         encoded = [queries.EncodedItem.of(entry, cipher) for entry in entries.values() if entry]
         deleted = [address for address, entry in entries.items() if entry is None]
         namespaces = {*also, *(namespace for namespace, _ in entries)}
-        write = queries.Write(encoded, deleted, locked=namespaces)
-        with self.database.write(first_step=write.start) as tx:
+        changes = queries.ItemChanges(encoded, deleted, locked=namespaces)
+        with self.database.write(first_step=changes.start) as tx:
             guard(tx)
-            ids, must_purge = write.finish(tx, self.clock.now())
+            ids, must_purge = changes.finish(tx, self.clock.now())
         try:
             if must_purge:
                 self.index.purge(self.storage.progress)

@@ -238,8 +238,8 @@ def lock(tx: Transaction, namespaces: Collection[Namespace]) -> None:
         tx.lock(f"{STORE.name} {'.'.join(namespace)}")
 
 
-class Write:
-    """Inserts or replaces some items, and deletes others. No address may occur twice.
+class ItemChanges:
+    """Items to insert or replace, and others to delete. No address may occur twice.
 
     `start` only sends statements, so that it can be a transaction's `first_step`.
     """

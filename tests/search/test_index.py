@@ -293,7 +293,7 @@ def test_a_write_that_is_interrupted_before_its_commit_changes_nothing(
 ):
     store.batch(puts("tea"))
     before = index_of(store)
-    kill_at_call(monkeypatch, queries.Write, "finish", 1)
+    kill_at_call(monkeypatch, queries.ItemChanges, "finish", 1)
     with pytest.raises(Killed):
         store.batch(puts("coffee", 60))
     assert index_of(store) == before

@@ -4,13 +4,13 @@ from langchain_hivemem.store import queries
 
 
 async def test_concurrent_calls_share_a_commit_but_not_their_values(store, monkeypatch):
-    commits, real = [], queries.Write
+    commits, real = [], queries.ItemChanges
 
     def counted(items, *args, **options):
         commits.append(len(items))
         return real(items, *args, **options)
 
-    monkeypatch.setattr(queries, "Write", counted)
+    monkeypatch.setattr(queries, "ItemChanges", counted)
     puts = [store.aput(("a",), str(n), {"n": [n]}) for n in range(50)]
     await asyncio.gather(*puts, store.aput(("a",), "large", {"text": "tea " * 10_000}))
     assert sorted(commits) == [1, 50]
