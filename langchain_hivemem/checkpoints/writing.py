@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import (
 from langchain_hivemem.checkpoints import dataset, lookback, replay, sidebar
 from langchain_hivemem.checkpoints.conversation import ThreadConversation
 from langchain_hivemem.checkpoints.runs import SaverCall
-from langchain_hivemem.compat.checkpoints import is_transcript
+from langchain_hivemem.compat.checkpoints import has_next_step, is_transcript
 from langchain_hivemem.conversations import copies, sessions
 from langchain_hivemem.conversations.threads import queries, transcripts, values
 from langchain_hivemem.conversations.threads.items import (
@@ -43,7 +43,7 @@ from langchain_hivemem.errors import ArgumentError
 
 logger = logging.getLogger(__name__)
 
-# Marking a thread as used updates an index, so a task's writes do that at most this often.
+# Marking a thread as used updates indexes, so the middle of a run does that at most this often.
 _MARK_USED_MICROSECONDS = 100_000
 _UNFINISHED_COPY_RETENTION = 86_400_000_000  # A day.
 
@@ -61,6 +61,9 @@ def put(
     """
     seed, is_saved = replay.unsaved_seed(threads, call), True
     prepared = _PreparedCheckpoint(threads, call, checkpoint, metadata, changed)
+    channels = checkpoint["channel_values"]
+    is_in_step = call.scope.in_run and metadata.get("source") == "loop"
+    is_mid_run = is_in_step and has_next_step(channels, channels.__getitem__)
 
     def save(thread: Thread) -> None:
         nonlocal is_saved
@@ -71,7 +74,8 @@ def put(
             is_saved = False
         else:
             saved = prepared.save(thread, call.checkpoint_id, parent)
-            thread.mark_used(call.options.retention)
+            if not (is_mid_run and _was_just_used(thread)):
+                thread.mark_used(call.options.retention)
             if not call.namespace:
                 sidebar.after_checkpoint(
                     ThreadConversation(thread, saved, call.options.messages_key, threads.clock),
@@ -106,10 +110,14 @@ def put_writes(
         thread.save_writes(call.namespace, checkpoint_id, stored)
         if not call.namespace:
             sidebar.after_writes(thread, checkpoint_id, [channel for channel, _ in writes])
-        if thread.now - thread.row.updated_at > _MARK_USED_MICROSECONDS:
+        if not _was_just_used(thread):
             thread.mark_used(call.options.retention)
 
     _write(threads, call, replay.unsaved_seed(threads, call), save)
+
+
+def _was_just_used(thread: Thread) -> bool:
+    return thread.now - thread.row.updated_at <= _MARK_USED_MICROSECONDS
 
 
 def copy_thread(threads: Threads, scope: Scope, source_id: str, target_id: str) -> None:

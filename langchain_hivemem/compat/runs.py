@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from time import time_ns
 from types import FunctionType
-from typing import Any, cast
+from typing import Any
 from weakref import WeakValueDictionary
 
 from langchain_core.runnables.config import RunnableConfig, ensure_config, var_child_runnable_config
@@ -129,9 +129,8 @@ def _start_of(config: Mapping[str, Any] | None) -> _RunStart | None:
     object, which identifies the run. Each also has a stream writer with the same lifetime as
     itself, so the record is stored on the writer.
     """
-    if config is None or not is_run(config):
+    if getattr(runtime := _runtime(config), "control", None) is None:
         return None
-    runtime, configurable = _runtime(config), config["configurable"]
     writer = runtime.stream_writer
     writer_attributes = vars(writer) if isinstance(writer, FunctionType) else {}
     if _START_ATTRIBUTE not in writer_attributes:
@@ -141,10 +140,11 @@ def _start_of(config: Mapping[str, Any] | None) -> _RunStart | None:
         _start_of(caller)  # If it were first seen later, this run would seem to have started it.
         start = _RunStart(runtime.control, time_ns() // 1000, caller)
         # A top-level run always replaces the entry, because a user can reuse one control.
-        if not configurable.get("checkpoint_ns"):
+        if not configurable_of(config).get("checkpoint_ns"):
             _starts[key] = start
         writer_attributes[_START_ATTRIBUTE] = _starts.setdefault(key, start)
-    return cast(_RunStart, writer_attributes[_START_ATTRIBUTE])
+    recorded: _RunStart = writer_attributes[_START_ATTRIBUTE]
+    return recorded
 
 
 def _run_key(config: Mapping[str, Any] | None) -> tuple[int, str]:
@@ -221,7 +221,7 @@ def quiet_context(config: RunnableConfig) -> Context:
 
 
 def _runtime(config: Mapping[str, Any] | None) -> Any:
-    configurable = configurable_of(config)
+    configurable = config and config.get("configurable")
     return configurable.get(config_key("RUNTIME")) if configurable else None
 
 

@@ -227,6 +227,8 @@ class Items:
 
     def pack_numbers(self, numbers: Sequence[int]) -> PackedNumbers:
         """Pack a list of item numbers, and store any new links that it needs."""
+        if numbers and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+            return [0, numbers[0], len(numbers)]  # The usual case, without the slower loop.
         ranges: list[int] = []
         expected = None
         for number in numbers:

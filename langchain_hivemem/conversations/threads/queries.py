@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
+from time import perf_counter_ns
 from typing import TypeVar
 
 from langchain_hivemem.conversations import summaries
@@ -247,7 +248,8 @@ def insert_thread(tx: Transaction, row: ThreadRow) -> int:
 
 def update_thread(tx: Transaction, thread: int, columns: Mapping[str, object]) -> None:
     """Set some columns, and a new `stamp`, by which a search sees that the thread has changed."""
-    columns = {**columns, "stamp": secrets.randbits(30)}
+    # The clock is as unlikely to repeat as `secrets`, which would release the GIL in each write.
+    columns = {**columns, "stamp": perf_counter_ns() % 2**30}
     assignments = ", ".join(f"{column} = ?" for column in columns)
     tx.send(f"UPDATE threads SET {assignments} WHERE id = ?", *columns.values(), thread)
 

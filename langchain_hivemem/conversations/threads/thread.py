@@ -184,7 +184,8 @@ class Thread:
 
     def update(self, **columns: Any) -> None:
         """Change columns of the thread's row. `flush` writes all the changes in one statement."""
-        self.row = replace(self.row, **columns)
+        if any(getattr(self.row, column) != value for column, value in columns.items()):
+            self.row = replace(self.row, **columns)
         self._changed_columns |= columns
 
     def mark_used(self, retention: int | None) -> None:

@@ -12,7 +12,7 @@ CREATE TABLE conversation_namespaces (
 INSERT INTO conversation_namespaces
 SELECT namespace_id, COUNT(*) FROM conversation_items GROUP BY namespace_id;
 
--- Random, and new at each write to the thread. It tells a search which threads to look at again.
+-- New at each write to the thread. It tells a search which threads to look at again.
 ALTER TABLE threads ADD COLUMN stamp INTEGER NOT NULL DEFAULT 0;
 
 -- Chroma does not index conversations. 1: it may still hold a collection for this model, which
