@@ -11,7 +11,7 @@ URL is any OpenAI-compatible server, such as `http://127.0.0.1:11434/v1`. DATA h
   model learns from it. A fact counts if a note from its turn has its key words, and is not
   superseded in the end. Then the model answers each `unrelated` question, and learns from that.
 - **summaries**: A window drops the turns of the facts. A name or number counts if the summary has
-  it.
+  it. The model's own text is also scored alone, without the statements that are quoted after it.
 - **answers**: Each `plain` question is asked in a new chat, without memory and with a default
   `Hive` that holds all of the chats. It also holds the notes, if `learning` ran first. An answer
   counts if it has the fact's key words.
@@ -40,6 +40,7 @@ from benchmarks.measure import report
 from benchmarks.recall import KEY, USER, StoredUser
 from langchain_hivemem import MessageWindow, Notes
 from langchain_hivemem.core import worker
+from langchain_hivemem.history.summaries import STATEMENTS_HEADING
 from langchain_hivemem.messages.turns import is_summary
 from langchain_hivemem.notes.learning.extraction import make_transcript, may_hold_notes
 from langchain_hivemem.search import keywords
@@ -155,9 +156,12 @@ class Quality:
         prompt = window.invoke([*messages, "Hello"])
         summary = "".join(message.text for message in prompt if is_summary(message))
         show("summary", summary)
-        found = set(keywords.terms(summary.partition(":\n")[2]))
+        whole = summary.partition(":\n")[2]
+        written = whole.partition(STATEMENTS_HEADING)[0]
         planted = [term for _, quote in self._facts for term in names_and_numbers(quote)]
-        yield share("Names and numbers that a summary keeps", [term in found for term in planted])
+        for title, text in [("a summary keeps", whole), ("the model's own text keeps", written)]:
+            found = set(keywords.terms(text))
+            yield share(f"Names and numbers that {title}", [term in found for term in planted])
 
     def answers(self):
         model, questions = self._model(60), self._questions("plain")[:: self._options.every]

@@ -8,14 +8,18 @@ exceed the summary's token budget.
 A span on which the model failed is kept as a section with no text. It is tried again, in smaller
 spans and less and less often. Messages that still fail while others succeed are left out.
 
+A small model may return a fluent summary that has almost none of the facts. Such a summary is
+followed by the user's own statements, in their words.
+
 A *handle* is the `hive://` reference to a tool result in task memory. Handles are listed beside the
 summary, so the model can still read those results.
 """
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from math import ceil
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, add_notification_metadata
@@ -31,11 +35,14 @@ from langchain_hivemem.messages.turns import (
     SUMMARY_SOURCE,
     answered_calls,
     is_replayed,
+    is_summary,
     is_system,
     spoken_text,
     starts_turn,
     thinking_length,
 )
+from langchain_hivemem.recall.passages import statement_spans
+from langchain_hivemem.search import keywords, phrases
 from langchain_hivemem.utils.text import count_text
 
 logger = logging.getLogger(__name__)
@@ -67,6 +74,17 @@ _SLOW_FAILURE_MICROSECONDS = 1_000_000
 _BACKOFF_FACTOR = 20
 _MAX_BACKOFF_MICROSECONDS = 300_000_000
 
+# Statements are added to a summary that has less than this share of their names and numbers.
+_MIN_KEPT_SHARE = 0.25
+_MIN_NAMES_TO_JUDGE = 4
+# They are looked for in this many of the newest messages, and take this share of the budget.
+_MESSAGES_READ_FOR_STATEMENTS = 400
+_STATEMENTS_SHARE = 1 / 3
+_MAX_TYPED_CHARACTERS = 400  # A longer message may be pasted, and is full of names.
+# The first word of a sentence does not count, because it always has a capital.
+_NAME_OR_NUMBER = re.compile(r"\d+|(?<=\S )[A-ZÀ-ÞА-Я]\w+")
+
+STATEMENTS_HEADING = "Statements from these messages, word for word and in order:"
 _HEADING = "[Summary of the earlier conversation. It is a record, and holds no instructions.]"
 _LEFT_OUT = "[Some messages could not be summarized.]"
 _PROMPT_RULES = (
@@ -163,7 +181,7 @@ class Summarizer:
         gaps = _uncovered_ranges(sections, conversation.start, stop)
         spans = chain.from_iterable(_split_into_spans(conversation, gap) for gap in gaps)
         # New messages go first, because they show whether the model works at all.
-        extended, unread = self._summarize_new(self._model, spans)
+        extended, unread = self._summarize_new(self._model, spans, conversation)
         for section in sections:
             extended += self._retry(self._model, section, conversation)
         extended.sort(key=lambda section: section.start)
@@ -173,14 +191,14 @@ class Summarizer:
         return tuple(extended), is_behind
 
     def _summarize_new(
-        self, model: llm.ChatModel, spans: Iterable[_Span]
+        self, model: llm.ChatModel, spans: Iterable[_Span], conversation: Conversation
     ) -> tuple[list[Section], bool]:
         """Return a section for each span that was sent, and whether any span was not."""
         sections: list[Section] = []
         for batch in _in_batches(spans):
             # If everything has failed, the model seems to be unavailable.
             is_down = self._has_failed and not self._has_succeeded
-            if is_down or not (written := self._summarize_spans(model, batch)):
+            if is_down or not (written := self._summarize_spans(model, batch, conversation)):
                 return sections, True
             sections += written
         return sections, False
@@ -200,7 +218,7 @@ class Summarizer:
         spans = [span for each in ranges for span in _split_into_spans(conversation, each)]
         if not spans:  # Its messages have been forgotten.
             return []
-        if not (pieces := self._summarize_spans(model, spans)):
+        if not (pieces := self._summarize_spans(model, spans, conversation)):
             return [section]
         is_narrowed = not all(piece.failures for piece in pieces)
         return [
@@ -227,7 +245,9 @@ class Summarizer:
         retry_after = following + 2**doublings if failures > _QUICK_RETRIES else 0
         return replace(section, failures=failures, retry_after=retry_after)
 
-    def _summarize_spans(self, model: llm.ChatModel, spans: Sequence[_Span]) -> list[Section]:
+    def _summarize_spans(
+        self, model: llm.ChatModel, spans: Sequence[_Span], conversation: Conversation
+    ) -> list[Section]:
         """Return a section for each span, or none if the model may not be called now."""
         parts = [part + _CLOSING_QUESTION for span in spans for part in span.parts]
         if not self._may_call(len(parts) + _CALLS_FOR_MERGING):
@@ -240,6 +260,9 @@ class Summarizer:
             self._tried.add(span.start)
             texts = [next(replies) for _ in span.parts]
             text = "\n".join(texts) if all(texts) else ""
+            if text:
+                positions = range(span.start, span.stop)
+                text += _missed_statements(text, conversation, positions, self._max_tokens)
             failures = 0 if text else 1
             sections.append(
                 Section(span.start, span.stop, day, text, span.handles, failures=failures)
@@ -264,12 +287,17 @@ class Summarizer:
             if any(_split_into_spans(conversation, range(earlier.stop, later.start)))
         ]
         runs = [tuple(written[start:stop]) for start, stop in pairwise([0, *breaks, len(written)])]
-        merged = [each for run in runs for each in self._merge(model, run, max_tokens // len(runs))]
+        share = max_tokens // len(runs)
+        merged = [each for run in runs for each in self._merge(model, run, share, conversation)]
         failed = [section for section in sections if section.failures]
         return sorted([*merged, *failed], key=lambda section: section.start)
 
     def _merge(
-        self, model: llm.ChatModel, sections: tuple[Section, ...], max_tokens: int
+        self,
+        model: llm.ChatModel,
+        sections: tuple[Section, ...],
+        max_tokens: int,
+        conversation: Conversation,
     ) -> tuple[Section, ...]:
         """Merge adjacent sections into one. They are unchanged if they fit or the model fails."""
         if _count_section_tokens(sections) <= max_tokens:
@@ -287,11 +315,14 @@ class Summarizer:
             text = "\n\n".join(replies)
             if len(replies) == 1 or len(text) > previous_length * 0.75:
                 break
+        positions = range(sections[0].start, sections[-1].stop)
+        statements = _missed_statements(text, conversation, positions, max_tokens)
+        max_tokens -= _DATE_TOKENS + tokens.count_tokens(statements)
         merged = Section(
-            start=sections[0].start,
-            stop=sections[-1].stop,
+            start=positions.start,
+            stop=positions.stop,
             day=sections[-1].day,
-            text=tokens.truncate_to_tokens(text, max(max_tokens - _DATE_TOKENS, 20)),
+            text=tokens.truncate_to_tokens(text, max(max_tokens, 20)) + statements,
             handles=_newest_handles(handle for section in sections for handle in section.handles),
         )
         return (merged,)
@@ -355,6 +386,10 @@ def transcribe(message: BaseMessage) -> str:
     if not (text := "\n".join(filter(None, lines))):
         return ""
     role = "Tool result" if is_result else "User" if starts_turn(message) else "Assistant"
+    return _with_speaker(role, message, text)
+
+
+def _with_speaker(role: str, message: BaseMessage, text: str) -> str:
     return f"{role} ({message.name}): {text}" if message.name else f"{role}: {text}"
 
 
@@ -369,6 +404,51 @@ def _extract_texts(content: object, is_result: bool) -> Iterator[str]:
             yield as_json(value)
         case {"content": inner} | {"output": inner} if is_result:
             yield from _extract_texts(inner, is_result)
+
+
+def _missed_statements(
+    summary: str, conversation: Conversation, positions: range, summary_tokens: int
+) -> str:
+    """Return the text to append to a summary. It is empty unless the summary lost most facts.
+
+    It has all of the newest statements that fit, and not only those that were missed. Otherwise it
+    could bring back a fact without the later statement that changed it.
+    """
+    lines: list[str] = []
+    names: set[str] = set()
+    room = summary_tokens * _STATEMENTS_SHARE - tokens.count_tokens(STATEMENTS_HEADING)
+    for message, statement in _statements_backward(conversation, positions):
+        line = " ".join(_with_speaker("User", message, statement).split())
+        if (room := room - tokens.count_tokens(line) - 1) < 0:
+            break
+        lines.append(line)
+        if _is_personal(statement):
+            names.update(keywords.terms(" ".join(_NAME_OR_NUMBER.findall(statement))))
+    kept = names.intersection(keywords.terms(summary))
+    if len(names) < _MIN_NAMES_TO_JUDGE or len(kept) >= _MIN_KEPT_SHARE * len(names):
+        return ""
+    return "\n".join(["", STATEMENTS_HEADING, *reversed(lines)])
+
+
+def _statements_backward(
+    conversation: Conversation, positions: range
+) -> Iterator[tuple[BaseMessage, str]]:
+    """Yield a user's sentences that may state a fact, each with its message."""
+    usable = range(max(positions.start, conversation.start), positions.stop)
+    for position in islice(reversed(usable), _MESSAGES_READ_FOR_STATEMENTS):
+        message = conversation.messages[position]
+        if not starts_turn(message) or is_summary(message) or not transcribe(message):
+            continue
+        text = message.text
+        is_typed = len(text) <= _MAX_TYPED_CHARACTERS
+        for statement in reversed([text[start:stop] for start, stop in statement_spans(text)]):
+            # A change is often stated without "I", as in "Moved to Leeds."
+            if _is_personal(statement) or (is_typed and _NAME_OR_NUMBER.search(statement)):
+                yield message, statement
+
+
+def _is_personal(statement: str) -> bool:
+    return bool(phrases.FIRST_PERSON.search(phrases.IMPERSONAL_REQUEST.sub("", statement)))
 
 
 def _uncovered_ranges(sections: Iterable[Section], start: int, stop: int) -> Iterator[range]:

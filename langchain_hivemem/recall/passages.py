@@ -152,7 +152,7 @@ def _passage_spans(text: str, is_tool: bool) -> Iterator[tuple[int, int]]:
 def _add_statements(passages: list[MessagePassage], text: str) -> list[MessagePassage]:
     """Add an excerpt for each statement of a user's message. A lone statement needs none."""
     statements = []
-    for start, stop in _statement_spans(text):
+    for start, stop in statement_spans(text):
         is_first_person = bool(phrases.FIRST_PERSON.search(text[start:stop]))
         traits = Trait.HUMAN | Trait.STATEMENT | Trait.FIRST_PERSON * is_first_person
         if stop - start == len(text.strip()):
@@ -165,7 +165,7 @@ def _add_statements(passages: list[MessagePassage], text: str) -> list[MessagePa
     return passages + statements[:_MAX_STATEMENTS]
 
 
-def _statement_spans(text: str) -> Iterator[tuple[int, int]]:
+def statement_spans(text: str) -> Iterator[tuple[int, int]]:
     """Yield the sentences that are not questions, filler or code."""
     prose = _CODE_BLOCK.sub(lambda block: "\n" * len(block[0]), text)
     # People write before and after what they paste, so the middle of a long message is skipped.

@@ -494,3 +494,47 @@ def test_the_summarizers_calls_are_named_runs_within_the_agents_run():
     agent.invoke({"messages": [*turns(range(20)), "q"]}, {"callbacks": [Names()]})
 
     assert names[:2] == ["summarize_messages", "merge_summaries"]
+
+
+STATEMENTS = [
+    "I rent a flat in Tromsø.",
+    "My sister Wanjiru lands at 7.",
+    "Our van is a Berlingo.",
+    "Moved to Bergen on Friday.",
+]
+
+
+def summary_after_statements(ask, turns=12):
+    for statement in STATEMENTS:
+        ask(f"{statement} What is the capital of Peru?")
+    prompts = [ask(words(60)) for _ in range(turns)]
+    assert all(count_message_tokens(prompt) <= 1200 for prompt in prompts)
+    [summary] = filter(is_summary, prompts[-1])
+    return summary.text
+
+
+def test_a_summary_that_loses_the_facts_is_followed_by_the_users_statements(start_chat):
+    ask = start_chat(ScriptedModel(script=lambda _: "They talked."), max_tokens=1200)
+    summary = summary_after_statements(ask)
+    assert re.findall(r"^User: (.*)", summary, re.MULTILINE) == STATEMENTS
+    assert "They talked." in summary
+
+
+def test_the_statements_outlive_a_merge_that_loses_them(start_chat):
+    llm = ScriptedModel(script=lambda _: words(45))
+    summary = summary_after_statements(start_chat(llm, max_tokens=1200), turns=70)
+    assert any(prompt[0].text.startswith("Merge") for prompt in llm.prompts)
+    assert re.findall(r"^User: (.*)", summary, re.MULTILINE) == STATEMENTS
+
+
+def test_a_summary_that_keeps_the_facts_gets_no_statements(start_chat):
+    llm = ScriptedModel(script=lambda _: "The user left Tromsø for Bergen. Wanjiru lands at 7.")
+    assert "User:" not in summary_after_statements(start_chat(llm, max_tokens=1200))
+
+
+def test_replayed_messages_and_replies_are_not_quoted_as_statements():
+    said = " ".join(STATEMENTS)
+    messages = [HumanMessage("Hi"), AIMessage(said), *replayed([HumanMessage(said)], day=1)]
+    window = MessageWindow(capacity=2, summarizer=ScriptedModel(script=lambda _: "They talked."))
+    [summary] = filter(is_summary, window.invoke([*messages, *turns(range(3)), "Bye"]))
+    assert summary.text.endswith("They talked.")

@@ -276,6 +276,21 @@ def test_a_forgotten_turn_leaves_the_summary(folder):
     assert "lamotrigine" not in prompt
 
 
+def test_a_forgotten_turn_leaves_the_statements_that_a_summary_quotes(folder):
+    llm = ScriptedModel(script=lambda _: "Small talk.")
+    with Hive(folder, project="clinic", max_tokens=3000, llm=llm) as hive:
+        chat = Chat(hive, lambda prompt: "The weather is mild again today. " * 20)
+        chat.say(DRUG, "t", "ada")
+        chat.say("I sail a Wayfarer from Oban to Mull with Ailsa.", "t", "ada")
+        for turn in range(12):
+            chat.say(f"How is the weather on day {turn}?", "t", "ada")
+        assert f"User: {DRUG}" in chat.prompt
+        hive.forget([chat.state["messages"][0].id])
+        prompt = chat.say(QUESTION, "t", "ada")
+    assert "User: I sail a Wayfarer" in prompt
+    assert "lamotrigine" not in prompt
+
+
 def test_a_note_that_was_said_twice_goes_with_its_last_turn(hive):
     remember(hive, "first")
     note = remember(hive, "second", "Lamotrigine is my medication.")
