@@ -24,7 +24,7 @@ from langchain_hivemem.notes.attribution import AGENT
 from langchain_hivemem.notes.context import fit_notes, format_block
 from langchain_hivemem.notes.note import Note
 from langchain_hivemem.notes.notebook import Notebook
-from langchain_hivemem.notes.sources import best_matching
+from langchain_hivemem.notes.turn_matching import best_matching
 from langchain_hivemem.recall.quoting import quote_messages
 from langchain_hivemem.recall.records import Hit, ThreadFilter
 from langchain_hivemem.utils.text import count_text

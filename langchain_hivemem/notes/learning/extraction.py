@@ -29,8 +29,8 @@ from langchain_hivemem.notes.learning.screening import reports_work, states_noth
 from langchain_hivemem.notes.note import FIELDS_BY_TYPE, Note, as_list, nearest_type
 from langchain_hivemem.notes.notebook import Notebook
 from langchain_hivemem.notes.saving import InvalidNote
-from langchain_hivemem.notes.sources import best_matching
 from langchain_hivemem.notes.tools import NoteArguments
+from langchain_hivemem.notes.turn_matching import best_matching
 from langchain_hivemem.search import keywords
 from langchain_hivemem.store.catalog import Guard
 from langchain_hivemem.utils.text import printable
