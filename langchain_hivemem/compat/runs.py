@@ -13,7 +13,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from langchain_core.runnables.config import RunnableConfig, ensure_config, var_child_runnable_config
-from langchain_core.runnables.configurable import DynamicRunnable
 
 from langchain_hivemem.errors import UnsupportedVersion
 
@@ -65,6 +64,8 @@ def within_run(config: RunnableConfig | None) -> RunnableConfig:
 
 def selected_model(model: Any) -> object:
     """Return the model that the current config selects, or None if `model` is not configurable."""
+    from langchain_core.runnables.configurable import DynamicRunnable  # It imports LangSmith.
+
     # If it cannot be created, calling it raises the same error, which a fallback may handle.
     with suppress(Exception):
         if isinstance(model, DynamicRunnable):

@@ -92,7 +92,7 @@ def test_quick_commands_do_not_load_what_they_do_not_use():
         from tests.support.processes import hivemem
         for command in (["search", "tea", "--keyword"], ["remember", "tea"]):
             assert hivemem(*command).returncode == 0
-            print([name for name in ("numpy", "chromadb", "langchain") if name in sys.modules])
+            print([*{"numpy", "chromadb", "langchain", "langsmith"} & set(sys.modules)])
     """
     assert run_python(code) == "[]\n[]\n"
 
